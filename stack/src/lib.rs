@@ -1,0 +1,41 @@
+//! TCP and UDP on smoltcp, with no I/O and no clock. Start at [`Stack`].
+
+#![forbid(unsafe_code)]
+
+mod arena;
+mod binding;
+mod checksum;
+mod config;
+mod counters;
+mod event;
+mod flow;
+mod footprint;
+mod icmp;
+mod ip;
+mod ring;
+mod stack;
+mod strays;
+mod tcp;
+mod time;
+mod timers;
+mod udp;
+mod vectored;
+mod wire;
+
+pub use binding::Binding;
+pub use config::Config;
+pub use counters::{Counters, DropReason};
+pub use event::{Event, Readiness, Token};
+pub use footprint::Visit;
+pub use stack::{ConnectionId, DatagramId, ListenerId, Progress, Stack, Stamp};
+pub use tcp::connection::ReceiveMode;
+pub use tcp::error::TcpError;
+pub use tcp::info::{CongestionState, TcpInfo, TcpState};
+pub use tcp::options::TcpOptions;
+pub use tcp::snapshot::{FinState, Snapshot};
+pub use time::Instant;
+pub use udp::express::DatagramTemplate;
+pub use udp::groups::{Channel, Overhearing, Sources};
+pub use udp::send::{DatagramHeader, SendError};
+pub use udp::socket::{Datagram, DatagramQueue};
+pub use wire::{Arrival, Busy, Cut, Path, Route, Wire};

@@ -1,0 +1,88 @@
+//! Calls that move sockets between this stack and another, unseen by their peers.
+
+use super::{ConnectionId, ListenerId, Stack};
+use crate::counters::DropReason;
+use crate::event::Token;
+use crate::ip::{self, Packet};
+use crate::tcp::error::TcpError;
+use crate::tcp::options::TcpOptions;
+use crate::tcp::snapshot::Snapshot;
+use crate::time::Instant;
+use crate::wire::Arrival;
+
+impl Stack {
+    /// Describes a connection, even one that has ended, and leaves it as it is. There is no
+    /// snapshot of one that is still opening.
+    pub fn snapshot(&mut self, now: Instant, id: ConnectionId) -> Option<Snapshot> {
+        let connection = self.tcp.connections.get_mut(id.0)?;
+        (!connection.is_opening()).then(|| connection.snapshot(now))
+    }
+
+    /// Drops a connection without a word to the peer or an event. Its token is free at once.
+    pub fn forget(&mut self, id: ConnectionId) {
+        self.tcp.forget(id.0);
+    }
+
+    /// Carries on a connection that has not ended. Its readiness comes with no event.
+    pub fn import(
+        &mut self,
+        now: Instant,
+        snapshot: &Snapshot,
+        options: &TcpOptions,
+        token: Token,
+    ) -> Result<ConnectionId, TcpError> {
+        self.tcp
+            .import(now, snapshot, options, token)
+            .map(ConnectionId)
+    }
+
+    /// The connections that have been closed and have not finished. Visits every connection.
+    pub fn orphans(&self) -> Vec<(ConnectionId, Token)> {
+        let connections = self.tcp.connections.iter();
+        connections
+            .filter_map(|(key, it)| Some((ConnectionId(key), it.orphan_token()?)))
+            .collect()
+    }
+
+    /// While on, keeps packets for no socket for [`Self::poll_stray`], and resets nothing.
+    pub fn divert_strays(&mut self, on: bool) {
+        self.strays.diverting = on;
+    }
+
+    /// The oldest packet that was diverted: a whole IP packet with correct checksums.
+    #[inline]
+    pub fn poll_stray(&mut self) -> Option<Vec<u8>> {
+        self.strays.pop()
+    }
+
+    /// Diverts what is new to a listener. Handshakes under way finish, whatever the backlog or
+    /// `TCP_DEFER_ACCEPT`.
+    pub fn pause_listener(&mut self, id: ListenerId) {
+        self.tcp.pause_listener(id.0);
+    }
+
+    /// How many handshakes a listener has under way.
+    pub fn half_open(&self, id: ListenerId) -> usize {
+        self.tcp.listeners.get(id.0).map_or(0, |it| it.requests)
+    }
+
+    /// Diverts or refuses a sound packet that no socket has taken.
+    #[cold]
+    pub(super) fn handle_unclaimed(
+        &mut self,
+        bytes: &[u8],
+        arrival: Arrival,
+    ) -> Result<(), DropReason> {
+        let packet = Packet::parse_checked(bytes)?;
+        // Whoever else has joined a group gets its own copy.
+        let diverts = self.strays.diverting && !ip::is_group(&packet.destination);
+        let is_tcp = packet.protocol == ip::TCP;
+        if diverts || is_tcp && self.tcp.is_for_paused_listener(&packet, arrival.interface) {
+            return self.strays.push(bytes);
+        }
+        if is_tcp {
+            self.tcp.refuse(&packet, arrival.interface);
+        }
+        Err(DropReason::NoSocket)
+    }
+}

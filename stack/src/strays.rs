@@ -1,0 +1,30 @@
+//! Packets for sockets that have moved to another stack, kept until the caller passes them on.
+
+use crate::counters::DropReason;
+use crate::ip;
+use std::collections::VecDeque;
+
+const MAX_WAITING: usize = 4096;
+
+#[derive(Default)]
+pub(crate) struct Strays {
+    /// Every packet for no socket is a stray.
+    pub(crate) diverting: bool,
+    packets: VecDeque<Vec<u8>>,
+}
+
+impl Strays {
+    /// A device may vouch for checksums that were never filled in, so they are computed afresh.
+    pub(crate) fn push(&mut self, packet: &[u8]) -> Result<(), DropReason> {
+        if self.packets.len() == MAX_WAITING {
+            return Err(DropReason::NoSocket);
+        }
+        self.packets.push_back(ip::sealed(packet)?);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<Vec<u8>> {
+        self.packets.pop_front()
+    }
+}

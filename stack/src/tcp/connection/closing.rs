@@ -1,0 +1,131 @@
+//! The ways in which a connection ends.
+
+use super::acks::SackReport;
+use super::{Connection, Errands, Owner};
+use crate::ring::Ring;
+use crate::tcp::Shared;
+use crate::tcp::error::TcpError;
+use crate::tcp::info::TcpState;
+use crate::tcp::replies::Throttle;
+use crate::tcp::segment::Flags;
+use crate::tcp::time_wait::{self, TimeWait};
+use crate::time::Instant;
+use std::net::Shutdown;
+
+impl Connection {
+    pub(crate) fn shutdown(&mut self, how: Shutdown, shared: &mut Shared) -> Result<(), TcpError> {
+        if self.is_opening() {
+            self.abort(shared);
+            return Ok(());
+        }
+        let has_ended = self.has_ended();
+        self.receive_shut |= how != Shutdown::Write;
+        if how != Shutdown::Read && !self.send_shut {
+            self.send_shut = true;
+            self.outbox.fin_pending = !has_ended;
+        }
+        self.wake_all(shared);
+        match has_ended {
+            true => Err(TcpError::NotConnected),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn close(&mut self, now: Instant, shared: &mut Shared) {
+        self.owner = match self.owner {
+            Owner::Nobody(_) => return,
+            Owner::Listener => Owner::Nobody(None),
+            Owner::Program(token) => {
+                shared.events.forget(token);
+                Owner::Nobody(Some(token))
+            }
+        };
+        if self.holds_flow {
+            shared.lingering.add(self.flow().local_port);
+        }
+        // RFC 2525, section 2.17: the peer must learn that its data was not read.
+        if self.machine.unread() > 0 || self.options.abort_on_close || self.is_opening() {
+            self.abort(shared);
+        } else if self.shutdown(Shutdown::Both, shared).is_ok() {
+            self.limit_wait_for_fin(now, shared);
+        }
+    }
+
+    /// What `connect` with `AF_UNSPEC` does: drops both queues, and leaves neither half shut.
+    pub(crate) fn abort(&mut self, shared: &mut Shared) {
+        let discarded = self.machine.read(<[u8]>::len);
+        if self.has_ended() {
+            return;
+        }
+        let is_peer_waiting = match self.state() {
+            TcpState::SynSent => false,
+            TcpState::Closing | TcpState::LastAck => self.outbox.has_pending() || discarded > 0,
+            _ => true,
+        };
+        self.fail(TcpError::Reset, shared);
+        self.errands.set(Errands::RESET, is_peer_waiting);
+        (self.receive_shut, self.send_shut, self.fin_received) = (false, false, false);
+    }
+
+    /// Ends the connection and tells the peer.
+    pub(super) fn reset(&mut self, error: TcpError, shared: &mut Shared) {
+        self.fail(error, shared);
+        self.errands = Errands::RESET;
+    }
+
+    pub(super) fn time_out(&mut self, shared: &mut Shared) {
+        self.fail(self.soft_error.unwrap_or(TcpError::TimedOut), shared);
+    }
+
+    pub(super) fn fail(&mut self, error: TcpError, shared: &mut Shared) {
+        self.error = Some(error);
+        self.end(shared);
+    }
+
+    /// Ends the connection without a word to the peer.
+    pub(super) fn end(&mut self, shared: &mut Shared) {
+        self.was_aborted = self.machine.state() != TcpState::Closed;
+        self.machine.abort();
+        self.acks.cancel();
+        self.note_end(shared);
+    }
+
+    fn note_end(&mut self, shared: &mut Shared) {
+        (self.receive_shut, self.send_shut) = (true, true);
+        self.outbox.bytes = Ring::new(0);
+        (self.outbox.unsent, self.outbox.fin_pending) = (0, false);
+        self.sacks = SackReport::default();
+        self.errands = Errands::empty();
+        self.wake_all(shared);
+    }
+
+    /// A segment has moved smoltcp on.
+    #[cold]
+    pub(super) fn note_new_state(&mut self, shared: &mut Shared) {
+        match self.machine.state() {
+            TcpState::Closed => self.end(shared),
+            TcpState::TimeWait => self.note_end(shared),
+            _ => {
+                self.limit_wait_for_fin(self.timers.last_heard, shared);
+                self.wake_all(shared);
+            }
+        }
+    }
+
+    fn limit_wait_for_fin(&mut self, now: Instant, shared: &Shared) {
+        if self.machine.state() == TcpState::FinWait2 && matches!(self.owner, Owner::Nobody(_)) {
+            self.timers.abandon_at = now + shared.config.fin_timeout;
+        }
+    }
+
+    /// What must stay of a connection that has ended.
+    pub(in crate::tcp) fn time_wait(&self, now: Instant) -> Option<TimeWait> {
+        (self.machine.state() == TcpState::TimeWait).then(|| TimeWait {
+            envelope: self.envelope,
+            last_ack: self.header(now, self.machine.send_next(), Flags::ACK),
+            clock: self.clock,
+            throttle: Throttle::default(),
+            expires: now.after(time_wait::DURATION),
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! How a connection enters the tables, and how it leaves them, through TIME-WAIT or at once.
+
+use super::connection::{Connection, Owner};
+use super::error::TcpError;
+use super::options::TcpOptions;
+use super::segment::Segment;
+use super::seq::Seq;
+use super::snapshot::{FinState, Snapshot};
+use super::time_wait::Verdict;
+use super::{Entry, Tcp};
+use crate::arena::Key;
+use crate::counters::DropReason;
+use crate::event::Token;
+use crate::flow::Flow;
+use crate::ip;
+use crate::time::Instant;
+use core::net::SocketAddr;
+
+impl Tcp {
+    pub(crate) fn connect(
+        &mut self,
+        now: Instant,
+        (local, remote): (SocketAddr, SocketAddr),
+        options: &TcpOptions,
+        token: Token,
+    ) -> Result<Key, TcpError> {
+        let (flow, scope) = check_endpoints(local, remote)?;
+        let initial = self.claim(now, &flow)?;
+
+        let shared = &mut self.shared;
+        let mut connection = Connection::connect(now, &flow, scope, initial, options, shared);
+        connection.owner = Owner::Program(token);
+        shared.counters.active_opens += 1;
+        let key = self.insert(connection);
+        self.settle(now, key);
+        Ok(key)
+    }
+
+    pub(crate) fn import(
+        &mut self,
+        now: Instant,
+        snapshot: &Snapshot,
+        options: &TcpOptions,
+        token: Token,
+    ) -> Result<Key, TcpError> {
+        let (flow, scope) = check_endpoints(snapshot.local, snapshot.remote)?;
+        if snapshot.aborted || snapshot.fin_received && snapshot.fin == FinState::Acknowledged {
+            return Err(TcpError::NotConnected);
+        }
+        match self.flows.get(&flow) {
+            None => {}
+            Some(Entry::TimeWait(key)) => self.remove_time_wait(key),
+            Some(Entry::Request(key)) => drop(self.remove_request(key)),
+            Some(Entry::Connection(_)) => return Err(TcpError::AddressInUse),
+        }
+        let mut connection = Connection::import(now, snapshot, scope, options, &mut self.shared);
+        connection.owner = Owner::Program(token);
+        let key = self.insert(connection);
+        self.settle(now, key);
+        Ok(key)
+    }
+
+    pub(crate) fn forget(&mut self, key: Key) {
+        self.release_flow(key);
+        if let Some(connection) = self.connections.remove(key)
+            && let Owner::Program(token) = connection.owner
+        {
+            self.shared.events.forget(token);
+        }
+    }
+
+    /// Takes a connection's flow and timer from it, and gives the flow unless it had none.
+    fn release_flow(&mut self, key: Key) -> Option<Flow> {
+        let connection = self.connections.get_mut(key)?;
+        let flow = core::mem::take(&mut connection.holds_flow).then(|| connection.flow())?;
+        self.connection_timers.cancel(key);
+        self.flows.remove(&flow);
+        if connection.is_orphan() {
+            self.shared.lingering.remove(flow.local_port);
+        }
+        Some(flow)
+    }
+
+    /// Frees `flow` for a new connection, and gives its initial sequence number.
+    fn claim(&mut self, now: Instant, flow: &Flow) -> Result<Seq, TcpError> {
+        match self.flows.get(flow) {
+            None => Ok(self.shared.secrets.initial_sequence(now, flow)),
+            Some(Entry::TimeWait(key)) if self.time_waits[key].is_reusable() => {
+                let initial = self.time_waits[key].successor();
+                self.remove_time_wait(key);
+                Ok(initial)
+            }
+            Some(_) => Err(TcpError::AddressInUse),
+        }
+    }
+
+    pub(super) fn insert(&mut self, connection: Connection) -> Key {
+        let flow = connection.flow();
+        let key = self.connections.insert(Box::new(connection));
+        self.flows.insert(flow, Entry::Connection(key));
+        self.connection_timers.admit(key);
+        self.ready.reserve(self.connections.len());
+        key
+    }
+
+    /// Takes the flow from a connection that has ended, and drops the connection once neither the
+    /// program nor the wire needs it.
+    #[cold]
+    pub(super) fn retire(&mut self, now: Instant, key: Key) {
+        let released = self.release_flow(key);
+        let connection = &mut self.connections[key];
+        if let Some(flow) = released
+            && let Some(time_wait) = connection.time_wait(now)
+            && self.time_waits.len() < self.shared.config.max_time_wait
+        {
+            if !time_wait.is_reusable() {
+                self.shared.lingering.add(flow.local_port);
+            }
+            let expires = time_wait.expires;
+            let key = self.time_waits.insert(time_wait);
+            self.flows.insert(flow, Entry::TimeWait(key));
+            self.time_wait_timers.schedule(key, expires);
+        }
+        if let Owner::Nobody(token) = connection.owner
+            && !connection.has_output()
+        {
+            self.connections.remove(key);
+            if let Some(token) = token {
+                self.shared.events.finish(token);
+            }
+        }
+    }
+
+    pub(super) fn handle_time_wait(
+        &mut self,
+        now: Instant,
+        key: Key,
+        segment: &Segment<'_>,
+        interface: u32,
+    ) -> Result<(), DropReason> {
+        match self.time_waits[key].handle_segment(now, segment, &mut self.shared) {
+            Verdict::Stay => Err(DropReason::OutOfWindow),
+            Verdict::End => {
+                self.remove_time_wait(key);
+                Ok(())
+            }
+            Verdict::Reopen => {
+                let Some(listener) = self.find_listener(&segment.flow, interface) else {
+                    return Err(DropReason::NoSocket);
+                };
+                let initial = self.time_waits[key].successor();
+                self.remove_time_wait(key);
+                self.handle_syn(now, listener, segment, interface, Some(initial))
+            }
+        }
+    }
+
+    pub(super) fn expire_time_waits(&mut self, now: Instant) {
+        while let Some(key) = self.time_wait_timers.pop(now) {
+            match self.time_waits[key].expires {
+                expires if expires > now => self.time_wait_timers.schedule(key, expires),
+                _ => self.remove_time_wait(key),
+            }
+        }
+    }
+
+    fn remove_time_wait(&mut self, key: Key) {
+        if let Some(time_wait) = self.time_waits.remove(key) {
+            self.time_wait_timers.cancel(key);
+            let flow = time_wait.envelope.flow();
+            self.flows.remove(&flow);
+            if !time_wait.is_reusable() {
+                self.shared.lingering.remove(flow.local_port);
+            }
+        }
+    }
+}
+
+/// The flow, and the interface of a link-local peer.
+fn check_endpoints(local: SocketAddr, remote: SocketAddr) -> Result<(Flow, u32), TcpError> {
+    if !is_unicast(local) || !is_unicast(remote) || local.is_ipv4() != remote.is_ipv4() {
+        return Err(TcpError::InvalidAddress);
+    }
+    Ok((
+        Flow::new(local, remote),
+        scope(remote).or(scope(local)).unwrap_or(0),
+    ))
+}
+
+fn is_unicast(endpoint: SocketAddr) -> bool {
+    let address = endpoint.ip();
+    endpoint.port() != 0
+        && !address.is_unspecified()
+        && !ip::is_group(&address)
+        && address == address.to_canonical()
+}
+
+fn scope(endpoint: SocketAddr) -> Option<u32> {
+    match endpoint {
+        SocketAddr::V6(endpoint) if endpoint.scope_id() != 0 => Some(endpoint.scope_id()),
+        _ => None,
+    }
+}

@@ -1,0 +1,245 @@
+//! TCP: finds what a segment is for, and gives each connection its turn on the wire and the clock.
+
+pub(crate) mod connection;
+pub(crate) mod error;
+mod header;
+pub(crate) mod info;
+mod lifecycle;
+mod lingering;
+mod listener;
+mod machine;
+pub(crate) mod options;
+mod recovery;
+mod replies;
+mod request;
+mod secrets;
+mod segment;
+pub(crate) mod seq;
+pub(crate) mod snapshot;
+mod time_wait;
+mod timestamps;
+
+use crate::arena::{Arena, Key};
+use crate::binding::PortTable;
+use crate::config::Config;
+use crate::counters::{Counters, DropReason};
+use crate::event::Events;
+use crate::flow::FlowTable;
+use crate::icmp::{Problem, Report};
+use crate::ip::Packet;
+use crate::stack::Stamp;
+use crate::time::Instant;
+use crate::timers::Timers;
+use crate::wire::{Arrival, Busy, Wire};
+use connection::Connection;
+use lingering::Lingering;
+use listener::Listener;
+use machine::Engine;
+use replies::{Replies, Reply};
+use request::Request;
+use secrets::Secrets;
+use segment::{Flags, Segment};
+use std::collections::VecDeque;
+use time_wait::TimeWait;
+
+/// What all sockets use.
+pub(crate) struct Shared {
+    pub(crate) config: Config,
+    pub(crate) counters: Counters,
+    pub(crate) events: Events,
+    /// When the packet in hand arrived, if the caller says.
+    pub(crate) arrived: Stamp,
+    pub(crate) lingering: Lingering,
+    engine: Engine,
+    replies: Replies,
+    secrets: Secrets,
+}
+
+impl Shared {
+    fn reply(&mut self, reply: Reply) {
+        self.replies.push(reply, &mut self.counters);
+    }
+
+    /// Answers a segment that nothing wants with a reset, unless it is one.
+    fn refuse(&mut self, segment: &Segment<'_>, interface: u32) -> Result<(), DropReason> {
+        if !segment.has(Flags::RST) {
+            self.reply(Reply::reset(segment, interface, &self.config));
+        }
+        Err(DropReason::Unacceptable)
+    }
+}
+
+/// What holds a flow.
+#[derive(Clone, Copy)]
+enum Entry {
+    Connection(Key),
+    Request(Key),
+    TimeWait(Key),
+}
+
+pub(crate) struct Tcp {
+    pub(crate) shared: Shared,
+    pub(crate) connections: Arena<Box<Connection>>,
+    pub(crate) listeners: Arena<Listener>,
+    requests: Arena<Request>,
+    time_waits: Arena<TimeWait>,
+    flows: FlowTable<Entry>,
+    ports: PortTable,
+    connection_timers: Timers,
+    request_timers: Timers,
+    time_wait_timers: Timers,
+    /// Connections that had something to send when they were last touched.
+    ready: VecDeque<Key>,
+}
+
+impl Tcp {
+    pub(crate) fn new(config: Config) -> Self {
+        Self {
+            connections: Arena::new(),
+            listeners: Arena::new(),
+            requests: Arena::new(),
+            time_waits: Arena::new(),
+            flows: FlowTable::new(&config.secret),
+            ports: PortTable::default(),
+            connection_timers: Timers::default(),
+            request_timers: Timers::default(),
+            time_wait_timers: Timers::default(),
+            ready: VecDeque::new(),
+            shared: Shared {
+                counters: Counters::default(),
+                events: Events::new(),
+                arrived: Stamp::default(),
+                lingering: Lingering::default(),
+                engine: Engine::new(),
+                replies: Replies::default(),
+                secrets: Secrets::new(&config.secret),
+                config,
+            },
+        }
+    }
+
+    /// The caller answers for a segment that fails with [`DropReason::NoSocket`].
+    #[inline(always)]
+    pub(crate) fn handle_packet(
+        &mut self,
+        now: Instant,
+        packet: &Packet<'_>,
+        arrival: Arrival,
+    ) -> Result<(), DropReason> {
+        let segment = &Segment::parse(packet, arrival.checksums_verified)?;
+        self.shared.counters.segments_received += 1;
+        let interface = arrival.interface;
+        match self.flows.get(&segment.flow) {
+            Some(Entry::Connection(key)) if self.connections[key].hears(interface) => {
+                self.handle_connection(now, key, segment)
+            }
+            Some(Entry::Connection(_)) => Err(DropReason::Unacceptable),
+            Some(Entry::Request(key)) => self.handle_request(now, key, segment, interface),
+            Some(Entry::TimeWait(key)) => self.handle_time_wait(now, key, segment, interface),
+            None => self.handle_stranger(now, segment, interface),
+        }
+    }
+
+    pub(crate) fn refuse(&mut self, packet: &Packet<'_>, interface: u32) {
+        if let Ok(segment) = Segment::parse(packet, true) {
+            let _ = self.shared.refuse(&segment, interface);
+        }
+    }
+
+    fn handle_connection(
+        &mut self,
+        now: Instant,
+        key: Key,
+        segment: &Segment<'_>,
+    ) -> Result<(), DropReason> {
+        self.update(now, key, |connection, shared| {
+            connection.handle_segment(now, segment, shared)
+        })
+        .unwrap_or(Ok(()))
+    }
+
+    pub(crate) fn handle_report(&mut self, now: Instant, report: Report) -> Result<(), DropReason> {
+        match self.flows.get(&report.flow) {
+            Some(Entry::Connection(key)) => self
+                .update(now, key, |connection, shared| {
+                    connection.handle_report(now, &report, shared)
+                })
+                .unwrap_or(Ok(())),
+            Some(Entry::Request(key)) if self.requests[key].initial == report.seq => {
+                if let Problem::Undeliverable(_) = report.problem {
+                    self.remove_request(key);
+                }
+                Ok(())
+            }
+            Some(_) => Err(DropReason::Unacceptable),
+            // A raw socket sees the errors of every program on the host.
+            None => Ok(()),
+        }
+    }
+
+    /// Runs `change` on a connection, and then sees to its output, its timer and its end.
+    #[inline(always)]
+    pub(crate) fn update<R>(
+        &mut self,
+        now: Instant,
+        key: Key,
+        change: impl FnOnce(&mut Connection, &mut Shared) -> R,
+    ) -> Option<R> {
+        let connection = self.connections.get_mut(key)?;
+        let outcome = change(connection, &mut self.shared);
+        if !connection.is_queued && connection.has_output() {
+            connection.is_queued = true;
+            self.ready.push_back(key);
+        }
+        if connection.has_ended() {
+            self.retire(now, key);
+        } else if let Some(deadline) = connection.earlier_deadline(now) {
+            self.connection_timers.schedule(key, deadline);
+        }
+        Some(outcome)
+    }
+
+    /// Sees to a connection that was changed outside [`Self::update`].
+    #[inline(never)]
+    pub(crate) fn settle(&mut self, now: Instant, key: Key) {
+        self.update(now, key, |_, _| {});
+    }
+
+    #[inline]
+    pub(crate) fn has_output(&self) -> bool {
+        !self.ready.is_empty() || !self.shared.replies.is_empty()
+    }
+
+    /// Gives each waiting connection one turn. One that fills the wire goes to the back.
+    pub(crate) fn transmit(&mut self, now: Instant, wire: &mut impl Wire) -> Result<(), Busy> {
+        let shared = &mut self.shared;
+        shared.replies.transmit(wire, &mut shared.counters)?;
+        for _ in 0..self.ready.len() {
+            let Some(key) = self.ready.pop_front() else {
+                break;
+            };
+            self.update(now, key, |connection, shared| {
+                connection.is_queued = false;
+                connection.transmit(now, wire, shared)
+            })
+            .transpose()?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn next_deadline(&self) -> Instant {
+        let others = self.request_timers.next().min(self.time_wait_timers.next());
+        self.connection_timers.next().min(others)
+    }
+
+    pub(crate) fn handle_timeouts(&mut self, now: Instant) {
+        while let Some(key) = self.connection_timers.pop(now) {
+            self.update(now, key, |connection, shared| {
+                connection.handle_timeouts(now, shared);
+            });
+        }
+        self.expire_requests(now);
+        self.expire_time_waits(now);
+    }
+}

@@ -1,0 +1,142 @@
+//! A connection as plain data, on its way between this stack and another.
+
+use super::error::TcpError;
+use super::header::{Header, OptionBytes};
+use super::segment::{Flags, HEADER, Offer};
+use super::seq::Seq;
+use crate::ip;
+use crate::time::Instant;
+use crate::wire::{Path, Route};
+use core::net::SocketAddr;
+use core::time::Duration;
+
+/// How far our FIN has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FinState {
+    /// The program may still write.
+    Unwritten,
+    Queued,
+    Sent,
+    Acknowledged,
+}
+
+/// Everything that the peer or the program could miss.
+///
+/// Data beyond a gap is left out. The peer keeps that until it is acknowledged, and sends it again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    pub taken_at: Instant,
+    /// What the peer has not acknowledged.
+    pub outgoing: Vec<u8>,
+    /// The sequence number of its first byte, or of the FIN if it is empty.
+    pub outgoing_start: u32,
+    /// How many of its bytes have been sent.
+    pub sent: usize,
+    pub fin: FinState,
+    /// What the program has not read.
+    pub unread: Vec<u8>,
+    /// The sequence number of its first byte, or of the peer's FIN if it is empty.
+    pub unread_start: u32,
+    pub fin_received: bool,
+    /// The program has shut the reading half, or the peer's stream has ended.
+    pub receive_shut: bool,
+    /// The connection has ended other than by an exchange of FINs.
+    pub aborted: bool,
+    /// `SO_ERROR`, if the program has yet to learn of it.
+    pub error: Option<TcpError>,
+    /// The peer's MSS option.
+    pub mss: u16,
+    pub sack: bool,
+    /// The peer's shift and ours, if windows are scaled.
+    pub window_scale: Option<(u8, u8)>,
+    /// Our timestamp clock at `taken_at`, in milliseconds, if timestamps are in use.
+    pub timestamp: Option<u32>,
+    /// The peer's window, in bytes from `outgoing_start`.
+    pub send_window: u32,
+    /// The largest that it has been.
+    pub max_send_window: u32,
+    /// What we have promised to take, in bytes from the end of `unread`.
+    pub receive_window: u32,
+    /// Zero if it is not known.
+    pub rtt: Duration,
+}
+
+impl Snapshot {
+    /// The sequence number after `unread`.
+    pub fn unread_end(&self) -> u32 {
+        (Seq(self.unread_start) + self.unread.len()).0
+    }
+
+    /// The peer's SYN as an IP packet, less its timestamp, if the program has read nothing yet.
+    pub fn opening_packet(&self) -> Vec<u8> {
+        let options = OptionBytes::of_syn(&Offer {
+            mss: self.mss,
+            window_shift: self.window_scale.map(|(peer, _)| peer),
+            sack: self.sack,
+            timestamp: None,
+        });
+        let seq = Seq(self.unread_start) - 1;
+        self.packet_with(seq, Flags::SYN, options.as_slice(), &[])
+    }
+
+    /// IP packets from the peer that finish that handshake, and then bring `unread` in pieces of
+    /// at most `size` bytes.
+    pub fn delivering_packets(&self, size: usize) -> impl Iterator<Item = Vec<u8>> {
+        let pieces = [&[][..]].into_iter().chain(self.unread.chunks(size.max(1)));
+        pieces.scan(Seq(self.unread_start), |next, piece| {
+            let packet = self.packet_with(*next, Flags::ACK, &[], piece);
+            *next += piece.len();
+            Some(packet)
+        })
+    }
+
+    /// IP packets from the peer that bring an established connection with these queues, and with
+    /// our FIN sent if it was, to the present state.
+    pub fn closing_packets(&self) -> Vec<Vec<u8>> {
+        let (end, mut packets) = (Seq(self.unread_end()), Vec::new());
+        if self.fin_received {
+            packets.push(self.packet_from_peer(end, Flags::FIN | Flags::ACK));
+        } else if self.fin == FinState::Acknowledged {
+            packets.push(self.packet_from_peer(end, Flags::ACK));
+        }
+        if self.aborted {
+            packets.push(self.packet_from_peer(end + usize::from(self.fin_received), Flags::RST));
+        }
+        packets
+    }
+
+    fn packet_from_peer(&self, seq: Seq, flags: Flags) -> Vec<u8> {
+        self.packet_with(seq, flags, &[], &[])
+    }
+
+    fn packet_with(&self, seq: Seq, flags: Flags, options: &[u8], data: &[u8]) -> Vec<u8> {
+        let shift = self.window_scale.map_or(0, |(peer, _)| peer);
+        let header = Header {
+            seq,
+            ack: Seq(self.outgoing_start) + usize::from(self.fin == FinState::Acknowledged),
+            flags,
+            window: (self.send_window >> shift).try_into().unwrap_or(u16::MAX),
+            timestamps: None,
+        };
+        let route = Route {
+            source: self.remote.ip(),
+            destination: self.local.ip(),
+            interface: None,
+            tos: 0,
+            hint: 0,
+        };
+        let path = Path {
+            mtu: ip::MAX_PACKET,
+            checksum_offload: true,
+        };
+        let ip = ip::Header::new(&route, path, ip::TCP, u8::MAX);
+        let mut packet = vec![0; ip.len() + HEADER + options.len()];
+        packet.extend(data);
+        ip.write(&mut packet);
+        let ports = [self.remote.port(), self.local.port()];
+        header.write(ports, options, &mut packet[ip.len()..]);
+        ip::sealed(&packet).unwrap_or(packet)
+    }
+}

@@ -1,0 +1,81 @@
+//! What is left of a connection that we closed first.
+
+use super::Shared;
+use super::header::{Envelope, Header};
+use super::replies::{Reply, Throttle};
+use super::segment::{Flags, Segment};
+use super::seq::Seq;
+use super::timestamps::TimestampClock;
+use crate::time::{Instant, Nanos, SECOND};
+
+pub(super) const DURATION: Nanos = 60 * SECOND;
+
+pub(super) struct TimeWait {
+    pub(super) envelope: Envelope,
+    /// The ACK of the peer's FIN.
+    pub(super) last_ack: Header,
+    pub(super) clock: Option<TimestampClock>,
+    pub(super) throttle: Throttle,
+    pub(super) expires: Instant,
+}
+
+/// What a segment means for a flow in TIME-WAIT.
+pub(super) enum Verdict {
+    Stay,
+    End,
+    /// It is a SYN that cannot be an old duplicate.
+    Reopen,
+}
+
+impl TimeWait {
+    pub(super) fn handle_segment(
+        &mut self,
+        now: Instant,
+        segment: &Segment<'_>,
+        shared: &mut Shared,
+    ) -> Verdict {
+        let stamps = self.clock.zip(segment.timestamps);
+        let is_stale = stamps.is_some_and(|(clock, it)| clock.is_stale(now, it.value));
+        let is_newer = stamps.is_some_and(|(clock, it)| clock.is_newer(it.value));
+        let is_expected = segment.seq == self.last_ack.ack && segment.end() == segment.seq;
+        if segment.has(Flags::RST) {
+            return if is_expected {
+                Verdict::End
+            } else {
+                Verdict::Stay
+            };
+        }
+        // RFC 6191
+        if segment.is_opening() && !is_stale && (is_newer || segment.seq > self.last_ack.ack) {
+            return Verdict::Reopen;
+        }
+        if segment.has(Flags::FIN) && segment.end() == self.last_ack.ack {
+            self.expires = now.after(DURATION);
+        }
+        if (is_stale || !is_expected) && self.throttle.admits(now, segment) {
+            self.acknowledge(now, shared);
+        }
+        Verdict::Stay
+    }
+
+    fn acknowledge(&self, now: Instant, shared: &mut Shared) {
+        shared.reply(Reply {
+            envelope: self.envelope,
+            header: Header {
+                timestamps: self.clock.map(|clock| clock.stamp(now)),
+                ..self.last_ack
+            },
+            offer: None,
+        });
+    }
+
+    /// Whether we may connect again at once: timestamps tell the new segments from the old.
+    pub(super) fn is_reusable(&self) -> bool {
+        self.clock.is_some()
+    }
+
+    /// An initial sequence number beyond any window of the old connection (RFC 1122, 4.2.2.13).
+    pub(super) fn successor(&self) -> Seq {
+        self.last_ack.seq + usize::from(u16::MAX) + 2
+    }
+}

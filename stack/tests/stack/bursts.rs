@@ -1,0 +1,39 @@
+//! With segmentation offload, the same segments leave in fewer calls.
+
+use crate::harness::script::Script;
+
+fn cutting(longest_burst: usize) -> Script {
+    let mut script = Script::established();
+    script.wire.longest_burst = longest_burst;
+    script
+}
+
+#[test]
+fn whole_segments_go_together_and_the_rest_alone() {
+    let mut script = cutting(65_000);
+    script.write(2500);
+    script.expect(&[". 1:1001 ack 1", ". 1001:2001 ack 1", "P. 2001:2501 ack 1"]);
+    assert_eq!(script.wire.bursts, [2]);
+}
+
+#[test]
+fn a_burst_stays_within_the_device_and_both_windows() {
+    let mut script = cutting(7100);
+    script.write(80_000);
+    assert_eq!(script.sent().len(), 10);
+    script.inject(". 1 ack 10001 win 32");
+    assert_eq!(script.sent().len(), 4);
+    assert_eq!(script.wire.bursts, [7, 3, 4]);
+}
+
+#[test]
+fn one_segment_of_a_burst_is_resent_alone() {
+    let mut script = cutting(65_000);
+    script.write(6000);
+    assert_eq!(
+        (script.sent().len(), &script.wire.bursts[..]),
+        (6, &[6][..])
+    );
+    script.wait(10);
+    script.exchange(". 1 ack 1001 sack 2001:6001", &[". 1001:2001 ack 1"]);
+}
