@@ -1,0 +1,114 @@
+//! What a host's kernel has carried: the proof of bypass.
+
+use std::fs;
+use std::io;
+use std::ops::Sub;
+use std::path::Path;
+
+/// Totals for one host, IPv4 and IPv6 together. Subtract two for an interval.
+///
+/// The `tcp_*` and `udp_*` figures count what the kernel's own stack handled,
+/// on loopback too. The `frames_*` figures count what crossed the host's links,
+/// whoever sent or took it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub tcp_in: u64,
+    /// Resets included, retransmissions not.
+    pub tcp_out: u64,
+    pub tcp_resets_out: u64,
+    pub tcp_retransmitted: u64,
+    /// Datagrams read from a socket, dropped at one, or for no socket. One
+    /// that is still waiting in a socket's queue is not counted yet.
+    pub udp_in: u64,
+    /// Those of `udp_in` that a socket's filter or full buffer dropped.
+    pub udp_discarded: u64,
+    pub udp_out: u64,
+    pub frames_in: u64,
+    pub frames_out: u64,
+}
+
+impl Counters {
+    /// Every TCP segment and UDP datagram that the kernel's stack handled.
+    pub fn kernel_packets(&self) -> u64 {
+        self.tcp_in + self.tcp_out + self.tcp_retransmitted + self.udp_in + self.udp_out
+    }
+
+    /// The same, without the copies of multicast that accelerated sockets have it discard.
+    pub fn kernel_carried(&self) -> u64 {
+        self.kernel_packets() - self.udp_discarded
+    }
+
+    /// Every frame on the host's links.
+    pub fn frames(&self) -> u64 {
+        self.frames_in + self.frames_out
+    }
+
+    /// Reads a thread's `net` folder in `/proc`.
+    pub(crate) fn read(folder: &Path) -> io::Result<Self> {
+        let snmp = fs::read_to_string(folder.join("snmp"))?;
+        let snmp6 = fs::read_to_string(folder.join("snmp6")).unwrap_or_default();
+        let devices = fs::read_to_string(folder.join("dev"))?;
+        let tcp = |name| column(&snmp, "Tcp:", name);
+        let udp = |name| Ok::<_, io::Error>(column(&snmp, "Udp:", name)? + udp6(&snmp6, name));
+        Ok(Self {
+            tcp_in: tcp("InSegs")?,
+            tcp_out: tcp("OutSegs")?,
+            tcp_resets_out: tcp("OutRsts")?,
+            tcp_retransmitted: tcp("RetransSegs")?,
+            udp_in: udp("InDatagrams")? + udp("NoPorts")? + udp("InErrors")?,
+            udp_discarded: udp("InErrors")?,
+            udp_out: udp("OutDatagrams")?,
+            frames_in: sum_over_links(&devices, 1),
+            frames_out: sum_over_links(&devices, 9),
+        })
+    }
+}
+
+impl Sub for Counters {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        Self {
+            tcp_in: self.tcp_in - earlier.tcp_in,
+            tcp_out: self.tcp_out - earlier.tcp_out,
+            tcp_resets_out: self.tcp_resets_out - earlier.tcp_resets_out,
+            tcp_retransmitted: self.tcp_retransmitted - earlier.tcp_retransmitted,
+            udp_in: self.udp_in - earlier.udp_in,
+            udp_discarded: self.udp_discarded - earlier.udp_discarded,
+            udp_out: self.udp_out - earlier.udp_out,
+            // A link that is deleted takes its counts with it.
+            frames_in: self.frames_in.saturating_sub(earlier.frames_in),
+            frames_out: self.frames_out.saturating_sub(earlier.frames_out),
+        }
+    }
+}
+
+/// In `snmp`, each protocol has a line of names and then a line of values.
+fn column(snmp: &str, protocol: &str, name: &str) -> io::Result<u64> {
+    let mut lines = snmp.lines().filter(|line| line.starts_with(protocol));
+    let mut words = || lines.next().unwrap_or_default().split(' ');
+    let pair = words().zip(words()).find(|(heading, _)| *heading == name);
+    pair.and_then(|(_, value)| value.parse().ok())
+        .ok_or_else(|| io::Error::other(format!("no counter {protocol} {name}")))
+}
+
+/// In `snmp6`, each line is a name and a value. It is absent without IPv6.
+fn udp6(snmp6: &str, name: &str) -> u64 {
+    let value = |line: &str| {
+        line.strip_prefix("Udp6")?
+            .strip_prefix(name)?
+            .trim()
+            .parse()
+            .ok()
+    };
+    snmp6.lines().find_map(value).unwrap_or(0)
+}
+
+fn sum_over_links(devices: &str, column: usize) -> u64 {
+    devices
+        .lines()
+        .filter_map(|line| line.split_once(':'))
+        .filter(|(name, _)| name.trim() != "lo")
+        .filter_map(|(_, values)| values.split_whitespace().nth(column)?.parse::<u64>().ok())
+        .sum()
+}

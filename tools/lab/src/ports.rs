@@ -1,0 +1,55 @@
+//! Borrowing a real port from the machine, and giving it back.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use crate::error::{During, Error};
+use crate::netlink::Netlink;
+use crate::{Host, Interface, namespace, offloads};
+
+/// A port that has moved into a host. Linux would also return it once the host
+/// is gone, but in the background: too late for the next lab.
+pub(crate) struct Loan {
+    borrower: Netlink,
+    name: String,
+    index: u32,
+    home: OwnedFd,
+}
+
+impl Loan {
+    /// Moves the port called `name` into `host`, where it takes the place of `planned`.
+    pub(crate) fn take(name: &str, host: &Host, planned: &mut Interface) -> Result<Self, Error> {
+        let step = format!("borrow {name}");
+        let home = namespace::current()?;
+        let owner = Netlink::open().during(&step)?;
+        let borrower = host.run(Netlink::open).during(&step)?;
+        let index = idle_port(&owner, name).during(&step)?;
+        planned.mac = owner.mac(index).during(&step)?;
+        planned.name = name.to_owned();
+        owner.move_link(index, host.namespace()).during(&step)?;
+        Ok(Self {
+            index: borrower.index(name).during(&step)?,
+            name: name.to_owned(),
+            borrower,
+            home,
+        })
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let returned = self.borrower.move_link(self.index, self.home.as_fd());
+        let _ = returned.and_then(|()| offloads::set(&self.name, true));
+    }
+}
+
+/// Moving a port wipes its addresses and routes, and cuts off whoever uses it.
+fn idle_port(owner: &Netlink, name: &str) -> io::Result<u32> {
+    let index = owner.index(name)?;
+    if owner.flags(index)? & libc::IFF_UP != 0 {
+        return Err(io::Error::other(format!(
+            "it is up, and would lose its addresses; if nothing uses it, run `ip link set {name} down`"
+        )));
+    }
+    Ok(index)
+}
