@@ -1,0 +1,87 @@
+//! Notice of changes to the host's tables.
+
+use std::net::IpAddr;
+
+use libc::{
+    RTM_DELADDR, RTM_DELLINK, RTM_DELNEIGH, RTM_DELROUTE, RTM_DELRULE, RTM_NEWADDR, RTM_NEWLINK,
+    RTM_NEWNEIGH, RTM_NEWROUTE, RTM_NEWRULE, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE,
+    RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV6_RULE, RTNLGRP_LINK,
+    RTNLGRP_NEIGH, RTNLGRP_NEXTHOP,
+};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use crate::neighbour::{self, Neighbour};
+use crate::netlink::{Message, Socket};
+
+const RTM_NEWNEXTHOP: u16 = 104;
+const RTM_DELNEXTHOP: u16 = 105;
+
+pub(crate) const GROUPS: &[u32] = &[
+    RTNLGRP_LINK,
+    RTNLGRP_NEIGH,
+    RTNLGRP_IPV4_IFADDR,
+    RTNLGRP_IPV4_ROUTE,
+    RTNLGRP_IPV4_RULE,
+    RTNLGRP_IPV6_IFADDR,
+    RTNLGRP_IPV6_ROUTE,
+    RTNLGRP_IPV6_RULE,
+    RTNLGRP_NEXTHOP,
+];
+
+/// Linux drops IPv4 routes with their link or address and announces only the
+/// cause, so `Links` and `Addresses` also put routes in doubt. A learned path
+/// MTU or a redirect is never announced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Links,
+    Addresses,
+    /// Routes, policy rules or next hops.
+    Routes,
+    Neighbour {
+        interface: u32,
+        address: IpAddr,
+        neighbour: Option<Neighbour>,
+    },
+    /// Notices were lost: anything may have changed.
+    Overflow,
+}
+
+pub(crate) fn drain(socket: &Socket, report: &mut dyn FnMut(Change)) {
+    // Most calls find nothing, and those must not allocate. A peek would clear `ENOBUFS`.
+    let mut entry = [PollFd::new(socket, PollFlags::IN)];
+    if poll(&mut entry, Some(&Timespec::default())) == Ok(0) {
+        return;
+    }
+    let mut buffer = Vec::new();
+    let mut overflowed = false;
+    loop {
+        match socket.receive(&mut buffer) {
+            Ok(()) => Message::all(&buffer)
+                .filter_map(parse)
+                .for_each(&mut *report),
+            Err(Errno::NOBUFS | Errno::MSGSIZE) => overflowed = true,
+            Err(_) => break,
+        }
+    }
+    // The kernel tells of the loss before the older notices that it did queue.
+    // Those must not be taken for news after the tables have been read again.
+    if overflowed {
+        report(Change::Overflow);
+    }
+}
+
+pub(crate) fn parse(message: Message<'_>) -> Option<Change> {
+    match message.kind {
+        RTM_NEWLINK | RTM_DELLINK => Some(Change::Links),
+        RTM_NEWADDR | RTM_DELADDR => Some(Change::Addresses),
+        RTM_NEWROUTE | RTM_DELROUTE | RTM_NEWRULE | RTM_DELRULE => Some(Change::Routes),
+        RTM_NEWNEXTHOP | RTM_DELNEXTHOP => Some(Change::Routes),
+        RTM_NEWNEIGH | RTM_DELNEIGH => neighbour::parse(message).map(|entry| Change::Neighbour {
+            interface: entry.interface,
+            address: entry.address,
+            neighbour: entry.neighbour,
+        }),
+        _ => None,
+    }
+}

@@ -1,0 +1,65 @@
+//! Owners of the descriptors that the program must not see or close.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+use rustix::io::Errno;
+
+use crate::private::{self, Slot};
+
+/// A close-on-exec descriptor of ours, kept out of the low numbers so that the
+/// program still gets the lowest free one. Its number changes when the program
+/// claims it (see [`private::relocate`]), so never store the number.
+#[derive(Debug)]
+pub struct PrivateFd(&'static Slot);
+
+impl PrivateFd {
+    /// Takes over `fd`, which keeps its number if no higher one is free.
+    pub fn new(fd: OwnedFd) -> Result<Self, Errno> {
+        Slot::claim(fd).map(Self)
+    }
+}
+
+impl AsFd for PrivateFd {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the slot's descriptor stays open until we are dropped.
+        unsafe { BorrowedFd::borrow_raw(self.0.number()) }
+    }
+}
+
+impl AsRawFd for PrivateFd {
+    #[inline]
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.number()
+    }
+}
+
+impl Drop for PrivateFd {
+    fn drop(&mut self) {
+        self.0.release();
+    }
+}
+
+/// Records a descriptor that another library owns on our behalf, and that
+/// therefore cannot move. Drop this before that library closes it.
+#[derive(Debug)]
+pub struct PinnedFd(RawFd);
+
+impl PinnedFd {
+    pub fn new(fd: RawFd) -> Self {
+        private::record(fd);
+        Self(fd)
+    }
+}
+
+impl AsRawFd for PinnedFd {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0
+    }
+}
+
+impl Drop for PinnedFd {
+    fn drop(&mut self) {
+        private::erase(self.0);
+    }
+}

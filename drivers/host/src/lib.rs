@@ -1,0 +1,26 @@
+//! The host's network tables, and descriptors kept out of the program's way.
+//!
+//! This crate runs inside someone else's process. It makes raw system calls,
+//! starts no thread, and opens everything close-on-exec.
+
+mod capabilities;
+mod changes;
+mod descriptor;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
+mod host;
+mod interface;
+mod neighbour;
+pub mod netlink;
+pub mod private;
+mod route;
+mod watch;
+
+pub use capabilities::{Capabilities, capabilities};
+pub use changes::Change;
+pub use descriptor::{PinnedFd, PrivateFd};
+pub use host::Host;
+pub use interface::{Ineligible, Interface, InterfaceKind};
+pub use neighbour::Neighbour;
+pub use route::{Route, RouteKind, RouteQuery};
+pub use watch::LinkWatch;

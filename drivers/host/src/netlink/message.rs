@@ -1,0 +1,141 @@
+//! Building requests and reading replies.
+
+use std::net::IpAddr;
+
+use netlink_packet_core::{
+    DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader, Nla,
+    NlasIterator, parse_ip,
+};
+use rustix::io::Errno;
+
+/// A message for the kernel: the family's fixed header, then attributes.
+#[derive(Clone, Debug)]
+pub struct Request {
+    kind: u16,
+    flags: u16,
+    header: Vec<u8>,
+    attributes: Vec<DefaultNla>,
+}
+
+impl Request {
+    /// A request about one object.
+    pub fn new(kind: u16, header: &[u8]) -> Self {
+        Self {
+            kind,
+            flags: NLM_F_REQUEST | NLM_F_ACK,
+            header: header.to_vec(),
+            attributes: Vec::new(),
+        }
+    }
+
+    /// A request for every object of a kind.
+    pub fn dump(kind: u16, header: &[u8]) -> Self {
+        Self {
+            flags: NLM_F_REQUEST | NLM_F_DUMP,
+            ..Self::new(kind, header)
+        }
+    }
+
+    pub(crate) fn flags(mut self, flags: u16) -> Self {
+        self.flags |= flags;
+        self
+    }
+
+    pub fn attribute(mut self, kind: u16, value: &[u8]) -> Self {
+        self.attributes.push(DefaultNla::new(kind, value.to_vec()));
+        self
+    }
+
+    pub(crate) fn address(self, kind: u16, address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => self.attribute(kind, &address.octets()),
+            IpAddr::V6(address) => self.attribute(kind, &address.octets()),
+        }
+    }
+
+    pub(super) fn encode(&self, sequence: u32) -> Result<Vec<u8>, Errno> {
+        let mut body = self.header.clone();
+        body.resize(body.len().next_multiple_of(4), 0);
+        for attribute in &self.attributes {
+            Nla::emit(attribute, &mut body).map_err(|_| Errno::MSGSIZE)?;
+        }
+        let length = (NetlinkHeader::LEN + body.len()) as u32;
+        let mut bytes = Vec::with_capacity(length as usize);
+        let header = NetlinkHeader::from_wire(length, self.kind, self.flags, sequence, 0);
+        header.emit(&mut bytes).map_err(|_| Errno::MSGSIZE)?;
+        bytes.extend(body);
+        Ok(bytes)
+    }
+}
+
+/// A message from the kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct Message<'a> {
+    pub(crate) kind: u16,
+    pub(super) flags: u16,
+    pub(super) sequence: u32,
+    pub(crate) payload: &'a [u8],
+}
+
+impl<'a> Message<'a> {
+    /// The messages of one datagram, up to the first malformed one.
+    pub(crate) fn all(mut datagram: &'a [u8]) -> impl Iterator<Item = Message<'a>> {
+        std::iter::from_fn(move || {
+            let buffer = NetlinkBuffer::new(datagram).ok()?;
+            let length = buffer.length() as usize;
+            let payload = datagram.get(NetlinkHeader::LEN..length)?;
+            datagram = datagram
+                .get(length.next_multiple_of(4)..)
+                .unwrap_or_default();
+            Some(Message {
+                kind: buffer.message_type(),
+                flags: buffer.flags(),
+                sequence: buffer.sequence_number(),
+                payload,
+            })
+        })
+    }
+
+    /// The family's fixed header of `N` bytes, and the attributes after it.
+    pub fn split<const N: usize>(&self) -> Option<(&'a [u8; N], Attributes<'a>)> {
+        let (header, rest) = self.payload.split_first_chunk()?;
+        Some((header, Attributes::new(rest)?))
+    }
+}
+
+/// A run of attributes. Each getter gives `None` for one that is absent or too short.
+#[derive(Clone, Copy, Debug)]
+pub struct Attributes<'a>(NlasIterator<'a>);
+
+impl<'a> Attributes<'a> {
+    fn new(bytes: &'a [u8]) -> Option<Self> {
+        NlasIterator::new(bytes).ok().map(Self)
+    }
+
+    pub fn bytes(mut self, kind: u16) -> Option<&'a [u8]> {
+        self.0
+            .find(|attribute| attribute.kind_bare() == kind)
+            .map(|attribute| attribute.value())
+    }
+
+    pub(crate) fn nested(self, kind: u16) -> Option<Self> {
+        Self::new(self.bytes(kind)?)
+    }
+
+    pub fn array<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
+        self.bytes(kind)?.first_chunk().copied()
+    }
+
+    pub(crate) fn u32(self, kind: u16) -> Option<u32> {
+        self.array(kind).map(u32::from_ne_bytes)
+    }
+
+    pub fn string(self, kind: u16) -> Option<String> {
+        let text = self.bytes(kind)?.split(|&byte| byte == 0).next()?;
+        Some(String::from_utf8_lossy(text).into_owned())
+    }
+
+    pub(crate) fn address(self, kind: u16) -> Option<IpAddr> {
+        parse_ip(self.bytes(kind)?).ok()
+    }
+}

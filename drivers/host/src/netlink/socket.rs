@@ -1,0 +1,127 @@
+//! A netlink socket that listens to the kernel alone.
+
+use std::cell::Cell;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use linux_raw_sys::netlink::{NLMSG_DONE, NLMSG_ERROR};
+use netlink_packet_core::NLM_F_DUMP_INTR;
+use rustix::buffer::spare_capacity;
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+use super::{Message, Request};
+use crate::PrivateFd;
+
+/// The kernel fills a dump's datagrams up to this size at most.
+const DATAGRAM_SIZE: usize = 32 * 1024;
+/// How often a dump starts again because its table changed under it.
+const DUMP_ATTEMPTS: usize = 16;
+
+#[derive(Debug)]
+pub struct Socket {
+    fd: PrivateFd,
+    sequence: Cell<u32>,
+}
+
+impl Socket {
+    /// Opens a socket in the calling thread's network namespace. `None` is rtnetlink.
+    pub fn open(family: Option<Protocol>) -> Result<Self, Errno> {
+        let flags = SocketFlags::CLOEXEC;
+        let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, family)?;
+        Ok(Self {
+            fd: PrivateFd::new(fd)?,
+            sequence: Cell::new(0),
+        })
+    }
+
+    /// Joins multicast groups, numbered from 1 to 32.
+    pub(crate) fn subscribe(&self, groups: &[u32]) -> Result<(), Errno> {
+        let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
+        net::bind(self, &SocketAddrNetlink::new(0, mask))
+    }
+
+    /// Sends a request and collects what `parse` makes of each reply.
+    pub fn request<T>(
+        &self,
+        request: &Request,
+        mut parse: impl FnMut(Message<'_>) -> Option<T>,
+    ) -> Result<Vec<T>, Errno> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let mut replies = Vec::new();
+            let mut consistent = true;
+            self.exchange(request, &mut |message| {
+                consistent &= message.flags & NLM_F_DUMP_INTR == 0;
+                if message.kind > NLMSG_DONE as u16 {
+                    replies.extend(parse(message));
+                }
+            })?;
+            if consistent {
+                return Ok(replies);
+            }
+        }
+        Err(Errno::AGAIN)
+    }
+
+    /// Like `request`, for one that must have an answer.
+    pub fn request_one<T>(
+        &self,
+        request: &Request,
+        parse: impl FnMut(Message<'_>) -> Option<T>,
+    ) -> Result<T, Errno> {
+        self.request(request, parse)?.pop().ok_or(Errno::BADMSG)
+    }
+
+    /// The kernel answers inside `sendto`, and continues a dump inside each
+    /// `recvfrom`, so a missing reply is an error and never a reason to wait.
+    fn exchange(&self, request: &Request, each: &mut dyn FnMut(Message<'_>)) -> Result<(), Errno> {
+        let sequence = self.sequence.get().wrapping_add(1);
+        self.sequence.set(sequence);
+        let bytes = request.encode(sequence)?;
+        let kernel = SocketAddrNetlink::new(0, 0);
+        retry_on_intr(|| net::sendto(self, &bytes, SendFlags::empty(), &kernel))?;
+        let mut buffer = Vec::new();
+        loop {
+            self.receive(&mut buffer)?;
+            for message in Message::all(&buffer).filter(|message| message.sequence == sequence) {
+                each(message);
+                if matches!(u32::from(message.kind), NLMSG_ERROR | NLMSG_DONE) {
+                    return outcome(message.payload);
+                }
+            }
+        }
+    }
+
+    /// Replaces the buffer's contents with the kernel's next datagram. Never blocks.
+    pub(crate) fn receive(&self, buffer: &mut Vec<u8>) -> Result<(), Errno> {
+        loop {
+            buffer.clear();
+            buffer.reserve(DATAGRAM_SIZE);
+            let flags = RecvFlags::DONTWAIT | RecvFlags::TRUNC;
+            let (_, length, sender) = net::recvfrom(self, spare_capacity(buffer), flags)?;
+            let sender = sender.and_then(|sender| SocketAddrNetlink::try_from(sender).ok());
+            if sender.is_some_and(|sender| sender.pid() == 0) {
+                return if length > buffer.len() {
+                    Err(Errno::MSGSIZE)
+                } else {
+                    Ok(())
+                };
+            }
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// The closing message of a reply starts with zero or a negated errno.
+fn outcome(payload: &[u8]) -> Result<(), Errno> {
+    match payload.first_chunk().map(|code| i32::from_ne_bytes(*code)) {
+        Some(0..) => Ok(()),
+        Some(code @ -4095..0) => Err(Errno::from_raw_os_error(-code)),
+        _ => Err(Errno::BADMSG),
+    }
+}

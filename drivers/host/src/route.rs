@@ -1,0 +1,156 @@
+//! Where the kernel would send a packet.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use libc::{
+    AF_INET, AF_INET6, RTA_DST, RTA_GATEWAY, RTA_MARK, RTA_METRICS, RTA_OIF, RTA_PREFSRC, RTA_SRC,
+    RTM_GETROUTE, RTM_GETRULE, RTN_BROADCAST, RTN_LOCAL, RTN_MULTICAST, RTN_UNICAST,
+};
+use netlink_packet_core::parse_ip;
+use rustix::io::Errno;
+
+use crate::netlink::{Attributes, Message, Request, Socket};
+
+/// The size of `struct rtmsg` and of `struct fib_rule_hdr`.
+const HEADER: usize = 12;
+const RTA_VIA: u16 = 18;
+const RTA_ENCAP_TYPE: u16 = 21;
+const RTAX_MTU: u16 = 2;
+const RTAX_ADVMSS: u16 = 8;
+const RTAX_HOPLIMIT: u16 = 10;
+const FRA_IP_PROTO: u16 = 22;
+const FRA_SPORT_RANGE: u16 = 23;
+const FRA_DPORT_RANGE: u16 = 24;
+const ECN_BITS: u8 = 0b11;
+
+/// What policy routing may look at. IPv4-mapped addresses count as IPv4.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RouteQuery {
+    pub destination: IpAddr,
+    pub source: Option<IpAddr>,
+    pub interface: Option<u32>,
+    pub tos: u8,
+    pub mark: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub kind: RouteKind,
+    pub interface: u32,
+    /// The query's source, or else the one that the kernel would choose.
+    pub source: Option<IpAddr>,
+    /// An IPv4 route may have an IPv6 gateway (RFC 8950).
+    pub gateway: Option<IpAddr>,
+    /// The route's metric or a learned path MTU. Otherwise the interface's holds.
+    pub mtu: Option<u32>,
+    pub hop_limit: Option<u8>,
+    pub advertised_mss: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RouteKind {
+    Unicast,
+    Local,
+    Broadcast,
+    Multicast,
+    /// Encapsulation, or anything else that only the kernel can follow.
+    Other,
+}
+
+impl RouteQuery {
+    /// The query of an unbound socket with no options.
+    pub fn to(destination: IpAddr) -> Self {
+        Self {
+            destination,
+            source: None,
+            interface: None,
+            tos: 0,
+            mark: 0,
+        }
+    }
+}
+
+pub(crate) fn family(address: IpAddr) -> u8 {
+    (if address.is_ipv4() { AF_INET } else { AF_INET6 }) as u8
+}
+
+pub(crate) fn look_up(socket: &Socket, query: &RouteQuery) -> Result<Route, Errno> {
+    // `connect` makes this swap itself, before it asks for a route.
+    let destination = match query.destination.to_canonical() {
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        destination => destination,
+    };
+    let source = query.source.map(|source| source.to_canonical());
+    let source = source.filter(|source| !source.is_unspecified());
+    if source.is_some_and(|source| family(source) != family(destination)) {
+        return Err(Errno::AFNOSUPPORT);
+    }
+    let bits = if destination.is_ipv4() { 32 } else { 128 };
+    let mut header = [0; HEADER];
+    let source_bits = source.map_or(0, |_| bits);
+    header[..4].copy_from_slice(&[
+        family(destination),
+        bits,
+        source_bits,
+        query.tos & !ECN_BITS,
+    ]);
+    let mut request = Request::new(RTM_GETROUTE, &header)
+        .address(RTA_DST, destination)
+        .attribute(RTA_MARK, &query.mark.to_ne_bytes());
+    if let Some(source) = source {
+        request = request.address(RTA_SRC, source);
+    }
+    if let Some(interface) = query.interface {
+        request = request.attribute(RTA_OIF, &interface.to_ne_bytes());
+    }
+    let route = socket.request_one(&request, parse)?;
+    Ok(Route {
+        source: source.or(route.source),
+        ..route
+    })
+}
+
+pub(crate) fn has_port_rules(socket: &Socket) -> Result<bool, Errno> {
+    let by_port = |message: Message<'_>| {
+        let (_, attributes) = message.split::<HEADER>()?;
+        let mut selectors = [FRA_IP_PROTO, FRA_SPORT_RANGE, FRA_DPORT_RANGE].into_iter();
+        selectors.find(|&kind| attributes.bytes(kind).is_some())
+    };
+    let rules = socket.request(&Request::dump(RTM_GETRULE, &[0; HEADER]), by_port)?;
+    Ok(!rules.is_empty())
+}
+
+pub(crate) fn parse(message: Message<'_>) -> Option<Route> {
+    let (header, attributes) = message.split::<HEADER>()?;
+    let metric = |kind| {
+        attributes
+            .nested(RTA_METRICS)?
+            .u32(kind)
+            .filter(|&value| value != 0)
+    };
+    let gateway = attributes
+        .address(RTA_GATEWAY)
+        .or_else(|| foreign_gateway(attributes));
+    let kind = match header[7] {
+        _ if attributes.bytes(RTA_ENCAP_TYPE).is_some() => RouteKind::Other,
+        RTN_UNICAST => RouteKind::Unicast,
+        RTN_LOCAL => RouteKind::Local,
+        RTN_BROADCAST => RouteKind::Broadcast,
+        RTN_MULTICAST => RouteKind::Multicast,
+        _ => RouteKind::Other,
+    };
+    Some(Route {
+        kind,
+        interface: attributes.u32(RTA_OIF)?,
+        source: attributes.address(RTA_PREFSRC),
+        gateway,
+        mtu: metric(RTAX_MTU),
+        advertised_mss: metric(RTAX_ADVMSS),
+        hop_limit: metric(RTAX_HOPLIMIT).and_then(|limit| limit.try_into().ok()),
+    })
+}
+
+/// `struct rtvia`: a two-byte family, then the address.
+fn foreign_gateway(attributes: Attributes<'_>) -> Option<IpAddr> {
+    parse_ip(attributes.bytes(RTA_VIA)?.get(2..)?).ok()
+}

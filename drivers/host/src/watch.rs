@@ -1,0 +1,51 @@
+//! One interface, followed through its changes.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use libc::RTNLGRP_LINK;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+
+use crate::netlink::Socket;
+use crate::{Interface, interface};
+
+/// Readable when an interface of its network namespace has changed or gone.
+#[derive(Debug)]
+pub struct LinkWatch {
+    index: u32,
+    queries: Socket,
+    notices: Socket,
+}
+
+impl LinkWatch {
+    pub fn open(index: u32) -> Result<Self, Errno> {
+        let notices = Socket::open(None)?;
+        notices.subscribe(&[RTNLGRP_LINK])?;
+        Ok(Self {
+            index,
+            queries: Socket::open(None)?,
+            notices,
+        })
+    }
+
+    /// Whether any interface has changed since the last call. Never blocks or allocates.
+    pub fn take_notices(&self) -> bool {
+        let take = || recv(&self.notices, &mut [0; 1], RecvFlags::DONTWAIT);
+        let mut any = false;
+        while let Ok(_) | Err(Errno::NOBUFS) = take() {
+            any = true;
+        }
+        any
+    }
+
+    /// The interface as it is now, without its addresses. `ENODEV` once it has gone.
+    pub fn interface(&self) -> Result<Interface, Errno> {
+        interface::look_up(&self.queries, self.index)
+    }
+}
+
+impl AsFd for LinkWatch {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.notices.as_fd()
+    }
+}
