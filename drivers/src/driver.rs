@@ -1,0 +1,209 @@
+//! The contract between the runtime and every back end.
+
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU64;
+use std::os::fd::BorrowedFd;
+
+use rustix::io::Errno;
+
+/// One interface's frames, in and out. Receiving and transmitting neither
+/// allocate nor make a system call, except for the kick that a device needs.
+pub trait Driver: Send {
+    /// What the device does for us. Constant for the driver's life.
+    fn offloads(&self) -> Offloads;
+
+    /// Hands at most `limit` waiting frames to `deliver`, oldest first, and
+    /// says how many. Housekeeping such as reposting waits for a call that
+    /// finds nothing, unless the queue runs low. About one in a million such
+    /// calls asks the kernel whether the device is still there.
+    fn receive(
+        &mut self,
+        limit: usize,
+        deliver: &mut dyn FnMut(Frame<'_>),
+    ) -> Result<usize, DeviceError>;
+
+    /// Room for the next frame: exactly `length` bytes, all of which the caller
+    /// overwrites. The driver pads a short frame with zeros.
+    fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError>;
+
+    /// Queues the frame last reserved. It leaves at the next `flush` or sooner.
+    fn commit(&mut self, checksums: Checksums);
+
+    /// Like `reserve`, for a TCP packet of up to `longest_burst` bytes that
+    /// the device cuts into frames and gives its checksums.
+    fn reserve_burst(&mut self, _length: usize, _cut: Cut) -> Result<&mut [u8], TransmitError> {
+        Err(TransmitError::TooLong)
+    }
+
+    /// Sends the burst just reserved, after every frame queued before it.
+    fn commit_burst(&mut self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// The most that `reserve_burst` takes, or 0 without segmentation offload.
+    fn longest_burst(&self) -> usize {
+        0
+    }
+
+    /// Gives every queued frame to the device. Cheap when there is none.
+    fn flush(&mut self) -> Result<(), DeviceError>;
+
+    /// `commit` and `flush`, for the price of one call.
+    fn commit_and_flush(&mut self, checksums: Checksums) -> Result<(), DeviceError> {
+        self.commit(checksums);
+        self.flush()
+    }
+
+    /// Has frames stamped from now on, and says by which clock, if the device has one.
+    fn start_timestamps(&mut self) -> Option<Clock> {
+        None
+    }
+
+    /// `flush`, which then waits a moment for the timestamp of the last frame that was queued.
+    fn flush_timed(&mut self) -> Result<Option<NonZeroU64>, DeviceError> {
+        self.flush().map(|()| None)
+    }
+
+    /// Takes a flow from the kernel, from the moment this returns. The rule
+    /// ends with `release`, with the driver, or with the process. The same flow
+    /// may be steered twice, and a connection's rule wins over a port's.
+    /// Of a multicast group's frames the kernel keeps a copy, or else this fails.
+    fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError>;
+
+    /// `steer` for a multicast group, of whose frames the kernel then gets none.
+    /// One group is not steered in both ways at once.
+    fn steer_exclusively(&mut self, _group: &Flow) -> Result<FlowId, DeviceError> {
+        Err(DeviceError::of("keeping a group from the kernel")(
+            Errno::OPNOTSUPP,
+        ))
+    }
+
+    /// Gives a flow back to the kernel.
+    fn release(&mut self, flow: FlowId);
+
+    /// Clears earlier wake-ups, and makes `descriptor` readable when the next
+    /// frame arrives. Arm, `receive` once more, then sleep. Never blocks.
+    fn arm(&mut self) -> Result<(), DeviceError>;
+
+    /// What to sleep on after `arm`. It also wakes the sleeper if the device
+    /// fails, which the next `arm` reports. It may or may not stay readable once
+    /// `receive` has taken every waiting frame.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Totals since the driver was opened. May make system calls.
+    fn counters(&mut self) -> Counters;
+
+    /// The same, for a caller that holds up traffic. What would take a wait
+    /// for firmware or another process is left out, and named if it can be.
+    fn counters_at_once(&mut self) -> (Counters, Option<crate::PortOverruns>) {
+        (self.counters(), None)
+    }
+}
+
+/// What a device does in place of software.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offloads {
+    /// `Checksums::Device` is allowed, for TCP and UDP over IPv4 and IPv6.
+    pub transmit_checksums: bool,
+    /// The longest frame, Ethernet header included, in either direction.
+    pub max_frame: usize,
+}
+
+/// Each frame of a burst gets a copy of the first `headers` bytes, and `segment` bytes of the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cut {
+    pub headers: u16,
+    pub segment: u16,
+}
+
+/// A received Ethernet frame. It may end in padding.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame<'a> {
+    pub bytes: &'a [u8],
+    /// The device vouches for the IP and transport checksums.
+    pub checksums_verified: bool,
+    /// When it reached the device, in nanoseconds, after `start_timestamps`.
+    pub timestamp: Option<NonZeroU64>,
+}
+
+/// What a device's timestamps are read from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clock {
+    /// `CLOCK_REALTIME`, by software.
+    System,
+    /// The NIC's own, which is right only if something keeps it so.
+    Hardware,
+}
+
+/// Who fills in a frame's IP and transport checksums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Checksums {
+    /// They are already there.
+    Filled,
+    /// The device does, whatever the fields hold.
+    Device,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Protocol {
+    Tcp,
+    Udp,
+}
+
+/// The untagged, unfragmented frames for one local port, or for one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Flow {
+    pub protocol: Protocol,
+    /// Never unspecified: the host may be forwarding the same port for others.
+    pub local_address: IpAddr,
+    pub local_port: u16,
+    pub remote: Option<SocketAddr>,
+}
+
+/// Names a steered flow to the driver that returned it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct FlowId(pub(crate) usize);
+
+/// Frames carried, and frames dropped by reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub received: u64,
+    pub transmitted: u64,
+    /// Arrived while the receive queue was full, where the device tells.
+    pub receive_overruns: u64,
+    /// Completed in error, or longer than `Offloads::max_frame`.
+    pub receive_errors: u64,
+    /// Refused as too long, or lost by the device.
+    pub transmit_errors: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TransmitError {
+    #[error("the send queue is full")]
+    Full,
+    #[error("the frame is longer than the device carries")]
+    TooLong,
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+}
+
+/// A device call that failed. From `receive`, `reserve`, `flush` or `arm` it
+/// means that the driver is finished; a link that is merely down is no error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{call} failed: {errno}")]
+pub struct DeviceError {
+    pub call: &'static str,
+    pub errno: Errno,
+}
+
+impl DeviceError {
+    /// Names the failed call, for `map_err`.
+    pub(crate) fn of(call: &'static str) -> impl Fn(Errno) -> Self {
+        move |errno| Self { call, errno }
+    }
+
+    /// The process or the host is out of descriptors or memory, which is no fault of the device.
+    pub(crate) fn is_exhaustion(&self) -> bool {
+        matches!(self.errno, Errno::MFILE | Errno::NFILE | Errno::NOMEM)
+    }
+}

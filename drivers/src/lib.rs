@@ -1,0 +1,26 @@
+//! The devices that carry sidewire's frames.
+
+mod driver;
+mod error;
+mod headers;
+mod kind;
+mod open;
+pub mod prefetch;
+mod raw_call;
+pub mod softnic;
+mod steered;
+mod ud;
+mod verbs;
+mod xdp;
+
+pub use driver::{
+    Checksums, Clock, Counters, Cut, DeviceError, Driver, Flow, FlowId, Frame, Offloads, Protocol,
+    TransmitError,
+};
+pub use error::OpenError;
+pub use headers::group_mac;
+pub use kind::{DriverKind, UnknownDriver};
+pub use open::{Opened, open, probe, survey};
+pub use softnic::FragmentMarker;
+pub use ud::{Gateway, GatewayCounters, GatewayError, GatewayOptions};
+pub use verbs::{AsyncEvent, EntryPoints, PortDrops, PortOverruns};

@@ -1,0 +1,288 @@
+//! nftables' netlink protocol: transactions, and the expressions of a rule.
+
+use libc::{NFT_CMP_EQ, NFT_CMP_NEQ};
+use rustix::io::Errno;
+use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use sidewire_host::PrivateFd;
+
+const MESSAGE_HEADER: usize = 16;
+const SUBSYSTEM: u16 = libc::NFNL_SUBSYS_NFTABLES as u16;
+
+// The attributes of `linux/netfilter/nf_tables.h`, which libc does not have.
+const NFTA_LIST_ELEM: u16 = 1;
+const NFTA_DATA_VALUE: u16 = 1;
+const NFTA_DATA_VERDICT: u16 = 2;
+const NFTA_VERDICT_CODE: u16 = 1;
+const NFTA_EXPR_NAME: u16 = 1;
+const NFTA_EXPR_DATA: u16 = 2;
+const NFTA_PAYLOAD_DREG: u16 = 1;
+const NFTA_PAYLOAD_BASE: u16 = 2;
+const NFTA_PAYLOAD_OFFSET: u16 = 3;
+const NFTA_PAYLOAD_LEN: u16 = 4;
+const NFTA_META_DREG: u16 = 1;
+const NFTA_META_KEY: u16 = 2;
+const NFTA_META_SREG: u16 = 3;
+const NFTA_CMP_SREG: u16 = 1;
+const NFTA_CMP_OP: u16 = 2;
+const NFTA_CMP_DATA: u16 = 3;
+const NFTA_BITWISE_SREG: u16 = 1;
+const NFTA_BITWISE_DREG: u16 = 2;
+const NFTA_BITWISE_LEN: u16 = 3;
+const NFTA_BITWISE_MASK: u16 = 4;
+const NFTA_BITWISE_XOR: u16 = 5;
+const NFTA_LOOKUP_SET: u16 = 1;
+const NFTA_LOOKUP_SREG: u16 = 2;
+const NFTA_IMMEDIATE_DREG: u16 = 1;
+const NFTA_IMMEDIATE_DATA: u16 = 2;
+
+/// The first of the 4-byte registers. Every comparison and lookup starts there.
+const REGISTER: u32 = libc::NFT_REG32_00 as u32;
+
+/// Whether the kernel has nftables and lets us ask it.
+pub(crate) fn probe() -> Result<(), Errno> {
+    let kind = SUBSYSTEM << 8 | libc::NFT_MSG_GETGEN as u16;
+    Socket::open()?.exchange(&message(kind, 0, 0, Attributes::default()))
+}
+
+pub(super) struct Socket(PrivateFd);
+
+impl Socket {
+    pub(super) fn open() -> Result<Self, Errno> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = PrivateFd::new(net::socket_with(
+            AddressFamily::NETLINK,
+            SocketType::RAW,
+            flags,
+            Some(NETFILTER),
+        )?)?;
+        net::bind(&socket, &SocketAddrNetlink::new(0, 0))?;
+        Ok(Self(socket))
+    }
+
+    /// Unique in the network namespace, which a process id need not be.
+    pub(super) fn port(&self) -> Result<u32, Errno> {
+        SocketAddrNetlink::try_from(net::getsockname(&self.0)?).map(|address| address.pid())
+    }
+
+    /// Makes all of the changes or none, each an `NFT_MSG_*` about the netdev family.
+    pub(super) fn commit(
+        &self,
+        changes: impl IntoIterator<Item = (i32, Attributes)>,
+    ) -> Result<(), Errno> {
+        let bracket = |kind: i32| message(kind as u16, 0, SUBSYSTEM, Attributes::default());
+        let mut batch = bracket(libc::NFNL_MSG_BATCH_BEGIN);
+        for (kind, attributes) in changes {
+            // On a deletion, this bit asks for something else.
+            let deletes = matches!(kind, libc::NFT_MSG_DELSETELEM | libc::NFT_MSG_DELTABLE);
+            let create = if deletes { 0 } else { libc::NLM_F_CREATE };
+            batch.extend(message(SUBSYSTEM << 8 | kind as u16, create, 0, attributes));
+        }
+        batch.extend(bracket(libc::NFNL_MSG_BATCH_END));
+        self.exchange(&batch)
+    }
+
+    /// The kernel has answered by the time `send` returns, and silence is success.
+    fn exchange(&self, messages: &[u8]) -> Result<(), Errno> {
+        net::send(&self.0, messages, SendFlags::empty())?;
+        let mut outcome = Ok(());
+        let mut reply = [0; MESSAGE_HEADER + 4];
+        loop {
+            match net::recv(&self.0, &mut reply, RecvFlags::empty()) {
+                Ok(_) => outcome = outcome.and(verdict(&reply)),
+                Err(Errno::AGAIN) => return outcome,
+                Err(errno) => return Err(errno),
+            }
+        }
+    }
+}
+
+fn verdict(
+    &[_, _, _, _, low, high, .., a, b, c, d]: &[u8; MESSAGE_HEADER + 4],
+) -> Result<(), Errno> {
+    match (
+        i32::from(u16::from_ne_bytes([low, high])),
+        i32::from_ne_bytes([a, b, c, d]),
+    ) {
+        (libc::NLMSG_ERROR, code @ -4095..0) => Err(Errno::from_raw_os_error(-code)),
+        _ => Ok(()),
+    }
+}
+
+/// A `struct nlmsghdr`, a `struct nfgenmsg` and the attributes.
+fn message(kind: u16, flags: i32, resource: u16, attributes: Attributes) -> Vec<u8> {
+    let length = (MESSAGE_HEADER + 4 + attributes.0.len()) as u32;
+    let flags = (libc::NLM_F_REQUEST | flags) as u16;
+    let (sequence_and_port, family_and_version) = ([0; 8], [libc::NFPROTO_NETDEV as u8, 0]);
+    [
+        &length.to_ne_bytes()[..],
+        &kind.to_ne_bytes(),
+        &flags.to_ne_bytes(),
+        &sequence_and_port,
+        &family_and_version,
+        &resource.to_be_bytes(),
+        &attributes.0,
+    ]
+    .concat()
+}
+
+#[derive(Default)]
+pub(super) struct Attributes(Vec<u8>);
+
+impl Attributes {
+    pub(super) fn new() -> Self {
+        Self::default()
+    }
+
+    fn bytes(mut self, kind: u16, value: &[u8]) -> Self {
+        self.0.extend((4 + value.len() as u16).to_ne_bytes());
+        self.0.extend(kind.to_ne_bytes());
+        self.0.extend(value);
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        self
+    }
+
+    pub(super) fn number(self, kind: u16, value: u32) -> Self {
+        self.bytes(kind, &value.to_be_bytes())
+    }
+
+    pub(super) fn text(self, kind: u16, value: &str) -> Self {
+        self.bytes(kind, &[value.as_bytes(), &[0]].concat())
+    }
+
+    pub(super) fn nested(self, kind: u16, inner: Self) -> Self {
+        self.bytes(kind | libc::NLA_F_NESTED as u16, &inner.0)
+    }
+
+    pub(super) fn data(self, kind: u16, value: &[u8]) -> Self {
+        self.nested(kind, Self::new().bytes(NFTA_DATA_VALUE, value))
+    }
+
+    pub(super) fn element(self, inner: Self) -> Self {
+        self.nested(NFTA_LIST_ELEM, inner)
+    }
+}
+
+/// Bytes of a packet, counted from one of its headers (`NFT_PAYLOAD_*_HEADER`).
+#[derive(Clone, Copy)]
+pub(super) struct Payload {
+    pub(super) header: i32,
+    pub(super) offset: usize,
+    pub(super) length: usize,
+}
+
+/// In an IPv4 header.
+pub(super) const FLAGS_AND_OFFSET: Payload = Payload {
+    header: libc::NFT_PAYLOAD_NETWORK_HEADER,
+    offset: 6,
+    length: 2,
+};
+
+/// A rule's steps. The first that fails ends the rule.
+#[derive(Default)]
+pub(super) struct Expressions(Attributes);
+
+impl Expressions {
+    pub(super) fn equals(self, payload: Payload, value: &[u8]) -> Self {
+        self.load(payload, 0).compare(NFT_CMP_EQ, value)
+    }
+
+    /// The type of what the frame carries, inside a VLAN tag if it has one.
+    pub(super) fn carries(self, ether_type: &[u8]) -> Self {
+        self.meta(NFTA_META_DREG, libc::NFT_META_PROTOCOL)
+            .compare(NFT_CMP_EQ, ether_type)
+    }
+
+    pub(super) fn has_packet_type(self, kind: u8) -> Self {
+        self.meta(NFTA_META_DREG, libc::NFT_META_PKTTYPE)
+            .compare(NFT_CMP_EQ, &[kind])
+    }
+
+    pub(super) fn has_none_of(self, payload: Payload, bits: &[u8]) -> Self {
+        self.compare_bits_with_zero(payload, bits, NFT_CMP_EQ)
+    }
+
+    pub(super) fn has_any_of(self, payload: Payload, bits: &[u8]) -> Self {
+        self.compare_bits_with_zero(payload, bits, NFT_CMP_NEQ)
+    }
+
+    fn compare_bits_with_zero(self, payload: Payload, bits: &[u8], operation: i32) -> Self {
+        let zeros = vec![0; bits.len()];
+        let mask = Attributes::new()
+            .number(NFTA_BITWISE_SREG, REGISTER)
+            .number(NFTA_BITWISE_DREG, REGISTER)
+            .number(NFTA_BITWISE_LEN, bits.len() as u32)
+            .data(NFTA_BITWISE_MASK, bits)
+            .data(NFTA_BITWISE_XOR, &zeros);
+        self.load(payload, 0)
+            .then("bitwise", mask)
+            .compare(operation, &zeros)
+    }
+
+    /// The key is the payloads in order, each padded to whole registers.
+    pub(super) fn found_in(mut self, payloads: impl Iterator<Item = Payload>, set: &str) -> Self {
+        let mut registers = 0;
+        for payload in payloads {
+            self = self.load(payload, registers);
+            registers += payload.length.div_ceil(4) as u32;
+        }
+        self.then(
+            "lookup",
+            Attributes::new()
+                .text(NFTA_LOOKUP_SET, set)
+                .number(NFTA_LOOKUP_SREG, REGISTER),
+        )
+    }
+
+    pub(super) fn then_drop(self) -> Attributes {
+        let code = Attributes::new().number(NFTA_VERDICT_CODE, libc::NF_DROP as u32);
+        let verdict = Attributes::new()
+            .number(NFTA_IMMEDIATE_DREG, libc::NFT_REG_VERDICT as u32)
+            .nested(
+                NFTA_IMMEDIATE_DATA,
+                Attributes::new().nested(NFTA_DATA_VERDICT, code),
+            );
+        self.then("immediate", verdict).0
+    }
+
+    pub(super) fn then_set_packet_type(self, kind: u8) -> Attributes {
+        let value = Attributes::new()
+            .number(NFTA_IMMEDIATE_DREG, REGISTER)
+            .data(NFTA_IMMEDIATE_DATA, &[kind]);
+        let loaded = self.then("immediate", value);
+        loaded.meta(NFTA_META_SREG, libc::NFT_META_PKTTYPE).0
+    }
+
+    /// `direction` says whether the register is the destination or the source.
+    fn meta(self, direction: u16, key: i32) -> Self {
+        let attributes = Attributes::new().number(direction, REGISTER);
+        self.then("meta", attributes.number(NFTA_META_KEY, key as u32))
+    }
+
+    fn load(self, payload: Payload, register: u32) -> Self {
+        let load = Attributes::new()
+            .number(NFTA_PAYLOAD_DREG, REGISTER + register)
+            .number(NFTA_PAYLOAD_BASE, payload.header as u32)
+            .number(NFTA_PAYLOAD_OFFSET, payload.offset as u32)
+            .number(NFTA_PAYLOAD_LEN, payload.length as u32);
+        self.then("payload", load)
+    }
+
+    fn compare(self, operation: i32, value: &[u8]) -> Self {
+        let comparison = Attributes::new()
+            .number(NFTA_CMP_SREG, REGISTER)
+            .number(NFTA_CMP_OP, operation as u32)
+            .data(NFTA_CMP_DATA, value);
+        self.then("cmp", comparison)
+    }
+
+    fn then(self, name: &str, attributes: Attributes) -> Self {
+        Self(
+            self.0.element(
+                Attributes::new()
+                    .text(NFTA_EXPR_NAME, name)
+                    .nested(NFTA_EXPR_DATA, attributes),
+            ),
+        )
+    }
+}

@@ -1,0 +1,163 @@
+//! The receive ring that a packet socket shares with the kernel.
+
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use libc::{
+    TP_STATUS_COPY, TP_STATUS_CSUM_VALID, TP_STATUS_KERNEL, TP_STATUS_USER, tpacket_req,
+    tpacket2_hdr,
+};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::offload::VIRTIO_HEADER;
+use super::socket::PacketSocket;
+
+/// The kernel's headers and alignment in front of a frame, rounded up.
+const SLOT_OVERHEAD: usize = 96;
+/// Longer frames take the path of those that GRO has joined.
+const LARGEST_SLOT: usize = 16 << 10;
+/// Whole slots and whole pages on every architecture, so the slots lie side by side.
+const BLOCK: usize = 64 << 10;
+const RING_SIZES: std::ops::RangeInclusive<usize> = BLOCK..=8 << 20;
+
+pub(super) struct Ring {
+    start: NonNull<u8>,
+    slot_size: usize,
+    /// A power of two.
+    slots: usize,
+    oldest: usize,
+}
+
+/// A slot that the kernel has filled.
+pub(super) struct Slot<'a> {
+    /// A virtio header and as much of the frame as fits.
+    pub(super) packet: &'a [u8],
+    pub(super) full_length: usize,
+    /// The VLAN tag, which the kernel has taken out of the frame.
+    pub(super) tag: Option<[u16; 2]>,
+    /// When the kernel got it, in seconds and nanoseconds.
+    pub(super) time: [u32; 2],
+    status: u32,
+}
+
+impl Slot<'_> {
+    /// Whether the whole packet waits in the socket's queue.
+    #[inline]
+    pub(super) fn has_copy(&self) -> bool {
+        self.status & TP_STATUS_COPY != 0
+    }
+
+    #[inline]
+    pub(super) fn checksum_verified(&self) -> bool {
+        self.status & TP_STATUS_CSUM_VALID != 0
+    }
+}
+
+impl Ring {
+    /// It has twice the receive queue's depth, since the kernel's filter lets others' frames in too.
+    pub(super) fn new(
+        socket: &PacketSocket,
+        max_frame: usize,
+        depth: usize,
+    ) -> Result<Self, Errno> {
+        let slot_size = (SLOT_OVERHEAD + max_frame)
+            .next_power_of_two()
+            .min(LARGEST_SLOT);
+        let length = (2 * depth.next_power_of_two() * slot_size)
+            .clamp(*RING_SIZES.start(), *RING_SIZES.end());
+        let slots = length / slot_size;
+        socket.set(
+            libc::SOL_PACKET,
+            libc::PACKET_RX_RING,
+            &tpacket_req {
+                tp_block_size: BLOCK as u32,
+                tp_block_nr: (length / BLOCK) as u32,
+                tp_frame_size: slot_size as u32,
+                tp_frame_nr: slots as u32,
+            },
+        )?;
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses a free address, and the advice changes no contents.
+        unsafe {
+            let start = mm::mmap(
+                ptr::null_mut(),
+                length,
+                protection,
+                MapFlags::SHARED,
+                socket,
+                0,
+            )?;
+            let ring = Self {
+                start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
+                slot_size,
+                slots,
+                oldest: 0,
+            };
+            mm::madvise(start, length, Advice::LinuxDontFork)?;
+            Ok(ring)
+        }
+    }
+
+    #[inline]
+    pub(super) fn slots(&self) -> usize {
+        self.slots
+    }
+
+    /// The slot `later` places after the oldest, if it is filled.
+    #[inline]
+    pub(super) fn peek(&self, later: usize) -> Option<Slot<'_>> {
+        let status = self.status(later).load(Ordering::Acquire);
+        if status & TP_STATUS_USER == 0 || later >= self.slots {
+            return None;
+        }
+        let start = self.address(later);
+        crate::prefetch::buffer(start);
+        // SAFETY: the kernel leaves the slot alone until `release`, which needs the ring unborrowed.
+        let (header, bytes) = unsafe {
+            (
+                start.cast::<tpacket2_hdr>().read(),
+                std::slice::from_raw_parts(start, self.slot_size),
+            )
+        };
+        let frame = usize::from(header.tp_mac);
+        let packet =
+            bytes.get(frame.wrapping_sub(VIRTIO_HEADER)..frame + header.tp_snaplen as usize);
+        Some(Slot {
+            packet: packet.unwrap_or_default(),
+            full_length: VIRTIO_HEADER + header.tp_len as usize,
+            tag: (status & libc::TP_STATUS_VLAN_VALID != 0)
+                .then_some([header.tp_vlan_tpid, header.tp_vlan_tci]),
+            time: [header.tp_sec, header.tp_nsec],
+            status,
+        })
+    }
+
+    /// Gives the oldest slot back to the kernel.
+    #[inline]
+    pub(super) fn release(&mut self) {
+        self.status(0).store(TP_STATUS_KERNEL, Ordering::Release);
+        self.oldest = self.oldest.wrapping_add(1);
+        // The next frame's reader looks at the slot after it before answering.
+        crate::prefetch::line(self.address(1));
+    }
+
+    #[inline]
+    fn address(&self, later: usize) -> *mut u8 {
+        let index = self.oldest.wrapping_add(later) & (self.slots - 1);
+        self.start.as_ptr().wrapping_add(index * self.slot_size)
+    }
+
+    #[inline]
+    fn status(&self, later: usize) -> &AtomicU32 {
+        // SAFETY: each slot starts with its aligned status word, which the kernel writes whole.
+        unsafe { AtomicU32::from_ptr(self.address(later).cast()) }
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and no slot is borrowed.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.slots * self.slot_size) };
+    }
+}

@@ -1,0 +1,213 @@
+//! The driver for an interface that a gateway has made.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use sidewire_host::Interface;
+
+use super::control::{Control, Message, Status};
+use crate::steered::Steered;
+use crate::verbs::{Queues, library};
+use crate::{
+    Checksums, Counters, DeviceError, Driver, Flow, FlowId, Frame, Offloads, OpenError,
+    TransmitError,
+};
+
+/// A gateway that takes this long to answer is given up.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct DatagramDriver {
+    queues: Queues,
+    gateway: Control,
+    flows: Steered<Flow>,
+    max_frame: usize,
+    /// The gateway's last word.
+    status: Status,
+    /// The credit that the gateway knows of.
+    granted: u64,
+}
+
+pub(crate) fn probe(interface: &Interface) -> Result<(), OpenError> {
+    connect(interface)?;
+    library::load().map(drop)
+}
+
+pub(crate) fn open(interface: &Interface) -> Result<DatagramDriver, OpenError> {
+    let gateway = connect(interface)?;
+    let Message::Place(place) = ask(&gateway, &Message::Hello)? else {
+        return Err(failure(Errno::PROTO).into());
+    };
+    let (mut queues, address) = Queues::open_datagram(&place)?;
+    let Message::Joined(peer) = ask(&gateway, &Message::Join(address, interface.mac))? else {
+        return Err(failure(Errno::PROTO).into());
+    };
+    queues.connect(&place, peer)?;
+    queues.depend_on(gateway.as_fd())?;
+    let mut driver = DatagramDriver {
+        queues,
+        gateway,
+        flows: Steered::new(),
+        max_frame: place.max_frame,
+        status: Status::default(),
+        granted: 0,
+    };
+    driver.grant_credit();
+    driver.request(&Message::Query)?;
+    Ok(driver)
+}
+
+fn connect(interface: &Interface) -> Result<Control, OpenError> {
+    Control::connect(interface.index).map_err(|errno| match errno {
+        Errno::CONNREFUSED | Errno::ACCESS => OpenError::NoGateway {
+            interface: interface.name.clone(),
+        },
+        _ => failure(errno).into(),
+    })
+}
+
+impl DatagramDriver {
+    fn request(&mut self, message: &Message) -> Result<(), DeviceError> {
+        self.status = status_after(&mut self.queues, &self.gateway, message)?;
+        Ok(())
+    }
+
+    /// If the gateway is too busy to hear it, the next call tries again.
+    fn grant_credit(&mut self) {
+        let credit = self.queues.credit();
+        if credit != self.granted && self.gateway.send(&Message::Credit(credit)).is_ok() {
+            self.granted = credit;
+        }
+    }
+}
+
+impl Driver for DatagramDriver {
+    fn offloads(&self) -> Offloads {
+        Offloads {
+            transmit_checksums: false,
+            max_frame: self.max_frame,
+        }
+    }
+
+    fn receive(
+        &mut self,
+        limit: usize,
+        deliver: &mut dyn FnMut(Frame<'_>),
+    ) -> Result<usize, DeviceError> {
+        // Whatever the device has checked, it was not the frame inside the datagram.
+        let count = self.queues.receive(limit, &mut |frame| {
+            deliver(Frame {
+                checksums_verified: false,
+                ..frame
+            })
+        })?;
+        self.grant_credit();
+        Ok(count)
+    }
+
+    fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
+        if self.queues.spent() >= self.status.credit {
+            self.queues.flush()?;
+            self.request(&Message::Query)?;
+        }
+        match self.queues.spent() < self.status.credit {
+            true => self.queues.reserve(length),
+            false => Err(TransmitError::Full),
+        }
+    }
+
+    fn commit(&mut self, _: Checksums) {
+        self.queues.commit(Checksums::Filled);
+    }
+
+    fn flush(&mut self) -> Result<(), DeviceError> {
+        self.queues.flush()
+    }
+
+    fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError> {
+        self.flows.add(flow, || {
+            status_after(&mut self.queues, &self.gateway, &Message::Steer(*flow)).map(|_| *flow)
+        })
+    }
+
+    fn release(&mut self, flow: FlowId) {
+        if let Some(flow) = self.flows.remove(flow) {
+            let _ = self.request(&Message::Release(flow));
+        }
+    }
+
+    fn arm(&mut self) -> Result<(), DeviceError> {
+        self.queues.arm()
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.queues.descriptor()
+    }
+
+    fn counters_at_once(&mut self) -> (Counters, Option<crate::PortOverruns>) {
+        self.queues.counters_at_once()
+    }
+
+    fn counters(&mut self) -> Counters {
+        let _ = self.request(&Message::Query);
+        let ours = self.queues.counters();
+        Counters {
+            received: ours.received,
+            transmitted: ours.transmitted.saturating_sub(self.status.undeliverable),
+            receive_overruns: ours.receive_overruns + self.status.overruns,
+            receive_errors: ours.receive_errors + self.status.too_long,
+            transmit_errors: ours.transmit_errors + self.status.undeliverable,
+        }
+    }
+}
+
+/// Waits until the kernel has our flows back.
+impl Drop for DatagramDriver {
+    fn drop(&mut self) {
+        let _ = self.request(&Message::Leave);
+    }
+}
+
+/// A failure finishes the driver, since a late answer would be taken for the next.
+fn status_after(
+    queues: &mut Queues,
+    gateway: &Control,
+    message: &Message,
+) -> Result<Status, DeviceError> {
+    queues.guarded(|_| match ask(gateway, message)? {
+        Message::Status(status) => Ok(status),
+        _ => Err(failure(Errno::PROTO)),
+    })
+}
+
+fn ask(gateway: &Control, message: &Message) -> Result<Message, DeviceError> {
+    let deadline = Instant::now() + PATIENCE;
+    while let Err(errno) = gateway.send(message) {
+        if errno != Errno::AGAIN {
+            return Err(failure(errno));
+        }
+        wait(gateway, PollFlags::OUT, deadline)?;
+    }
+    loop {
+        match gateway.receive().map_err(failure)? {
+            Some(Message::Refused(errno)) => return Err(failure(Errno::from_raw_os_error(errno))),
+            Some(answer) => return Ok(answer),
+            None => wait(gateway, PollFlags::IN, deadline)?,
+        }
+    }
+}
+
+fn wait(gateway: &Control, events: PollFlags, deadline: Instant) -> Result<(), DeviceError> {
+    let left =
+        Timespec::try_from(deadline.saturating_duration_since(Instant::now())).unwrap_or_default();
+    match poll(&mut [PollFd::new(gateway, events)], Some(&left)) {
+        Ok(0) => Err(failure(Errno::TIMEDOUT)),
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(errno) => Err(failure(errno)),
+    }
+}
+
+fn failure(errno: Errno) -> DeviceError {
+    DeviceError::of("the gateway")(errno)
+}

@@ -1,0 +1,44 @@
+//! libibverbs, loaded when first needed so that sidewire runs on hosts without it.
+
+use std::ffi::CStr;
+use std::ptr::NonNull;
+
+use rdma_sys::ibv_context;
+
+use super::device::device_name;
+use super::{EntryPoints, PortDrops, overruns, sysfs};
+use crate::OpenError;
+
+/// The library is never unloaded: its providers register destructors.
+pub(crate) fn load() -> Result<EntryPoints, OpenError> {
+    // SAFETY: libibverbs' constructors only read the environment.
+    let library = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW) };
+    if library.is_null() {
+        let reason = loader_error();
+        return Err(OpenError::NoLibibverbs { reason });
+    }
+    // SAFETY: the handle stays valid, and the name is a C string.
+    let find = |name: &CStr| NonNull::new(unsafe { libc::dlsym(library, name.as_ptr()) });
+    // SAFETY: `find` looks in libibverbs.
+    unsafe { EntryPoints::resolve(find, port_drops) }.map_err(|name| OpenError::NoLibibverbs {
+        reason: format!("it lacks {name}"),
+    })
+}
+
+fn loader_error() -> String {
+    // SAFETY: `dlerror` gives null, or a string that lasts until this thread's next `dl` call.
+    unsafe {
+        let text = NonNull::new(libc::dlerror());
+        text.map(|text| CStr::from_ptr(text.as_ptr()).to_string_lossy().into_owned())
+            .unwrap_or_default()
+    }
+}
+
+unsafe fn port_drops(context: *mut ibv_context, port: u8) -> PortDrops {
+    // SAFETY: the caller's context is open, and keeps its device.
+    let device = unsafe { device_name((*context).device) };
+    PortDrops {
+        out_of_buffer: overruns::total(sysfs::DEVICES, &device, port).unwrap_or(0),
+        ..PortDrops::default()
+    }
+}

@@ -1,0 +1,53 @@
+//! Frames over a verbs queue pair. Every call goes through [`EntryPoints`], and
+//! nothing here knows whether libibverbs or softnic is behind them.
+
+mod burst;
+mod completion;
+pub(crate) mod datagram;
+mod device;
+pub(crate) mod discovery;
+mod entry_points;
+mod events;
+mod flow;
+pub(crate) mod library;
+mod overruns;
+mod pool;
+mod queue_pair;
+mod queues;
+mod raw_packet;
+mod receiver;
+mod sender;
+pub(crate) mod sysfs;
+
+use sidewire_host::Interface;
+
+pub use entry_points::{AsyncEvent, EntryPoints, PortDrops};
+pub use overruns::PortOverruns;
+pub(crate) use queues::Queues;
+pub(crate) use raw_packet::RawPacketDriver;
+
+use crate::{DriverKind, OpenError};
+
+/// Finds the interface's hardware without opening it.
+pub(crate) fn probe(interface: &Interface) -> Result<(EntryPoints, discovery::Port), OpenError> {
+    let port = discovery::find(interface).ok_or_else(|| OpenError::NoRdmaDevice {
+        interface: interface.name.clone(),
+    })?;
+    if !discovery::may_have_raw_packet(&port) {
+        return Err(OpenError::NoRawPacket {
+            device: port.device,
+        });
+    }
+    if !sidewire_host::capabilities().net_raw {
+        return Err(OpenError::MissingCapability {
+            driver: DriverKind::Verbs,
+            capabilities: "CAP_NET_RAW",
+        });
+    }
+    Ok((library::load()?, port))
+}
+
+pub(crate) fn open(interface: &Interface) -> Result<RawPacketDriver, OpenError> {
+    let (verbs, port) = probe(interface)?;
+    RawPacketDriver::open(&verbs, port, interface)
+}

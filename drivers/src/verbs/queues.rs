@@ -1,0 +1,267 @@
+//! A queue pair with its memory, completions and wake-ups: all that carrying
+//! frames takes, whatever the transport.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rdma_sys::ibv_ah;
+use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
+use rustix::io::Errno;
+
+use super::burst::{self, Bursts};
+use super::completion::{Channel, CompletionQueue};
+use super::device::Device;
+use super::entry_points::Owned;
+use super::events::{Events, Source};
+use super::pool::Pool;
+use super::queue_pair::{QueuePair, Transport};
+use super::receiver::{self, Receiver};
+use super::sender::{self, Sender};
+use super::{PortDrops, PortOverruns};
+use crate::{Checksums, Counters, Cut, DeviceError, Frame, OpenError, TransmitError};
+
+/// A spinning caller never arms, so it looks for events once in this many empty polls.
+const POLLS_BETWEEN_CHECKS: u32 = 1 << 20;
+const CACHE_LINE: usize = 64;
+
+/// The fields are in the order in which verbs lets them be destroyed.
+pub(crate) struct Queues {
+    pub(super) events: Events,
+    pub(super) pair: QueuePair,
+    /// A datagram queue pair's destination.
+    pub(super) route: Option<Owned<ibv_ah>>,
+    pub(super) sender: Sender,
+    pub(super) receiver: Receiver,
+    channel: Channel,
+    _pool: Pool,
+    pub(super) device: Device,
+    drops_before: PortDrops,
+    overruns: Option<PortOverruns>,
+    empty_polls: u32,
+    /// Once set, the answer to every call.
+    failure: Option<DeviceError>,
+}
+
+impl Queues {
+    pub(crate) fn open(
+        device: Device,
+        transport: Transport,
+        max_frame: usize,
+    ) -> Result<Self, OpenError> {
+        let slot = slot_size(transport.headroom() + max_frame);
+        let frames = (receiver::DEPTH + sender::DEPTH) * slot;
+        let cuts = transport == Transport::RawPacket && device.cuts(burst::LONGEST)?;
+        let bursts = usize::from(cuts) * burst::COUNT * burst::LONGEST;
+        let pool = Pool::new(&device, frames + bursts)?;
+        let (events, channel) = (Events::new()?, Channel::new(&device)?);
+        // Each has room for its whole queue, which a failure completes at once.
+        let receives = CompletionQueue::new(&device, receiver::DEPTH, Some(&channel))?;
+        let sends = CompletionQueue::new(&device, sender::DEPTH, None)?;
+        let pair = QueuePair::new(&device, transport, cuts, &sends, &receives)?;
+        // SAFETY: the pool has just these slots, and is dropped after both queues.
+        let (receiver, mut sender) = unsafe {
+            let send_slots = pool.slots(receiver::DEPTH * slot, slot);
+            (
+                Receiver::new(
+                    receives,
+                    pool.slots(0, slot),
+                    transport.headroom(),
+                    max_frame,
+                ),
+                Sender::new(sends, send_slots, max_frame, pair.max_inline),
+            )
+        };
+        sender.bursts = cuts.then(|| Bursts::new(pool.slots(frames, burst::LONGEST)));
+        let mut queues = Self {
+            events,
+            pair,
+            route: None,
+            sender,
+            receiver,
+            channel,
+            _pool: pool,
+            drops_before: device.drops(),
+            overruns: PortOverruns::start(&device.port.device, device.port.number),
+            device,
+            empty_polls: 0,
+            failure: None,
+        };
+        queues.start()?;
+        Ok(queues)
+    }
+
+    fn start(&mut self) -> Result<(), DeviceError> {
+        self.events
+            .watch(self.channel.as_fd(), Source::Completions)?;
+        self.events.watch(self.device.events(), Source::Device)?;
+        self.make_ready()
+    }
+
+    fn make_ready(&mut self) -> Result<(), DeviceError> {
+        self.pair.enter(&self.device, IBV_QPS_INIT)?;
+        self.receiver.refill(&self.pair)?;
+        self.pair.enter(&self.device, IBV_QPS_RTR)?;
+        self.pair.enter(&self.device, IBV_QPS_RTS)
+    }
+
+    #[inline]
+    pub(crate) fn receive(
+        &mut self,
+        limit: usize,
+        deliver: &mut dyn FnMut(Frame<'_>),
+    ) -> Result<usize, DeviceError> {
+        self.guarded(
+            #[inline(always)]
+            |queues| {
+                let before = queues.receiver.received;
+                if let Err(error) = queues.receiver.receive(&queues.pair, limit, deliver) {
+                    queues.recover(error)?;
+                }
+                let count = (queues.receiver.received - before) as usize;
+                if count == 0 {
+                    queues.keep_house()?;
+                }
+                Ok(count)
+            },
+        )
+    }
+
+    /// A frame that overflows its buffer stops the queue pair, and one can once the
+    /// MTU has been raised. The flows survive a reset; frames in the queues are lost.
+    #[cold]
+    fn recover(&mut self, error: DeviceError) -> Result<(), DeviceError> {
+        if error.errno != Errno::MSGSIZE {
+            return Err(error);
+        }
+        self.pair.enter(&self.device, IBV_QPS_RESET)?;
+        self.receiver.restart();
+        self.sender.restart();
+        self.make_ready()
+    }
+
+    #[inline]
+    fn keep_house(&mut self) -> Result<(), DeviceError> {
+        self.receiver.refill(&self.pair)?;
+        self.receiver.prefetch_next();
+        self.sender.reap()?;
+        self.empty_polls = self.empty_polls.wrapping_add(1);
+        if self.empty_polls.is_multiple_of(POLLS_BETWEEN_CHECKS) {
+            self.read_events()?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
+        self.reserve_by(|sender, pair| sender.reserve(pair, length))
+    }
+
+    pub(super) fn reserve_burst(
+        &mut self,
+        length: usize,
+        cut: Cut,
+    ) -> Result<&mut [u8], TransmitError> {
+        self.reserve_by(|sender, pair| sender.reserve_burst(pair, length, cut))
+    }
+
+    #[inline]
+    fn reserve_by<'a>(
+        &'a mut self,
+        reserve: impl FnOnce(&'a mut Sender, &QueuePair) -> Result<&'a mut [u8], TransmitError>,
+    ) -> Result<&'a mut [u8], TransmitError> {
+        if let Some(failure) = self.failure {
+            return Err(failure.into());
+        }
+        reserve(&mut self.sender, &self.pair).inspect_err(|error| {
+            if let TransmitError::Device(failure) = error {
+                self.failure = Some(*failure);
+            }
+        })
+    }
+
+    pub(super) fn commit_burst(&mut self) -> Result<(), DeviceError> {
+        self.guarded(|queues| queues.sender.commit_burst(&queues.pair))
+    }
+
+    #[inline]
+    pub(crate) fn commit(&mut self, checksums: Checksums) {
+        self.sender.commit(checksums);
+    }
+
+    #[inline(always)]
+    pub(crate) fn flush(&mut self) -> Result<(), DeviceError> {
+        self.guarded(
+            #[inline(always)]
+            |queues| queues.sender.flush(&queues.pair),
+        )
+    }
+
+    pub(crate) fn arm(&mut self) -> Result<(), DeviceError> {
+        self.guarded(|queues| {
+            if queues.read_events()? {
+                queues.channel.clear(&queues.device.verbs)?;
+            }
+            queues.channel.arm(&queues.receiver.completions)
+        })
+    }
+
+    /// Fails if the device has, and says whether the completion channel is ready.
+    fn read_events(&self) -> Result<bool, DeviceError> {
+        let ready = self.events.ready()?;
+        if ready.has(Source::Device) {
+            self.device.check_events()?;
+        }
+        if ready.has(Source::Lifeline) {
+            return Err(DeviceError::of("the gateway")(Errno::CONNRESET));
+        }
+        Ok(ready.has(Source::Completions))
+    }
+
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        self.counters_with(self.device.drops())
+    }
+
+    pub(crate) fn counters_at_once(&self) -> (Counters, Option<PortOverruns>) {
+        match &self.overruns {
+            Some(overruns) => (
+                self.counters_with(self.drops_before),
+                Some(overruns.clone()),
+            ),
+            None => (self.counters(), None),
+        }
+    }
+
+    fn counters_with(&self, now: PortDrops) -> Counters {
+        let before = self.drops_before;
+        let lost = now.transmit_errors.saturating_sub(before.transmit_errors);
+        Counters {
+            received: self.receiver.received,
+            transmitted: self.sender.posted.saturating_sub(lost),
+            receive_overruns: now.out_of_buffer.saturating_sub(before.out_of_buffer),
+            receive_errors: self.receiver.errors
+                + now.receive_errors.saturating_sub(before.receive_errors),
+            transmit_errors: self.sender.too_long + lost,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn guarded<T>(
+        &mut self,
+        call: impl FnOnce(&mut Self) -> Result<T, DeviceError>,
+    ) -> Result<T, DeviceError> {
+        if let Some(failure) = self.failure {
+            return Err(failure);
+        }
+        call(self).inspect_err(|failure| self.failure = Some(*failure))
+    }
+}
+
+/// Leaves room for two VLAN tags, which the port admits beyond its MTU: a frame
+/// that overflows its buffer stops the queue pair. An odd number of cache lines
+/// spreads the headers over all of the cache's sets.
+fn slot_size(bytes: usize) -> usize {
+    ((bytes + 8).div_ceil(CACHE_LINE) | 1) * CACHE_LINE
+}

@@ -1,0 +1,157 @@
+//! The `bpf` system call: maps, programs, and the link that attaches one.
+//! Each argument is the leading part of a member of `union bpf_attr`.
+
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use rustix::io::Errno;
+use sidewire_host::PrivateFd;
+
+use super::assembler::Instruction;
+use crate::raw_call;
+
+const BPF_MAP_CREATE: u32 = 0;
+const BPF_MAP_UPDATE_ELEM: u32 = 2;
+const BPF_MAP_DELETE_ELEM: u32 = 3;
+const BPF_PROG_LOAD: u32 = 5;
+const BPF_LINK_CREATE: u32 = 28;
+
+const BPF_MAP_TYPE_HASH: u32 = 1;
+const BPF_MAP_TYPE_XSKMAP: u32 = 17;
+const BPF_F_NO_PREALLOC: u32 = 1;
+const BPF_PROG_TYPE_XDP: u32 = 6;
+const BPF_F_XDP_HAS_FRAGS: u32 = 1 << 5;
+const BPF_XDP: u32 = 37;
+
+/// What `ip link` and `bpftool` show.
+const NAME: [u8; 16] = *b"sidewire\0\0\0\0\0\0\0\0";
+const LICENSE: &CStr = c"MIT OR Apache-2.0";
+/// The verifier gives up with `EAGAIN` whenever a signal is pending.
+const LOAD_ATTEMPTS: usize = 64;
+
+/// A map from `N` bytes to a `u32`.
+pub(super) struct Map<const N: usize>(PrivateFd, PhantomData<[u8; N]>);
+
+#[repr(C)]
+struct Element {
+    map: u64,
+    key: u64,
+    value: u64,
+}
+
+impl<const N: usize> Map<N> {
+    /// A hash table, which takes memory for an entry only while it is in use.
+    pub(super) fn hash(capacity: u32) -> Result<Self, Errno> {
+        Self::create(BPF_MAP_TYPE_HASH, capacity, BPF_F_NO_PREALLOC)
+    }
+
+    fn create(kind: u32, capacity: u32, flags: u32) -> Result<Self, Errno> {
+        let arguments = [kind, N as u32, size_of::<u32>() as u32, capacity, flags];
+        // SAFETY: the arguments hold no pointer, and the result is a descriptor.
+        unsafe { create(BPF_MAP_CREATE, &arguments) }.map(|fd| Self(fd, PhantomData))
+    }
+
+    pub(super) fn insert(&self, key: &[u8; N], value: u32) -> Result<(), Errno> {
+        self.change(BPF_MAP_UPDATE_ELEM, key, Some(&value))
+    }
+
+    pub(super) fn remove(&self, key: &[u8; N]) -> Result<(), Errno> {
+        self.change(BPF_MAP_DELETE_ELEM, key, None)
+    }
+
+    fn change(&self, command: u32, key: &[u8; N], value: Option<&u32>) -> Result<(), Errno> {
+        let element = Element {
+            map: self.as_raw_fd() as u64,
+            key: key.as_ptr() as u64,
+            value: value.map_or(0, |value| std::ptr::from_ref(value) as u64),
+        };
+        // SAFETY: the key and the value have the sizes that the map was made with.
+        unsafe { bpf(command, &element) }.map(drop)
+    }
+}
+
+impl Map<4> {
+    /// An AF_XDP socket for each receive queue.
+    pub(super) fn sockets(queues: u32) -> Result<Self, Errno> {
+        Self::create(BPF_MAP_TYPE_XSKMAP, queues, 0)
+    }
+}
+
+impl<const N: usize> AsRawFd for Map<N> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+/// Where an XDP program runs, as `XDP_FLAGS_*`.
+#[derive(Clone, Copy)]
+pub(super) enum Hook {
+    /// In the kernel's receive path, for a NIC driver without XDP.
+    Generic = 1 << 1,
+    /// In the NIC's driver.
+    Native = 1 << 2,
+}
+
+/// An XDP program that the verifier has accepted.
+pub(super) struct Program(PrivateFd);
+
+#[repr(C)]
+#[derive(Default)]
+struct Load {
+    kind: u32,
+    length: u32,
+    instructions: u64,
+    license: u64,
+    log: [u64; 2],
+    kernel_version: u32,
+    flags: u32,
+    name: [u8; 16],
+    offload_interface: u32,
+    attach_type: u32,
+}
+
+impl Program {
+    pub(super) fn load(instructions: &[Instruction], multi_buffer: bool) -> Result<Self, Errno> {
+        let arguments = Load {
+            kind: BPF_PROG_TYPE_XDP,
+            length: instructions.len() as u32,
+            instructions: instructions.as_ptr() as u64,
+            license: LICENSE.as_ptr() as u64,
+            flags: if multi_buffer { BPF_F_XDP_HAS_FRAGS } else { 0 },
+            name: NAME,
+            attach_type: BPF_XDP,
+            ..Load::default()
+        };
+        (0..LOAD_ATTEMPTS)
+            // SAFETY: both pointers outlive the call, and the result is a descriptor.
+            .map(|_| unsafe { create(BPF_PROG_LOAD, &arguments) })
+            .find(|result| !matches!(result, Err(Errno::AGAIN)))
+            .unwrap_or(Err(Errno::AGAIN))
+            .map(Self)
+    }
+
+    /// Attaches the program for as long as the returned link stays open. A link
+    /// never replaces another program: it fails with `EBUSY` or `EEXIST`.
+    pub(super) fn attach(&self, interface: u32, hook: Hook) -> Result<PrivateFd, Errno> {
+        let arguments = [self.0.as_raw_fd() as u32, interface, BPF_XDP, hook as u32];
+        // SAFETY: the arguments hold no pointer, and the result is a descriptor.
+        unsafe { create(BPF_LINK_CREATE, &arguments) }
+    }
+}
+
+/// # Safety
+/// As for [`bpf`], and `command` must return a new descriptor.
+unsafe fn create<T>(command: u32, arguments: &T) -> Result<PrivateFd, Errno> {
+    // SAFETY: the caller's promise.
+    PrivateFd::new(unsafe { OwnedFd::from_raw_fd(bpf(command, arguments)?) })
+}
+
+/// # Safety
+/// `arguments` must suit `command`, and each pointer in it must be valid.
+unsafe fn bpf<T>(command: u32, arguments: &T) -> Result<RawFd, Errno> {
+    let address = std::ptr::from_ref(arguments).expose_provenance();
+    let arguments = [command as usize, address, size_of::<T>(), 0, 0];
+    // SAFETY: the caller's promise.
+    unsafe { raw_call::five(libc::SYS_bpf, arguments) }.map(|result| result as RawFd)
+}

@@ -1,0 +1,225 @@
+//! The AF_XDP driver: a socket on each of the NIC's receive queues, and an XDP
+//! program that sends our flows to them.
+
+mod assembler;
+mod bpf;
+mod flows;
+mod key;
+mod layout;
+mod mapping;
+mod monitor;
+mod nic;
+mod patience;
+mod plan;
+mod program;
+mod queue;
+mod ring;
+mod setup;
+mod sleep;
+mod transmit;
+mod umem;
+mod unfinished;
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::io::Errno;
+use sidewire_host::{Interface, InterfaceKind, PrivateFd};
+
+use self::flows::Flows;
+use self::monitor::Monitor;
+pub(crate) use self::plan::Modes;
+use self::plan::Plan;
+use self::queue::Queue;
+use self::sleep::Wakers;
+use self::transmit::Transmitter;
+use self::unfinished::has_unfinished_checksum;
+use crate::{
+    Checksums, Counters, DeviceError, Driver, Flow, FlowId, Frame, Offloads, OpenError,
+    TransmitError,
+};
+
+const IDLE_CALLS_PER_CHECK: u32 = 1 << 20;
+const BAD_FRAMES_PER_CALL: usize = 64;
+
+/// Whether `open` is expected to work. It cannot see a queue that is taken
+/// while the hook is free.
+pub(crate) fn probe(interface: &Interface, modes: Modes) -> Result<(), OpenError> {
+    setup::load(&Plan::new(interface, modes)?, &Flows::new()?, &[]).map(drop)
+}
+
+pub(crate) fn open(interface: &Interface, modes: Modes) -> Result<Box<dyn Driver>, OpenError> {
+    Ok(Box::new(Xdp::open(Plan::new(interface, modes)?)?))
+}
+
+struct Xdp {
+    /// First, so that the kernel has its flows back before the sockets close.
+    _link: PrivateFd,
+    flows: Flows,
+    /// Never empty. The first one also transmits.
+    queues: Vec<Queue>,
+    /// The queue to look at first. It moves on, so that a busy one starves no other.
+    turn: usize,
+    transmitter: Transmitter,
+    wakers: Wakers,
+    monitor: Monitor,
+    /// Room for a frame that came in parts, and a byte more to show one too long.
+    joined: Vec<u8>,
+    max_frame: usize,
+    is_veth: bool,
+    idle_calls: u32,
+    counters: Counters,
+}
+
+impl Xdp {
+    fn open(plan: Plan) -> Result<Self, OpenError> {
+        let flows = Flows::new()?;
+        let (sockets, link) = setup::start(&plan, &flows)?;
+        let sources = sockets.queues.iter().map(AsFd::as_fd);
+        let wakers = Wakers::new(sources.chain([plan.watch.as_fd()]));
+        let wakers = wakers.map_err(DeviceError::of("making an epoll set"))?;
+        let (interface, layout) = (&plan.interface, plan.layout);
+        tracing::info!(
+            interface.name,
+            layout.queues,
+            sockets.zero_copy,
+            "opened AF_XDP"
+        );
+        Ok(Self {
+            _link: link,
+            flows,
+            queues: sockets.queues,
+            turn: 0,
+            transmitter: sockets.transmitter,
+            wakers,
+            monitor: Monitor::new(plan.watch, interface.mac),
+            joined: Vec::with_capacity(layout.max_frame + 1),
+            max_frame: layout.max_frame,
+            is_veth: interface.kind == InterfaceKind::Veth,
+            idle_calls: 0,
+            counters: Counters::default(),
+        })
+    }
+
+    /// Delivers at most `limit` frames from the queue whose turn it is.
+    #[inline]
+    fn drain(&mut self, limit: usize, deliver: &mut dyn FnMut(Frame<'_>)) -> usize {
+        let (queue, mut delivered) = (&mut self.queues[self.turn], 0);
+        let mut offer = |bytes: &[u8]| {
+            let good = bytes.len() <= self.max_frame && self.monitor.is_addressed_to_us(bytes);
+            if good {
+                let checksums_verified = self.is_veth && has_unfinished_checksum(bytes);
+                deliver(Frame {
+                    bytes,
+                    checksums_verified,
+                    timestamp: None,
+                });
+            }
+            good
+        };
+        // Bounded, or a flood of bad frames would keep us here.
+        for _ in 0..limit.saturating_add(BAD_FRAMES_PER_CALL) {
+            if delivered == limit {
+                break;
+            }
+            match queue.take(&mut self.joined, &mut offer) {
+                Some(true) => delivered += 1,
+                Some(false) => self.counters.receive_errors += 1,
+                None => break,
+            }
+        }
+        delivered
+    }
+
+    fn keep_house(&mut self) -> Result<(), DeviceError> {
+        self.transmitter.reclaim();
+        self.queues.iter().for_each(Queue::wake_if_starved);
+        self.flush()
+    }
+}
+
+impl Driver for Xdp {
+    fn offloads(&self) -> Offloads {
+        Offloads {
+            transmit_checksums: false,
+            max_frame: self.max_frame,
+        }
+    }
+
+    fn receive(
+        &mut self,
+        limit: usize,
+        deliver: &mut dyn FnMut(Frame<'_>),
+    ) -> Result<usize, DeviceError> {
+        let mut delivered = 0;
+        for _ in 0..self.queues.len() {
+            delivered += self.drain(limit - delivered, deliver);
+            self.turn = if self.turn + 1 < self.queues.len() {
+                self.turn + 1
+            } else {
+                0
+            };
+            if delivered == limit {
+                break;
+            }
+        }
+        self.counters.received += delivered as u64;
+        if delivered == 0 {
+            self.keep_house()?;
+            self.idle_calls = self.idle_calls.wrapping_add(1);
+            if self.idle_calls.is_multiple_of(IDLE_CALLS_PER_CHECK) {
+                self.monitor.check()?;
+            }
+        }
+        Ok(delivered)
+    }
+
+    fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
+        self.transmitter.reserve(&mut self.queues[0], length)
+    }
+
+    fn commit(&mut self, checksums: Checksums) {
+        debug_assert_eq!(checksums, Checksums::Filled);
+        self.transmitter.commit(&mut self.queues[0]);
+    }
+
+    fn flush(&mut self) -> Result<(), DeviceError> {
+        self.transmitter.flush(&mut self.queues[0])
+    }
+
+    fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError> {
+        if flow.local_address.is_multicast() {
+            // XDP cannot copy a frame.
+            let call = "sharing a group through XDP, without --exclusive-multicast,";
+            return Err(DeviceError::of(call)(Errno::OPNOTSUPP));
+        }
+        self.flows.add(flow)
+    }
+
+    fn steer_exclusively(&mut self, group: &Flow) -> Result<FlowId, DeviceError> {
+        self.flows.add(group)
+    }
+
+    fn release(&mut self, flow: FlowId) {
+        self.flows.remove(flow);
+    }
+
+    fn arm(&mut self) -> Result<(), DeviceError> {
+        self.monitor.check()?;
+        self.keep_house()?;
+        let retry = self.wakers.set_retry(self.transmitter.has_backlog());
+        retry.map_err(DeviceError::of("timerfd_settime"))
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.wakers.as_fd()
+    }
+
+    fn counters(&mut self) -> Counters {
+        let mut counters = self.counters;
+        self.transmitter.count(&mut counters);
+        for queue in &self.queues {
+            queue.count_drops(&mut counters);
+        }
+        counters
+    }
+}

@@ -1,0 +1,143 @@
+//! An AF_XDP socket on one of the NIC's queues, and receiving from it.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::io::Errno;
+use rustix::net::xdp::{
+    SocketAddrXdp, SocketAddrXdpFlags, XDP_PGOFF_RX_RING, XDP_UMEM_PGOFF_FILL_RING, XdpDesc,
+    XdpDescOptions,
+};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
+use sidewire_host::PrivateFd;
+
+use super::layout::Layout;
+use super::ring::{Consumer, Producer, Ring};
+use super::umem::Umem;
+use crate::Counters;
+
+pub(super) struct Queue {
+    socket: PrivateFd,
+    received: Consumer<XdpDesc>,
+    fill: Producer<u64>,
+    /// The chunks for receiving, then any for transmitting.
+    umem: Umem,
+}
+
+impl Queue {
+    /// A socket that is not bound yet, with every chunk for receiving posted.
+    pub(super) fn new(layout: &Layout, transmit_chunks: u32) -> Result<Self, Errno> {
+        let flags = SocketFlags::CLOEXEC;
+        let socket = net::socket_with(AddressFamily::XDP, SocketType::RAW, flags, None)?;
+        let socket = PrivateFd::new(socket)?;
+        let (fd, chunks) = (socket.as_fd(), layout.receive_chunks);
+        let umem = Umem::register(fd, chunks + transmit_chunks, layout.chunk_size)?;
+        sockopt::set_xdp_rx_ring_size(fd, chunks)?;
+        sockopt::set_xdp_umem_fill_ring_size(fd, Self::fill_capacity(chunks))?;
+        // Linux wants a completion ring even of a socket that never transmits.
+        sockopt::set_xdp_umem_completion_ring_size(fd, transmit_chunks.max(1))?;
+        let offsets = sockopt::xdp_mmap_offsets(fd)?;
+        // SAFETY: these are the rings that were just sized, with their entries' types.
+        let (received, fill) = unsafe {
+            let capacity = Self::fill_capacity(chunks);
+            (
+                Ring::map(fd, XDP_PGOFF_RX_RING, offsets.rx, chunks)?,
+                Ring::map(fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, capacity)?,
+            )
+        };
+        let mut fill = Producer::new(fill);
+        (0..chunks).for_each(|number| fill.push(umem.chunk(number)));
+        fill.publish();
+        Ok(Self {
+            socket,
+            received: Consumer::new(received),
+            fill,
+            umem,
+        })
+    }
+
+    /// Twice what it can hold, since the kernel is late to say what it has taken.
+    fn fill_capacity(chunks: u32) -> u32 {
+        2 * chunks
+    }
+
+    pub(super) fn bind(
+        &self,
+        interface: u32,
+        number: u32,
+        flags: SocketAddrXdpFlags,
+    ) -> Result<(), Errno> {
+        net::bind(self, &SocketAddrXdp::new(flags, interface, number))
+    }
+
+    #[inline]
+    pub(super) fn umem(&mut self) -> &mut Umem {
+        &mut self.umem
+    }
+
+    /// Shows the next frame to `inspect`. One that came in several chunks is
+    /// put together in `joined`, and cut short at its capacity.
+    #[inline]
+    pub(super) fn take<T>(
+        &mut self,
+        joined: &mut Vec<u8>,
+        inspect: impl FnOnce(&[u8]) -> T,
+    ) -> Option<T> {
+        let first = self.received.pop()?;
+        let outcome = if continues(first) {
+            self.join(first, joined);
+            inspect(joined)
+        } else {
+            let outcome = inspect(self.umem.bytes(first.addr, first.len as usize));
+            self.fill.push(first.addr);
+            outcome
+        };
+        self.fill.publish();
+        Some(outcome)
+    }
+
+    /// The kernel publishes all the parts of a frame at once.
+    #[cold]
+    fn join(&mut self, first: XdpDesc, joined: &mut Vec<u8>) {
+        joined.clear();
+        let mut next = Some(first);
+        while let Some(part) = next {
+            let length = (part.len as usize).min(joined.capacity() - joined.len());
+            joined.extend_from_slice(self.umem.bytes(part.addr, length));
+            self.fill.push(part.addr);
+            next = continues(part).then(|| self.received.pop()).flatten();
+        }
+    }
+
+    /// A zero-copy driver that ran out of chunks waits to be told of new ones.
+    #[inline]
+    pub(super) fn wake_if_starved(&self) {
+        if self.fill.needs_wakeup() {
+            let _ = net::recv(self, &mut [0; 0], RecvFlags::DONTWAIT);
+        }
+    }
+
+    /// Adds the frames that the kernel dropped on the way to or from this socket.
+    pub(super) fn count_drops(&self, counters: &mut Counters) {
+        let Ok(kernel) = sockopt::xdp_statistics(self) else {
+            return;
+        };
+        // `rx_dropped` has both the frames that found no chunk and those too long for one.
+        let no_chunk = kernel.rx_fill_ring_empty_descs.unwrap_or(0);
+        let no_chunk = no_chunk.min(kernel.rx_dropped);
+        counters.receive_overruns += no_chunk + kernel.rx_ring_full.unwrap_or(0);
+        counters.receive_errors += kernel.rx_dropped - no_chunk;
+        counters.transmit_errors += kernel.tx_invalid_descs;
+    }
+}
+
+impl AsFd for Queue {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[inline]
+pub(super) fn continues(part: XdpDesc) -> bool {
+    part.options.contains(XdpDescOptions::XDP_PKT_CONTD)
+}

@@ -1,0 +1,71 @@
+//! What the `Driver` trait promises, checked for each driver against a Linux peer.
+//!
+//! softnic and xdp run wherever there is root. The others need a device, and are
+//! asked for by name: `--ignored ud::` in the rxe tests, `--ignored verbs::` on hardware.
+
+mod failure;
+mod receiving;
+mod rig;
+mod sleeping;
+mod steering;
+mod timestamps;
+mod transmitting;
+mod wiring;
+
+macro_rules! contract {
+    ($(#[$attribute:meta])* $driver:ident = $kind:ident) => {
+        mod $driver {
+            contract!(@cases $kind [$(#[$attribute])*]
+                receiving::a_steered_datagram_comes_to_us_and_not_to_the_kernel
+                receiving::a_syn_to_a_steered_port_gets_no_reset
+                receiving::a_burst_arrives_in_order_and_within_the_limit
+                receiving::buffers_are_reused_for_many_laps
+                receiving::a_segmented_send_arrives_as_frames
+                receiving::a_bad_checksum_is_never_vouched_for
+                receiving::an_overrun_is_counted_and_passes
+                steering::other_traffic_stays_with_the_kernel
+                steering::a_connections_rule_takes_only_its_peer
+                steering::a_flow_steered_twice_is_released_twice
+                steering::a_frame_that_came_before_the_release_is_delivered
+                steering::a_frame_that_the_kernel_got_is_not_delivered
+                steering::fragments_stay_with_the_kernel
+                steering::many_flows_are_told_apart
+                steering::closing_gives_every_flow_back
+                transmitting::frames_of_every_size_arrive_intact
+                transmitting::the_device_fills_in_checksums_if_it_offers_to
+                transmitting::frames_leave_in_order_for_many_laps
+                transmitting::bursts_arrive_in_order_if_the_device_offers_to_cut_them
+                transmitting::an_oversized_frame_is_refused_and_counted
+                transmitting::an_abandoned_reservation_sends_nothing
+                sleeping::each_arm_wakes_for_the_next_frame
+                sleeping::a_frame_before_the_arm_is_found_by_the_next_receive
+                timestamps::a_frame_has_the_time_of_its_arrival_once_that_is_asked_for
+                timestamps::a_timed_flush_says_when_the_last_frame_left
+                failure::a_link_that_goes_down_and_up_is_no_error
+                failure::a_removed_device_wakes_the_sleeper_with_an_error
+                failure::a_removed_device_is_noticed_while_spinning
+            );
+        }
+    };
+    (@cases $kind:ident $attributes:tt $($module:ident::$case:ident)*) => {
+        $(contract!(@case $kind $attributes $module $case);)*
+    };
+    (@case $kind:ident [$(#[$attribute:meta])*] $module:ident $case:ident) => {
+        #[test]
+        $(#[$attribute])*
+        fn $case() {
+            crate::$module::$case(crate::rig::Rig::new(sidewire_drivers::DriverKind::$kind));
+        }
+    };
+}
+
+contract!(softnic = Softnic);
+contract!(xdp = Xdp);
+contract!(
+    #[ignore = "needs an RDMA device: tests/rxe/run"]
+    ud = Ud
+);
+contract!(
+    #[ignore = "needs two cabled ConnectX ports: make test-hardware"]
+    verbs = Verbs
+);
