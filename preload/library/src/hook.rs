@@ -1,0 +1,228 @@
+//! The one path by which every export reaches either the runtime or the C library.
+
+use std::ffi::{CStr, c_int, c_long, c_void};
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sidewire_runtime::{Errno, Outcome, Stop};
+
+/// Declares `NEXT`, and has it resolved when the library is loaded.
+macro_rules! next_symbol {
+    ($name:ident) => {
+        static NEXT: $crate::hook::Next = $crate::hook::Next::new(concat!(stringify!($name), "\0"));
+
+        #[used]
+        #[unsafe(link_section = ".init_array")]
+        static RESOLVE: extern "C" fn() = {
+            extern "C" fn resolve() {
+                NEXT.resolve();
+            }
+            resolve
+        };
+    };
+}
+
+/// Defines exports. In each body, the named macro makes the same call in the next library.
+///
+/// Other libraries' constructors run before ours, and `dlsym` is not safe inside an allocator's
+/// start-up. A function that an allocator may call names the system call to use until then.
+///
+/// A variadic function is declared with fixed, word-sized parameters. That is the same call on
+/// x86-64 and AArch64 Linux.
+macro_rules! wrap {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $([$number:ident $(, $prefix:expr)?])? = |$next:ident| $body:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($(#[allow(unused_mut)] mut $argument: $kind),*) -> $result {
+            type Function = unsafe extern "C" fn($($kind),*) -> $result;
+            next_symbol!($name);
+
+            #[cold]
+            #[inline(never)]
+            #[allow(unreachable_code)]
+            unsafe extern "C" fn early($($argument: $kind),*) -> $result {
+                let _words: [usize; _] = [$($argument as usize),*];
+                $(
+                    let words = [$($prefix as usize,)?].into_iter().chain(_words);
+                    // SAFETY: these are the program's arguments for this call.
+                    return unsafe { $crate::hook::raw(libc::$number, words) } as $result;
+                )?
+                // SAFETY: the symbol is this function in the next library.
+                match unsafe { std::mem::transmute::<*mut std::ffi::c_void, Option<Function>>(NEXT.resolve()) } {
+                    // SAFETY: these are the program's arguments for this call.
+                    Some(function) => unsafe { function($($argument),*) },
+                    None => $crate::hook::fail(sidewire_runtime::Errno::NOSYS),
+                }
+            }
+
+            /// # Safety
+            /// As for the C function.
+            #[inline(always)]
+            unsafe fn next($($argument: $kind),*) -> $result {
+                // SAFETY: the symbol is this function in the next library.
+                unsafe {
+                    let function = std::mem::transmute::<*mut std::ffi::c_void, Option<Function>>(NEXT.get());
+                    function.unwrap_or(early)($($argument),*)
+                }
+            }
+
+            // SAFETY: the program keeps the C function's contract, which is also that of the
+            // runtime's function of the same name.
+            #[allow(unused_unsafe, unused_macros, unused_variables)]
+            unsafe {
+                macro_rules! $next {
+                    () => { next($($argument),*) };
+                }
+                $body
+            }
+        }
+    )*};
+}
+
+/// Defines exports that are the runtime's if a condition holds. Otherwise they jump to the next
+/// library, leaving no frame behind.
+macro_rules! hook {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $([$number:ident])?, if $ours:expr => $call:expr $(, then $after:expr)?;)*) => {$(
+        wrap! {
+            fn $name($($argument: $kind),*) -> $result $([$number])? = |real| {
+                #[inline(never)]
+                unsafe extern "C" fn ours($($argument: $kind),*) -> $result {
+                    // SAFETY: see `wrap`.
+                    #[allow(unused_unsafe)]
+                    unsafe { $crate::hook::finish(#[inline(always)] move || $call, move || $($after)?(next($($argument),*))) }
+                }
+                if $ours { ours($($argument),*) } else { $($after)?(real!()) }
+            };
+        }
+    )*};
+}
+
+/// A function in the libraries that were loaded after ours.
+pub(crate) struct Next {
+    name: &'static CStr,
+    address: AtomicPtr<c_void>,
+}
+
+impl Next {
+    pub(crate) const fn new(name: &'static str) -> Self {
+        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
+            panic!("the name must end in a zero");
+        };
+        Self {
+            name,
+            address: AtomicPtr::new(ptr::null_mut()),
+        }
+    }
+
+    /// Null until it is resolved.
+    #[inline]
+    pub(crate) fn get(&self) -> *mut c_void {
+        self.address.load(Relaxed)
+    }
+
+    pub(crate) fn resolve(&self) -> *mut c_void {
+        // SAFETY: the name is a C string. `dlerror` keeps a failure from the program.
+        let address = unsafe {
+            let address = libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr());
+            if address.is_null() {
+                libc::dlerror();
+            }
+            address
+        };
+        self.address.store(address, Relaxed);
+        address
+    }
+}
+
+/// What a C function returns.
+pub(crate) trait Returned {
+    const FAILURE: Self;
+}
+
+macro_rules! returned {
+    ($($kind:ty = $failure:expr),*) => {$(
+        impl Returned for $kind {
+            const FAILURE: Self = $failure;
+        }
+    )*};
+}
+returned!(c_int = -1, c_long = -1, isize = -1, usize = usize::MAX, *mut libc::FILE = ptr::null_mut(), () = ());
+
+/// A result of the runtime's that a C function returns as an `R`.
+pub(crate) trait Success<R> {
+    fn returned(self) -> R;
+}
+
+macro_rules! success {
+    ($($from:ty => $to:ty: $convert:expr),*) => {$(
+        impl Success<$to> for $from {
+            #[inline]
+            fn returned(self) -> $to {
+                $convert(self)
+            }
+        }
+    )*};
+}
+success!(
+    () => c_int: |()| 0,
+    () => (): |()| (),
+    c_int => c_int: |fd| fd,
+    usize => c_int: |count| count as c_int,
+    usize => isize: |length| length as isize
+);
+
+/// Sets `errno`, last of all.
+#[cold]
+pub(crate) fn fail<R: Returned>(errno: Errno) -> R {
+    // SAFETY: every thread has an `errno`.
+    unsafe { *libc::__errno_location() = errno.raw_os_error() };
+    R::FAILURE
+}
+
+/// The result of a call in the next library.
+pub(crate) fn checked(result: c_int) -> Result<usize, Errno> {
+    // SAFETY: every thread has an `errno`.
+    usize::try_from(result)
+        .map_err(|_| Errno::from_raw_os_error(unsafe { *libc::__errno_location() }))
+}
+
+/// Makes a call, and gives its C result.
+#[inline(always)]
+pub(crate) fn finish<T: Success<R>, R: Returned>(
+    ours: impl Fn() -> Outcome<T>,
+    next: impl FnOnce() -> R,
+) -> R {
+    match ours() {
+        Ok(value) => value.returned(),
+        Err(stop) => finish_stopped(stop, ours, next),
+    }
+}
+
+/// Apart from the first attempt, ahead of which a loop would make the compiler prepare every branch.
+#[inline(never)]
+fn finish_stopped<T: Success<R>, R: Returned>(
+    mut stop: Stop,
+    ours: impl Fn() -> Outcome<T>,
+    next: impl FnOnce() -> R,
+) -> R {
+    loop {
+        match stop {
+            Stop::Errno(errno) => return fail(errno),
+            Stop::Kernel => return next(),
+            Stop::Lent(_) => return (next(), sidewire_runtime::calls::take_back(stop)).0,
+            Stop::Restart => match ours() {
+                Ok(value) => return value.returned(),
+                Err(next_stop) => stop = next_stop,
+            },
+        }
+    }
+}
+
+/// # Safety
+/// The arguments must be valid for the system call.
+pub(crate) unsafe fn raw(number: c_long, mut words: impl Iterator<Item = usize>) -> isize {
+    let arguments = std::array::from_fn(|_| words.next().unwrap_or(0));
+    // SAFETY: the caller's contract.
+    unsafe { sidewire_runtime::system_call(number, arguments) }
+        .map_or_else(fail, |result| result as isize)
+}

@@ -1,0 +1,46 @@
+//! Signals, cancellation, and calls by number.
+
+use libc::{c_int, c_long, c_void, pthread_t, sighandler_t};
+use sidewire_runtime::calls;
+
+use crate::hook::fail;
+
+wrap! {
+    fn signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
+    fn bsd_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
+    fn sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
+    fn __sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
+    fn sigset(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
+
+    fn pthread_exit(result: *mut c_void) -> () = |real| (calls::before_thread_exit(), real!()).1;
+    fn pthread_cancel(thread: pthread_t) -> c_int = |real| calls::pthread_cancel(thread, || real!());
+    fn pthread_setcanceltype(kind: c_int, old: *mut c_int) -> c_int = |real| (calls::set_cancel_type(kind), real!()).1;
+
+
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sigaction(
+    number: c_int,
+    new: *const libc::sigaction,
+    old: *mut libc::sigaction,
+) -> c_int {
+    // SAFETY: the program keeps the C function's contract.
+    unsafe { calls::sigaction(number, new, old) }
+}
+
+/// Never uses the next library: allocators and std's locks call this before anything is resolved.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn syscall(
+    number: c_long,
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+) -> c_long {
+    // SAFETY: the program keeps the system call's contract.
+    unsafe { calls::syscall(number, [a, b, c, d, e, f]) }
+        .map_or_else(fail, |result| result as c_long)
+}

@@ -1,0 +1,155 @@
+//! `recvmmsg` and `sendmmsg`.
+
+use std::ptr;
+
+use libc::{c_int, c_uint, mmsghdr, timespec};
+use rustix::io::Errno;
+
+use super::passing::release_passed_sockets;
+use super::poll::{duration_of, timespec_of};
+use super::transfers::{copy_results, signal_broken_pipe};
+use super::warm_up::{is_dummy, rehearse_each};
+use super::{blocking_on_socket, has_control};
+use crate::message::Message;
+use crate::outcome::{Outcome, Stop};
+use crate::section::Section;
+use crate::table::{self, Key, SocketKey};
+use crate::{clock, memory};
+
+unsafe fn batch<'a>(messages: *mut mmsghdr, count: c_uint) -> Outcome<&'a mut [mmsghdr]> {
+    // SAFETY: see the module.
+    unsafe { memory::slice_mut(messages, count as usize) }.map_err(|_| Stop::Kernel)
+}
+
+impl Section {
+    /// Does `each` for one message after another, until it says to stop. As on Linux, the call
+    /// fails only if the first does; a later failure comes back beside the count.
+    fn in_turn(
+        &mut self,
+        key: SocketKey,
+        messages: &mut [mmsghdr],
+        mut each: impl FnMut(&mut Self, &mut mmsghdr) -> Outcome<bool>,
+    ) -> (usize, Outcome<()>) {
+        let mut done = 0;
+        for message in messages {
+            match each(self, message) {
+                Ok(more) if more && self.is_open(key) => done += 1,
+                Ok(_) => return (done + 1, Ok(())),
+                Err(stop) => return (done, Err(stop)),
+            }
+        }
+        (done, Ok(()))
+    }
+
+    fn is_open(&self, key: SocketKey) -> bool {
+        !self.sockets[key].file.descriptors.is_empty()
+    }
+}
+
+/// The timeout is looked at only after each datagram, as Linux does.
+pub unsafe fn recvmmsg(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    timeout: *mut timespec,
+) -> Outcome<usize> {
+    // SAFETY: see the module.
+    let (messages, limit) = unsafe { (batch(messages, count)?, memory::read_optional(timeout)?) };
+    let deadline = limit
+        .map(duration_of)
+        .transpose()?
+        .map(|limit| clock::now() + limit);
+    let mut each_flags = flags & !libc::MSG_WAITFORONE;
+    let received = blocking_on_socket(fd, |section, key| {
+        section.pin(Key::Socket(key));
+        let (count, ending) = section.in_turn(key, messages, |section, entry| {
+            // SAFETY: see the module.
+            let mut message = unsafe { Message::new(entry.msg_hdr) }?;
+            entry.msg_len = section.receive(key, &mut message, each_flags)? as c_uint;
+            copy_results(&message.header, &mut entry.msg_hdr, flags);
+            if flags & libc::MSG_WAITFORONE != 0 {
+                each_flags |= libc::MSG_DONTWAIT;
+            }
+            Ok(deadline.is_none_or(|deadline| clock::now() < deadline))
+        });
+        if let (1.., Err(Stop::Errno(errno))) = (count, ending) {
+            section.sockets[key].error =
+                Some(errno).filter(|&errno| !matches!(errno, Errno::AGAIN | Errno::INTR));
+        }
+        section.unpin(Key::Socket(key));
+        if count > 0 {
+            Ok(count)
+        } else {
+            ending.map(|()| 0)
+        }
+    })?;
+    if let Some(deadline) = deadline.filter(|_| received > 0) {
+        // SAFETY: see the module.
+        unsafe {
+            memory::write(
+                timeout,
+                timespec_of(deadline.saturating_duration_since(clock::now())),
+            )
+        }?;
+    }
+    Ok(received)
+}
+
+/// Whether some message may be passing one of our sockets to another process.
+#[inline]
+pub unsafe fn any_has_control(messages: *mut mmsghdr, count: c_uint) -> bool {
+    // SAFETY: see the module.
+    unsafe {
+        !table::is_empty()
+            && batch(messages, count)
+                .is_ok_and(|all| all.iter().any(|one| has_control(&one.msg_hdr)))
+    }
+}
+
+pub unsafe fn sendmmsg(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+) -> Outcome<usize> {
+    // SAFETY: see the module.
+    let messages = unsafe { batch(messages, count.min(libc::UIO_MAXIOV as c_uint)) }?;
+    if is_dummy(fd, flags) {
+        // SAFETY: see the module.
+        return unsafe { rehearse_each(fd, messages) };
+    }
+    if !table::is_socket(fd) {
+        messages
+            .iter()
+            // SAFETY: see the module.
+            .try_for_each(|entry| unsafe { release_passed_sockets(&entry.msg_hdr) })?;
+        return Err(Stop::Kernel);
+    }
+    let outcome = blocking_on_socket(fd, |section, key| {
+        section.pin(Key::Socket(key));
+        let (count, ending) = section.in_turn(key, messages, |section, entry| {
+            let mut header = entry.msg_hdr;
+            if header.msg_namelen == 0 {
+                header.msg_name = ptr::null_mut();
+            }
+            // SAFETY: see the module.
+            let message = unsafe { Message::new(header) }?;
+            let sent = match section.send(key, &message, flags) {
+                Err(Stop::Kernel) => {
+                    section.unlocked(|| message.send_by_kernel(fd, flags | libc::MSG_NOSIGNAL))?
+                }
+                sent => sent?,
+            };
+            entry.msg_len = sent as c_uint;
+            Ok(sent == message.length)
+        });
+        section.unpin(Key::Socket(key));
+        if count > 0 {
+            Ok(count)
+        } else {
+            ending.map(|()| 0)
+        }
+    });
+    signal_broken_pipe(outcome, flags)
+}

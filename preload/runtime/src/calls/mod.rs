@@ -1,0 +1,97 @@
+//! The C library's calls, with their own arguments. Here pointers become checked values.
+//!
+//! # Safety
+//! Each `unsafe` function has the contract of the C function that it is named for.
+#![expect(clippy::missing_safety_doc, reason = "stated once, above")]
+
+mod accepting;
+mod batches;
+mod descriptors;
+mod epoll;
+mod files;
+mod numbered;
+mod passing;
+mod poll;
+mod select;
+mod sockets;
+mod transfers;
+mod warm_up;
+
+use std::os::fd::RawFd;
+
+pub use accepting::*;
+pub use batches::*;
+pub use descriptors::*;
+pub use epoll::*;
+pub use files::*;
+pub use numbered::*;
+pub use passing::has_control;
+pub use poll::*;
+pub use select::*;
+pub use sockets::*;
+pub use transfers::*;
+pub use warm_up::has_warm_up_flag;
+
+pub use crate::hand_over::spawning::{offer_to_spawn, spawn, withdraw_from_spawn};
+pub use crate::privileges::{set_capabilities, set_user};
+pub use crate::process::{before_exec_by_list, before_exit, exec, fork_unannounced};
+pub use crate::service::before_thread_exit;
+pub use crate::table::{is_socket, is_tracked};
+pub use crate::thread::cancel::{pthread_cancel, set_cancel_type};
+pub use crate::thread::signals::{sigaction, signal};
+
+use crate::outcome::{Outcome, Stop};
+use crate::section::{self, Section};
+use crate::socket::Role;
+use crate::table::SocketKey;
+use crate::thread::cancel;
+
+#[inline(always)]
+fn on_socket<T: Copy>(
+    fd: RawFd,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
+    section::run(
+        #[inline(always)]
+        |section| {
+            if section.thread().may_be_vfork_child.get() && !descriptors::is_owner() {
+                return Err(Stop::Kernel);
+            }
+            section.review_if_due();
+            let key = section.socket_at(fd)?;
+            match work(section, key) {
+                Err(Stop::Kernel)
+                    if section
+                        .sockets
+                        .get(key)
+                        .is_some_and(|socket| matches!(socket.role, Role::Shared)) =>
+                {
+                    section.lend(key);
+                    Err(Stop::Lent(key as u32))
+                }
+                outcome => outcome,
+            }
+        },
+    )
+}
+
+/// Ends the loan, if `stop` made one, after the kernel has made the call.
+#[cold]
+pub fn take_back(stop: Stop) {
+    if let Stop::Lent(key) = stop {
+        let _ = section::run(|runtime| {
+            runtime.take_back(key as SocketKey);
+            Ok(())
+        });
+    }
+}
+
+/// [`on_socket`], for a call that is a cancellation point.
+#[inline(always)]
+fn blocking_on_socket<T: Copy>(
+    fd: RawFd,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
+    cancel::point();
+    on_socket(fd, work)
+}

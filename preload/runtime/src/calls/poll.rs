@@ -1,0 +1,103 @@
+//! `poll` and `ppoll`, and the timeouts and masks of every waiting call.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use libc::{c_int, nfds_t, pollfd, sigset_t, timespec};
+use rustix::io::Errno;
+
+use crate::outcome::{Outcome, Stop};
+use crate::thread::cancel;
+use crate::wait::{Patience, Rules};
+use crate::{memory, section, table};
+
+/// The longest list so far that the limit on descriptors allowed.
+static LONGEST_ALLOWED: AtomicU64 = AtomicU64::new(0);
+
+/// How long a call waits, as its caller put it.
+#[derive(Clone, Copy)]
+pub enum Timeout {
+    /// Negative for ever.
+    Milliseconds(c_int),
+    /// Null for ever.
+    At(*const timespec),
+}
+
+impl Timeout {
+    pub(super) unsafe fn read(self) -> Result<Option<Duration>, Errno> {
+        match self {
+            Self::Milliseconds(count) => Ok(u64::try_from(count).ok().map(Duration::from_millis)),
+            // SAFETY: see the module.
+            Self::At(time) => unsafe { memory::read_optional(time) }?
+                .map(duration_of)
+                .transpose(),
+        }
+    }
+}
+
+pub(super) fn duration_of(time: timespec) -> Result<Duration, Errno> {
+    match (u64::try_from(time.tv_sec), u32::try_from(time.tv_nsec)) {
+        (Ok(seconds), Ok(nanoseconds @ ..1_000_000_000)) => Ok(Duration::new(seconds, nanoseconds)),
+        _ => Err(Errno::INVAL),
+    }
+}
+
+pub(super) fn timespec_of(duration: Duration) -> timespec {
+    timespec {
+        tv_sec: duration.as_secs() as _,
+        tv_nsec: duration.subsec_nanos().into(),
+    }
+}
+
+/// The kernel looks at the first word of a set.
+pub(super) unsafe fn mask_at(mask: *const sigset_t) -> Result<Option<u64>, Errno> {
+    // SAFETY: see the module.
+    unsafe { memory::read_optional(mask.cast()) }
+}
+
+/// A list that is longer than any limit on descriptors is refused by the kernel unread.
+unsafe fn entries_at<'a>(entries: *mut pollfd, count: nfds_t) -> Option<&'a mut [pollfd]> {
+    if count > LONGEST_ALLOWED.load(Relaxed) {
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+        LONGEST_ALLOWED.store(
+            Some(count).filter(|&count| limit.is_none_or(|limit| count <= limit))?,
+            Relaxed,
+        );
+    }
+    // SAFETY: see the module.
+    unsafe { memory::slice_mut(entries, count as usize) }.ok()
+}
+
+/// Whether any descriptor may be one that the runtime follows.
+#[inline]
+pub fn tracks_any() -> bool {
+    !table::is_empty()
+}
+
+/// Whether the list may name a descriptor that the runtime follows.
+#[inline(always)]
+pub unsafe fn may_list_ours(entries: *const pollfd, count: nfds_t) -> bool {
+    if !tracks_any() || !memory::is_plausible(entries, 0) {
+        return false;
+    }
+    // SAFETY: see the module.
+    let is_ours = |index| table::is_tracked(unsafe { (*entries.add(index)).fd });
+    count > LONGEST_ALLOWED.load(Relaxed) || (0..count as usize).any(is_ours)
+}
+
+pub unsafe fn poll(
+    entries: *mut pollfd,
+    count: nfds_t,
+    timeout: Timeout,
+    mask: *const sigset_t,
+) -> Outcome<usize> {
+    // SAFETY: see the module.
+    let entries = unsafe { entries_at(entries, count) };
+    let entries = entries.filter(|entries| entries.iter().any(|entry| table::is_tracked(entry.fd)));
+    let entries = entries.ok_or(Stop::Kernel)?;
+    // SAFETY: see the module.
+    let patience = unsafe { Patience::of_poll(timeout.read()?, mask_at(mask)?) };
+    cancel::point();
+    section::run(|section| section.poll(entries, Rules::Poll, patience))
+}

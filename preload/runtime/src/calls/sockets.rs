@@ -1,0 +1,139 @@
+//! Making, naming and configuring sockets.
+
+use std::net::Shutdown;
+
+use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, c_int, c_void, sockaddr, socklen_t};
+use rustix::io::Errno;
+use sidewire_drivers::Protocol;
+
+use super::{blocking_on_socket, on_socket, opened};
+use crate::address::{Family, Name};
+use crate::outcome::{Outcome, Stop};
+use crate::socket::Socket;
+use crate::{kernel, memory, process, section, start, table};
+
+/// Starts following a socket that the kernel has made, if it is TCP or UDP.
+pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> c_int {
+    opened(fd);
+    let protocol = match (kind & !(SOCK_CLOEXEC | SOCK_NONBLOCK), protocol) {
+        (libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => Protocol::Tcp,
+        (libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => Protocol::Udp,
+        _ => return fd,
+    };
+    if let Some(family) =
+        Family::from_raw(family).filter(|_| !is_standard_stream(fd) && may_track(fd))
+    {
+        let socket = || Socket::new(family, protocol, kind & SOCK_NONBLOCK != 0);
+        let _ = section::run(|runtime| Ok(runtime.add_socket(fd, socket())));
+    }
+    fd
+}
+
+/// The C library's streams use these numbers by calls that cannot be interposed.
+pub(super) fn is_standard_stream(fd: c_int) -> bool {
+    fd <= libc::STDERR_FILENO
+}
+
+/// Another library's constructor may get here before ours has run.
+pub(super) fn may_track(fd: c_int) -> bool {
+    start::start();
+    start::is_enabled() && table::has_room_for(fd) && process::is_owner()
+}
+
+/// Anything that is wrong with a name is for the kernel to say.
+unsafe fn name_at<'a>(name: *const sockaddr, length: socklen_t) -> Outcome<&'a [u8]> {
+    if length as usize > size_of::<libc::sockaddr_storage>() {
+        return Err(Stop::Kernel);
+    }
+    // SAFETY: see the module.
+    unsafe { memory::slice(name.cast(), length as usize) }.map_err(|_| Stop::Kernel)
+}
+
+pub(super) unsafe fn give_name(
+    name: Name,
+    to: *mut sockaddr,
+    length: *mut socklen_t,
+) -> Result<(), Errno> {
+    // SAFETY: see the module.
+    unsafe {
+        memory::fill(to.cast(), memory::room(length)?, name.as_bytes())?;
+        memory::write(length, name.length)
+    }
+}
+
+pub unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outcome<()> {
+    // SAFETY: see the module.
+    let name = unsafe { name_at(name, length) }?;
+    on_socket(fd, |runtime, key| match &runtime.sockets[key] {
+        socket if socket.is_connection() => Err(Errno::INVAL.into()),
+        socket if socket.protocol == Protocol::Tcp => runtime.bind_stream(key, name),
+        _ => runtime.name_datagram_socket(key, |fd| kernel::bind(fd, name)),
+    })
+}
+
+pub unsafe fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outcome<()> {
+    // SAFETY: see the module.
+    let name = unsafe { name_at(name, length) }?;
+    blocking_on_socket(fd, |runtime, key| match runtime.sockets[key].protocol {
+        Protocol::Tcp => runtime.connect_stream(key, name),
+        Protocol::Udp => runtime.name_datagram_socket(key, |fd| kernel::connect(fd, name)),
+    })
+}
+
+pub fn listen(fd: c_int, backlog: c_int) -> Outcome<()> {
+    on_socket(fd, |runtime, key| runtime.listen(key, backlog))
+}
+
+pub fn shutdown(fd: c_int, how: c_int) -> Outcome<()> {
+    let how = match how {
+        libc::SHUT_RD => Shutdown::Read,
+        libc::SHUT_WR => Shutdown::Write,
+        libc::SHUT_RDWR => Shutdown::Both,
+        _ => return Err(Stop::Kernel),
+    };
+    on_socket(fd, |runtime, key| runtime.shutdown(key, how))
+}
+
+pub unsafe fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> Outcome<()> {
+    let local = on_socket(fd, |runtime, key| runtime.local_name(key))?;
+    // SAFETY: see the module.
+    Ok(unsafe { give_name(local, name, length) }?)
+}
+
+pub unsafe fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> Outcome<()> {
+    let peer = on_socket(fd, |runtime, key| runtime.peer_name(key))?;
+    // SAFETY: see the module.
+    Ok(unsafe { give_name(peer, name, length) }?)
+}
+
+pub unsafe fn setsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    length: socklen_t,
+) -> Outcome<()> {
+    let length = usize::try_from(length as c_int).map_err(|_| Stop::Kernel)?;
+    // SAFETY: see the module.
+    let value = unsafe { memory::slice(value.cast(), length) }.map_err(|_| Stop::Kernel)?;
+    on_socket(fd, |runtime, key| {
+        runtime.forget_template(key);
+        runtime.set_option(key, level, name, value)
+    })
+}
+
+pub unsafe fn getsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    length: *mut socklen_t,
+) -> Outcome<()> {
+    // SAFETY: see the module.
+    let room = unsafe { memory::room(length) }.map_err(|_| Stop::Kernel)?;
+    on_socket(fd, |runtime, key| {
+        let ours = runtime.option(key, level, name)?;
+        // SAFETY: see the module.
+        Ok(unsafe { memory::write(length, memory::fill(value, room, &ours)? as socklen_t) }?)
+    })
+}

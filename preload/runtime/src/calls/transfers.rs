@@ -1,0 +1,250 @@
+//! The `read` and `write` families.
+
+use std::ptr;
+
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, c_void, iovec, msghdr, off_t, sockaddr, socklen_t};
+use rustix::io::Errno;
+
+use super::blocking_on_socket;
+use super::passing::release_passed_sockets;
+use super::warm_up::{is_dummy, rehearse};
+use crate::message::Message;
+use crate::outcome::{Outcome, Stop};
+use crate::socket::Plain;
+use crate::{kernel, memory, table};
+
+/// Raises `SIGPIPE` where Linux would. The caller has left the runtime.
+#[inline]
+pub(super) fn signal_broken_pipe(outcome: Outcome<usize>, flags: c_int) -> Outcome<usize> {
+    if outcome == Err(Errno::PIPE.into()) && flags & MSG_NOSIGNAL == 0 {
+        kernel::raise(libc::SIGPIPE);
+    }
+    outcome
+}
+
+#[inline]
+fn header(
+    buffers: *const iovec,
+    count: usize,
+    name: *const sockaddr,
+    name_length: socklen_t,
+) -> msghdr {
+    msghdr {
+        msg_name: name.cast_mut().cast(),
+        msg_namelen: name_length,
+        msg_iov: buffers.cast_mut(),
+        msg_iovlen: count,
+        msg_control: ptr::null_mut(),
+        msg_controllen: 0,
+        msg_flags: 0,
+    }
+}
+
+/// Linux shortens a single buffer that is too long, where it would refuse a list.
+#[inline]
+fn buffer(start: *const c_void, length: usize) -> iovec {
+    iovec {
+        iov_base: start.cast_mut(),
+        iov_len: length.min(c_int::MAX as usize),
+    }
+}
+
+/// Updates the header's lengths and flags if it succeeds.
+#[inline(always)]
+unsafe fn receive(fd: c_int, header: &mut msghdr, flags: c_int) -> Outcome<usize> {
+    blocking_on_socket(
+        fd,
+        #[inline(always)]
+        |section, key| {
+            // SAFETY: see the module.
+            let mut message = unsafe { Message::new(*header) }?;
+            let length = section.receive(key, &mut message, flags)?;
+            *header = message.header;
+            Ok(length)
+        },
+    )
+}
+
+#[inline(always)]
+unsafe fn send(fd: c_int, header: &msghdr, flags: c_int) -> Outcome<usize> {
+    let outcome = blocking_on_socket(fd, |section, key| {
+        // SAFETY: see the module.
+        section.send(key, &unsafe { Message::new(*header) }?, flags)
+    });
+    signal_broken_pipe(outcome, flags)
+}
+
+/// A list that is wrong, or has no bytes, never reaches the socket: the kernel answers for it.
+unsafe fn list(buffers: *const iovec, count: c_int) -> Outcome<msghdr> {
+    let count = usize::try_from(count)
+        .ok()
+        .filter(|&count| count <= libc::UIO_MAXIOV as usize);
+    // SAFETY: see the module.
+    let list = count.and_then(|count| unsafe { memory::slice(buffers, count) }.ok());
+    let list = list.filter(|list| list.iter().any(|buffer| buffer.iov_len > 0));
+    Ok(header(
+        buffers,
+        list.ok_or(Stop::Kernel)?.len(),
+        ptr::null(),
+        0,
+    ))
+}
+
+#[inline]
+pub unsafe fn read(fd: c_int, start: *mut c_void, length: usize) -> Outcome<usize> {
+    match length {
+        0 => Err(Stop::Kernel),
+        // SAFETY: see the module.
+        _ => unsafe { recvfrom(fd, start, length, 0, ptr::null_mut(), ptr::null_mut()) },
+    }
+}
+
+/// `readv`, and `preadv2` at the current offset.
+pub unsafe fn readv(
+    fd: c_int,
+    buffers: *const iovec,
+    count: c_int,
+    offset: off_t,
+    flags: c_int,
+) -> Outcome<usize> {
+    // SAFETY: see the module.
+    unsafe { receive(fd, &mut list(buffers, count)?, socket_flags(offset, flags)?) }
+}
+
+/// `writev`, and `pwritev2` at the current offset.
+pub unsafe fn writev(
+    fd: c_int,
+    buffers: *const iovec,
+    count: c_int,
+    offset: off_t,
+    flags: c_int,
+) -> Outcome<usize> {
+    // SAFETY: see the module.
+    unsafe { send(fd, &list(buffers, count)?, socket_flags(offset, flags)?) }
+}
+
+fn socket_flags(offset: off_t, flags: c_int) -> Outcome<c_int> {
+    const IGNORED: c_int = libc::RWF_HIPRI | libc::RWF_DSYNC | libc::RWF_SYNC | libc::RWF_APPEND;
+    match (offset, flags & !IGNORED) {
+        (-1, 0) => Ok(0),
+        (-1, libc::RWF_NOWAIT) => Ok(MSG_DONTWAIT),
+        (-1, _) => Err(Errno::OPNOTSUPP.into()),
+        _ => Err(Stop::Kernel),
+    }
+}
+
+#[inline(always)]
+pub unsafe fn recvfrom(
+    fd: c_int,
+    start: *mut c_void,
+    length: usize,
+    flags: c_int,
+    name: *mut sockaddr,
+    name_length: *mut socklen_t,
+) -> Outcome<usize> {
+    let buffer = buffer(start, length);
+    // SAFETY: see the module.
+    unsafe {
+        let room = if name.is_null() {
+            0
+        } else {
+            memory::read(name_length)?
+        };
+        let mut header = header(&buffer, 1, name, room);
+        let length = receive(fd, &mut header, flags)?;
+        if !name.is_null() {
+            memory::write(name_length, header.msg_namelen)?;
+        }
+        Ok(length)
+    }
+}
+
+#[inline(always)]
+unsafe fn plain<'a>(
+    start: *const c_void,
+    length: usize,
+    name: *const sockaddr,
+    name_length: socklen_t,
+) -> Option<Plain<'a>> {
+    // SAFETY: see the module.
+    let bytes = |start: *const u8, length| unsafe { memory::slice(start, length) }.ok();
+    let name = match name.is_null() {
+        true => None,
+        false => Some(bytes(name.cast(), name_length as usize)?),
+    };
+    Plain::new(bytes(start.cast(), length)?, name)
+}
+
+#[inline(always)]
+pub unsafe fn sendto(
+    fd: c_int,
+    start: *const c_void,
+    length: usize,
+    flags: c_int,
+    name: *const sockaddr,
+    name_length: socklen_t,
+) -> Outcome<usize> {
+    if !name.is_null() && name_length as usize > size_of::<libc::sockaddr_storage>() {
+        return Err(Stop::Kernel);
+    }
+    let header = |buffer: &iovec| header(buffer, 1, name, name_length);
+    if is_dummy(fd, flags) {
+        // SAFETY: see the module.
+        return unsafe { rehearse(fd, &header(&buffer(start, length))) };
+    }
+    let outcome = blocking_on_socket(
+        fd,
+        #[inline(always)]
+        |section, key| {
+            // SAFETY: see the module.
+            let sent = section.send_like_last(
+                key,
+                flags,
+                #[inline(always)]
+                || unsafe { plain(start, length, name, name_length) },
+            );
+            if let Some(length) = sent {
+                return Ok(length);
+            }
+            let buffer = buffer(start, length);
+            // SAFETY: see the module.
+            section.send_afresh(key, &unsafe { Message::new(header(&buffer)) }?, flags)
+        },
+    );
+    signal_broken_pipe(outcome, flags)
+}
+
+pub unsafe fn recvmsg(fd: c_int, header: *mut msghdr, flags: c_int) -> Outcome<usize> {
+    // SAFETY: see the module.
+    unsafe {
+        let mut copy = memory::read(header)?;
+        let length = receive(fd, &mut copy, flags)?;
+        copy_results(&copy, &mut *header, flags);
+        Ok(length)
+    }
+}
+
+pub(super) fn copy_results(from: &msghdr, to: &mut msghdr, flags: c_int) {
+    if !to.msg_name.is_null() {
+        to.msg_namelen = from.msg_namelen;
+    }
+    to.msg_controllen = from.msg_controllen;
+    to.msg_flags = from.msg_flags | flags & libc::MSG_CMSG_CLOEXEC;
+}
+
+pub unsafe fn sendmsg(fd: c_int, header: *const msghdr, flags: c_int) -> Outcome<usize> {
+    // SAFETY: see the module.
+    unsafe {
+        let mut header = memory::read(header)?;
+        if is_dummy(fd, flags) {
+            return rehearse(fd, &header);
+        }
+        if !table::is_socket(fd) {
+            return release_passed_sockets(&header).and(Err(Stop::Kernel));
+        }
+        if header.msg_namelen == 0 {
+            header.msg_name = ptr::null_mut();
+        }
+        send(fd, &header, flags)
+    }
+}

@@ -1,0 +1,246 @@
+//! Hand-back: our half of a socket goes to its kernel socket, unseen by the peer.
+
+use std::mem;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use sidewire_stack::{ConnectionId, ListenerId, TcpState, Token};
+
+use super::{loopback, repair};
+use crate::address::{Family, Name};
+use crate::clock::{self, NEVER};
+use crate::network::Lease;
+use crate::runtime::Runtime;
+use crate::socket::{Connection, Listener, Role};
+use crate::table::SocketKey;
+use crate::{kernel, log};
+
+/// How long a `connect` under way is given to finish, before the kernel starts it again.
+const TO_CONNECT: Duration = Duration::from_millis(10);
+/// How long the clients that a listener has answered are given to finish their handshakes.
+const TO_BE_ACCEPTED: Duration = Duration::from_millis(250);
+/// How long frames may still reach us after their flow rule has gone.
+const STRAGGLERS: Duration = Duration::from_secs(1);
+
+impl Runtime {
+    /// Makes each socket [`Role::Shared`], and with them the listeners whose flow rules cover
+    /// them. A connection that cannot move stays as it is; the last such error is returned.
+    pub(crate) fn hand_back(&mut self, keys: &[SocketKey]) -> Result<(), Errno> {
+        self.drive();
+        self.idle_until(self.now + TO_CONNECT, |runtime| {
+            let mut ids = keys
+                .iter()
+                .filter_map(|&key| runtime.sockets[key].connection());
+            !ids.any(|id| runtime.stack.state(id) == TcpState::SynSent)
+        });
+        let mut listeners = Vec::new();
+        let mut outcome = Ok(());
+        for &key in keys {
+            match self.sockets[key].role {
+                Role::Connection(connection) => match self.hand_back_connection(key, connection) {
+                    Ok(listener) => listeners.extend(listener),
+                    Err(errno) => outcome = Err(errno),
+                },
+                Role::Listener(_) => listeners.push(key),
+                Role::Fresh | Role::Datagram(_) => self.share(key),
+                Role::Shared | Role::Kernel | Role::Stranded => {}
+            }
+        }
+        listeners.into_iter().for_each(|key| self.share(key));
+        self.drive();
+        outcome
+    }
+
+    /// For any role but a connection's.
+    fn share(&mut self, key: SocketKey) {
+        let fd = self.sockets[key].file.fd();
+        self.hand_back_groups(key);
+        match self.become_shared(key) {
+            Role::Listener(listener) => self.hand_back_listener(listener, fd),
+            Role::Datagram(datagram) => self.hand_back_datagrams(datagram),
+            _ => {}
+        }
+    }
+
+    /// Gives the listener that has to follow: a flow rule can make no exception for one connection.
+    fn hand_back_connection(
+        &mut self,
+        key: SocketKey,
+        connection: Connection,
+    ) -> Result<Option<SocketKey>, Errno> {
+        let socket = &self.sockets[key];
+        let (fd, family, id) = (socket.file.fd(), socket.family, connection.id);
+        let (local, remote) = self.stack.endpoints(id);
+        let state = self.stack.state(id);
+        let opening = matches!(state, TcpState::SynSent | TcpState::SynReceived);
+        // An acknowledged SYN counts as a byte.
+        let failed = state == TcpState::Closed
+            && !connection.announced
+            && self.stack.info(self.now, id).bytes_acknowledged == 0;
+        let unreported = failed && self.take_connection_error(key).is_some();
+        if !opening && !failed {
+            self.restore(id, fd, family)?;
+            self.sockets[key].owes_connect = !connection.announced && state != TcpState::Closed;
+        }
+        self.become_shared(key);
+        let listener = self.let_go(id, connection.token);
+        if opening || unreported {
+            // No error can be put on a kernel socket, but our own port 0 refuses at once.
+            let target = if opening {
+                remote
+            } else {
+                SocketAddr::new(local.ip(), 0)
+            };
+            self.sockets[key].error =
+                connect_again(fd, Name::new(family, local), Name::new(family, target));
+        }
+        tracing::debug!("handed the connection from {local} to {remote} to the kernel");
+        Ok(listener)
+    }
+
+    fn restore(&mut self, id: ConnectionId, fd: RawFd, family: Family) -> Result<(), Errno> {
+        let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
+        repair::restore(fd, family, &snapshot, &mut |packet| self.replay(packet))
+    }
+
+    /// Gives the kernel a packet in the peer's name. It has taken effect when this returns.
+    fn replay(&mut self, packet: &[u8]) {
+        self.network.inject(packet);
+        loopback::await_delivery();
+    }
+
+    /// Restores a connection that the program has closed into a new socket, and closes that.
+    fn restore_closed(&mut self, id: ConnectionId) -> Result<(), Errno> {
+        let family = Family::of(self.stack.endpoints(id).0.ip());
+        let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
+        self.restore(id, fd, family).and(kernel::close(fd))
+    }
+
+    /// Forgets a connection that the kernel now has. Gives the listener whose rule still covers it.
+    fn let_go(&mut self, id: ConnectionId, token: Token) -> Option<SocketKey> {
+        self.stack.forget(id);
+        let lease = self.take_endpoint(token);
+        let listener = match lease {
+            Lease::Accepted { listener, .. } => self.endpoints[listener.0 as usize].owner,
+            _ => None,
+        };
+        self.surrender(lease);
+        listener
+    }
+
+    /// Gives a flow to the kernel, and passes on the frames of it that we still get. A process that
+    /// has lost the right to remove flow rules passes them on for as long as it lives.
+    pub(crate) fn surrender(&mut self, lease: Lease) {
+        let until = if sidewire_host::capabilities().net_admin {
+            self.network.retire_lease(lease);
+            clock::now() + STRAGGLERS
+        } else {
+            mem::forget(lease);
+            NEVER
+        };
+        self.sharing.strays_until = self.sharing.strays_until.max(Some(until));
+        self.stack.divert_strays(true);
+    }
+
+    /// `emptied` says that the devices had nothing more when this turn began. Until one after the
+    /// deadline does, a straggler may still be waiting there, however late we are.
+    #[cold]
+    pub(crate) fn pass_on_strays(&mut self, emptied: bool) {
+        while let Some(packet) = self.stack.poll_stray() {
+            self.network.inject(&packet);
+        }
+        let now = self.now;
+        if self
+            .sharing
+            .strays_until
+            .take_if(|until| emptied && *until < now)
+            .is_some()
+        {
+            self.stack.divert_strays(false);
+        }
+    }
+
+    fn hand_back_listener(&mut self, listener: Listener, fd: RawFd) {
+        let (id, token) = (listener.id, listener.token);
+        self.endpoints[token.0 as usize].owner = None;
+        self.surrender(Lease::None);
+        self.stack.pause_listener(id);
+        let give_up = clock::now() + TO_BE_ACCEPTED;
+        self.idle_until(give_up, |runtime| runtime.stack.half_open(id) == 0);
+        let mut moved = Ok(());
+        while fd >= 0 && self.stack.can_accept(id) {
+            moved = moved.and(self.enqueue_next(id, fd));
+        }
+        if let Err(errno) = moved {
+            log::say(format_args!(
+                "reset connections that descriptor {fd} had not accepted yet: {}",
+                super::Impossible(errno)
+            ));
+        }
+        let lease = self.end_listener(listener);
+        self.surrender(lease);
+    }
+
+    /// Moves the oldest queued connection to the queue of the kernel listener `fd`.
+    fn enqueue_next(&mut self, listener: ListenerId, fd: RawFd) -> Result<(), Errno> {
+        let token = self.add_endpoint(None, Lease::None);
+        let Some(id) = self.stack.accept(listener, token) else {
+            self.take_endpoint(token);
+            return Ok(());
+        };
+        let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN);
+        let inject = &mut |packet: &[u8]| self.replay(packet);
+        match snapshot.and_then(|snapshot| repair::enqueue(fd, &snapshot, inject)) {
+            Ok(()) => {
+                self.let_go(id, token);
+                Ok(())
+            }
+            Err(errno) => {
+                self.stack.abort(self.now, id);
+                self.stack.close(self.now, id);
+                self.pump();
+                Err(errno)
+            }
+        }
+    }
+
+    /// Has the kernel finish the connections that the program has closed, since the process is
+    /// about to go. Gives the listeners that have to follow.
+    pub(crate) fn hand_back_orphans(&mut self) -> Vec<SocketKey> {
+        let (mut listeners, mut staying) = (Vec::new(), Vec::new());
+        for (id, token) in self.stack.orphans() {
+            if self.stack.unacknowledged(id) == 0 {
+                self.unguard(token);
+            } else if self.restore_closed(id).is_ok() {
+                listeners.extend(self.let_go(id, token));
+            } else {
+                staying.push(token);
+            }
+        }
+        if !listeners.is_empty() {
+            staying
+                .into_iter()
+                .for_each(|token| self.steer_alone(token));
+        }
+        listeners
+    }
+
+    /// Gives an accepted connection a flow rule of its own, since its listener's is about to go.
+    fn steer_alone(&mut self, token: Token) {
+        let lease = &mut self.endpoints[token.0 as usize].lease;
+        if let Lease::Accepted { local, remote, .. } = *lease
+            && let Ok(own) = self.network.claim_connection(local, remote, true)
+        {
+            *lease = own;
+        }
+    }
+}
+
+/// Starts a `connect` in the kernel, from the same port if that is free, without waiting for it.
+fn connect_again(fd: RawFd, local: Name, remote: Name) -> Option<Errno> {
+    let _ = kernel::bind(fd, local.as_bytes());
+    let started = kernel::start_connecting(fd, remote.as_bytes());
+    started.err().filter(|&errno| errno != Errno::INPROGRESS)
+}

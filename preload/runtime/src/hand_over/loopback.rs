@@ -1,0 +1,52 @@
+//! Waiting for the kernel to act on packets that we have given it.
+//!
+//! Loopback usually delivers a packet before the call that sends it returns. But a busy kernel may
+//! leave that to `ksoftirqd`, and the interface may have a queueing discipline.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use libc::{POLLIN, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_NONBLOCK};
+use rustix::io::Errno;
+
+use crate::address::{Family, Name};
+use crate::{clock, kernel};
+
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A firewall may drop our datagram. That must cost one wait, not one for each packet.
+static IS_FUTILE: AtomicBool = AtomicBool::new(false);
+
+/// Sends a datagram after those packets, and waits for it to come round.
+pub(super) fn await_delivery() {
+    let kind = SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
+    if !IS_FUTILE.load(Relaxed)
+        && let Ok(fd) = kernel::socket(libc::AF_INET, kind, 0)
+    {
+        if send_to_itself(fd).is_ok() {
+            IS_FUTILE.store(!becomes_readable(fd), Relaxed);
+        }
+        let _ = kernel::close(fd);
+    }
+}
+
+fn send_to_itself(fd: RawFd) -> Result<usize, Errno> {
+    let name = |address| Name::new(Family::Ipv4, address);
+    let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+    kernel::bind(fd, name(any_port).as_bytes())?;
+    kernel::send(fd, &[], name(kernel::local_address(fd)?).as_bytes(), &[], 0)
+}
+
+fn becomes_readable(fd: RawFd) -> bool {
+    let deadline = clock::now() + PATIENCE;
+    loop {
+        let left = deadline.saturating_duration_since(clock::now());
+        match kernel::poll(&mut [kernel::poll_entry(fd, POLLIN)], Some(left)) {
+            Err(Errno::INTR) if !left.is_zero() => {}
+            ready => return ready == Ok(1),
+        }
+    }
+}

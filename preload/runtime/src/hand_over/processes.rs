@@ -1,0 +1,161 @@
+//! What `/proc` says of other processes and their descriptors.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::str::{self, FromStr};
+
+use rustix::fs::{self, CWD, Mode, OFlags, RawDir};
+use rustix::io::Errno;
+use sidewire_host::PrivateFd;
+
+/// A process's number as `/proc` has it, which may be another namespace's.
+pub(super) type Pid = u32;
+pub(super) type Inode = u64;
+
+/// `PF_KTHREAD`.
+const KERNEL_THREAD: u64 = 0x0020_0000;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Process {
+    pub(super) pid: Pid,
+    pub(super) parent: Pid,
+    /// In clock ticks since boot.
+    pub(super) start: u64,
+    /// A kernel thread, a zombie or a guardian, none of which holds a program's socket.
+    pub(super) inert: bool,
+    /// The first thread has exited and others go on, so `/proc/PID/fd` is empty.
+    pub(super) headless: bool,
+}
+
+impl Process {
+    pub(super) fn current() -> Result<Self, Errno> {
+        Self::parse(&read("/proc/self/stat")?).ok_or(Errno::INVAL)
+    }
+
+    pub(super) fn read(pid: Pid) -> Result<Self, Errno> {
+        Self::parse(&read(&format!("/proc/{pid}/stat"))?).ok_or(Errno::SRCH)
+    }
+
+    /// The name is in brackets, and may hold anything.
+    fn parse(stat: &[u8]) -> Option<Self> {
+        let open = stat.iter().position(|&byte| byte == b'(')?;
+        let close = stat.iter().rposition(|&byte| byte == b')')?;
+        let rest = str::from_utf8(stat.get(close + 1..)?).ok()?;
+        let fields: Vec<&str> = rest.split_ascii_whitespace().collect();
+        // Numbered as in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let (exited, threads) = (matches!(*fields.first()?, "Z" | "X"), field(20)?);
+        let guardian = stat.get(open + 1..close)? == crate::guardian::NAME.to_bytes();
+        Some(Self {
+            pid: number(stat.get(..open)?.trim_ascii())?,
+            parent: field(4)? as Pid,
+            start: field(22)?,
+            inert: guardian || field(9)? & KERNEL_THREAD != 0 || (exited && threads <= 1),
+            headless: exited && threads > 1,
+        })
+    }
+
+    /// Reports each socket that the process holds: through which thread, and at which number.
+    pub(super) fn sockets(&self, mut report: impl FnMut(Pid, RawFd, Inode)) -> Result<(), Errno> {
+        let pid = self.pid;
+        let mut threads = vec![pid];
+        if self.headless {
+            threads.clear();
+            each_number(&format!("/proc/{pid}/task"), |_, _, thread, _| {
+                threads.extend((thread != pid).then_some(thread));
+                Ok(())
+            })?;
+        }
+        threads.into_iter().try_for_each(|thread| {
+            each_number(&format!("/proc/{thread}/fd"), |folder, name, fd, _| {
+                match socket_behind(folder, name) {
+                    Ok(Some(inode)) => report(thread, fd as RawFd, inode),
+                    Ok(None) | Err(Errno::NOENT | Errno::NAMETOOLONG) => {}
+                    Err(errno) => return Err(errno),
+                }
+                Ok(())
+            })
+        })
+    }
+
+    /// The real user, which `/proc` shows even for a process that we may not inspect.
+    pub(super) fn user(&self) -> Option<u32> {
+        let status = read(&format!("/proc/{}/status", self.pid)).ok()?;
+        let mut lines = status.split(|&byte| byte == b'\n');
+        let users = lines.find_map(|line| line.strip_prefix(b"Uid:\t"))?;
+        number(users.split(|&byte| byte == b'\t').next()?)
+    }
+
+    /// Differs between network namespaces, and unlike `ns/net` is open to everyone.
+    pub(super) fn network(&self) -> Option<Inode> {
+        let table = fs::stat(format!("/proc/{}/net/dev", self.pid));
+        table.ok().map(|table| table.st_ino)
+    }
+}
+
+/// Every process, with an inode number that changes when its own number is used again.
+pub(super) fn list() -> Result<Vec<(Pid, Inode)>, Errno> {
+    let mut all = Vec::new();
+    each_number("/proc", |_, _, pid, inode| {
+        all.push((pid, inode));
+        Ok(())
+    })?;
+    Ok(all)
+}
+
+pub(super) fn socket_at(pid: Pid, fd: RawFd) -> Option<Inode> {
+    socket_behind(CWD, format!("/proc/{pid}/fd/{fd}")).ok()?
+}
+
+/// The inode of one of this process's descriptors.
+pub(super) fn inode(fd: RawFd) -> Option<Inode> {
+    // SAFETY: the number is not -1, and `fstat` does no harm to whatever has it.
+    let fd = (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })?;
+    fs::fstat(fd).ok().map(|status| status.st_ino)
+}
+
+/// Reads the link rather than following it, which could wait for a dead file server.
+fn socket_behind(
+    folder: BorrowedFd<'_>,
+    link: impl rustix::path::Arg,
+) -> Result<Option<Inode>, Errno> {
+    let mut target = [0; 32];
+    let length = fs::readlinkat_raw(folder, link, &mut target)?;
+    let digits = target[..length].strip_prefix(b"socket:[");
+    Ok(digits.and_then(|digits| number(digits.strip_suffix(b"]")?)))
+}
+
+/// Visits the entries of a folder whose names are numbers. That takes a while, during which the
+/// program's other threads must find the low descriptors as they left them.
+fn each_number(
+    path: &str,
+    mut visit: impl FnMut(BorrowedFd<'_>, &CStr, u32, Inode) -> Result<(), Errno>,
+) -> Result<(), Errno> {
+    let folder = PrivateFd::new(open(path)?)?;
+    let mut buffer = vec![MaybeUninit::uninit(); 16 << 10];
+    let mut entries = RawDir::new(&folder, &mut buffer);
+    while let Some(entry) = entries.next() {
+        let entry = entry?;
+        if let Some(number) = number(entry.file_name().to_bytes()) {
+            visit(folder.as_fd(), entry.file_name(), number, entry.ino())?;
+        }
+    }
+    Ok(())
+}
+
+fn open(path: &str) -> Result<OwnedFd, Errno> {
+    fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+}
+
+/// The start of a file, which has all the fields that we want.
+fn read(path: &str) -> Result<Vec<u8>, Errno> {
+    let mut text = vec![0; 1024];
+    let length = rustix::io::read(open(path)?, &mut text[..])?;
+    text.truncate(length);
+    Ok(text)
+}
+
+fn number<T: FromStr>(digits: &[u8]) -> Option<T> {
+    str::from_utf8(digits).ok()?.parse().ok()
+}

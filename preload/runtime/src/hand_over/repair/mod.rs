@@ -1,0 +1,134 @@
+//! Moves a live connection into and out of a kernel socket, with `TCP_REPAIR`.
+
+mod enqueue;
+mod freeze;
+mod restore;
+mod room;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use enqueue::{AcceptQueue, enqueue};
+pub(crate) use freeze::freeze;
+pub(crate) use restore::restore;
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use libc::{
+    AF_UNSPEC, SO_ERROR, SO_REUSEADDR, SOL_SOCKET, SOL_TCP, TCP_REPAIR, TCP_REPAIR_QUEUE,
+    TCP_REPAIR_WINDOW, c_int,
+};
+use rustix::io::Errno;
+
+use crate::address::{Family, Name};
+use crate::kernel;
+
+/// The values of `TCP_REPAIR`.
+#[derive(Clone, Copy)]
+enum Mode {
+    On = 1,
+    /// Leaving sends a window probe, which also carries our ACK and window.
+    Off = 0,
+    OffSilently = -1,
+}
+
+/// Which queue `send`, `recv` and `TCP_QUEUE_SEQ` mean in repair mode.
+#[derive(Clone, Copy)]
+enum Queue {
+    Neither = 0,
+    Receive = 1,
+    /// While this is chosen, the kernel counts data as sent without sending it.
+    Send = 2,
+}
+
+/// `struct tcp_repair_window`
+#[derive(Clone, Copy)]
+struct Windows {
+    send_updated_by: u32,
+    send: u32,
+    max_send: u32,
+    receive: u32,
+    receive_start: u32,
+}
+
+impl Windows {
+    fn get(fd: RawFd) -> Result<Self, Errno> {
+        let mut words = [[0; 4]; 5];
+        kernel::option(fd, SOL_TCP, TCP_REPAIR_WINDOW, words.as_flattened_mut())?;
+        let [send_updated_by, send, max_send, receive, receive_start] =
+            words.map(u32::from_ne_bytes);
+        Ok(Self {
+            send_updated_by,
+            send,
+            max_send,
+            receive,
+            receive_start,
+        })
+    }
+
+    fn set(self, fd: RawFd) -> Result<(), Errno> {
+        let max_send = self.max_send.max(self.send);
+        let words = [
+            self.send_updated_by,
+            self.send,
+            max_send,
+            self.receive,
+            self.receive_start,
+        ];
+        kernel::set_option(
+            fd,
+            SOL_TCP,
+            TCP_REPAIR_WINDOW,
+            words.map(u32::to_ne_bytes).as_flattened(),
+        )
+    }
+}
+
+fn set_int(fd: RawFd, level: c_int, name: c_int, value: c_int) -> Result<(), Errno> {
+    kernel::set_option(fd, level, name, &value.to_ne_bytes())
+}
+
+fn choose(fd: RawFd, queue: Queue) -> Result<(), Errno> {
+    set_int(fd, SOL_TCP, TCP_REPAIR_QUEUE, queue as c_int)
+}
+
+/// Changing the mode overwrites `SO_REUSEADDR`, so this puts it back.
+fn set_mode(fd: RawFd, mode: Mode) -> Result<(), Errno> {
+    let reuse = kernel::int_option(fd, SOL_SOCKET, SO_REUSEADDR);
+    set_int(fd, SOL_TCP, TCP_REPAIR, mode as c_int)?;
+    set_int(fd, SOL_SOCKET, SO_REUSEADDR, reuse)
+}
+
+/// Enters repair mode, and binds a port whoever else holds it. That works only while the socket
+/// has the value of `SO_REUSEADDR` that the mode gives it.
+fn bind_by_force(fd: RawFd, local: Name) -> Result<(), Errno> {
+    let reuse = kernel::int_option(fd, SOL_SOCKET, SO_REUSEADDR);
+    set_int(fd, SOL_TCP, TCP_REPAIR, Mode::On as c_int)?;
+    let bound = kernel::bind(fd, local.as_bytes());
+    set_int(fd, SOL_SOCKET, SO_REUSEADDR, reuse)?;
+    match bound {
+        // It has a port already.
+        Err(Errno::INVAL) => Ok(()),
+        bound => bound,
+    }
+}
+
+/// Binds a connection's placeholder to its port, so that the kernel knows that to be in use.
+pub(crate) fn hold_port(fd: RawFd, family: Family, local: SocketAddr) {
+    let _ = bind_by_force(fd, Name::new(family, local));
+    let _ = set_mode(fd, Mode::OffSilently);
+}
+
+/// Disconnects a socket without a word to its peer, and leaves it with no error pending.
+fn vacate(fd: RawFd) {
+    // Outside repair mode, disconnecting would reset the peer.
+    if set_mode(fd, Mode::On).is_ok() {
+        disconnect(fd);
+        let _ = set_mode(fd, Mode::OffSilently);
+        kernel::int_option(fd, SOL_SOCKET, SO_ERROR);
+    }
+}
+
+fn disconnect(fd: RawFd) {
+    let _ = kernel::connect(fd, &(AF_UNSPEC as u16).to_ne_bytes());
+}

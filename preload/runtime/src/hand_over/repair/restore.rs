@@ -1,0 +1,173 @@
+//! Writes a connection into a kernel socket.
+
+use std::os::fd::RawFd;
+
+use libc::{
+    MSG_DONTWAIT, MSG_NOSIGNAL, SHUT_RD, SHUT_WR, SO_ERROR, SOL_SOCKET, SOL_TCP, TCP_CORK,
+    TCP_MAXSEG, TCP_QUEUE_SEQ, TCP_REPAIR_OPTIONS, TCP_TIMESTAMP, c_int,
+};
+use rustix::io::Errno;
+use sidewire_stack::{FinState, Snapshot};
+
+use super::room::Room;
+use super::{Mode, Queue, Windows, bind_by_force, choose, set_int, set_mode, vacate};
+use crate::address::{Family, Name};
+use crate::clock;
+use crate::kernel::{self, syscall};
+
+/// Makes an unconnected socket the connection of `snapshot`, whose packets do not reach the kernel
+/// yet. `inject` gives the kernel's input an IP packet, at once.
+///
+/// After an error nothing has been sent, and the socket is unconnected again. `ENOBUFS` means that
+/// the host's limits on socket buffers are too low for the queues.
+pub(crate) fn restore(
+    fd: RawFd,
+    family: Family,
+    snapshot: &Snapshot,
+    inject: &mut dyn FnMut(&[u8]),
+) -> Result<(), Errno> {
+    let incoming = snapshot.unread.len() + snapshot.receive_window as usize;
+    let room = Room::make(fd, snapshot.outgoing.len(), incoming);
+    connect(fd, family, snapshot)
+        .and_then(|()| fill(fd, snapshot))
+        .inspect_err(|_| vacate(fd))?;
+    // Resuming offers the peer whatever space there is. A replayed FIN may need that space.
+    let _room = snapshot.fin_received.then_some(room);
+    resume(fd, snapshot, inject);
+    Ok(())
+}
+
+fn connect(fd: RawFd, family: Family, snapshot: &Snapshot) -> Result<(), Errno> {
+    bind_by_force(fd, Name::new(family, snapshot.local))?;
+    for (queue, start) in [
+        (Queue::Send, snapshot.outgoing_start),
+        (Queue::Receive, snapshot.unread_start),
+    ] {
+        choose(fd, queue)?;
+        set_int(fd, SOL_TCP, TCP_QUEUE_SEQ, start.cast_signed())?;
+    }
+    // The kernel sizes its segments as it connects, before it can be told the peer's options.
+    set_int(
+        fd,
+        SOL_TCP,
+        TCP_MAXSEG,
+        snapshot.mss.clamp(88, 32_767).into(),
+    )?;
+    let connected = kernel::connect(fd, Name::new(family, snapshot.remote).as_bytes());
+    set_int(fd, SOL_TCP, TCP_MAXSEG, 0)?;
+    connected?;
+    if kernel::local_address(fd)? != snapshot.local {
+        return Err(Errno::ADDRNOTAVAIL);
+    }
+    agree(fd, snapshot)
+}
+
+fn agree(fd: RawFd, snapshot: &Snapshot) -> Result<(), Errno> {
+    // Without shifts of zero, the kernel would scale its windows as it meant to offer.
+    let (peer, ours) = snapshot.window_scale.unwrap_or((0, 0));
+    let options = [
+        Some([2, snapshot.mss.into()]),
+        Some([3, u32::from(peer) | u32::from(ours) << 16]),
+        snapshot.sack.then_some([4, 0]),
+        snapshot.timestamp.map(|_| [8, 0]),
+    ];
+    let bytes: Vec<u8> = options
+        .into_iter()
+        .flatten()
+        .flatten()
+        .flat_map(u32::to_ne_bytes)
+        .collect();
+    kernel::set_option(fd, SOL_TCP, TCP_REPAIR_OPTIONS, &bytes)?;
+    let elapsed = clock::now().saturating_duration_since(snapshot.taken_at);
+    snapshot.timestamp.map_or(Ok(()), |then| {
+        // An odd value would ask for a clock in microseconds.
+        let value = then
+            .wrapping_add(elapsed.as_millis() as u32)
+            .wrapping_add(2)
+            & !1;
+        set_int(fd, SOL_TCP, TCP_TIMESTAMP, value.cast_signed())
+    })
+}
+
+/// Queues every byte. The peer's window stays closed meanwhile, so that nothing leaves.
+fn fill(fd: RawFd, snapshot: &Snapshot) -> Result<(), Errno> {
+    let (sent, unsent) = snapshot
+        .outgoing
+        .split_at_checked(snapshot.sent)
+        .ok_or(Errno::INVAL)?;
+    choose(fd, Queue::Receive)?;
+    queue(fd, &snapshot.unread)?;
+    let windows = Windows {
+        send_updated_by: snapshot.unread_end().wrapping_sub(1),
+        send: snapshot.send_window,
+        max_send: snapshot.max_send_window.max(snapshot.send_window),
+        // Older kernels refuse a FIN at a closed window.
+        receive: snapshot.receive_window.max(snapshot.fin_received.into()),
+        receive_start: snapshot.unread_end(),
+    };
+    Windows { send: 0, ..windows }.set(fd)?;
+    choose(fd, Queue::Send)?;
+    queue(fd, sent)?;
+    if snapshot.fin >= FinState::Sent {
+        shut_down(fd, SHUT_WR)?;
+    }
+    choose(fd, Queue::Neither)?;
+    if !unsent.is_empty() {
+        set_mode(fd, Mode::OffSilently)?;
+        queue(fd, unsent)?;
+        set_mode(fd, Mode::On)?;
+    }
+    windows.set(fd)
+}
+
+/// From here on the peer may hear from the socket, so nothing is undone.
+fn resume(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) {
+    let is_open = !snapshot.aborted && !snapshot.fin_received;
+    let _ = set_mode(
+        fd,
+        if is_open {
+            Mode::Off
+        } else {
+            Mode::OffSilently
+        },
+    );
+    snapshot
+        .closing_packets()
+        .iter()
+        .for_each(|packet| inject(packet));
+    if snapshot.aborted && snapshot.error.is_none() {
+        kernel::int_option(fd, SOL_SOCKET, SO_ERROR);
+    }
+    if snapshot.receive_shut {
+        let _ = shut_down(fd, SHUT_RD);
+    }
+    if snapshot.fin == FinState::Queued {
+        let _ = shut_down(fd, SHUT_WR);
+    } else if snapshot.sent < snapshot.outgoing.len() {
+        push(fd);
+    }
+}
+
+/// Pulling the cork sends what the window allows, even if there was no cork.
+fn push(fd: RawFd) {
+    let cork = kernel::int_option(fd, SOL_TCP, TCP_CORK);
+    let _ = set_int(fd, SOL_TCP, TCP_CORK, 0).and_then(|()| set_int(fd, SOL_TCP, TCP_CORK, cork));
+}
+
+fn queue(fd: RawFd, mut bytes: &[u8]) -> Result<(), Errno> {
+    while !bytes.is_empty() {
+        let flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+        // SAFETY: the kernel reads the slice.
+        match unsafe { syscall!(SYS_sendto, fd, bytes.as_ptr(), bytes.len(), flags) } {
+            Ok(0) | Err(Errno::AGAIN | Errno::NOMEM) => return Err(Errno::NOBUFS),
+            Ok(taken) => bytes = &bytes[taken..],
+            Err(errno) => return Err(errno),
+        }
+    }
+    Ok(())
+}
+
+fn shut_down(fd: RawFd, how: c_int) -> Result<(), Errno> {
+    // SAFETY: the call takes no pointer.
+    unsafe { syscall!(SYS_shutdown, fd, how) }.map(drop)
+}

@@ -1,0 +1,318 @@
+//! System calls that pass neither through our own exports nor through `errno`, and that are not
+//! cancellation points. They take bare numbers, since the descriptors are the program's.
+
+use std::arch::asm;
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr;
+use std::time::Duration;
+
+use libc::{c_int, c_long, epoll_event, pollfd};
+use rustix::fs::{Dir, Mode, OFlags};
+use rustix::io::Errno;
+
+use crate::address::{self, Name};
+
+/// Makes a system call.
+///
+/// # Safety
+/// The arguments must be valid for it.
+#[inline]
+pub unsafe fn system_call(number: c_long, arguments: [usize; 6]) -> Result<usize, Errno> {
+    let [a, b, c, d, e, f] = arguments;
+    let result: isize;
+    // SAFETY: these are the registers of Linux's calling convention; the caller answers for the rest.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("syscall", inlateout("rax") number as isize => result, in("rdi") a, in("rsi") b,
+            in("rdx") c, in("r10") d, in("r8") e, in("r9") f, lateout("rcx") _, lateout("r11") _,
+            options(nostack));
+        #[cfg(target_arch = "aarch64")]
+        asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c,
+            in("x3") d, in("x4") e, in("x5") f, options(nostack));
+    }
+    match result {
+        -4095..0 => Err(Errno::from_raw_os_error(-result as i32)),
+        _ => Ok(result as usize),
+    }
+}
+
+/// [`system_call`] by name, with as many arguments as it takes.
+macro_rules! syscall {
+    ($name:ident $(, $argument:expr)*) => {
+        $crate::kernel::system_call(libc::$name, $crate::kernel::padded([$($argument as usize),*]))
+    };
+}
+pub(crate) use syscall;
+
+#[inline]
+pub(crate) fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {
+    std::array::from_fn(|index| given.get(index).copied().unwrap_or(0))
+}
+
+pub(crate) fn socket(family: c_int, kind: c_int, protocol: c_int) -> Result<RawFd, Errno> {
+    // SAFETY: the call takes no pointer.
+    unsafe { syscall!(SYS_socket, family, kind, protocol) }.map(|fd| fd as RawFd)
+}
+
+pub(crate) fn close(fd: RawFd) -> Result<(), Errno> {
+    // SAFETY: the call takes no pointer, and no `OwnedFd` of ours has this number.
+    unsafe { syscall!(SYS_close, fd) }.map(drop)
+}
+
+pub(crate) fn bind(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
+    // SAFETY: the kernel reads the slice.
+    unsafe { syscall!(SYS_bind, fd, name.as_ptr(), name.len()) }.map(drop)
+}
+
+pub(crate) fn connect(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
+    // SAFETY: the kernel reads the slice.
+    unsafe { syscall!(SYS_connect, fd, name.as_ptr(), name.len()) }.map(drop)
+}
+
+/// [`connect`] without waiting, whatever the socket's mode.
+pub(crate) fn start_connecting(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
+    let was_nonblocking = is_nonblocking(fd);
+    set_nonblocking(fd, true);
+    let started = connect(fd, name);
+    set_nonblocking(fd, was_nonblocking);
+    started
+}
+
+pub(crate) fn listen(fd: RawFd, backlog: c_int) -> Result<(), Errno> {
+    // SAFETY: the call takes no pointer.
+    unsafe { syscall!(SYS_listen, fd, backlog) }.map(drop)
+}
+
+pub(crate) fn accept(fd: RawFd, flags: c_int) -> Result<(RawFd, Name), Errno> {
+    let mut name = Name::ROOM;
+    // SAFETY: the kernel writes at most `length` bytes.
+    let new = unsafe {
+        syscall!(
+            SYS_accept4,
+            fd,
+            &raw mut name.bytes,
+            &raw mut name.length,
+            flags
+        )
+    };
+    Ok((new? as RawFd, name))
+}
+
+pub(crate) fn local_address(fd: RawFd) -> Result<SocketAddr, Errno> {
+    let mut name = Name::ROOM;
+    // SAFETY: the kernel writes at most `length` bytes.
+    unsafe {
+        syscall!(
+            SYS_getsockname,
+            fd,
+            &raw mut name.bytes,
+            &raw mut name.length
+        )
+    }?;
+    address::parse(name.as_bytes()).ok_or(Errno::AFNOSUPPORT)
+}
+
+pub(crate) fn peer_address(fd: RawFd) -> Option<SocketAddr> {
+    let mut name = Name::ROOM;
+    // SAFETY: the kernel writes at most `length` bytes.
+    unsafe {
+        syscall!(
+            SYS_getpeername,
+            fd,
+            &raw mut name.bytes,
+            &raw mut name.length
+        )
+    }
+    .ok()?;
+    address::parse(name.as_bytes())
+}
+
+pub(crate) fn set_option(fd: RawFd, level: c_int, name: c_int, value: &[u8]) -> Result<(), Errno> {
+    // SAFETY: the kernel reads the slice.
+    unsafe { syscall!(SYS_setsockopt, fd, level, name, value.as_ptr(), value.len()) }.map(drop)
+}
+
+/// Gives the length of the value.
+pub(crate) fn option(
+    fd: RawFd,
+    level: c_int,
+    name: c_int,
+    value: &mut [u8],
+) -> Result<usize, Errno> {
+    let mut length = value.len() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes.
+    unsafe {
+        syscall!(
+            SYS_getsockopt,
+            fd,
+            level,
+            name,
+            value.as_mut_ptr(),
+            &raw mut length
+        )
+    }?;
+    Ok(length as usize)
+}
+
+/// Zeros if the socket has no such option.
+pub(crate) fn option_bytes<const N: usize>(fd: RawFd, level: c_int, name: c_int) -> [u8; N] {
+    let mut value = [0; N];
+    option(fd, level, name, &mut value).map_or([0; N], |_| value)
+}
+
+pub(crate) fn int_option(fd: RawFd, level: c_int, name: c_int) -> c_int {
+    c_int::from_ne_bytes(option_bytes(fd, level, name))
+}
+
+pub(crate) fn poll(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<usize, Errno> {
+    let mut timeout = timeout.map(|timeout| libc::timespec {
+        tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
+        tv_nsec: timeout.subsec_nanos().into(),
+    });
+    let timeout = timeout.as_mut().map_or(ptr::null_mut(), ptr::from_mut);
+    // SAFETY: the kernel writes to the slice and the timeout only.
+    unsafe { syscall!(SYS_ppoll, entries.as_mut_ptr(), entries.len(), timeout) }
+}
+
+pub(crate) fn poll_entry(fd: RawFd, events: i16) -> pollfd {
+    pollfd {
+        fd,
+        events,
+        revents: 0,
+    }
+}
+
+/// The poll events of one descriptor at this moment.
+pub(crate) fn readiness(fd: RawFd, events: i16) -> i16 {
+    let mut entry = [poll_entry(fd, events)];
+    poll(&mut entry, Some(Duration::ZERO)).map_or(0, |_| entry[0].revents)
+}
+
+pub(crate) fn epoll_control(
+    set: RawFd,
+    operation: c_int,
+    fd: RawFd,
+    events: u32,
+    data: u64,
+) -> Result<(), Errno> {
+    let event = epoll_event { events, u64: data };
+    // SAFETY: the kernel reads the event.
+    unsafe { syscall!(SYS_epoll_ctl, set, operation, fd, &raw const event) }.map(drop)
+}
+
+/// Takes the events that an epoll set has at this moment.
+pub(crate) fn epoll_events(set: RawFd, events: &mut [epoll_event]) -> usize {
+    // SAFETY: the kernel writes to the slice only.
+    unsafe { syscall!(SYS_epoll_pwait, set, events.as_mut_ptr(), events.len(), 0) }.unwrap_or(0)
+}
+
+/// `sigprocmask` on the kernel's 64-bit sets. Gives the old mask.
+pub(crate) fn signal_mask(how: c_int, set: u64) -> u64 {
+    let mut old = 0_u64;
+    // SAFETY: both sets have the size that is passed.
+    let _ = unsafe { syscall!(SYS_rt_sigprocmask, how, &raw const set, &raw mut old, 8) };
+    old
+}
+
+pub(crate) fn process_id() -> i32 {
+    rustix::process::getpid().as_raw_pid()
+}
+
+pub(crate) fn thread_id() -> i32 {
+    rustix::thread::gettid().as_raw_pid()
+}
+
+/// Sends a signal to the calling thread.
+pub(crate) fn raise(signal: c_int) {
+    // SAFETY: the call takes no pointer.
+    let _ = unsafe { syscall!(SYS_tgkill, process_id(), thread_id(), signal) };
+}
+
+/// Writes what the descriptor takes at once.
+pub(crate) fn write(fd: RawFd, bytes: &[u8]) -> Result<usize, Errno> {
+    // SAFETY: the kernel reads the slice.
+    unsafe { syscall!(SYS_write, fd, bytes.as_ptr(), bytes.len()) }
+}
+
+pub(crate) fn send(
+    fd: RawFd,
+    data: &[IoSlice<'_>],
+    name: &[u8],
+    control: &[u8],
+    flags: c_int,
+) -> Result<usize, Errno> {
+    let header = libc::msghdr {
+        msg_name: if name.is_empty() {
+            ptr::null_mut()
+        } else {
+            name.as_ptr().cast_mut().cast()
+        },
+        msg_namelen: name.len() as libc::socklen_t,
+        msg_iov: data.as_ptr().cast_mut().cast(),
+        msg_iovlen: data.len(),
+        msg_control: control.as_ptr().cast_mut().cast(),
+        msg_controllen: control.len(),
+        msg_flags: 0,
+    };
+    // SAFETY: the kernel reads the header and the slices.
+    unsafe { syscall!(SYS_sendmsg, fd, &raw const header, flags) }
+}
+
+pub(crate) fn shut_down(fd: RawFd) -> Result<(), Errno> {
+    // SAFETY: the call takes no pointer.
+    unsafe { syscall!(SYS_shutdown, fd, libc::SHUT_RDWR) }.map(drop)
+}
+
+pub(crate) fn status_flags(fd: RawFd) -> c_int {
+    // SAFETY: the command takes no pointer.
+    unsafe { syscall!(SYS_fcntl, fd, libc::F_GETFL) }.unwrap_or(0) as c_int
+}
+
+pub(crate) fn is_nonblocking(fd: RawFd) -> bool {
+    status_flags(fd) & libc::O_NONBLOCK != 0
+}
+
+pub(crate) fn set_nonblocking(fd: RawFd, on: bool) {
+    let on = c_int::from(on);
+    // SAFETY: the kernel reads the integer.
+    let _ = unsafe { syscall!(SYS_ioctl, fd, libc::FIONBIO, &raw const on) };
+}
+
+/// The answer to an `ioctl` that asks for a number of bytes, or 0.
+pub(crate) fn queue_length(fd: RawFd, request: libc::Ioctl) -> u64 {
+    let mut length = 0_u32;
+    // SAFETY: such a request writes one integer.
+    let _ = unsafe { syscall!(SYS_ioctl, fd, request, &raw mut length) };
+    length.into()
+}
+
+pub(crate) fn is_open(fd: RawFd) -> bool {
+    // SAFETY: the command takes no pointer.
+    unsafe { syscall!(SYS_fcntl, fd, libc::F_GETFD) }.is_ok()
+}
+
+pub(crate) fn survives_exec(fd: RawFd) -> bool {
+    // SAFETY: the command takes no pointer.
+    unsafe { syscall!(SYS_fcntl, fd, libc::F_GETFD) }
+        .is_ok_and(|flags| flags & libc::FD_CLOEXEC as usize == 0)
+}
+
+pub(crate) fn socket_inode(fd: RawFd) -> Option<u64> {
+    // SAFETY: it is used for this call only, which a closed descriptor fails.
+    let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) }).ok()?;
+    (status.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(status.st_ino)
+}
+
+/// The numbers that the calling thread has open, if there is a `/proc`.
+pub(crate) fn open_descriptors() -> Option<Vec<RawFd>> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let folder = rustix::fs::open(c"/proc/thread-self/fd", flags, Mode::empty()).ok()?;
+    let entries = Dir::new(folder).ok()?.flatten();
+    Some(
+        entries
+            .filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok())
+            .collect(),
+    )
+}

@@ -1,0 +1,46 @@
+//! Linux's socket calls on sidewire's stack and drivers.
+//!
+//! [`calls`] has the entry points. Each takes a `Section` of the one `Runtime`, which holds the
+//! stack, the network, and the program's sockets and epoll sets.
+
+mod address;
+pub mod calls;
+mod clock;
+mod control;
+mod epoll;
+mod events;
+#[cfg(feature = "inject-faults")]
+pub mod faults;
+mod file;
+mod guardian;
+mod hand_over;
+mod heap;
+mod kernel;
+mod lock;
+mod log;
+mod memory;
+mod message;
+mod network;
+mod outcome;
+mod placement;
+mod preflight;
+mod privileges;
+mod process;
+mod reason;
+mod runtime;
+mod section;
+mod service;
+pub mod settings;
+mod socket;
+mod start;
+mod table;
+mod thread;
+pub mod view;
+mod wait;
+
+pub use heap::Heap;
+pub use kernel::system_call;
+pub use outcome::{Outcome, Stop};
+pub use preflight::{Unavailable, preflight};
+pub use rustix::io::Errno;
+pub use start::start;

@@ -1,0 +1,95 @@
+//! The program's pointers. Those that cannot be memory give `EFAULT`; to test the rest would cost
+//! a system call. The caller of each function promises that a plausible pointer is a valid one.
+
+use std::slice;
+
+use libc::{c_void, socklen_t};
+use rustix::io::Errno;
+
+/// Linux maps nothing in the first page.
+const LOWEST: usize = 4096;
+/// The end of user space, with five levels of page tables.
+const END: usize = 1 << 56;
+/// AArch64 ignores an address's top byte.
+const ADDRESS_BITS: usize = if cfg!(target_arch = "aarch64") {
+    END - 1
+} else {
+    usize::MAX
+};
+
+#[inline]
+pub(crate) fn is_plausible<T>(pointer: *const T, count: usize) -> bool {
+    // In this form, a constant count leaves one comparison.
+    let offset = (pointer.addr() & ADDRESS_BITS).wrapping_sub(LOWEST);
+    let last =
+        (count.checked_mul(size_of::<T>())).and_then(|size| (END - LOWEST).checked_sub(size));
+    last.is_some_and(|last| offset <= last)
+}
+
+#[inline]
+pub(crate) unsafe fn slice<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T], Errno> {
+    match count {
+        0 => Ok(&[]),
+        // SAFETY: see the module.
+        _ if is_plausible(pointer, count) => Ok(unsafe { slice::from_raw_parts(pointer, count) }),
+        _ => Err(Errno::FAULT),
+    }
+}
+
+#[inline]
+pub(crate) unsafe fn slice_mut<'a, T>(pointer: *mut T, count: usize) -> Result<&'a mut [T], Errno> {
+    match count {
+        0 => Ok(&mut []),
+        _ if is_plausible(pointer, count) => {
+            // SAFETY: see the module.
+            Ok(unsafe { slice::from_raw_parts_mut(pointer, count) })
+        }
+        _ => Err(Errno::FAULT),
+    }
+}
+
+#[inline]
+pub(crate) unsafe fn read<T>(pointer: *const T) -> Result<T, Errno> {
+    // SAFETY: see the module.
+    is_plausible(pointer, 1)
+        .then(|| unsafe { pointer.read_unaligned() })
+        .ok_or(Errno::FAULT)
+}
+
+#[inline]
+pub(crate) unsafe fn read_optional<T>(pointer: *const T) -> Result<Option<T>, Errno> {
+    // SAFETY: see the module.
+    (!pointer.is_null())
+        .then(|| unsafe { read(pointer) })
+        .transpose()
+}
+
+#[inline]
+pub(crate) unsafe fn write<T>(pointer: *mut T, value: T) -> Result<(), Errno> {
+    // SAFETY: see the module.
+    is_plausible(pointer, 1)
+        .then(|| unsafe { pointer.write_unaligned(value) })
+        .ok_or(Errno::FAULT)
+}
+
+/// Copies as much of `value` as fits in `room` bytes, and says how much that is.
+#[inline]
+pub(crate) unsafe fn fill(pointer: *mut c_void, room: usize, value: &[u8]) -> Result<usize, Errno> {
+    let copy = |value: &[u8]| {
+        // SAFETY: see the module.
+        unsafe { slice_mut(pointer.cast(), value.len()) }?.copy_from_slice(value);
+        Ok(value.len())
+    };
+    // With an arm of its own, a whole value of constant length is copied without a call.
+    match value.get(..room).filter(|part| part.len() < value.len()) {
+        Some(part) => copy(part),
+        None => copy(value),
+    }
+}
+
+/// The room that the program offers for a name or an option.
+#[inline]
+pub(crate) unsafe fn room(length: *const socklen_t) -> Result<usize, Errno> {
+    // SAFETY: see the module.
+    usize::try_from(unsafe { read(length) }? as i32).map_err(|_| Errno::INVAL)
+}

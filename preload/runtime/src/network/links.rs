@@ -1,0 +1,297 @@
+//! The interfaces on which we have a device open. Each is opened when a socket first needs it.
+
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+
+use libc::{POLLIN, pollfd};
+use rustix::io::fcntl_dupfd_cloexec;
+use sidewire_drivers::{
+    Clock, DeviceError, Driver, DriverKind, FragmentMarker, Offloads, OpenError, Opened,
+};
+use sidewire_host::{Interface, InterfaceKind, PrivateFd};
+use sidewire_stack::{Arrival, Stamp};
+
+use super::incidents::Limit;
+use super::raw::RawSockets;
+use super::stamping::stamp;
+use super::wire::ETHERNET_HEADER;
+use super::{Network, namespace_of, too_few_descriptors};
+use crate::guardian::Guardian;
+use crate::reason::Reason;
+use crate::view::Direction;
+use crate::{Unavailable, kernel, log, service, start};
+
+/// Enough for a device, the raw sockets, the service thread and the guardian.
+const SPARE_DESCRIPTORS: usize = 32;
+
+pub(super) struct Link {
+    /// As it was when last seen.
+    pub(super) interface: Interface,
+    pub(super) driver: Box<dyn Driver>,
+    pub(super) offloads: Offloads,
+    /// Of its timestamps, once they are on.
+    pub(super) clock: Option<Clock>,
+    pub(super) kind: DriverKind,
+    /// The interface's MTU when the device was opened, which sized its buffers.
+    opened_for: u32,
+    /// The device has failed. The link is closed once nothing is using its index.
+    pub(super) failure: Option<DeviceError>,
+    /// Tried for the first group that it shares with the kernel.
+    pub(super) fragment_marker: Option<Option<FragmentMarker>>,
+}
+
+impl Link {
+    fn open(kind: DriverKind, interface: &Interface) -> Result<Self, OpenError> {
+        let Opened {
+            driver,
+            kind,
+            passed_over,
+        } = sidewire_drivers::open(kind, interface)?;
+        for (better, why) in passed_over {
+            tracing::info!("{} does not use the {better} driver: {why}", interface.name);
+        }
+        tracing::info!("{} uses the {kind} driver", interface.name);
+        Ok(Self::on(driver, kind, interface))
+    }
+
+    /// A link like this one, on another device.
+    pub(super) fn imitated_by(&self, driver: Box<dyn Driver>) -> Self {
+        Self::on(driver, self.kind, &self.interface)
+    }
+
+    fn on(driver: Box<dyn Driver>, kind: DriverKind, interface: &Interface) -> Self {
+        Self {
+            interface: interface.clone(),
+            offloads: driver.offloads(),
+            driver,
+            clock: None,
+            kind,
+            opened_for: interface.mtu,
+            failure: None,
+            fragment_marker: None,
+        }
+    }
+
+    /// Whether the device was opened for another address or shorter frames. AF_XDP copes with
+    /// both, and could not be opened again without a gap in which the kernel resets our flows.
+    pub(super) fn is_outgrown_by(&self, interface: &Interface) -> bool {
+        let changed = interface.mac != self.interface.mac || interface.mtu > self.opened_for;
+        changed && self.kind != DriverKind::Xdp
+    }
+
+    /// Records the device's failure, and says whether it has failed.
+    #[inline]
+    pub(super) fn check<T>(&mut self, result: Result<T, DeviceError>) -> bool {
+        if let Err(error) = result {
+            self.failure.get_or_insert(error);
+        }
+        self.failure.is_some()
+    }
+}
+
+impl Network {
+    /// The position of the interface's link, which is opened if need be.
+    pub(super) fn link(&mut self, index: u32) -> Result<usize, Reason> {
+        if let Some(position) = self.position_of(index) {
+            return Ok(position);
+        }
+        if let Some(reason) = self.refused.get(&index) {
+            return Err(reason.clone());
+        }
+        let interface = self.usable_interface(index)?.clone();
+        self.check_descriptors()?;
+        self.check_namespace()?;
+        let link = self.open_link(&interface).inspect_err(|reason| {
+            if !Limit::is_descriptors(reason) {
+                self.refused.insert(index, reason.clone());
+            }
+        })?;
+        Ok(self.add_link(link))
+    }
+
+    pub(super) fn position_of(&self, index: u32) -> Option<usize> {
+        self.links
+            .iter()
+            .position(|link| link.interface.index == index)
+    }
+
+    /// Opens the link on which traffic for `address` is expected. An address on the loopback
+    /// interface has none of its own.
+    pub(crate) fn open_link_of(&mut self, address: IpAddr) -> Result<(), Reason> {
+        match self.owner_of(address).ok_or(Reason::NotLocal(address))? {
+            owner if owner.kind == InterfaceKind::Loopback && !self.links.is_empty() => Ok(()),
+            owner => self.link(owner.index).map(drop),
+        }
+    }
+
+    pub(super) fn usable_interface(&self, index: u32) -> Result<&Interface, Reason> {
+        let gone = Reason::System("finding its interface", rustix::io::Errno::NODEV);
+        let interface = self.interface(index).ok_or(gone)?;
+        let name = || interface.name.clone();
+        let eligibility = interface.eligibility();
+        eligibility.map_err(|reason| Reason::Interface {
+            name: name(),
+            reason,
+        })?;
+        match start::settings().interface() {
+            Some(chosen) if chosen != interface.name => Err(self
+                .unavailability()
+                .unwrap_or_else(|| Reason::NotChosen(name()))),
+            _ => Ok(interface),
+        }
+    }
+
+    /// What keeps every socket from being accelerated, if anything does.
+    pub(super) fn unavailability(&self) -> Option<Reason> {
+        let check = || crate::preflight::check(start::settings(), &self.interfaces);
+        self.links.is_empty().then(check)?.err().map(Reason::from)
+    }
+
+    /// A device is opened in the calling thread's namespace, which may not be ours.
+    pub(super) fn check_namespace(&self) -> Result<(), Reason> {
+        let probe = kernel::socket(libc::AF_UNIX, libc::SOCK_DGRAM | libc::SOCK_CLOEXEC, 0)
+            .map_err(|errno| Reason::System("socket", errno))?;
+        let namespace = namespace_of(probe);
+        let _ = kernel::close(probe);
+        (namespace == self.namespace)
+            .then_some(())
+            .ok_or(Reason::Namespace)
+    }
+
+    /// Running out halfway would pass for a missing driver, or leave the process for good without
+    /// its guardian or its answers to `sidewire stat`.
+    fn check_descriptors(&self) -> Result<(), Unavailable> {
+        let Some(host) = &self.host else {
+            return Ok(());
+        };
+        let take = |_| fcntl_dupfd_cloexec(host.changes_descriptor(), 0).and_then(PrivateFd::new);
+        let taken: Result<Vec<_>, _> = (0..SPARE_DESCRIPTORS).map(take).collect();
+        taken.map(drop).map_err(too_few_descriptors)
+    }
+
+    fn open_link(&mut self, interface: &Interface) -> Result<Link, Reason> {
+        let link = Link::open(start::settings().driver(), interface).map_err(Unavailable::from)?;
+        if self.raw.is_none() {
+            let raw = RawSockets::open().map_err(Unavailable::RawSocket)?;
+            service::start().map_err(Unavailable::Thread)?;
+            self.raw = Some(raw);
+            let unguarded = |errno: &_| {
+                log::say(format_args!(
+                    "idle peers will not learn if this process is killed: the guardian cannot start ({errno})"
+                ));
+            };
+            self.guardian = Guardian::start().inspect_err(unguarded).ok();
+        }
+        Ok(link)
+    }
+
+    fn add_link(&mut self, link: Link) -> usize {
+        self.links.push(link);
+        if self.stamping.arrivals {
+            self.start_stamping();
+        }
+        self.news().reshaped = true;
+        self.resteer();
+        self.links.len() - 1
+    }
+
+    /// Takes the link away with its flow rules, which last until it is dropped.
+    pub(super) fn remove_link(&mut self, position: usize) -> Link {
+        let link = self.links.remove(position);
+        self.forget_rules(link.interface.index);
+        self.paths.clear();
+        self.news().reshaped = true;
+        link
+    }
+
+    /// Opens the device again for an interface that has changed. The old one keeps our flows from
+    /// the kernel meanwhile, unless the two cannot be open together.
+    pub(super) fn reopen_link(&mut self, position: usize, interface: &Interface) {
+        let old = self.remove_link(position);
+        let kind = old.kind;
+        if let Ok(link) = Link::open(kind, interface) {
+            self.add_link(link);
+            return;
+        }
+        drop(old);
+        match Link::open(kind, interface)
+            .or_else(|_| Link::open(start::settings().driver(), interface))
+        {
+            Ok(link) => _ = self.add_link(link),
+            Err(error) => self.give_up(kind, interface, error),
+        }
+    }
+
+    /// Tells the user and the runtime that an interface's device is lost.
+    pub(super) fn give_up(&mut self, kind: DriverKind, interface: &Interface, error: OpenError) {
+        let name = &interface.name;
+        log::say(format_args!(
+            "lost the device of {name}, so its sockets go to the kernel: {error}"
+        ));
+        self.incidents.lose_device(name, &error);
+        self.refused
+            .insert(interface.index, Unavailable::from(error).into());
+        self.note_loss(kind, interface);
+    }
+
+    /// Delivers a burst of IP packets from each link, and says whether more may be waiting.
+    #[inline(always)]
+    pub(crate) fn receive(
+        &mut self,
+        burst: usize,
+        mut deliver: impl FnMut(&[u8], Arrival, Option<Stamp>),
+    ) -> bool {
+        let mut more = false;
+        for link in &mut self.links {
+            let (interface, clock) = (link.interface.index, &link.clock);
+            let stamps = &self.stamping.arrivals;
+            let received = link.driver.receive(burst, &mut |frame| {
+                if let Some(capture) = &self.capture {
+                    capture.record(Direction::Received, &link.interface.name, frame.bytes);
+                }
+                let arrival = Arrival {
+                    interface,
+                    checksums_verified: frame.checksums_verified,
+                };
+                deliver(
+                    frame.bytes.get(ETHERNET_HEADER..).unwrap_or_default(),
+                    arrival,
+                    stamps.then(|| stamp(frame.timestamp, *clock)),
+                );
+            });
+            more |= received.is_ok_and(|count| count >= burst);
+            self.has_news |= link.check(received);
+        }
+        more
+    }
+
+    #[inline]
+    pub(crate) fn flush(&mut self) {
+        if std::mem::take(&mut self.unflushed) {
+            if let Some(clock) = self.stamping.departures {
+                return self.flush_timed(clock);
+            }
+            for link in &mut self.links {
+                let flushed = link.driver.flush();
+                self.has_news |= link.check(flushed);
+            }
+        }
+    }
+
+    /// Arms every device and lists what to sleep on. Receive once more before sleeping.
+    pub(crate) fn arm(&mut self, list: &mut Vec<pollfd>) {
+        for link in &mut self.links {
+            let armed = link.driver.arm();
+            self.has_news |= link.check(armed);
+            list.push(kernel::poll_entry(
+                link.driver.descriptor().as_raw_fd(),
+                POLLIN,
+            ));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_links(&self) -> bool {
+        !self.links.is_empty()
+    }
+}

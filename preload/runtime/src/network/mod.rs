@@ -1,0 +1,208 @@
+//! Our side of the host's network: the devices that we have open, the flows that we have taken
+//! from the kernel, and the way to each destination.
+
+mod changes;
+mod claims;
+mod description;
+mod groups;
+mod incidents;
+mod links;
+mod markers;
+mod mirror;
+mod paths;
+mod ports;
+mod raw;
+mod stamping;
+mod sysctl;
+mod wire;
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use sidewire_drivers::{DeviceError, OpenError};
+use sidewire_host::{Host, Interface};
+use sidewire_stack::Stack;
+use slab::Slab;
+
+pub(crate) use claims::{Claim, Lease};
+pub(crate) use mirror::HOSTS;
+pub(crate) use ports::reserve_any_port;
+pub(crate) use raw::Reinjection;
+pub(crate) use stamping::Copier;
+
+use crate::guardian::{Guarded, Guardian};
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::view::Capture;
+use crate::{Unavailable, kernel};
+
+const SO_NETNS_COOKIE: i32 = 71;
+
+#[derive(Default)]
+pub(crate) struct Network {
+    /// Opened for the first socket that may be accelerated.
+    host: Option<Host>,
+    namespace: u64,
+    interfaces: Vec<Interface>,
+    policy: Policy,
+    links: Vec<links::Link>,
+    /// Interfaces that gave us no device. They are tried again when the host's links change.
+    refused: HashMap<u32, Reason>,
+    /// Opened with the first link.
+    raw: Option<raw::RawSockets>,
+    guardian: Option<Guardian>,
+    claims: Slab<claims::Steered>,
+    pub(crate) markers: markers::Markers,
+    pools: HashMap<IpAddr, ports::Pool>,
+    paths: paths::Paths,
+    pub(crate) incidents: incidents::Incidents,
+    /// Set while `sidewire dump` runs.
+    pub(crate) capture: Option<Arc<Capture>>,
+    groups: groups::Groups,
+    /// Some link has frames to flush.
+    unflushed: bool,
+    stamping: stamping::Stamping,
+    /// Something in `news` awaits the runtime.
+    has_news: bool,
+    news: changes::News,
+    /// Counts ICMP errors, any of which may have left an error on a kernel socket.
+    pub(crate) icmp_errors: u64,
+    pub(crate) default_ttl: u8,
+    pub(crate) default_hop_limit: u8,
+}
+
+fn namespace_of(socket: RawFd) -> u64 {
+    u64::from_ne_bytes(kernel::option_bytes(
+        socket,
+        libc::SOL_SOCKET,
+        SO_NETNS_COOKIE,
+    ))
+}
+
+fn too_few_descriptors(errno: Errno) -> Unavailable {
+    let call = "finding descriptors for a device";
+    OpenError::from(DeviceError { call, errno }).into()
+}
+
+/// Policy of the host's that only the kernel can apply.
+#[derive(Clone, Copy, Default)]
+struct Policy {
+    ipsec: bool,
+    port_rules: bool,
+}
+
+impl Policy {
+    /// Where the kernel cannot be asked, as without a free descriptor, the last answer stands.
+    fn revise(&mut self, ipsec: Result<bool, Errno>, port_rules: Result<bool, Errno>) {
+        self.ipsec = ipsec.unwrap_or(self.ipsec);
+        self.port_rules = port_rules.unwrap_or(self.port_rules);
+    }
+
+    fn check(self) -> Result<(), Reason> {
+        match self {
+            Self { ipsec: true, .. } => Err(Reason::Ipsec),
+            Self {
+                port_rules: true, ..
+            } => Err(Reason::PortRules),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Runtime {
+    /// Gets ready to accelerate the kernel socket `fd`, with the host's tables up to date.
+    pub(crate) fn join_network(&mut self, fd: RawFd) -> Result<(), Reason> {
+        if self.sharing.privileges_dropped && !crate::hand_over::is_permitted() {
+            return Err(Reason::NotPermitted);
+        }
+        self.sharing.ruled_out.clone().map_or(Ok(()), Err)?;
+        let namespace = namespace_of(fd);
+        let network = &mut self.network;
+        // A socket that is bound to a group is in the stack before any device is open.
+        let is_unused = network.raw.is_none() && self.endpoints.is_empty();
+        if network.host.is_none() || network.namespace != namespace && is_unused {
+            network.open()?;
+            let config = sysctl::stack_config();
+            (network.default_ttl, network.default_hop_limit) = (config.ttl, config.hop_limit);
+            self.stack = Stack::new(config, self.now);
+        }
+        self.follow_changes();
+        if self.network.namespace != namespace {
+            return Err(Reason::Namespace);
+        }
+        self.network.policy.check()
+    }
+}
+
+impl Network {
+    fn open(&mut self) -> Result<(), Unavailable> {
+        let host = Host::open().map_err(|errno| match errno {
+            Errno::MFILE | Errno::NFILE => too_few_descriptors(errno),
+            _ => Unavailable::Tables(errno),
+        })?;
+        self.interfaces = host.interfaces().map_err(Unavailable::Tables)?;
+        let ipsec = host.has_ipsec_policies();
+        // The sysctls, which are read next, would need a descriptor too.
+        if let Err(errno @ (Errno::MFILE | Errno::NFILE)) = ipsec {
+            return Err(too_few_descriptors(errno));
+        }
+        self.policy = Policy::default();
+        self.policy.revise(ipsec, host.has_port_rules());
+        self.namespace = namespace_of(host.changes_descriptor().as_raw_fd());
+        self.host = Some(host);
+        self.refused.clear();
+        self.paths.clear();
+        Ok(())
+    }
+
+    fn interface(&self, index: u32) -> Option<&Interface> {
+        self.interfaces
+            .iter()
+            .find(|interface| interface.index == index)
+    }
+
+    fn owner_of(&self, address: IpAddr) -> Option<&Interface> {
+        let mut interfaces = self.interfaces.iter();
+        interfaces.find(|interface| interface.addresses.contains(&address))
+    }
+
+    pub(crate) fn guard(&mut self, local: SocketAddr, remote: SocketAddr) -> Option<Guarded> {
+        Some(self.guardian.as_mut()?.guard(local, remote))
+    }
+
+    pub(crate) fn unguard(&mut self, guarded: Option<Guarded>) {
+        if let (Some(guardian), Some(guarded)) = (&mut self.guardian, guarded) {
+            guardian.unguard(guarded);
+        }
+    }
+
+    fn news(&mut self) -> &mut changes::News {
+        self.has_news = true;
+        &mut self.news
+    }
+
+    #[inline]
+    pub(crate) fn has_news(&self) -> bool {
+        self.has_news
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_policy_is_not_forgotten_when_the_kernel_cannot_be_asked() {
+        let mut policy = Policy::default();
+        policy.revise(Ok(true), Ok(true));
+        policy.revise(Err(Errno::MFILE), Err(Errno::NOBUFS));
+        assert_eq!(policy.check(), Err(Reason::Ipsec));
+        policy.revise(Ok(false), Err(Errno::NOBUFS));
+        assert_eq!(policy.check(), Err(Reason::PortRules));
+        policy.revise(Err(Errno::PERM), Ok(false));
+        assert_eq!(policy.check(), Ok(()));
+    }
+}

@@ -1,0 +1,94 @@
+//! Source ports that are reserved in the kernel and steered already, so that `connect` waits for
+//! no flow rule.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
+
+use rustix::io::Errno;
+use sidewire_host::PrivateFd;
+
+use super::incidents::Limit;
+use super::raw::private_socket;
+use super::{Claim, Network};
+use crate::address::{Family, Name};
+use crate::kernel;
+
+const FIRST_PORTS: usize = 8;
+/// Each takes a descriptor. Further connections reserve their port with their own socket.
+const MOST_PORTS: usize = 64;
+
+/// The ports of one source address. The one that has rested longest goes first.
+#[derive(Default)]
+pub(super) struct Pool {
+    free: VecDeque<Port>,
+    size: usize,
+}
+
+pub(crate) struct Port {
+    pub(crate) address: SocketAddr,
+    claim: usize,
+    _reservation: PrivateFd,
+}
+
+/// A socket that holds a port of the kernel's choosing.
+pub(crate) fn reserve_any_port(source: IpAddr) -> Result<(PrivateFd, SocketAddr), Errno> {
+    let family = Family::of(source);
+    let socket = private_socket(family, libc::SOCK_STREAM, 0)?;
+    let name = Name::new(family, SocketAddr::new(source, 0));
+    kernel::bind(socket.as_raw_fd(), name.as_bytes())?;
+    let address = kernel::local_address(socket.as_raw_fd())?;
+    Ok((socket, address))
+}
+
+impl Network {
+    pub(crate) fn take_port(&mut self, source: IpAddr) -> Option<Port> {
+        let wanted = match self.pools.entry(source).or_default() {
+            Pool { size: 0, .. } => FIRST_PORTS,
+            Pool { free, size } => usize::from(free.is_empty() && *size < MOST_PORTS),
+        };
+        (0..wanted).try_for_each(|_| self.add_port(source));
+        let port = self.pools.get_mut(&source)?.free.pop_front();
+        if port.is_none() {
+            self.incidents.reach(Limit::PortPool);
+        }
+        port
+    }
+
+    pub(super) fn return_port(&mut self, port: Port) {
+        self.pools
+            .entry(port.address.ip())
+            .or_default()
+            .free
+            .push_back(port);
+    }
+
+    pub(crate) fn retire_free_ports(&mut self) {
+        let free: Vec<Port> = self
+            .pools
+            .values_mut()
+            .flat_map(|pool| pool.free.drain(..))
+            .collect();
+        free.into_iter().for_each(|port| self.retire_port(port));
+    }
+
+    pub(super) fn retire_port(&mut self, port: Port) {
+        self.release(port.claim);
+        self.pools
+            .entry(port.address.ip())
+            .and_modify(|pool| pool.size -= 1);
+    }
+
+    fn add_port(&mut self, source: IpAddr) -> Option<()> {
+        let (_reservation, address) = reserve_any_port(source).ok()?;
+        let claim = self.claim(Claim::tcp(address, None)).ok()?;
+        let port = Port {
+            address,
+            claim,
+            _reservation,
+        };
+        self.pools.get_mut(&source)?.size += 1;
+        self.return_port(port);
+        Some(())
+    }
+}

@@ -1,0 +1,134 @@
+//! When frames arrive and leave. Nothing here runs until a socket asks for timestamps.
+
+use std::num::NonZeroU64;
+
+use sidewire_drivers::Clock;
+use sidewire_stack::{Busy, Path, Route, Stamp, Wire};
+
+use super::Network;
+use super::wire::ETHERNET_HEADER;
+use crate::clock;
+
+#[derive(Default)]
+pub(super) struct Stamping {
+    /// Once on, it stays on for the life of the process.
+    pub(super) arrivals: bool,
+    /// The best clock that anyone wants the next flush timed by.
+    pub(super) departures: Option<Clock>,
+    departed: Option<Stamp>,
+}
+
+/// A device's timestamp counts as hardware's only if its clock is. Without a software one from the
+/// device, the frame arrived when we found it.
+#[inline(never)]
+pub(super) fn stamp(timestamp: Option<NonZeroU64>, clock: Option<Clock>) -> Stamp {
+    let by = |wanted| timestamp.filter(|_| clock == Some(wanted));
+    Stamp {
+        software: by(Clock::System).map_or_else(clock::wall, u64::from),
+        hardware: by(Clock::Hardware).map_or(0, u64::from),
+    }
+}
+
+impl Network {
+    /// Says whether this is news.
+    pub(crate) fn start_stamping(&mut self) -> bool {
+        for link in &mut self.links {
+            link.clock = link.driver.start_timestamps();
+        }
+        !std::mem::replace(&mut self.stamping.arrivals, true)
+    }
+
+    /// Whether some arrivals are stamped only once we look.
+    pub(crate) fn stamps_by_polling(&self) -> bool {
+        let mut clocks = self.links.iter().map(|link| link.clock);
+        self.stamping.arrivals && clocks.any(|clock| clock != Some(Clock::System))
+    }
+
+    /// Has each flush from now on timed, or none.
+    pub(crate) fn time_departures(&mut self, clock: Option<Clock>) {
+        (self.stamping.departures, self.stamping.departed) = (clock, None);
+    }
+
+    /// When the last timed flush was. What has left some other way is taken to leave now.
+    pub(crate) fn departure(&self) -> Stamp {
+        self.stamping.departed.unwrap_or_else(|| stamp(None, None))
+    }
+
+    /// The software stamp is taken first, as Linux's drivers take it.
+    #[inline(never)]
+    pub(super) fn flush_timed(&mut self, wanted: Clock) {
+        let mut departed = stamp(None, None);
+        let mut stamps = 0;
+        for link in &mut self.links {
+            let flushed = match (wanted, link.clock) {
+                (Clock::Hardware, Some(Clock::Hardware)) => link.driver.flush_timed(),
+                _ => link.driver.flush().map(|()| None),
+            };
+            if let Ok(Some(timestamp)) = flushed {
+                // With frames on two links, nothing says whose is whose.
+                stamps += 1;
+                departed.hardware = if stamps == 1 { timestamp.get() } else { 0 };
+            }
+            self.has_news |= link.check(flushed);
+        }
+        self.stamping.departed = Some(departed);
+    }
+}
+
+/// A wire that sends nothing, and keeps the frame that it would have sent.
+pub(crate) struct Copier<'a> {
+    network: &'a mut Network,
+    pub(crate) frame: Vec<u8>,
+}
+
+impl<'a> Copier<'a> {
+    pub(crate) fn new(network: &'a mut Network) -> Self {
+        let frame = Vec::new();
+        Self { network, frame }
+    }
+}
+
+impl Wire for Copier<'_> {
+    fn path(&mut self, route: &mut Route) -> Path {
+        Path {
+            checksum_offload: false,
+            ..self.network.path(route)
+        }
+    }
+
+    fn send(
+        &mut self,
+        route: &mut Route,
+        length: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Busy> {
+        let position = self.network.locate(route);
+        if let Ok(way) = &self.network.paths.entries[position].way {
+            self.frame = way.header.to_vec();
+            self.frame.resize(ETHERNET_HEADER + length, 0);
+            write(&mut self.frame[ETHERNET_HEADER..]);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_hardware_clock_gives_a_hardware_stamp() {
+        let (time, before) = (NonZeroU64::new(7), clock::wall());
+        let by_system = stamp(time, Some(Clock::System));
+        assert_eq!((by_system.software, by_system.hardware), (7, 0));
+        for (time, clock, hardware) in [
+            (time, Some(Clock::Hardware), 7),
+            (None, Some(Clock::Hardware), 0),
+            (None, Some(Clock::System), 0),
+            (time, None, 0),
+        ] {
+            let stamp = stamp(time, clock);
+            assert!(stamp.software >= before && stamp.hardware == hardware);
+        }
+    }
+}

@@ -1,0 +1,344 @@
+//! Forks, `exec` and the exit. Nothing of ours outlives the process, so what it has written must
+//! be delivered, or be the kernel's to deliver, before it goes.
+
+use std::mem;
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::time::Duration;
+
+use libc::{c_int, c_void};
+use sidewire_stack::{Config, Stack};
+
+use crate::hand_over::{Impossible, heir, spawning};
+use crate::network::{Lease, Network};
+use crate::runtime::Runtime;
+use crate::section::Section;
+use crate::socket::Role;
+use crate::table::{Key, SocketKey};
+use crate::{kernel, log, start};
+
+/// A peer that takes nothing for this long is left to the kernel.
+const STALL: Duration = Duration::from_millis(30);
+/// So is one that is still taking data after this long.
+const LONGEST_DELAY: Duration = Duration::from_millis(200);
+/// Where the kernel cannot take over: how long we wait for a peer that takes nothing more.
+const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE_FOR_FINS: Duration = Duration::from_secs(1);
+
+const LONGEST_EXEC: Duration = Duration::from_secs(2);
+
+/// The process that the runtime belongs to.
+static OWNER: AtomicI32 = AtomicI32::new(0);
+/// The thread that holds the lock across a `fork`.
+static FORKING: AtomicU64 = AtomicU64::new(0);
+
+unsafe extern "C" {
+    fn __cxa_atexit(
+        run: extern "C" fn(*mut c_void),
+        argument: *mut c_void,
+        library: *mut c_void,
+    ) -> c_int;
+}
+
+pub(crate) fn follow() {
+    OWNER.store(kernel::process_id(), Relaxed);
+    // SAFETY: the handlers are plain functions of a library that is never unloaded. Registered
+    // this early and for no library, `at_exit` runs after the program's handlers and destructors.
+    unsafe {
+        // The heap's lock must be taken after `before_fork`, which allocates.
+        dlmalloc::enable_alloc_after_fork();
+        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        __cxa_atexit(at_exit, ptr::null_mut(), ptr::null_mut());
+    }
+}
+
+/// False in the child of a `vfork`, which shares our memory and not our descriptors.
+pub(crate) fn is_owner() -> bool {
+    OWNER.load(Relaxed) == kernel::process_id()
+}
+
+fn this_thread() -> u64 {
+    // SAFETY: it has no precondition.
+    unsafe { libc::pthread_self() }
+}
+
+/// Wraps a way of forking that runs no fork handlers. `is_child` tells from its result.
+pub fn fork_unannounced<T>(real: impl FnOnce() -> T, is_child: impl FnOnce(&T) -> bool) -> T {
+    before_fork();
+    let result = real();
+    if is_child(&result) {
+        in_child()
+    } else {
+        in_parent()
+    }
+    result
+}
+
+/// Nobody knows what the child will use, so everything is handed back. A connection that cannot be
+/// stays with the parent, and the child says so if it tries to use it.
+extern "C" fn before_fork() {
+    let Some(mut section) = Section::enter() else {
+        return;
+    };
+    spawning::note_birth();
+    let keys = section.open_sockets();
+    if !keys.is_empty() {
+        section.stranded_by = section.hand_back(&keys).err();
+    }
+    FORKING.store(this_thread(), Relaxed);
+    mem::forget(section);
+}
+
+fn after_fork() -> Option<Section> {
+    FORKING
+        .compare_exchange(this_thread(), 0, Relaxed, Relaxed)
+        .ok()?;
+    // SAFETY: `before_fork` forgot a section on this thread.
+    Some(unsafe { Section::resume() })
+}
+
+extern "C" fn in_parent() {
+    let _section = after_fork();
+    spawning::note_birth();
+}
+
+extern "C" fn in_child() {
+    if let Some(mut section) = after_fork() {
+        OWNER.store(kernel::process_id(), Relaxed);
+        section.forget_other_threads();
+        sidewire_host::private::close_all_in_child();
+        section.start_afresh();
+    }
+}
+
+extern "C" fn at_exit(_: *mut c_void) {
+    before_exit();
+}
+
+/// Closes every connection. The lock is then kept, so that other threads stop at their next call
+/// rather than see their sockets fail.
+pub fn before_exit() {
+    if let Some(mut section) = is_owner().then(Section::enter).flatten()
+        && section.network.has_links()
+    {
+        section.close_everything();
+        match start::settings().linger() {
+            Some(limit) => section.await_closes(limit),
+            None => section.flush(STALL, LONGEST_DELAY),
+        }
+        for listener in section.hand_back_orphans() {
+            section.give_up_port(listener);
+        }
+        if let Some(capture) = section.network.capture.take() {
+            capture.finish();
+        }
+        // SAFETY: the lock is kept, and the caller exits.
+        if section.stack.is_flushed() || !unsafe { section.leave_the_rest_to_an_heir() } {
+            section.deliver_the_rest();
+        }
+        mem::forget(section);
+    }
+}
+
+/// Wraps an `exec`, or another call that ends the program unseen unless it fails.
+pub fn exec<T>(real: impl FnOnce() -> T) -> T {
+    before_exec();
+    let result = real();
+    if is_owner() {
+        spawning::finish();
+    }
+    result
+}
+
+/// For `execl` and its relatives, whose failure we do not see.
+pub fn before_exec_by_list() {
+    before_exec();
+    if let Some(mut section) = is_owner().then(Section::enter).flatten() {
+        section.sharing.spawning = section.sharing.spawning.saturating_sub(1);
+        section.sharing.postpone_review(LONGEST_EXEC);
+    }
+}
+
+/// Nothing is adopted again until the call is known to have failed.
+fn before_exec() {
+    let Some(mut section) = Section::enter() else {
+        return;
+    };
+    if !is_owner() {
+        return section.exec_in_vfork_child();
+    }
+    section.sharing.spawning += 1;
+    section.warn_of_stranded();
+    if section.network.has_links() {
+        let mut keys = section.hand_back_orphans();
+        keys.extend(section.open_sockets());
+        if let Err(errno) = section.hand_back(&keys) {
+            let why = Impossible(errno);
+            log::say(format_args!(
+                "accelerated connections end with this program: {why}"
+            ));
+        }
+        section.deliver_the_rest();
+        for key in section.open_sockets() {
+            section.return_leftovers(key);
+        }
+    }
+}
+
+impl Runtime {
+    /// The process is about to lose its capabilities. It keeps its connections and UDP sockets,
+    /// and its new flows are the kernel's.
+    pub(crate) fn before_dropping_privileges(&mut self) {
+        self.sharing.privileges_dropped = true;
+        let mut listeners = self.hand_back_orphans();
+        let is_listener = |&key: &SocketKey| matches!(self.sockets[key].role, Role::Listener(_));
+        listeners.extend(self.socket_keys().into_iter().filter(is_listener));
+        let _ = self.hand_back(&listeners);
+        self.network.retire_free_ports();
+        if self.stack.is_flushed() && !self.sockets.iter().any(|(_, socket)| socket.is_ours()) {
+            self.recall_sleepers();
+            self.endpoints.clear();
+            self.stack = Stack::new(Config::default(), self.now);
+            self.network = Network::default();
+        }
+    }
+
+    /// The new program would see only that they are not connected.
+    fn warn_of_stranded(&mut self) {
+        for fd in self
+            .descriptors()
+            .into_iter()
+            .filter(|&fd| kernel::survives_exec(fd))
+        {
+            let _ = self.socket_at(fd);
+        }
+    }
+
+    pub(crate) fn open_sockets(&self) -> Vec<SocketKey> {
+        let open = self
+            .sockets
+            .iter()
+            .filter(|(_, socket)| socket.file.fd() >= 0);
+        open.map(|(key, _)| key).collect()
+    }
+
+    /// The devices are the parent's. Their memory is left untouched.
+    fn start_afresh(&mut self) {
+        mem::forget(mem::take(&mut self.network));
+        mem::forget(mem::take(&mut self.endpoints));
+        mem::forget(mem::replace(
+            &mut self.stack,
+            Stack::new(Config::default(), self.now),
+        ));
+        self.sleepers.forget_all();
+        self.service.forget();
+        self.reasons.publish_anew();
+        self.sharing.forget_other_threads();
+        let any_stranded = self.sockets.iter().any(|(_, socket)| socket.is_ours());
+        let mut keys = Vec::new();
+        for (key, socket) in &mut self.sockets {
+            socket.lent = 0;
+            socket.file.forget_other_threads(any_stranded);
+            if any_stranded {
+                socket.role = if socket.is_ours() {
+                    Role::Stranded
+                } else {
+                    Role::Kernel
+                };
+            }
+            keys.push(Key::Socket(key));
+        }
+        for (key, set) in &mut self.sets {
+            set.forget_other_threads(any_stranded);
+            keys.push(Key::Set(key));
+        }
+        keys.into_iter().for_each(|key| self.end_if_unused(key));
+    }
+
+    fn close_everything(&mut self) {
+        self.drive();
+        for key in self.socket_keys() {
+            match &self.sockets[key].role {
+                Role::Connection(_) => {
+                    self.drop_memberships(Key::Socket(key));
+                    self.end_socket(key);
+                }
+                // Its flow rule stays, for the connections that it accepted.
+                Role::Listener(listener) => self.stack.close_listener(self.now, listener.id),
+                _ => {}
+            }
+        }
+    }
+
+    /// For a listener that [`Runtime::close_everything`] has closed.
+    fn give_up_port(&mut self, key: SocketKey) {
+        if let Role::Listener(listener) = &self.sockets[key].role {
+            let lease = mem::replace(
+                &mut self.endpoints[listener.token.0 as usize].lease,
+                Lease::None,
+            );
+            self.surrender(lease);
+        }
+    }
+
+    /// Runs the stack until peers have acknowledged everything, or have stalled, or time is up.
+    fn flush(&mut self, stall: Duration, limit: Duration) {
+        let end = self.now + limit;
+        while !self.stack.is_flushed() && self.now < end {
+            let left = self.stack.unflushed();
+            if !self.idle_until((self.now + stall).min(end), |runtime| {
+                runtime.stack.unflushed() != left
+            }) {
+                return;
+            }
+        }
+    }
+
+    /// Runs the stack until peers have closed their ends too, or time is up.
+    fn await_closes(&mut self, limit: Duration) {
+        self.idle_until(self.now + limit, |runtime| {
+            runtime.stack.is_flushed() && runtime.stack.orphans().is_empty()
+        });
+    }
+
+    /// Written bytes that peers have yet to acknowledge.
+    fn undelivered(&self) -> usize {
+        let orphans = self.stack.orphans().into_iter();
+        let fins = orphans.filter(|&(id, _)| self.stack.unacknowledged(id) > 0);
+        self.stack.unflushed().saturating_sub(fins.count())
+    }
+
+    /// The heir gets no UDP socket, whose port the program's successor may want.
+    ///
+    /// # Safety
+    /// As for [`heir::appoint`].
+    unsafe fn leave_the_rest_to_an_heir(&mut self) -> bool {
+        let mut keys = self.open_sockets();
+        keys.retain(|&key| matches!(self.sockets[key].role, Role::Datagram(_)));
+        let _ = self.hand_back(&keys);
+        // SAFETY: the caller's contract.
+        unsafe { heir::appoint(self, Self::deliver_the_rest) }
+    }
+
+    /// Waits for the peers of the connections that the kernel could not take.
+    fn deliver_the_rest(&mut self) {
+        self.drive();
+        let patience = if self.undelivered() == 0 {
+            PATIENCE_FOR_FINS
+        } else {
+            PATIENCE
+        };
+        self.flush(patience, Duration::MAX);
+        for (id, token) in self.stack.orphans() {
+            if self.stack.unacknowledged(id) == 0 {
+                self.unguard(token);
+            }
+        }
+        if let left @ 1.. = self.undelivered() {
+            log::say(format_args!(
+                "gave up on {left} written bytes, which peers did not take"
+            ));
+        }
+    }
+}

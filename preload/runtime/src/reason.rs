@@ -1,0 +1,72 @@
+//! Why a socket is not accelerated.
+
+use std::net::IpAddr;
+
+use rustix::io::Errno;
+use sidewire_drivers::DeviceError;
+use sidewire_host::Ineligible;
+
+use crate::Unavailable;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Reason {
+    /// The only kind that the user is told of unasked.
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+    #[error("{0} is a loopback, link-local, multicast or broadcast address")]
+    Address(IpAddr),
+    #[error("{0} is not a usable address of this host")]
+    NotLocal(IpAddr),
+    #[error("the route to {0} does not lead to one other host")]
+    Route(IpAddr),
+    #[error("there is no route: {0}")]
+    NoRoute(Errno),
+    #[error("its two addresses are of different families")]
+    MixedFamilies,
+    #[error("it uses {name}, and {reason}")]
+    Interface { name: String, reason: Ineligible },
+    #[error("it uses {0}, which is not the chosen interface")]
+    NotChosen(String),
+    #[error("it fits no rule of --only")]
+    NotSelected,
+    #[error("it fits --except {0}")]
+    Excepted(String),
+    #[error("the rule {0} names an address, so each connection is judged when it is accepted")]
+    ChosenByPeer(String),
+    #[error("no interface that can be accelerated is up with an address of its family")]
+    NoAddress,
+    #[error("the host has IPsec policies")]
+    Ipsec,
+    #[error("the host has routing rules that look at protocols or ports")]
+    PortRules,
+    #[error("it is in another network namespace than the process's accelerated sockets")]
+    Namespace,
+    #[error("the kernel or another process has other traffic on its port")]
+    PortInUse,
+    #[error("its traffic cannot be steered: {0}")]
+    Steering(DeviceError),
+    #[error("{0} failed: {1}")]
+    System(&'static str, Errno),
+    #[error("it uses the socket option {name} of level {level}")]
+    Option { level: i32, name: i32 },
+    #[error("it uses {0}")]
+    Feature(&'static str),
+    #[error("it may have inherited a TCP option that only the kernel can honour")]
+    Unreadable,
+    #[error("it belongs to the parent process")]
+    Stranded,
+    #[error("the program uses epoll without the C library")]
+    UnseenWaits,
+    #[error("it has not listened or talked to another host yet")]
+    Unused,
+    #[error("another process may hold it too, and it is adopted once this one alone does")]
+    Shared,
+    #[error("no open device serves its address")]
+    NoDevice,
+    #[error("its device was lost")]
+    DeviceLost,
+    #[error("it is closing")]
+    Closing,
+    #[error("the process lacks CAP_NET_ADMIN or CAP_NET_RAW; use --keep-caps if it drops root")]
+    NotPermitted,
+}

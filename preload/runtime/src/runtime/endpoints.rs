@@ -1,0 +1,51 @@
+//! What ties a socket of the stack's to the program's socket, to its flow rules and to the
+//! guardian. The stack's `Token` is the index of its endpoint.
+
+use std::net::SocketAddr;
+
+use sidewire_stack::Token;
+
+use super::Runtime;
+use crate::guardian::Guarded;
+use crate::network::Lease;
+use crate::table::SocketKey;
+
+/// A socket of the stack's. A connection outlives the program's socket until it has closed.
+pub(crate) struct Endpoint {
+    pub(crate) owner: Option<SocketKey>,
+    pub(crate) lease: Lease,
+    guarded: Option<Guarded>,
+}
+
+impl Runtime {
+    pub(crate) fn add_endpoint(&mut self, owner: Option<SocketKey>, lease: Lease) -> Token {
+        Token(self.endpoints.insert(Endpoint {
+            owner,
+            lease,
+            guarded: None,
+        }) as u32)
+    }
+
+    /// Has the peer told if the process dies while the connection is ours.
+    pub(crate) fn guard(&mut self, token: Token, local: SocketAddr, remote: SocketAddr) {
+        self.endpoints[token.0 as usize].guarded = self.network.guard(local, remote);
+    }
+
+    pub(crate) fn unguard(&mut self, token: Token) {
+        let endpoint = self.endpoints.get_mut(token.0 as usize);
+        self.network
+            .unguard(endpoint.and_then(|endpoint| endpoint.guarded.take()));
+    }
+
+    /// Frees the token. The lease is the caller's to end.
+    pub(crate) fn take_endpoint(&mut self, token: Token) -> Lease {
+        self.unguard(token);
+        let endpoint = self.endpoints.try_remove(token.0 as usize);
+        endpoint.map_or(Lease::None, |endpoint| endpoint.lease)
+    }
+
+    pub(crate) fn remove_endpoint(&mut self, token: Token) {
+        let lease = self.take_endpoint(token);
+        self.network.end_lease(lease);
+    }
+}

@@ -1,0 +1,138 @@
+//! The only way to the runtime: a thread that is inside, and holds the lock.
+
+use std::cell::UnsafeCell;
+use std::mem;
+use std::ops::{Deref, DerefMut};
+
+use crate::lock::Lock;
+use crate::outcome::{Outcome, Stop};
+use crate::runtime::Runtime;
+use crate::thread::{Inside, Thread};
+
+struct Locked(UnsafeCell<Option<Runtime>>);
+
+// SAFETY: only the holder of `LOCK` looks inside, and nothing there belongs to one thread.
+unsafe impl Sync for Locked {}
+
+static LOCK: Lock = Lock::new();
+static RUNTIME: Locked = Locked(UnsafeCell::new(None));
+
+/// Does `work` in a section. A call from inside the runtime is the kernel's. The result is `Copy`
+/// because signal handlers run before this returns, and may never come back.
+#[inline(always)]
+pub(crate) fn run<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
+    work(&mut Section::enter().ok_or(Stop::Kernel)?)
+}
+
+pub(crate) struct Section {
+    inside: Inside,
+}
+
+impl Section {
+    #[inline(always)]
+    pub(crate) fn enter() -> Option<Self> {
+        let inside = Inside::enter()?;
+        acquire(inside.thread);
+        // SAFETY: we hold the lock.
+        let runtime = unsafe { &mut *RUNTIME.0.get() };
+        if runtime.is_none() {
+            create(runtime);
+        }
+        Some(Self { inside })
+    }
+
+    /// Takes over from a section that was forgotten.
+    ///
+    /// # Safety
+    /// This thread must have forgotten one, and not resumed it.
+    pub(crate) unsafe fn resume() -> Self {
+        let inside = Inside::resume(Thread::current());
+        Self { inside }
+    }
+
+    #[inline]
+    pub(crate) fn thread(&self) -> &'static Thread {
+        self.inside.thread
+    }
+
+    /// Lets other threads in while `work` runs.
+    pub(crate) fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.tidy();
+        self.unlocked_as_it_is(work)
+    }
+
+    /// [`Section::unlocked`], for a caller that has settled the runtime itself.
+    pub(crate) fn unlocked_as_it_is<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        LOCK.release();
+        let result = work();
+        acquire(self.thread());
+        result
+    }
+
+    /// Gives a turn to any thread that is waiting for the lock.
+    #[inline]
+    pub(crate) fn yield_lock(&mut self) {
+        if LOCK.is_wanted() {
+            self.unlocked(|| LOCK.stand_back());
+        }
+    }
+
+    /// Credits this thread with the traffic that it has moved.
+    #[inline]
+    pub(crate) fn note_traffic(&mut self) {
+        if mem::take(&mut self.traffic) {
+            self.last_traffic = self.now;
+            self.thread().last_traffic.set(self.now);
+        }
+    }
+
+    pub(crate) fn forget_other_threads(&mut self) {
+        LOCK.forget_waiters();
+    }
+
+    #[inline]
+    fn tidy(&mut self) {
+        self.note_traffic();
+        self.settle();
+    }
+}
+
+/// Out of line, since it takes a page of its caller's stack.
+#[cold]
+#[inline(never)]
+fn create(runtime: &mut Option<Runtime>) {
+    *runtime = Some(Runtime::new());
+}
+
+#[inline]
+fn acquire(thread: &Thread) {
+    LOCK.acquire();
+    thread.shield_from_cancellation();
+}
+
+impl Deref for Section {
+    type Target = Runtime;
+
+    #[inline]
+    fn deref(&self) -> &Runtime {
+        // SAFETY: we hold the lock, and `enter` made the runtime.
+        unsafe { (*RUNTIME.0.get()).as_ref().unwrap_unchecked() }
+    }
+}
+
+impl DerefMut for Section {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Runtime {
+        // SAFETY: as in `deref`. The lock is released only through `&mut self`, so no borrow
+        // spans another thread's turn.
+        unsafe { (*RUNTIME.0.get()).as_mut().unwrap_unchecked() }
+    }
+}
+
+impl Drop for Section {
+    #[inline]
+    fn drop(&mut self) {
+        self.tidy();
+        LOCK.release();
+    }
+}

@@ -1,0 +1,32 @@
+//! Applying `--only` and `--except` to a UDP socket, whose names only the kernel knows.
+
+use std::net::SocketAddr;
+
+use crate::outcome::Outcome;
+use crate::runtime::Runtime;
+use crate::settings::Candidate;
+use crate::table::SocketKey;
+use crate::{kernel, start};
+
+impl Runtime {
+    /// Leaves the socket to the kernel unless the rules choose it. `destination` is that of a
+    /// first datagram, which is about to give it a port.
+    pub(super) fn choose_datagram_socket(
+        &mut self,
+        key: SocketKey,
+        destination: Option<SocketAddr>,
+    ) -> Outcome<()> {
+        let selection = start::settings().selection();
+        if selection.is_everything() {
+            return Ok(());
+        }
+        let fd = self.sockets[key].file.fd();
+        let local = kernel::local_address(fd)?;
+        let remote = destination.or_else(|| kernel::peer_address(fd));
+        if local.port() == 0 && remote.is_none() {
+            return Ok(());
+        }
+        let verdict = selection.check(Candidate::Datagram { local, remote });
+        verdict.map_err(|reason| self.decline(key, reason))
+    }
+}

@@ -1,0 +1,301 @@
+//! UDP sockets. The kernel socket is really bound and connected, and our half follows its names.
+
+use std::collections::BTreeSet;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
+
+use rustix::io::Errno;
+use sidewire_drivers::Protocol;
+use sidewire_host::RouteQuery;
+use sidewire_stack::{DatagramHeader, DatagramId, Route, Stack, Token};
+
+use super::express::Repeat;
+use super::multicast::Channels;
+use super::{Role, Turns};
+use crate::network::{Claim, Lease, Reinjection};
+use crate::outcome::{Outcome, Stop};
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::table::SocketKey;
+use crate::{address, events, kernel};
+
+pub(super) const LONGEST_DATAGRAM: usize = 65_535;
+
+pub(crate) struct Datagram {
+    pub(crate) id: DatagramId,
+    pub(crate) token: Token,
+    /// Its port is 0 again if the kernel chose it and the socket was then disconnected.
+    pub(super) claim: Claim,
+    /// The last datagram's question to the path cache, and the answer.
+    pub(super) route: Option<(RouteQuery, Route)>,
+    pub(super) repeat: Box<Option<Repeat>>,
+    pub(crate) channels: Box<Channels>,
+    pub(super) turns: Turns,
+    /// Whether the datagram that the program has looked at, and not yet taken, is the kernel's.
+    pub(super) peeked_at_kernel: Option<bool>,
+    /// The network's count when the kernel's half last had no error.
+    pub(super) icmp_errors: u64,
+    /// The kernel's half has sent, and may have no room for more.
+    pub(crate) may_be_full: bool,
+}
+
+impl Datagram {
+    #[inline]
+    pub(super) fn readiness(&mut self, stack: &Stack, fd: RawFd) -> u32 {
+        self.may_be_full =
+            self.may_be_full && kernel::readiness(fd, libc::POLLOUT) & libc::POLLOUT == 0;
+        let readable = stack
+            .next_datagram_length(self.id)
+            .map_or(0, |_| events::READABLE);
+        readable
+            | if self.may_be_full {
+                0
+            } else {
+                events::WRITABLE | events::BAND_WRITABLE
+            }
+    }
+
+    pub(super) fn depends_on(&self, addresses: &[IpAddr], links_remain: bool) -> bool {
+        match address::specified(self.claim.binding.address.ip()) {
+            Some(address) => addresses.contains(&address),
+            None => !links_remain,
+        }
+    }
+}
+
+impl Runtime {
+    /// Has the kernel bind or connect the socket, then follows suit.
+    pub(crate) fn name_datagram_socket(
+        &mut self,
+        key: SocketKey,
+        call: impl FnOnce(RawFd) -> Result<(), Errno>,
+    ) -> Outcome<()> {
+        self.drive();
+        let result = call(self.sockets[key].file.fd());
+        // A `connect` that fails has bound the socket all the same.
+        let role = &self.sockets[key].role;
+        if matches!(role, Role::Datagram(_)) || matches!(role, Role::Fresh) && result.is_ok() {
+            let chosen = self.choose_datagram_socket(key, None);
+            match chosen.and_then(|()| self.follow_kernel_names(key)) {
+                Ok(()) | Err(Stop::Kernel) => {}
+                Err(stop) => return Err(stop),
+            }
+            self.insist_on_devices(key, None)?;
+        }
+        Ok(result?)
+    }
+
+    pub(super) fn follow_kernel_names(&mut self, key: SocketKey) -> Outcome<()> {
+        let fd = self.sockets[key].file.fd();
+        let remote = kernel::peer_address(fd);
+        let claim = self.binding_of(key).map(|binding| Claim {
+            protocol: Protocol::Udp,
+            binding,
+            remote,
+        });
+        match (&self.sockets[key].role, claim) {
+            (Role::Datagram(datagram), Ok(claim)) if datagram.claim == claim => Ok(()),
+            (Role::Datagram(_), Ok(claim)) => {
+                self.move_datagram_socket(key, claim);
+                Ok(())
+            }
+            (_, Ok(claim)) if claim.binding.address.port() == 0 => Ok(()),
+            (_, claim) => claim
+                .and_then(|claim| self.accelerate_datagrams(key, claim))
+                .map_err(|reason| self.decline(key, reason)),
+        }
+    }
+
+    fn claim_datagrams(&mut self, key: SocketKey, claim: Claim) -> Result<Lease, Reason> {
+        let socket = &mut self.sockets[key];
+        let (fd, local) = (socket.file.fd(), claim.binding.address.ip());
+        socket.unicast_obstacle = None;
+        // No unicast can be for it.
+        if local.is_multicast() || claim.remote.is_some_and(|it| it.ip().is_multicast()) {
+            socket.multicast();
+            return self.join_network(fd).map(|()| Lease::None);
+        }
+        let query = claim
+            .remote
+            .map(|remote| socket.options.route_query(local, remote.ip()))
+            .transpose()?;
+        if let Some(query) = query.filter(|query| !address::is_routable(query.destination)) {
+            return Err(Reason::Address(query.destination));
+        }
+        self.join_network(fd)?;
+        query.map(|query| self.network.route(query)).transpose()?;
+        let is_on = |name| kernel::int_option(fd, libc::SOL_SOCKET, name) != 0;
+        let obstacle = if is_on(libc::SO_REUSEPORT) {
+            Reason::Feature("SO_REUSEPORT")
+        } else if claim.remote.is_none()
+            && is_on(libc::SO_REUSEADDR)
+            && self.shares_udp_port(key, &claim)
+        {
+            Reason::PortInUse
+        } else {
+            return self.network.claim(claim).map(Lease::Claim);
+        };
+        self.record_reason(fd, obstacle.clone());
+        self.sockets[key].unicast_obstacle = Some(obstacle);
+        Ok(Lease::None)
+    }
+
+    pub(super) fn open_datagram(&mut self, key: SocketKey, claim: Claim, lease: Lease) -> Datagram {
+        let token = self.add_endpoint(Some(key), lease);
+        let id = self.stack.bind_datagram(claim.binding, token);
+        self.stack.rebind_datagram(id, claim.binding, claim.remote);
+        if let Some(size) = self.sockets[key].options.tcp.receive_buffer {
+            self.stack.set_datagram_buffer(id, size);
+        }
+        Datagram {
+            id,
+            token,
+            claim,
+            route: None,
+            repeat: Box::new(None),
+            channels: Box::default(),
+            turns: Turns {
+                kernel_is_older: true,
+                ..Turns::default()
+            },
+            peeked_at_kernel: None,
+            may_be_full: false,
+            icmp_errors: self.network.icmp_errors,
+        }
+    }
+
+    fn accelerate_datagrams(&mut self, key: SocketKey, claim: Claim) -> Result<(), Reason> {
+        let lease = self.claim_datagrams(key, claim)?;
+        let socket = &self.sockets[key];
+        if socket.unicast_obstacle.is_some() && socket.multicast.is_none() {
+            // It stays fresh, since it may yet join a group.
+            return Ok(());
+        }
+        let datagram = self.open_datagram(key, claim, lease);
+        self.set_role(key, Role::Datagram(datagram));
+        tracing::debug!(
+            "receiving datagrams on {}, accelerated",
+            claim.binding.address
+        );
+        self.take_on_groups(key);
+        Ok(())
+    }
+
+    /// What it has queued stays readable, even if from now on its traffic is all the kernel's.
+    pub(super) fn move_datagram_socket(&mut self, key: SocketKey, claim: Claim) {
+        if let Role::Datagram(old) = &self.sockets[key].role
+            && old.claim.binding.address.port() != claim.binding.address.port()
+        {
+            self.switch_channels(key, &BTreeSet::new());
+        }
+        let lease = match claim.binding.address.port() {
+            0 => Lease::None,
+            _ => self.claim_datagrams(key, claim).unwrap_or_else(|reason| {
+                self.record_reason(self.sockets[key].file.fd(), reason);
+                Lease::None
+            }),
+        };
+        if let Role::Datagram(datagram) = &mut self.sockets[key].role {
+            (datagram.claim, datagram.route, *datagram.repeat) = (claim, None, None);
+            self.stack
+                .rebind_datagram(datagram.id, claim.binding, claim.remote);
+            let old = mem::replace(&mut self.endpoints[datagram.token.0 as usize].lease, lease);
+            self.network.end_lease(old);
+        }
+        self.follow_groups(key, None);
+    }
+
+    #[cold]
+    pub(crate) fn note_kernel_send(&mut self, key: SocketKey) {
+        if let Some(Role::Datagram(datagram)) =
+            self.sockets.get_mut(key).map(|socket| &mut socket.role)
+        {
+            datagram.may_be_full = true;
+        }
+    }
+
+    pub(super) fn end_datagram(&mut self, datagram: Datagram) {
+        self.stack.close_datagram(datagram.id);
+        self.remove_endpoint(datagram.token);
+        for lease in datagram.channels.into_leases() {
+            self.network.end_lease(lease);
+        }
+    }
+
+    /// Ends our half, and puts what it had queued into the kernel's.
+    pub(crate) fn hand_back_datagrams(&mut self, datagram: Datagram) {
+        let endpoint = &mut self.endpoints[datagram.token.0 as usize];
+        endpoint.owner = None;
+        let lease = mem::replace(&mut endpoint.lease, Lease::None);
+        self.reinject(&datagram);
+        self.surrender(lease);
+        self.reinject(&datagram);
+        self.end_datagram(datagram);
+    }
+
+    fn reinject(&mut self, datagram: &Datagram) {
+        self.drive();
+        let mut buffer = vec![0; LONGEST_DATAGRAM];
+        while let Some(queued) =
+            self.stack
+                .receive_datagram(datagram.id, &mut [IoSliceMut::new(&mut buffer)], false)
+        {
+            let (mut route, header) = sent_again(&queued, datagram.claim.binding.address.port());
+            let data = [IoSlice::new(&buffer[..queued.length])];
+            let _ = self.stack.send_datagram(
+                &mut route,
+                header,
+                &data,
+                &mut Reinjection(&mut self.network),
+            );
+        }
+    }
+
+    /// Reports an error that ICMP has left on the kernel's half, as Linux's next call would.
+    #[inline]
+    pub(super) fn check_datagram_errors(&mut self, key: SocketKey) -> Result<(), Errno> {
+        let socket = &mut self.sockets[key];
+        socket.take_error()?;
+        let Role::Datagram(datagram) = &mut socket.role else {
+            return Ok(());
+        };
+        let seen = mem::replace(&mut datagram.icmp_errors, self.network.icmp_errors);
+        if !mem::take(&mut socket.error_suspected) && seen == datagram.icmp_errors {
+            return Ok(());
+        }
+        match kernel::int_option(socket.file.fd(), libc::SOL_SOCKET, libc::SO_ERROR) {
+            0 => Ok(()),
+            error => Err(Errno::from_raw_os_error(error)),
+        }
+    }
+
+    pub(super) fn datagram_peer(&self, key: SocketKey) -> Option<SocketAddr> {
+        match &self.sockets[key].role {
+            Role::Datagram(datagram) => datagram.claim.remote,
+            _ => None,
+        }
+    }
+}
+
+/// How to give the kernel a datagram that came for `port`, as if from its sender.
+pub(super) fn sent_again(
+    datagram: &sidewire_stack::Datagram,
+    port: u16,
+) -> (Route, DatagramHeader) {
+    let route = Route {
+        source: datagram.source.ip(),
+        destination: datagram.destination,
+        interface: None,
+        tos: datagram.tos,
+        hint: 0,
+    };
+    let header = DatagramHeader {
+        source_port: datagram.source.port(),
+        destination_port: port,
+        ttl: datagram.ttl,
+        dont_fragment: false,
+    };
+    (route, header)
+}

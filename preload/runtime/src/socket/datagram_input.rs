@@ -1,0 +1,259 @@
+//! Receiving a datagram from either half of a UDP socket.
+
+use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_PEEK, MSG_TRUNC, SOL_IP, SOL_IPV6, c_int};
+use rustix::io::Errno;
+use sidewire_stack::Datagram;
+
+use super::options::Reports;
+use super::{Role, Socket};
+use crate::address::{self, Family, Name};
+use crate::control::{PacketInfo, Writer};
+use crate::message::Message;
+use crate::network::Network;
+use crate::outcome::{Outcome, Stop};
+use crate::runtime::{Pace, Runtime};
+use crate::section::Section;
+use crate::table::SocketKey;
+use crate::wait::{Interest, SocketWatch, Wait, Watch};
+
+impl Section {
+    #[inline]
+    pub(crate) fn receive_datagram(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
+        if flags & MSG_ERRQUEUE != 0 {
+            return self.receive_notice(key, message, flags);
+        }
+        // What is queued is older than anything in the device.
+        if let Some(length) = self.try_receive(key, message, flags, false)? {
+            return Ok(length);
+        }
+        let socket = &self.sockets[key];
+        let patience = socket.patience(flags, socket.options.receive_timeout);
+        let mut wait = OnDatagram {
+            watch: SocketWatch::new(key, Interest::Input),
+            key,
+            message,
+            flags,
+        };
+        if let Some(length) = self.drive_and_catch(Pace::Thorough, key, wait.message, flags) {
+            return Ok(length);
+        }
+        self.wait_pinned(key, patience, &mut wait)?
+            .ok_or(Errno::AGAIN.into())
+    }
+}
+
+struct OnDatagram<'a> {
+    watch: SocketWatch,
+    key: SocketKey,
+    message: &'a mut Message,
+    flags: c_int,
+}
+
+impl Wait for OnDatagram<'_> {
+    type Output = usize;
+
+    #[inline]
+    fn attempt(&mut self, runtime: &mut Runtime, ask_kernel: bool) -> Outcome<Option<usize>> {
+        runtime.try_receive(self.key, self.message, self.flags, ask_kernel)
+    }
+
+    #[inline(always)]
+    fn drive(&mut self, runtime: &mut Runtime) -> Option<usize> {
+        runtime.drive_and_catch(Pace::Spinning, self.key, self.message, self.flags)
+    }
+
+    fn watch(&mut self, runtime: &mut Runtime, watch: &mut Watch) {
+        self.watch.add_to(runtime, watch);
+    }
+}
+
+impl Runtime {
+    #[inline]
+    fn try_receive(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+        ask_kernel: bool,
+    ) -> Outcome<Option<usize>> {
+        self.take_datagram(key, message, flags, ask_kernel)
+            .inspect_err(|&error| self.learn_from(error))
+    }
+
+    #[inline]
+    fn take_datagram(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+        ask_kernel: bool,
+    ) -> Outcome<Option<usize>> {
+        self.check_datagram_errors(key)?;
+        let (kernel_first, ours) = match &mut self.sockets[key].role {
+            Role::Datagram(datagram) if self.stack.next_datagram_length(datagram.id).is_some() => {
+                let peeked = datagram.peeked_at_kernel;
+                (
+                    peeked.unwrap_or_else(|| datagram.turns.kernel_goes_first()),
+                    Some(datagram.id),
+                )
+            }
+            Role::Datagram(_) | Role::Fresh => (ask_kernel, None),
+            Role::Shared => match self.take_leftover(key, message, flags)? {
+                None => (ask_kernel, None),
+                length => return Ok(length),
+            },
+            _ => return Err(Stop::Restart),
+        };
+        let peek = flags & MSG_PEEK != 0;
+        if kernel_first && let Some(length) = self.receive_from_kernel(key, message, flags)? {
+            self.sockets[key].note_peek(peek.then_some(true));
+            return Ok(Some(length));
+        }
+        let socket = &mut self.sockets[key];
+        let Some(datagram) =
+            ours.and_then(|id| self.stack.receive_datagram(id, message.buffers(), peek))
+        else {
+            return Ok(None);
+        };
+        self.traffic = true;
+        socket.note_peek(peek.then_some(false));
+        Ok(Some(socket.describe(
+            &datagram,
+            &self.network,
+            message,
+            flags,
+        )?))
+    }
+
+    /// `FIONREAD`: the length of the datagram that the next call will get.
+    pub(crate) fn next_datagram_length(&mut self, key: SocketKey) -> Outcome<usize> {
+        self.drive();
+        let socket = &mut self.sockets[key];
+        let fd = socket.file.fd();
+        let Role::Datagram(datagram) = &mut socket.role else {
+            return socket.next_leftover_length().ok_or(Stop::Kernel);
+        };
+        let kernel_has_one = || crate::kernel::readiness(fd, libc::POLLIN) & libc::POLLIN != 0;
+        let kernel_first = datagram
+            .peeked_at_kernel
+            .unwrap_or(datagram.turns.kernel_is_older);
+        let ours = self.stack.next_datagram_length(datagram.id);
+        if (kernel_first || ours.is_none()) && kernel_has_one() {
+            datagram.peeked_at_kernel = Some(true);
+            return Err(Stop::Kernel);
+        }
+        datagram.peeked_at_kernel = ours.map(|_| false);
+        Ok(ours.unwrap_or(0))
+    }
+
+    pub(super) fn receive_from_kernel(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Result<Option<usize>, Errno> {
+        let (socket, room) = (&mut self.sockets[key], message.header.msg_controllen);
+        match message.receive_from_kernel(socket.file.fd(), flags | MSG_DONTWAIT) {
+            // Another thread has closed it.
+            Err(Errno::AGAIN | Errno::BADF) => {
+                if let Role::Datagram(datagram) = &mut socket.role {
+                    datagram.turns.kernel_is_older = false;
+                }
+                Ok(None)
+            }
+            length => length
+                .inspect(|_| self.correct_drops(key, message, room))
+                .map(Some),
+        }
+    }
+}
+
+impl Socket {
+    #[inline]
+    fn note_peek(&mut self, at_kernel: Option<bool>) {
+        if let Role::Datagram(datagram) = &mut self.role {
+            datagram.peeked_at_kernel = at_kernel;
+        }
+    }
+
+    /// Fills in all of the message but its data, and gives the call's result.
+    #[inline]
+    pub(super) fn describe(
+        &self,
+        datagram: &Datagram,
+        network: &Network,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Result<usize, Errno> {
+        if message.is_faulty() && datagram.length > 0 {
+            return Err(Errno::FAULT);
+        }
+        message.set_name(|| Name::new(self.family, datagram.source))?;
+        let truncated = if datagram.length > message.length {
+            MSG_TRUNC
+        } else {
+            0
+        };
+        message.set_control(truncated, |writer| {
+            if self.options.timestamps.is_on() {
+                self.options
+                    .timestamps
+                    .report_arrival(datagram.arrived, writer);
+            }
+            if !self.options.reports.is_empty() {
+                self.report(datagram, network, writer);
+            }
+        });
+        Ok(if flags & MSG_TRUNC != 0 {
+            datagram.length
+        } else {
+            datagram.length.min(message.length)
+        })
+    }
+
+    /// In Linux's order.
+    fn report(&self, datagram: &Datagram, network: &Network, writer: &mut Writer) {
+        let wants = |report| self.options.reports.contains(report);
+        let info = |address| PacketInfo {
+            address,
+            interface: datagram.interface,
+        };
+        let (ttl, tos) = (
+            c_int::from(datagram.ttl).to_ne_bytes(),
+            c_int::from(datagram.tos).to_ne_bytes(),
+        );
+        if wants(Reports::DROPS) && datagram.dropped > 0 {
+            writer.put(
+                libc::SOL_SOCKET,
+                libc::SO_RXQ_OVFL,
+                &datagram.dropped.to_ne_bytes(),
+            );
+        }
+        if wants(Reports::IPV6_PACKET_INFO) {
+            writer.packet_info(info(address::as_ipv6(datagram.destination).into()));
+        }
+        let ipv4 = Family::of(datagram.destination) == Family::Ipv4;
+        if ipv4 && wants(Reports::PACKET_INFO) {
+            let local = network.answering_address(datagram.destination, datagram.interface);
+            writer.packet_info_from(info(datagram.destination), local);
+        }
+        let fields = match ipv4 {
+            true => [
+                (Reports::TTL, SOL_IP, libc::IP_TTL, &ttl[..]),
+                (Reports::TOS, SOL_IP, libc::IP_TOS, &[datagram.tos]),
+            ],
+            false => [
+                (Reports::HOP_LIMIT, SOL_IPV6, libc::IPV6_HOPLIMIT, &ttl[..]),
+                (Reports::TRAFFIC_CLASS, SOL_IPV6, libc::IPV6_TCLASS, &tos),
+            ],
+        };
+        for (_, level, kind, data) in fields.into_iter().filter(|field| wants(field.0)) {
+            writer.put(level, kind, data);
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! The short way for a UDP socket's commonest calls: a datagram like the last goes straight from its
+//! frame to the waiting call, and straight from a call to a frame whose headers are ready. Whenever
+//! anything is out of the ordinary, these decline and the general way decides.
+
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, c_int};
+use sidewire_stack::{Arrival, DatagramHeader, DatagramId, DatagramTemplate, Route, Stack};
+
+use super::datagram::Datagram;
+use super::{Role, Socket};
+use crate::address::{self, Family, Name};
+use crate::memory;
+use crate::message::Message;
+use crate::runtime::{Catcher, Pace, Runtime};
+use crate::table::SocketKey;
+
+/// Flags that change nothing about a datagram.
+const HARMLESS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_WAITALL;
+
+/// How the last datagram was sent.
+pub(super) struct Repeat {
+    addressee: Addressee,
+    template: DatagramTemplate,
+}
+
+/// The family, port and address of a `sockaddr_in`, or `None` for the connected peer.
+type Addressee = Option<[u8; 8]>;
+
+/// All that a send says, if it has one buffer, no ancillary data, and at most an IPv4 name.
+pub(crate) struct Plain<'a> {
+    payload: &'a [u8],
+    addressee: Addressee,
+}
+
+impl<'a> Plain<'a> {
+    #[inline(always)]
+    pub(crate) fn new(payload: &'a [u8], name: Option<&[u8]>) -> Option<Self> {
+        let addressee = match name {
+            None => None,
+            Some(name) if name.len() == size_of::<libc::sockaddr_in>() => {
+                name.first_chunk().copied()
+            }
+            Some(_) => return None,
+        };
+        Some(Self { payload, addressee })
+    }
+
+    #[inline(always)]
+    pub(super) fn of(message: &'a Message) -> Option<Self> {
+        let ([payload], 0) = (message.data().ok()?, message.header.msg_controllen) else {
+            return None;
+        };
+        let is_named = !message.header.msg_name.is_null();
+        Self::new(payload, is_named.then_some(message.name().ok()?))
+    }
+}
+
+impl Socket {
+    /// Our half, if the next call has no error to report.
+    #[inline(always)]
+    fn untroubled(&mut self, icmp_errors: u64) -> Option<&mut Datagram> {
+        let Role::Datagram(datagram) = &mut self.role else {
+            return None;
+        };
+        (self.error.is_none() && !self.error_suspected && datagram.icmp_errors == icmp_errors)
+            .then_some(datagram)
+    }
+}
+
+impl Runtime {
+    /// Sends a datagram that differs from the last only in its payload. `call` is not read for a
+    /// socket that has sent none.
+    #[inline(always)]
+    pub(crate) fn send_like_last<'a>(
+        &mut self,
+        key: SocketKey,
+        flags: c_int,
+        call: impl FnOnce() -> Option<Plain<'a>>,
+    ) -> Option<usize> {
+        let socket = self.sockets.get_mut(key)?;
+        let last = Option::as_ref(&socket.untroubled(self.network.icmp_errors)?.repeat)?;
+        let Plain { payload, addressee } = call()?;
+        let is_sent = flags & !HARMLESS == 0
+            && addressee == last.addressee
+            && (self.stack).send_by_template(&last.template, payload, &mut self.network);
+        is_sent.then(|| {
+            self.note_datagram_sent();
+            payload.len()
+        })
+    }
+
+    /// For a datagram that has just left by the general way.
+    pub(super) fn keep_template(
+        &mut self,
+        key: SocketKey,
+        message: &Message,
+        route: Route,
+        header: DatagramHeader,
+    ) {
+        let socket = &mut self.sockets[key];
+        if let Role::Datagram(datagram) = &mut socket.role
+            && let Some(Plain { addressee, .. }) = Plain::of(message)
+            && !socket.options.timestamps.is_on()
+            && address::is_routable(route.destination)
+        {
+            let template = DatagramTemplate::new(route, header, &mut self.network);
+            *datagram.repeat = template.map(|template| Repeat {
+                addressee,
+                template,
+            });
+        }
+    }
+
+    /// Any option may change what is sent.
+    pub(crate) fn forget_template(&mut self, key: SocketKey) {
+        if let Role::Datagram(datagram) = &mut self.sockets[key].role {
+            *datagram.repeat = None;
+        }
+    }
+
+    /// Drives, and gives the call's result if the next frame was its datagram.
+    #[inline(always)]
+    pub(super) fn drive_and_catch(
+        &mut self,
+        pace: Pace,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Option<usize> {
+        let Some((id, family)) = self.may_catch(key, message, flags) else {
+            self.drive();
+            return None;
+        };
+        let mut call = Receiving {
+            id,
+            family,
+            message,
+            result: 0,
+        };
+        self.drive_eagerly(pace, &mut call).then(|| {
+            self.traffic = true;
+            call.result
+        })
+    }
+
+    #[inline(always)]
+    fn may_catch(
+        &mut self,
+        key: SocketKey,
+        message: &Message,
+        flags: c_int,
+    ) -> Option<(DatagramId, Family)> {
+        let (socket, header) = (&mut self.sockets[key], &message.header);
+        let is_plain = flags & !HARMLESS == 0
+            && socket.options.reports.is_empty()
+            && !socket.options.timestamps.is_on()
+            && socket.file.memberships.is_empty()
+            && !message.is_faulty()
+            && header.msg_iovlen == 1
+            && (header.msg_name.is_null()
+                || memory::is_plausible(header.msg_name.cast::<Name>(), 1));
+        let family = socket.family;
+        let datagram = socket.untroubled(self.network.icmp_errors)?;
+        let is_first = !datagram.turns.kernel_is_older && datagram.peeked_at_kernel.is_none();
+        (is_plain && is_first).then_some((datagram.id, family))
+    }
+}
+
+struct Receiving<'a> {
+    id: DatagramId,
+    family: Family,
+    message: &'a mut Message,
+    result: usize,
+}
+
+impl Catcher for Receiving<'_> {
+    #[inline(always)]
+    fn catch(&mut self, stack: &mut Stack, packet: &[u8], arrival: Arrival) -> bool {
+        let message = &mut *self.message;
+        let Some((source, payload)) =
+            stack.catch_datagram(self.id, packet, arrival, message.length)
+        else {
+            return false;
+        };
+        // `may_catch` has seen that the name is memory.
+        let _ = match self.family {
+            Family::Ipv4 => message.set_name(|| Name::new(Family::Ipv4, source.into())),
+            Family::Ipv6 => message.set_name(|| Name::new(Family::Ipv6, source.into())),
+        };
+        (message.header.msg_controllen, message.header.msg_flags) = (0, 0);
+        self.result = payload.len();
+        message.buffers()[0][..payload.len()].copy_from_slice(payload);
+        true
+    }
+
+    #[inline(always)]
+    fn missed(&mut self, stack: &mut Stack, packet: &[u8], arrival: Arrival) {
+        stack.expect_datagrams(self.id, packet, arrival);
+    }
+}

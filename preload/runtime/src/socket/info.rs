@@ -1,0 +1,156 @@
+//! What a program can ask of a socket that its kernel half cannot answer.
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP, c_int};
+use rustix::io::Errno;
+use sidewire_stack::{TcpInfo, TcpState};
+
+use super::Role;
+use super::timestamps::is_timestamping;
+use crate::address::Name;
+use crate::kernel;
+use crate::outcome::{Outcome, Stop};
+use crate::runtime::Runtime;
+use crate::table::SocketKey;
+
+/// Linux's name for the stack's congestion control.
+pub(super) const CONGESTION_CONTROL: &[u8] = b"cubic";
+const TCP_CA_NAME_MAX: usize = 16;
+/// More than any kernel's `struct tcp_info`.
+const LONGEST_VALUE: usize = 512;
+
+const SIOCOUTQNSD: libc::Ioctl = 0x894b;
+
+impl Runtime {
+    /// The value of an option.
+    pub(crate) fn option(&mut self, key: SocketKey, level: c_int, name: c_int) -> Outcome<Vec<u8>> {
+        let int = |value: c_int| Ok(value.to_ne_bytes().to_vec());
+        let socket = &self.sockets[key];
+        let (fd, family) = (socket.file.fd(), socket.family);
+        if (level, name) == (SOL_SOCKET, libc::SO_ERROR)
+            && (socket.is_connection() || socket.error.is_some())
+        {
+            self.drive();
+            return int(self
+                .take_connection_error(key)
+                .map_or(0, Errno::raw_os_error));
+        }
+        if (level, name) == (SOL_SOCKET, libc::SO_ERROR) && matches!(socket.role, Role::Datagram(_))
+        {
+            let error = kernel::int_option(fd, level, name);
+            if error != 0 {
+                self.learn_from(Errno::from_raw_os_error(error).into());
+            }
+            return int(error);
+        }
+        if (level, name) == (SOL_SOCKET, libc::SO_GET_FILTER) && socket.has_our_filter() {
+            return Ok(Vec::new());
+        }
+        let id = socket.connection().ok_or(Stop::Kernel)?;
+        self.drive();
+        let info = self.stack.info(self.now, id);
+        let connected = !matches!(info.state, TcpState::Closed);
+        match (level, name) {
+            (SOL_SOCKET, libc::SO_SNDBUF) => int(info.send_buffer as c_int),
+            (SOL_SOCKET, libc::SO_RCVBUF) => int(info.receive_buffer as c_int),
+            (SOL_SOCKET, libc::SO_PEERNAME) if connected => {
+                Ok(Name::new(family, self.stack.endpoints(id).1)
+                    .as_bytes()
+                    .to_vec())
+            }
+            (SOL_SOCKET, _) if is_timestamping(name) => {
+                Ok(self.sockets[key].options.timestamps.read_back(fd, name))
+            }
+            (SOL_TCP, libc::TCP_MAXSEG) => int(info.send_mss as c_int),
+            (SOL_TCP, libc::TCP_QUICKACK) => int(self.stack.is_quick_ack(id).into()),
+            (SOL_TCP, libc::TCP_CONGESTION) => Ok([CONGESTION_CONTROL, &[0; TCP_CA_NAME_MAX]]
+                .concat()[..TCP_CA_NAME_MAX]
+                .to_vec()),
+            (SOL_IP, libc::IP_MTU) if connected => int(info.path_mtu as c_int),
+            (SOL_IPV6, libc::IPV6_MTU) if connected && family.raw() == libc::AF_INET6 => {
+                int(info.path_mtu as c_int)
+            }
+            (SOL_TCP, libc::TCP_INFO) => {
+                // The placeholder gives the length, and the fields that we do not keep.
+                let mut value = vec![0; LONGEST_VALUE];
+                let length = kernel::option(fd, level, name, &mut value)?;
+                encode(&info, &mut value);
+                value.truncate(length);
+                Ok(value)
+            }
+            _ => Err(Stop::Kernel),
+        }
+    }
+
+    /// The answer to an `ioctl` that asks for a number of bytes.
+    pub(crate) fn queue_length(&mut self, key: SocketKey, request: libc::Ioctl) -> Outcome<usize> {
+        let Some(id) = self.sockets[key].connection() else {
+            return if request == libc::FIONREAD {
+                self.next_datagram_length(key)
+            } else {
+                Err(Stop::Kernel)
+            };
+        };
+        self.drive();
+        match request {
+            libc::FIONREAD => Ok(self.stack.unread(id)),
+            libc::TIOCOUTQ => Ok(self.stack.unacknowledged(id)),
+            SIOCOUTQNSD => Ok(self.stack.unsent(id)),
+            _ => Err(Stop::Kernel),
+        }
+    }
+}
+
+/// Writes into a `struct tcp_info`, at the offsets of `<linux/tcp.h>`.
+fn encode(info: &TcpInfo, value: &mut [u8]) {
+    let scaled = info.window_scale.is_some();
+    let (theirs, ours) = info.window_scale.unwrap_or_default();
+    value[..7].copy_from_slice(&[
+        info.state as u8,
+        info.congestion_state as u8,
+        info.retransmits,
+        info.probes,
+        info.backoff,
+        u8::from(info.timestamps) | u8::from(info.sack) << 1 | u8::from(scaled) << 2,
+        theirs | ours << 4,
+    ]);
+    let words = [
+        (8, info.retransmission_timeout.as_micros() as u32),
+        (12, info.ack_timeout.as_micros() as u32),
+        (16, info.send_mss),
+        (20, info.receive_mss),
+        (24, info.unacknowledged_segments),
+        (28, info.sacked_segments),
+        (32, info.lost_segments),
+        (36, info.retransmitted_segments),
+        (44, info.since_data_sent.as_millis() as u32),
+        (52, info.since_data_received.as_millis() as u32),
+        (56, info.since_ack_received.as_millis() as u32),
+        (60, info.path_mtu),
+        (64, info.receive_window),
+        (68, info.rtt.as_micros() as u32),
+        (72, info.rtt_variance.as_micros() as u32),
+        (76, info.slow_start_threshold),
+        (80, info.congestion_window),
+        (84, info.advertised_mss),
+        (96, info.receive_window),
+        (100, info.total_retransmissions),
+        (136, info.segments_sent),
+        (140, info.segments_received),
+        (144, info.unsent_bytes as u32),
+        (148, info.min_rtt.as_micros() as u32),
+        (228, info.send_window),
+        (232, info.receive_window),
+    ];
+    for (offset, word) in words {
+        value[offset..offset + 4].copy_from_slice(&word.to_ne_bytes());
+    }
+    let totals = [
+        (120, info.bytes_acknowledged),
+        (128, info.bytes_received),
+        (200, info.bytes_sent),
+        (208, info.bytes_retransmitted),
+    ];
+    for (offset, total) in totals {
+        value[offset..offset + 8].copy_from_slice(&total.to_ne_bytes());
+    }
+}

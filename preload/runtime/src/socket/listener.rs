@@ -1,0 +1,353 @@
+//! Listening. The kernel socket listens too, for whatever arrives by loopback or another interface.
+
+use std::collections::VecDeque;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::RawFd;
+
+use libc::{IPV6_V6ONLY, SO_REUSEADDR, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_IPV6, SOL_SOCKET, c_int};
+use rustix::io::Errno;
+use sidewire_drivers::Protocol;
+use sidewire_stack::{Binding, ListenerId, Token};
+
+use super::{Connection, Role, Socket, Turns};
+use crate::address::{self, Family, Name};
+use crate::guardian;
+use crate::hand_over::hold_port;
+use crate::kernel;
+use crate::network::{Claim, Lease};
+use crate::outcome::{Outcome, Stop};
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::section::Section;
+use crate::settings::Candidate;
+use crate::table::{self, SocketKey};
+use crate::wait::Interest;
+
+pub(crate) struct Listener {
+    pub(crate) id: ListenerId,
+    pub(crate) token: Token,
+    turns: Turns,
+    /// Runs beside the stack's queue, since those peers believe that they are connected.
+    guarded: VecDeque<Option<guardian::Guarded>>,
+}
+
+/// A new descriptor and its peer, by the half that had the connection.
+#[derive(Clone, Copy)]
+pub(crate) enum Accepted {
+    Ours(RawFd, Name),
+    Kernels(RawFd, Name),
+}
+
+impl Runtime {
+    /// The address that the kernel has for the socket. Unless it is accelerated already, that must
+    /// be one that we could serve.
+    pub(super) fn binding_of(&self, key: SocketKey) -> Result<Binding, Reason> {
+        let socket = &self.sockets[key];
+        let fd = socket.file.fd();
+        let address =
+            kernel::local_address(fd).map_err(|errno| Reason::System("getsockname", errno))?;
+        let is_group = socket.protocol == Protocol::Udp && address.ip().is_multicast();
+        if !socket.is_ours()
+            && !is_group
+            && address::specified(address.ip()).is_some_and(|ip| !address::is_routable(ip))
+        {
+            return Err(Reason::Address(address.ip()));
+        }
+        Ok(Binding {
+            address,
+            v6_only: socket.family == Family::Ipv6
+                && kernel::int_option(fd, SOL_IPV6, IPV6_V6ONLY) != 0,
+            interface: match is_group {
+                // The scope of an IPv6 group binds the socket to its interface.
+                true => Some(kernel::int_option(
+                    fd,
+                    libc::SOL_SOCKET,
+                    super::options::SO_BINDTOIFINDEX,
+                ) as u32)
+                .filter(|&index| index != 0),
+                false => socket.options.tcp.interface,
+            },
+        })
+    }
+
+    pub(crate) fn listen(&mut self, key: SocketKey, backlog: c_int) -> Outcome<()> {
+        let socket = &mut self.sockets[key];
+        if matches!(socket.role, Role::Fresh) && std::mem::take(&mut socket.was_connected) {
+            fail_to_connect(socket.file.fd(), socket.family);
+        }
+        let socket = &self.sockets[key];
+        match &socket.role {
+            Role::Fresh if socket.protocol == Protocol::Tcp => {
+                match self.start_listening(key, backlog) {
+                    Ok(result) => Ok(result?),
+                    Err(reason) => Err(self.decline(key, reason)),
+                }
+            }
+            Role::Listener(listener) => {
+                kernel::listen(socket.file.fd(), backlog)?;
+                self.stack.set_backlog(listener.id, backlog as u32 as usize);
+                Ok(())
+            }
+            Role::Connection(_) => Err(Errno::INVAL.into()),
+            _ => Err(Stop::Kernel),
+        }
+    }
+
+    /// Steers first where it can: a connection that the kernel took in between would be lost.
+    fn start_listening(
+        &mut self,
+        key: SocketKey,
+        backlog: c_int,
+    ) -> Result<Result<(), Errno>, Reason> {
+        let fd = self.sockets[key].file.fd();
+        let mut claim = self.claim_of_listener(key)?;
+        self.join_network(fd)?;
+        if claim.binding.address.port() == 0 {
+            if let Err(errno) = kernel::listen(fd, backlog) {
+                return Ok(Err(errno));
+            }
+            claim.binding = self.binding_of(key)?;
+        } else if self.is_in_use(
+            &claim,
+            kernel::int_option(fd, SOL_SOCKET, SO_REUSEADDR) != 0,
+        ) {
+            return Err(Reason::PortInUse);
+        }
+        let lease = Lease::Claim(self.network.claim(claim)?);
+        let token = self.add_endpoint(Some(key), lease);
+        if let Err(errno) = kernel::listen(fd, backlog) {
+            self.remove_endpoint(token);
+            return Ok(Err(errno));
+        }
+        self.become_listener(key, claim.binding, backlog, token);
+        Ok(Ok(()))
+    }
+
+    /// Takes on a kernel listener, unless the kernel has connections on its port.
+    pub(crate) fn adopt_listener(&mut self, key: SocketKey, backlog: c_int) -> Result<(), Reason> {
+        let claim = self.claim_of_listener(key)?;
+        self.join_network(self.sockets[key].file.fd())?;
+        if self.is_in_use(&claim, true) {
+            return Err(Reason::PortInUse);
+        }
+        let lease = Lease::Claim(self.network.claim(claim)?);
+        // One may have come while the rule was being made.
+        if self.is_in_use(&claim, true) {
+            self.surrender(lease);
+            return Err(Reason::PortInUse);
+        }
+        let token = self.add_endpoint(Some(key), lease);
+        self.become_listener(key, claim.binding, backlog, token);
+        Ok(())
+    }
+
+    fn claim_of_listener(&self, key: SocketKey) -> Result<Claim, Reason> {
+        let binding = self.binding_of(key)?;
+        let selection = crate::start::settings().selection();
+        selection.check(Candidate::Listener(binding.address))?;
+        Ok(Claim {
+            protocol: Protocol::Tcp,
+            binding,
+            remote: None,
+        })
+    }
+
+    fn become_listener(&mut self, key: SocketKey, binding: Binding, backlog: c_int, token: Token) {
+        let options = &self.sockets[key].options.tcp;
+        let id = self
+            .stack
+            .listen(binding, backlog as u32 as usize, options, token);
+        let listener = Listener {
+            id,
+            token,
+            turns: Turns::default(),
+            guarded: VecDeque::new(),
+        };
+        self.set_role(key, Role::Listener(listener));
+        tracing::debug!("listening on {}, accelerated", binding.address);
+    }
+
+    /// `shutdown` of a listener, which may listen again.
+    pub(super) fn stop_listening(&mut self, key: SocketKey) -> Outcome<()> {
+        kernel::shut_down(self.sockets[key].file.fd())?;
+        if let Role::Listener(listener) = self.set_role(key, Role::Fresh) {
+            let lease = self.end_listener(listener);
+            self.network.end_lease(lease);
+        }
+        Ok(())
+    }
+
+    /// Gives the connections that it accepted flow rules of their own, and returns the port's.
+    pub(crate) fn end_listener(&mut self, listener: Listener) -> Lease {
+        let Listener {
+            id, token, guarded, ..
+        } = listener;
+        self.endpoints[token.0 as usize].owner = None;
+        self.drive();
+        self.stack.close_listener(self.now, id);
+        self.pump();
+        for place in guarded {
+            self.network.unguard(place);
+        }
+        for (_, endpoint) in &mut self.endpoints {
+            let (local, remote) = match endpoint.lease {
+                Lease::Accepted {
+                    listener,
+                    local,
+                    remote,
+                } if listener == token => (local, remote),
+                _ => continue,
+            };
+            if let Some(socket) = endpoint.owner.map(|owner| &self.sockets[owner]) {
+                hold_port(socket.file.fd(), socket.family, local);
+            }
+            match self.network.claim_connection(local, remote, true) {
+                Ok(lease) => endpoint.lease = lease,
+                Err(reason) => {
+                    tracing::info!(
+                        "keeping port {} for its connections: {reason}",
+                        local.port()
+                    );
+                    return Lease::None;
+                }
+            }
+        }
+        self.take_endpoint(token)
+    }
+
+    /// Guards the connections that have joined the socket's queue, if it is a listener.
+    #[inline]
+    pub(crate) fn guard_queue(&mut self, key: SocketKey) {
+        if let Role::Listener(Listener { id, guarded, .. }) = &mut self.sockets[key].role {
+            let newcomers = self.stack.queued(*id, guarded.len());
+            guarded.extend(newcomers.map(|(local, remote)| self.network.guard(local, remote)));
+        }
+    }
+
+    fn try_accept(
+        &mut self,
+        key: SocketKey,
+        flags: c_int,
+        ask_kernel: bool,
+    ) -> Outcome<Option<Accepted>> {
+        let Role::Listener(listener) = &mut self.sockets[key].role else {
+            return Err(Stop::Restart);
+        };
+        let (id, token) = (listener.id, listener.token);
+        let ours = self.stack.can_accept(id);
+        let kernel_first = if ours {
+            listener.turns.kernel_goes_first()
+        } else {
+            ask_kernel
+        };
+        let fd = self.sockets[key].file.fd();
+        // Nobody else in the process can take it in between, so this does not block.
+        if kernel_first && kernel::readiness(fd, libc::POLLIN) & libc::POLLIN != 0 {
+            let (new, name) = kernel::accept(fd, flags)?;
+            self.detach(new);
+            return Ok(Some(Accepted::Kernels(new, name)));
+        }
+        if ours {
+            self.accept_ours(key, id, token, flags)
+        } else {
+            Ok(None)
+        }
+    }
+
+    fn accept_ours(
+        &mut self,
+        key: SocketKey,
+        id: ListenerId,
+        listener: Token,
+        flags: c_int,
+    ) -> Outcome<Option<Accepted>> {
+        let family = self.sockets[key].family;
+        let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | flags, 0)
+            .inspect_err(|&errno| self.network.incidents.note_errno(errno))?;
+        self.detach(fd);
+        if !table::has_room_for(fd) {
+            let _ = kernel::close(fd);
+            return Err(Errno::MFILE.into());
+        }
+        let mut socket = Socket::new(family, Protocol::Tcp, flags & SOCK_NONBLOCK != 0);
+        socket.accepted = true;
+        socket.options = self.sockets[key].options.inherit(fd);
+        let new = self.add_socket(fd, socket);
+        let token = self.add_endpoint(Some(new), Lease::None);
+        let Some(id) = self.stack.accept(id, token) else {
+            self.remove_endpoint(token);
+            self.detach(fd);
+            let _ = kernel::close(fd);
+            return Ok(None);
+        };
+        let (local, remote) = self.stack.endpoints(id);
+        self.endpoints[token.0 as usize].lease = Lease::Accepted {
+            listener,
+            local,
+            remote,
+        };
+        self.sockets[new].role = Role::Connection(Connection {
+            id,
+            token,
+            announced: true,
+        });
+        self.guard(token, local, remote);
+        if let Role::Listener(listener) = &mut self.sockets[key].role {
+            self.network.unguard(listener.guarded.pop_front().flatten());
+        }
+        self.traffic = true;
+        self.pump();
+        Ok(Some(Accepted::Ours(fd, Name::new(family, remote))))
+    }
+}
+
+/// Some kernels refuse `listen` on a socket that has ever connected. This gives the kernel socket
+/// such a past, so that the running kernel decides.
+fn fail_to_connect(fd: RawFd, family: Family) {
+    let nowhere = match family {
+        Family::Ipv4 => SocketAddr::from((Ipv4Addr::LOCALHOST, 0)),
+        Family::Ipv6 => SocketAddr::from((Ipv6Addr::LOCALHOST, 0)),
+    };
+    let _ = kernel::start_connecting(fd, Name::new(family, nowhere).as_bytes());
+    let _ = kernel::connect(fd, &[0; size_of::<libc::sockaddr>()]);
+    kernel::int_option(fd, SOL_SOCKET, libc::SO_ERROR);
+}
+
+impl Section {
+    pub(crate) fn accept(&mut self, key: SocketKey, flags: c_int) -> Outcome<Accepted> {
+        let socket = &self.sockets[key];
+        match socket.role {
+            _ if flags & !(SOCK_CLOEXEC | SOCK_NONBLOCK) != 0 => return Err(Stop::Kernel),
+            Role::Listener(_) => {}
+            Role::Shared => return Err(self.await_kernels_queue(key)),
+            _ => return Err(Stop::Kernel),
+        }
+        let patience = socket.patience(0, socket.options.receive_timeout);
+        self.drive();
+        let accept = |runtime: &mut Runtime, ask_kernel| runtime.try_accept(key, flags, ask_kernel);
+        self.block_on(key, patience, Interest::Input, accept)?
+            .ok_or(Errno::AGAIN.into())
+    }
+
+    /// A call that blocked in the kernel would keep a shared listener from being adopted, so it
+    /// goes there only when a connection waits. If another process is quicker, it blocks after all.
+    #[cold]
+    fn await_kernels_queue(&mut self, key: SocketKey) -> Stop {
+        let socket = &self.sockets[key];
+        let patience = socket.patience(0, socket.options.receive_timeout);
+        let listens = kernel::int_option(socket.file.fd(), SOL_SOCKET, libc::SO_ACCEPTCONN) != 0;
+        if patience.is_none() || !listens {
+            return Stop::Kernel;
+        }
+        self.drive();
+        let waited = self.block_on(key, patience, Interest::Input, |runtime, ask_kernel| {
+            let socket = &runtime.sockets[key];
+            if !matches!(socket.role, Role::Shared) {
+                return Err(Stop::Restart);
+            }
+            let is_ready = ask_kernel && kernel::readiness(socket.file.fd(), libc::POLLIN) != 0;
+            Ok(is_ready.then_some(Stop::Kernel))
+        });
+        waited.map_or_else(|stop| stop, |ready| ready.unwrap_or(Errno::AGAIN.into()))
+    }
+}

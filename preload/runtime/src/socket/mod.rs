@@ -1,0 +1,340 @@
+//! Sockets. Each has a real kernel socket at the program's descriptor, and a role that says how
+//! much of its work is ours.
+
+mod choice;
+mod connection;
+mod datagram;
+mod datagram_input;
+mod datagram_output;
+mod ephemeral;
+mod express;
+mod info;
+mod kernel_stream;
+mod listener;
+mod multicast;
+mod occupancy;
+mod options;
+mod splice;
+mod stream;
+mod timestamps;
+mod transfer;
+mod warming;
+
+use std::mem;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use sidewire_drivers::Protocol;
+use sidewire_stack::{ConnectionId, Token};
+
+pub(crate) use express::Plain;
+pub(crate) use listener::{Accepted, Listener};
+pub(crate) use options::Options;
+pub(crate) use splice::Pipe;
+pub(crate) use warming::Warming;
+
+use crate::address::Family;
+use crate::file::File;
+use crate::hand_over::Impossible;
+use crate::outcome::{Outcome, Stop};
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::table::{self, Key, SocketKey};
+use crate::wait::Patience;
+use crate::{events, kernel, log, start};
+
+pub(crate) struct Socket {
+    pub(crate) file: File,
+    pub(crate) role: Role,
+    pub(crate) family: Family,
+    pub(crate) protocol: Protocol,
+    pub(crate) nonblocking: bool,
+    pub(crate) options: Options,
+    /// An error of the runtime's own, which the next call reports and clears.
+    pub(crate) error: Option<Errno>,
+    /// The kernel's half may hold an error.
+    pub(crate) error_suspected: bool,
+    /// It was handed back before `connect` had reported its success.
+    pub(crate) owes_connect: bool,
+    pub(crate) accepted: bool,
+    /// It has been a connection of ours, which its kernel socket does not know.
+    was_connected: bool,
+    /// Calls on it that are running in the kernel.
+    pub(crate) lent: u32,
+    departures: Option<Box<timestamps::Departures>>,
+    multicast: Option<Box<multicast::Multicast>>,
+    /// Why the kernel gets a UDP socket's unicast, which does not rule out its multicast.
+    unicast_obstacle: Option<Reason>,
+}
+
+pub(crate) enum Role {
+    /// The kernel's, but nothing yet rules out acceleration.
+    Fresh,
+    /// Both halves take connections.
+    Listener(Listener),
+    /// Ours alone. The kernel socket is an unconnected placeholder.
+    Connection(Connection),
+    /// Both halves carry datagrams.
+    Datagram(datagram::Datagram),
+    /// The kernel's for now, since another process may hold it too.
+    Shared,
+    /// The kernel's for good. It is kept only for the calls that were in progress.
+    Kernel,
+    /// A connection of the process that this one was forked from.
+    Stranded,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Connection {
+    pub(crate) id: ConnectionId,
+    pub(crate) token: Token,
+    /// `connect` has returned its final answer, or `accept` made it.
+    pub(crate) announced: bool,
+}
+
+impl Socket {
+    pub(crate) fn new(family: Family, protocol: Protocol, nonblocking: bool) -> Self {
+        Self {
+            file: File::default(),
+            role: Role::Fresh,
+            family,
+            protocol,
+            nonblocking,
+            options: Options::default(),
+            error: None,
+            error_suspected: false,
+            owes_connect: false,
+            accepted: false,
+            was_connected: false,
+            lent: 0,
+            departures: None,
+            multicast: None,
+            unicast_obstacle: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn connection(&self) -> Option<ConnectionId> {
+        match self.role {
+            Role::Connection(connection) => Some(connection.id),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_connection(&self) -> bool {
+        self.connection().is_some()
+    }
+
+    /// Whether the stack has a half of it.
+    pub(crate) fn is_ours(&self) -> bool {
+        matches!(
+            self.role,
+            Role::Connection(_) | Role::Listener(_) | Role::Datagram(_)
+        )
+    }
+
+    #[inline]
+    fn patience(&self, flags: libc::c_int, timeout: Option<Duration>) -> Patience {
+        // Another process may change the mode of a socket that it shares.
+        let nonblocking = match self.role {
+            Role::Shared => kernel::is_nonblocking(self.file.fd()),
+            _ => self.nonblocking,
+        };
+        let waits = !nonblocking && flags & libc::MSG_DONTWAIT == 0;
+        Patience::of_socket(if waits { timeout } else { Some(Duration::ZERO) })
+    }
+
+    #[inline]
+    fn take_error(&mut self) -> Result<(), Errno> {
+        self.error.take().map_or(Ok(()), Err)
+    }
+
+    /// An error is left for the next call if this one has `moved` bytes to report.
+    #[inline]
+    fn check_error(&mut self, moved: usize) -> Result<(), Errno> {
+        if moved == 0 {
+            self.take_error()
+        } else {
+            self.error.map_or(Ok(()), Err)
+        }
+    }
+}
+
+impl Runtime {
+    pub(crate) fn add_socket(&mut self, fd: RawFd, socket: Socket) -> SocketKey {
+        self.sharing.note_socket();
+        let key = self.sockets.insert(socket);
+        self.attach(fd, Key::Socket(key));
+        key
+    }
+
+    pub(crate) fn socket_keys(&self) -> Vec<SocketKey> {
+        self.sockets.iter().map(|(key, _)| key).collect()
+    }
+
+    #[inline]
+    pub(crate) fn socket_at(&mut self, fd: RawFd) -> Outcome<SocketKey> {
+        let key = table::socket(fd).ok_or(Stop::Kernel)?;
+        match self.sockets[key].role {
+            Role::Stranded => Err(self.decline(key, Reason::Stranded)),
+            Role::Kernel => Err(Stop::Kernel),
+            _ => Ok(key),
+        }
+    }
+
+    #[cold]
+    fn warn_if_stranded(&self, key: SocketKey) {
+        let socket = &self.sockets[key];
+        if matches!(socket.role, Role::Stranded) {
+            log::say(format_args!(
+                "descriptor {} is an accelerated connection that stayed with the parent process: {}",
+                socket.file.fd(),
+                Impossible(self.stranded_by.unwrap_or(Errno::PERM))
+            ));
+        }
+    }
+
+    /// Changes the role, and with it how the socket is waited on.
+    pub(crate) fn set_role(&mut self, key: SocketKey, role: Role) -> Role {
+        if matches!(self.sockets[key].role, Role::Fresh)
+            && !matches!(role, Role::Shared | Role::Kernel)
+        {
+            self.learn_fired_one_shots(&[key]);
+        }
+        let socket = &mut self.sockets[key];
+        let old = mem::replace(&mut socket.role, role);
+        let sleepers = mem::take(&mut socket.file.sleepers);
+        socket.file.kernel_ready = false;
+        self.replace_memberships(Key::Socket(key));
+        self.sleepers.ring(sleepers);
+        self.move_timestamps(key, &old);
+        self.wake_ups += 1;
+        old
+    }
+
+    /// Gives the socket to the kernel for good, after which `key` is valid only if it is pinned.
+    /// If a connection cannot go, this says why and returns false.
+    #[cold]
+    pub(crate) fn leave_to_kernel(&mut self, key: SocketKey, reason: Reason) -> bool {
+        let fd = self.sockets[key].file.fd();
+        if self.sockets[key].is_ours()
+            && let Err(errno) = self.hand_back(&[key])
+        {
+            log::say(format_args!(
+                "descriptor {fd} cannot go on, since {reason}: {}",
+                Impossible(errno)
+            ));
+            return false;
+        }
+        self.warn_if_stranded(key);
+        self.record_reason(fd, reason);
+        self.return_leftovers(key);
+        self.set_role(key, Role::Kernel);
+        self.end_if_unused(Key::Socket(key));
+        true
+    }
+
+    /// Keeps, for the log and for `sidewire stat`, why a descriptor's traffic is the kernel's.
+    #[cold]
+    pub(crate) fn record_reason(&mut self, fd: RawFd, reason: Reason) {
+        tracing::info!("descriptor {fd} is not accelerated: {reason}");
+        self.network.incidents.note_reason(&reason);
+        self.reasons.record(fd, &reason);
+    }
+
+    /// Ends an attempt to accelerate a socket, and says what becomes of the call.
+    #[cold]
+    fn decline(&mut self, key: SocketKey, reason: Reason) -> Stop {
+        if let Reason::Unavailable(cause) = &reason {
+            start::warn_unavailable(cause, start::settings().strict());
+            if start::settings().strict() {
+                self.record_reason(self.sockets[key].file.fd(), reason);
+                return Errno::NODEV.into();
+            }
+        }
+        self.leave_to_kernel(key, reason);
+        Stop::Kernel
+    }
+
+    /// The program's last use of the socket is over.
+    pub(crate) fn end_socket(&mut self, key: SocketKey) {
+        match self.sockets.remove(key).role {
+            Role::Connection(connection) => self.end_connection(connection),
+            Role::Listener(listener) => {
+                let lease = self.end_listener(listener);
+                self.network.end_lease(lease);
+            }
+            Role::Datagram(datagram) => self.end_datagram(datagram),
+            Role::Fresh | Role::Shared | Role::Kernel | Role::Stranded => {}
+        }
+    }
+
+    #[inline]
+    pub(crate) fn socket_readiness(&mut self, key: SocketKey) -> u32 {
+        let socket = &mut self.sockets[key];
+        let ready = match &mut socket.role {
+            Role::Connection(connection) => events::of(self.stack.readiness(connection.id)),
+            Role::Listener(listener) => events::of(self.stack.listener_readiness(listener.id)),
+            Role::Datagram(datagram) => datagram.readiness(&self.stack, socket.file.fd()),
+            Role::Shared
+                if socket
+                    .multicast
+                    .as_ref()
+                    .is_some_and(|it| it.has_leftovers()) =>
+            {
+                events::READABLE | events::WRITABLE | events::BAND_WRITABLE
+            }
+            Role::Fresh | Role::Shared | Role::Kernel | Role::Stranded => 0,
+        };
+        ready
+            | if socket.error.is_some() || socket.has_notices() {
+                events::ERROR
+            } else {
+                0
+            }
+    }
+
+    /// Fails the sockets that depended on a device which is gone. Listeners carry on in the kernel.
+    pub(crate) fn fail_sockets_on(&mut self, addresses: &[std::net::IpAddr]) {
+        for key in self.socket_keys() {
+            let failed = match &self.sockets[key].role {
+                &Role::Connection(Connection { id, .. }) => self.abort_if_on(id, addresses),
+                Role::Datagram(datagram) => {
+                    datagram.depends_on(addresses, self.network.has_links())
+                }
+                _ => false,
+            };
+            if failed {
+                self.sockets[key].error = Some(Errno::NETDOWN);
+                self.wake(Key::Socket(key), events::ALL);
+            }
+        }
+        self.pump();
+    }
+}
+
+/// Takes turns between the halves of a socket. Ours goes first, but never starves the kernel's.
+#[derive(Default)]
+struct Turns {
+    /// The kernel's half holds what came before ours existed.
+    kernel_is_older: bool,
+    /// The older half may hold this many datagrams of a feed, which must not be overtaken.
+    backlog: u32,
+    calls: u8,
+}
+
+impl Turns {
+    const LONGEST_RUN: u8 = 64;
+
+    #[inline]
+    fn kernel_goes_first(&mut self) -> bool {
+        if self.backlog > 0 {
+            self.backlog -= 1;
+            return self.kernel_is_older;
+        }
+        self.calls = self.calls.wrapping_add(1);
+        self.kernel_is_older != self.calls.is_multiple_of(Self::LONGEST_RUN)
+    }
+}

@@ -1,0 +1,132 @@
+//! `SO_RXQ_OVFL` across both halves. The kernel counts each copy that our filter discards as a
+//! drop, so its own figure holds only for the times without that filter.
+
+use std::mem;
+use std::ops::Range;
+use std::os::fd::RawFd;
+
+use libc::{SO_RXQ_OVFL, SOL_SOCKET};
+
+use crate::message::Message;
+use crate::runtime::Runtime;
+use crate::socket::datagram::Datagram;
+use crate::socket::options::Reports;
+use crate::socket::{Role, Socket};
+use crate::table::SocketKey;
+use crate::{control, kernel};
+
+const SO_MEMINFO: libc::c_int = 55;
+
+#[derive(Default)]
+pub(super) struct Drops {
+    /// The count that our half had when it ended.
+    carried: u32,
+    /// How far the kernel's count has gone into ours, or was of the filter's making.
+    kernels: u32,
+    /// The kernel's counts that went into ours last, and what ours was before them.
+    taken_over: (Range<u32>, u32),
+}
+
+pub(super) fn memory_info(fd: RawFd, item: libc::c_int) -> u32 {
+    let info: [u8; 36] = kernel::option_bytes(fd, SOL_SOCKET, SO_MEMINFO);
+    u32::from_ne_bytes(info.as_chunks().0[item as usize])
+}
+
+/// What the datagrams in a kernel socket count against its buffer.
+pub(super) fn queued_memory(fd: RawFd) -> u32 {
+    memory_info(fd, libc::SK_MEMINFO_RMEM_ALLOC)
+}
+
+impl Socket {
+    /// Keeps the count of a half of ours that is ending.
+    pub(super) fn carry_drops(&mut self, count: u32) {
+        if count > 0 {
+            self.multicast().drops.carried = count;
+        }
+    }
+
+    /// For just after the filter has gone.
+    pub(super) fn forget_discards(&mut self) {
+        self.multicast().drops.kernels = memory_info(self.file.fd(), libc::SK_MEMINFO_DROPS);
+    }
+
+    /// The overflow that no present half of ours has counted, given the kernel's `count`.
+    pub(crate) fn other_drops(&self, count: u32) -> u32 {
+        match &self.multicast {
+            None => count,
+            Some(_) if self.has_our_filter() => 0,
+            Some(multicast) => {
+                // A datagram that was queued before the filter went has an older count.
+                let later = (count.wrapping_sub(multicast.drops.kernels) as i32).max(0);
+                multicast.drops.carried.wrapping_add(later as u32)
+            }
+        }
+    }
+}
+
+impl Runtime {
+    /// Has our half count on from the overflow so far. For a new half, and before the filter comes.
+    pub(super) fn take_over_kernel_drops(&mut self, key: SocketKey) {
+        let socket = &mut self.sockets[key];
+        let (&Role::Datagram(Datagram { id, .. }), false) = (&socket.role, socket.has_our_filter())
+        else {
+            return;
+        };
+        let now = memory_info(socket.file.fd(), libc::SK_MEMINFO_DROPS);
+        if now == 0 && socket.multicast.is_none() {
+            return;
+        }
+        let drops = &mut socket.multicast().drops;
+        self.stack
+            .add_datagram_drops(id, mem::take(&mut drops.carried));
+        let before = mem::replace(&mut drops.kernels, now);
+        if now != before {
+            drops.taken_over = (before..now, self.stack.datagram_queue(id).dropped);
+            self.stack.add_datagram_drops(id, now.wrapping_sub(before));
+        }
+    }
+
+    /// What Linux would report with a datagram to which the kernel's half has given this `count`.
+    fn true_drops(&self, socket: &Socket, count: u32) -> u32 {
+        match (
+            socket.multicast.as_ref().map(|it| &it.drops.taken_over),
+            &socket.role,
+        ) {
+            (Some((counts, ours)), _) if counts.contains(&count) => {
+                ours.wrapping_add(count - counts.start)
+            }
+            (_, Role::Datagram(datagram)) => {
+                (self.stack.next_drop_count(datagram.id)).wrapping_add(socket.other_drops(count))
+            }
+            _ => socket.other_drops(count),
+        }
+    }
+
+    /// Puts the right count into a message that the kernel's half has given, and that had `room`
+    /// for ancillary data.
+    pub(crate) fn correct_drops(&self, key: SocketKey, message: &mut Message, room: usize) {
+        let socket = &self.sockets[key];
+        let is_wanted = socket.options.reports.contains(Reports::DROPS)
+            && (socket.multicast.is_some() || self.true_drops(socket, 0) > 0);
+        let (true, Ok(control)) = (is_wanted, message.control()) else {
+            return;
+        };
+        let control = control.to_vec();
+        let mut items: Vec<_> = control::read(&control).flatten().collect();
+        let given = items
+            .extract_if(.., |it| (it.0, it.1) == (SOL_SOCKET, SO_RXQ_OVFL))
+            .last();
+        let given = given.and_then(|it| it.2.first_chunk().copied());
+        let total = self.true_drops(socket, given.map_or(0, u32::from_ne_bytes));
+        let count = total.to_ne_bytes();
+        if total > 0 {
+            // Linux puts it after the timestamps, and before what the protocols report.
+            let place = items.iter().take_while(|it| it.0 == SOL_SOCKET).count();
+            items.insert(place, (SOL_SOCKET, SO_RXQ_OVFL, &count));
+        }
+        message.header.msg_controllen = room;
+        message.set_control(message.header.msg_flags, |writer| {
+            (items.into_iter()).for_each(|(level, kind, data)| writer.put(level, kind, data));
+        });
+    }
+}

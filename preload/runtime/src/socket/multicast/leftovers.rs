@@ -1,0 +1,223 @@
+//! The multicast datagrams that our half still held at a hand-back. The kernel could give them to
+//! its socket only by giving them to every subscriber again, so we keep them, and they are read
+//! first. After a `fork` both processes have them, and one count of those that are taken.
+
+use std::collections::BTreeSet;
+use std::io::IoSlice;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::{MSG_PEEK, c_int};
+use rustix::io::Errno;
+use rustix::mm::{self, MapFlags, ProtFlags};
+use sidewire_stack::{Datagram, DatagramHeader, Overhearing, Route};
+
+use super::memberships;
+use super::overlap::channel_of;
+use crate::message::Message;
+use crate::network::Reinjection;
+use crate::outcome::Outcome;
+use crate::runtime::Runtime;
+use crate::socket::{Socket, occupancy};
+use crate::table::{Key, SocketKey};
+use crate::{kernel, start};
+
+pub(super) struct Leftovers {
+    /// How many datagrams in the kernel's half are older still.
+    kernels: usize,
+    ours: Vec<(Datagram, Vec<u8>)>,
+    /// Counts the kernel's, and then ours.
+    taken: SharedCount,
+    process: i32,
+}
+
+impl Leftovers {
+    fn end(&self) -> usize {
+        self.kernels + self.ours.len()
+    }
+
+    /// The position of the next, which is then this caller's unless it only peeks.
+    fn next(&self, peek: bool) -> Option<usize> {
+        let position = self.taken.get().fetch_add(usize::from(!peek), Relaxed);
+        (position < self.end()).then_some(position)
+    }
+
+    fn get(&self, position: usize) -> Option<&(Datagram, Vec<u8>)> {
+        self.ours.get(position.checked_sub(self.kernels)?)
+    }
+}
+
+/// A number that a `fork` does not copy.
+struct SharedCount(NonNull<AtomicUsize>);
+
+impl SharedCount {
+    const SIZE: usize = size_of::<AtomicUsize>();
+
+    fn new() -> Option<Self> {
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses a free address.
+        let page = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), Self::SIZE, protection, MapFlags::SHARED)
+        };
+        NonNull::new(page.ok()?.cast()).map(Self)
+    }
+
+    fn get(&self) -> &AtomicUsize {
+        // SAFETY: the page is mapped while this lives, and starts as zeros.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for SharedCount {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and is not borrowed.
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), Self::SIZE) };
+    }
+}
+
+impl super::Multicast {
+    pub(crate) fn has_leftovers(&self) -> bool {
+        let leftovers = self.leftovers.as_ref();
+        leftovers.is_some_and(|it| it.next(true).is_some())
+    }
+}
+
+impl Socket {
+    fn leftovers(&self) -> Option<&Leftovers> {
+        self.multicast.as_ref()?.leftovers.as_ref()
+    }
+
+    pub(crate) fn has_leftovers(&self) -> bool {
+        self.multicast.as_ref().is_some_and(|it| it.has_leftovers())
+    }
+
+    /// `FIONREAD`, if the next datagram is one of ours.
+    pub(crate) fn next_leftover_length(&self) -> Option<usize> {
+        let leftovers = self.leftovers()?;
+        Some(leftovers.get(leftovers.next(true)?)?.0.length)
+    }
+}
+
+impl Runtime {
+    /// Gives a socket's channels to the kernel, ahead of the rest of it.
+    pub(crate) fn hand_back_groups(&mut self, key: SocketKey) {
+        let socket = &mut self.sockets[key];
+        let exclusive = start::settings().exclusive_multicast();
+        let has_groups = socket.multicast.is_some() || exclusive;
+        let Some(datagram) = socket.datagram() else {
+            return;
+        };
+        let (id, mut kernels) = (datagram.id, 0);
+        if !has_groups {
+            return socket.carry_drops(self.stack.datagram_queue(id).dropped);
+        }
+        if datagram.turns.kernel_is_older {
+            socket.each_in_kernel(|_, _| kernels += 1);
+        }
+        self.switch_channels(key, &BTreeSet::new());
+        if exclusive {
+            self.stack.overhear(id, Overhearing::default());
+        }
+        let mut ours = Vec::new();
+        self.stack.sift_datagrams(id, 0, |datagram, payload| {
+            let is_group = datagram.destination.is_multicast();
+            ours.extend(is_group.then(|| (*datagram, payload.to_vec())));
+            !is_group
+        });
+        self.sockets[key].carry_drops(self.stack.datagram_queue(id).dropped);
+        let multicast = self.sockets[key].multicast();
+        let taken = (!ours.is_empty()).then(SharedCount::new).flatten();
+        multicast.leftovers = taken.map(|taken| Leftovers {
+            kernels,
+            ours,
+            taken,
+            process: kernel::process_id(),
+        });
+    }
+
+    /// Receives on a shared socket, if it has leftovers.
+    #[cold]
+    pub(crate) fn take_leftover(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Outcome<Option<usize>> {
+        let received = self.next_leftover(key, message, flags);
+        let socket = &mut self.sockets[key];
+        if socket.leftovers().is_some() && !socket.has_leftovers() {
+            socket.multicast().leftovers = None;
+            self.replace_memberships(Key::Socket(key));
+        }
+        Ok(received?)
+    }
+
+    fn next_leftover(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Result<Option<usize>, Errno> {
+        loop {
+            let socket = &self.sockets[key];
+            let Some(leftovers) = socket.leftovers() else {
+                return Ok(None);
+            };
+            let Some(position) = leftovers.next(flags & MSG_PEEK != 0) else {
+                return Ok(None);
+            };
+            if let Some((datagram, payload)) = leftovers.get(position) {
+                message.fill(payload)?;
+                return socket
+                    .describe(datagram, &self.network, message, flags)
+                    .map(Some);
+            }
+            if let Some(length) = self.receive_from_kernel(key, message, flags)? {
+                return Ok(Some(length));
+            }
+            // A program that we do not see has read the kernel's.
+            if let Some(leftovers) = self.sockets[key].leftovers() {
+                leftovers.taken.get().fetch_max(leftovers.kernels, Relaxed);
+            }
+        }
+    }
+
+    /// For a socket that this process will serve no more. If no other socket has its port, the
+    /// kernel can loop the leftovers back to it. Otherwise they are lost.
+    #[cold]
+    pub(crate) fn return_leftovers(&mut self, key: SocketKey) {
+        let socket = &self.sockets[key];
+        let fd = socket.file.fd();
+        let own = |it: &&Leftovers| it.process == kernel::process_id() && socket.has_leftovers();
+        let (Some(leftovers), Ok(local)) =
+            (socket.leftovers().filter(own), kernel::local_address(fd))
+        else {
+            return;
+        };
+        let is_theirs = |bound| leftovers.ours.iter().any(|it| it.0.destination == bound);
+        if occupancy::has_others(local.port(), &[fd], is_theirs) {
+            return tracing::info!("{local} loses the multicast datagrams that it had not read");
+        }
+        while let Some(position) = leftovers.next(false) {
+            let Some((datagram, payload)) = leftovers.get(position) else {
+                continue;
+            };
+            // Only what the interface takes is looped back. The rest would leave by the wire.
+            let sources = memberships::sources(fd, channel_of(datagram));
+            if sources.is_some_and(|sources| sources.admit(&datagram.source.ip())) {
+                let (mut route, header) = looped(datagram, local.port());
+                let wire = &mut Reinjection(&mut self.network);
+                let _ =
+                    (self.stack).send_datagram(&mut route, header, &[IoSlice::new(payload)], wire);
+            }
+        }
+    }
+}
+
+/// With a time to live of 0, the kernel delivers it and does not send it.
+fn looped(datagram: &Datagram, port: u16) -> (Route, DatagramHeader) {
+    let (mut route, mut header) = crate::socket::datagram::sent_again(datagram, port);
+    (route.interface, header.ttl) = (Some(datagram.interface), 0);
+    (route, header)
+}

@@ -1,0 +1,152 @@
+//! Whether the kernel or another process is serving connections on a port that we could bind, as
+//! when an old server's workers are still finishing. Steering the port would cut them off.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::RawFd;
+
+use sidewire_stack::TcpState;
+
+use super::Role;
+use crate::kernel;
+use crate::network::Claim;
+use crate::runtime::Runtime;
+use crate::table::SocketKey;
+
+impl Runtime {
+    /// Whether a UDP socket that is not accelerated here has the port too.
+    pub(super) fn shares_udp_port(&self, key: SocketKey, claim: &Claim) -> bool {
+        let port = claim.binding.address.port();
+        let mut ours = vec![self.sockets[key].file.fd()];
+        for (_, socket) in &self.sockets {
+            match &socket.role {
+                Role::Datagram(other) if other.claim.binding.address.port() == port => {
+                    // The port is taken from the others already, and a long table is slow to read.
+                    if other.claim == *claim && socket.unicast_obstacle.is_none() {
+                        return false;
+                    }
+                    ours.push(socket.file.fd());
+                }
+                _ => {}
+            }
+        }
+        has_others(port, &ours, |address| claim.covers(address))
+    }
+
+    /// A connection that is changing hands shows in both places for a moment, so looking at the
+    /// markers before and after the kernel's table cannot miss it.
+    pub(super) fn is_in_use(&self, claim: &Claim, kernel_may_have_some: bool) -> bool {
+        let marked = || {
+            self.network
+                .markers
+                .is_marked_elsewhere(claim.binding.address.port())
+        };
+        marked() || kernel_may_have_some && (kernel_has_some(claim) || marked())
+    }
+}
+
+/// Whether a UDP socket that is none of `ours` has the port, on every address or on one that
+/// `concerns` us.
+pub(super) fn has_others(port: u16, ours: &[RawFd], concerns: impl Fn(IpAddr) -> bool) -> bool {
+    let ours: Vec<u64> = ours
+        .iter()
+        .copied()
+        .filter_map(kernel::socket_inode)
+        .collect();
+    any_row(["udp", "udp6"], |row| {
+        let overlaps = row.local.ip().is_unspecified() || concerns(row.local.ip());
+        row.local.port() == port && overlaps && !ours.contains(&row.inode)
+    })
+}
+
+fn kernel_has_some(claim: &Claim) -> bool {
+    any_row(["tcp", "tcp6"], |row| {
+        // A connection to the same address goes through loopback, which no flow rule touches.
+        row.can_lose_data()
+            && row.remote.ip() != row.local.ip()
+            && row.local.port() == claim.binding.address.port()
+            && claim.covers(row.local.ip())
+    })
+}
+
+fn any_row(tables: [&str; 2], test: impl Fn(&Row) -> bool) -> bool {
+    tables.iter().any(|table| {
+        let text = std::fs::read_to_string(format!("/proc/thread-self/net/{table}"));
+        text.is_ok_and(|text| text.lines().filter_map(Row::parse).any(|row| test(&row)))
+    })
+}
+
+/// A socket in one of the kernel's tables.
+struct Row {
+    local: SocketAddr,
+    remote: SocketAddr,
+    state: u8,
+    /// 0 once it has been closed.
+    inode: u64,
+}
+
+impl Row {
+    fn parse(line: &str) -> Option<Self> {
+        let mut fields = line.split_whitespace();
+        Some(Self {
+            local: parse_end(fields.nth(1)?)?,
+            remote: parse_end(fields.next()?)?,
+            state: u8::from_str_radix(fields.next()?, 16).ok()?,
+            inode: fields.nth(5)?.parse().ok()?,
+        })
+    }
+
+    fn can_lose_data(&self) -> bool {
+        let is = |state: TcpState| self.state == state as u8;
+        !(is(TcpState::TimeWait)
+            || is(TcpState::Listen)
+            || is(TcpState::FinWait2) && self.inode == 0)
+    }
+}
+
+fn parse_end(field: &str) -> Option<SocketAddr> {
+    let (address, port) = field.split_once(':')?;
+    Some((parse_address(address)?, u16::from_str_radix(port, 16).ok()?).into())
+}
+
+/// The kernel prints each 32-bit word as the processor reads it.
+fn parse_address(hex: &str) -> Option<IpAddr> {
+    let word = |index: usize| {
+        Some(
+            u32::from_str_radix(hex.get(index * 8..index * 8 + 8)?, 16)
+                .ok()?
+                .to_ne_bytes(),
+        )
+    };
+    if hex.len() == 8 {
+        return Some(Ipv4Addr::from(word(0)?).into());
+    }
+    let words = [word(0)?, word(1)?, word(2)?, word(3)?];
+    Some(Ipv6Addr::from(*words.as_flattened().first_chunk::<16>()?).to_canonical())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn the_kernels_table_shows_a_connection_and_not_its_listener() {
+        for bound in ["127.0.0.1:0", "[::ffff:127.0.0.1]:0"] {
+            let listener = TcpListener::bind(bound).unwrap();
+            let local =
+                SocketAddr::from((Ipv4Addr::LOCALHOST, listener.local_addr().unwrap().port()));
+            let is_listed = || {
+                any_row(["tcp", "tcp6"], |row| {
+                    row.can_lose_data() && row.local == local
+                })
+            };
+            assert!(!is_listed());
+            let _ends = (
+                TcpStream::connect(local).unwrap(),
+                listener.accept().unwrap(),
+            );
+            assert!(is_listed());
+        }
+    }
+}

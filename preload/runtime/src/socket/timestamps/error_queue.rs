@@ -1,0 +1,255 @@
+//! Our half of a socket's error queue, which holds the notices of transmit timestamps.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+
+use libc::{MSG_ERRQUEUE, MSG_TRUNC, SOL_IP, SOL_IPV6, c_int};
+use rustix::io::Errno;
+use sidewire_stack::Stamp;
+
+use super::Request;
+use crate::address::{Family, Name};
+use crate::control::{self, Writer};
+use crate::events;
+use crate::message::Message;
+use crate::outcome::{Outcome, Stop};
+use crate::runtime::Runtime;
+use crate::socket::Socket;
+use crate::table::{Key, SocketKey};
+
+/// What Linux charges against `SO_RCVBUF` for a notice, without its packet.
+const CHARGE: usize = 832;
+const USUAL_BUFFER: usize = 212_992;
+/// More notices than a kernel socket's queue holds by default.
+const MOST_KERNEL_NUMBERS: usize = 1024;
+const ERROR_LENGTH: usize = size_of::<libc::sock_extended_err>();
+/// Places in `struct sock_extended_err`.
+const ORIGIN: usize = 4;
+const STAGE: usize = 8;
+const NUMBER: usize = 12;
+
+/// `SCM_TSTAMP_*`
+#[derive(Clone, Copy)]
+enum Stage {
+    Sent = 0,
+    Scheduled = 1,
+    Acknowledged = 2,
+}
+
+struct Notice {
+    stage: Stage,
+    number: u32,
+    stamp: Stamp,
+    packet: Vec<u8>,
+    /// How many stamped datagrams the kernel's half had sent before it.
+    kernel_sends: u64,
+}
+
+#[derive(Default)]
+pub(super) struct ErrorQueue {
+    notices: VecDeque<Notice>,
+    charged: usize,
+    kernel_sends: u64,
+    /// What that count was when the kernel's queue was last found empty.
+    kernel_drained: u64,
+    /// The kernel numbers only the datagrams that it sends. These pair its numbers with ours.
+    kernel_numbers: VecDeque<(u32, u32)>,
+    next_kernel_number: u32,
+}
+
+impl ErrorQueue {
+    /// `is_given` says that the program chose the number itself.
+    pub(super) fn note_kernel_send(&mut self, number: u32, is_given: bool) {
+        if self.kernel_numbers.len() == MOST_KERNEL_NUMBERS {
+            self.kernel_numbers.pop_front();
+        }
+        let kernels = if is_given {
+            number
+        } else {
+            self.next_kernel_number
+        };
+        self.kernel_numbers.push_back((kernels, number));
+        self.next_kernel_number = self.next_kernel_number.wrapping_add((!is_given).into());
+        self.kernel_sends += 1;
+    }
+
+    pub(super) fn restart_kernel_numbers(&mut self) {
+        self.kernel_numbers.clear();
+        self.next_kernel_number = 0;
+    }
+
+    fn kernel_goes_first(&self) -> bool {
+        let next = self.notices.front();
+        next.is_none_or(|notice| notice.kernel_sends > self.kernel_drained)
+    }
+
+    /// Puts our number into a notice of the kernel's.
+    fn renumber(&self, message: &mut Message) {
+        control::edit(message.control_mut(), |level, kind, data| {
+            if matches!(
+                (level, kind),
+                (SOL_IP, libc::IP_RECVERR) | (SOL_IPV6, libc::IPV6_RECVERR)
+            ) && data.get(ORIGIN) == Some(&libc::SO_EE_ORIGIN_TIMESTAMPING)
+                && let Some(place) = data.get_mut(NUMBER..NUMBER + 4)
+                && let Some((_, ours)) = (self.kernel_numbers.iter())
+                    .rfind(|(kernels, _)| *place == kernels.to_ne_bytes())
+            {
+                place.copy_from_slice(&ours.to_ne_bytes());
+            }
+        });
+    }
+}
+
+impl Notice {
+    /// The source of the frame, which Linux gives only to an IPv6 socket.
+    fn offender(&self, family: Family) -> Option<Name> {
+        let has_frame = !matches!(self.stage, Stage::Acknowledged) && family == Family::Ipv6;
+        let packet = self
+            .packet
+            .get(libc::ETH_HLEN as usize..)
+            .filter(|_| has_frame)?;
+        let source = match packet.first()? >> 4 {
+            4 => IpAddr::from(*packet.get(12..)?.first_chunk::<4>()?),
+            _ => IpAddr::from(*packet.get(8..)?.first_chunk::<16>()?),
+        };
+        Some(Name::new(family, (source, 0).into()))
+    }
+
+    /// A `struct sock_extended_err`, and the address that follows it.
+    fn describe(&self, family: Family, writer: &mut Writer) {
+        let (level, kind, address) = match family {
+            Family::Ipv4 => (SOL_IP, libc::IP_RECVERR, size_of::<libc::sockaddr_in>()),
+            Family::Ipv6 => (
+                SOL_IPV6,
+                libc::IPV6_RECVERR,
+                size_of::<libc::sockaddr_in6>(),
+            ),
+        };
+        let mut data = [0; 64];
+        data[..ORIGIN].copy_from_slice(&libc::ENOMSG.to_ne_bytes());
+        data[ORIGIN] = libc::SO_EE_ORIGIN_TIMESTAMPING;
+        data[STAGE..NUMBER].copy_from_slice(&(self.stage as u32).to_ne_bytes());
+        data[NUMBER..NUMBER + 4].copy_from_slice(&self.number.to_ne_bytes());
+        if let Some(name) = self.offender(family) {
+            data[ERROR_LENGTH..][..address].copy_from_slice(name.as_bytes());
+        }
+        writer.put(level, kind, &data[..ERROR_LENGTH + address]);
+    }
+}
+
+impl Socket {
+    #[inline]
+    pub(crate) fn has_notices(&self) -> bool {
+        (self.departures.as_ref()).is_some_and(|it| !it.queue.notices.is_empty())
+    }
+}
+
+impl Runtime {
+    /// As on Linux, a hardware stamp replaces the software one unless both are asked for.
+    pub(super) fn announce_departure(
+        &mut self,
+        key: SocketKey,
+        wanted: Request,
+        number: u32,
+        Stamp { software, hardware }: Stamp,
+        frame: &[u8],
+    ) {
+        let both = self.sockets[key]
+            .options
+            .timestamps
+            .contains(Request::TX_SWHW);
+        let by_hardware = wanted.contains(Request::TX_HARDWARE) && hardware != 0;
+        let by_software = wanted.contains(Request::TX_SOFTWARE) && (both || !by_hardware);
+        for (is_due, stage, software, hardware) in [
+            (
+                wanted.contains(Request::TX_SCHED),
+                Stage::Scheduled,
+                software,
+                0,
+            ),
+            (by_software, Stage::Sent, software, 0),
+            (by_hardware, Stage::Sent, 0, hardware),
+        ] {
+            if is_due {
+                self.announce(key, stage, number, Stamp { software, hardware }, frame);
+            }
+        }
+    }
+
+    pub(super) fn announce_acknowledgment(
+        &mut self,
+        key: SocketKey,
+        number: u32,
+        stamp: Stamp,
+        payload: &[u8],
+    ) {
+        self.announce(key, Stage::Acknowledged, number, stamp, payload);
+    }
+
+    /// A notice for which there is no room is dropped.
+    fn announce(&mut self, key: SocketKey, stage: Stage, number: u32, stamp: Stamp, packet: &[u8]) {
+        let socket = &mut self.sockets[key];
+        let room = socket.options.tcp.receive_buffer.unwrap_or(USUAL_BUFFER);
+        let is_numbered = socket.options.timestamps.contains(Request::ID);
+        let queue = &mut socket.departures.get_or_insert_default().queue;
+        if queue.charged + CHARGE + packet.len() >= room {
+            return;
+        }
+        queue.charged += CHARGE + packet.len();
+        queue.notices.push_back(Notice {
+            stage,
+            number: if is_numbered { number } else { 0 },
+            stamp,
+            packet: packet.to_vec(),
+            kernel_sends: queue.kernel_sends,
+        });
+        self.wake(Key::Socket(key), events::ERROR);
+    }
+
+    /// `MSG_ERRQUEUE`, which never waits.
+    #[inline(never)]
+    pub(crate) fn receive_notice(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
+        self.drive();
+        let socket = &mut self.sockets[key];
+        let (family, request) = (socket.family, socket.options.timestamps);
+        let has_kernel_half = !socket.is_connection();
+        let Some(queue) = socket.departures.as_mut().map(|it| &mut it.queue) else {
+            return Err(if has_kernel_half {
+                Stop::Kernel
+            } else {
+                Errno::AGAIN.into()
+            });
+        };
+        if has_kernel_half && queue.kernel_goes_first() {
+            match message.receive_from_kernel(socket.file.fd(), flags) {
+                Err(Errno::AGAIN) => queue.kernel_drained = queue.kernel_sends,
+                length => {
+                    let length = length?;
+                    if request.contains(Request::ID) {
+                        queue.renumber(message);
+                    }
+                    return Ok(length);
+                }
+            }
+        }
+        let notice = queue.notices.pop_front().ok_or(Errno::AGAIN)?;
+        queue.charged -= CHARGE + notice.packet.len();
+        let copied = message.fill(&notice.packet)?;
+        let truncated = if copied < notice.packet.len() {
+            MSG_TRUNC
+        } else {
+            0
+        };
+        message.header.msg_namelen = 0;
+        message.set_control(MSG_ERRQUEUE | truncated, |writer| {
+            request.report(notice.stamp, writer);
+            notice.describe(family, writer);
+        });
+        Ok(copied)
+    }
+}
