@@ -1,0 +1,128 @@
+//! A case, and the variants in which it runs.
+
+use std::fmt::{self, Display, Formatter};
+use std::sync::OnceLock;
+
+pub(crate) struct Case {
+    pub(crate) path: &'static str,
+    pub(crate) body: fn(),
+    pub(crate) variants: &'static [Variant],
+}
+
+impl Case {
+    /// The path without the crate and the `cases` module: `streams::peek`.
+    pub(crate) fn name(&self) -> &'static str {
+        self.path.split_once("cases::").unwrap().1
+    }
+
+    pub(crate) fn is_known_difference(&self) -> bool {
+        self.name().starts_with("known::")
+    }
+}
+
+/// Lists a module's cases under their variants. One that is left out is dead code.
+macro_rules! cases {
+    ($($variants:ident: [$($case:ident),* $(,)?]),* $(,)?) => {
+        pub(crate) const CASES: &[Case] = &[$($(Case {
+            path: concat!(module_path!(), "::", stringify!($case)),
+            body: $case,
+            variants: $variants,
+        },)*)*];
+    };
+}
+pub(crate) use cases;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Family {
+    Ipv4,
+    Ipv6,
+    /// IPv4 on the wire, through an `AF_INET6` socket.
+    Mapped,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Variant {
+    pub(crate) family: Family,
+    /// The socket under test comes from `accept`, not from `connect`.
+    pub(crate) accepts: bool,
+    /// Blocked calls spin for ever, rather than go to sleep.
+    pub(crate) spins: bool,
+    /// Multicast groups are kept from the kernel.
+    pub(crate) exclusive: bool,
+}
+
+impl Variant {
+    const fn of(family: Family) -> Self {
+        Self {
+            family,
+            accepts: false,
+            spins: false,
+            exclusive: false,
+        }
+    }
+
+    const fn accepting(self) -> Self {
+        Self {
+            accepts: true,
+            ..self
+        }
+    }
+
+    const fn exclusive(self) -> Self {
+        Self {
+            exclusive: true,
+            ..self
+        }
+    }
+
+    const fn spinning(self) -> Self {
+        Self {
+            spins: true,
+            ..self
+        }
+    }
+}
+
+impl Display for Variant {
+    fn fmt(&self, formatter: &mut Formatter) -> fmt::Result {
+        let family = match self.family {
+            Family::Ipv4 => "ipv4",
+            Family::Ipv6 => "ipv6",
+            Family::Mapped => "mapped",
+        };
+        let accepts = if self.accepts { "_accepting" } else { "" };
+        let spins = if self.spins { "_spinning" } else { "" };
+        let exclusive = if self.exclusive { "_exclusive" } else { "" };
+        write!(formatter, "{family}{accepts}{spins}{exclusive}")
+    }
+}
+
+const V4: Variant = Variant::of(Family::Ipv4);
+const V6: Variant = Variant::of(Family::Ipv6);
+const MAPPED: Variant = Variant::of(Family::Mapped);
+
+pub(crate) const IPV4: &[Variant] = &[V4];
+pub(crate) const IPV6: &[Variant] = &[V6];
+pub(crate) const FAMILIES: &[Variant] = &[V4, V6, MAPPED];
+/// For cases on a connection: every family, and both ways to come by one.
+pub(crate) const CONNECTIONS: &[Variant] = &[V4, V4.accepting(), V6, MAPPED.accepting()];
+/// For cases on a blocked call: asleep and spinning.
+pub(crate) const WAITS: &[Variant] = &[V4, V6.accepting().spinning(), MAPPED];
+pub(crate) const VERSIONS: &[Variant] = &[V4, V6];
+/// For cases on multicast: with the groups shared, and kept from the kernel.
+pub(crate) const GROUPS: &[Variant] = &[V4, V6, MAPPED, V4.exclusive(), V6.exclusive()];
+pub(crate) const GROUPS_BY_VERSION: &[Variant] = &[V4, V6, V4.exclusive()];
+pub(crate) const IPV4_GROUPS: &[Variant] = &[V4, V4.exclusive()];
+
+static RUNNING: OnceLock<Variant> = OnceLock::new();
+
+/// The variant that this process runs.
+pub(crate) fn variant() -> Variant {
+    *RUNNING.get().expect("a case is running")
+}
+
+impl Variant {
+    pub(crate) fn select(self) {
+        RUNNING.get_or_init(|| self);
+    }
+}

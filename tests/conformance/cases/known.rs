@@ -1,0 +1,293 @@
+//! The known differences from Linux. `docs/compatibility.md` lists exactly these.
+
+use crate::kit::*;
+use std::sync::OnceLock;
+
+cases! {
+    IPV4: [
+        hand_over_without_the_capability, killed_process, own_system_calls, wild_pointer, firewall,
+        option_by_own_system_call,
+        kernel_tables, thread_and_descriptors, urgent_data, congestion_control, tcp_info_rates,
+        time_wait, fragmented_segments, extra_edge, stamps_at_hand_over,
+        later_sharer_of_a_port, fault_signal_from_another_thread,
+    ],
+    IPV6: [extension_headers],
+    FAMILIES: [fragments_are_overtaken, warm_up_flag],
+}
+
+fn hand_over_without_the_capability() {
+    const NOBODY: uid_t = 65534;
+    expect_warning("TCP_LINGER2");
+    expect_warning("stayed with the parent");
+    let (ours, peer) = connection();
+    call!(setuid(NOBODY)).unwrap();
+    differs!(ours.set(IPPROTO_TCP, TCP_LINGER2, 5), "Err(ENOPROTOOPT)");
+    differs!(passed_to_ourselves(&ours), "Err(EOPNOTSUPP)");
+    differs!(print_through_stdio(&ours, c"stdio "), "Err(EOPNOTSUPP)");
+    see!(forked(
+        || differs!(ours.write(b"child "), "Err(EPIPE)"),
+        || ()
+    ));
+    see!(ours.write(b"parent"));
+    drop(ours);
+    differs!(peer.read_to_end(), r#"Ok("parent")"#);
+    carried_by(Carrier::Either);
+}
+
+fn killed_process() {
+    let _traffic = connection();
+    carried_by(Carrier::Either);
+    let listener = peer_listener();
+    let child = || {
+        let ours = tcp().connected(peer_address());
+        ours.read(1).unwrap();
+        call!(raise(SIGKILL)).unwrap();
+    };
+    let (peer, _) = forked(child, || {
+        let peer = listener.accept().unwrap();
+        peer.write(b"x").unwrap();
+        peer
+    });
+    differs!(peer.read(1), "Err(ECONNRESET)");
+}
+
+fn own_system_calls() {
+    let (ours, peer) = connection();
+    peer.deliver(b"x", &ours);
+    let unseen = Descriptor::hidden_copy(ours.fd);
+    differs!(unseen.poll(POLLIN, 0), "Ok(HUP)");
+    differs!(unseen.recv(1, MSG_PEEK), "Err(ENOTCONN)");
+    see!(ours.read(1));
+}
+
+fn option_by_own_system_call() {
+    let (ours, peer) = connection();
+    peer.deliver(b"x", &ours);
+    let _unseen = Descriptor::hidden_copy(ours.fd).with(SOL_SOCKET, SO_RCVLOWAT, 2);
+    differs!(ours.poll(POLLIN, 0), "Ok(IN)");
+}
+
+fn wild_pointer() {
+    let _traffic = connection();
+    carried_by(Carrier::Either);
+    let _listener = peer_listener();
+    call!(prctl(PR_SET_DUMPABLE, 0)).unwrap();
+    let child = || {
+        let unmapped = call!(sysconf(_SC_PAGESIZE)).unwrap() as *const c_void;
+        let _ = call!(write(tcp().connected(peer_address()).fd, unmapped, 1));
+    };
+    let ((), status) = forked(child, || ());
+    differs!(WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV, "true");
+}
+
+fn firewall() {
+    let (ours, peer) = datagram_pair();
+    Host::Ours.firewall("output", "udp dport 7002 drop");
+    differs!(ours.send_to(b"x", peer_address()), "Ok(1)");
+    see!((peer.write(b"in"), ours.read(9)));
+}
+
+fn kernel_tables() {
+    let _pair = connection();
+    let established = |row: &&str| row.split_whitespace().nth(3) == Some("01");
+    differs!(
+        read_hidden("/proc/self/net/tcp")
+            .lines()
+            .filter(established)
+            .count(),
+        "0"
+    );
+}
+
+fn thread_and_descriptors() {
+    let count = |folder| std::fs::read_dir(folder).unwrap().count();
+    let before = count("/proc/self/fd");
+    let _pair = connection();
+    differs!(count("/proc/self/task"), "2");
+    differs!(count("/proc/self/fd") > before + 2, "true");
+}
+
+fn urgent_data() {
+    let (ours, peer) = connection();
+    peer.send(b"ab!", MSG_OOB).unwrap();
+    peer.shutdown(SHUT_WR).unwrap();
+    ours.await_event(POLLRDHUP);
+    differs!(ours.poll(POLLPRI, 0), "Ok(0x0)");
+    differs!(ours.recv(1, MSG_OOB), "Err(EINVAL)");
+    differs!(ours.read_to_end(), r#"Ok("ab!")"#);
+}
+
+fn congestion_control() {
+    Host::Ours.sysctl("ipv4/tcp_congestion_control", "reno");
+    differs!(
+        connection().0.get_bytes(IPPROTO_TCP, TCP_CONGESTION, 5),
+        r#"Ok("cubic")"#
+    );
+}
+
+fn tcp_info_rates() {
+    const DELIVERY_RATE: usize = 160;
+    let (ours, peer) = connection();
+    see!(transfer(&ours, &peer, 100_000));
+    await_acknowledged(&ours);
+    let info = ours
+        .get_bytes(IPPROTO_TCP, TCP_INFO, DELIVERY_RATE + 8)
+        .unwrap();
+    differs!(info.0[DELIVERY_RATE..] == [0; 8], "true");
+}
+
+fn time_wait() {
+    let listener = peer_listener();
+    let ours = tcp().bound(our_address()).connected(peer_address());
+    let peer = listener.accept().unwrap();
+    drop(ours);
+    see!(peer.read(1));
+    peer.shutdown(SHUT_WR).unwrap();
+    eventually(|| peer.state() == CLOSED);
+    differs!(tcp().bind(our_address()), "Ok(0)");
+}
+
+fn fragments_are_overtaken() {
+    let (ours, peer) = connected_datagram_pair();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    peer.write(&pattern(3000)).unwrap();
+    peer.write(b"small").unwrap();
+    flush_link();
+    differs!(
+        [(); 2].map(|()| ours.read(4000).unwrap().0.len()),
+        "[5, 3000]"
+    );
+}
+
+/// The remote host allows fragments, and the router's way back to us is narrow.
+fn fragmented_segments() {
+    add_remote_host(1500);
+    Host::Remote.ip("link set far gso_max_segs 1");
+    Host::Peer.ip(format!("route add {} dev eth0 mtu lock 1000", OURS.ip()));
+    let listener = Host::Remote
+        .tcp()
+        .with(IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DONT)
+        .listening(REMOTE.port(PEER_PORT));
+    let (ours, remote) = (
+        tcp().connected(REMOTE.port(PEER_PORT)),
+        listener.accept().unwrap(),
+    );
+    exchange(&ours, &remote);
+    carried_by(Carrier::Either);
+    remote.write(&pattern(1400)).unwrap();
+    eventually(|| remote.unacknowledged() == Ok(0) || remote.state() == CLOSED);
+    differs!(remote.take_error(), "ECONNRESET");
+}
+
+fn extra_edge() {
+    let ours = udp();
+    let epoll = Epoll::watching(&ours, EPOLLOUT | EPOLLET);
+    see!(epoll.now());
+    let (ours, peer) = (ours.bound(our_address()), peer_udp());
+    differs!(epoll.now(), "[(0, OUT)]");
+    see!((peer.send_to(b"x", our_address()), ours.read(1)));
+}
+
+fn extension_headers() {
+    let (ours, peer) = connection();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Either);
+    let peer = with_header_options(peer);
+    peer.write(b"padded").unwrap();
+    eventually(|| peer.unacknowledged() == Ok(0) || peer.state() == CLOSED);
+    differs!(peer.take_error(), "ECONNRESET");
+}
+
+fn later_sharer_of_a_port() {
+    let reusing = |socket: Descriptor| {
+        socket
+            .with(SOL_SOCKET, SO_REUSEADDR, 1)
+            .bound(our_address())
+    };
+    let (ours, later) = (reusing(udp()), reusing(Host::Ours.udp()));
+    peer_udp().send_to(b"x", our_address()).unwrap();
+    flush_link();
+    differs!(
+        (ours.recv_now(), later.recv_now()),
+        r#"(Ok("x"), Err(EAGAIN))"#
+    );
+}
+
+fn fault_signal_from_another_thread() {
+    static SOCKET: OnceLock<Descriptor> = OnceLock::new();
+    extern "C" fn say_goodbye(signal: c_int) {
+        differs!(
+            SOCKET.get().unwrap().send(b"bye", MSG_NOSIGNAL),
+            "Err(EPIPE)"
+        );
+        count_signal(signal);
+    }
+    handle(SIGABRT, say_goodbye, SA_RESTART);
+    let (ours, peer) = connection();
+    let ours = SOCKET.get_or_init(|| ours);
+    let signal_then_send = |waiter: Waiter| {
+        waiter.signal(SIGABRT);
+        eventually(|| signals_handled() > 0);
+        peer.write(b"x")
+    };
+    see!(blocked_until(|| ours.read(1), signal_then_send));
+}
+
+const WARM_UP: c_int = 0x400;
+
+/// Sends a dummy by every call that takes flags, and then a real order.
+fn warm_up_and_order(ours: &Descriptor) {
+    let mut dummy = Message::of(&[b"dum", b"my"]);
+    let mut batch = [mmsghdr {
+        msg_hdr: dummy.header(),
+        msg_len: 0,
+    }; 2];
+    let (fd, text, all) = (ours.fd, c"dummy".as_ptr(), batch.as_mut_ptr());
+    see!(ours.send(b"dummy", WARM_UP));
+    see!(call!(sendto(fd, text.cast(), 5, WARM_UP, null(), 0)));
+    see!(call!(send(fd, null(), 5, WARM_UP)));
+    see!(call!(sendmsg(fd, &batch[0].msg_hdr, WARM_UP)));
+    see!((call!(sendmmsg(fd, all, 2, WARM_UP)), batch[1].msg_len));
+    see!(call!(syscall(
+        SYS_sendto, fd, text, 5usize, WARM_UP, 0usize, 0usize
+    )));
+    see!(call!(syscall(SYS_sendmsg, fd, all, WARM_UP)));
+    see!(call!(syscall(SYS_sendmmsg, fd, all, 2, WARM_UP)));
+    see!(ours.write(b"order"));
+}
+
+fn warm_up_flag() {
+    let pairs = [connection(), connected_datagram_pair()];
+    for carrier in [Carrier::Sidewire, Carrier::Kernel] {
+        carried_by(carrier);
+        for (ours, peer) in &pairs {
+            if carrier == Carrier::Kernel {
+                ours.set(SOL_SOCKET, SO_MARK, 7).unwrap();
+            }
+            warm_up_and_order(ours);
+            differs!(peer.read(5), r#"Ok("order")"#);
+        }
+    }
+    let mut ends = [0; 2];
+    call!(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.as_mut_ptr())).unwrap();
+    let [one, other] = ends.map(|fd| Descriptor::own(fd.into()));
+    see!((one.send(b"local", WARM_UP), other.recv_now()));
+}
+
+fn stamps_at_hand_over() {
+    let (ours, peer) = connection();
+    let flags = SOF_TIMESTAMPING_TX_ACK | SOF_TIMESTAMPING_OPT_ID | SOF_TIMESTAMPING_OPT_TSONLY;
+    ours.set(SOL_SOCKET, SO_TIMESTAMPING, flags).unwrap();
+    let send = || (exchange(&ours, &peer), await_acknowledged(&ours));
+    let number = || {
+        let notice = ours.recv_message(Message::room(&[0]), MSG_ERRQUEUE);
+        notice.map(|notice| notice.control[0].2.0[12])
+    };
+    send();
+    carried_by(Carrier::Kernel);
+    ours.set(SOL_SOCKET, SO_MARK, 7).unwrap();
+    differs!(number(), "Err(EAGAIN)");
+    send();
+    differs!(number(), "Ok(3)");
+}

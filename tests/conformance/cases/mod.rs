@@ -1,0 +1,69 @@
+//! The cases, by area.
+
+mod batches;
+mod cancellation;
+mod closing;
+mod connecting;
+mod datagrams;
+mod dual_stack;
+mod epoll;
+mod fallback;
+mod fragments;
+mod host;
+mod known;
+mod library;
+mod listening;
+mod masks;
+mod multicast;
+mod option_effects;
+mod option_values;
+mod peers;
+mod repeats;
+mod signal_masks;
+mod signals;
+mod splicing;
+mod streams;
+mod timestamps;
+mod transitions;
+mod waiting;
+mod warming;
+
+use crate::case::Case;
+pub(crate) use timestamps::keep_linux_stamping;
+
+pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
+    [
+        batches::CASES,
+        cancellation::CASES,
+        closing::CASES,
+        connecting::CASES,
+        datagrams::CASES,
+        dual_stack::CASES,
+        epoll::CASES,
+        fallback::CASES,
+        fragments::CASES,
+        host::CASES,
+        known::CASES,
+        library::CASES,
+        listening::CASES,
+        masks::CASES,
+        multicast::changes::CASES,
+        multicast::moving::CASES,
+        multicast::receiving::CASES,
+        multicast::sending::CASES,
+        option_effects::CASES,
+        option_values::CASES,
+        peers::CASES,
+        repeats::CASES,
+        signal_masks::CASES,
+        signals::CASES,
+        splicing::CASES,
+        streams::CASES,
+        timestamps::CASES,
+        transitions::CASES,
+        waiting::CASES,
+        warming::CASES,
+    ]
+    .into_iter()
+    .flatten()
+}

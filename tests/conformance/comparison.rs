@@ -1,0 +1,64 @@
+//! Makes tests of cases: each variant runs on Linux and under sidewire, and the runs are compared.
+
+use crate::case::{Case, Variant};
+use crate::run::{Run, Stack};
+use crate::verdict;
+use libtest_mimic::{Failed, Trial};
+use std::env;
+
+/// When set, the second run is on Linux too: that shows whether a case is deterministic.
+const LINUX_ONLY: &str = "TEST_LINUX_ONLY";
+
+pub(crate) fn trials(
+    cases: impl Iterator<Item = &'static Case>,
+    show_transcript: bool,
+) -> impl Iterator<Item = Trial> {
+    variants_of(cases).map(move |(case, variant)| {
+        Trial::test(format!("{}::{variant}", case.name()), move || {
+            compare(case, variant, show_transcript)
+        })
+    })
+}
+
+pub(crate) fn find(
+    cases: impl Iterator<Item = &'static Case>,
+    name: &str,
+    variant: &str,
+) -> (&'static Case, Variant) {
+    variants_of(cases)
+        .find(|(case, other)| case.name() == name && other.to_string() == variant)
+        .expect("the case exists")
+}
+
+fn variants_of(
+    cases: impl Iterator<Item = &'static Case>,
+) -> impl Iterator<Item = (&'static Case, Variant)> {
+    cases.flat_map(|case| case.variants.iter().map(move |variant| (case, *variant)))
+}
+
+fn compare(case: &Case, variant: Variant, show_transcript: bool) -> Result<(), Failed> {
+    let linux = Run::of(case, variant, Stack::Linux);
+    if show_transcript {
+        let lines = linux
+            .observations
+            .iter()
+            .map(|seen| format!("  {} = {}\n", seen.what, seen.value));
+        print!(
+            "\n{}::{variant} on Linux:\n{}",
+            case.name(),
+            lines.collect::<String>()
+        );
+    }
+    passes(verdict::faults_of_oracle(case, &linux))?;
+    passes(match env::var_os(LINUX_ONLY) {
+        Some(_) => verdict::instabilities(&linux, &Run::of(case, variant, Stack::Linux)),
+        None => verdict::faults_of_sidewire(&linux, &Run::of(case, variant, Stack::Sidewire)),
+    })
+}
+
+pub(crate) fn passes(faults: Vec<String>) -> Result<(), Failed> {
+    match faults.is_empty() {
+        true => Ok(()),
+        false => Err(faults.join("\n").into()),
+    }
+}

@@ -1,0 +1,43 @@
+//! The ways in which a socket comes to be used out of the preload's sight.
+
+use super::*;
+use std::ffi::CStr;
+
+/// Runs `child` in a forked process and `parent` here; returns the child's wait status too.
+pub(crate) fn forked<T>(child: impl FnOnce(), parent: impl FnOnce() -> T) -> (T, c_int) {
+    let pid = call!(fork()).unwrap() as pid_t;
+    if pid == 0 {
+        child();
+        // SAFETY: ending the process is always sound.
+        unsafe { _exit(0) };
+    }
+    let (result, mut status) = (parent(), -1);
+    call!(waitpid(pid, &mut status, 0)).unwrap();
+    (result, status)
+}
+
+/// A copy of the descriptor that has travelled in `SCM_RIGHTS`.
+pub(crate) fn passed_to_ourselves(socket: &Descriptor) -> Outcome<Descriptor> {
+    let mut ends = [0; 2];
+    call!(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends.as_mut_ptr())).unwrap();
+    let [sender, receiver] = ends.map(|fd| Descriptor::own(fd.into()));
+    let rights = control(SOL_SOCKET, SCM_RIGHTS, &socket.fd.to_ne_bytes());
+    sender.send_message(Message::of(&[b"x"]).with(rights), 0)?;
+    let (_, _, Bytes(number)) = receiver.recv_control().unwrap().remove(0);
+    Ok(Descriptor::own(
+        c_int::from_ne_bytes(number.try_into().unwrap()).into(),
+    ))
+}
+
+/// Writes through a `FILE` on a duplicate of the socket; returns what `fclose` gave.
+pub(crate) fn print_through_stdio(socket: &Descriptor, text: &CStr) -> Outcome<i64> {
+    let copy = socket.duplicate();
+    // SAFETY: the mode is a C string.
+    let stream = unsafe { fdopen(copy.fd, c"w".as_ptr()) };
+    if stream.is_null() {
+        return Err(Errno::last());
+    }
+    copy.release();
+    call!(fputs(text.as_ptr(), stream))?;
+    call!(fclose(stream))
+}

@@ -1,0 +1,69 @@
+//! `sidewire demo`, for root and for everyone else.
+
+use std::fs;
+use std::process::Command;
+
+use sidewire_tests::{Lab, Program, product, sidewire};
+
+use crate::launcher::assert_one_line;
+use crate::scratch::{Scratch, as_nobody};
+use crate::{Cases, cases};
+
+pub(crate) const CASES: Cases<fn()> = cases![
+    runs_for_root_on_xdp,
+    runs_for_an_ordinary_user,
+    says_to_use_sudo_where_user_namespaces_are_forbidden,
+];
+
+fn runs_for_root_on_xdp() {
+    assert_demonstrates(sidewire().args(["demo", "--driver", "xdp"]));
+}
+
+fn runs_for_an_ordinary_user() {
+    let scratch = Scratch::new();
+    assert_demonstrates(as_nobody(&mut scratch.install()).arg("demo"));
+}
+
+/// Runs it on a host of its own, with no other program in reach.
+fn assert_demonstrates(command: &mut Command) {
+    let machine = Lab::new().unwrap();
+    let interfaces = || {
+        machine
+            .near
+            .run(|| fs::read_dir("/sys/class/net").unwrap().count())
+    };
+    let before = interfaces();
+    let output = Program::start(&machine.near, command.env("PATH", "/nonexistent")).succeed();
+    assert_eq!(interfaces(), before);
+
+    let [kernel, sidewire] = ["kernel", "sidewire"].map(|name| figures(&output, name));
+    for (figures, accelerated) in [(kernel, false), (sidewire, true)] {
+        let [p50, p99, p999, round_trips, frames, segments] = figures[..] else {
+            panic!("unexpected tables:\n{output}");
+        };
+        assert!(0.0 < p50 && p50 <= p99 && p99 <= p999, "{output}");
+        assert!(frames >= 2.0 * round_trips, "{output}");
+        assert_eq!(segments == 0.0, accelerated, "{output}");
+    }
+    assert!(output.contains('█'), "no histogram:\n{output}");
+}
+
+/// The numbers in every table row that starts with `name`.
+fn figures(output: &str, name: &str) -> Vec<f64> {
+    let rows = output
+        .lines()
+        .filter_map(|line| line.strip_prefix("  ")?.strip_prefix(name));
+    let words = rows.flat_map(str::split_whitespace);
+    words.map(|word| word.parse().unwrap()).collect()
+}
+
+/// The limit is lowered inside a user namespace made for this test, and binds nothing outside it.
+fn says_to_use_sudo_where_user_namespaces_are_forbidden() {
+    let script = r#"echo 0 >/proc/sys/user/max_user_namespaces && exec setpriv --bounding-set -all "$0" demo"#;
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "sh", "-c", script]);
+    let scratch = Scratch::new();
+    let finished = Program::start_here(command.arg(scratch.copy(&product().command))).finish();
+    assert_eq!(finished.status.code(), Some(1));
+    assert_one_line(&finished, &["user namespace", "sudo"]);
+}

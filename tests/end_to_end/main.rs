@@ -1,0 +1,97 @@
+//! The built product against the Linux kernel, as a user meets it.
+
+mod bad_link;
+mod conversation;
+mod demo;
+mod fallback;
+mod faults;
+mod installation;
+mod launcher;
+mod puppet;
+mod report;
+mod rig;
+mod scratch;
+mod settings;
+mod sharing;
+mod soak;
+mod sockperf;
+mod subject;
+mod tcp;
+mod udp;
+mod unwelcome;
+mod view;
+
+use std::env;
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+use sidewire_tests::{drivers, product, uses_real_ports};
+
+use rig::Setup;
+
+/// A module's tests, each beside its name.
+macro_rules! cases {
+    ($($test:ident),* $(,)?) => {
+        &[$((concat!(module_path!(), "::", stringify!($test)), $test)),*]
+    };
+}
+use cases;
+
+type Cases<Test> = &'static [(&'static str, Test)];
+
+const ONCE: [Cases<fn()>; 9] = [
+    faults::ONCE,
+    launcher::CASES,
+    fallback::CASES,
+    installation::CASES,
+    demo::CASES,
+    settings::CASES,
+    view::stat::CASES,
+    view::access::CASES,
+    view::dump::CASES,
+];
+const ON_EACH_SETUP: [Cases<fn(&Setup)>; 5] = [
+    bad_link::CASES,
+    tcp::CASES,
+    udp::CASES,
+    sockperf::CASES,
+    sharing::CASES,
+];
+/// These run with the offloads on.
+const ON_EACH_DRIVER: [Cases<fn(&Setup)>; 3] =
+    [faults::ON_EACH_DRIVER, soak::CASES, unwelcome::CASES];
+
+fn main() -> ExitCode {
+    if env::args().nth(1).as_deref() == Some(subject::MARK) {
+        return subject::main();
+    }
+    let mut arguments = Arguments::from_args();
+    if !arguments.list {
+        product();
+    }
+    if uses_real_ports() {
+        arguments.test_threads = Some(1);
+    }
+    libtest_mimic::run(&arguments, trials()).exit_code()
+}
+
+fn trials() -> Vec<Trial> {
+    let once = ONCE.concat().into_iter();
+    let mut trials: Vec<_> = once.map(|(path, test)| trial(path, "", test)).collect();
+    for setup in drivers().iter().flat_map(|driver| Setup::each(driver)) {
+        let more = ON_EACH_DRIVER.iter().filter(|_| setup.offloads);
+        for &(path, test) in ON_EACH_SETUP.iter().chain(more).copied().flatten() {
+            let (prefix, setup) = (format!("{setup}::"), setup.clone());
+            trials.push(trial(path, &prefix, move || test(&setup)));
+        }
+    }
+    trials
+}
+
+fn trial(path: &str, prefix: &str, test: impl FnOnce() + Send + 'static) -> Trial {
+    let name = path.replacen(concat!(module_path!(), "::"), prefix, 1);
+    Trial::test(name, move || {
+        test();
+        Ok(())
+    })
+}

@@ -1,0 +1,108 @@
+//! A subject that does what each line of its input says, and answers `NUMBER: RESULT`.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::mem::ManuallyDrop;
+use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::os::fd::{FromRawFd, IntoRawFd};
+use std::thread;
+
+pub(super) fn obey() -> io::Result<()> {
+    for line in io::stdin().lines() {
+        let line = line?;
+        let words: Vec<_> = line.split(' ').collect();
+        println!("{}: {}", words[0], perform(&words[1..])?);
+    }
+    Ok(())
+}
+
+fn held<T: FromRawFd>(fd: &str) -> ManuallyDrop<T> {
+    // SAFETY: the test names a descriptor that it had us open, and it is not closed here.
+    ManuallyDrop::new(unsafe { T::from_raw_fd(fd.parse().unwrap()) })
+}
+
+fn perform(order: &[&str]) -> io::Result<i32> {
+    let number = |text: &str| text.parse::<i32>().unwrap();
+    Ok(match *order {
+        ["listen", address] => TcpListener::bind(address)?.into_raw_fd(),
+        ["accept", fd] => held::<TcpListener>(fd).accept()?.0.into_raw_fd(),
+        ["connect", address] => TcpStream::connect(address)?.into_raw_fd(),
+        ["bind", address] => UdpSocket::bind(address)?.into_raw_fd(),
+        ["associate", fd, address] => held::<UdpSocket>(fd).connect(address).map(|()| 0)?,
+        ["join", fd, group, local] => {
+            let [group, local] = [group, local].map(|address| address.parse().unwrap());
+            let joined = held::<UdpSocket>(fd).join_multicast_v4(&group, &local);
+            joined.map_or_else(|error| error.raw_os_error().unwrap(), |()| 0)
+        }
+        ["send", fd, address] => held::<UdpSocket>(fd).send_to(b"x", address)? as i32,
+        ["write", fd, length] => held::<File>(fd).write(&vec![0; number(length) as usize])? as i32,
+        ["echo", fd] => in_background(held(fd), echo),
+        ["echo-datagrams", fd] => in_background(held(fd), super::echo_datagrams),
+        ["exhaust-descriptors", listener] => {
+            while File::open("/dev/null").map(IntoRawFd::into_raw_fd).is_ok() {}
+            let refusal = held::<TcpListener>(listener).accept().unwrap_err();
+            refusal.raw_os_error().unwrap()
+        }
+        ["congestion-control", fd] => {
+            let (level, name) = (libc::SOL_TCP, libc::TCP_CONGESTION);
+            // SAFETY: the value is as long as we say.
+            unsafe { libc::setsockopt(number(fd), level, name, c"reno".as_ptr().cast(), 4) }
+        }
+        // SAFETY: the call takes no pointer.
+        ["unbound"] => unsafe { libc::socket(libc::AF_INET, libc::SOCK_DGRAM, 0) },
+        // SAFETY: nothing else owns the descriptor.
+        ["close", fd] => unsafe { libc::close(number(fd)) },
+        // SAFETY: the call takes no pointer.
+        ["become", user] => unsafe { libc::setuid(number(user) as u32) },
+        // SAFETY: nothing else owns either descriptor.
+        ["move", from, to] => unsafe {
+            libc::dup2(number(from), number(to));
+            libc::close(number(from))
+        },
+        ["fork"] => fork(),
+        ["hand-down", fd] => hand_down(number(fd)),
+        ["pid"] => std::process::id() as i32,
+        _ => panic!("unknown order {order:?}"),
+    })
+}
+
+fn in_background<T: Send + 'static>(
+    socket: ManuallyDrop<T>,
+    work: fn(&T) -> io::Result<()>,
+) -> i32 {
+    thread::spawn(move || work(&socket).unwrap());
+    0
+}
+
+fn echo(mut stream: &TcpStream) -> io::Result<()> {
+    let mut buffer = vec![0; 1 << 16];
+    while let length @ 1.. = stream.read(&mut buffer)? {
+        stream.write_all(&buffer[..length])?;
+    }
+    Ok(())
+}
+
+/// The child only holds what it has inherited.
+fn fork() -> i32 {
+    // SAFETY: the child does nothing but sleep.
+    match unsafe { libc::fork() } {
+        0 => loop {
+            thread::park();
+        },
+        child => child,
+    }
+}
+
+/// The child takes the orders from now on, and the parent lets go of `fd`.
+fn hand_down(fd: i32) -> i32 {
+    // SAFETY: the test has started no thread, and nothing else owns the descriptor.
+    unsafe {
+        if libc::fork() != 0 {
+            libc::close(fd);
+            loop {
+                thread::park();
+            }
+        }
+    }
+    std::process::id() as i32
+}

@@ -1,0 +1,50 @@
+//! A process that is killed, and one that drops root.
+
+mod death;
+mod discretion;
+mod privileges;
+mod scene;
+#[path = "../hand_over/seccomp.rs"]
+mod seccomp;
+mod subject;
+
+use std::env;
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+use sidewire_tests::{drivers, product, uses_real_ports};
+
+/// A module's tests, each beside its name. Each takes a driver's name.
+macro_rules! cases {
+    ($($test:ident),* $(,)?) => {
+        pub(crate) const CASES: &[(&str, fn(&str))] =
+            &[$((concat!(module_path!(), "::", stringify!($test)), $test)),*];
+    };
+}
+use cases;
+
+fn main() -> ExitCode {
+    if env::args().nth(1).as_deref() == Some(subject::MARK) {
+        return subject::main();
+    }
+    let mut arguments = Arguments::from_args();
+    if !arguments.list {
+        product();
+    }
+    if uses_real_ports() {
+        arguments.test_threads = Some(1);
+    }
+    let trials = drivers().into_iter().flat_map(trials).collect();
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
+
+fn trials(driver: String) -> impl Iterator<Item = Trial> {
+    let cases = [death::CASES, discretion::CASES, privileges::CASES].concat();
+    cases.into_iter().map(move |(path, test)| {
+        let driver = driver.clone();
+        Trial::test(path.replacen(module_path!(), &driver, 1), move || {
+            test(&driver);
+            Ok(())
+        })
+    })
+}

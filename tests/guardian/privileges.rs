@@ -1,0 +1,130 @@
+//! A process that drops root, with `--keep-caps` and without.
+
+use std::fs;
+
+use rustix::thread::CapabilitySet;
+use sidewire_tests::{assert_bypassed, counters, wait_until};
+
+use crate::scene::{self, Scene, assert_reset, status};
+
+crate::cases![
+    by_default_a_connection_stays_accelerated_and_guarded,
+    by_default_new_connections_are_the_kernels,
+    by_default_a_server_keeps_no_device,
+    every_thread_keeps_just_what_the_driver_needs,
+    capset_keeps_just_what_the_driver_needs,
+    a_device_and_a_guardian_start_after_the_drop,
+    a_temporary_drop_can_be_undone,
+];
+
+const BECOME_NOBODY: &str = "setuid 65534";
+
+fn keeping(driver: &str) -> Scene {
+    Scene::with(scene::subject(driver).env("SIDEWIRE_KEEP_CAPS", "1"))
+}
+
+fn needed(driver: &str) -> CapabilitySet {
+    let extra = match driver {
+        "softnic" => CapabilitySet::empty(),
+        "xdp" => CapabilitySet::IPC_LOCK | CapabilitySet::BPF,
+        _ => CapabilitySet::IPC_LOCK,
+    };
+    CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | extra
+}
+
+/// Other threads finish the change a moment after the call has returned.
+#[track_caller]
+fn wait_until_every_thread_holds(scene: &Scene, capabilities: CapabilitySet) {
+    let expected = format!("{:016x}", capabilities.bits());
+    wait_until(&format!("every thread holds {capabilities:?}"), || {
+        let threads = fs::read_dir(format!("/proc/{}/task", scene.subject.process.id()));
+        threads.unwrap().flatten().all(|thread| {
+            ["CapPrm", "CapEff"].map(|set| status(&thread.path(), set)) == [&*expected; 2]
+        })
+    });
+}
+
+fn by_default_a_connection_stays_accelerated_and_guarded(driver: &str) {
+    for dropping in [BECOME_NOBODY, "capset"] {
+        let scene = Scene::new(driver);
+        let peers = [scene.outgoing()];
+        scene.order(dropping);
+        wait_until_every_thread_holds(&scene, CapabilitySet::empty());
+        scene.echo(&peers);
+        assert_bypassed(&scene.lab.near, 5);
+        scene.kill();
+        assert_reset(&peers[0]);
+    }
+}
+
+fn by_default_new_connections_are_the_kernels(driver: &str) {
+    let scene = Scene::new(driver);
+    scene.listen();
+    let mut peers = vec![scene.incoming(), scene.queued()];
+    assert_bypassed(&scene.lab.near, 6);
+    scene.order(BECOME_NOBODY);
+    scene.order("accept");
+    peers.extend([scene.outgoing(), scene.incoming()]);
+    let earlier = counters(&scene.lab.near);
+    scene.echo(&peers);
+    assert!((counters(&scene.lab.near) - earlier).tcp_out >= 3);
+}
+
+fn by_default_a_server_keeps_no_device(driver: &str) {
+    let scene = Scene::new(driver);
+    scene.listen();
+    scene.guardian();
+    scene.order(BECOME_NOBODY);
+    scene.wait_for_no_guardian();
+    for table in ["net/raw", "net/packet"] {
+        wait_until(&format!("{table} lists no socket"), || {
+            scene.subject.proc_file(table).lines().count() == 1
+        });
+    }
+    scene.echo(&[scene.incoming()]);
+}
+
+fn every_thread_keeps_just_what_the_driver_needs(driver: &str) {
+    let scene = keeping(driver);
+    scene.order("thread");
+    let old = scene.outgoing();
+    scene.order(BECOME_NOBODY);
+    wait_until_every_thread_holds(&scene, needed(driver));
+    assert!(scene.subject.stderr().contains("keeps CAP_NET_ADMIN"));
+    assert!(scene.ask("setuid 0").contains("not permitted"));
+    scene.listen();
+    scene.echo(&[old, scene.incoming()]);
+    assert_bypassed(&scene.lab.near, 10);
+}
+
+fn capset_keeps_just_what_the_driver_needs(driver: &str) {
+    let scene = keeping(driver);
+    let old = scene.outgoing();
+    scene.order("capset");
+    wait_until_every_thread_holds(&scene, needed(driver));
+    assert!(scene.subject.stderr().contains("keeps CAP_NET_ADMIN"));
+    scene.listen();
+    scene.echo(&[old, scene.incoming()]);
+    assert_bypassed(&scene.lab.near, 10);
+}
+
+fn a_device_and_a_guardian_start_after_the_drop(driver: &str) {
+    let scene = keeping(driver);
+    scene.order(BECOME_NOBODY);
+    let peers = [scene.outgoing()];
+    scene.echo(&peers);
+    assert_bypassed(&scene.lab.near, 5);
+    scene.kill();
+    assert_reset(&peers[0]);
+}
+
+fn a_temporary_drop_can_be_undone(driver: &str) {
+    let scene = keeping(driver);
+    let peers = [scene.outgoing()];
+    scene.order("seteuid 65534");
+    scene.echo(&peers);
+    scene.order("seteuid 0");
+    let all = rustix::thread::capabilities(None).unwrap().permitted;
+    wait_until_every_thread_holds(&scene, all);
+    assert_bypassed(&scene.lab.near, 5);
+}

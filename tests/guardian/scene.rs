@@ -1,0 +1,149 @@
+//! A subject on the near host, and kernel peers on the far one.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use sidewire_tests::{Lab, PATIENCE, Program, accelerated, lab, wait_until};
+
+use crate::subject;
+
+const PORT: u16 = 7000;
+
+pub(crate) struct Scene {
+    pub(crate) subject: Program,
+    pub(crate) lab: Lab,
+}
+
+pub(crate) fn subject(driver: &str) -> Command {
+    let mut command = accelerated(driver, env::current_exe().unwrap());
+    command.arg(subject::MARK);
+    command
+}
+
+impl Scene {
+    pub(crate) fn new(driver: &str) -> Self {
+        Self::with(&mut subject(driver))
+    }
+
+    pub(crate) fn with(command: &mut Command) -> Self {
+        let lab = lab();
+        let subject = Program::start(&lab.near, command);
+        Self { subject, lab }
+    }
+
+    #[track_caller]
+    pub(crate) fn ask(&self, order: &str) -> String {
+        let before = self.subject.stdout().len();
+        self.subject.tell(order);
+        let answer = || self.subject.stdout().split_off(before);
+        wait_until(&format!("{order:?} is answered"), || {
+            answer().ends_with('\n')
+        });
+        answer().trim_end().into()
+    }
+
+    #[track_caller]
+    pub(crate) fn order(&self, order: &str) {
+        assert_eq!(self.ask(order), "ok", "{order}");
+    }
+
+    pub(crate) fn near(&self) -> SocketAddr {
+        (self.lab.near.ipv4(), PORT).into()
+    }
+
+    /// Has the subject connect to the far host, and gives that end.
+    pub(crate) fn outgoing(&self) -> TcpStream {
+        self.outgoing_to(self.lab.far.ipv4().into())
+    }
+
+    pub(crate) fn outgoing_to(&self, far: IpAddr) -> TcpStream {
+        let listener = self.lab.far.run(|| TcpListener::bind((far, 0))).unwrap();
+        self.order(&format!("connect {}", listener.local_addr().unwrap()));
+        bounded(listener.accept().unwrap().0)
+    }
+
+    pub(crate) fn listen(&self) {
+        self.order(&format!("listen {}", self.near()));
+    }
+
+    /// Connects to the subject's listener, which does not accept yet.
+    pub(crate) fn queued(&self) -> TcpStream {
+        let near = self.near();
+        let stream = self.lab.far.run(|| TcpStream::connect(near));
+        bounded(stream.unwrap())
+    }
+
+    pub(crate) fn incoming(&self) -> TcpStream {
+        let stream = self.queued();
+        self.order("accept");
+        stream
+    }
+
+    /// Sends a byte around each of the subject's connections, all of which must be in `peers`.
+    #[track_caller]
+    pub(crate) fn echo(&self, peers: &[TcpStream]) {
+        for mut peer in peers {
+            peer.write_all(b"x").unwrap();
+        }
+        self.order("echo");
+        for mut peer in peers {
+            let mut byte = [0];
+            peer.read_exact(&mut byte).unwrap();
+            assert_eq!(&byte, b"x");
+        }
+    }
+
+    pub(crate) fn kill(&self) {
+        self.subject.process.signal(libc::SIGKILL).unwrap();
+        self.subject.process.wait(PATIENCE).unwrap().unwrap();
+    }
+
+    /// The `/proc` folders of the guardians on the near host.
+    pub(crate) fn guardians(&self) -> Vec<PathBuf> {
+        let namespace = |path: &Path| fs::metadata(path).map(|file| file.ino()).ok();
+        let near = namespace(&self.lab.near.namespace_path());
+        let is_ours = |process: &PathBuf| {
+            fs::read(process.join("comm")).is_ok_and(|name| name == b"sidewire-guard\n")
+                && namespace(&process.join("ns/net")) == near
+        };
+        let processes = fs::read_dir("/proc").unwrap().flatten();
+        processes
+            .map(|entry| entry.path())
+            .filter(is_ours)
+            .collect()
+    }
+
+    #[track_caller]
+    pub(crate) fn guardian(&self) -> PathBuf {
+        wait_until("there is one guardian", || self.guardians().len() == 1);
+        self.guardians().remove(0)
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for_no_guardian(&self) {
+        wait_until("the guardian has gone", || self.guardians().is_empty());
+    }
+}
+
+fn bounded(stream: TcpStream) -> TcpStream {
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream
+}
+
+#[track_caller]
+pub(crate) fn assert_reset(mut peer: &TcpStream) {
+    let outcome = peer.read(&mut [0]).map_err(|error| error.kind());
+    assert_eq!(outcome, Err(ErrorKind::ConnectionReset));
+}
+
+/// A line of the `status` file in a process's or thread's folder.
+pub(crate) fn status(folder: &Path, name: &str) -> String {
+    let status = fs::read_to_string(folder.join("status")).unwrap();
+    let mut lines = status.lines();
+    let value = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    value.unwrap().trim().into()
+}

@@ -1,0 +1,32 @@
+//! The cases, by area.
+
+mod adopting;
+mod ending;
+mod executing;
+mod privileges;
+mod queued;
+mod returning;
+pub(crate) mod sequels;
+mod sharing;
+mod spawning;
+mod states;
+mod unsupported;
+
+use crate::case::Case;
+
+pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
+    [
+        adopting::CASES,
+        ending::CASES,
+        executing::CASES,
+        privileges::CASES,
+        queued::CASES,
+        returning::CASES,
+        sharing::CASES,
+        spawning::CASES,
+        states::CASES,
+        unsupported::CASES,
+    ]
+    .into_iter()
+    .flatten()
+}

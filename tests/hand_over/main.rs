@@ -1,0 +1,63 @@
+//! Sockets moving between sidewire and the kernel: cases with Linux as the oracle, a stress test,
+//! and servers that fork. The cases are written with the conformance suite's kit, and judged alike.
+
+#[allow(dead_code, unused_imports, unused_macros)]
+#[path = "../conformance/case.rs"]
+mod case;
+#[path = "../conformance/comparison.rs"]
+mod comparison;
+#[allow(dead_code, unused_imports, unused_macros)]
+#[path = "../conformance/kit/mod.rs"]
+mod kit;
+#[path = "../conformance/report.rs"]
+mod report;
+#[path = "../conformance/run.rs"]
+mod run;
+#[path = "../conformance/verdict.rs"]
+mod verdict;
+
+mod cases;
+mod causes;
+mod children;
+mod proof;
+mod seccomp;
+mod servers;
+mod stress;
+
+use libtest_mimic::{Arguments, Trial};
+use std::env;
+use std::process::ExitCode;
+
+/// The first argument with which this program is started again, as one case.
+const AS_CASE: &str = "--as-case";
+/// Cases spend most of their time asleep.
+const TESTS_AT_ONCE: usize = 6;
+
+type Test = (&'static str, fn());
+
+fn main() -> ExitCode {
+    match &env::args().collect::<Vec<_>>()[1..] {
+        [flag, name, variant, peer_namespace] if flag == AS_CASE => {
+            let cases = cases::all().chain(cases::sequels::CASES);
+            let (case, variant) = comparison::find(cases, name, variant);
+            kit::perform(case, variant, peer_namespace);
+        }
+        [flag, plan @ ..] if flag == stress::AS_SUBJECT => stress::subject::main(plan),
+        _ => return run_tests(),
+    }
+    ExitCode::SUCCESS
+}
+
+fn run_tests() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(TESTS_AT_ONCE);
+    let comparisons = comparison::trials(cases::all(), arguments.nocapture);
+    let others = [stress::TESTS, servers::TESTS].into_iter().flatten();
+    let others = others.map(|&(name, test)| {
+        Trial::test(name, move || {
+            test();
+            Ok(())
+        })
+    });
+    libtest_mimic::run(&arguments, comparisons.chain(others).collect()).exit_code()
+}

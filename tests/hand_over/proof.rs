@@ -1,0 +1,77 @@
+//! Showing from the kernel's counters who carries a socket's traffic.
+
+use crate::kit::*;
+use std::env;
+use std::os::fd::BorrowedFd;
+
+/// Only for what has no counterpart on Linux, such as waiting for an adoption.
+pub(crate) fn under_sidewire() -> bool {
+    env::var_os("SIDEWIRE_DRIVER").is_some()
+}
+
+/// Asks the kernel itself, past the preload, whether it has the descriptor's connection.
+pub(crate) fn kernel_has_connection(fd: c_int) -> bool {
+    // SAFETY: the caller keeps the descriptor open during this call.
+    rustix::net::getpeername(unsafe { BorrowedFd::borrow_raw(fd) }).is_ok()
+}
+
+/// Every TCP segment and UDP datagram that our host's kernel has handled so far.
+fn kernel_packets() -> u64 {
+    let snmp = read_hidden("/proc/thread-self/net/snmp");
+    let snmp6 = read_hidden("/proc/thread-self/net/snmp6");
+    let lines: Vec<_> = snmp.lines().collect();
+    let columns = lines.chunks(2).filter(|pair| !pair[0].starts_with("Ip"));
+    let columns = columns.flat_map(|pair| pair[0].split(' ').zip(pair[1].split(' ')));
+    let rows = snmp6.lines().filter_map(|line| line.split_once('\t'));
+    let counts_packets = |name: &str| {
+        let endings = ["Segs", "InDatagrams", "OutDatagrams", "InErrors", "NoPorts"];
+        endings.iter().any(|ending| name.trim().ends_with(ending))
+    };
+    columns
+        .chain(rows.filter(|(name, _)| name.starts_with("Udp6")))
+        .filter(|(name, _)| counts_packets(name))
+        .map(|(_, value)| value.parse::<u64>().unwrap())
+        .sum()
+}
+
+/// Repeats `traffic` until the kernel takes no part in it, and then once more as a stretch that
+/// the runner checks. It must observe nothing, since it runs any number of times.
+#[track_caller]
+pub(crate) fn becomes_accelerated(mut traffic: impl FnMut()) {
+    carried_by(Carrier::Either);
+    eventually(|| {
+        let before = kernel_packets();
+        traffic();
+        !under_sidewire() || kernel_packets() == before
+    });
+    is_accelerated(traffic);
+}
+
+pub(crate) fn is_accelerated(traffic: impl FnOnce()) {
+    stretch(Carrier::Sidewire, traffic);
+}
+
+pub(crate) fn is_with_the_kernel(traffic: impl FnOnce()) {
+    stretch(Carrier::Kernel, traffic);
+}
+
+fn stretch(carrier: Carrier, traffic: impl FnOnce()) {
+    carried_by(carrier);
+    traffic();
+    carried_by(Carrier::Either);
+}
+
+/// Waits for an adoption without sending anything.
+#[track_caller]
+pub(crate) fn await_adoption(ours: &Descriptor) {
+    eventually(|| !under_sidewire() || !kernel_has_connection(ours.fd));
+}
+
+/// The same in a child that has no accelerated socket yet, and so adopts only inside its calls.
+#[track_caller]
+pub(crate) fn await_first_adoption(ours: &Descriptor) {
+    eventually(|| {
+        ours.poll(POLLPRI, 1).unwrap();
+        !under_sidewire() || !kernel_has_connection(ours.fd)
+    });
+}

@@ -1,0 +1,100 @@
+//! The accelerated side of the stress test. It forks to hand every connection back, and lets the
+//! child go to have them adopted. The kernel itself says whether each move happened.
+
+use super::stream::{End, Random, Totals};
+use super::{CONNECTIONS, Route};
+use crate::children::Child;
+use crate::proof::kernel_has_connection;
+use sidewire_tests::wait_until;
+use std::net::{IpAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{io, panic, process, thread};
+
+pub(crate) fn main(plan: &[String]) {
+    panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        process::abort();
+    }));
+    let [seed, rounds] = [0, 1].map(|index| plan[index].parse().unwrap());
+    let hosts = [2, 4].map(|host| [0, 1].map(|family| plan[host + family].parse().unwrap()));
+    let (mut listeners, streams) = connect(hosts);
+    // One listener moves along with the connections.
+    listeners.truncate(2);
+    let ends = streams.into_iter().enumerate();
+    let ends: Vec<_> = ends
+        .map(|(index, ours)| End::new(ours, seed, index, true))
+        .collect();
+    let stop = AtomicBool::new(false);
+    await_order();
+    thread::scope(|scope| {
+        for end in &ends {
+            scope.spawn(|| end.run(&stop));
+        }
+        let (mut random, mut moves) = (Random::new(seed), 0);
+        for round in 0..rounds {
+            moves += there_and_back(&ends, &mut random);
+            println!("round {round}");
+        }
+        println!("{moves} each way");
+        await_order();
+        stop.store(true, Relaxed);
+    });
+    for (index, Totals { sent, received }) in ends.iter().map(End::totals).enumerate() {
+        println!("connection {index} sent {sent} and received {received}");
+    }
+}
+
+fn await_order() {
+    io::stdin().read_line(&mut String::new()).unwrap();
+}
+
+fn connect(hosts: [[IpAddr; 2]; 2]) -> (Vec<Option<TcpListener>>, Vec<TcpStream>) {
+    let routes: Vec<_> = (0..CONNECTIONS)
+        .map(|index| Route::of(index, hosts))
+        .collect();
+    let listen = |route: &Route| {
+        let bind = || TcpListener::bind(route.address).unwrap();
+        route.subject_listens.then(bind)
+    };
+    let listeners: Vec<_> = routes.iter().map(listen).collect();
+    println!("listening");
+    let join = |(route, listener): (&Route, &Option<TcpListener>)| match listener {
+        Some(listener) => listener.accept().unwrap().0,
+        None => TcpStream::connect(route.address).unwrap(),
+    };
+    let streams = routes.iter().zip(&listeners).map(join).collect();
+    (listeners, streams)
+}
+
+/// Returns how many connections the kernel had, and has no more.
+fn there_and_back(ends: &[End], random: &mut Random) -> usize {
+    let with_kernel = || {
+        ends.iter()
+            .filter(|end| kernel_has_connection(end.fd()))
+            .count()
+    };
+    dwell(ends, random);
+    assert_eq!(with_kernel(), 0, "connections went to the kernel unasked");
+    // SAFETY: `pause` is safe in the child of a process with threads.
+    let child = Child::fork(|| _ = unsafe { libc::pause() });
+    let handed_back = with_kernel();
+    dwell(ends, random);
+    assert_eq!(
+        (handed_back, with_kernel()),
+        (ends.len(), ends.len()),
+        "shared connections"
+    );
+    child.kill();
+    wait_until("every connection is adopted", || with_kernel() == 0);
+    handed_back
+}
+
+/// Waits for a random time and, now and then, until one connection has moved bytes both ways.
+fn dwell(ends: &[End], random: &mut Random) {
+    let watched = ends.get(random.below(4 * ends.len()));
+    let watched = watched.map(|end| (end, end.totals()));
+    random.pause(16);
+    if let Some((end, earlier)) = watched {
+        wait_until("a connection makes progress", || end.is_past(&earlier));
+    }
+}

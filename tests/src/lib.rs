@@ -1,0 +1,61 @@
+//! What the test suites share: the freshly built product, programs with a time
+//! limit, and the proof of bypass. Everything here panics when it fails.
+//!
+//! ```no_run
+//! use std::process::Command;
+//! use sidewire_tests::{Program, Protocol, accelerated, assert_bypassed, lab};
+//!
+//! let lab = lab();
+//! let server = Program::start(&lab.near, accelerated("softnic", "redis-server").arg("--protected-mode no"));
+//! server.wait_for_port(Protocol::Tcp, 6379);
+//! let address = lab.near.ipv4().to_string();
+//! Program::start(&lab.far, Command::new("redis-benchmark").args(["-h", &address])).succeed();
+//! assert_bypassed(&lab.near, 1000);
+//! ```
+
+mod bypass;
+mod loss;
+mod phantom;
+mod product;
+mod program;
+mod stat;
+mod wiring;
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+pub use bypass::{assert_bypassed, assert_bypassed_before_exit, assert_bypassed_since, counters};
+pub use loss::Loss;
+pub use phantom::Phantom;
+pub use product::{
+    Product, accelerated, clear_settings, counting_library, lingering, product, sidewire,
+};
+pub use program::{Finished, Program, run};
+pub use sidewire_lab::echo::Protocol;
+pub use sidewire_lab::{Counters, Host, Lab, Process};
+pub use stat::stat;
+pub use wiring::{drivers, lab, uses_real_ports};
+
+/// How long anything may take. It is generous, for a busy machine's sake: it
+/// is there to end a hang, not to measure.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits for `condition`, at most for [`PATIENCE`].
+#[track_caller]
+pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
+    assert!(
+        holds_within(PATIENCE, condition),
+        "gave up waiting until {what}"
+    );
+}
+
+fn holds_within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !condition() {
+        if start.elapsed() > limit {
+            return false;
+        }
+        sleep(Duration::from_millis(5));
+    }
+    true
+}
