@@ -1,0 +1,32 @@
+//! Calls that go through the C library, where a preloaded one sees them. rustix's go past it.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::AsRawFd;
+
+pub(crate) fn check(result: c_int) -> io::Result<c_int> {
+    match result {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(result),
+    }
+}
+
+pub(crate) fn set_option<T>(
+    socket: &impl AsRawFd,
+    level: c_int,
+    name: c_int,
+    value: T,
+) -> io::Result<()> {
+    let (value, length) = ((&raw const value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the value is as long as stated.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, length) }).map(drop)
+}
+
+/// A reset leaves neither end anything to repeat into a later turn.
+pub(crate) fn reset_on_close(connection: &impl AsRawFd) -> io::Result<()> {
+    let at_once = libc::linger {
+        l_onoff: 1,
+        l_linger: 0,
+    };
+    set_option(connection, libc::SOL_SOCKET, libc::SO_LINGER, at_once)
+}

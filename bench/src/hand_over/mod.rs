@@ -1,0 +1,108 @@
+//! What it costs to move sockets between sidewire and the kernel. One program makes the same calls
+//! on the kernel and under each driver, in turns.
+
+mod subject;
+
+use std::io::{self, ErrorKind, Read};
+use std::net::{TcpListener, TcpStream};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use sidewire_lab::echo::Latencies;
+use sidewire_tests::{PATIENCE, Program};
+
+use crate::frame::{Report, Row, Unit};
+use crate::{Bench, Benchmark, Result, server};
+pub(crate) use subject::Subject;
+
+const PORT: u16 = 7200;
+/// How often a turn times a hand-over, and an adoption.
+const SAMPLES: usize = 20;
+const CROWD: usize = 1000;
+/// Long enough for sidewire to stop spinning, and to look for sole ownership as rarely as it does.
+const REST: Duration = Duration::from_millis(100);
+
+const HAND_OVER: &str = "hand-over";
+const ADOPTION: &str = "adoption";
+const FORK_WITH_ONE: &str = "fork, 1 connection";
+const RETURN_OF_ONE: &str = "accelerated again, 1";
+const FORK_WITH_CROWD: &str = "fork, 1,000 connections";
+const RETURN_OF_CROWD: &str = "accelerated again, 1,000";
+const DEATH: &str = "peer learns of kill -9";
+const COSTS: [&str; 4] = [HAND_OVER, ADOPTION, FORK_WITH_ONE, FORK_WITH_CROWD];
+const DELAYS: [&str; 3] = [RETURN_OF_ONE, RETURN_OF_CROWD, DEATH];
+const LONGEST_DELAY_MS: f64 = 100.0;
+
+pub(crate) const BENCHMARK: Benchmark = Benchmark {
+    name: "hand-over",
+    title: "Moving sockets",
+    run,
+};
+
+fn run(bench: &Bench, report: &mut Report) -> Result<()> {
+    let mut contenders = vec![None];
+    contenders.extend(bench.drivers.iter().map(|driver| Some(driver.as_str())));
+    let results = bench.in_turn(&contenders, |&driver| take_turn(bench, driver))?;
+    for (driver, ours) in bench.drivers.iter().zip(&results[1..]) {
+        for row in COSTS {
+            let (sides, unit) = ([ours, &results[0]], Unit::MICROSECONDS);
+            report.add(Row::ratio(row, driver, sides, unit, |turn| p50(turn, row)));
+        }
+        for row in DELAYS {
+            let delay = ours.median(|turn| p50(turn, row) / 1000.0);
+            report.add(Row::new(row, driver, delay, Unit("ms")).at_most(LONGEST_DELAY_MS));
+        }
+    }
+    Ok(())
+}
+
+/// Of one row's times in a turn's output.
+fn p50(turn: &str, row: &str) -> f64 {
+    let time = |line: &str| line.strip_prefix(row)?.strip_prefix('\t')?.parse().ok();
+    let times = turn.lines().filter_map(time).map(Duration::from_nanos);
+    times.collect::<Latencies>().percentile(50.0)
+}
+
+/// Gives a line for each time taken.
+fn take_turn(bench: &Bench, driver: Option<&str>) -> Result<String> {
+    let death = time_death(bench, driver)?.as_nanos();
+    Ok(format!("{}{DEATH}\t{death}\n", time_moves(bench, driver)?))
+}
+
+/// A fresh subject, and the listener that it connects to.
+fn start(bench: &Bench, driver: Option<&str>, flags: &[&str]) -> Result<(Program, TcpListener)> {
+    let far = &bench.lab.far;
+    // Its queue holds every connection, so that nothing runs here while the subject is timed.
+    let listener = far.run(|| TcpListener::bind((far.ipv4(), 0)))?;
+    rustix::net::listen(&listener, 2 * CROWD as i32)?;
+    let mut command = server::command(driver);
+    command
+        .args(["hand-over", &listener.local_addr()?.to_string()])
+        .args(driver.map(|_| "--accelerated"))
+        .args(flags);
+    let subject = Program::start(&bench.lab.near, &mut command);
+    subject.wait_for_output("ready");
+    Ok((subject, listener))
+}
+
+fn time_moves(bench: &Bench, driver: Option<&str>) -> Result<String> {
+    let (subject, _listener) = start(bench, driver, &[])?;
+    let (near, far) = (&bench.lab.near, &bench.lab.far);
+    let connect = |_| TcpStream::connect((near.ipv4(), PORT));
+    let _clients: Vec<_> = far.run(|| (0..SAMPLES).map(connect).collect::<io::Result<_>>())?;
+    subject.tell("go");
+    Ok(subject.succeed())
+}
+
+fn time_death(bench: &Bench, driver: Option<&str>) -> Result<Duration> {
+    let (subject, listener) = start(bench, driver, &["--idle"])?;
+    let (mut peer, _) = listener.accept()?;
+    peer.set_read_timeout(Some(PATIENCE))?;
+    sleep(REST);
+    let start = Instant::now();
+    subject.process.signal(libc::SIGKILL)?;
+    match peer.read(&mut [0]).map_err(|error| error.kind()) {
+        Ok(0) | Err(ErrorKind::ConnectionReset) => Ok(start.elapsed()),
+        other => Err(format!("the peer of a killed process read {other:?}").into()),
+    }
+}

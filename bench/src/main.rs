@@ -1,0 +1,87 @@
+//! Every figure that sidewire publishes. `docs/performance.md` gives the method.
+
+mod application;
+mod bad_link;
+mod c_library;
+mod contender;
+mod event_loop;
+mod floor;
+mod footprint;
+mod frame;
+mod hand_over;
+mod idle_crowd;
+mod instructions;
+mod market_data;
+mod memory;
+mod orders;
+mod own_time;
+mod redis;
+mod round_trip;
+mod run;
+mod server;
+mod set_up;
+mod threads;
+mod throughput;
+mod watched;
+
+use std::error::Error;
+use std::process::ExitCode;
+
+use clap::Parser;
+use sidewire_lab::echo::Protocol;
+
+use frame::{Bench, Benchmark};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const PROTOCOLS: [Protocol; 2] = [Protocol::Tcp, Protocol::Udp];
+
+/// In the order in which they run.
+const BENCHMARKS: &[Benchmark] = &[
+    round_trip::BENCHMARK,
+    instructions::BENCHMARK,
+    own_time::BENCHMARK,
+    market_data::tick_to_trade::BENCHMARK,
+    market_data::burst::BENCHMARK,
+    idle_crowd::BENCHMARK,
+    orders::LOST,
+    orders::COLD,
+    throughput::BENCHMARK,
+    bad_link::BENCHMARK,
+    redis::BENCHMARK,
+    set_up::BENCHMARK,
+    threads::BENCHMARK,
+    watched::BENCHMARK,
+    memory::BENCHMARK,
+    footprint::BENCHMARK,
+    hand_over::BENCHMARK,
+];
+
+/// Measure sidewire beside the kernel. Needs root.
+#[derive(Parser)]
+#[command(bin_name = "sidewire-bench", disable_help_subcommand = true)]
+struct Arguments {
+    #[command(flatten)]
+    run: run::Run,
+    #[command(subcommand)]
+    role: Option<Role>,
+}
+
+#[derive(clap::Subcommand)]
+enum Role {
+    #[command(hide = true, subcommand)]
+    Serve(server::Server),
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let outcome = match arguments.role {
+        Some(Role::Serve(server)) => server.run(),
+        None => arguments.run.start(),
+    };
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("sidewire-bench: {error}");
+    ExitCode::FAILURE
+}
