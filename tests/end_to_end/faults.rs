@@ -1,7 +1,7 @@
 //! Things going wrong under a running program. Each passes, or gives the error that Linux gives,
 //! and `sidewire stat` shows it.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, SystemTime};
 use std::{fs, slice, thread};
@@ -23,6 +23,7 @@ pub(crate) const ON_EACH_DRIVER: Cases<fn(&Setup)> = cases![
     descriptors_run_out,
     a_device_opens_once_there_are_descriptors_for_it,
     the_pool_of_ports_runs_out,
+    time_wait_uses_up_the_pool_of_ports,
     the_hosts_ports_run_out,
     memory_runs_out,
 ];
@@ -266,6 +267,20 @@ fn the_pool_of_ports_runs_out(setup: &Setup) {
     converse(&peers, 1);
     assert_eq!(count(&subject, "limits", "port_pool"), 70 - 64);
     assert_bypassed(&lab.near, FRAMES);
+}
+
+fn time_wait_uses_up_the_pool_of_ports(setup: &Setup) {
+    let scene = Scene::new(setup);
+    let far = &scene.lab.far;
+    let no_timestamps = || fs::write("/proc/sys/net/ipv4/tcp_timestamps", "0");
+    far.run(no_timestamps).unwrap();
+    let listener = far.run(|| TcpListener::bind(address(far))).unwrap();
+    for _ in 0..30 {
+        scene.order(&format!("call {}", address(far)), 0);
+        assert_eq!(listener.accept().unwrap().0.read(&mut [0]).unwrap(), 0);
+    }
+    assert!(count(&scene.subject, "limits", "port_pool") > 0);
+    scene.assert_recovered();
 }
 
 fn memory_runs_out(setup: &Setup) {

@@ -28,6 +28,7 @@ use sidewire_stack::Stack;
 use slab::Slab;
 
 pub(crate) use claims::{Claim, Lease};
+pub(crate) use incidents::Limit;
 pub(crate) use mirror::HOSTS;
 pub(crate) use ports::reserve_any_port;
 pub(crate) use raw::Reinjection;

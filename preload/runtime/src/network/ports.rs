@@ -8,7 +8,6 @@ use std::os::fd::AsRawFd;
 use rustix::io::Errno;
 use sidewire_host::PrivateFd;
 
-use super::incidents::Limit;
 use super::raw::private_socket;
 use super::{Claim, Network};
 use crate::address::{Family, Name};
@@ -48,11 +47,7 @@ impl Network {
             Pool { free, size } => usize::from(free.is_empty() && *size < MOST_PORTS),
         };
         (0..wanted).try_for_each(|_| self.add_port(source));
-        let port = self.pools.get_mut(&source)?.free.pop_front();
-        if port.is_none() {
-            self.incidents.reach(Limit::PortPool);
-        }
-        port
+        self.pools.get_mut(&source)?.free.pop_front()
     }
 
     pub(super) fn return_port(&mut self, port: Port) {

@@ -9,7 +9,7 @@ use sidewire_stack::{ConnectionId, TcpError, TcpState};
 
 use super::{Connection, Role};
 use crate::address::{self, Name};
-use crate::network::Lease;
+use crate::network::{Lease, Limit};
 use crate::outcome::{Outcome, Stop, errno_of};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
@@ -122,6 +122,7 @@ impl Runtime {
             {
                 return Ok(Ok(connection));
             }
+            self.network.incidents.reach(Limit::PortPool);
             local.set_port(self.reserve_port(key, local)?);
         }
         let lease = self.network.claim_connection(local, remote, false)?;
