@@ -8,6 +8,7 @@ cases! {
         fin_before_accept, reset_before_accept, close_resets_the_queue,
         connections_outlive_the_listener, without_bind, timeout, also_serves_loopback,
         bound_address_only, listen_again_after_shutdown, closed_port_refuses,
+        shutdown_gives_up_a_chosen_port, connect_after_shutdown,
     ],
     IPV4: [
         backlog, calls_on_a_listener, accept_errors, out_of_descriptors, burst, deferred_accept,
@@ -234,6 +235,27 @@ fn listen_again_after_shutdown() {
     see!(listener.listen(4));
     let peer = peer_client();
     exchange(&listener.accept().unwrap(), &peer);
+}
+
+/// `getsockname` goes on showing that port, though another socket may have it.
+fn shutdown_gives_up_a_chosen_port() {
+    let listener = tcp().listening(OURS.port(0));
+    see!((listener.shutdown(SHUT_RD), listener.name()));
+    let successor = Host::Ours.tcp().bound(OURS.port(listener.port()));
+    see!((listener.listen(4), listener.name()));
+    let peer = peer_tcp().connected(OURS.port(listener.port()));
+    exchange(&listener.accept().unwrap(), &peer);
+    carried_by(Carrier::Kernel);
+    see!(peer_tcp().connect(OURS.port(successor.port())));
+}
+
+/// Only some kernels allow it.
+fn connect_after_shutdown() {
+    let _traffic = connection();
+    let (ours, _listener) = (tcp().listening(OURS.port(0)), peer_listener());
+    see!(ours.shutdown(SHUT_RD));
+    carried_by(Carrier::Either);
+    see!((ours.connect(peer_address()), ours.name()));
 }
 
 /// Linux queues one connection more than the backlog, and ignores the next SYN.

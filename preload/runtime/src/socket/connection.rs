@@ -102,8 +102,11 @@ impl Runtime {
         if !address::is_routable(remote.ip()) || remote.port() == 0 {
             return Err(Reason::Address(remote.ip()));
         }
+        if self.sockets[key].has_listened {
+            return Err(Reason::Feature("connect after listen"));
+        }
         let fd = self.sockets[key].file.fd();
-        let bound = self.binding_of(key)?;
+        let bound = self.tcp_binding_of(key)?;
         if remote.is_ipv4() && bound.v6_only {
             return Err(Reason::MixedFamilies);
         }

@@ -2,8 +2,11 @@
 //! connections still linger.
 
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
 
-use libc::{IP_BIND_ADDRESS_NO_PORT, SOL_IP};
+use libc::{IP_BIND_ADDRESS_NO_PORT, SOL_IP, c_int};
+use rustix::io::Errno;
+use sidewire_stack::Binding;
 
 use super::Role;
 use crate::address::{self, Name};
@@ -35,23 +38,26 @@ impl Runtime {
     /// Chooses a port for `local`, and holds it with the program's own socket.
     pub(super) fn reserve_port(&self, key: SocketKey, local: SocketAddr) -> Result<u16, Reason> {
         let (fd, family) = (self.sockets[key].file.fd(), self.sockets[key].family);
-        let bind_to_any = || {
-            let without_port = kernel::int_option(fd, SOL_IP, IP_BIND_ADDRESS_NO_PORT);
-            let set = |value: i32| {
-                kernel::set_option(fd, SOL_IP, IP_BIND_ADDRESS_NO_PORT, &value.to_ne_bytes())
-            };
-            let bound = set(0).and_then(|()| kernel::bind(fd, Name::new(family, local).as_bytes()));
-            let _ = set(without_port);
-            bound
-        };
         let bound = match self.bind_to_clear_port(key, local) {
             true => Ok(()),
-            false => bind_to_any(),
+            false => bind_address(fd, Name::new(family, local), Port::Any),
         };
         let address = bound.and_then(|()| kernel::local_address(fd));
         Ok(address
             .map_err(|errno| Reason::System("reserving a port", errno))?
             .port())
+    }
+
+    /// What a TCP socket is bound to. Linux frees a port of its own choosing when the socket stops
+    /// listening or fails to connect, but goes on showing it. Only then can it be bound again.
+    pub(super) fn tcp_binding_of(&self, key: SocketKey) -> Result<Binding, Reason> {
+        let socket = &self.sockets[key];
+        let mut binding = self.binding_of(key)?;
+        let name = Name::new(socket.family, SocketAddr::new(binding.address.ip(), 0));
+        if binding.address.port() != 0 && bind_address(socket.file.fd(), name, Port::None).is_ok() {
+            binding.address.set_port(0);
+        }
+        Ok(binding)
     }
 
     /// False if the kernel's choice will do as it is, or has to.
@@ -76,4 +82,21 @@ impl Runtime {
         }
         None
     }
+}
+
+/// What port 0 means to `bind`: the values of `IP_BIND_ADDRESS_NO_PORT`.
+enum Port {
+    Any = 0,
+    None = 1,
+}
+
+/// Binds to a `name` with port 0, whatever the program has made that mean.
+fn bind_address(fd: RawFd, name: Name, port: Port) -> Result<(), Errno> {
+    let programs = kernel::int_option(fd, SOL_IP, IP_BIND_ADDRESS_NO_PORT);
+    let set = |value: c_int| {
+        kernel::set_option(fd, SOL_IP, IP_BIND_ADDRESS_NO_PORT, &value.to_ne_bytes())
+    };
+    let bound = set(port as c_int).and_then(|()| kernel::bind(fd, name.as_bytes()));
+    let _ = set(programs);
+    bound
 }

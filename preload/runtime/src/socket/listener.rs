@@ -142,7 +142,7 @@ impl Runtime {
     }
 
     fn claim_of_listener(&self, key: SocketKey) -> Result<Claim, Reason> {
-        let binding = self.binding_of(key)?;
+        let binding = self.tcp_binding_of(key)?;
         let selection = crate::start::settings().selection();
         selection.check(Candidate::Listener(binding.address))?;
         Ok(Claim {
@@ -170,6 +170,7 @@ impl Runtime {
     /// `shutdown` of a listener, which may listen again.
     pub(super) fn stop_listening(&mut self, key: SocketKey) -> Outcome<()> {
         kernel::shut_down(self.sockets[key].file.fd())?;
+        self.sockets[key].has_listened = true;
         if let Role::Listener(listener) = self.set_role(key, Role::Fresh) {
             let lease = self.end_listener(listener);
             self.network.end_lease(lease);

@@ -60,6 +60,8 @@ pub(crate) struct Socket {
     pub(crate) accepted: bool,
     /// It has been a connection of ours, which its kernel socket does not know.
     was_connected: bool,
+    /// It has been a listener. Only some kernels let such a socket connect.
+    has_listened: bool,
     /// Calls on it that are running in the kernel.
     pub(crate) lent: u32,
     departures: Option<Box<timestamps::Departures>>,
@@ -107,6 +109,7 @@ impl Socket {
             owes_connect: false,
             accepted: false,
             was_connected: false,
+            has_listened: false,
             lent: 0,
             departures: None,
             multicast: None,
