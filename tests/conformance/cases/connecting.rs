@@ -1,5 +1,7 @@
 //! `bind` and `connect`, and the ways in which they fail.
 
+use std::collections::BTreeSet;
+
 use crate::kit::*;
 
 cases! {
@@ -10,6 +12,7 @@ cases! {
         from_a_bound_port, bind_errors, connect_errors, ports_are_reserved, to_loopback,
         to_our_own_address, address_without_port, listen_after_refusal,
         connect_passes_over_time_wait, bind_passes_over_time_wait,
+        bind_passes_over_fin_wait, same_port_again_in_time_wait,
     ],
     IPV4: [
         short_name_buffers, calls_before_connect, many_in_turn, close_while_connecting,
@@ -365,19 +368,26 @@ fn ephemeral_range() {
     );
 }
 
-/// Sixty connections, each of which leaves one of 200 ports in TIME-WAIT.
-fn leave_ports_in_time_wait(socket: impl Fn() -> Descriptor) {
+/// Opens and closes sixty connections, each from one of 200 ports. `finish` gets the peer's end.
+fn use_up_ports(socket: impl Fn() -> Descriptor, mut finish: impl FnMut(Descriptor)) {
     Host::Ours.sysctl("ipv4/ip_local_port_range", "40000 40199");
-    // Without them, a flow in TIME-WAIT cannot be taken over.
-    Host::Peer.sysctl("ipv4/tcp_timestamps", "0");
     let listener = peer_listener();
+    let mut ports = BTreeSet::new();
     for _ in 0..60 {
         let ours = socket().connected(peer_address());
         let peer = listener.accept().unwrap();
-        see!((40000..40200).contains(&ours.port()));
+        ports.insert(ours.port());
         drop(ours);
         see!(peer.read(1));
+        finish(peer);
     }
+    see!(ports.range(40000..40200).count());
+}
+
+fn leave_ports_in_time_wait(socket: impl Fn() -> Descriptor) {
+    // Without them, a flow in TIME-WAIT cannot be taken over.
+    Host::Peer.sysctl("ipv4/tcp_timestamps", "0");
+    use_up_ports(socket, drop);
 }
 
 fn connect_passes_over_time_wait() {
@@ -386,6 +396,23 @@ fn connect_passes_over_time_wait() {
 
 fn bind_passes_over_time_wait() {
     leave_ports_in_time_wait(|| tcp().bound(OURS.port(0)));
+}
+
+fn bind_passes_over_fin_wait() {
+    let mut still_open = Vec::new();
+    use_up_ports(|| tcp().bound(OURS.port(0)), |peer| still_open.push(peer));
+}
+
+fn same_port_again_in_time_wait() {
+    let listener = peer_listener();
+    for _ in 0..2 {
+        let ours = tcp().with(SOL_SOCKET, SO_REUSEADDR, 1).bound(our_address());
+        see!(ours.connect(peer_address()));
+        let peer = listener.accept().unwrap();
+        drop(ours);
+        see!((peer.read(1), peer.shutdown(SHUT_WR)));
+        eventually(|| peer.state() == CLOSED);
+    }
 }
 
 fn other_kinds_of_socket() {

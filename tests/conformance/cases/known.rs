@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 cases! {
     IPV4: [
         hand_over_without_the_capability, killed_process, own_system_calls, wild_pointer, firewall,
-        option_by_own_system_call,
+        option_by_own_system_call, chosen_port_is_kept, last_ack_is_lost,
         kernel_tables, thread_and_descriptors, urgent_data, congestion_control, tcp_info_rates,
         time_wait, fragmented_segments, extra_edge, stamps_at_hand_over,
         later_sharer_of_a_port, fault_signal_from_another_thread,
@@ -145,6 +145,27 @@ fn time_wait() {
     peer.shutdown(SHUT_WR).unwrap();
     eventually(|| peer.state() == CLOSED);
     differs!(tcp().bind(our_address()), "Ok(0)");
+}
+
+fn chosen_port_is_kept() {
+    let ours = tcp().bound(OURS.port(0));
+    see!(ours.connect(PEER.port(CLOSED_PORT)));
+    differs!(ours.bind(our_address()), "Err(EINVAL)");
+}
+
+fn last_ack_is_lost() {
+    let listener = peer_listener();
+    let ours = tcp().bound(our_address()).connected(peer_address());
+    let peer = listener.accept().unwrap();
+    drop(ours);
+    see!(peer.read(1));
+    carried_by(Carrier::Either);
+    peer.deafen();
+    peer.shutdown(SHUT_WR).unwrap();
+    flush_link();
+    peer.hear_again();
+    eventually(|| peer.state() == CLOSED);
+    differs!(peer.take_error(), "ECONNRESET");
 }
 
 fn fragments_are_overtaken() {
