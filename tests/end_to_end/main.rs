@@ -24,8 +24,8 @@ mod view;
 use std::env;
 use std::process::ExitCode;
 
-use libtest_mimic::{Arguments, Trial};
-use sidewire_tests::{drivers, product, uses_real_ports};
+use libtest_mimic::Trial;
+use sidewire_tests::{drivers, prepare_suite};
 
 use rig::Setup;
 
@@ -65,13 +65,7 @@ fn main() -> ExitCode {
     if env::args().nth(1).as_deref() == Some(subject::MARK) {
         return subject::main();
     }
-    let mut arguments = Arguments::from_args();
-    if !arguments.list {
-        product();
-    }
-    if uses_real_ports() {
-        arguments.test_threads = Some(1);
-    }
+    let arguments = prepare_suite();
     libtest_mimic::run(&arguments, trials()).exit_code()
 }
 

@@ -24,6 +24,8 @@ mod wiring;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use libtest_mimic::Arguments;
+
 pub use bypass::{assert_bypassed, assert_bypassed_before_exit, assert_bypassed_since, counters};
 pub use loss::Loss;
 pub use phantom::Phantom;
@@ -39,6 +41,18 @@ pub use wiring::{drivers, lab, uses_real_ports};
 /// How long anything may take. It is generous, for a busy machine's sake: it
 /// is there to end a hang, not to measure.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Reads a suite's arguments and builds the product. Real ports serve one test at a time.
+pub fn prepare_suite() -> Arguments {
+    let mut arguments = Arguments::from_args();
+    if !arguments.list {
+        product();
+    }
+    if uses_real_ports() {
+        arguments.test_threads = Some(1);
+    }
+    arguments
+}
 
 /// Waits for `condition`, at most for [`PATIENCE`].
 #[track_caller]
