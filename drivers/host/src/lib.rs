@@ -6,6 +6,7 @@
 mod capabilities;
 mod changes;
 mod descriptor;
+pub mod firewall;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod host;

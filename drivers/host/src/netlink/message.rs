@@ -28,6 +28,14 @@ impl Request {
         }
     }
 
+    /// A request that is answered by one message, or by an error, and not acknowledged.
+    pub(crate) fn question(kind: u16, header: &[u8]) -> Self {
+        Self {
+            flags: NLM_F_REQUEST,
+            ..Self::new(kind, header)
+        }
+    }
+
     /// A request for every object of a kind.
     pub fn dump(kind: u16, header: &[u8]) -> Self {
         Self {
@@ -46,11 +54,25 @@ impl Request {
         self
     }
 
+    /// Adds an attribute that holds those which `fill` adds.
+    pub(crate) fn nested(self, kind: u16, fill: impl FnOnce(Self) -> Self) -> Self {
+        let mut value = Vec::new();
+        for attribute in &fill(Self::new(0, &[])).attributes {
+            // Only a value of 64 KiB fails, and the kernel then misses the attribute.
+            let _ = Nla::emit(attribute, &mut value);
+        }
+        self.attribute(kind | libc::NLA_F_NESTED as u16, &value)
+    }
+
     pub(crate) fn address(self, kind: u16, address: IpAddr) -> Self {
         match address {
             IpAddr::V4(address) => self.attribute(kind, &address.octets()),
             IpAddr::V6(address) => self.attribute(kind, &address.octets()),
         }
+    }
+
+    pub(super) fn is_question(&self) -> bool {
+        self.flags == NLM_F_REQUEST
     }
 
     pub(super) fn encode(&self, sequence: u32) -> Result<Vec<u8>, Errno> {

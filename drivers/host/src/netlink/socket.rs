@@ -87,6 +87,8 @@ impl Socket {
                 each(message);
                 if matches!(u32::from(message.kind), NLMSG_ERROR | NLMSG_DONE) {
                     return outcome(message.payload);
+                } else if request.is_question() {
+                    return Ok(());
                 }
             }
         }
