@@ -38,4 +38,4 @@ pub use udp::express::DatagramTemplate;
 pub use udp::groups::{Channel, Overhearing, Sources};
 pub use udp::send::{DatagramHeader, SendError};
 pub use udp::socket::{Datagram, DatagramQueue};
-pub use wire::{Arrival, Busy, Cut, Path, Route, Wire};
+pub use wire::{Arrival, Busy, Cut, Path, Ports, Route, Wire};

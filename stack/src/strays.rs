@@ -10,6 +10,8 @@ const MAX_WAITING: usize = 4096;
 pub(crate) struct Strays {
     /// Every packet for no socket is a stray.
     pub(crate) diverting: bool,
+    /// So is a segment for a listener's port that belongs to no connection.
+    pub(crate) shares_listeners: bool,
     packets: VecDeque<Vec<u8>>,
 }
 
@@ -21,6 +23,11 @@ impl Strays {
         }
         self.packets.push_back(ip::sealed(packet)?);
         Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.packets.is_empty()
     }
 
     #[inline]

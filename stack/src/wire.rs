@@ -64,8 +64,17 @@ pub struct Route {
     pub interface: Option<u32>,
     /// The IPv4 type of service or the IPv6 traffic class.
     pub tos: u8,
+    /// `None` for a packet that is routed by its addresses alone.
+    pub ports: Option<Ports>,
     /// The wire's own note. The stack sets it to 0 at first and whenever another field changes.
     pub hint: u64,
+}
+
+/// The source's and the destination's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ports {
+    Tcp([u16; 2]),
+    Udp([u16; 2]),
 }
 
 /// The properties of a route.

@@ -7,7 +7,8 @@ use rustix::io::Errno;
 
 use crate::netlink::{Request, Socket};
 use crate::{
-    Change, Interface, Neighbour, Route, RouteQuery, changes, interface, neighbour, route,
+    Change, Interface, Neighbour, Route, RouteQuery, Selectors, changes, interface, neighbour,
+    route,
 };
 
 const XFRM_MSG_GETSPDINFO: u16 = 0x25;
@@ -18,6 +19,7 @@ const XFRMA_SPD_INFO: u16 = 1;
 pub struct Host {
     queries: Socket,
     notices: Socket,
+    user: u32,
 }
 
 impl Host {
@@ -28,6 +30,7 @@ impl Host {
         Ok(Self {
             queries: Socket::open(None)?,
             notices,
+            user: rustix::process::geteuid().as_raw(),
         })
     }
 
@@ -38,13 +41,25 @@ impl Host {
 
     /// Fails as `connect` would, with `ENETUNREACH` for example.
     pub fn route(&self, query: &RouteQuery) -> Result<Route, Errno> {
-        route::look_up(&self.queries, query)
+        route::look_up(&self.queries, query, self.user)
     }
 
-    /// Whether a policy rule looks at ports or the protocol. A [`RouteQuery`]
-    /// has neither, so [`Host::route`] may then differ from a socket's route.
+    /// Whether the query's route has several next hops, among which ports may choose.
+    pub fn is_multipath(&self, query: &RouteQuery) -> Result<bool, Errno> {
+        route::is_multipath(&self.queries, query, self.user)
+    }
+
+    /// Routes are those of this user's sockets: the effective one when the tables were opened.
+    pub fn user(&self) -> u32 {
+        self.user
+    }
+
+    pub fn routing_selectors(&self) -> Result<Selectors, Errno> {
+        route::selectors(&self.queries)
+    }
+
     pub fn has_port_rules(&self) -> Result<bool, Errno> {
-        route::has_port_rules(&self.queries)
+        self.routing_selectors().map(|it| it.ports)
     }
 
     /// `None` unless the kernel has a valid entry.

@@ -5,7 +5,9 @@
 
 mod capabilities;
 mod changes;
+pub mod conntrack;
 mod descriptor;
+pub mod filter;
 pub mod firewall;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
@@ -15,6 +17,7 @@ mod neighbour;
 pub mod netlink;
 pub mod private;
 mod route;
+mod system_call;
 mod watch;
 
 pub use capabilities::{Capabilities, capabilities};
@@ -23,5 +26,6 @@ pub use descriptor::{PinnedFd, PrivateFd};
 pub use host::Host;
 pub use interface::{Ineligible, Interface, InterfaceKind};
 pub use neighbour::Neighbour;
-pub use route::{Route, RouteKind, RouteQuery};
+pub use route::{Ports, Route, RouteKind, RouteQuery, Selectors};
+pub use system_call::system_call;
 pub use watch::LinkWatch;

@@ -9,15 +9,22 @@ use libc::{
 use netlink_packet_core::parse_ip;
 use rustix::io::Errno;
 
+use crate::firewall::Transport;
 use crate::netlink::{Attributes, Message, Request, Socket};
 
 /// The size of `struct rtmsg` and of `struct fib_rule_hdr`.
 const HEADER: usize = 12;
 const RTA_VIA: u16 = 18;
 const RTA_ENCAP_TYPE: u16 = 21;
+const RTA_UID: u16 = 25;
+const RTA_IP_PROTO: u16 = 27;
+const RTA_SPORT: u16 = 28;
+const RTA_DPORT: u16 = 29;
+const RTM_F_FIB_MATCH: u32 = 0x2000;
 const RTAX_MTU: u16 = 2;
 const RTAX_ADVMSS: u16 = 8;
 const RTAX_HOPLIMIT: u16 = 10;
+const FRA_UID_RANGE: u16 = 20;
 const FRA_IP_PROTO: u16 = 22;
 const FRA_SPORT_RANGE: u16 = 23;
 const FRA_DPORT_RANGE: u16 = 24;
@@ -31,9 +38,26 @@ pub struct RouteQuery {
     pub interface: Option<u32>,
     pub tos: u8,
     pub mark: u32,
+    pub ports: Option<Ports>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What tells apart the flows between two addresses, for routing rules and multipath routes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ports {
+    pub transport: Transport,
+    pub source: u16,
+    pub destination: u16,
+}
+
+/// What the host's routing rules look at, beyond addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Selectors {
+    /// Or the protocol.
+    pub ports: bool,
+    pub user: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     pub kind: RouteKind,
     pub interface: u32,
@@ -47,7 +71,7 @@ pub struct Route {
     pub advertised_mss: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RouteKind {
     Unicast,
     Local,
@@ -66,6 +90,7 @@ impl RouteQuery {
             interface: None,
             tos: 0,
             mark: 0,
+            ports: None,
         }
     }
 }
@@ -74,14 +99,41 @@ pub(crate) fn family(address: IpAddr) -> u8 {
     (if address.is_ipv4() { AF_INET } else { AF_INET6 }) as u8
 }
 
-pub(crate) fn look_up(socket: &Socket, query: &RouteQuery) -> Result<Route, Errno> {
+pub(crate) fn number(transport: Transport) -> u8 {
+    match transport {
+        Transport::Tcp => libc::IPPROTO_TCP as u8,
+        Transport::Udp => libc::IPPROTO_UDP as u8,
+    }
+}
+
+pub(crate) fn look_up(socket: &Socket, query: &RouteQuery, user: u32) -> Result<Route, Errno> {
+    let route = socket.request_one(&request(query, user, 0)?, parse)?;
+    Ok(Route {
+        source: specified_source(query).or(route.source),
+        ..route
+    })
+}
+
+/// A group of next hops that is not spelled out has no interface either.
+pub(crate) fn is_multipath(socket: &Socket, query: &RouteQuery, user: u32) -> Result<bool, Errno> {
+    socket.request_one(&request(query, user, RTM_F_FIB_MATCH)?, |message| {
+        let (_, attributes) = message.split::<HEADER>()?;
+        Some(attributes.bytes(libc::RTA_MULTIPATH).is_some() || attributes.u32(RTA_OIF).is_none())
+    })
+}
+
+fn specified_source(query: &RouteQuery) -> Option<IpAddr> {
+    let source = query.source.map(|source| source.to_canonical());
+    source.filter(|source| !source.is_unspecified())
+}
+
+fn request(query: &RouteQuery, user: u32, flags: u32) -> Result<Request, Errno> {
     // `connect` makes this swap itself, before it asks for a route.
     let destination = match query.destination.to_canonical() {
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
         destination => destination,
     };
-    let source = query.source.map(|source| source.to_canonical());
-    let source = source.filter(|source| !source.is_unspecified());
+    let source = specified_source(query);
     if source.is_some_and(|source| family(source) != family(destination)) {
         return Err(Errno::AFNOSUPPORT);
     }
@@ -94,7 +146,9 @@ pub(crate) fn look_up(socket: &Socket, query: &RouteQuery) -> Result<Route, Errn
         source_bits,
         query.tos & !ECN_BITS,
     ]);
-    let mut request = Request::new(RTM_GETROUTE, &header)
+    header[8..].copy_from_slice(&flags.to_ne_bytes());
+    let mut request = Request::question(RTM_GETROUTE, &header)
+        .attribute(RTA_UID, &user.to_ne_bytes())
         .address(RTA_DST, destination)
         .attribute(RTA_MARK, &query.mark.to_ne_bytes());
     if let Some(source) = source {
@@ -103,21 +157,25 @@ pub(crate) fn look_up(socket: &Socket, query: &RouteQuery) -> Result<Route, Errn
     if let Some(interface) = query.interface {
         request = request.attribute(RTA_OIF, &interface.to_ne_bytes());
     }
-    let route = socket.request_one(&request, parse)?;
-    Ok(Route {
-        source: source.or(route.source),
-        ..route
-    })
+    if let Some(ports) = query.ports {
+        request = request
+            .attribute(RTA_IP_PROTO, &[number(ports.transport)])
+            .attribute(RTA_SPORT, &ports.source.to_be_bytes())
+            .attribute(RTA_DPORT, &ports.destination.to_be_bytes());
+    }
+    Ok(request)
 }
 
-pub(crate) fn has_port_rules(socket: &Socket) -> Result<bool, Errno> {
-    let by_port = |message: Message<'_>| {
+pub(crate) fn selectors(socket: &Socket) -> Result<Selectors, Errno> {
+    let mut found = Selectors::default();
+    socket.request(&Request::dump(RTM_GETRULE, &[0; HEADER]), |message| {
         let (_, attributes) = message.split::<HEADER>()?;
-        let mut selectors = [FRA_IP_PROTO, FRA_SPORT_RANGE, FRA_DPORT_RANGE].into_iter();
-        selectors.find(|&kind| attributes.bytes(kind).is_some())
-    };
-    let rules = socket.request(&Request::dump(RTM_GETRULE, &[0; HEADER]), by_port)?;
-    Ok(!rules.is_empty())
+        let has = |kind| attributes.bytes(kind).is_some();
+        found.ports |= has(FRA_IP_PROTO) || has(FRA_SPORT_RANGE) || has(FRA_DPORT_RANGE);
+        found.user |= has(FRA_UID_RANGE);
+        None::<()>
+    })?;
+    Ok(found)
 }
 
 pub(crate) fn parse(message: Message<'_>) -> Option<Route> {

@@ -24,6 +24,18 @@ impl PacketInfo {
         })
     }
 
+    /// Finds it among what the kernel has given with a packet. Its address is the destination.
+    pub(crate) fn received(control: &[u8]) -> Option<Self> {
+        read(control).flatten().find_map(|item| match item {
+            (SOL_IP, IP_PKTINFO, data) => Some(Self {
+                address: Ipv4Addr::from(*data.last_chunk::<4>()?).into(),
+                ..Self::from_ipv4(data)?
+            }),
+            (SOL_IPV6, IPV6_PKTINFO, data) => Self::from_ipv6(data),
+            _ => None,
+        })
+    }
+
     pub(crate) fn from_ipv6(data: &[u8]) -> Option<Self> {
         Some(Self {
             address: Ipv6Addr::from(*data.first_chunk::<16>()?).to_canonical(),

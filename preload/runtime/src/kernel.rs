@@ -1,42 +1,18 @@
 //! System calls that pass neither through our own exports nor through `errno`, and that are not
 //! cancellation points. They take bare numbers, since the descriptors are the program's.
 
-use std::arch::asm;
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
 use std::time::Duration;
 
-use libc::{c_int, c_long, epoll_event, pollfd};
+use libc::{c_int, epoll_event, pollfd};
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
+pub use sidewire_host::system_call;
 
 use crate::address::{self, Name};
-
-/// Makes a system call.
-///
-/// # Safety
-/// The arguments must be valid for it.
-#[inline]
-pub unsafe fn system_call(number: c_long, arguments: [usize; 6]) -> Result<usize, Errno> {
-    let [a, b, c, d, e, f] = arguments;
-    let result: isize;
-    // SAFETY: these are the registers of Linux's calling convention; the caller answers for the rest.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("syscall", inlateout("rax") number as isize => result, in("rdi") a, in("rsi") b,
-            in("rdx") c, in("r10") d, in("r8") e, in("r9") f, lateout("rcx") _, lateout("r11") _,
-            options(nostack));
-        #[cfg(target_arch = "aarch64")]
-        asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c,
-            in("x3") d, in("x4") e, in("x5") f, options(nostack));
-    }
-    match result {
-        -4095..0 => Err(Errno::from_raw_os_error(-result as i32)),
-        _ => Ok(result as usize),
-    }
-}
 
 /// [`system_call`] by name, with as many arguments as it takes.
 macro_rules! syscall {
@@ -164,6 +140,39 @@ pub(crate) fn option_bytes<const N: usize>(fd: RawFd, level: c_int, name: c_int)
 
 pub(crate) fn int_option(fd: RawFd, level: c_int, name: c_int) -> c_int {
     c_int::from_ne_bytes(option_bytes(fd, level, name))
+}
+
+pub(crate) fn set_int_option(
+    fd: RawFd,
+    level: c_int,
+    name: c_int,
+    value: c_int,
+) -> Result<(), Errno> {
+    set_option(fd, level, name, &value.to_ne_bytes())
+}
+
+/// The sender of the next datagram, and as much of its ancillary data as fits. Takes none of its
+/// bytes, and never waits.
+pub(crate) fn receive_envelope(
+    fd: RawFd,
+    control: &mut [u8],
+    flags: c_int,
+) -> Result<(Option<SocketAddr>, usize), Errno> {
+    let mut name = Name::ROOM;
+    let mut header = libc::msghdr {
+        msg_name: name.bytes.as_mut_ptr().cast(),
+        msg_namelen: name.length,
+        msg_iov: ptr::null_mut(),
+        msg_iovlen: 0,
+        msg_control: control.as_mut_ptr().cast(),
+        msg_controllen: control.len(),
+        msg_flags: 0,
+    };
+    let flags = flags | libc::MSG_DONTWAIT;
+    // SAFETY: the kernel writes to the header, and within the two buffers that it describes.
+    unsafe { syscall!(SYS_recvmsg, fd, &raw mut header, flags) }?;
+    name.length = header.msg_namelen.min(name.length);
+    Ok((address::parse(name.as_bytes()), header.msg_controllen))
 }
 
 pub(crate) fn poll(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<usize, Errno> {
@@ -299,10 +308,20 @@ pub(crate) fn survives_exec(fd: RawFd) -> bool {
         .is_ok_and(|flags| flags & libc::FD_CLOEXEC as usize == 0)
 }
 
+fn socket_status(fd: RawFd) -> Option<rustix::fs::Stat> {
+    // SAFETY: the number is not -1, and is used for this call only, which a closed one fails.
+    let status =
+        rustix::fs::fstat((fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })?).ok()?;
+    (status.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(status)
+}
+
 pub(crate) fn socket_inode(fd: RawFd) -> Option<u64> {
-    // SAFETY: it is used for this call only, which a closed descriptor fails.
-    let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) }).ok()?;
-    (status.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(status.st_ino)
+    socket_status(fd).map(|status| status.st_ino)
+}
+
+/// The user and the group that routing and firewall rules see as a socket's.
+pub(crate) fn socket_owner(fd: RawFd) -> Option<(u32, u32)> {
+    socket_status(fd).map(|status| (status.st_uid, status.st_gid))
 }
 
 /// The numbers that the calling thread has open, if there is a `/proc`.

@@ -4,6 +4,7 @@
 //! stack, the network, and the program's sockets and epoll sets.
 
 mod address;
+mod audit;
 pub mod calls;
 mod clock;
 mod control;
@@ -31,6 +32,7 @@ mod runtime;
 mod section;
 mod service;
 pub mod settings;
+mod shared_count;
 mod socket;
 mod start;
 mod table;

@@ -161,6 +161,25 @@ impl Message {
         unsafe { syscall!(SYS_recvmsg, fd, &raw mut self.header, flags) }
     }
 
+    /// Also gives the sender of what `receive` gets, whether or not the program asks for it.
+    pub(crate) fn with_sender(
+        &mut self,
+        receive: impl FnOnce(&mut Self) -> Result<Option<usize>, Errno>,
+    ) -> Result<(Option<usize>, Option<std::net::SocketAddr>), Errno> {
+        let mut name = Name::ROOM;
+        let programs = (self.header.msg_name, self.header.msg_namelen);
+        (self.header.msg_name, self.header.msg_namelen) =
+            (name.bytes.as_mut_ptr().cast(), name.length);
+        let received = receive(self);
+        name.length = self.header.msg_namelen;
+        (self.header.msg_name, self.header.msg_namelen) = programs;
+        let Some(length) = received? else {
+            return Ok((None, None));
+        };
+        self.set_name(|| name)?;
+        Ok((Some(length), crate::address::parse(name.as_bytes())))
+    }
+
     /// Receives a stream's bytes into what follows the first `skip` of the buffers.
     pub(crate) fn receive_rest_from_kernel(
         &mut self,

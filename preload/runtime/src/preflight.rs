@@ -2,6 +2,7 @@
 
 use rustix::io::Errno;
 use sidewire_drivers::OpenError;
+use sidewire_host::firewall::Watcher;
 use sidewire_host::{Host, Ineligible, Interface};
 
 use crate::settings::Settings;
@@ -18,6 +19,10 @@ pub enum Unavailable {
     IneligibleInterface { name: String, reason: Ineligible },
     #[error("no interface here can be accelerated; `sidewire doctor` says why for each")]
     NoInterface,
+    #[error(
+        "the host's firewall cannot be read ({0}); grant CAP_NET_ADMIN, or bypass it with --firewall skip"
+    )]
+    Firewall(Errno),
     #[error("raw IP sockets cannot be opened ({0}); grant CAP_NET_RAW")]
     RawSocket(Errno),
     #[error("the service thread cannot start ({0}); raise the limit on threads (`ulimit -u`)")]
@@ -29,7 +34,11 @@ pub enum Unavailable {
 /// Succeeds if a driver is expected to open on some interface. Opens none.
 pub fn preflight(settings: &Settings) -> Result<(), Unavailable> {
     let interfaces = Host::open().and_then(|host| host.interfaces());
-    check(settings, &interfaces.map_err(Unavailable::Tables)?)
+    check(settings, &interfaces.map_err(Unavailable::Tables)?)?;
+    match settings.obeys_firewall() {
+        true => Watcher::open().map(drop).map_err(Unavailable::Firewall),
+        false => Ok(()),
+    }
 }
 
 pub(crate) fn check(settings: &Settings, interfaces: &[Interface]) -> Result<(), Unavailable> {

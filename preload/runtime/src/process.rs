@@ -184,17 +184,23 @@ fn before_exec() {
             section.return_leftovers(key);
         }
     }
+    if section.descriptors().into_iter().any(kernel::survives_exec) {
+        section.sharing.note_change();
+    }
 }
 
 impl Runtime {
-    /// The process is about to lose its capabilities. It keeps its connections and UDP sockets,
-    /// and its new flows are the kernel's.
+    /// The process is about to lose its capabilities, and its new flows are the kernel's. It can no
+    /// longer read the firewall, so only if it skips that does it keep its connections and UDP sockets.
     pub(crate) fn before_dropping_privileges(&mut self) {
         self.sharing.privileges_dropped = true;
-        let mut listeners = self.hand_back_orphans();
-        let is_listener = |&key: &SocketKey| matches!(self.sockets[key].role, Role::Listener(_));
-        listeners.extend(self.socket_keys().into_iter().filter(is_listener));
-        let _ = self.hand_back(&listeners);
+        let mut keys = self.hand_back_orphans();
+        keys.extend(self.open_sockets().into_iter().filter(|&key| {
+            let socket = &self.sockets[key];
+            matches!(socket.role, Role::Listener(_))
+                || socket.is_ours() && start::settings().obeys_firewall()
+        }));
+        let _ = self.hand_back(&keys);
         self.network.retire_free_ports();
         if self.stack.is_flushed() && !self.sockets.iter().any(|(_, socket)| socket.is_ours()) {
             self.recall_sleepers();
@@ -236,6 +242,10 @@ impl Runtime {
         self.reasons.publish_anew();
         self.sharing.forget_other_threads();
         let any_stranded = self.sockets.iter().any(|(_, socket)| socket.is_ours());
+        if any_stranded {
+            self.sharing.note_change();
+        }
+        self.senders = Default::default();
         let mut keys = Vec::new();
         for (key, socket) in &mut self.sockets {
             socket.lent = 0;
@@ -333,6 +343,7 @@ impl Runtime {
         for (id, token) in self.stack.orphans() {
             if self.stack.unacknowledged(id) == 0 {
                 self.unguard(token);
+                self.end_pass(token);
             }
         }
         if let left @ 1.. = self.undelivered() {

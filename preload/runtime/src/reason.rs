@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use rustix::io::Errno;
 use sidewire_drivers::DeviceError;
 use sidewire_host::Ineligible;
+use sidewire_host::firewall::Objection;
 
 use crate::Unavailable;
 
@@ -37,8 +38,32 @@ pub(crate) enum Reason {
     NoAddress,
     #[error("the host has IPsec policies")]
     Ipsec,
-    #[error("the host has routing rules that look at protocols or ports")]
+    #[error("the host has routing rules that look at users, and it is not user {0}'s")]
+    OtherUser(u32),
+    #[error(
+        "the host's routing rules look at ports, so each connection is accelerated once the kernel has opened it"
+    )]
     PortRules,
+    #[error("the host's firewall judges the start of each flow, which is accelerated from then on")]
+    Screened,
+    #[error(
+        "it shares its port by SO_REUSEPORT, so each connection is accelerated once the kernel has opened it"
+    )]
+    ReusePort,
+    #[error(
+        "the kernel is connecting it, and it is accelerated at the program's next call after that"
+    )]
+    Handshake,
+    #[error(transparent)]
+    Firewall(#[from] Objection),
+    #[error("the host translates its addresses or ports (NAT)")]
+    Translated,
+    #[error("a conntrack helper of the host's reads its data")]
+    Helped,
+    #[error("its peer's packets come by {0}: {1}")]
+    Detour(String, Box<Reason>),
+    #[error("the socket has {0} accelerated flows already, the most that it may behind a firewall")]
+    TooManyFlows(usize),
     #[error("it is in another network namespace than the process's accelerated sockets")]
     Namespace,
     #[error("the kernel or another process has other traffic on its port")]
@@ -69,4 +94,27 @@ pub(crate) enum Reason {
     Closing,
     #[error("the process lacks CAP_NET_ADMIN or CAP_NET_RAW; use --keep-caps if it drops root")]
     NotPermitted,
+}
+
+impl Reason {
+    /// Whether a TCP socket that is refused for this is worth following, in case it ceases to hold.
+    pub(crate) fn may_end(&self) -> bool {
+        matches!(
+            self,
+            Self::Firewall(_)
+                | Self::Screened
+                | Self::PortRules
+                | Self::ReusePort
+                | Self::Detour(..)
+                | Self::Unavailable(Unavailable::Firewall(_))
+        )
+    }
+
+    /// Whether it may cease to hold with no notice from the kernel.
+    pub(crate) fn ends_unannounced(&self) -> bool {
+        matches!(
+            self,
+            Self::Firewall(Objection::Untracked) | Self::Detour(..)
+        )
+    }
 }

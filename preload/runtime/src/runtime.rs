@@ -17,7 +17,7 @@ use crate::epoll::Set;
 use crate::hand_over::Sharing;
 use crate::network::Network;
 use crate::service::Service;
-use crate::socket::{Socket, Warming};
+use crate::socket::{Senders, Socket, Warming};
 use crate::table::{Key, SocketKey};
 use crate::view::Reasons;
 use crate::wait::Sleepers;
@@ -44,6 +44,7 @@ pub(crate) struct Runtime {
     pub(crate) sleepers: Sleepers,
     pub(crate) service: Service,
     pub(crate) sharing: Sharing,
+    pub(crate) senders: Senders,
     pub(crate) reasons: Reasons,
     /// Why the last `fork` could not hand every connection back.
     pub(crate) stranded_by: Option<Errno>,
@@ -80,6 +81,7 @@ impl Runtime {
             sleepers: Sleepers::default(),
             service: Service::default(),
             sharing: Sharing::default(),
+            senders: Senders::default(),
             reasons: Reasons::default(),
             stranded_by: None,
             wake_ups: 0,
@@ -163,7 +165,7 @@ impl Runtime {
             self.stack.handle_timeouts(self.now);
         }
         self.pump();
-        if self.sharing.strays_until.is_some() {
+        if self.sharing.strays_until.is_some() || self.stack.has_strays() {
             self.pass_on_strays(emptied);
         }
         if self.network.has_news() {

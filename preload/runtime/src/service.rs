@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use rustix::thread::CapabilitySets;
 use sidewire_stack::Instant;
 
+use crate::audit::Auditor;
 use crate::clock::{self, NEVER};
 use crate::epoll::Lookout;
 use crate::kernel;
@@ -176,6 +177,7 @@ fn serve(mut runtime: Section, window: &mut Window) {
     let mut list = Vec::new();
     let mut tick = FIRST_TICK;
     let mut lookout = Lookout::default();
+    let mut auditor = Auditor::default();
     let mut host_due = Instant::default();
     while !(MAIN_HAS_ENDED.load(Relaxed) && is_last_thread()) {
         window.answer(&mut runtime);
@@ -189,6 +191,7 @@ fn serve(mut runtime: Section, window: &mut Window) {
             host_due = runtime.follow_host();
         }
         runtime.settle_lost_devices();
+        let audit_due = auditor.attend(&mut runtime, &list);
         let next_look = lookout.look(&mut runtime);
         runtime.serve_child();
         runtime.review_if_due();
@@ -201,8 +204,11 @@ fn serve(mut runtime: Section, window: &mut Window) {
         runtime.turn();
         runtime.settle();
         runtime.network.watch_host(&mut list);
+        runtime.network.watch_firewall(&mut list);
+        runtime.network.watch_detours(&mut list, runtime.now);
         let limit = add_bell(&mut runtime, &mut list)
             .min(host_due)
+            .min(audit_due)
             .min(next_look)
             .min(runtime.sharing.next_review)
             .min(if MAIN_HAS_ENDED.load(Relaxed) {

@@ -37,6 +37,7 @@ pub enum Setting {
     ServiceCpu,
     Only,
     Except,
+    Firewall,
     ExclusiveMulticast,
     LingerMs,
     MemoryMb,
@@ -56,6 +57,7 @@ impl Setting {
         Self::ServiceCpu,
         Self::Only,
         Self::Except,
+        Self::Firewall,
         Self::ExclusiveMulticast,
         Self::LingerMs,
         Self::MemoryMb,
@@ -75,6 +77,7 @@ impl Setting {
             Self::ServiceCpu => "SIDEWIRE_SERVICE_CPU",
             Self::Only => "SIDEWIRE_ONLY",
             Self::Except => "SIDEWIRE_EXCEPT",
+            Self::Firewall => "SIDEWIRE_FIREWALL",
             Self::ExclusiveMulticast => "SIDEWIRE_EXCLUSIVE_MULTICAST",
             Self::LingerMs => "SIDEWIRE_LINGER_MS",
             Self::MemoryMb => "SIDEWIRE_MEMORY_MB",
@@ -105,6 +108,7 @@ impl Setting {
             Self::Only | Self::Except => "rules of protocol, address and port, as in \
                 udp,tcp:9000-9010,10.1.0.0/16,tcp:[fd00::1]:443"
                 .into(),
+            Self::Firewall => "obey or skip".into(),
             Self::LingerMs => "a whole number of milliseconds, from 0 to 4294967295".into(),
             Self::MemoryMb => "a whole number of MiB, from 0 to 4294967295".into(),
             Self::ExclusiveMulticast | Self::Strict | Self::KeepCaps => "1 or 0".into(),
@@ -139,6 +143,7 @@ pub struct Settings {
     cpu: Option<Cpus>,
     service_cpu: Option<Cpus>,
     selection: Selection,
+    obeys_firewall: bool,
     exclusive_multicast: bool,
     linger: Option<Duration>,
     memory: Option<usize>,
@@ -158,6 +163,7 @@ impl Default for Settings {
             cpu: None,
             service_cpu: None,
             selection: Selection::default(),
+            obeys_firewall: true,
             exclusive_multicast: false,
             linger: None,
             memory: None,
@@ -199,6 +205,7 @@ impl Settings {
             Setting::ServiceCpu => self.service_cpu = Some(Cpus::parse(value)?),
             Setting::Only => self.selection.only = Rule::parse_list(value)?,
             Setting::Except => self.selection.except = Rule::parse_list(value)?,
+            Setting::Firewall => self.obeys_firewall = obedience(value)?,
             Setting::ExclusiveMulticast => self.exclusive_multicast = switch(value)?,
             Setting::LingerMs => self.linger = Some(milliseconds(value)?),
             Setting::MemoryMb => self.memory = Some((value.parse::<u32>().ok()? as usize) << 20),
@@ -261,6 +268,11 @@ impl Settings {
         &self.selection
     }
 
+    /// Whether the host's packet filters, `rp_filter` and traffic control apply.
+    pub(crate) fn obeys_firewall(&self) -> bool {
+        self.obeys_firewall
+    }
+
     /// Whether the groups that the program joins are kept from the kernel.
     pub(crate) fn exclusive_multicast(&self) -> bool {
         self.exclusive_multicast
@@ -303,6 +315,14 @@ fn profile(value: &str) -> Option<Profile> {
     match value {
         "default" => Some(Profile::Default),
         "latency" => Some(Profile::Latency),
+        _ => None,
+    }
+}
+
+fn obedience(value: &str) -> Option<bool> {
+    match value {
+        "obey" => Some(true),
+        "skip" => Some(false),
         _ => None,
     }
 }

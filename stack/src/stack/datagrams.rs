@@ -180,4 +180,9 @@ impl Stack {
         }
         is_sent
     }
+
+    /// Sends the next datagram of every flow the general way, through its socket's queue.
+    pub fn forget_recent_datagrams(&mut self) {
+        self.udp.note_change();
+    }
 }

@@ -49,6 +49,17 @@ impl Stack {
         self.strays.diverting = on;
     }
 
+    /// While on, another stack may have connections on our listeners' ports. A segment for such a
+    /// port that belongs to none of ours is diverted, and not reset.
+    pub fn share_listeners(&mut self, on: bool) {
+        self.strays.shares_listeners = on;
+    }
+
+    #[inline]
+    pub fn has_strays(&self) -> bool {
+        !self.strays.is_empty()
+    }
+
     /// The oldest packet that was diverted: a whole IP packet with correct checksums.
     #[inline]
     pub fn poll_stray(&mut self) -> Option<Vec<u8>> {
@@ -77,7 +88,9 @@ impl Stack {
         // Whoever else has joined a group gets its own copy.
         let diverts = self.strays.diverting && !ip::is_group(&packet.destination);
         let is_tcp = packet.protocol == ip::TCP;
-        if diverts || is_tcp && self.tcp.is_for_paused_listener(&packet, arrival.interface) {
+        let listener = is_tcp.then(|| self.tcp.is_listener_paused(&packet, arrival.interface));
+        let shared = |paused| paused || self.strays.shares_listeners;
+        if diverts || listener.flatten().is_some_and(shared) {
             return self.strays.push(bytes);
         }
         if is_tcp {

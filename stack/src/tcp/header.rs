@@ -124,6 +124,7 @@ impl Envelope {
                 destination: flow.remote,
                 interface: options.interface.or(scope),
                 tos: tos & !ECN,
+                ports: Some(crate::Ports::Tcp([flow.local_port, flow.remote_port])),
                 hint: 0,
             },
             ports: [flow.local_port, flow.remote_port],

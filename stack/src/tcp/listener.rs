@@ -98,12 +98,13 @@ impl Tcp {
         }
     }
 
-    pub(crate) fn is_for_paused_listener(&self, packet: &Packet<'_>, interface: u32) -> bool {
+    /// `None` if the packet is for no listener's port.
+    pub(crate) fn is_listener_paused(&self, packet: &Packet<'_>, interface: u32) -> Option<bool> {
         let flow = Segment::parse(packet, true).map(|segment| segment.flow);
         let key = flow
             .ok()
             .and_then(|flow| self.find_listener(&flow, interface));
-        key.is_some_and(|key| self.listeners[key].is_paused)
+        key.map(|key| self.listeners[key].is_paused)
     }
 
     pub(super) fn find_listener(&self, flow: &Flow, interface: u32) -> Option<Key> {

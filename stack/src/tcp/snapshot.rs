@@ -125,6 +125,7 @@ impl Snapshot {
             destination: self.local.ip(),
             interface: None,
             tos: 0,
+            ports: None,
             hint: 0,
         };
         let path = Path {

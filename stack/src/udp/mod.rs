@@ -79,7 +79,7 @@ impl Udp {
         &mut self.groups
     }
 
-    fn note_change(&mut self) {
+    pub(crate) fn note_change(&mut self) {
         self.last = None;
         self.changes += 1;
     }

@@ -163,6 +163,7 @@ fn every_length_that_fits_is_sent_intact() {
             destination,
             interface: None,
             tos: 0xb8,
+            ports: None,
             hint: 0,
         };
         let mut script = Script::new();

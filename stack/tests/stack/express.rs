@@ -116,6 +116,7 @@ fn a_template_writes_the_same_packets() {
         destination: [10, 0, 0, 2].into(),
         interface: None,
         tos: 0xb8,
+        ports: None,
         hint: 0,
     };
     for variant in 0..4 {

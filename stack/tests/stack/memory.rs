@@ -117,6 +117,7 @@ fn a_udp_echo_allocates_nothing() {
             destination: got.source.ip(),
             interface: None,
             tos: 0,
+            ports: None,
             hint: 0,
         };
         let header = DatagramHeader {

@@ -42,6 +42,9 @@ pub(super) struct Flags {
     /// Leave the sockets that fit one of these rules to the kernel
     #[arg(long, value_name = "RULES")]
     except: Vec<String>,
+    /// The host's firewall and traffic control: obey (the default), or skip, which bypasses them
+    #[arg(long, value_name = "obey|skip")]
+    firewall: Option<String>,
     /// Keep the multicast groups that the program joins from the kernel and its other subscribers
     #[arg(long)]
     exclusive_multicast: bool,
@@ -90,6 +93,7 @@ impl Flags {
             Setting::ServiceCpu => self.service_cpu.clone(),
             Setting::Only => list(&self.only),
             Setting::Except => list(&self.except),
+            Setting::Firewall => self.firewall.clone(),
             Setting::ExclusiveMulticast => switch(self.exclusive_multicast),
             Setting::LingerMs => self.linger_ms.clone(),
             Setting::MemoryMb => self.memory_mb.clone(),

@@ -19,8 +19,9 @@ impl Display for Report {
         write!(out, "{}{}", sockets(&self.sockets), reasons(&self.sockets))?;
         write!(
             out,
-            "{}{}",
+            "{}{}{}",
             groups(&self.sockets),
+            kernel_flows(&self.sockets),
             devices(&self.summary.devices)
         )?;
         if !self.summary.counters.is_empty() {
@@ -155,6 +156,27 @@ fn groups(sockets: &[Socket]) -> impl Display {
         Left("GROUP"),
         Left("INTERFACE"),
         Left("ACCELERATED"),
+    ];
+    Table::new(columns, rows)
+}
+
+fn kernel_flows(sockets: &[Socket]) -> impl Display {
+    let rows = sockets.iter().flat_map(|socket| {
+        let flows = socket.kernel_flows.iter();
+        flows.map(|it| {
+            [
+                or_dash(socket.fd),
+                or_dash(it.local),
+                or_dash(it.peer),
+                it.reason.clone(),
+            ]
+        })
+    });
+    let columns = [
+        Right("FD"),
+        Left("LOCAL"),
+        Left("PEER"),
+        Left("FLOW NOT ACCELERATED BECAUSE"),
     ];
     Table::new(columns, rows)
 }

@@ -11,7 +11,7 @@ use super::passing::release;
 use super::sockets::{give_name, is_standard_stream, may_track};
 use super::{blocking_on_socket, close, is_socket, opened, take_back};
 use crate::address::{self, Family};
-use crate::hand_over::{self, spawning};
+use crate::hand_over::{self, Newcomer, spawning};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::socket::{Accepted, Socket};
@@ -63,14 +63,14 @@ pub unsafe fn accept4(
             (new, Some(peer))
         }
         Ok(Accepted::Kernels(new, peer)) => {
-            offer_for_adoption(new, flags, births);
+            offer_for_adoption(fd, new, flags, births);
             (new, Some(peer))
         }
         Err(stop @ (Stop::Kernel | Stop::Lent(_))) => {
             let result = real();
             take_back(stop);
             let new = opened(result? as c_int);
-            offer_for_adoption(new, flags, births);
+            offer_for_adoption(fd, new, flags, births);
             (new, None)
         }
         Err(stop) => return Err(stop),
@@ -84,37 +84,46 @@ pub unsafe fn accept4(
     Ok(new)
 }
 
-fn obstacle_to_adoption() -> Option<Reason> {
-    if !hand_over::is_permitted() {
-        return Some(Reason::NotPermitted);
-    }
-    UNREADABLE_OPTIONS
-        .load(Relaxed)
-        .then_some(Reason::Unreadable)
+/// The family of a connection from a listener that we do not follow, if it is TCP.
+fn examine(fd: c_int) -> Option<Result<Family, Reason>> {
+    let family = Family::from_raw(kernel::int_option(fd, SOL_SOCKET, libc::SO_DOMAIN))?;
+    let is_tcp = kernel::int_option(fd, SOL_SOCKET, libc::SO_PROTOCOL) == libc::IPPROTO_TCP;
+    is_tcp.then(|| match UNREADABLE_OPTIONS.load(Relaxed) {
+        _ if !hand_over::is_permitted() => Err(Reason::NotPermitted),
+        true => Err(Reason::Unreadable),
+        false => Ok(family),
+    })
 }
 
-fn offer_for_adoption(fd: c_int, flags: c_int, births: u64) {
-    let Some(peer) = kernel::peer_address(fd) else {
+fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
+    let peer = kernel::peer_address(fd).filter(|peer| address::is_routable(peer.ip()));
+    let ends = peer.and_then(|peer| Some((kernel::local_address(fd).ok()?, peer)));
+    let Some(ends) = ends.filter(|(local, peer)| local.ip() != peer.ip()) else {
         return;
     };
-    if kernel::local_address(fd).is_ok_and(|local| local.ip() == peer.ip()) {
+    if is_standard_stream(fd) || !may_track(fd) {
         return;
     }
-    let Some(family) = Family::from_raw(kernel::int_option(fd, SOL_SOCKET, libc::SO_DOMAIN)) else {
-        return;
-    };
-    let is_tcp = || kernel::int_option(fd, SOL_SOCKET, libc::SO_PROTOCOL) == libc::IPPROTO_TCP;
-    if address::is_routable(peer.ip()) && !is_standard_stream(fd) && is_tcp() && may_track(fd) {
-        let obstacle = obstacle_to_adoption();
-        let _ = section::run(|runtime| {
-            if let Some(reason) = obstacle {
-                runtime.record_reason(fd, reason);
-                return Ok(());
-            }
-            let socket = Socket::new(family, Protocol::Tcp, flags & libc::SOCK_NONBLOCK != 0);
-            let inheritable = runtime.sharing.spawning > 0 && flags & libc::SOCK_CLOEXEC == 0;
-            runtime.adopt_accepted(fd, socket, inheritable || spawning::births() != births);
-            Ok(())
+    let _ = section::run(|runtime| {
+        let (family, options) = match runtime.inheritance_of(listener) {
+            Some((family, options)) => (family, Some(options)),
+            None => match examine(fd) {
+                Some(Ok(family)) => (family, None),
+                Some(Err(reason)) => return Ok(runtime.record_reason(fd, reason)),
+                None => return Ok(()),
+            },
+        };
+        let mut socket = Socket::new(family, Protocol::Tcp, flags & libc::SOCK_NONBLOCK != 0);
+        let is_known = options.is_some();
+        socket.options = options.unwrap_or_default();
+        let inheritable = runtime.sharing.spawning > 0 && flags & libc::SOCK_CLOEXEC == 0;
+        runtime.adopt_accepted(Newcomer {
+            fd,
+            socket,
+            ends,
+            is_known,
+            may_be_shared: inheritable || spawning::births() != births,
         });
-    }
+        Ok(())
+    });
 }

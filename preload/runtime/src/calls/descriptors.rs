@@ -66,6 +66,9 @@ impl Section {
     fn close(&mut self, fd: c_int, key: Key) -> Outcome<()> {
         let file = self.file(key);
         let last = file.descriptors.len() == 1 && file.pins == 0;
+        if let (Key::Socket(socket), true) = (key, last) {
+            self.keep_shelter(socket);
+        }
         let lingering = match key {
             Key::Socket(socket) if last => self.sockets[socket]
                 .options

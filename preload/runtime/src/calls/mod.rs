@@ -42,7 +42,7 @@ pub use crate::thread::signals::{sigaction, signal};
 
 use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Section};
-use crate::socket::Role;
+use crate::socket::Socket;
 use crate::table::SocketKey;
 use crate::thread::cancel;
 
@@ -64,7 +64,7 @@ fn on_socket<T: Copy>(
                     if section
                         .sockets
                         .get(key)
-                        .is_some_and(|socket| matches!(socket.role, Role::Shared)) =>
+                        .is_some_and(Socket::awaits_adoption) =>
                 {
                     section.lend(key);
                     Err(Stop::Lent(key as u32))

@@ -81,7 +81,9 @@ impl Runtime {
                 Role::Connection(_) => Place::Ours,
                 Role::Listener(_) | Role::Datagram(_) => Place::Both,
                 Role::Shared if self.sockets[socket].has_leftovers() => Place::Both,
-                Role::Fresh | Role::Shared | Role::Kernel | Role::Stranded => Place::Kernel,
+                Role::Fresh | Role::Shared | Role::Pending(_) | Role::Kernel | Role::Stranded => {
+                    Place::Kernel
+                }
             },
         }
     }

@@ -3,13 +3,14 @@
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
-use libc::{SO_REUSEPORT, SOL_SOCKET, SOL_TCP, TCP_INFO};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
+use sidewire_host::firewall::Transport;
 use sidewire_stack::TcpState;
 
-use super::{holders, repair};
-use crate::address::Name;
+use super::holders;
+use super::repair::{self, Info};
+use crate::network::{Claim, Lease, Pass, connection_query};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::settings::Candidate;
@@ -23,27 +24,34 @@ pub(crate) fn is_permitted() -> bool {
     capabilities.net_admin && capabilities.net_raw
 }
 
-/// Whether the kernel socket goes on holding an adopted connection's port.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Port {
-    Held,
-    /// The listener that it has just come from holds it.
-    Released,
+/// A connection that a kernel listener has just given out.
+pub(crate) struct Newcomer {
+    pub(crate) fd: RawFd,
+    pub(crate) socket: Socket,
+    /// Ours and the peer's.
+    pub(crate) ends: (SocketAddr, SocketAddr),
+    /// Its options are those of a listener that we follow, and need not be read.
+    pub(crate) is_known: bool,
+    /// Another thread has meanwhile made a process, which may hold it too.
+    pub(crate) may_be_shared: bool,
 }
 
 impl Runtime {
-    /// Takes on a connection that a kernel listener has just given out. If another thread has
-    /// meanwhile made a process, that `may_be_shared` with it.
-    pub(crate) fn adopt_accepted(&mut self, fd: RawFd, socket: Socket, may_be_shared: bool) {
-        let key = self.add_socket(fd, socket);
+    pub(crate) fn adopt_accepted(&mut self, newcomer: Newcomer) {
+        let key = self.add_socket(newcomer.fd, newcomer.socket);
         self.sockets[key].accepted = true;
-        if may_be_shared {
+        if newcomer.may_be_shared {
             self.become_shared(key);
-        } else if let Err(reason) = self
-            .read_settings(key)
-            .and_then(|()| self.adopt_connection(key, Port::Released))
-        {
-            self.give_up_adopting(key, reason);
+            self.sockets[key].known_since = None;
+            return;
+        }
+        let settings = match newcomer.is_known {
+            true => Ok(()),
+            false => self.read_settings(key),
+        };
+        let adopt = |()| self.adopt_connection(key, newcomer.ends, &Info::get(newcomer.fd));
+        if let Err(reason) = settings.and_then(adopt) {
+            self.refuse_adoption(key, reason);
         }
     }
 
@@ -59,23 +67,10 @@ impl Runtime {
             return Ok(());
         }
         self.read_settings(key)?;
-        let [found] = kernel::option_bytes(fd, SOL_TCP, TCP_INFO);
-        let is = |state: TcpState| protocol == Protocol::Tcp && found == state as u8;
-        if is(TcpState::Established) {
-            return self.adopt_connection(key, Port::Held);
-        } else if is(TcpState::SynSent) {
-            return Ok(());
-        } else if protocol == Protocol::Tcp && kernel::int_option(fd, SOL_SOCKET, SO_REUSEPORT) != 0
-        {
-            return Err(Reason::Option {
-                level: SOL_SOCKET,
-                name: SO_REUSEPORT,
-            });
-        } else if is(TcpState::Listen) {
-            return self.adopt_listener(key, repair::AcceptQueue::of(fd).backlog);
-        } else if kernel::readiness(fd, libc::POLLRDHUP) & libc::POLLRDHUP != 0
-            || protocol == Protocol::Tcp && !is(TcpState::Closed)
-        {
+        let info = (protocol == Protocol::Tcp).then(|| Info::get(fd));
+        if let Some(info) = info.filter(|info| !info.is(TcpState::Closed)) {
+            return self.adopt_stream(key, &info);
+        } else if kernel::readiness(fd, libc::POLLRDHUP) & libc::POLLRDHUP != 0 {
             return Err(Reason::Closing);
         }
         self.set_role(key, Role::Fresh);
@@ -85,11 +80,41 @@ impl Runtime {
         Ok(())
     }
 
-    pub(super) fn give_up_adopting(&mut self, key: SocketKey, reason: Reason) {
+    /// Takes on a [`Role::Pending`] socket, unless it is still connecting.
+    pub(crate) fn adopt_pending(&mut self, key: SocketKey) -> Result<(), Reason> {
+        let socket = &self.sockets[key];
+        let info = Info::get(socket.file.fd());
+        if info.is(TcpState::Closed) {
+            self.become_pending(key, Reason::Unused);
+            return Ok(());
+        } else if info.has_written() || info.is(TcpState::Listen) {
+            socket.options.timestamps.check_portable()?;
+        }
+        self.adopt_stream(key, &info)
+    }
+
+    fn adopt_stream(&mut self, key: SocketKey, info: &Info) -> Result<(), Reason> {
+        let fd = self.sockets[key].file.fd();
+        if info.is(TcpState::Established) {
+            self.adopt_connection(key, endpoints_of(fd)?, info)
+        } else if info.is(TcpState::Listen) {
+            self.adopt_listener(key, repair::AcceptQueue::of(fd).backlog)
+        } else if info.is(TcpState::SynSent) {
+            Ok(())
+        } else {
+            Err(Reason::Closing)
+        }
+    }
+
+    /// Leaves the socket to the kernel: for as long as `reason` holds, if that may end.
+    pub(crate) fn refuse_adoption(&mut self, key: SocketKey, reason: Reason) {
         if let Reason::Unavailable(cause) = &reason {
             crate::start::warn_unavailable(cause, false);
         }
-        self.leave_to_kernel(key, reason);
+        match reason.may_end() && self.sockets[key].protocol == Protocol::Tcp {
+            true => self.become_pending(key, reason),
+            false => _ = self.leave_to_kernel(key, reason),
+        }
     }
 
     fn read_settings(&mut self, key: SocketKey) -> Result<(), Reason> {
@@ -99,51 +124,59 @@ impl Runtime {
         socket.nonblocking = flags & libc::O_NONBLOCK != 0;
         if flags & libc::O_ASYNC != 0 {
             return Err(Reason::Feature("SIGIO"));
+        } else if socket.protocol == Protocol::Tcp && self.sharing.is_untouched(socket.known_since)
+        {
+            return socket.options.timestamps.check_portable();
         }
-        socket.options.read_all(fd, socket.family, socket.protocol)
+        socket
+            .options
+            .read_all(fd, socket.family, socket.protocol)?;
+        socket.note_new_options();
+        Ok(())
     }
 
-    fn adopt_connection(&mut self, key: SocketKey, port: Port) -> Result<(), Reason> {
-        let fd = self.sockets[key].file.fd();
-        let (local, remote) = endpoints_of(fd)?;
-        let (client, server) = match self.sockets[key].accepted {
-            true => (remote.ip(), local),
-            false => (local.ip(), remote),
-        };
-        let selection = crate::start::settings().selection();
-        selection.check(Candidate::Connection { client, server })?;
-        self.join_network(fd)?;
-        let query = self.sockets[key]
-            .options
-            .route_query(local.ip(), remote.ip())?;
-        self.network.route(query)?;
-        // From here the kernel gets no more of it, and our device keeps what comes.
-        let lease = self
-            .network
-            .claim_connection(local, remote, self.sockets[key].accepted)?;
+    fn adopt_connection(
+        &mut self,
+        key: SocketKey,
+        (local, remote): (SocketAddr, SocketAddr),
+        info: &Info,
+    ) -> Result<(), Reason> {
+        info.check_portable()?;
+        let (lease, mut pass) = self.take_flow_from_kernel(key, local, remote)?;
         let token = self.add_endpoint(Some(key), lease);
         // A frozen socket would end with the process, and not tell its peer.
         self.guard(token, local, remote);
         self.now = crate::clock::now();
         let socket = &self.sockets[key];
-        let imported = repair::freeze(fd).and_then(|(frozen, snapshot)| {
+        let frozen = repair::freeze(socket.file.fd(), (local, remote), info);
+        let imported = frozen.and_then(|(frozen, snapshot)| {
             let id = (self.stack)
                 .import(self.now, &snapshot, &socket.options.tcp, token)
                 .map_err(|_| Errno::INVAL)?;
-            frozen.vacate((port == Port::Held).then(|| Name::new(socket.family, local)));
-            Ok(id)
+            frozen.keep();
+            Ok((
+                id,
+                !snapshot.outgoing.is_empty() || snapshot.unread.len() > repair::SHORT_QUEUE,
+            ))
         });
         match imported {
-            Ok(id) => {
-                let announced = !std::mem::take(&mut self.sockets[key].owes_connect);
-                self.set_role(
-                    key,
-                    Role::Connection(Connection {
-                        id,
-                        token,
-                        announced,
-                    }),
-                );
+            Ok((id, holds_bytes)) => {
+                pass.iter_mut().for_each(|pass| self.network.renew(pass));
+                self.endpoints[token.0 as usize].pass = pass.map(Box::new);
+                let socket = &mut self.sockets[key];
+                socket.lend_keep_alive(false);
+                let is_connecting = matches!(socket.role, Role::Pending(it) if it.is_connecting);
+                let connection = Connection {
+                    id,
+                    token,
+                    announced: !(std::mem::take(&mut socket.owes_connect) || is_connecting),
+                    frozen: true,
+                };
+                self.set_role(key, Role::Connection(connection));
+                self.shelter(key);
+                if holds_bytes {
+                    self.plan_to_empty(key);
+                }
                 // Those who slept on the kernel socket may have missed its last data.
                 self.wake(Key::Socket(key), events::READABLE);
                 tracing::debug!("adopted the connection from {local} to {remote}");
@@ -158,16 +191,46 @@ impl Runtime {
             .map(drop)
             .map_err(|errno| Reason::System("adoption", errno))
     }
+
+    /// Once this succeeds the kernel gets no more of the connection, and our device keeps what comes.
+    fn take_flow_from_kernel(
+        &mut self,
+        key: SocketKey,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<(Lease, Option<Pass>), Reason> {
+        let (fd, accepted) = (self.sockets[key].file.fd(), self.sockets[key].accepted);
+        if let Some(end) = [local, remote]
+            .iter()
+            .find(|it| !address::is_routable(it.ip()))
+        {
+            return Err(Reason::Address(end.ip()));
+        }
+        let (client, server) = match accepted {
+            true => (remote.ip(), local),
+            false => (local.ip(), remote),
+        };
+        let selection = crate::start::settings().selection();
+        selection.check(Candidate::Connection { client, server })?;
+        self.join_network(fd)?;
+        let network = &mut self.network;
+        let query = connection_query(local, remote, &self.sockets[key].options.tcp);
+        network.route(query)?;
+        network.serve_detours(local.ip(), remote.ip())?;
+        let needs_pass = network.needs_pass(local.is_ipv6());
+        let mut pass = needs_pass.then(|| Pass::new(fd, Transport::Tcp, local, remote));
+        let entrances = pass.as_mut().map(|it| network.judge_connection(it, query));
+        let claim = network.claim_on(Claim::tcp(local, Some(remote)), entrances.transpose()?)?;
+        // Where flows are screened, no listener steers a whole port.
+        if accepted && !network.screens() {
+            network.mark_port(claim);
+        }
+        Ok((Lease::Claim(claim), pass))
+    }
 }
 
 fn endpoints_of(fd: RawFd) -> Result<(SocketAddr, SocketAddr), Reason> {
     let remote = kernel::peer_address(fd).ok_or(Reason::Closing)?;
     let local = kernel::local_address(fd).map_err(|errno| Reason::System("getsockname", errno))?;
-    match [local, remote]
-        .into_iter()
-        .find(|end| !address::is_routable(end.ip()))
-    {
-        Some(end) => Err(Reason::Address(end.ip())),
-        None => Ok((local, remote)),
-    }
+    Ok((local, remote))
 }

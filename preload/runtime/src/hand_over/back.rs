@@ -44,7 +44,7 @@ impl Runtime {
                     Err(errno) => outcome = Err(errno),
                 },
                 Role::Listener(_) => listeners.push(key),
-                Role::Fresh | Role::Datagram(_) => self.share(key),
+                Role::Fresh | Role::Datagram(_) | Role::Pending(_) => self.share(key),
                 Role::Shared | Role::Kernel | Role::Stranded => {}
             }
         }
@@ -80,8 +80,14 @@ impl Runtime {
             && !connection.announced
             && self.stack.info(self.now, id).bytes_acknowledged == 0;
         let unreported = failed && self.take_connection_error(key).is_some();
-        if !opening && !failed {
-            self.restore(id, fd, family)?;
+        let _cover =
+            (connection.frozen && self.network.has_other_ways_in()).then(|| repair::cover(local));
+        if opening || failed {
+            self.sockets[key].thaw();
+        } else {
+            let restored = self.restore(id, connection.token, fd, family);
+            self.sockets[key].note_thaw();
+            restored?;
             self.sockets[key].owes_connect = !connection.announced && state != TcpState::Closed;
         }
         self.become_shared(key);
@@ -100,8 +106,17 @@ impl Runtime {
         Ok(listener)
     }
 
-    fn restore(&mut self, id: ConnectionId, fd: RawFd, family: Family) -> Result<(), Errno> {
+    fn restore(
+        &mut self,
+        id: ConnectionId,
+        token: Token,
+        fd: RawFd,
+        family: Family,
+    ) -> Result<(), Errno> {
         let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
+        if let Some(pass) = &self.endpoints[token.0 as usize].pass {
+            self.network.return_entry(pass);
+        }
         repair::restore(fd, family, &snapshot, &mut |packet| self.replay(packet))
     }
 
@@ -112,10 +127,13 @@ impl Runtime {
     }
 
     /// Restores a connection that the program has closed into a new socket, and closes that.
-    fn restore_closed(&mut self, id: ConnectionId) -> Result<(), Errno> {
-        let family = Family::of(self.stack.endpoints(id).0.ip());
+    fn restore_closed(&mut self, id: ConnectionId, token: Token) -> Result<(), Errno> {
+        let (local, _) = self.stack.endpoints(id);
+        let frozen = self.endpoints[token.0 as usize].frozen.take();
+        let _cover = frozen.map(|_frozen| repair::cover(local));
+        let family = Family::of(local.ip());
         let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
-        self.restore(id, fd, family).and(kernel::close(fd))
+        self.restore(id, token, fd, family).and(kernel::close(fd))
     }
 
     /// Forgets a connection that the kernel now has. Gives the listener whose rule still covers it.
@@ -213,7 +231,8 @@ impl Runtime {
         for (id, token) in self.stack.orphans() {
             if self.stack.unacknowledged(id) == 0 {
                 self.unguard(token);
-            } else if self.restore_closed(id).is_ok() {
+                self.end_pass(token);
+            } else if self.restore_closed(id, token).is_ok() {
                 listeners.extend(self.let_go(id, token));
             } else {
                 staying.push(token);

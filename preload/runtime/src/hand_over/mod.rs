@@ -9,7 +9,7 @@ pub(crate) mod heir;
 pub(crate) mod holders;
 mod loopback;
 mod processes;
-mod repair;
+pub(crate) mod repair;
 mod sharing;
 pub(crate) mod spawning;
 
@@ -17,8 +17,7 @@ use std::fmt;
 
 use rustix::io::Errno;
 
-pub(crate) use adoption::is_permitted;
-pub(crate) use repair::hold_port;
+pub(crate) use adoption::{Newcomer, is_permitted};
 pub(crate) use sharing::{Sharing, is_reviewing};
 
 /// Why a connection could not be handed back, and the fix.

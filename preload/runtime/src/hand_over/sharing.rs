@@ -1,6 +1,6 @@
 //! The sockets that the kernel has for now, and the review that adopts them once it can.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::mem;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use sidewire_stack::Instant;
+use sidewire_stack::{ConnectionId, Instant};
 
 use super::holders::Holders;
 use super::is_permitted;
@@ -16,6 +16,7 @@ use crate::clock::{self, NEVER};
 use crate::kernel;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
+use crate::shared_count::SharedCount;
 use crate::socket::Role;
 use crate::table::{self, Key, SocketKey};
 
@@ -57,6 +58,11 @@ pub(crate) struct Sharing {
     pub(super) wanted_by_child: Vec<u64>,
     /// Until when frames for no socket of ours go to the kernel.
     pub(crate) strays_until: Option<Instant>,
+    /// Frozen sockets that hold bytes, and when each is to be emptied.
+    pub(crate) to_empty: VecDeque<(Instant, SocketKey, ConnectionId)>,
+    /// Counts whatever, in this process or its relatives, may have changed the options of a shared
+    /// socket. While it stands still, adoption need not read them.
+    changes: Option<SharedCount>,
     pub(crate) privileges_dropped: bool,
     /// Why nothing in this process may be accelerated any more.
     pub(crate) ruled_out: Option<Reason>,
@@ -75,6 +81,8 @@ impl Default for Sharing {
             offered: Vec::new(),
             wanted_by_child: Vec::new(),
             strays_until: None,
+            to_empty: VecDeque::new(),
+            changes: None,
             privileges_dropped: false,
             ruled_out: None,
         }
@@ -118,6 +126,22 @@ impl Sharing {
         retry.is_some_and(|&(_, due)| clock::now() < due)
     }
 
+    /// For just before a shared socket's options change, or it passes out of our sight.
+    pub(crate) fn note_change(&self) {
+        if let Some(changes) = &self.changes {
+            changes.get().fetch_add(1, Relaxed);
+        }
+    }
+
+    fn count_of_changes(&self) -> Option<usize> {
+        Some(self.changes.as_ref()?.get().load(Relaxed))
+    }
+
+    /// Whether a socket that became shared at this count still has the options that we know.
+    pub(crate) fn is_untouched(&self, since: Option<usize>) -> bool {
+        since.is_some() && since == self.count_of_changes()
+    }
+
     pub(crate) fn note_socket(&mut self) {
         self.holders.get_or_insert_default();
     }
@@ -126,6 +150,7 @@ impl Sharing {
     pub(crate) fn forget_other_threads(&mut self) {
         self.spawning = 0;
         self.wanted_by_child.clear();
+        self.to_empty.clear();
         self.strays_until = None;
     }
 }
@@ -139,6 +164,8 @@ impl Runtime {
         sharing.interval = FIRST_INTERVAL;
         sharing.next_full_review = clock::now() + FIRST_INTERVAL;
         sharing.plan_review();
+        sharing.changes = sharing.changes.take().or_else(SharedCount::new);
+        self.sockets[key].known_since = sharing.count_of_changes();
         self.set_role(key, Role::Shared)
     }
 
@@ -170,7 +197,7 @@ impl Runtime {
                 match self.adopt(key) {
                     Err(Reason::PortInUse | Reason::System(_, Errno::AGAIN | Errno::NOMEM))
                         if self.sharing.retry_later(key) => {}
-                    Err(reason) => self.give_up_adopting(key, reason),
+                    Err(reason) => self.refuse_adoption(key, reason),
                     Ok(()) => {}
                 }
             }

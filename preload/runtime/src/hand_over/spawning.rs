@@ -96,13 +96,17 @@ impl Runtime {
     /// Hands back each socket that has a descriptor which is `inherited`.
     pub(crate) fn share_with_program(&mut self, inherited: impl Fn(RawFd) -> bool) {
         let sockets = self.sockets.iter();
-        let keys: Vec<SocketKey> = sockets
-            .filter(|(_, socket)| {
-                !matches!(socket.role, Role::Shared | Role::Kernel | Role::Stranded)
-            })
+        let mut keys: Vec<SocketKey> = sockets
             .filter(|(_, socket)| socket.file.descriptors.iter().any(|&fd| inherited(fd)))
             .map(|(key, _)| key)
             .collect();
+        let is_any_inherited = !keys.is_empty();
+        keys.retain(|&key| {
+            !matches!(
+                self.sockets[key].role,
+                Role::Shared | Role::Kernel | Role::Stranded
+            )
+        });
         if !keys.is_empty()
             && let Err(errno) = self.hand_back(&keys)
         {
@@ -110,6 +114,9 @@ impl Runtime {
                 "a new program cannot use the accelerated connections that it inherits: {}",
                 Impossible(errno)
             ));
+        }
+        if is_any_inherited {
+            self.sharing.note_change();
         }
     }
 }

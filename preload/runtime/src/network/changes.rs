@@ -27,6 +27,8 @@ const SECOND_LOOK: Duration = Duration::from_millis(5);
 pub(super) struct News {
     /// The links are not those that sleepers watch.
     pub(super) reshaped: bool,
+    /// The service thread has something new to do, or to sleep on.
+    pub(super) needs_service: bool,
     /// The addresses of interfaces that have lost their device for good.
     lost: Vec<IpAddr>,
     /// The same, where the kernel's way to the peers went with the device.
@@ -42,10 +44,13 @@ impl Runtime {
     #[cold]
     pub(crate) fn follow_network(&mut self) {
         self.network.replace_failed_links(self.now);
+        if self.network.news.reshaped {
+            self.network.review_ways_in();
+        }
         self.network.has_news = false;
         let news = &mut self.network.news;
         let reshaped = mem::take(&mut news.reshaped);
-        if reshaped || !news.to_confirm.is_empty() {
+        if mem::take(&mut news.needs_service) || reshaped || !news.to_confirm.is_empty() {
             self.service.nudge();
         }
         if reshaped {
@@ -65,6 +70,7 @@ impl Runtime {
             self.recall_sleepers();
         }
         self.network.follow_interfaces(interfaces);
+        self.network.review_ways_in();
     }
 
     /// Does what the host needs of the service thread, and says when to come again at the latest.
@@ -130,6 +136,13 @@ impl Network {
         );
     }
 
+    /// For when the interfaces or our links have changed.
+    fn review_ways_in(&mut self) {
+        self.review_screening();
+        self.refilter_detours();
+        self.doubt_everything();
+    }
+
     fn doubt(&mut self, routes: bool) {
         self.icmp_errors += 1;
         if routes {
@@ -140,6 +153,7 @@ impl Network {
     /// Gives the interfaces if they have changed.
     fn read_changes(&mut self) -> Option<Vec<Interface>> {
         let host = self.host.as_ref()?;
+        let before = self.policy.selectors;
         let (mut routes, mut interfaces) = (false, false);
         host.changes(&mut |change| match change {
             Change::Neighbour {
@@ -153,10 +167,17 @@ impl Network {
             Change::Links | Change::Addresses | Change::Overflow => interfaces = true,
         });
         if routes || interfaces {
-            (self.policy).revise(host.has_ipsec_policies(), host.has_port_rules());
+            (self.policy).revise(host.has_ipsec_policies(), host.routing_selectors());
             self.paths.clear();
         }
-        let interfaces = interfaces.then(|| host.interfaces())?.ok()?;
+        let selectors = [before, self.policy.selectors];
+        let interfaces = interfaces.then(|| host.interfaces());
+        if (routes || interfaces.is_some())
+            && (self.screens() || selectors != [Default::default(); 2])
+        {
+            self.doubt_everything();
+        }
+        let interfaces = interfaces?.ok()?;
         (interfaces != self.interfaces).then_some(interfaces)
     }
 

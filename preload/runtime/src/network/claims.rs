@@ -68,6 +68,8 @@ pub(crate) enum Lease {
 
 pub(super) struct Steered {
     claim: Claim,
+    /// The only interfaces to steer it on, where the firewall has a say.
+    entrances: Option<Vec<u32>>,
     rules: Vec<Rule>,
     marked: bool,
 }
@@ -87,10 +89,20 @@ struct Rule {
 impl Network {
     /// Opens the links that the claim needs, and takes its traffic from the kernel.
     pub(crate) fn claim(&mut self, claim: Claim) -> Result<usize, Reason> {
+        self.claim_on(claim, None)
+    }
+
+    /// The same, on these interfaces only.
+    pub(crate) fn claim_on(
+        &mut self,
+        claim: Claim,
+        entrances: Option<Vec<u32>>,
+    ) -> Result<usize, Reason> {
         self.open_links_for(&claim)?;
         let rules = Vec::new();
         let id = self.claims.insert(Steered {
             claim,
+            entrances,
             rules,
             marked: false,
         });
@@ -112,10 +124,27 @@ impl Network {
     ) -> Result<Lease, Reason> {
         let id = self.claim(Claim::tcp(local, Some(remote)))?;
         if accepted {
-            self.claims[id].marked = true;
-            self.markers.add(local.port());
+            self.mark_port(id);
         }
         Ok(Lease::Claim(id))
+    }
+
+    /// Keeps other processes' listeners from steering the claim's port while it lasts.
+    pub(crate) fn mark_port(&mut self, id: usize) {
+        self.claims[id].marked = true;
+        self.markers
+            .add(self.claims[id].claim.binding.address.port());
+    }
+
+    /// Changes the interfaces on which a flow is steered.
+    pub(crate) fn confine(&mut self, lease: &Lease, entrances: Vec<u32>) -> Result<(), Reason> {
+        match *lease {
+            Lease::Claim(id) if self.claims[id].entrances.as_ref() != Some(&entrances) => {
+                self.claims[id].entrances = Some(entrances);
+                self.steer(id).map_err(Reason::Steering)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// False once its interface has lost its device.
@@ -144,6 +173,7 @@ impl Network {
             claim,
             rules,
             marked,
+            ..
         } = self.claims.remove(id);
         rules.into_iter().for_each(|rule| self.remove_rule(rule));
         if marked {
@@ -152,7 +182,7 @@ impl Network {
     }
 
     /// Succeeds if any interface that the claim covers has a link.
-    fn open_links_for(&mut self, claim: &Claim) -> Result<(), Reason> {
+    pub(crate) fn open_links_for(&mut self, claim: &Claim) -> Result<(), Reason> {
         match (
             address::specified(claim.binding.address.ip()),
             claim.binding.interface,
@@ -206,6 +236,9 @@ impl Network {
 
     fn steer(&mut self, id: usize) -> Result<(), DeviceError> {
         let mut missing = self.flows_of(&self.claims[id].claim);
+        if let Some(entrances) = &self.claims[id].entrances {
+            missing.retain(|&(link, _)| entrances.contains(&self.links[link].interface.index));
+        }
         for rule in mem::take(&mut self.claims[id].rules) {
             let is_rule = |&(link, flow): &(usize, Flow)| {
                 self.links[link].interface.index == rule.interface && flow == rule.flow

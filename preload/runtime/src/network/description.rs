@@ -1,8 +1,7 @@
 //! The links as `sidewire stat` shows them. Nothing here asks for a route or opens a device.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
-use sidewire_host::RouteQuery;
 use sidewire_stack::TcpOptions;
 
 use super::Network;
@@ -53,23 +52,14 @@ impl Network {
     /// route, that is taken to be the device with its address.
     pub(crate) fn device_between(
         &self,
-        source: IpAddr,
-        destination: IpAddr,
+        local: SocketAddr,
+        remote: SocketAddr,
         options: &TcpOptions,
     ) -> Result<Via, Reason> {
-        let query = RouteQuery {
-            destination,
-            source: Some(source),
-            interface: options.interface,
-            tos: match destination {
-                IpAddr::V4(_) => options.tos,
-                IpAddr::V6(_) => options.traffic_class,
-            },
-            mark: 0,
-        };
+        let query = super::connection_query(local, remote, options);
         let position = match self.paths.known(&query) {
             Some(path) => Some(path.way.as_ref().map_err(Reason::clone)?.link),
-            None => (self.owner_of(source)).and_then(|owner| self.position_of(owner.index)),
+            None => (self.owner_of(local.ip())).and_then(|owner| self.position_of(owner.index)),
         };
         let link = position.and_then(|position| self.links.get(position));
         link.map(Link::via).ok_or(Reason::NoDevice)

@@ -97,8 +97,13 @@ fn mark_fragments(interface: &str) -> Option<FragmentMarker> {
 }
 
 impl Network {
-    /// Has a group's datagrams for one port on one interface come to us.
-    pub(crate) fn claim_group(&mut self, group: SocketAddr, index: u32) -> Result<Lease, Reason> {
+    /// Has a group's datagrams for one port on one interface come to us: one sender's, or all.
+    pub(crate) fn claim_group(
+        &mut self,
+        group: SocketAddr,
+        index: u32,
+        remote: Option<SocketAddr>,
+    ) -> Result<Lease, Reason> {
         let binding = Binding {
             address: group,
             v6_only: false,
@@ -107,9 +112,21 @@ impl Network {
         let claim = Claim {
             protocol: Protocol::Udp,
             binding,
-            remote: None,
+            remote,
         };
         self.claim(claim).map(Lease::Claim)
+    }
+
+    /// Gets ready to claim what comes by this interface.
+    pub(crate) fn open_link_on(&mut self, index: u32) -> Result<(), Reason> {
+        self.link(index).map(drop)
+    }
+
+    /// Whether a frame may reach both us and the kernel while its flow rule is being made.
+    pub(crate) fn steers_with_overlap(&self) -> bool {
+        self.links
+            .iter()
+            .any(|link| link.kind == sidewire_drivers::DriverKind::Softnic)
     }
 
     /// Lets a socket's filter tell a reassembled datagram from a copy, for as long as the link lasts.

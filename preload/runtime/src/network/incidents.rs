@@ -20,6 +20,7 @@ pub(crate) enum Limit {
     PortPool,
     PathCache,
     SendQueue,
+    UdpFlows,
 }
 
 impl Limit {
@@ -54,13 +55,14 @@ impl Limit {
 }
 
 /// In the order of [`Limit`].
-const NAMES: [&str; 6] = [
+const NAMES: [&str; 7] = [
     "descriptors",
     "memory",
     "flow_rules",
     "port_pool",
     "path_cache",
     "send_queue",
+    "udp_flows",
 ];
 
 #[derive(Default)]

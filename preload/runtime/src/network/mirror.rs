@@ -131,14 +131,19 @@ impl Network {
         };
         let source = Some(source);
         let query = RouteQuery {
-            destination,
             source,
-            interface: None,
-            tos: 0,
-            mark: 0,
+            ..RouteQuery::to(destination)
         };
         let (way, mtu) = (Ok(way), LONGEST_FRAME - ETHERNET_HEADER);
-        self.paths.insert(query, Path { way, mtu, source });
+        self.paths.insert(
+            query,
+            Path {
+                way,
+                mtu,
+                source,
+                is_multipath: false,
+            },
+        );
     }
 
     /// Brings in what the next frame out will touch. A reservation that is left sends nothing.

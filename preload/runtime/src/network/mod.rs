@@ -4,11 +4,15 @@
 mod changes;
 mod claims;
 mod description;
+mod detours;
+mod doubts;
+mod firewall;
 mod groups;
 mod incidents;
 mod links;
 mod markers;
 mod mirror;
+mod passes;
 mod paths;
 mod ports;
 mod raw;
@@ -23,13 +27,16 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use sidewire_drivers::{DeviceError, OpenError};
-use sidewire_host::{Host, Interface};
+use sidewire_host::{Host, Interface, Selectors};
 use sidewire_stack::Stack;
 use slab::Slab;
 
 pub(crate) use claims::{Claim, Lease};
+pub(crate) use doubts::Doubts;
 pub(crate) use incidents::Limit;
 pub(crate) use mirror::HOSTS;
+pub(crate) use passes::Pass;
+pub(crate) use paths::connection_query;
 pub(crate) use ports::reserve_any_port;
 pub(crate) use raw::Reinjection;
 pub(crate) use stamping::Copier;
@@ -49,6 +56,10 @@ pub(crate) struct Network {
     namespace: u64,
     interfaces: Vec<Interface>,
     policy: Policy,
+    firewall: firewall::Firewall,
+    udp_timeouts: passes::UdpTimeouts,
+    detours: detours::Detours,
+    pub(crate) doubts: Doubts,
     links: Vec<links::Link>,
     /// Interfaces that gave us no device. They are tried again when the host's links change.
     refused: HashMap<u32, Reason>,
@@ -88,27 +99,25 @@ fn too_few_descriptors(errno: Errno) -> Unavailable {
     OpenError::from(DeviceError { call, errno }).into()
 }
 
-/// Policy of the host's that only the kernel can apply.
+/// What the host's routing depends on, beyond its routes.
 #[derive(Clone, Copy, Default)]
 struct Policy {
     ipsec: bool,
-    port_rules: bool,
+    selectors: Selectors,
 }
 
 impl Policy {
     /// Where the kernel cannot be asked, as without a free descriptor, the last answer stands.
-    fn revise(&mut self, ipsec: Result<bool, Errno>, port_rules: Result<bool, Errno>) {
+    fn revise(&mut self, ipsec: Result<bool, Errno>, selectors: Result<Selectors, Errno>) {
         self.ipsec = ipsec.unwrap_or(self.ipsec);
-        self.port_rules = port_rules.unwrap_or(self.port_rules);
+        self.selectors = selectors.unwrap_or(self.selectors);
     }
 
     fn check(self) -> Result<(), Reason> {
-        match self {
-            Self { ipsec: true, .. } => Err(Reason::Ipsec),
-            Self {
-                port_rules: true, ..
-            } => Err(Reason::PortRules),
-            _ => Ok(()),
+        if self.ipsec {
+            Err(Reason::Ipsec)
+        } else {
+            Ok(())
         }
     }
 }
@@ -134,7 +143,9 @@ impl Runtime {
         if self.network.namespace != namespace {
             return Err(Reason::Namespace);
         }
-        self.network.policy.check()
+        self.network.policy.check()?;
+        self.network.check_owner(fd)?;
+        self.network.check_firewall()
     }
 }
 
@@ -151,9 +162,10 @@ impl Network {
             return Err(too_few_descriptors(errno));
         }
         self.policy = Policy::default();
-        self.policy.revise(ipsec, host.has_port_rules());
+        self.policy.revise(ipsec, host.routing_selectors());
         self.namespace = namespace_of(host.changes_descriptor().as_raw_fd());
         self.host = Some(host);
+        self.firewall = firewall::Firewall::default();
         self.refused.clear();
         self.paths.clear();
         Ok(())
@@ -168,6 +180,35 @@ impl Network {
     fn owner_of(&self, address: IpAddr) -> Option<&Interface> {
         let mut interfaces = self.interfaces.iter();
         interfaces.find(|interface| interface.addresses.contains(&address))
+    }
+
+    pub(crate) fn is_ours(&self, address: IpAddr) -> bool {
+        self.owner_of(address).is_some()
+    }
+
+    /// The path cache has one user's routes.
+    pub(crate) fn check_owner(&self, fd: RawFd) -> Result<(), Reason> {
+        match self
+            .host
+            .as_ref()
+            .filter(|_| self.policy.selectors.user)
+            .map(Host::user)
+        {
+            Some(user) if kernel::socket_owner(fd).is_none_or(|owner| owner.0 != user) => {
+                Err(Reason::OtherUser(user))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn routes_by_port(&self) -> bool {
+        self.policy.selectors.ports
+    }
+
+    /// Why the kernel has to open every connection, if it has.
+    pub(crate) fn obstacle_to_handshakes(&self) -> Option<Reason> {
+        let by_port = self.routes_by_port().then_some(Reason::PortRules);
+        self.screens().then_some(Reason::Screened).or(by_port)
     }
 
     pub(crate) fn guard(&mut self, local: SocketAddr, remote: SocketAddr) -> Option<Guarded> {
@@ -198,12 +239,19 @@ mod tests {
     #[test]
     fn a_policy_is_not_forgotten_when_the_kernel_cannot_be_asked() {
         let mut policy = Policy::default();
-        policy.revise(Ok(true), Ok(true));
+        let by_port = Selectors {
+            ports: true,
+            user: false,
+        };
+        policy.revise(Ok(true), Ok(by_port));
         policy.revise(Err(Errno::MFILE), Err(Errno::NOBUFS));
         assert_eq!(policy.check(), Err(Reason::Ipsec));
         policy.revise(Ok(false), Err(Errno::NOBUFS));
-        assert_eq!(policy.check(), Err(Reason::PortRules));
-        policy.revise(Err(Errno::PERM), Ok(false));
-        assert_eq!(policy.check(), Ok(()));
+        assert_eq!((policy.check(), policy.selectors), (Ok(()), by_port));
+        policy.revise(Err(Errno::PERM), Ok(Selectors::default()));
+        assert_eq!(
+            (policy.check(), policy.selectors),
+            (Ok(()), Selectors::default())
+        );
     }
 }

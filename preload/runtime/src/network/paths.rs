@@ -1,12 +1,13 @@
 //! The path cache: what the kernel answered about each destination, until its tables change.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rustix::io::Errno;
 use sidewire_drivers::group_mac;
-use sidewire_host::{Neighbour, RouteKind, RouteQuery};
-use sidewire_stack::Route;
+use sidewire_host::firewall::Transport;
+use sidewire_host::{Neighbour, Ports, RouteKind, RouteQuery};
+use sidewire_stack::{Route, TcpOptions};
 
 use super::Network;
 use super::incidents::Limit;
@@ -21,7 +22,12 @@ const LONGEST_PACKET: usize = 65_535;
 
 pub(super) struct Paths {
     pub(super) entries: Vec<Path>,
+    /// By queries without ports.
     positions: HashMap<RouteQuery, usize>,
+    /// For the destinations whose way depends on ports. A route's hint outlasts its entry here.
+    by_flow: HashMap<RouteQuery, usize>,
+    /// Flows that go the same way share a path, so that their number does not fill the cache.
+    by_answer: HashMap<(RouteQuery, sidewire_host::Route), usize>,
     /// The high half of every valid hint.
     generation: u32,
 }
@@ -30,6 +36,51 @@ pub(crate) struct Path {
     pub(super) way: Result<Direct, Reason>,
     pub(super) mtu: usize,
     pub(super) source: Option<IpAddr>,
+    /// The route has several next hops, of which this is one.
+    pub(super) is_multipath: bool,
+}
+
+impl Path {
+    fn unroutable(errno: Errno) -> Self {
+        Self {
+            way: Err(Reason::NoRoute(errno)),
+            mtu: USUAL_MTU,
+            source: None,
+            is_multipath: false,
+        }
+    }
+}
+
+/// What the kernel would route a connection's segments by.
+pub(crate) fn connection_query(
+    local: SocketAddr,
+    remote: SocketAddr,
+    options: &TcpOptions,
+) -> RouteQuery {
+    const ECN: u8 = 0b11;
+    let tos = if remote.is_ipv4() {
+        options.tos
+    } else {
+        options.traffic_class
+    };
+    RouteQuery {
+        source: Some(local.ip()),
+        interface: options.interface,
+        tos: tos & !ECN,
+        ports: Some(Ports {
+            transport: Transport::Tcp,
+            source: local.port(),
+            destination: remote.port(),
+        }),
+        ..RouteQuery::to(remote.ip())
+    }
+}
+
+fn without_ports(query: &RouteQuery) -> RouteQuery {
+    RouteQuery {
+        ports: None,
+        ..*query
+    }
 }
 
 /// A path that leaves by one of our links.
@@ -76,6 +127,8 @@ impl Default for Paths {
         Self {
             entries: Vec::new(),
             positions: HashMap::new(),
+            by_flow: HashMap::new(),
+            by_answer: HashMap::new(),
             generation: 1,
         }
     }
@@ -83,7 +136,8 @@ impl Default for Paths {
 
 impl Paths {
     pub(super) fn known(&self, query: &RouteQuery) -> Option<&Path> {
-        self.entries.get(*self.positions.get(query)?)
+        let general = || self.positions.get(&without_ports(query));
+        self.entries.get(*self.by_flow.get(query).or_else(general)?)
     }
 
     #[inline]
@@ -102,14 +156,24 @@ impl Paths {
     pub(super) fn clear(&mut self) {
         self.entries.clear();
         self.positions.clear();
+        self.by_flow.clear();
+        self.by_answer.clear();
         self.generation = self.generation.wrapping_add(1).max(1);
     }
 
     pub(super) fn insert(&mut self, query: RouteQuery, path: Path) -> usize {
-        let position = self.entries.len();
-        self.entries.push(path);
+        let position = self.push(path);
         self.positions.insert(query, position);
         position
+    }
+
+    fn push(&mut self, path: Path) -> usize {
+        self.entries.push(path);
+        self.entries.len() - 1
+    }
+
+    fn hint(&self, position: usize) -> u64 {
+        u64::from(self.generation) << 32 | position as u64
     }
 
     pub(super) fn learn(&mut self, next_hop: NextHop, neighbour: Option<Neighbour>) {
@@ -134,15 +198,41 @@ impl Network {
         let pinned = Some(way.next_hop.interface).filter(|_| query.destination.is_multicast());
         let source = path.source.ok_or(Reason::NoRoute(Errno::ADDRNOTAVAIL))?;
         self.open_link_of(source)?;
-        let mut route = Route {
+        Ok(Route {
             source,
             destination: query.destination,
             interface: pinned.or(query.interface),
             tos: query.tos,
-            hint: 0,
-        };
-        self.locate(&mut route);
-        Ok(route)
+            ports: query.ports.map(|it| match it.transport {
+                Transport::Tcp => sidewire_stack::Ports::Tcp([it.source, it.destination]),
+                Transport::Udp => sidewire_stack::Ports::Udp([it.source, it.destination]),
+            }),
+            // A datagram from no fixed source is routed once, and not again by the chosen one.
+            hint: self.paths.hint(position),
+        })
+    }
+
+    fn current_path(&self, route: &Route) -> Option<&Path> {
+        let path = self.paths.entries.get(route.hint as u32 as usize);
+        path.filter(|_| self.is_current(route))
+    }
+
+    /// The interface by which a route that [`Network::route`] has just given leaves.
+    pub(crate) fn interface_of(&self, route: &Route) -> Option<u32> {
+        Some(
+            self.current_path(route)?
+                .way
+                .as_ref()
+                .ok()?
+                .next_hop
+                .interface,
+        )
+    }
+
+    /// Whether other ports might have given another route.
+    pub(crate) fn is_multipath(&self, route: &Route) -> bool {
+        self.current_path(route)
+            .is_some_and(|path| path.is_multipath)
     }
 
     /// Whether nothing has changed since [`Network::route`] gave this.
@@ -155,21 +245,39 @@ impl Network {
     #[inline]
     pub(super) fn locate(&mut self, route: &mut Route) -> usize {
         if !self.is_current(route) {
-            let position = self.find_path(RouteQuery {
-                destination: route.destination,
-                source: Some(route.source),
-                interface: route.interface,
-                tos: route.tos,
-                mark: 0,
-            });
-            route.hint = u64::from(self.paths.generation) << 32 | position as u64;
+            self.locate_anew(route);
         }
         route.hint as u32 as usize
+    }
+
+    #[cold]
+    fn locate_anew(&mut self, route: &mut Route) {
+        let ports = route.ports.map(|ports| {
+            let (transport, [source, destination]) = match ports {
+                sidewire_stack::Ports::Tcp(ports) => (Transport::Tcp, ports),
+                sidewire_stack::Ports::Udp(ports) => (Transport::Udp, ports),
+            };
+            Ports {
+                transport,
+                source,
+                destination,
+            }
+        });
+        let position = self.find_path(RouteQuery {
+            destination: route.destination,
+            source: Some(route.source),
+            interface: route.interface,
+            tos: route.tos,
+            mark: 0,
+            ports,
+        });
+        route.hint = self.paths.hint(position);
     }
 
     /// For a path that is about to be used and whose next hop is not confirmed.
     #[cold]
     pub(super) fn revisit(&mut self, position: usize) {
+        let by_flow = self.routes_by_port() || self.paths.entries[position].is_multipath;
         let (Some(host), Ok(direct)) = (&self.host, &mut self.paths.entries[position].way) else {
             return;
         };
@@ -184,32 +292,84 @@ impl Network {
         if direct.reach == Reach::Stale {
             direct.reach = Reach::Confirmed;
             self.news().to_confirm.push(next_hop);
+        } else if direct.reach == Reach::Unresolved && by_flow {
+            // A raw socket's packet has no ports, so the kernel might resolve another next hop.
+            let _ = host.use_neighbour(next_hop.interface, next_hop.address);
         }
     }
 
     #[cold]
     fn find_path(&mut self, query: RouteQuery) -> usize {
-        if let Some(&position) = self.paths.positions.get(&query) {
+        if query.ports.is_none() || !self.routes_by_port() {
+            let general = self.find_general_path(without_ports(&query));
+            if query.ports.is_none() || !self.paths.entries[general].is_multipath {
+                return general;
+            }
+        }
+        if let Some(&position) = self.paths.by_flow.get(&query) {
             return position;
         }
-        if self.paths.entries.len() >= MOST_PATHS {
-            self.incidents.reach(Limit::PathCache);
-            self.paths.clear();
+        self.make_room_for_a_path();
+        if self.paths.by_flow.len() >= MOST_PATHS {
+            self.paths.by_flow.clear();
         }
-        let path = self.ask_kernel(&query).unwrap_or_else(|errno| Path {
-            way: Err(Reason::NoRoute(errno)),
-            mtu: USUAL_MTU,
-            source: None,
-        });
-        let is_passing = path.way.as_ref().is_err_and(Limit::is_descriptors);
-        let position = self.paths.insert(query, path);
-        if is_passing {
-            self.paths.positions.remove(&query);
+        let position = match self.ask_kernel(&query) {
+            Ok(answer) => self.find_shared_path(without_ports(&query), answer),
+            Err(errno) => self.paths.push(Path::unroutable(errno)),
+        };
+        if self.is_lasting(position) {
+            self.paths.by_flow.insert(query, position);
         }
         position
     }
 
-    fn ask_kernel(&mut self, query: &RouteQuery) -> Result<Path, Errno> {
+    fn find_general_path(&mut self, query: RouteQuery) -> usize {
+        if let Some(&position) = self.paths.positions.get(&query) {
+            return position;
+        }
+        self.make_room_for_a_path();
+        let path = self
+            .ask_kernel(&query)
+            .map_or_else(Path::unroutable, |answer| {
+                let may_be = answer.kind == RouteKind::Unicast;
+                let host = self.host.as_ref().filter(|_| may_be);
+                let is_multipath = host.is_some_and(|host| host.is_multipath(&query) == Ok(true));
+                self.path_of(query.destination, &answer, is_multipath)
+            });
+        let position = self.paths.push(path);
+        if self.is_lasting(position) {
+            self.paths.positions.insert(query, position);
+        }
+        position
+    }
+
+    fn find_shared_path(&mut self, query: RouteQuery, answer: sidewire_host::Route) -> usize {
+        if let Some(&position) = self.paths.by_answer.get(&(query, answer)) {
+            return position;
+        }
+        let path = self.path_of(query.destination, &answer, !self.routes_by_port());
+        let position = self.paths.push(path);
+        if self.is_lasting(position) {
+            self.paths.by_answer.insert((query, answer), position);
+        }
+        position
+    }
+
+    fn make_room_for_a_path(&mut self) {
+        if self.paths.entries.len() >= MOST_PATHS {
+            self.incidents.reach(Limit::PathCache);
+            self.paths.clear();
+        }
+    }
+
+    fn is_lasting(&self, position: usize) -> bool {
+        !self.paths.entries[position]
+            .way
+            .as_ref()
+            .is_err_and(Limit::is_descriptors)
+    }
+
+    fn ask_kernel(&self, query: &RouteQuery) -> Result<sidewire_host::Route, Errno> {
         let host = self.host.as_ref().ok_or(Errno::NETDOWN)?;
         let mut route = host.route(query)?;
         // Given a source, an IPv6 lookup takes the interface as a preference. A socket's does not.
@@ -225,7 +385,16 @@ impl Network {
             })?;
             route.source = source;
         }
-        let way = self.direct_way(query.destination, &route);
+        Ok(route)
+    }
+
+    fn path_of(
+        &mut self,
+        destination: IpAddr,
+        route: &sidewire_host::Route,
+        is_multipath: bool,
+    ) -> Path {
+        let way = self.direct_way(destination, route);
         let limits = [
             route.mtu.map(|mtu| mtu as usize),
             self.interface(route.interface)
@@ -233,7 +402,7 @@ impl Network {
             (way.as_ref().ok())
                 .map(|way| self.links[way.link].offloads.max_frame - ETHERNET_HEADER),
         ];
-        Ok(Path {
+        Path {
             way,
             mtu: limits
                 .into_iter()
@@ -242,7 +411,8 @@ impl Network {
                 .unwrap_or(USUAL_MTU)
                 .min(LONGEST_PACKET),
             source: route.source,
-        })
+            is_multipath,
+        }
     }
 
     fn direct_way(

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
-use sidewire_host::PrivateFd;
+use sidewire_host::{PrivateFd, filter};
 
 use super::raw::private_socket;
 use super::{Claim, Network};
@@ -27,7 +27,20 @@ pub(super) struct Pool {
 pub(crate) struct Port {
     pub(crate) address: SocketAddr,
     claim: usize,
-    _reservation: PrivateFd,
+    reservation: PrivateFd,
+    is_deaf: bool,
+}
+
+impl Port {
+    /// Has the kernel drop what it gets for the port, which it would answer with a reset. Only a
+    /// listener takes the segments of every peer.
+    pub(crate) fn deafen(&mut self) {
+        let fd = self.reservation.as_raw_fd();
+        self.is_deaf = self.is_deaf
+            || filter::attach(fd, &[filter::DISCARD])
+                .and_then(|()| kernel::listen(fd, 0))
+                .is_ok();
+    }
 }
 
 /// A socket that holds a port of the kernel's choosing.
@@ -75,12 +88,13 @@ impl Network {
     }
 
     fn add_port(&mut self, source: IpAddr) -> Option<()> {
-        let (_reservation, address) = reserve_any_port(source).ok()?;
+        let (reservation, address) = reserve_any_port(source).ok()?;
         let claim = self.claim(Claim::tcp(address, None)).ok()?;
         let port = Port {
             address,
             claim,
-            _reservation,
+            reservation,
+            is_deaf: false,
         };
         self.pools.get_mut(&source)?.size += 1;
         self.return_port(port);

@@ -57,7 +57,7 @@ pub(super) fn stack_config() -> Config {
     config
 }
 
-fn number(name: &str) -> Option<u64> {
+pub(super) fn number(name: &str) -> Option<u64> {
     let mut value = u64::MAX;
     read(&mut value, name, 0);
     (value != u64::MAX).then_some(value)

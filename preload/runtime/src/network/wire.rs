@@ -115,6 +115,8 @@ impl Wire for Network {
             (Ok(way), _) if way.reach != Reach::Unresolved => way,
             // Linux too drops the packet, and leaves it to the sender's timers.
             (Err(Reason::NoRoute(_)), _) | (_, None) => return Ok(()),
+            // A raw socket's packet would be routed as if it had no ports.
+            _ if self.policy.selectors.ports => return Ok(()),
             (_, Some(raw)) => {
                 raw.send(route, true, length, write);
                 return Ok(());

@@ -3,17 +3,22 @@
 
 use std::net::SocketAddr;
 
+use sidewire_host::PrivateFd;
 use sidewire_stack::Token;
 
 use super::Runtime;
 use crate::guardian::Guarded;
-use crate::network::Lease;
+use crate::network::{Lease, Pass};
 use crate::table::SocketKey;
 
 /// A socket of the stack's. A connection outlives the program's socket until it has closed.
 pub(crate) struct Endpoint {
     pub(crate) owner: Option<SocketKey>,
     pub(crate) lease: Lease,
+    /// For a connection that we have taken from a kernel that has rules.
+    pub(crate) pass: Option<Box<Pass>>,
+    /// Its frozen kernel socket, if the program has closed that with bytes still to deliver.
+    pub(crate) frozen: Option<PrivateFd>,
     guarded: Option<Guarded>,
 }
 
@@ -22,6 +27,8 @@ impl Runtime {
         Token(self.endpoints.insert(Endpoint {
             owner,
             lease,
+            pass: None,
+            frozen: None,
             guarded: None,
         }) as u32)
     }
@@ -37,6 +44,14 @@ impl Runtime {
             .unguard(endpoint.and_then(|endpoint| endpoint.guarded.take()));
     }
 
+    /// Tells conntrack that the connection is over.
+    pub(crate) fn end_pass(&mut self, token: Token) {
+        let endpoint = self.endpoints.get_mut(token.0 as usize);
+        if let Some(pass) = endpoint.and_then(|endpoint| endpoint.pass.take()) {
+            self.network.close_entry(&pass);
+        }
+    }
+
     /// Frees the token. The lease is the caller's to end.
     pub(crate) fn take_endpoint(&mut self, token: Token) -> Lease {
         self.unguard(token);
@@ -45,6 +60,8 @@ impl Runtime {
     }
 
     pub(crate) fn remove_endpoint(&mut self, token: Token) {
+        // Once the flow rule has gone, the entry may come to be a new connection's.
+        self.end_pass(token);
         let lease = self.take_endpoint(token);
         self.network.end_lease(lease);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use sidewire_host::RouteQuery;
-use sidewire_stack::{ConnectionId, TcpError, TcpState};
+use sidewire_stack::{ConnectionId, Route, TcpError, TcpState};
 
 use super::{Connection, Role};
 use crate::address::{self, Name};
@@ -19,6 +19,12 @@ use crate::start;
 use crate::table::SocketKey;
 use crate::wait::{Interest, Patience};
 
+/// Who does a connection's handshake.
+enum Opener {
+    Us,
+    Kernel,
+}
+
 impl Section {
     pub(crate) fn connect_stream(&mut self, key: SocketKey, name: &[u8]) -> Outcome<()> {
         self.drive();
@@ -26,9 +32,10 @@ impl Section {
         let patience = socket.patience(0, socket.options.send_timeout);
         let disconnects = address::raw_family(name) == Some(libc::AF_UNSPEC);
         let unfinished = match socket.role {
-            Role::Fresh => self
-                .open_connection(key, name)
-                .map(|()| Errno::INPROGRESS)?,
+            Role::Fresh => match self.open_connection(key, name)? {
+                Opener::Us => Errno::INPROGRESS,
+                Opener::Kernel => return self.connect_by_kernel(key, name, patience),
+            },
             Role::Connection(_) if name.len() < 2 => return Err(Errno::INVAL.into()),
             Role::Connection(_) if disconnects => return self.disconnect(key),
             Role::Connection(Connection {
@@ -36,11 +43,14 @@ impl Section {
             }) => return Err(Errno::ISCONN.into()),
             Role::Connection(_) => Errno::ALREADY,
             Role::Listener(_) if disconnects => return self.stop_listening(key),
-            Role::Shared if !disconnects && socket.owes_connect => {
+            Role::Shared | Role::Pending(_) if !disconnects && socket.owes_connect => {
                 self.sockets[key].owes_connect = false;
                 return Ok(());
             }
-            Role::Shared if socket.error.is_some() => return Ok(self.sockets[key].take_error()?),
+            Role::Shared | Role::Pending(_) if socket.error.is_some() => {
+                return Ok(self.sockets[key].take_error()?);
+            }
+            Role::Pending(_) if !disconnects => return self.connect_by_kernel(key, name, patience),
             _ => return Err(Stop::Kernel),
         };
         if unfinished == Errno::INPROGRESS && patience.is_none() {
@@ -75,18 +85,20 @@ impl Section {
 }
 
 impl Runtime {
-    fn open_connection(&mut self, key: SocketKey, name: &[u8]) -> Outcome<()> {
+    fn open_connection(&mut self, key: SocketKey, name: &[u8]) -> Outcome<Opener> {
         let family = self.sockets[key].family;
         let remote =
             address::parse(name).filter(|_| address::raw_family(name) == Some(family.raw()));
         match self.start_connecting(key, remote.ok_or(Stop::Kernel)?) {
-            Ok(connection) => {
+            Ok(Some(connection)) => {
                 self.sockets[key].error = None;
                 self.set_role(key, Role::Connection(connection?));
+                self.shelter(key);
                 self.traffic = true;
                 self.pump();
-                Ok(())
+                Ok(Opener::Us)
             }
+            Ok(None) => Ok(Opener::Kernel),
             Err(Reason::NoRoute(errno @ (Errno::NETUNREACH | Errno::HOSTUNREACH))) => {
                 Err(errno.into())
             }
@@ -94,11 +106,12 @@ impl Runtime {
         }
     }
 
+    /// `None` if the kernel has to do the handshake.
     fn start_connecting(
         &mut self,
         key: SocketKey,
         remote: SocketAddr,
-    ) -> Result<Result<Connection, TcpError>, Reason> {
+    ) -> Result<Option<Result<Connection, TcpError>>, Reason> {
         if !address::is_routable(remote.ip()) || remote.port() == 0 {
             return Err(Reason::Address(remote.ip()));
         }
@@ -116,29 +129,45 @@ impl Runtime {
         let query = self.sockets[key]
             .options
             .route_query(bound.address.ip(), remote.ip())?;
-        let mut local = SocketAddr::new(self.source_for(query)?, bound.address.port());
+        if self.network.obstacle_to_handshakes().is_some() || self.sockets[key].options.reuse_port {
+            // A rule may translate the address, or route it by its ports, so this route need not
+            // be the connection's. A missing device is still best found before the handshake.
+            return match self.network.route(query) {
+                Err(reason @ Reason::Unavailable(_)) => Err(reason),
+                _ => Ok(None),
+            };
+        }
+        let route = self.route_for_connection(query)?;
+        if self.network.is_multipath(&route) {
+            // The next hop depends on the port, and the source address on the next hop.
+            return Ok(None);
+        }
+        let mut local = SocketAddr::new(route.source, bound.address.port());
         let (client, server) = (local.ip(), remote);
         selection.check(Candidate::Connection { client, server })?;
+        if self.network.serve_detours(client, remote.ip()).is_err() {
+            return Ok(None);
+        }
         if local.port() == 0 {
             if let Some(port) = self.network.take_port(local.ip())
                 && let Ok(connection) = self.send_syn(key, port.address, remote, Lease::Port(port))
             {
-                return Ok(Ok(connection));
+                return Ok(Some(Ok(connection)));
             }
             self.network.incidents.reach(Limit::PortPool);
             local.set_port(self.reserve_port(key, local)?);
         }
         let lease = self.network.claim_connection(local, remote, false)?;
-        Ok(self.send_syn(key, local, remote, lease))
+        Ok(Some(self.send_syn(key, local, remote, lease)))
     }
 
-    fn source_for(&mut self, query: RouteQuery) -> Result<IpAddr, Reason> {
-        let source = self.network.route(query)?.source;
+    fn route_for_connection(&mut self, query: RouteQuery) -> Result<Route, Reason> {
+        let route = self.network.route(query)?;
         // Opening a device takes long enough to spoil the first round-trip sample.
         self.now = crate::clock::now();
-        address::is_routable(source)
-            .then_some(source)
-            .ok_or(Reason::Address(source))
+        address::is_routable(route.source)
+            .then_some(route)
+            .ok_or(Reason::Address(route.source))
     }
 
     fn send_syn(
@@ -158,10 +187,11 @@ impl Runtime {
             id,
             token,
             announced: false,
+            frozen: false,
         })
     }
 
-    fn finish_connecting(&mut self, key: SocketKey) -> Outcome<Option<()>> {
+    pub(super) fn finish_connecting(&mut self, key: SocketKey) -> Outcome<Option<()>> {
         let connection = match &mut self.sockets[key].role {
             Role::Connection(connection) => connection,
             Role::Fresh => return Err(Errno::CONNABORTED.into()),
@@ -200,6 +230,7 @@ impl Runtime {
     }
 
     fn make_fresh(&mut self, key: SocketKey) {
+        self.sockets[key].thaw();
         self.sockets[key].was_connected = true;
         if let Role::Connection(connection) = self.set_role(key, Role::Fresh) {
             self.end_connection(connection);

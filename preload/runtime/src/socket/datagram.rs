@@ -8,10 +8,12 @@ use std::os::fd::RawFd;
 
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
-use sidewire_host::RouteQuery;
+use sidewire_host::firewall::Transport;
+use sidewire_host::{Ports, RouteQuery};
 use sidewire_stack::{DatagramHeader, DatagramId, Route, Stack, Token};
 
 use super::express::Repeat;
+use super::flows::Flows;
 use super::multicast::Channels;
 use super::{Role, Turns};
 use crate::network::{Claim, Lease, Reinjection};
@@ -32,6 +34,7 @@ pub(crate) struct Datagram {
     pub(super) route: Option<(RouteQuery, Route)>,
     pub(super) repeat: Box<Option<Repeat>>,
     pub(crate) channels: Box<Channels>,
+    pub(super) flows: Box<Flows>,
     pub(super) turns: Turns,
     /// Whether the datagram that the program has looked at, and not yet taken, is the kernel's.
     pub(super) peeked_at_kernel: Option<bool>,
@@ -55,6 +58,11 @@ impl Datagram {
             } else {
                 events::WRITABLE | events::BAND_WRITABLE
             }
+    }
+
+    /// Has the next datagram take the general way, and ask for its route.
+    pub(super) fn forget_last_send(&mut self) {
+        (self.route, *self.repeat) = (None, None);
     }
 
     pub(super) fn depends_on(&self, addresses: &[IpAddr], links_remain: bool) -> bool {
@@ -125,7 +133,10 @@ impl Runtime {
             return Err(Reason::Address(query.destination));
         }
         self.join_network(fd)?;
-        query.map(|query| self.network.route(query)).transpose()?;
+        if let (Some(mut query), Some(remote)) = (query, claim.remote) {
+            query.ports = udp_ports(claim.binding.address.port(), remote.port());
+            self.network.route(query)?;
+        }
         let is_on = |name| kernel::int_option(fd, libc::SOL_SOCKET, name) != 0;
         let obstacle = if is_on(libc::SO_REUSEPORT) {
             Reason::Feature("SO_REUSEPORT")
@@ -134,6 +145,10 @@ impl Runtime {
             && self.shares_udp_port(key, &claim)
         {
             Reason::PortInUse
+        } else if self.network.screens() {
+            self.network.open_links_for(&claim)?;
+            self.record_reason(fd, Reason::Screened);
+            return Ok(Lease::None);
         } else {
             return self.network.claim(claim).map(Lease::Claim);
         };
@@ -156,6 +171,7 @@ impl Runtime {
             route: None,
             repeat: Box::new(None),
             channels: Box::default(),
+            flows: Box::new(Flows::new(self.network.screens())),
             turns: Turns {
                 kernel_is_older: true,
                 ..Turns::default()
@@ -167,6 +183,9 @@ impl Runtime {
     }
 
     fn accelerate_datagrams(&mut self, key: SocketKey, claim: Claim) -> Result<(), Reason> {
+        let overlap = claim
+            .remote
+            .map(|peer| (self.begin_unicast_overlap(key), peer));
         let lease = self.claim_datagrams(key, claim)?;
         let socket = &self.sockets[key];
         if socket.unicast_obstacle.is_some() && socket.multicast.is_none() {
@@ -175,6 +194,9 @@ impl Runtime {
         }
         let datagram = self.open_datagram(key, claim, lease);
         self.set_role(key, Role::Datagram(datagram));
+        if let Some((overlap, peer)) = overlap {
+            self.end_unicast_overlap(key, &overlap, peer);
+        }
         tracing::debug!(
             "receiving datagrams on {}, accelerated",
             claim.binding.address
@@ -188,8 +210,11 @@ impl Runtime {
         if let Role::Datagram(old) = &self.sockets[key].role
             && old.claim.binding.address.port() != claim.binding.address.port()
         {
-            self.switch_channels(key, &BTreeSet::new());
+            self.switch_feeds(key, BTreeSet::new());
         }
+        let overlap = claim
+            .remote
+            .map(|peer| (self.begin_unicast_overlap(key), peer));
         let lease = match claim.binding.address.port() {
             0 => Lease::None,
             _ => self.claim_datagrams(key, claim).unwrap_or_else(|reason| {
@@ -198,11 +223,26 @@ impl Runtime {
             }),
         };
         if let Role::Datagram(datagram) = &mut self.sockets[key].role {
-            (datagram.claim, datagram.route, *datagram.repeat) = (claim, None, None);
+            datagram.claim = claim;
+            datagram.forget_last_send();
             self.stack
                 .rebind_datagram(datagram.id, claim.binding, claim.remote);
+            let mut flows = mem::replace(&mut *datagram.flows, Flows::new(self.network.screens()));
+            let is_steered = matches!(lease, Lease::Claim(_));
             let old = mem::replace(&mut self.endpoints[datagram.token.0 as usize].lease, lease);
-            self.network.end_lease(old);
+            for lease in flows.take_leases().chain([old]) {
+                match lease {
+                    Lease::Claim(_) if !is_steered => self.return_unicast(key, lease),
+                    _ => self.network.end_lease(lease),
+                }
+            }
+            match overlap {
+                Some((overlap, peer)) if is_steered => {
+                    self.end_unicast_overlap(key, &overlap, peer)
+                }
+                None if is_steered && flows.is_screened => self.let_kernel_go_first(key),
+                _ => {}
+            }
         }
         self.follow_groups(key, None);
     }
@@ -216,21 +256,27 @@ impl Runtime {
         }
     }
 
-    pub(super) fn end_datagram(&mut self, datagram: Datagram) {
+    pub(super) fn end_datagram(&mut self, mut datagram: Datagram) {
         self.stack.close_datagram(datagram.id);
         self.remove_endpoint(datagram.token);
-        for lease in datagram.channels.into_leases() {
+        for lease in datagram
+            .flows
+            .take_leases()
+            .chain(datagram.channels.into_leases())
+        {
             self.network.end_lease(lease);
         }
     }
 
     /// Ends our half, and puts what it had queued into the kernel's.
-    pub(crate) fn hand_back_datagrams(&mut self, datagram: Datagram) {
+    pub(crate) fn hand_back_datagrams(&mut self, mut datagram: Datagram) {
         let endpoint = &mut self.endpoints[datagram.token.0 as usize];
         endpoint.owner = None;
         let lease = mem::replace(&mut endpoint.lease, Lease::None);
         self.reinject(&datagram);
-        self.surrender(lease);
+        for lease in datagram.flows.take_leases().chain([lease]) {
+            self.surrender(lease);
+        }
         self.reinject(&datagram);
         self.end_datagram(datagram);
     }
@@ -279,6 +325,14 @@ impl Runtime {
     }
 }
 
+pub(super) fn udp_ports(source: u16, destination: u16) -> Option<Ports> {
+    Some(Ports {
+        transport: Transport::Udp,
+        source,
+        destination,
+    })
+}
+
 /// How to give the kernel a datagram that came for `port`, as if from its sender.
 pub(super) fn sent_again(
     datagram: &sidewire_stack::Datagram,
@@ -289,6 +343,7 @@ pub(super) fn sent_again(
         destination: datagram.destination,
         interface: None,
         tos: datagram.tos,
+        ports: None,
         hint: 0,
     };
     let header = DatagramHeader {

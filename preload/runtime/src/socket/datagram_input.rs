@@ -110,7 +110,12 @@ impl Runtime {
             _ => return Err(Stop::Restart),
         };
         let peek = flags & MSG_PEEK != 0;
-        if kernel_first && let Some(length) = self.receive_from_kernel(key, message, flags)? {
+        let from_kernel = match kernel_first {
+            false => None,
+            true if self.network.screens() => self.receive_and_learn(key, message, flags)?,
+            true => self.receive_from_kernel(key, message, flags)?,
+        };
+        if let Some(length) = from_kernel {
             self.sockets[key].note_peek(peek.then_some(true));
             return Ok(Some(length));
         }
@@ -121,7 +126,14 @@ impl Runtime {
             return Ok(None);
         };
         self.traffic = true;
-        socket.note_peek(peek.then_some(false));
+        if let Role::Datagram(half) = &mut socket.role {
+            half.peeked_at_kernel = peek.then_some(false);
+            (half.flows).note_heard(
+                datagram.destination,
+                half.claim.binding.address.port(),
+                datagram.source,
+            );
+        }
         Ok(Some(socket.describe(
             &datagram,
             &self.network,
@@ -161,9 +173,7 @@ impl Runtime {
         match message.receive_from_kernel(socket.file.fd(), flags | MSG_DONTWAIT) {
             // Another thread has closed it.
             Err(Errno::AGAIN | Errno::BADF) => {
-                if let Role::Datagram(datagram) = &mut socket.role {
-                    datagram.turns.kernel_is_older = false;
-                }
+                socket.note_empty_kernel_queue();
                 Ok(None)
             }
             length => length
@@ -174,6 +184,12 @@ impl Runtime {
 }
 
 impl Socket {
+    pub(super) fn note_empty_kernel_queue(&mut self) {
+        if let Role::Datagram(datagram) = &mut self.role {
+            datagram.turns.kernel_is_older = false;
+        }
+    }
+
     #[inline]
     fn note_peek(&mut self, at_kernel: Option<bool>) {
         if let Role::Datagram(datagram) = &mut self.role {

@@ -10,6 +10,7 @@ use sidewire_host::RouteQuery;
 use sidewire_stack::{DatagramHeader, Route, SendError};
 
 use super::Role;
+use super::datagram::udp_ports;
 use crate::address::{self, Family, Name};
 use crate::control::{self, PacketInfo};
 use crate::message::Message;
@@ -123,8 +124,11 @@ impl Runtime {
         let (fd, family) = (socket.file.fd(), socket.family);
         let local = kernel::local_address(fd)?;
         let mut query = socket.options.route_query(local.ip(), destination.ip());
-        if let (Ok(query), true) = (&mut query, destination.ip().is_multicast()) {
-            socket.aim_at_group(query).ok_or(Stop::Kernel)?;
+        if let Ok(query) = &mut query {
+            query.ports = udp_ports(local.port(), destination.port());
+            if destination.ip().is_multicast() {
+                socket.aim_at_group(query).ok_or(Stop::Kernel)?;
+            }
         }
         let route = query.and_then(|query| {
             self.join_network(fd)
@@ -166,6 +170,7 @@ impl Runtime {
         let mut query = options
             .route_query(binding.address.ip(), destination.ip())
             .ok()?;
+        query.ports = udp_ports(binding.address.port(), destination.port());
         let mut header = DatagramHeader {
             source_port: binding.address.port(),
             destination_port: destination.port(),
@@ -199,14 +204,20 @@ impl Runtime {
             .filter(|(last, route)| *last == query && self.network.is_current(route));
         let mut route = match known {
             Some((_, route)) => route,
-            None => {
-                datagram
-                    .route
-                    .insert((query, self.network.route(query).ok()?))
-                    .1
-            }
+            None => self.find_route(key, query)?,
         };
         self.network.is_direct(&mut route).then_some(route)
+    }
+
+    /// For a datagram that is not routed as the socket's last was.
+    fn find_route(&mut self, key: SocketKey, query: RouteQuery) -> Option<Route> {
+        let (route, ports) = (self.network.route(query).ok()?, query.ports?);
+        if self.network.screens() && !self.may_send(key, &route, [ports.source, ports.destination])
+        {
+            return None;
+        }
+        self.sockets[key].datagram()?.route = Some((query, route));
+        Some(route)
     }
 }
 

@@ -42,7 +42,9 @@ impl Runtime {
             }
             return int(error);
         }
-        if (level, name) == (SOL_SOCKET, libc::SO_GET_FILTER) && socket.has_our_filter() {
+        if (level, name) == (SOL_SOCKET, libc::SO_GET_FILTER)
+            && (socket.has_our_filter() || socket.is_frozen())
+        {
             return Ok(Vec::new());
         }
         let id = socket.connection().ok_or(Stop::Kernel)?;
@@ -60,6 +62,10 @@ impl Runtime {
             (SOL_SOCKET, _) if is_timestamping(name) => {
                 Ok(self.sockets[key].options.timestamps.read_back(fd, name))
             }
+            (SOL_SOCKET, libc::SO_KEEPALIVE) => {
+                int(self.sockets[key].options.tcp.keep_alive.into())
+            }
+            (SOL_TCP, libc::TCP_REPAIR) => int(0),
             (SOL_TCP, libc::TCP_MAXSEG) => int(info.send_mss as c_int),
             (SOL_TCP, libc::TCP_QUICKACK) => int(self.stack.is_quick_ack(id).into()),
             (SOL_TCP, libc::TCP_CONGESTION) => Ok([CONGESTION_CONTROL, &[0; TCP_CA_NAME_MAX]]

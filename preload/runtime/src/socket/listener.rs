@@ -7,12 +7,12 @@ use std::os::fd::RawFd;
 use libc::{IPV6_V6ONLY, SO_REUSEADDR, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_IPV6, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
-use sidewire_stack::{Binding, ListenerId, Token};
+use sidewire_stack::{Binding, ListenerId, TcpState, Token};
 
-use super::{Connection, Role, Socket, Turns};
+use super::{Connection, Options, Role, Socket, Turns};
 use crate::address::{self, Family, Name};
 use crate::guardian;
-use crate::hand_over::hold_port;
+use crate::hand_over::repair::{AcceptQueue, Info, hold_port};
 use crate::kernel;
 use crate::network::{Claim, Lease};
 use crate::outcome::{Outcome, Stop};
@@ -36,6 +36,16 @@ pub(crate) struct Listener {
 pub(crate) enum Accepted {
     Ours(RawFd, Name),
     Kernels(RawFd, Name),
+}
+
+impl Socket {
+    /// A connection takes its listener's options as its handshake ends.
+    pub(crate) fn note_new_options(&mut self) {
+        let fd = self.file.fd();
+        if !matches!(self.role, Role::Fresh) && Info::get(fd).is(TcpState::Listen) {
+            self.queued_unlike = AcceptQueue::of(fd).length as u32;
+        }
+    }
 }
 
 impl Runtime {
@@ -101,7 +111,9 @@ impl Runtime {
     ) -> Result<Result<(), Errno>, Reason> {
         let fd = self.sockets[key].file.fd();
         let mut claim = self.claim_of_listener(key)?;
-        self.join_network(fd)?;
+        if let Some(reason) = self.obstacle_to_listening(key, &claim)? {
+            return Ok(kernel::listen(fd, backlog).map(|()| self.become_pending(key, reason)));
+        }
         if claim.binding.address.port() == 0 {
             if let Err(errno) = kernel::listen(fd, backlog) {
                 return Ok(Err(errno));
@@ -126,7 +138,8 @@ impl Runtime {
     /// Takes on a kernel listener, unless the kernel has connections on its port.
     pub(crate) fn adopt_listener(&mut self, key: SocketKey, backlog: c_int) -> Result<(), Reason> {
         let claim = self.claim_of_listener(key)?;
-        self.join_network(self.sockets[key].file.fd())?;
+        self.obstacle_to_listening(key, &claim)?
+            .map_or(Ok(()), Err)?;
         if self.is_in_use(&claim, true) {
             return Err(Reason::PortInUse);
         }
@@ -139,6 +152,38 @@ impl Runtime {
         let token = self.add_endpoint(Some(key), lease);
         self.become_listener(key, claim.binding, backlog, token);
         Ok(())
+    }
+
+    /// Why the kernel has to do a listener's handshakes, if it has.
+    fn obstacle_to_listening(
+        &mut self,
+        key: SocketKey,
+        claim: &Claim,
+    ) -> Result<Option<Reason>, Reason> {
+        if self.sockets[key].options.reuse_port {
+            return Ok(Some(Reason::ReusePort));
+        }
+        self.join_network(self.sockets[key].file.fd())?;
+        let obstacle = self.network.obstacle_to_handshakes();
+        if obstacle.is_some() {
+            // So that the first connection does not wait for a device to open.
+            self.network.open_links_for(claim)?;
+        }
+        Ok(obstacle)
+    }
+
+    /// The family and options of the connection that the listener `fd` has just had from its kernel
+    /// socket, if we know them.
+    pub(crate) fn inheritance_of(&mut self, fd: RawFd) -> Option<(Family, Options)> {
+        let socket = &mut self.sockets[table::socket(fd)?];
+        let is_followed = match socket.role {
+            Role::Listener(_) | Role::Pending(_) => true,
+            Role::Shared => self.sharing.is_untouched(socket.known_since),
+            _ => false,
+        };
+        let is_alike = socket.queued_unlike == 0;
+        socket.queued_unlike = socket.queued_unlike.saturating_sub(1);
+        (is_followed && is_alike).then(|| (socket.family, socket.options.of_accepted()))
     }
 
     fn claim_of_listener(&self, key: SocketKey) -> Result<Claim, Reason> {
@@ -199,7 +244,8 @@ impl Runtime {
                 } if listener == token => (local, remote),
                 _ => continue,
             };
-            if let Some(socket) = endpoint.owner.map(|owner| &self.sockets[owner]) {
+            let socket = endpoint.owner.map(|owner| &self.sockets[owner]);
+            if let Some(socket) = socket.filter(|socket| !socket.is_frozen()) {
                 hold_port(socket.file.fd(), socket.family, local);
             }
             match self.network.claim_connection(local, remote, true) {
@@ -291,7 +337,9 @@ impl Runtime {
             id,
             token,
             announced: true,
+            frozen: false,
         });
+        self.shelter(new);
         self.guard(token, local, remote);
         if let Role::Listener(listener) = &mut self.sockets[key].role {
             self.network.unguard(listener.guarded.pop_front().flatten());

@@ -8,12 +8,16 @@ mod datagram_input;
 mod datagram_output;
 mod ephemeral;
 mod express;
+mod flows;
+mod frozen;
 mod info;
 mod kernel_stream;
 mod listener;
 mod multicast;
 mod occupancy;
 mod options;
+mod pending;
+mod sighting;
 mod splice;
 mod stream;
 mod timestamps;
@@ -30,6 +34,7 @@ use sidewire_stack::{ConnectionId, Token};
 
 pub(crate) use express::Plain;
 pub(crate) use listener::{Accepted, Listener};
+pub(crate) use multicast::Senders;
 pub(crate) use options::Options;
 pub(crate) use splice::Pipe;
 pub(crate) use warming::Warming;
@@ -64,6 +69,10 @@ pub(crate) struct Socket {
     has_listened: bool,
     /// Calls on it that are running in the kernel.
     pub(crate) lent: u32,
+    /// While it is shared: the count of changes at which its options were as we have them.
+    pub(crate) known_since: Option<usize>,
+    /// How many connections in its kernel socket's queue came before its options last changed.
+    queued_unlike: u32,
     departures: Option<Box<timestamps::Departures>>,
     multicast: Option<Box<multicast::Multicast>>,
     /// Why the kernel gets a UDP socket's unicast, which does not rule out its multicast.
@@ -75,12 +84,14 @@ pub(crate) enum Role {
     Fresh,
     /// Both halves take connections.
     Listener(Listener),
-    /// Ours alone. The kernel socket is an unconnected placeholder.
+    /// Ours alone. The kernel socket is an unconnected placeholder, or frozen.
     Connection(Connection),
     /// Both halves carry datagrams.
     Datagram(datagram::Datagram),
     /// The kernel's for now, since another process may hold it too.
     Shared,
+    /// The kernel's for now, while it shakes hands or the host's rules keep it there. TCP only.
+    Pending(pending::Pending),
     /// The kernel's for good. It is kept only for the calls that were in progress.
     Kernel,
     /// A connection of the process that this one was forked from.
@@ -93,6 +104,8 @@ pub(crate) struct Connection {
     pub(crate) token: Token,
     /// `connect` has returned its final answer, or `accept` made it.
     pub(crate) announced: bool,
+    /// Its kernel socket is: see [`frozen`].
+    pub(crate) frozen: bool,
 }
 
 impl Socket {
@@ -111,6 +124,8 @@ impl Socket {
             was_connected: false,
             has_listened: false,
             lent: 0,
+            known_since: None,
+            queued_unlike: 0,
             departures: None,
             multicast: None,
             unicast_obstacle: None,
@@ -128,6 +143,12 @@ impl Socket {
     #[inline]
     pub(crate) fn is_connection(&self) -> bool {
         self.connection().is_some()
+    }
+
+    /// Whether the kernel has all of it, and we may yet take it on.
+    #[inline]
+    pub(crate) fn awaits_adoption(&self) -> bool {
+        matches!(self.role, Role::Shared | Role::Pending(_))
     }
 
     /// Whether the stack has a half of it.
@@ -183,8 +204,16 @@ impl Runtime {
         match self.sockets[key].role {
             Role::Stranded => Err(self.decline(key, Reason::Stranded)),
             Role::Kernel => Err(Stop::Kernel),
+            Role::Pending(_) => self.pending_socket_at(fd, key),
             _ => Ok(key),
         }
+    }
+
+    #[cold]
+    fn pending_socket_at(&mut self, fd: RawFd, key: SocketKey) -> Outcome<SocketKey> {
+        self.reconsider(key);
+        let key = table::socket(fd).filter(|&key| !matches!(self.sockets[key].role, Role::Kernel));
+        key.ok_or(Stop::Kernel)
     }
 
     #[cold]
@@ -201,8 +230,8 @@ impl Runtime {
 
     /// Changes the role, and with it how the socket is waited on.
     pub(crate) fn set_role(&mut self, key: SocketKey, role: Role) -> Role {
-        if matches!(self.sockets[key].role, Role::Fresh)
-            && !matches!(role, Role::Shared | Role::Kernel)
+        if matches!(self.sockets[key].role, Role::Fresh | Role::Pending(_))
+            && !matches!(role, Role::Shared | Role::Pending(_) | Role::Kernel)
         {
             self.learn_fired_one_shots(&[key]);
         }
@@ -222,6 +251,9 @@ impl Runtime {
     #[cold]
     pub(crate) fn leave_to_kernel(&mut self, key: SocketKey, reason: Reason) -> bool {
         let fd = self.sockets[key].file.fd();
+        if matches!(self.sockets[key].role, Role::Shared) {
+            self.sharing.note_change();
+        }
         if self.sockets[key].is_ours()
             && let Err(errno) = self.hand_back(&[key])
         {
@@ -270,7 +302,7 @@ impl Runtime {
                 self.network.end_lease(lease);
             }
             Role::Datagram(datagram) => self.end_datagram(datagram),
-            Role::Fresh | Role::Shared | Role::Kernel | Role::Stranded => {}
+            Role::Fresh | Role::Shared | Role::Pending(_) | Role::Kernel | Role::Stranded => {}
         }
     }
 
@@ -289,7 +321,7 @@ impl Runtime {
             {
                 events::READABLE | events::WRITABLE | events::BAND_WRITABLE
             }
-            Role::Fresh | Role::Shared | Role::Kernel | Role::Stranded => 0,
+            Role::Fresh | Role::Shared | Role::Pending(_) | Role::Kernel | Role::Stranded => 0,
         };
         ready
             | if socket.error.is_some() || socket.has_notices() {

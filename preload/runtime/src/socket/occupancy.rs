@@ -1,6 +1,7 @@
 //! Whether the kernel or another process is serving connections on a port that we could bind, as
 //! when an old server's workers are still finishing. Steering the port would cut them off.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
@@ -40,7 +41,25 @@ impl Runtime {
                 .markers
                 .is_marked_elsewhere(claim.binding.address.port())
         };
-        marked() || kernel_may_have_some && (kernel_has_some(claim) || marked())
+        marked() || kernel_may_have_some && (self.kernel_has_some(claim) || marked())
+    }
+
+    fn kernel_has_some(&self, claim: &Claim) -> bool {
+        let port = claim.binding.address.port();
+        let ours = self.sockets.iter().filter_map(|(_, it)| it.connection());
+        let ours = ours.chain(self.stack.orphans().into_iter().map(|(id, _)| id));
+        // The table lists their frozen sockets.
+        let ours: HashSet<_> = (ours.map(|id| self.stack.endpoints(id)))
+            .filter(|(local, _)| local.port() == port)
+            .collect();
+        any_row(["tcp", "tcp6"], |row| {
+            // A connection to the same address goes through loopback, which no flow rule touches.
+            row.can_lose_data()
+                && row.remote.ip() != row.local.ip()
+                && row.local.port() == port
+                && claim.covers(row.local.ip())
+                && !ours.contains(&(row.local, row.remote))
+        })
     }
 }
 
@@ -55,16 +74,6 @@ pub(super) fn has_others(port: u16, ours: &[RawFd], concerns: impl Fn(IpAddr) ->
     any_row(["udp", "udp6"], |row| {
         let overlaps = row.local.ip().is_unspecified() || concerns(row.local.ip());
         row.local.port() == port && overlaps && !ours.contains(&row.inode)
-    })
-}
-
-fn kernel_has_some(claim: &Claim) -> bool {
-    any_row(["tcp", "tcp6"], |row| {
-        // A connection to the same address goes through loopback, which no flow rule touches.
-        row.can_lose_data()
-            && row.remote.ip() != row.local.ip()
-            && row.local.port() == claim.binding.address.port()
-            && claim.covers(row.local.ip())
     })
 }
 

@@ -34,6 +34,7 @@ const KEPT: [(c_int, &[c_int]); 4] = [
             SO_BINDTOIFINDEX,
             SO_LINGER,
             SO_RXQ_OVFL,
+            SO_REUSEPORT,
         ],
     ),
     (
@@ -98,6 +99,7 @@ pub(crate) struct Options {
     pub(super) reports: Reports,
     pub(crate) timestamps: Request,
     pub(super) dont_fragment: bool,
+    pub(super) reuse_port: bool,
     /// What has been set on a socket that listens, or may: the level, the name and the value.
     history: Vec<(c_int, c_int, Vec<u8>)>,
 }
@@ -112,6 +114,7 @@ impl Default for Options {
             reports: Reports::empty(),
             timestamps: Request::empty(),
             dont_fragment: true,
+            reuse_port: false,
             history: Vec::new(),
         }
     }
@@ -123,7 +126,7 @@ fn seconds(count: c_int) -> Duration {
 
 impl Options {
     /// Brings every option up to date from a kernel socket that someone else may have configured.
-    /// Fails if it has one that we cannot honour; `SO_REUSEPORT` is for the caller to judge.
+    /// Fails if it has one that we cannot honour.
     pub(crate) fn read_all(
         &mut self,
         fd: RawFd,
@@ -160,7 +163,7 @@ impl Options {
     }
 
     /// Copies the option from the kernel socket. False if it is not one that we keep.
-    fn read_back(&mut self, fd: RawFd, level: c_int, name: c_int, given: &[u8]) -> bool {
+    pub(super) fn read_back(&mut self, fd: RawFd, level: c_int, name: c_int, given: &[u8]) -> bool {
         let int = |name| kernel::int_option(fd, level, name);
         let positive = |name| Some(int(name)).filter(|&value| value > 0);
         let tcp = &mut self.tcp;
@@ -181,6 +184,7 @@ impl Options {
             (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX) => {
                 tcp.interface = positive(SO_BINDTOIFINDEX).map(|index| index as u32)
             }
+            (SOL_SOCKET, SO_REUSEPORT) => self.reuse_port = int(name) != 0,
             (SOL_SOCKET, SO_LINGER) => self.read_linger(fd),
             (SOL_SOCKET, SO_KEEPALIVE) | (SOL_TCP, TCP_KEEPIDLE | TCP_KEEPINTVL | TCP_KEEPCNT) => {
                 self.read_keep_alive(fd)
@@ -236,6 +240,11 @@ impl Options {
         for (level, name, value) in &self.history {
             let _ = kernel::set_option(placeholder, *level, *name, value);
         }
+        self.of_accepted()
+    }
+
+    /// The options of a connection that the kernel socket accepts.
+    pub(super) fn of_accepted(&self) -> Self {
         Self {
             tcp: self.tcp.clone(),
             history: Vec::new(),
@@ -281,6 +290,7 @@ impl Options {
                 self.tcp.traffic_class
             },
             mark: 0,
+            ports: None,
         })
     }
 }

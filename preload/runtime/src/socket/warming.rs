@@ -137,6 +137,7 @@ impl Runtime {
                 id,
                 token,
                 announced,
+                frozen: false,
             });
         }
         Some(keys)

@@ -21,5 +21,7 @@ pub use protocol::socket_name_prefix;
 pub(crate) use reasons::Reasons;
 pub use reasons::{REASONS_FILE, read_reasons};
 pub(crate) use report::totals;
-pub use report::{Device, Fault, Group, Protocol, Socket, State, Summary, Tcp, Totals, Via};
+pub use report::{
+    Device, Fault, Group, KernelFlow, Protocol, Socket, State, Summary, Tcp, Totals, Via,
+};
 pub(crate) use window::Window;

@@ -94,6 +94,26 @@ pub struct Socket {
     pub datagrams_received: Option<u64>,
     pub tcp: Option<Tcp>,
     pub groups: Vec<Group>,
+    pub kernel_flows: Vec<KernelFlow>,
+}
+
+/// A flow of a UDP socket that the host's rules keep with the kernel, in one direction or both.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KernelFlow {
+    pub local: Option<SocketAddr>,
+    pub peer: Option<SocketAddr>,
+    pub reason: String,
+}
+
+impl KernelFlow {
+    pub(crate) fn of(flow: &sidewire_host::firewall::Flow, reason: &crate::reason::Reason) -> Self {
+        Self {
+            local: Some(flow.local),
+            peer: Some(flow.remote),
+            reason: reason.to_string(),
+        }
+    }
 }
 
 /// A multicast group that a socket has joined on one interface.

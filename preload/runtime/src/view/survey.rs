@@ -15,6 +15,8 @@ use crate::table::{self, SocketKey};
 
 /// With the longest of reasons, these still fit in an answer beside a page of sockets.
 const GROUPS_IN_A_PAGE: usize = 128;
+/// They take their room from the groups.
+const FLOWS_OF_A_SOCKET: usize = 32;
 
 pub(super) fn summary(runtime: &mut Runtime) -> Summary {
     let counters = runtime.stack.counters();
@@ -59,6 +61,12 @@ pub(super) fn complete(runtime: &mut Section, page: &mut Page) {
             None => recorded.cloned(),
         };
         socket.reason = reason.map(|reason| reason.to_string());
+        // A socket none of whose flows is accelerated has their cause as its own.
+        if let (Some(reason), Some(flow)) = (&mut socket.reason, socket.kernel_flows.first()) {
+            reason.clone_from(&flow.reason);
+        }
+        socket.kernel_flows.truncate(room.min(FLOWS_OF_A_SOCKET));
+        room -= socket.kernel_flows.len();
         runtime.yield_lock();
     }
 }
@@ -91,10 +99,10 @@ impl Runtime {
     fn describe(
         &self,
         key: SocketKey,
-        recorded: Option<&Reason>,
+        cause: Option<&Reason>,
         socket: &mut Socket,
     ) -> Result<(), Reason> {
-        let recorded = || recorded.cloned().unwrap_or(Reason::Unused);
+        let recorded = || cause.cloned().unwrap_or(Reason::Unused);
         let other_drops = |count| self.sockets[key].other_drops(count as u32).into();
         socket.drops = socket.drops.map(other_drops);
         let token = match &self.sockets[key].role {
@@ -111,6 +119,10 @@ impl Runtime {
                 datagram.token
             }
             Role::Shared => return Err(Reason::Shared),
+            Role::Pending(it) if it.is_connecting && socket.state == State::SynSent => {
+                return Err(Reason::Handshake);
+            }
+            Role::Pending(_) => return Err(cause.cloned().unwrap_or(Reason::Handshake)),
             Role::Stranded => return Err(Reason::Stranded),
             Role::Fresh | Role::Kernel => return Err(recorded()),
         };
@@ -118,9 +130,13 @@ impl Runtime {
             Lease::Claim(claim) => (self.network.devices_of_claim(claim), Reason::NoDevice),
             _ => (Vec::new(), recorded()),
         };
-        let mut others = self.devices_of_groups(key);
-        others.retain(|device| !via.contains(device));
-        via.extend(others);
+        let others;
+        (others, socket.kernel_flows) = self.describe_flows(key);
+        for device in others.into_iter().chain(self.devices_of_groups(key)) {
+            if !via.contains(&device) {
+                via.push(device);
+            }
+        }
         (socket.accelerated, socket.via) = (!via.is_empty(), via);
         socket.accelerated.then_some(()).ok_or(otherwise)
     }
@@ -143,7 +159,7 @@ impl Runtime {
             bytes_sent: info.bytes_sent,
         });
         let options = self.stack.options(id);
-        let via = self.network.device_between(local.ip(), peer.ip(), options);
+        let via = self.network.device_between(local, peer, options);
         (socket.via, socket.accelerated) = (vec![via?], true);
         Ok(())
     }

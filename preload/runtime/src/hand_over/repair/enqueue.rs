@@ -27,7 +27,7 @@ const LARGEST_SHIFT: u8 = 14;
 
 /// A listener's `tcp_info` has these as `tcpi_unacked` and `tcpi_sacked`.
 pub(crate) struct AcceptQueue {
-    length: c_int,
+    pub(crate) length: c_int,
     pub(crate) backlog: c_int,
 }
 

@@ -1,127 +1,117 @@
-//! Reads a connection out of a kernel socket.
+//! Reads a connection out of a kernel socket, and leaves that *frozen*: still connected, so that the
+//! kernel resets no late segment, but in repair mode and behind a filter that drops everything.
 
-use std::os::fd::RawFd;
-use std::time::Duration;
+use std::net::SocketAddr;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use libc::{
-    BPF_RET, FIONREAD, MSG_DONTWAIT, MSG_PEEK, POLLPRI, POLLRDHUP, SO_ATTACH_FILTER,
-    SO_DETACH_FILTER, SO_ERROR, SO_OOBINLINE, SO_REUSEADDR, SOL_SOCKET, SOL_TCP, TCP_INFO,
-    TCP_MAXSEG, TCP_QUEUE_SEQ, TCP_REPAIR, TCP_TIMESTAMP, TCP_ULP, TIOCOUTQ, c_int, sock_filter,
+    FIONREAD, MSG_DONTWAIT, MSG_PEEK, POLLPRI, POLLRDHUP, SO_OOBINLINE, SOL_SOCKET, SOL_TCP,
+    TCP_MAXSEG, TCP_QUEUE_SEQ, TCP_QUICKACK, TCP_REPAIR, TCP_TIMESTAMP, TIOCOUTQ, c_int,
 };
 use rustix::io::Errno;
+use sidewire_host::filter;
 use sidewire_stack::{FinState, Snapshot, TcpState};
 
-use super::{Mode, Queue, Windows, choose, disconnect, set_int};
-use crate::address::Name;
+use super::{Info, Mode, Queue, Windows, bind_by_force, choose, set_int, set_mode, vacate};
+use crate::address::{Family, Name};
 use crate::kernel::{self, syscall};
 use crate::{clock, heap};
 
-const SIOCOUTQNSD: libc::Ioctl = 0x894b;
-/// The bits of `tcpi_options`.
-const TIMESTAMPS: u8 = 1;
-const SACK: u8 = 2;
-const WINDOW_SCALE: u8 = 4;
-const ECN: u8 = 8;
-const MICROSECOND_TIMESTAMPS: u8 = 64;
 /// A queue of this length fits the buffers that every connection has.
-const SHORT_QUEUE: usize = 4096;
+pub(crate) const SHORT_QUEUE: usize = 4096;
 /// The most memory that a byte of a longer one comes to take, in the snapshot and in the stack.
 const BYTE_COST: usize = 8;
 
-/// The start of `struct tcp_info`.
-struct Info([u8; 72]);
-
-impl Info {
-    fn get(fd: RawFd) -> Self {
-        Self(kernel::option_bytes(fd, SOL_TCP, TCP_INFO))
-    }
-
-    fn is_established(&self) -> bool {
-        self.0[0] == TcpState::Established as u8
-    }
-
-    fn has(&self, options: u8) -> bool {
-        self.0[5] & options != 0
-    }
-
-    fn window_scale(&self) -> Option<(u8, u8)> {
-        self.has(WINDOW_SCALE)
-            .then_some((self.0[6] & 0xf, self.0[6] >> 4))
-    }
-
-    fn rtt(&self) -> Duration {
-        let [.., a, b, c, d] = self.0;
-        Duration::from_micros(u32::from_ne_bytes([a, b, c, d]).into())
-    }
-}
-
-/// A socket in repair mode that hears nothing. Dropping this lets it carry on in the kernel.
+/// Dropping this lets the connection carry on in the kernel.
 #[derive(Debug)]
 pub(crate) struct Frozen {
     fd: RawFd,
-    /// `SO_REUSEADDR`, which each change of mode overwrites.
-    reuse: c_int,
+    /// As they were before they were closed.
+    windows: Option<Windows>,
 }
 
-/// Takes the snapshot of an established connection. After an error the socket is as it was.
-/// `ENOMEM` means that the memory limit has no room for its queues.
-pub(crate) fn freeze(fd: RawFd) -> Result<(Frozen, Snapshot), Errno> {
-    check_portable(fd)?;
+/// Takes the snapshot of an established connection between `ends`, of which `earlier` was read
+/// since the program last wrote to it. After an error the socket is as it was. `ENOMEM` means that
+/// the memory limit has no room for its queues.
+pub(crate) fn freeze(
+    fd: RawFd,
+    ends: (SocketAddr, SocketAddr),
+    earlier: &Info,
+) -> Result<(Frozen, Snapshot), Errno> {
     deafen(fd)?;
-    let reuse = kernel::int_option(fd, SOL_SOCKET, SO_REUSEADDR);
-    let frozen = Frozen { fd, reuse };
-    if has_urgent_data(fd)? {
-        return Err(Errno::OPNOTSUPP);
+    let mut frozen = Frozen { fd, windows: None };
+    if earlier.has_received() {
+        // A delayed acknowledgment would leave later, with numbers that are stale by then.
+        set_int(fd, SOL_TCP, TCP_QUICKACK, 1)?;
     }
-    set_int(fd, SOL_TCP, TCP_REPAIR, Mode::On as c_int)?;
-    Ok((frozen, read(fd)?))
+    set_mode(fd, Mode::On)?;
+    let windows = *frozen.windows.insert(Windows::get(fd)?);
+    close_windows(fd, windows)?;
+    let snapshot = read(fd, ends, windows, earlier.has_outgoing())?;
+    // With no queue chosen, a read or write that we do not see fails.
+    choose(fd, Queue::Neither)?;
+    Ok((frozen, snapshot))
 }
 
 impl Frozen {
-    /// Disconnects the socket without a word to its peer. The kernel lets go of its port too,
-    /// unless that is given to be `held`.
-    pub(crate) fn vacate(self, held: Option<Name>) {
-        disconnect(self.fd);
-        kernel::int_option(self.fd, SOL_SOCKET, SO_ERROR);
-        if let Some(local) = held {
-            let _ = kernel::bind(self.fd, local.as_bytes());
-        }
+    /// Leaves the socket frozen until it is thawed, restored or closed. Closing it is silent.
+    pub(crate) fn keep(self) {
+        std::mem::forget(self);
     }
 }
 
 impl Drop for Frozen {
-    /// If the socket is still connected, this sends a probe, which reopens its window.
+    /// Leaving repair mode sends a probe, which reopens the window.
     fn drop(&mut self) {
-        let _ = set_int(self.fd, SOL_SOCKET, SO_DETACH_FILTER, 0);
-        let _ = set_int(self.fd, SOL_TCP, TCP_REPAIR, Mode::Off as c_int);
-        let _ = set_int(self.fd, SOL_SOCKET, SO_REUSEADDR, self.reuse);
+        let _ = choose(self.fd, Queue::Neither);
+        let _ = self.windows.map(|windows| windows.set(self.fd));
+        filter::detach(self.fd);
+        let _ = set_mode(self.fd, Mode::Off);
+        super::restore::push(self.fd);
     }
+}
+
+/// Makes a socket, frozen or unconnected, a frozen one with nothing in its queues. After an error
+/// it is unconnected.
+pub(crate) fn freeze_empty(
+    fd: RawFd,
+    family: Family,
+    local: SocketAddr,
+    remote: SocketAddr,
+) -> Result<(), Errno> {
+    if kernel::peer_address(fd).is_some() {
+        vacate(fd);
+    }
+    deafen(fd)
+        .and_then(|()| bind_by_force(fd, Name::new(family, local)))
+        .and_then(|()| kernel::connect(fd, Name::new(family, remote).as_bytes()))
+        .inspect_err(|_| thaw(fd))
+}
+
+/// Makes a frozen socket an unconnected one, without a word to its peer.
+pub(crate) fn thaw(fd: RawFd) {
+    vacate(fd);
+    filter::detach(fd);
+}
+
+/// Has the kernel drop, for as long as this lives, each segment for `local` that is of none of its
+/// connections. A frozen socket is no connection for a moment while it is restored.
+pub(crate) fn cover(local: SocketAddr) -> Result<OwnedFd, Errno> {
+    let family = Family::of(local.ip());
+    let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
+    // SAFETY: the descriptor is new, and nobody else has it.
+    let socket = unsafe { OwnedFd::from_raw_fd(fd) };
+    deafen(fd)?;
+    // In repair mode it may have the port, whoever else holds it.
+    set_int(fd, SOL_TCP, TCP_REPAIR, Mode::On as c_int)?;
+    kernel::bind(fd, Name::new(family, local).as_bytes())?;
+    kernel::listen(fd, 0).map(|()| socket)
 }
 
 /// Segments that came before our flow rule may still be on their way up through the kernel. Were
 /// their data taken and acknowledged after the snapshot, nobody would ever send it again.
 fn deafen(fd: RawFd) -> Result<(), Errno> {
-    let drop_all = sock_filter {
-        code: BPF_RET as u16,
-        jt: 0,
-        jf: 0,
-        k: 0,
-    };
-    // `struct sock_fprog`
-    let program = [1, (&raw const drop_all).expose_provenance()].map(usize::to_ne_bytes);
-    kernel::set_option(fd, SOL_SOCKET, SO_ATTACH_FILTER, program.as_flattened())
-}
-
-fn check_portable(fd: RawFd) -> Result<(), Errno> {
-    let info = Info::get(fd);
-    if !info.is_established() {
-        return Err(Errno::NOTCONN);
-    }
-    let has_upper_layer = kernel::option_bytes(fd, SOL_TCP, TCP_ULP) != [0];
-    match info.has(ECN | MICROSECOND_TIMESTAMPS) || has_upper_layer {
-        true => Err(Errno::OPNOTSUPP),
-        false => Ok(()),
-    }
+    filter::attach(fd, &[filter::DISCARD])
 }
 
 /// Once the urgent byte has been read, its mark shows only in how the unread bytes are counted.
@@ -130,17 +120,22 @@ fn has_urgent_data(fd: RawFd) -> Result<bool, Errno> {
     set_int(fd, SOL_SOCKET, SO_OOBINLINE, 1)?;
     let all = count(fd, FIONREAD);
     set_int(fd, SOL_SOCKET, SO_OOBINLINE, inline)?;
-    Ok(count(fd, FIONREAD)? < all? || kernel::readiness(fd, POLLPRI) & POLLPRI != 0)
+    Ok(count(fd, FIONREAD)? < all?)
 }
 
-fn read(fd: RawFd) -> Result<Snapshot, Errno> {
-    let windows = close_window(fd)?;
-    let (outgoing, outgoing_end) = read_queue(fd, Queue::Send, TIOCOUTQ)?;
-    let (unread, unread_end) = read_queue(fd, Queue::Receive, FIONREAD)?;
-    let unsent = count(fd, SIOCOUTQNSD)?;
-    let info = Info::get(fd);
-    if !info.is_established() {
+fn read(
+    fd: RawFd,
+    (local, remote): (SocketAddr, SocketAddr),
+    windows: Windows,
+    has_outgoing: bool,
+) -> Result<Snapshot, Errno> {
+    let (outgoing, outgoing_end) = read_queue(fd, Queue::Send, has_outgoing.then_some(TIOCOUTQ))?;
+    let (unread, unread_end) = read_queue(fd, Queue::Receive, Some(FIONREAD))?;
+    let (info, events) = (Info::get(fd), kernel::readiness(fd, POLLRDHUP | POLLPRI));
+    if !info.is(TcpState::Established) {
         return Err(Errno::NOTCONN);
+    } else if events & POLLPRI != 0 || info.has_received() && has_urgent_data(fd)? {
+        return Err(Errno::OPNOTSUPP);
     }
     let promised = windows
         .receive_start
@@ -151,23 +146,23 @@ fn read(fd: RawFd) -> Result<Snapshot, Errno> {
         .cast_unsigned()
         .wrapping_add(2);
     Ok(Snapshot {
-        local: kernel::local_address(fd)?,
-        remote: kernel::peer_address(fd).ok_or(Errno::NOTCONN)?,
+        local,
+        remote,
         taken_at: clock::now(),
         outgoing_start: outgoing_end.wrapping_sub(outgoing.len() as u32),
-        sent: outgoing.len().saturating_sub(unsent),
+        sent: outgoing.len().saturating_sub(info.unsent()),
         outgoing,
         fin: FinState::Unwritten,
         unread_start: unread_end.wrapping_sub(unread.len() as u32),
         unread,
         fin_received: false,
-        receive_shut: kernel::readiness(fd, POLLRDHUP) & POLLRDHUP != 0,
+        receive_shut: events & POLLRDHUP != 0,
         aborted: false,
         error: None,
         mss: kernel::int_option(fd, SOL_TCP, TCP_MAXSEG) as u16,
-        sack: info.has(SACK),
+        sack: info.has_sack(),
         window_scale: info.window_scale(),
-        timestamp: info.has(TIMESTAMPS).then_some(timestamp),
+        timestamp: info.has_timestamps().then_some(timestamp),
         send_window: windows.send,
         max_send_window: windows.max_send,
         receive_window: promised.cast_signed().max(0).cast_unsigned(),
@@ -175,22 +170,26 @@ fn read(fd: RawFd) -> Result<Snapshot, Errno> {
     })
 }
 
-/// Refuses the data of a segment that another processor had already taken past the filter. That
-/// does for one segment only, since the kernel's answer opens the window again. Returns the
-/// windows as they were.
-fn close_window(fd: RawFd) -> Result<Windows, Errno> {
-    let windows = Windows::get(fd)?;
+/// Ours refuses the data of a segment that another processor had already taken past the filter.
+/// The peer's keeps the kernel from sending what the snapshot has as unsent.
+fn close_windows(fd: RawFd, windows: Windows) -> Result<(), Errno> {
     let closed = Windows {
         receive: 0,
+        send: 0,
         send_updated_by: windows.receive_start,
         ..windows
     };
-    closed.set(fd).map(|()| windows)
+    closed.set(fd)
 }
 
 /// A queue's bytes, and the sequence number after them. `EAGAIN` if the queue would not keep still,
-/// though only a segment that was already past the filter can move it.
-fn read_queue(fd: RawFd, queue: Queue, request: libc::Ioctl) -> Result<(Vec<u8>, u32), Errno> {
+/// though only a segment that was already past the filter can move it. `request` asks for its
+/// length, unless it is known to be empty.
+fn read_queue(
+    fd: RawFd,
+    queue: Queue,
+    request: Option<libc::Ioctl>,
+) -> Result<(Vec<u8>, u32), Errno> {
     choose(fd, queue)?;
     match try_reading_queue(fd, queue, request) {
         Err(Errno::AGAIN) => try_reading_queue(fd, queue, request),
@@ -201,12 +200,12 @@ fn read_queue(fd: RawFd, queue: Queue, request: libc::Ioctl) -> Result<(Vec<u8>,
 fn try_reading_queue(
     fd: RawFd,
     queue: Queue,
-    request: libc::Ioctl,
+    request: Option<libc::Ioctl>,
 ) -> Result<(Vec<u8>, u32), Errno> {
     /// The send queue is shown in whole buffers, the first of which may be partly acknowledged.
     const ACKNOWLEDGED_PART: usize = 64 << 10;
     let end = || kernel::int_option(fd, SOL_TCP, TCP_QUEUE_SEQ).cast_unsigned();
-    let (before, length) = (end(), count(fd, request)?);
+    let (before, length) = (end(), request.map_or(Ok(0), |it| count(fd, it))?);
     let mut bytes = match (length, queue) {
         (0, _) => return Ok((Vec::new(), before)),
         _ if length > SHORT_QUEUE && !heap::has_room(length * BYTE_COST) => {

@@ -2,13 +2,15 @@
 
 mod enqueue;
 mod freeze;
+mod info;
 mod restore;
 mod room;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use enqueue::{AcceptQueue, enqueue};
-pub(crate) use freeze::freeze;
+pub(crate) use freeze::{SHORT_QUEUE, cover, freeze, freeze_empty, thaw};
+pub(crate) use info::Info;
 pub(crate) use restore::restore;
 
 use std::net::SocketAddr;
@@ -21,7 +23,7 @@ use libc::{
 use rustix::io::Errno;
 
 use crate::address::{Family, Name};
-use crate::kernel;
+use crate::kernel::{self, set_int_option as set_int};
 
 /// The values of `TCP_REPAIR`.
 #[derive(Clone, Copy)]
@@ -42,7 +44,7 @@ enum Queue {
 }
 
 /// `struct tcp_repair_window`
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Windows {
     send_updated_by: u32,
     send: u32,
@@ -84,10 +86,6 @@ impl Windows {
     }
 }
 
-fn set_int(fd: RawFd, level: c_int, name: c_int, value: c_int) -> Result<(), Errno> {
-    kernel::set_option(fd, level, name, &value.to_ne_bytes())
-}
-
 fn choose(fd: RawFd, queue: Queue) -> Result<(), Errno> {
     set_int(fd, SOL_TCP, TCP_REPAIR_QUEUE, queue as c_int)
 }
@@ -123,12 +121,8 @@ pub(crate) fn hold_port(fd: RawFd, family: Family, local: SocketAddr) {
 fn vacate(fd: RawFd) {
     // Outside repair mode, disconnecting would reset the peer.
     if set_mode(fd, Mode::On).is_ok() {
-        disconnect(fd);
+        let _ = kernel::connect(fd, &(AF_UNSPEC as u16).to_ne_bytes());
         let _ = set_mode(fd, Mode::OffSilently);
         kernel::int_option(fd, SOL_SOCKET, SO_ERROR);
     }
-}
-
-fn disconnect(fd: RawFd) {
-    let _ = kernel::connect(fd, &(AF_UNSPEC as u16).to_ne_bytes());
 }

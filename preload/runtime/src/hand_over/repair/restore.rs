@@ -10,12 +10,12 @@ use rustix::io::Errno;
 use sidewire_stack::{FinState, Snapshot};
 
 use super::room::Room;
-use super::{Mode, Queue, Windows, bind_by_force, choose, set_int, set_mode, vacate};
+use super::{Mode, Queue, Windows, bind_by_force, choose, set_int, set_mode, thaw, vacate};
 use crate::address::{Family, Name};
 use crate::clock;
 use crate::kernel::{self, syscall};
 
-/// Makes an unconnected socket the connection of `snapshot`, whose packets do not reach the kernel
+/// Makes a frozen or unconnected socket the connection of `snapshot`, whose packets do not reach the kernel
 /// yet. `inject` gives the kernel's input an IP packet, at once.
 ///
 /// After an error nothing has been sent, and the socket is unconnected again. `ENOBUFS` means that
@@ -26,11 +26,18 @@ pub(crate) fn restore(
     snapshot: &Snapshot,
     inject: &mut dyn FnMut(&[u8]),
 ) -> Result<(), Errno> {
+    let is_frozen = kernel::peer_address(fd).is_some();
+    if is_frozen {
+        vacate(fd);
+    }
     let incoming = snapshot.unread.len() + snapshot.receive_window as usize;
     let room = Room::make(fd, snapshot.outgoing.len(), incoming);
     connect(fd, family, snapshot)
         .and_then(|()| fill(fd, snapshot))
-        .inspect_err(|_| vacate(fd))?;
+        .inspect_err(|_| thaw(fd))?;
+    if is_frozen {
+        sidewire_host::filter::detach(fd);
+    }
     // Resuming offers the peer whatever space there is. A replayed FIN may need that space.
     let _room = snapshot.fin_received.then_some(room);
     resume(fd, snapshot, inject);
@@ -149,7 +156,7 @@ fn resume(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) {
 }
 
 /// Pulling the cork sends what the window allows, even if there was no cork.
-fn push(fd: RawFd) {
+pub(super) fn push(fd: RawFd) {
     let cork = kernel::int_option(fd, SOL_TCP, TCP_CORK);
     let _ = set_int(fd, SOL_TCP, TCP_CORK, 0).and_then(|()| set_int(fd, SOL_TCP, TCP_CORK, cork));
 }

@@ -9,7 +9,7 @@ use crate::runtime::Runtime;
 use crate::socket::Role;
 use crate::socket::datagram::Datagram;
 use crate::table::SocketKey;
-use crate::view::{Group, Via};
+use crate::view::{Group, KernelFlow, Via};
 
 const UNHEARD: &str = "the socket is not bound so as to receive it";
 
@@ -27,19 +27,55 @@ impl Runtime {
         key: SocketKey,
         from: usize,
     ) -> impl Iterator<Item = Group> {
-        let channels = self.our_half(key).map(|datagram| &*datagram.channels);
-        channels.into_iter().flat_map(move |channels| {
-            channels.joined.keys().skip(from).map(move |channel| {
-                let accelerated = channels.leases.contains_key(channel);
-                let refusal = channels.refused.get(channel).map(Reason::to_string);
-                Group {
-                    address: Some(channel.group),
-                    interface: self.network.interface_name(channel.interface),
-                    accelerated,
-                    reason: (!accelerated).then(|| refusal.unwrap_or(UNHEARD.into())),
-                }
-            })
+        self.our_half(key).into_iter().flat_map(move |datagram| {
+            datagram
+                .channels
+                .joined
+                .keys()
+                .skip(from)
+                .map(move |&channel| {
+                    let accelerated = datagram.channels.holds(channel);
+                    let reason = || {
+                        self.refusal(datagram, channel)
+                            .map_or(UNHEARD.into(), |it| it.to_string())
+                    };
+                    Group {
+                        address: Some(channel.group),
+                        interface: self.network.interface_name(channel.interface),
+                        accelerated,
+                        reason: (!accelerated).then(reason),
+                    }
+                })
         })
+    }
+
+    /// Why our half receives nothing of a channel that the socket is bound so as to hear.
+    fn refusal(&self, datagram: &Datagram, channel: Channel) -> Option<Reason> {
+        let binding = &datagram.claim.binding;
+        let senders = self
+            .senders
+            .refused(channel, binding.address.port())
+            .map(|(_, reason)| reason);
+        let refusal = (datagram
+            .channels
+            .refused
+            .get(&channel)
+            .into_iter()
+            .chain(senders))
+        .next();
+        let is_awaited = self.network.screens() && super::hears(binding, &channel);
+        refusal.cloned().or(is_awaited.then_some(Reason::Screened))
+    }
+
+    /// The senders of its groups whose datagrams the kernel delivers.
+    pub(in crate::socket) fn refused_senders(&self, key: SocketKey) -> Vec<KernelFlow> {
+        let refused = self.our_half(key).into_iter().flat_map(|datagram| {
+            let port = datagram.claim.binding.address.port();
+            (datagram.channels.joined.keys()).flat_map(move |&it| self.senders.refused(it, port))
+        });
+        refused
+            .map(|(flow, reason)| KernelFlow::of(flow, reason))
+            .collect()
     }
 
     /// The devices that bring it groups, and the one on the way to the group that it last sent to.
@@ -50,7 +86,7 @@ impl Runtime {
         let route = datagram.route.map(|(_, route)| route);
         let sending = route.filter(|it| it.destination.is_multicast());
         let interfaces: BTreeSet<u32> = (datagram.channels.leases.keys())
-            .map(|&Channel { interface, .. }| interface)
+            .map(|feed| feed.channel.interface)
             .chain(sending.and_then(|route| route.interface))
             .collect();
         let devices = interfaces.into_iter().map(|it| self.network.device_of(it));
@@ -59,13 +95,18 @@ impl Runtime {
 
     /// Records why a socket that is bound to a group gets nothing from our devices, if that is so.
     pub(super) fn explain_idle_subscriber(&mut self, key: SocketKey) {
-        if let Some(Datagram {
-            claim, channels, ..
-        }) = self.our_half(key)
+        if let Some(
+            datagram @ Datagram {
+                claim, channels, ..
+            },
+        ) = self.our_half(key)
             && claim.binding.address.ip().is_multicast()
             && channels.leases.is_empty()
         {
-            let reason = channels.refused.values().next().cloned();
+            let reason = channels
+                .joined
+                .keys()
+                .find_map(|&it| self.refusal(datagram, it));
             let fd = self.sockets[key].file.fd();
             self.reasons.record(fd, &reason.unwrap_or(Reason::Unused));
         }

@@ -4,13 +4,10 @@
 
 use std::collections::BTreeSet;
 use std::io::IoSlice;
-use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_PEEK, c_int};
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags, ProtFlags};
 use sidewire_stack::{Datagram, DatagramHeader, Overhearing, Route};
 
 use super::memberships;
@@ -19,6 +16,7 @@ use crate::message::Message;
 use crate::network::Reinjection;
 use crate::outcome::Outcome;
 use crate::runtime::Runtime;
+use crate::shared_count::SharedCount;
 use crate::socket::{Socket, occupancy};
 use crate::table::{Key, SocketKey};
 use crate::{kernel, start};
@@ -45,34 +43,6 @@ impl Leftovers {
 
     fn get(&self, position: usize) -> Option<&(Datagram, Vec<u8>)> {
         self.ours.get(position.checked_sub(self.kernels)?)
-    }
-}
-
-/// A number that a `fork` does not copy.
-struct SharedCount(NonNull<AtomicUsize>);
-
-impl SharedCount {
-    const SIZE: usize = size_of::<AtomicUsize>();
-
-    fn new() -> Option<Self> {
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses a free address.
-        let page = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), Self::SIZE, protection, MapFlags::SHARED)
-        };
-        NonNull::new(page.ok()?.cast()).map(Self)
-    }
-
-    fn get(&self) -> &AtomicUsize {
-        // SAFETY: the page is mapped while this lives, and starts as zeros.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl Drop for SharedCount {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and is not borrowed.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), Self::SIZE) };
     }
 }
 
@@ -115,7 +85,7 @@ impl Runtime {
         if datagram.turns.kernel_is_older {
             socket.each_in_kernel(|_, _| kernels += 1);
         }
-        self.switch_channels(key, &BTreeSet::new());
+        self.switch_feeds(key, BTreeSet::new());
         if exclusive {
             self.stack.overhear(id, Overhearing::default());
         }

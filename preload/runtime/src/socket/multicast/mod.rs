@@ -7,16 +7,19 @@ mod filter;
 mod leftovers;
 mod memberships;
 mod overlap;
+mod senders;
 mod sending;
 mod switch;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use libc::{SO_REUSEPORT, SOL_IP, SOL_IPV6, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_stack::{Binding, Channel, Overhearing, Sources};
+
+pub(crate) use senders::Senders;
 
 use super::datagram::Datagram;
 use super::{Role, Socket};
@@ -24,6 +27,7 @@ use crate::network::Lease;
 use crate::outcome::Outcome;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
+use crate::settings::Candidate;
 use crate::table::SocketKey;
 use crate::{kernel, start};
 
@@ -37,27 +41,47 @@ pub(crate) struct Multicast {
     leftovers: Option<leftovers::Leftovers>,
 }
 
+/// What moves between the halves as one: a channel's datagrams from one sender, or from all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::socket) struct Feed {
+    channel: Channel,
+    sender: Option<SocketAddr>,
+}
+
 /// The memberships of an accelerated socket.
 #[derive(Default)]
 pub(crate) struct Channels {
     /// As the kernel has them.
     joined: BTreeMap<Channel, Sources>,
-    /// Those that our half receives.
-    leases: BTreeMap<Channel, Lease>,
-    /// Those that it has failed to, and why.
+    /// What our half receives of them.
+    leases: BTreeMap<Feed, Lease>,
+    /// Those that it cannot receive, and why.
     refused: BTreeMap<Channel, Reason>,
     /// The kernel socket has a filter of ours.
     filtered: bool,
 }
 
 impl Channels {
+    /// Whether our half receives any of the channel.
+    fn holds(&self, channel: Channel) -> bool {
+        let mut from_there = self.leases.range(
+            Feed {
+                channel,
+                sender: None,
+            }..,
+        );
+        from_there
+            .next()
+            .is_some_and(|(feed, _)| feed.channel == channel)
+    }
+
     pub(super) fn into_leases(self) -> impl Iterator<Item = Lease> {
         self.leases.into_values()
     }
 }
 
 impl Socket {
-    fn datagram(&mut self) -> Option<&mut Datagram> {
+    pub(super) fn datagram(&mut self) -> Option<&mut Datagram> {
         match &mut self.role {
             Role::Datagram(datagram) => Some(datagram),
             _ => None,
@@ -142,7 +166,7 @@ impl Runtime {
                 }
             }
             (SOL_SOCKET, _) if filter::is_option(name) && socket.has_our_filter() => {
-                self.switch_channels(key, &BTreeSet::new());
+                self.switch_feeds(key, BTreeSet::new());
                 let outcome = self.set_option(key, level, name, value);
                 if self.sockets.contains(key) {
                     self.follow_groups(key, None);
@@ -223,8 +247,8 @@ impl Runtime {
             for group in groups {
                 self.read_memberships(key, group, obstacle.as_ref());
             }
-            let wanted = self.wanted_channels(key);
-            self.switch_channels(key, &wanted);
+            let wanted = self.wanted_feeds(key);
+            self.switch_feeds(key, wanted);
         }
         if changed.is_none() {
             self.follow_overhearing(key);
@@ -248,7 +272,7 @@ impl Runtime {
             let Some(sources) = memberships::sources(fd, channel) else {
                 continue;
             };
-            if channels.leases.contains_key(&channel) {
+            if channels.holds(channel) {
                 self.stack.subscribe(datagram.id, channel, sources.clone());
             } else if let Some(reason) = obstacle {
                 channels.refuse(channel, reason.clone());
@@ -260,17 +284,36 @@ impl Runtime {
         }
     }
 
-    fn wanted_channels(&mut self, key: SocketKey) -> BTreeSet<Channel> {
+    /// Refuses the channels that our half may not receive, and gives what it may of the others.
+    fn wanted_feeds(&mut self, key: SocketKey) -> BTreeSet<Feed> {
+        let mut wanted = BTreeSet::new();
         let Some(Datagram {
             channels, claim, ..
         }) = self.sockets[key].datagram()
         else {
-            return BTreeSet::new();
+            return wanted;
         };
-        let joined = channels.joined.keys().copied();
-        joined
-            .filter(|it| hears(&claim.binding, it) && !channels.refused.contains_key(it))
-            .collect()
+        let (port, remote) = (claim.binding.address.port(), claim.remote);
+        let mut joined: Vec<Channel> = channels.joined.keys().copied().collect();
+        joined.retain(|it| hears(&claim.binding, it) && !channels.refused.contains_key(it));
+        for channel in joined {
+            let local = SocketAddr::new(channel.group, port);
+            let chosen =
+                (start::settings().selection()).check(Candidate::Datagram { local, remote });
+            match chosen.and_then(|()| self.network.open_link_on(channel.interface)) {
+                Err(reason) => channels.refuse(channel, reason),
+                Ok(()) if self.network.screens() => {
+                    wanted.extend(self.senders.allowed(channel, port))
+                }
+                Ok(()) => {
+                    _ = wanted.insert(Feed {
+                        channel,
+                        sender: None,
+                    })
+                }
+            }
+        }
+        wanted
     }
 
     /// Where the kernel gets the groups too, it serves those who have not joined them.
@@ -298,13 +341,13 @@ impl Runtime {
             };
             let leases = channels.leases.iter();
             let lost = leases.filter(|(_, lease)| !self.network.is_steered(lease));
-            for channel in lost.map(|(&channel, _)| channel).collect::<Vec<_>>() {
+            for channel in lost.map(|(feed, _)| feed.channel).collect::<Vec<_>>() {
                 channels.refuse(channel, Reason::System("its device", Errno::NETDOWN));
             }
             let held = channels.leases.keys().copied();
-            let kept = held.filter(|it| !channels.refused.contains_key(it));
+            let kept = held.filter(|it| !channels.refused.contains_key(&it.channel));
             let kept = kept.collect();
-            self.change_channels(key, &kept);
+            self.change_feeds(&[(key, kept)]);
             self.explain_idle_subscriber(key);
         }
     }

@@ -1,6 +1,5 @@
-//! The datagrams that both halves of a socket received while a channel moved between them.
+//! The datagrams that both halves of a socket received while some of its traffic moved between them.
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -8,7 +7,7 @@ use std::time::Duration;
 use libc::{SO_PEEK_OFF, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recvfrom};
-use sidewire_stack::{Channel, Datagram, DatagramId};
+use sidewire_stack::{Channel, Datagram};
 
 use super::drops::queued_memory;
 use crate::runtime::Runtime;
@@ -22,29 +21,66 @@ const IN_FLIGHT: Duration = Duration::from_micros(200);
 /// The kernel charges more than this for any datagram.
 const LEAST_CHARGE: u32 = 256;
 
+/// More than a socket's default buffer. Looking through a queue takes the square of its length.
+const LONG_QUEUE: u32 = 512 << 10;
+
 /// What each half held before.
-pub(super) struct Overlap {
+pub(in crate::socket) struct Overlap {
     our_datagrams: usize,
     kernels_memory: u32,
+    /// Those that are known to be no copies, whatever they hold.
+    kernels_datagrams: usize,
 }
 
 impl Runtime {
     /// The kernel's half is measured first: the device has by then shown us whatever that holds.
-    pub(super) fn begin_overlap(&mut self, key: SocketKey, id: DatagramId) -> Overlap {
+    pub(in crate::socket) fn begin_overlap(&mut self, key: SocketKey) -> Overlap {
         let kernels_memory = queued_memory(self.sockets[key].file.fd());
         self.drive();
+        let id = self.sockets[key].datagram().map(|datagram| datagram.id);
         Overlap {
-            our_datagrams: self.stack.datagram_queue(id).datagrams,
+            our_datagrams: id.map_or(0, |id| self.stack.datagram_queue(id).datagrams),
             kernels_memory,
+            kernels_datagrams: 0,
         }
     }
 
-    /// Drops our copies of what the kernel's half has got from the `moved` channels.
+    pub(in crate::socket) fn has_long_kernel_queue(&self, key: SocketKey) -> bool {
+        queued_memory(self.sockets[key].file.fd()) > LONG_QUEUE
+    }
+
+    /// For just before one peer's unicast is steered. A peer may well repeat a payload, so what the
+    /// kernel's half already holds is counted, and never taken for a copy.
+    pub(in crate::socket) fn begin_unicast_overlap(&mut self, key: SocketKey) -> Overlap {
+        let (mut overlap, mut count) = (self.begin_overlap(key), 0);
+        if (1..=LONG_QUEUE).contains(&overlap.kernels_memory) {
+            self.sockets[key].each_in_kernel(|_, _| count += 1);
+        }
+        overlap.kernels_datagrams = count;
+        overlap
+    }
+
+    pub(in crate::socket) fn end_unicast_overlap(
+        &mut self,
+        key: SocketKey,
+        overlap: &Overlap,
+        peer: SocketAddr,
+    ) {
+        if self.network.steers_with_overlap() {
+            self.drive();
+            self.end_overlap(key, overlap, |it| {
+                sender(it.source) == sender(peer) && !it.destination.is_multicast()
+            });
+        }
+        self.let_kernel_go_first(key);
+    }
+
+    /// Drops our copies of what the kernel's half has got of the traffic that `moved`.
     pub(super) fn end_overlap(
         &mut self,
         key: SocketKey,
         overlap: &Overlap,
-        moved: &BTreeSet<Channel>,
+        moved: impl Fn(&Datagram) -> bool,
     ) {
         let socket = &mut self.sockets[key];
         let Some(id) = socket.datagram().map(|datagram| datagram.id) else {
@@ -55,7 +91,7 @@ impl Runtime {
         let mut any_moved = false;
         let first = overlap.our_datagrams;
         self.stack.sift_datagrams(id, first, |datagram, payload| {
-            let has_moved = moved.contains(&channel_of(datagram));
+            let has_moved = moved(datagram);
             any_moved |= has_moved;
             ours.push(Some((has_moved, sender(datagram.source), payload.to_vec())));
             true
@@ -70,9 +106,12 @@ impl Runtime {
         if queued_memory(socket.file.fd()) == overlap.kernels_memory {
             return;
         }
+        let mut older = 0..overlap.kernels_datagrams;
         socket.each_in_kernel(|source, payload| {
             let is_copy = |it: &mut (bool, _, Vec<u8>)| it.0 && it.1 == source && it.2 == payload;
-            ours.iter_mut().find_map(|entry| entry.take_if(is_copy));
+            if older.next().is_none() {
+                ours.iter_mut().find_map(|entry| entry.take_if(is_copy));
+            }
         });
         let mut verdicts = ours.iter().map(Option::is_some);
         self.stack
@@ -80,7 +119,7 @@ impl Runtime {
     }
 
     /// What the kernel's half holds of traffic that we have just taken is older than ours.
-    pub(super) fn let_kernel_go_first(&mut self, key: SocketKey) {
+    pub(in crate::socket) fn let_kernel_go_first(&mut self, key: SocketKey) {
         let most = queued_memory(self.sockets[key].file.fd()) / LEAST_CHARGE;
         if let Some(datagram) = self.sockets[key].datagram().filter(|_| most > 0) {
             datagram.turns.kernel_is_older = true;
@@ -89,7 +128,7 @@ impl Runtime {
     }
 
     /// And the other way round, unless the kernel's had some that are older still.
-    pub(super) fn let_ours_go_first(&mut self, key: SocketKey, overlap: &Overlap) {
+    pub(in crate::socket) fn let_ours_go_first(&mut self, key: SocketKey, overlap: &Overlap) {
         let datagram = self.sockets[key].datagram();
         if let Some(datagram) = datagram.filter(|_| overlap.kernels_memory == 0) {
             datagram.turns.kernel_is_older = false;

@@ -55,6 +55,9 @@ impl Runtime {
         name: c_int,
         value: &[u8],
     ) -> Outcome<()> {
+        if matches!(self.sockets[key].role, Role::Shared) {
+            self.sharing.note_change();
+        }
         if timestamps::is_option(level, name) {
             return self.set_timestamps(key, name, value);
         }
@@ -62,10 +65,19 @@ impl Runtime {
             return Ok(());
         }
         let socket = &mut self.sockets[key];
-        let (fd, connected) = (socket.file.fd(), socket.is_connection());
-        let kept = Options::default().read_back(-1, level, name, value);
-        let moot = connected && (level, name) == (SOL_SOCKET, SO_REUSEPORT);
-        if !kept && !moot && !is_harmless(socket.protocol, level, name, value) {
+        let connected = socket.is_connection();
+        let is_foreign = match (level, name) {
+            // The port of a listener or UDP socket of ours is steered already.
+            (SOL_SOCKET, SO_REUSEPORT) => {
+                socket.is_ours() && !connected && value.iter().any(|&byte| byte != 0)
+            }
+            (SOL_SOCKET, SO_LOCK_FILTER) if socket.is_frozen() => true,
+            _ => {
+                !Options::default().read_back(-1, level, name, value)
+                    && !is_harmless(socket.protocol, level, name, value)
+            }
+        };
+        if is_foreign {
             return self.set_foreign_option(key, level, name, value);
         }
         if connected
@@ -76,10 +88,10 @@ impl Runtime {
         {
             return Err(Errno::INVAL.into());
         }
-        kernel::set_option(fd, level, name, value)?;
-        socket.options.read_back(fd, level, name, value);
+        socket.set_in_kernel(level, name, value)?;
         if socket.protocol == Protocol::Tcp && !connected {
             socket.options.remember(level, name, value);
+            socket.note_new_options();
         }
         self.apply_options(key, level, name, value)
     }
@@ -144,7 +156,7 @@ impl Runtime {
                     self.stack.set_datagram_buffer(datagram.id, size);
                 }
             }
-            Role::Fresh | Role::Shared | Role::Kernel | Role::Stranded => {}
+            Role::Fresh | Role::Shared | Role::Pending(_) | Role::Kernel | Role::Stranded => {}
         }
         self.pump();
         Ok(())

@@ -116,7 +116,7 @@ impl Section {
         flags: c_int,
     ) -> Outcome<usize> {
         let socket = &mut self.sockets[key];
-        if matches!(socket.role, Role::Shared) {
+        if socket.awaits_adoption() {
             socket.take_error()?;
             return Err(Stop::Kernel);
         }

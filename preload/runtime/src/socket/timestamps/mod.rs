@@ -57,6 +57,7 @@ impl Runtime {
         socket.options.timestamps = Request::of_kernel(fd) | withheld;
         if socket.protocol == Protocol::Tcp && id.is_none() {
             socket.options.remember(SOL_SOCKET, name, &value);
+            socket.note_new_options();
         }
         if starts_numbering {
             self.start_numbering(key);

@@ -94,10 +94,16 @@ impl Request {
         let request = Self::of_kernel(fd);
         if !Self::all().contains(request) {
             Err(Reason::Feature("SO_TIMESTAMPING"))
-        } else if request.intersects(Self::TRANSMIT | Self::ID) {
-            Err(Reason::Feature("transmit timestamps across a hand-over"))
         } else {
-            Ok(request)
+            request.check_portable().map(|()| request)
+        }
+    }
+
+    /// The notices that the kernel owes, and its numbering, cannot be taken over.
+    pub(crate) fn check_portable(self) -> Result<(), Reason> {
+        match self.intersects(Self::TRANSMIT | Self::ID) {
+            true => Err(Reason::Feature("transmit timestamps across a hand-over")),
+            false => Ok(()),
         }
     }
 

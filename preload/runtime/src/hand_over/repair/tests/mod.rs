@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketType, sockopt};
 use sidewire_stack::TcpState;
 
-use super::{freeze, restore};
+use super::restore;
 use crate::{clock, kernel};
 use traveller::Traveller;
 
@@ -214,7 +214,7 @@ fn a_shut_read_half_travels_both_ways() {
 #[test]
 fn a_thawed_connection_carries_on() {
     let (ours, mut peer) = Traveller::accept("0.0.0.0", false);
-    drop(freeze(ours.socket.as_raw_fd()).unwrap());
+    drop(ours.freeze().unwrap());
     assert_eq!(
         kernel::int_option(ours.socket.as_raw_fd(), SOL_SOCKET, SO_REUSEADDR),
         1
@@ -231,7 +231,7 @@ fn a_frozen_connection_takes_nothing_more() {
     let (ours, mut peer) = Traveller::accept("0.0.0.0", false);
     let fd = ours.socket.as_raw_fd();
     peer.set_nodelay(true).unwrap();
-    let frozen = freeze(fd).unwrap();
+    let frozen = ours.freeze().unwrap();
     for byte in b"late" {
         peer.write_all(&[*byte]).unwrap();
     }
@@ -241,16 +241,32 @@ fn a_frozen_connection_takes_nothing_more() {
 }
 
 #[test]
+fn a_socket_that_stays_frozen_resets_no_late_segment_and_refuses_io() {
+    let (mut ours, mut peer) = Traveller::accept("0.0.0.0", false);
+    peer.write_all(b"early").unwrap();
+    ours.pump_until(|it| kernel::queue_length(it.socket.as_raw_fd(), libc::FIONREAD) == 5);
+    ours.freeze().unwrap().0.keep();
+    peer.write_all(b"late").unwrap();
+    let drops = |it: &mut Traveller| {
+        let memory: [u8; 36] = kernel::option_bytes(it.socket.as_raw_fd(), SOL_SOCKET, 55);
+        memory.as_chunks::<4>().0[libc::SK_MEMINFO_DROPS as usize] != [0; 4]
+    };
+    ours.pump_until(drops);
+    assert!(peer.take_error().unwrap().is_none());
+    assert!(ours.socket.peer_addr().is_ok());
+    assert!(ours.socket.read(&mut [0; 5]).is_err() && ours.socket.write(b"x").is_err());
+}
+
+#[test]
 fn urgent_data_and_a_half_closed_connection_are_not_frozen() {
     let (mut ours, mut peer) = Traveller::accept("0.0.0.0", false);
-    let fd = ours.socket.as_raw_fd();
     peer.write_all(b"ab").unwrap();
     net::send(&peer, b"!", SendFlags::OOB).unwrap();
     ours.pump_until(|it| net::recv(&it.socket, &mut [0], net::RecvFlags::OOB).is_ok());
-    assert_eq!(freeze(fd).unwrap_err(), Errno::OPNOTSUPP);
+    assert_eq!(ours.freeze().unwrap_err(), Errno::OPNOTSUPP);
     drop(peer);
     expect_end(ours.settled(), b"ab");
-    assert_eq!(freeze(fd).unwrap_err(), Errno::NOTCONN);
+    assert_eq!(ours.freeze().unwrap_err(), Errno::NOTCONN);
 }
 
 #[test]

@@ -13,7 +13,8 @@ use sidewire_stack::{
     Token, Wire,
 };
 
-use super::super::{freeze, restore};
+use super::super::freeze::Frozen;
+use super::super::{Info, freeze, restore};
 use crate::address::Family;
 use crate::clock;
 
@@ -118,6 +119,11 @@ impl Traveller {
         self.visit.as_ref().map(|visit| visit.0)
     }
 
+    pub(super) fn freeze(&self) -> Result<(Frozen, sidewire_stack::Snapshot), rustix::io::Errno> {
+        let fd = self.socket.as_raw_fd();
+        freeze(fd, self.endpoints, &Info::get(fd))
+    }
+
     pub(super) fn adopt(&mut self) {
         let (local, remote) = self.endpoints;
         let flow = Flow {
@@ -127,11 +133,11 @@ impl Traveller {
             remote: Some(remote),
         };
         let rule = self.link.driver.steer(&flow).unwrap();
-        let (frozen, snapshot) = freeze(self.socket.as_raw_fd()).unwrap();
+        let (frozen, snapshot) = self.freeze().unwrap();
         let id = self
             .stack
             .import(clock::now(), &snapshot, &TcpOptions::default(), Token(0));
-        frozen.vacate(None);
+        frozen.keep();
         self.visit = Some((id.unwrap(), rule));
     }
 

@@ -1,0 +1,77 @@
+//! Classic BPF programs that decide which packets a socket takes.
+
+use std::net::IpAddr;
+use std::os::fd::RawFd;
+
+use libc::{
+    BPF_ABS, BPF_JA, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, SKF_AD_OFF, SKF_NET_OFF, SOL_SOCKET,
+    c_int, sock_filter, sock_fprog,
+};
+use rustix::io::Errno;
+
+pub const KEEP: sock_filter = instruction(BPF_RET, u32::MAX, [0, 0]);
+pub const DISCARD: sock_filter = instruction(BPF_RET, 0, [0, 0]);
+
+/// Replaces the socket's filter in one step.
+pub fn attach(socket: RawFd, program: &[sock_filter]) -> Result<(), Errno> {
+    let described = sock_fprog {
+        len: program.len().try_into().map_err(|_| Errno::NOMEM)?,
+        filter: program.as_ptr().cast_mut(),
+    };
+    set(socket, libc::SO_ATTACH_FILTER, &described)
+}
+
+pub fn detach(socket: RawFd) {
+    let _ = set(socket, libc::SO_DETACH_FILTER, &0_i32);
+}
+
+fn set<T>(socket: RawFd, name: c_int, value: &T) -> Result<(), Errno> {
+    let [socket, level, name] = [socket, SOL_SOCKET, name].map(|number| number as usize);
+    let address = std::ptr::from_ref(value).expose_provenance();
+    let arguments = [socket, level, name, address, size_of::<T>(), 0];
+    // SAFETY: both options only read: the value, and the program that a `sock_fprog` borrows.
+    unsafe { crate::system_call(libc::SYS_setsockopt, arguments) }.map(drop)
+}
+
+/// Skips `body` unless `load` gives `value`.
+pub fn only_if(load: sock_filter, value: u32, body: Vec<sock_filter>) -> Vec<sock_filter> {
+    let skip = jump(BPF_JA, body.len() as u32, [0, 0]);
+    [&[load, jump(BPF_JEQ, value, [1, 0]), skip], &body[..]].concat()
+}
+
+/// Skips `body` unless the packet comes from `source`, whose version of IP it must have.
+pub fn only_from(source: IpAddr, body: Vec<sock_filter>) -> Vec<sock_filter> {
+    let (start, octets) = match source {
+        IpAddr::V4(address) => (12, address.octets().to_vec()),
+        IpAddr::V6(address) => (8, address.octets().to_vec()),
+    };
+    let words = (start..).step_by(4).zip(octets.as_chunks().0);
+    words.fold(body, |body, (offset, word)| {
+        only_if(header(BPF_W, offset), u32::from_be_bytes(*word), body)
+    })
+}
+
+/// Loads from what the socket is given, which for UDP starts with the UDP header.
+pub fn load(size: u32, offset: c_int) -> sock_filter {
+    instruction(BPF_LD | size | BPF_ABS, offset as u32, [0, 0])
+}
+
+/// Loads from the IP header.
+pub fn header(size: u32, offset: c_int) -> sock_filter {
+    load(size, SKF_NET_OFF + offset)
+}
+
+/// Loads one of the `SKF_AD_*` items.
+pub fn ancillary(item: c_int) -> sock_filter {
+    load(BPF_W, SKF_AD_OFF + item)
+}
+
+/// `skips` are for when the test holds, and for when it does not.
+pub fn jump(test: u32, value: u32, skips: [u8; 2]) -> sock_filter {
+    instruction(BPF_JMP | test, value, skips)
+}
+
+const fn instruction(code: u32, k: u32, [jt, jf]: [u8; 2]) -> sock_filter {
+    let code = code as u16;
+    sock_filter { code, jt, jf, k }
+}

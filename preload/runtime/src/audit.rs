@@ -1,0 +1,194 @@
+//! The audit, in which the service thread brings each socket into line with the host's firewall
+//! and routes after a change, and renews the conntrack entries of the flows that we carry.
+
+use std::mem;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use libc::pollfd;
+use sidewire_host::firewall::{Flow, Transport};
+use sidewire_stack::{ConnectionId, Instant, Token};
+
+use crate::clock::{self, NEVER};
+use crate::hand_over::Impossible;
+use crate::log;
+use crate::network::{Doubts, connection_query};
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::section::Section;
+use crate::socket::Role;
+use crate::table::SocketKey;
+
+/// After an audit, so that a script of many rules costs a few audits and not one for each.
+const REST: Duration = Duration::from_millis(50);
+/// How soon we try again to hand back a connection that the kernel has refused.
+const RETRY: Duration = Duration::from_millis(250);
+
+/// The service thread's own.
+#[derive(Default)]
+pub(crate) struct Auditor {
+    rests_until: Instant,
+}
+
+impl Auditor {
+    /// Does what is due, after a sleep on `list`. Says when to come again at the latest.
+    pub(crate) fn attend(&mut self, runtime: &mut Section, list: &[pollfd]) -> Instant {
+        let ready = |fd| list.iter().any(|it| it.fd == fd && it.revents != 0);
+        let next = (runtime.follow_firewall(ready))
+            .min(runtime.network.find_detours(ready))
+            .min(runtime.empty_frozen_sockets());
+        if self.due(&runtime.network.doubts) <= clock::now() {
+            let mut doubts = mem::take(&mut runtime.network.doubts);
+            doubts.everything |= doubts.retry;
+            runtime.audit(&doubts);
+            self.rests_until = clock::now() + REST;
+        }
+        runtime.now = clock::now();
+        next.min(self.due(&runtime.network.doubts))
+    }
+
+    fn due(&self, doubts: &Doubts) -> Instant {
+        match doubts.is_empty() {
+            true => doubts.due.unwrap_or(NEVER).max(self.rests_until),
+            false => self.rests_until,
+        }
+    }
+}
+
+impl Section {
+    /// The program's threads get their turn between any two sockets, so a key may have come to
+    /// name another socket, which an audit does no harm.
+    fn audit(&mut self, doubts: &Doubts) {
+        self.now = clock::now();
+        if doubts.everything {
+            let shares = self.network.has_other_ways_in();
+            self.stack.share_listeners(shares);
+            self.suspend_the_unjudged();
+        }
+        self.audit_orphans(doubts);
+        self.audit_senders(doubts);
+        for key in self.open_sockets() {
+            if self.sockets.get(key).is_some_and(|it| it.file.fd() >= 0) {
+                self.audit_socket(key, doubts);
+            }
+            self.yield_lock();
+        }
+    }
+}
+
+impl Runtime {
+    /// Hands back the listeners and connections from before the firewall, all in one go.
+    fn suspend_the_unjudged(&mut self) {
+        let mut keys = self.open_sockets();
+        keys.retain(|&key| match &self.sockets[key].role {
+            Role::Listener(_) => self.network.obstacle_to_handshakes().is_some(),
+            Role::Connection(it) => self.lacks_pass(it.token),
+            _ => false,
+        });
+        if !keys.is_empty() {
+            let reason = self.network.obstacle_to_handshakes();
+            self.suspend(&keys, &reason.unwrap_or(Reason::Screened));
+        }
+    }
+
+    fn lacks_pass(&self, token: Token) -> bool {
+        self.network.screens() && self.endpoints[token.0 as usize].pass.is_none()
+    }
+
+    /// Leaves the sockets to the kernel until they can be adopted again.
+    fn suspend(&mut self, keys: &[SocketKey], reason: &Reason) {
+        if let Err(errno) = self.hand_back(keys) {
+            static SAID: AtomicBool = AtomicBool::new(false);
+            if !SAID.swap(true, Relaxed) {
+                log::say(format_args!(
+                    "a connection has to go to the kernel, since {reason}, but {}",
+                    Impossible(errno)
+                ));
+            }
+            self.network.doubts.retry = true;
+            self.network.plan_audit(self.now + RETRY);
+        }
+        for &key in keys {
+            if matches!(self.sockets[key].role, Role::Shared) {
+                self.become_pending(key, reason.clone());
+                self.retry_at_next_call(key);
+            }
+        }
+    }
+
+    fn audit_socket(&mut self, key: SocketKey, doubts: &Doubts) {
+        let socket = &self.sockets[key];
+        if doubts.everything
+            && socket.is_ours()
+            && let Err(reason) = self.network.check_owner(socket.file.fd())
+        {
+            self.leave_to_kernel(key, reason);
+            return;
+        }
+        match socket.role {
+            Role::Connection(it) => match self.audit_connection(it.id, it.token, doubts) {
+                Ok(()) if doubts.everything => self.shelter(key),
+                Ok(()) => {}
+                Err(reason) => self.suspend(&[key], &reason),
+            },
+            Role::Datagram(_) => self.audit_datagram_socket(key, doubts),
+            Role::Pending(_) if doubts.everything => {
+                self.retry_at_next_call(key);
+                self.reconsider(key);
+            }
+            _ => {}
+        }
+    }
+
+    fn audit_orphans(&mut self, doubts: &Doubts) {
+        let mut must_go = false;
+        for (id, token) in self.stack.orphans() {
+            must_go |= self.lacks_pass(token) || self.audit_connection(id, token, doubts).is_err();
+        }
+        if must_go {
+            let listeners = self.hand_back_orphans();
+            let _ = self.hand_back(&listeners);
+        }
+    }
+
+    /// Fails if the kernel has to carry the connection from now on.
+    fn audit_connection(
+        &mut self,
+        id: ConnectionId,
+        token: Token,
+        doubts: &Doubts,
+    ) -> Result<(), Reason> {
+        let (local, remote) = self.stack.endpoints(id);
+        let flow = Flow {
+            transport: Transport::Tcp,
+            local,
+            remote,
+        };
+        let endpoint = &mut self.endpoints[token.0 as usize];
+        let renewal = endpoint.pass.as_ref().map(|pass| pass.next_renewal);
+        if !doubts.cover(&flow) && renewal.is_none_or(|due| self.now < due) {
+            renewal
+                .into_iter()
+                .for_each(|due| self.network.plan_audit(due));
+            return Ok(());
+        }
+        self.network.serve_detours(local.ip(), remote.ip())?;
+        let query = connection_query(local, remote, self.stack.options(id));
+        let verdict = match &mut endpoint.pass {
+            Some(pass) => {
+                let entrances = self.network.judge_connection(pass, query);
+                self.network.plan_audit(pass.next_renewal);
+                entrances.and_then(|links| self.network.confine(&endpoint.lease, links))
+            }
+            // A raw socket can carry what leaves by no link of ours, but not by its ports' route.
+            None if self.network.routes_by_port() => self.network.route(query).map(drop),
+            None => Ok(()),
+        };
+        match verdict {
+            // As on Linux, it waits for a route. The next audit judges the one that comes.
+            Err(Reason::NoRoute(_)) => Ok(()),
+            verdict => verdict,
+        }
+    }
+}

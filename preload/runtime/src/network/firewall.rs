@@ -1,0 +1,210 @@
+//! The host's firewall as we last read it, and whether flows are *screened*: started by the kernel,
+//! and taken from it one by one once the rules are sure to pass the rest of their packets.
+
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use libc::{POLLIN, pollfd};
+use rustix::io::Errno;
+use sidewire_host::Interface;
+use sidewire_host::conntrack::Conntrack;
+use sidewire_host::firewall::{Rules, Watcher};
+use sidewire_stack::Instant;
+
+use super::{Network, too_few_descriptors};
+use crate::clock::{self, NEVER};
+use crate::reason::Reason;
+use crate::section::Section;
+use crate::wait::doze;
+use crate::{Unavailable, kernel, service, start};
+
+/// How often we look for the changes that the kernel does not announce.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// A firewall that is being reloaded has no rules for a moment. Screening is right even then, so
+/// it ends only when there have been none for this long.
+const CALM: Duration = Duration::from_secs(1);
+
+/// The service thread reads a large ruleset without the runtime's lock.
+#[derive(Clone)]
+struct SharedWatcher(Arc<Mutex<Watcher>>);
+
+impl SharedWatcher {
+    fn get(&self) -> MutexGuard<'_, Watcher> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(super) struct Firewall {
+    watcher: Option<SharedWatcher>,
+    pub(super) rules: Result<Rules, Errno>,
+    /// Opened for the first rule that has flows tracked.
+    pub(super) conntrack: Result<Conntrack, Errno>,
+    screening: Screening,
+    next_poll: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Screening {
+    Off,
+    On,
+    /// The rules have gone.
+    Until(Instant),
+}
+
+impl Default for Firewall {
+    fn default() -> Self {
+        Self {
+            watcher: None,
+            rules: Ok(Rules::default()),
+            conntrack: Err(Errno::NOTCONN),
+            screening: Screening::Off,
+            next_poll: Instant::default(),
+        }
+    }
+}
+
+impl Network {
+    #[inline]
+    pub(crate) fn screens(&self) -> bool {
+        self.firewall.screening != Screening::Off
+    }
+
+    /// Brings the rules up to date for a new socket, and fails if they cannot be obeyed.
+    pub(super) fn check_firewall(&mut self) -> Result<(), Reason> {
+        match self.firewall.watcher.clone() {
+            None => self.open_watcher()?,
+            // The kernel judges a screened flow's start by its own rules, however old ours are.
+            Some(_) if self.screens() && service::is_running() => {}
+            Some(watcher) => {
+                let mut watcher = watcher.get();
+                let is_unwatched = !service::is_running();
+                if watcher.take_notices() || is_unwatched && watcher.has_unannounced_changes() {
+                    self.set_rules(watcher.read());
+                }
+            }
+        }
+        match self.firewall.rules {
+            Err(errno) if start::settings().obeys_firewall() && self.firewall.watcher.is_none() => {
+                // A missing device is the first thing to put right.
+                Err((self.unavailability()).unwrap_or(Unavailable::Firewall(errno).into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn open_watcher(&mut self) -> Result<(), Reason> {
+        self.check_namespace()?;
+        let rules = match Watcher::open() {
+            Err(errno @ (Errno::MFILE | Errno::NFILE)) => {
+                return Err(too_few_descriptors(errno).into());
+            }
+            Err(errno) => Err(errno),
+            Ok(mut watcher) => {
+                let rules = watcher.read();
+                self.firewall.watcher = Some(SharedWatcher(Arc::new(watcher.into())));
+                rules
+            }
+        };
+        self.set_rules(rules);
+        Ok(())
+    }
+
+    fn set_rules(&mut self, rules: Result<Rules, Errno>) {
+        let was_screening = self.screens();
+        self.firewall.rules = rules;
+        self.open_conntrack();
+        self.review_screening();
+        if was_screening || self.screens() {
+            self.doubt_everything();
+        }
+    }
+
+    pub(super) fn open_conntrack(&mut self) {
+        let rules = self.firewall.rules.as_ref();
+        if self.firewall.conntrack.is_err()
+            && rules.is_ok_and(|rules| rules.tracks(false) || rules.tracks(true))
+            && self.check_namespace().is_ok()
+        {
+            self.firewall.conntrack = Conntrack::open();
+        }
+    }
+
+    /// For when the rules or the interfaces have changed.
+    pub(super) fn review_screening(&mut self) {
+        let settings = start::settings();
+        let may_serve = |interface: &&Interface| {
+            let is_chosen = settings.interface().is_none_or(|it| it == interface.name);
+            is_chosen && interface.eligibility().is_ok()
+                || self.position_of(interface.index).is_some()
+        };
+        let mut served = self.interfaces.iter().filter(may_serve);
+        let applies = settings.obeys_firewall()
+            && match &self.firewall.rules {
+                Ok(rules) => served.any(|interface| rules.apply_to(interface)),
+                Err(_) => true,
+            };
+        let now = clock::now();
+        let screening = match self.firewall.screening {
+            _ if applies => Screening::On,
+            Screening::On => Screening::Until(now + CALM),
+            Screening::Until(end) if now < end => Screening::Until(end),
+            Screening::Until(_) | Screening::Off => Screening::Off,
+        };
+        if self.screens() != (screening != Screening::Off) {
+            tracing::info!(screens = applies, "the host's firewall has changed");
+            self.doubt_everything();
+        }
+        self.firewall.screening = screening;
+    }
+
+    /// Lists what becomes readable when the rules change, or someone deletes a conntrack entry.
+    pub(crate) fn watch_firewall(&self, list: &mut Vec<pollfd>) {
+        let entry = |fd: std::os::fd::BorrowedFd<'_>| kernel::poll_entry(fd.as_raw_fd(), POLLIN);
+        if let Some(watcher) = &self.firewall.watcher {
+            list.extend(watcher.get().descriptors().map(entry));
+        }
+        let conntrack = self.firewall.conntrack.iter();
+        list.extend(conntrack.map(|it| entry(it.deletions_descriptor())));
+    }
+}
+
+impl Section {
+    /// For the service thread, which has been woken by the descriptors that are `ready`. Says when
+    /// to come again.
+    pub(crate) fn follow_firewall(&mut self, ready: impl Fn(i32) -> bool) -> Instant {
+        let Some(watcher) = self.network.firewall.watcher.clone() else {
+            return NEVER;
+        };
+        let is_announced = (watcher.get().descriptors()).any(|fd| ready(fd.as_raw_fd()));
+        let mut has_changed = is_announced && watcher.get().take_notices();
+        if !has_changed && self.now >= self.network.firewall.next_poll {
+            self.network.firewall.next_poll = self.now + POLL_INTERVAL;
+            has_changed = self.network.firewall.rules.is_err()
+                || doze(self, || watcher.get().has_unannounced_changes());
+            if matches!(self.network.firewall.screening, Screening::Until(_)) {
+                self.network.review_screening();
+            }
+        }
+        if has_changed {
+            // Unless flows are screened, a new one must not start before the rules are known.
+            let rules = match self.network.screens() {
+                true => doze(self, || watcher.get().read()),
+                false => watcher.get().read(),
+            };
+            let current = self.network.firewall.watcher.as_ref();
+            if current.is_some_and(|current| Arc::ptr_eq(&current.0, &watcher.0)) {
+                self.network.set_rules(rules);
+            }
+        }
+        if let Ok(conntrack) = &self.network.firewall.conntrack
+            && ready(conntrack.deletions_descriptor().as_raw_fd())
+        {
+            match conntrack.deleted() {
+                Some(flows) => self.network.doubts.add_flows(flows),
+                None => self.network.doubt_everything(),
+            }
+        }
+        self.network.firewall.next_poll
+    }
+}

@@ -1,0 +1,264 @@
+//! A *pass* is one flow's leave to go round the host's firewall. While we carry the flow, we keep
+//! its entry in conntrack as its packets would have.
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use sidewire_host::RouteQuery;
+use sidewire_host::conntrack::Entry;
+use sidewire_host::firewall::{Direction, Flow, Objection, Packets, Rules, Transport, WayBack};
+use sidewire_stack::Instant;
+
+use super::{Network, sysctl};
+use crate::reason::Reason;
+use crate::{Unavailable, clock, kernel, start};
+
+/// How long a connection's entry outlives a process that is killed with its guardian. Linux's
+/// five days would let a new connection in on the same ports, whatever the rules then say.
+const TCP_LEASE: Duration = Duration::from_secs(300);
+/// Conntrack's own default for TIME-WAIT.
+const TCP_AFTER_CLOSE: Duration = Duration::from_secs(120);
+/// An entry is renewed when this share of its time has passed.
+const RENEWALS: u32 = 3;
+/// An entry outlasts its pass by this, so that an audit at the last moment still finds it.
+const MARGIN: Duration = Duration::from_secs(2);
+/// A flow without an entry is kept for as long as conntrack would by default.
+const UNTRACKED_UDP: Duration = Duration::from_secs(30);
+
+pub(crate) struct Pass {
+    pub(crate) flow: Flow,
+    owner: (u32, u32),
+    entry: Option<Entry>,
+    /// When it ends, unless it is renewed.
+    pub(crate) expires: Instant,
+    pub(crate) next_renewal: Instant,
+}
+
+impl Pass {
+    /// For a flow of the kernel socket `fd`. It is worth nothing until it has been judged.
+    pub(crate) fn new(
+        fd: RawFd,
+        transport: Transport,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Self {
+        Self {
+            flow: Flow {
+                transport,
+                local,
+                remote,
+            },
+            owner: kernel::socket_owner(fd).unwrap_or_default(),
+            entry: None,
+            expires: Instant::default(),
+            next_renewal: Instant::default(),
+        }
+    }
+
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.entry.is_some()
+    }
+
+    /// The process was stopped for so long that the entry may have gone by our own fault.
+    fn has_lapsed(&self) -> bool {
+        self.flow.transport == Transport::Tcp && clock::now() >= self.expires
+    }
+}
+
+/// How long conntrack keeps an idle UDP flow: one that has had no answer, and one that has.
+#[derive(Default)]
+pub(super) struct UdpTimeouts {
+    times: [Duration; 2],
+    read_again: Instant,
+}
+
+impl UdpTimeouts {
+    fn get(&mut self, replied: bool) -> Duration {
+        const FRESH: Duration = Duration::from_secs(1);
+        if clock::now() >= self.read_again {
+            self.read_again = clock::now() + FRESH;
+            self.times = [("", 30), ("_stream", 120)].map(|(suffix, default)| {
+                let seconds =
+                    sysctl::number(&format!("netfilter/nf_conntrack_udp_timeout{suffix}"));
+                Duration::from_secs(seconds.unwrap_or(default).max(1))
+            });
+        }
+        self.times[usize::from(replied)]
+    }
+}
+
+impl Network {
+    /// Whether a connection that we take from the kernel needs a pass. Even where the firewall is
+    /// skipped, it may have been translated.
+    pub(crate) fn needs_pass(&self, ipv6: bool) -> bool {
+        let matters = |rules: &Rules| rules.tracks(ipv6) || rules.hidden_translation().is_some();
+        self.screens() || self.rules().map_or(true, matters)
+    }
+
+    fn rules(&self) -> Result<&Rules, Reason> {
+        let rules = self.firewall.rules.as_ref();
+        rules.map_err(|&errno| Unavailable::Firewall(errno).into())
+    }
+
+    /// Reads the flow's entry, and fails if only the kernel can carry such a flow.
+    pub(crate) fn consult_conntrack(&mut self, pass: &mut Pass) -> Result<(), Reason> {
+        let rules = self.rules()?;
+        // Where the rules are obeyed, judging the flow finds such a rule if it fits.
+        let hidden = (!start::settings().obeys_firewall()).then(|| rules.hidden_translation());
+        hidden.flatten().map_or(Ok(()), Err)?;
+        if !rules.tracks(pass.flow.local.is_ipv6()) {
+            pass.entry = None;
+            return Ok(());
+        }
+        self.open_conntrack();
+        let failed = |errno| Reason::System("asking conntrack", errno);
+        let conntrack = self.firewall.conntrack.as_ref().map_err(|&it| failed(it))?;
+        pass.entry = match (conntrack.entry(&pass.flow).map_err(failed)?, pass.entry) {
+            (None, Some(old)) if pass.has_lapsed() => {
+                let created = conntrack.create(&pass.flow, &old, TCP_LEASE);
+                created.ok().map(|()| old)
+            }
+            (found, _) => found,
+        };
+        match pass.entry {
+            Some(entry) if entry.translated => Err(Reason::Translated),
+            Some(entry) if entry.helped => Err(Reason::Helped),
+            // Conntrack has picked the connection up from one side's segments.
+            Some(entry) if pass.flow.transport == Transport::Tcp && !entry.tracking.replied => {
+                Err(Objection::Untracked.into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn judge(&self, pass: &Pass, direction: Direction, interface: u32) -> Result<(), Reason> {
+        if !start::settings().obeys_firewall() {
+            return Ok(());
+        }
+        Ok(self.rules()?.judge(&Packets {
+            flow: pass.flow,
+            direction,
+            interface: self.interface(interface).ok_or(Reason::NoDevice)?,
+            tracking: pass.entry.map(|entry| entry.tracking),
+            owner: pass.owner,
+        })?)
+    }
+
+    pub(crate) fn judge_departure(&self, pass: &Pass, interface: u32) -> Result<(), Reason> {
+        self.judge(pass, Direction::Outbound, interface)
+    }
+
+    /// `way_out` is the interface of the route back to the peer.
+    pub(crate) fn judge_arrival(
+        &self,
+        pass: &Pass,
+        interface: u32,
+        way_out: Option<u32>,
+    ) -> Result<(), Reason> {
+        let way_back = match way_out {
+            Some(way_out) if way_out == interface => WayBack::Same,
+            Some(_) => WayBack::Elsewhere,
+            None => WayBack::Unroutable,
+        };
+        self.judge(pass, Direction::Inbound(way_back), interface)
+    }
+
+    /// The interface by which an answer to the flow would leave. Opens no link there.
+    pub(crate) fn way_back(&self, flow: &Flow) -> Option<u32> {
+        let query = RouteQuery {
+            source: Some(flow.local.ip()).filter(|local| !local.is_multicast()),
+            ..RouteQuery::to(flow.remote.ip())
+        };
+        Some(self.host.as_ref()?.route(&query).ok()?.interface)
+    }
+
+    /// The links on which the flow may be steered. Fails if there is none.
+    pub(crate) fn entrances(&self, pass: &Pass, way_out: Option<u32>) -> Result<Vec<u32>, Reason> {
+        let (mut passed, mut objection) = (Vec::new(), Reason::NoDevice);
+        for interface in self.links.iter().map(|link| link.interface.index) {
+            match self.judge_arrival(pass, interface, way_out) {
+                Ok(()) => passed.push(interface),
+                Err(reason) if objection == Reason::NoDevice || way_out == Some(interface) => {
+                    objection = reason;
+                }
+                Err(_) => {}
+            }
+        }
+        (!passed.is_empty()).then_some(passed).ok_or(objection)
+    }
+
+    /// Judges both directions of a connection that is routed by `query`, and gives its entrances.
+    pub(crate) fn judge_connection(
+        &mut self,
+        pass: &mut Pass,
+        query: RouteQuery,
+    ) -> Result<Vec<u32>, Reason> {
+        self.consult_conntrack(pass)?;
+        if clock::now() >= pass.next_renewal && pass.expires != Instant::default() {
+            self.renew(pass);
+        }
+        let route = self.route(query)?;
+        let way_out = self.interface_of(&route).ok_or(Reason::NoDevice)?;
+        self.judge_departure(pass, way_out)?;
+        let entrances = self.entrances(pass, Some(way_out))?;
+        let detours = self
+            .detours
+            .between(pass.flow.local.ip(), pass.flow.remote.ip());
+        for interface in detours
+            .chain([way_out])
+            .filter(|it| !entrances.contains(it))
+        {
+            self.judge_arrival(pass, interface, Some(way_out))?;
+        }
+        self.watch_links_other_than(&entrances);
+        Ok(entrances)
+    }
+
+    /// Gives the pass another while, and says how long. Leaves its entry alone.
+    pub(crate) fn prolong(&mut self, pass: &mut Pass) -> Duration {
+        let time = match (pass.flow.transport, pass.entry) {
+            (Transport::Tcp, _) => TCP_LEASE,
+            (Transport::Udp, Some(entry)) => self.udp_timeouts.get(entry.tracking.replied),
+            (Transport::Udp, None) => UNTRACKED_UDP,
+        };
+        let now = clock::now();
+        (pass.expires, pass.next_renewal) = (now + time, now + time / RENEWALS);
+        self.plan_audit(pass.next_renewal);
+        time
+    }
+
+    /// Keeps the pass and its entry for another while.
+    pub(crate) fn renew(&mut self, pass: &mut Pass) {
+        let time = self.prolong(pass) + MARGIN;
+        if let (Ok(conntrack), Some(entry)) = (&self.firewall.conntrack, &pass.entry)
+            && let Err(errno) = conntrack.renew(&pass.flow, entry, time)
+        {
+            tracing::debug!("conntrack will not keep {:?}: {errno}", pass.flow);
+            self.doubts.add_flows([pass.flow]);
+        }
+    }
+
+    /// For a connection that the kernel is about to carry again. Its entry's sequence numbers are
+    /// stale, which would have conntrack time it out as stalled, and only a new entry has none.
+    pub(crate) fn return_entry(&self, pass: &Pass) {
+        if let (Ok(conntrack), Some(entry)) = (&self.firewall.conntrack, &pass.entry) {
+            let created = match conntrack.delete(&pass.flow) {
+                // Whoever deleted it wants the rules to judge the flow anew.
+                Err(Errno::NOENT) if !pass.has_lapsed() => Ok(()),
+                _ => conntrack.create(&pass.flow, entry, TCP_LEASE),
+            };
+            if let Err(errno) = created {
+                tracing::warn!("conntrack will not take {:?} back: {errno}", pass.flow);
+            }
+        }
+    }
+
+    /// For a connection that has ended in our stack.
+    pub(crate) fn close_entry(&self, pass: &Pass) {
+        if let (Ok(conntrack), true) = (&self.firewall.conntrack, pass.is_tracked()) {
+            let _ = conntrack.close(&pass.flow, TCP_AFTER_CLOSE);
+        }
+    }
+}

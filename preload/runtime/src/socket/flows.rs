@@ -1,0 +1,309 @@
+//! The unicast that a UDP socket receives, and all that it sends, where flows are screened. The
+//! kernel carries each flow's first datagram in each direction, and we take the rest if we may.
+
+use std::collections::HashMap;
+use std::mem;
+use std::net::{IpAddr, SocketAddr};
+
+use sidewire_drivers::Protocol;
+use sidewire_host::firewall::{Objection, Transport};
+use sidewire_stack::Route;
+
+use super::Role;
+use super::sighting::Sightings;
+use crate::network::{Claim, Doubts, Lease, Limit, Pass};
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::table::SocketKey;
+use crate::{clock, view};
+
+/// Of one socket. Each takes a flow rule.
+const MOST_STEERED: usize = 64;
+/// Of one socket, whichever half carries them.
+const MOST_FLOWS: usize = 1024;
+
+/// Our end and the peer's.
+type Ends = (SocketAddr, SocketAddr);
+
+#[derive(Default)]
+pub(crate) struct Flows {
+    /// Whether flows were screened when the socket last claimed its traffic.
+    pub(super) is_screened: bool,
+    table: HashMap<Ends, Flow>,
+    /// The destination and sender of the last datagram, whose flow is known to be active.
+    last_heard: Option<(IpAddr, SocketAddr)>,
+    pub(super) sightings: Sightings,
+}
+
+struct Flow {
+    pass: Pass,
+    /// The interface of its last datagram out.
+    way_out: Option<u32>,
+    /// `None` until the kernel's verdict on that datagram has been asked for.
+    sending: Option<Result<(), Reason>>,
+    /// `None` until the kernel has delivered a datagram of it.
+    receiving: Option<Result<Lease, Reason>>,
+    /// It has had a datagram since the last renewal.
+    is_active: bool,
+}
+
+impl Flow {
+    fn lease(&self) -> Option<&Lease> {
+        self.receiving.as_ref()?.as_ref().ok()
+    }
+
+    fn is_ours(&self) -> bool {
+        self.sending == Some(Ok(())) || self.lease().is_some()
+    }
+
+    fn refusal(&self) -> Option<&Reason> {
+        let sending = self.sending.as_ref().and_then(|it| it.as_ref().err());
+        sending.or(self.receiving.as_ref()?.as_ref().err())
+    }
+}
+
+impl Flows {
+    pub(super) fn new(is_screened: bool) -> Self {
+        Self {
+            is_screened,
+            ..Self::default()
+        }
+    }
+
+    /// For a datagram from our half.
+    #[inline]
+    pub(super) fn note_heard(&mut self, local: IpAddr, port: u16, remote: SocketAddr) {
+        if !self.table.is_empty() && self.last_heard != Some((local, remote)) {
+            self.last_heard = Some((local, remote));
+            if let Some(flow) = self.table.get_mut(&((local, port).into(), remote)) {
+                flow.is_active = true;
+            }
+        }
+    }
+
+    pub(super) fn take_leases(&mut self) -> impl Iterator<Item = Lease> + use<> {
+        let flows = mem::take(&mut self.table).into_values();
+        flows.filter_map(|flow| flow.receiving?.ok())
+    }
+
+    fn leases(&self) -> impl Iterator<Item = &Lease> {
+        self.table.values().filter_map(Flow::lease)
+    }
+}
+
+impl Runtime {
+    /// The devices that carry a UDP socket's flows, and the flows that the kernel carries in one
+    /// direction or both.
+    pub(crate) fn describe_flows(&self, key: SocketKey) -> (Vec<view::Via>, Vec<view::KernelFlow>) {
+        let (mut via, mut refused) = (Vec::new(), self.refused_senders(key));
+        if let Role::Datagram(datagram) = &self.sockets[key].role {
+            for flow in datagram.flows.table.values() {
+                if let Some(&Lease::Claim(claim)) = flow.lease() {
+                    via.extend(self.network.devices_of_claim(claim));
+                }
+                let way_out = flow.way_out.filter(|_| flow.sending == Some(Ok(())));
+                via.extend(way_out.and_then(|it| self.network.device_of(it)));
+                refused.extend(
+                    flow.refusal()
+                        .map(|it| view::KernelFlow::of(&flow.pass.flow, it)),
+                );
+            }
+        }
+        refused.sort_by_key(|flow| (flow.local, flow.peer));
+        (via, refused)
+    }
+
+    /// Takes a flow out of the socket's table, or makes one if there is room for it.
+    fn take_flow(&mut self, key: SocketKey, (local, remote): Ends) -> Option<Flow> {
+        let socket = &mut self.sockets[key];
+        let (fd, flows) = (socket.file.fd(), &mut socket.datagram()?.flows);
+        if let Some(known) = flows.table.remove(&(local, remote)) {
+            return Some(known);
+        } else if flows.table.len() == MOST_FLOWS {
+            self.network.incidents.reach(Limit::UdpFlows);
+            return None;
+        }
+        let mut pass = Pass::new(fd, Transport::Udp, local, remote);
+        self.network.prolong(&mut pass);
+        Some(Flow {
+            pass,
+            way_out: None,
+            sending: None,
+            receiving: None,
+            is_active: true,
+        })
+    }
+
+    fn keep_flow(&mut self, key: SocketKey, flow: Flow) {
+        if let Some(datagram) = self.sockets[key].datagram() {
+            let ends = (flow.pass.flow.local, flow.pass.flow.remote);
+            datagram.flows.table.insert(ends, flow);
+        }
+    }
+
+    /// Whether we may send a datagram on this route. If not, the kernel is going to.
+    pub(super) fn may_send(&mut self, key: SocketKey, route: &Route, ports: [u16; 2]) -> bool {
+        let ends = (
+            (route.source, ports[0]).into(),
+            (route.destination, ports[1]).into(),
+        );
+        let way_out = self.network.interface_of(route);
+        let Some(mut flow) = self.take_flow(key, ends) else {
+            return false;
+        };
+        if mem::replace(&mut flow.way_out, way_out) != way_out {
+            flow.sending = None;
+        } else if flow.sending.as_ref().is_none_or(awaits_entry) {
+            flow.sending = Some(Ok(()));
+            self.judge_flow(key, &mut flow);
+        }
+        flow.is_active = true;
+        let is_allowed = flow.sending == Some(Ok(()));
+        self.keep_flow(key, flow);
+        is_allowed
+    }
+
+    /// For a datagram that the kernel's half has delivered. Says whether its flow was news.
+    pub(super) fn hear_flow(&mut self, key: SocketKey, ends: Ends) -> bool {
+        if self.sockets[key].unicast_obstacle.is_some() || self.has_long_kernel_queue(key) {
+            return false;
+        }
+        let Some(mut flow) = self.take_flow(key, ends) else {
+            return false;
+        };
+        let is_news = flow.receiving.is_none();
+        if is_news || flow.receiving.as_ref().is_some_and(awaits_entry) {
+            flow.receiving = Some(Err(Objection::Untracked.into()));
+            self.judge_flow(key, &mut flow);
+        }
+        flow.is_active = true;
+        self.keep_flow(key, flow);
+        is_news
+    }
+
+    /// Judges each direction that has started. An answer changes what the rules see of both.
+    fn judge_flow(&mut self, key: SocketKey, flow: &mut Flow) {
+        let entry = self.network.consult_conntrack(&mut flow.pass);
+        if let (Some(sending), Some(way_out)) = (&mut flow.sending, flow.way_out) {
+            *sending =
+                (entry.clone()).and_then(|()| self.network.judge_departure(&flow.pass, way_out));
+            if let Some(datagram) = self.sockets[key].datagram() {
+                datagram.forget_last_send();
+            }
+        }
+        if let Some(old) = flow.receiving.take() {
+            let way_out = self.network.way_back(&flow.pass.flow);
+            let entrances = entry.and_then(|()| self.network.entrances(&flow.pass, way_out));
+            flow.receiving = Some(self.steer_flow(key, &flow.pass, old.ok(), entrances));
+        }
+        if flow.is_ours() && flow.is_active {
+            self.network.renew(&mut flow.pass);
+        }
+    }
+
+    fn steer_flow(
+        &mut self,
+        key: SocketKey,
+        pass: &Pass,
+        lease: Option<Lease>,
+        entrances: Result<Vec<u32>, Reason>,
+    ) -> Result<Lease, Reason> {
+        if let Some(lease) = lease {
+            return match entrances.and_then(|links| self.network.confine(&lease, links)) {
+                Ok(()) => Ok(lease),
+                Err(reason) => {
+                    self.return_unicast(key, lease);
+                    Err(reason)
+                }
+            };
+        }
+        let (entrances, datagram) = (entrances?, self.sockets[key].datagram());
+        let datagram = datagram.ok_or(Reason::Unused)?;
+        if datagram.flows.leases().count() == MOST_STEERED {
+            self.network.incidents.reach(Limit::UdpFlows);
+            return Err(Reason::TooManyFlows(MOST_STEERED));
+        }
+        let mut claim = Claim {
+            protocol: Protocol::Udp,
+            remote: Some(pass.flow.remote),
+            ..datagram.claim
+        };
+        claim.binding.address = pass.flow.local;
+        let overlap = self.begin_unicast_overlap(key);
+        let lease = self.network.claim_on(claim, Some(entrances));
+        self.end_unicast_overlap(key, &overlap, pass.flow.remote);
+        lease.map(Lease::Claim)
+    }
+
+    /// Gives some of a socket's unicast to its kernel half, behind what ours holds.
+    pub(super) fn return_unicast(&mut self, key: SocketKey, lease: Lease) {
+        let overlap = self.begin_overlap(key);
+        self.network.end_lease(lease);
+        self.drive();
+        self.let_ours_go_first(key, &overlap);
+    }
+
+    pub(crate) fn audit_datagram_socket(&mut self, key: SocketKey, doubts: &Doubts) {
+        let Some(datagram) = self.sockets[key].datagram() else {
+            return;
+        };
+        if datagram.flows.is_screened != self.network.screens() {
+            let claim = datagram.claim;
+            return self.move_datagram_socket(key, claim);
+        }
+        datagram.flows.sightings = Sightings::default();
+        let now = clock::now();
+        let mut due = Vec::new();
+        for (&ends, flow) in &datagram.flows.table {
+            match flow.pass.next_renewal <= now || doubts.cover(&flow.pass.flow) {
+                true => due.push(ends),
+                false => self.network.plan_audit(flow.pass.next_renewal),
+            }
+        }
+        if !due.is_empty() {
+            // The short ways note no activity, so the next datagrams take the general ones.
+            datagram.forget_last_send();
+            self.stack.forget_recent_datagrams();
+            let port = datagram.claim.binding.address.port();
+            self.stack.sift_datagrams(datagram.id, 0, |unread, _| {
+                datagram
+                    .flows
+                    .note_heard(unread.destination, port, unread.source);
+                true
+            });
+            datagram.flows.last_heard = None;
+        }
+        due.into_iter().for_each(|ends| self.audit_flow(key, ends));
+    }
+
+    /// An idle flow is forgotten as its entry lapses, so that the rules judge its next datagram.
+    fn audit_flow(&mut self, key: SocketKey, ends: Ends) {
+        let Some(mut flow) = self.take_flow(key, ends) else {
+            return;
+        };
+        self.judge_flow(key, &mut flow);
+        let datagram = self.sockets[key].datagram();
+        let has_room = datagram.is_some_and(|it| it.flows.table.len() + 1 < MOST_STEERED);
+        let is_free_to_keep = flow.is_ours() && !flow.pass.is_tracked() && has_room;
+        let now = clock::now();
+        if mem::take(&mut flow.is_active) || is_free_to_keep {
+            if !flow.is_ours() || is_free_to_keep {
+                self.network.prolong(&mut flow.pass);
+            }
+        } else if now < flow.pass.expires {
+            flow.pass.next_renewal = flow.pass.expires;
+            self.network.plan_audit(flow.pass.expires);
+        } else {
+            if let Some(Ok(lease)) = flow.receiving {
+                self.return_unicast(key, lease);
+            }
+            return;
+        }
+        self.keep_flow(key, flow);
+    }
+}
+
+/// The kernel's next datagram of the flow may give it one.
+fn awaits_entry<T>(verdict: &Result<T, Reason>) -> bool {
+    matches!(verdict, Err(Reason::Firewall(Objection::Untracked)))
+}

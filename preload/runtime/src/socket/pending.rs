@@ -1,0 +1,155 @@
+//! A TCP socket that the kernel has for now although this process alone holds it: the kernel is
+//! shaking hands for it, or the host's rules do not let us carry it at the moment.
+
+use std::time::Duration;
+
+use rustix::io::Errno;
+use sidewire_stack::Instant;
+
+use super::{Role, Socket};
+use crate::clock::{self, NEVER};
+use crate::kernel;
+use crate::outcome::{Outcome, Stop};
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::section::Section;
+use crate::table::SocketKey;
+use crate::wait::{Interest, Patience};
+
+/// Between two tries at an obstacle that passes unannounced. They double from the first.
+const FIRST_PAUSE: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pending {
+    /// The kernel has yet to give `connect` its final answer.
+    pub(crate) is_connecting: bool,
+    /// The program's first call after this tries to adopt it.
+    retry_at: Instant,
+    pause: Duration,
+}
+
+impl Pending {
+    fn new(is_connecting: bool) -> Self {
+        Self {
+            is_connecting,
+            retry_at: Instant::default(),
+            pause: Duration::ZERO,
+        }
+    }
+}
+
+impl Socket {
+    fn pending(&mut self) -> Option<&mut Pending> {
+        match &mut self.role {
+            Role::Pending(pending) => Some(pending),
+            _ => None,
+        }
+    }
+
+    /// Gives what a non-blocking `connect` would.
+    fn connect_in_kernel(&mut self, name: &[u8]) -> Result<(), Errno> {
+        let result = match self.nonblocking {
+            true => kernel::connect(self.file.fd(), name),
+            false => kernel::start_connecting(self.file.fd(), name),
+        };
+        match (self.pending(), result) {
+            (Some(pending), Err(Errno::INPROGRESS | Errno::ALREADY)) => {
+                *pending = Pending::new(true)
+            }
+            (Some(pending), Ok(())) => *pending = Pending::new(false),
+            _ => {}
+        }
+        result
+    }
+}
+
+impl Runtime {
+    /// Leaves the socket with the kernel for as long as `reason` holds.
+    pub(crate) fn become_pending(&mut self, key: SocketKey, reason: Reason) {
+        if self.sockets[key].pending().is_none() {
+            self.set_role(key, Role::Pending(Pending::new(false)));
+        }
+        let socket = &mut self.sockets[key];
+        let fd = socket.file.fd();
+        if let Some(pending) = socket.pending() {
+            pending.pause = (pending.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+            pending.retry_at = match reason.ends_unannounced() {
+                true => clock::now() + pending.pause,
+                false => NEVER,
+            };
+        }
+        self.record_reason(fd, reason);
+    }
+
+    pub(crate) fn retry_at_next_call(&mut self, key: SocketKey) {
+        if let Some(pending) = self.sockets[key].pending() {
+            *pending = Pending::new(pending.is_connecting);
+        }
+    }
+
+    /// Adopts a pending socket if it is time to try, and it can be. Otherwise it may go to the
+    /// kernel for good, after which `key` is valid only if it is pinned.
+    #[cold]
+    pub(crate) fn reconsider(&mut self, key: SocketKey) {
+        let socket = &mut self.sockets[key];
+        let is_free = socket.lent == 0 && socket.file.fd() >= 0 && self.sharing.spawning == 0;
+        if is_free
+            && socket
+                .pending()
+                .is_some_and(|it| it.retry_at <= clock::now())
+            && let Err(reason) = self.adopt_pending(key)
+        {
+            self.refuse_adoption(key, reason);
+        }
+    }
+
+    /// For a `connect` that is waiting.
+    pub(super) fn finish_connecting_in_kernel(
+        &mut self,
+        key: SocketKey,
+        name: &[u8],
+    ) -> Outcome<Option<()>> {
+        if kernel::readiness(self.sockets[key].file.fd(), libc::POLLOUT) == 0 {
+            return Ok(None);
+        }
+        self.reconsider(key);
+        match self.sockets[key].role {
+            Role::Connection(_) => self.finish_connecting(key),
+            _ => match self.sockets[key].connect_in_kernel(name) {
+                Err(Errno::ALREADY) => Ok(None),
+                // Another thread's call has had the answer.
+                Ok(()) | Err(Errno::ISCONN) => Ok(Some(())),
+                Err(errno) => Err(errno.into()),
+            },
+        }
+    }
+}
+
+impl Section {
+    /// `connect`, with the handshake left to the kernel.
+    pub(super) fn connect_by_kernel(
+        &mut self,
+        key: SocketKey,
+        name: &[u8],
+        patience: Patience,
+    ) -> Outcome<()> {
+        if self.sockets[key].pending().is_none() {
+            self.sockets[key].error = None;
+            self.set_role(key, Role::Pending(Pending::new(false)));
+        }
+        let unfinished = match self.sockets[key].connect_in_kernel(name) {
+            Err(errno @ (Errno::INPROGRESS | Errno::ALREADY)) if !patience.is_none() => errno,
+            result => return Ok(result?),
+        };
+        self.traffic = true;
+        let attempt = |runtime: &mut Runtime, ask_kernel: bool| match runtime.sockets[key].role {
+            Role::Pending(_) if ask_kernel => runtime.finish_connecting_in_kernel(key, name),
+            Role::Pending(_) => Ok(None),
+            Role::Connection(_) => runtime.finish_connecting(key),
+            _ => Err(Stop::Restart),
+        };
+        let connected = self.block_on(key, patience, Interest::Output, attempt)?;
+        connected.ok_or(unfinished.into())
+    }
+}
