@@ -45,6 +45,7 @@ impl Host {
     fn move_in(interface: Interface, resident: Sender<Job>) -> Result<Self, Error> {
         let namespace = namespace::create()?;
         silence_ipv6_autoconfiguration();
+        accept_any_path();
         let netlink = Netlink::open().during("open a netlink socket")?;
         netlink
             .set_up(LOOPBACK_INDEX, true)
@@ -128,6 +129,16 @@ fn call<T: Send + 'static>(resident: &Sender<Job>, work: impl FnOnce() -> T + Se
     result
         .recv()
         .expect("a host's thread lives as long as the host")
+}
+
+/// A new namespace inherits `rp_filter` from the machine, which must not decide what a test shows.
+fn accept_any_path() {
+    for interface in ["all", "default", "lo"] {
+        let _ = fs::write(
+            format!("/proc/sys/net/ipv4/conf/{interface}/rp_filter"),
+            "0",
+        );
+    }
 }
 
 /// Spares link-local addresses their second of duplicate detection, and the
