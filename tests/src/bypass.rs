@@ -24,7 +24,11 @@ pub fn assert_bypassed(host: &Host, frames: u64) {
 /// The same, for the time since `earlier` was read.
 #[track_caller]
 pub fn assert_bypassed_since(host: &Host, earlier: Counters, frames: u64) {
-    let seen = counters(host) - earlier;
+    assert_only_strays(counters(host) - earlier, frames);
+}
+
+#[track_caller]
+pub(crate) fn assert_only_strays(seen: Counters, frames: u64) {
     let strays = seen.tcp_in.min(STRAYS_AFTER_CLOSE);
     let resets = seen.tcp_resets_out.min(seen.tcp_out).min(strays);
     let excused = strays + resets + seen.udp_out.min(DATAGRAMS_TO_RESOLVE_A_NEIGHBOUR);

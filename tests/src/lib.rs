@@ -13,7 +13,9 @@
 //! assert_bypassed(&lab.near, 1000);
 //! ```
 
+mod allowance;
 mod bypass;
+mod firewall;
 mod loss;
 mod phantom;
 mod product;
@@ -26,7 +28,9 @@ use std::time::{Duration, Instant};
 
 use libtest_mimic::Arguments;
 
+pub use allowance::Allowance;
 pub use bypass::{assert_bypassed, assert_bypassed_before_exit, assert_bypassed_since, counters};
+pub use firewall::{Firewall, GUARDED_PORTS};
 pub use loss::Loss;
 pub use phantom::Phantom;
 pub use product::{

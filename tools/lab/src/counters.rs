@@ -16,7 +16,17 @@ pub struct Counters {
     /// Resets included, retransmissions not.
     pub tcp_out: u64,
     pub tcp_resets_out: u64,
+    /// Those of `tcp_out` that had data or a FIN.
+    pub tcp_data_out: u64,
     pub tcp_retransmitted: u64,
+    /// Those of `tcp_retransmitted` that belong to a handshake.
+    pub tcp_syns_retransmitted: u64,
+    /// Handshakes that the host began.
+    pub tcp_active_opens: u64,
+    /// Handshakes that a listener completed.
+    pub tcp_passive_opens: u64,
+    /// Segments that a listener turned away, as when its queue is full.
+    pub tcp_listen_drops: u64,
     /// Datagrams read from a socket, dropped at one, or for no socket. One
     /// that is still waiting in a socket's queue is not counted yet.
     pub udp_in: u64,
@@ -48,13 +58,20 @@ impl Counters {
         let snmp = fs::read_to_string(folder.join("snmp"))?;
         let snmp6 = fs::read_to_string(folder.join("snmp6")).unwrap_or_default();
         let devices = fs::read_to_string(folder.join("dev"))?;
+        let netstat = fs::read_to_string(folder.join("netstat"))?;
+        let extended = |name| column(&netstat, "TcpExt:", name);
         let tcp = |name| column(&snmp, "Tcp:", name);
         let udp = |name| Ok::<_, io::Error>(column(&snmp, "Udp:", name)? + udp6(&snmp6, name));
         Ok(Self {
             tcp_in: tcp("InSegs")?,
             tcp_out: tcp("OutSegs")?,
             tcp_resets_out: tcp("OutRsts")?,
+            tcp_data_out: extended("TCPOrigDataSent")?,
             tcp_retransmitted: tcp("RetransSegs")?,
+            tcp_syns_retransmitted: extended("TCPSynRetrans")?,
+            tcp_active_opens: tcp("ActiveOpens")?,
+            tcp_passive_opens: tcp("PassiveOpens")?,
+            tcp_listen_drops: extended("ListenDrops")?,
             udp_in: udp("InDatagrams")? + udp("NoPorts")? + udp("InErrors")?,
             udp_discarded: udp("InErrors")?,
             udp_out: udp("OutDatagrams")?,
@@ -73,6 +90,11 @@ impl Sub for Counters {
             tcp_out: self.tcp_out - earlier.tcp_out,
             tcp_resets_out: self.tcp_resets_out - earlier.tcp_resets_out,
             tcp_retransmitted: self.tcp_retransmitted - earlier.tcp_retransmitted,
+            tcp_data_out: self.tcp_data_out - earlier.tcp_data_out,
+            tcp_syns_retransmitted: self.tcp_syns_retransmitted - earlier.tcp_syns_retransmitted,
+            tcp_active_opens: self.tcp_active_opens - earlier.tcp_active_opens,
+            tcp_passive_opens: self.tcp_passive_opens - earlier.tcp_passive_opens,
+            tcp_listen_drops: self.tcp_listen_drops - earlier.tcp_listen_drops,
             udp_in: self.udp_in - earlier.udp_in,
             udp_discarded: self.udp_discarded - earlier.udp_discarded,
             udp_out: self.udp_out - earlier.udp_out,
@@ -83,7 +105,7 @@ impl Sub for Counters {
     }
 }
 
-/// In `snmp`, each protocol has a line of names and then a line of values.
+/// In `snmp` and `netstat`, each protocol has a line of names and then a line of values.
 fn column(snmp: &str, protocol: &str, name: &str) -> io::Result<u64> {
     let mut lines = snmp.lines().filter(|line| line.starts_with(protocol));
     let mut words = || lines.next().unwrap_or_default().split(' ');
