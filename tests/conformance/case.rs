@@ -40,6 +40,16 @@ pub(crate) enum Family {
     Mapped,
 }
 
+/// How our host is set up before the case starts.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Setting {
+    Bare,
+    /// It has the rules of [`sidewire_tests::Firewall`].
+    Firewalled,
+    /// Its second link is up already.
+    TwoPaths,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Variant {
     pub(crate) family: Family,
@@ -49,6 +59,9 @@ pub(crate) struct Variant {
     pub(crate) spins: bool,
     /// Multicast groups are kept from the kernel.
     pub(crate) exclusive: bool,
+    pub(crate) setting: Setting,
+    /// Behind the firewall, the kernel may receive any amount.
+    pub(crate) reads_late: bool,
 }
 
 impl Variant {
@@ -58,7 +71,17 @@ impl Variant {
             accepts: false,
             spins: false,
             exclusive: false,
+            setting: Setting::Bare,
+            reads_late: false,
         }
+    }
+
+    pub(crate) const fn on(self, setting: Setting) -> Self {
+        Self { setting, ..self }
+    }
+
+    const fn firewalled(self) -> Self {
+        self.on(Setting::Firewalled)
     }
 
     const fn accepting(self) -> Self {
@@ -93,7 +116,12 @@ impl Display for Variant {
         let accepts = if self.accepts { "_accepting" } else { "" };
         let spins = if self.spins { "_spinning" } else { "" };
         let exclusive = if self.exclusive { "_exclusive" } else { "" };
-        write!(formatter, "{family}{accepts}{spins}{exclusive}")
+        let setting = match self.setting {
+            Setting::Bare => "",
+            Setting::Firewalled => "_firewalled",
+            Setting::TwoPaths => "_two_paths",
+        };
+        write!(formatter, "{family}{accepts}{spins}{exclusive}{setting}")
     }
 }
 
@@ -113,6 +141,20 @@ pub(crate) const VERSIONS: &[Variant] = &[V4, V6];
 pub(crate) const GROUPS: &[Variant] = &[V4, V6, MAPPED, V4.exclusive(), V6.exclusive()];
 pub(crate) const GROUPS_BY_VERSION: &[Variant] = &[V4, V6, V4.exclusive()];
 pub(crate) const IPV4_GROUPS: &[Variant] = &[V4, V4.exclusive()];
+/// For cases that need the firewall.
+pub(crate) const FIREWALLED: &[Variant] = &[V4.firewalled(), V6.firewalled()];
+pub(crate) const FIREWALLED_CONNECTIONS: &[Variant] = &[
+    V4.firewalled(),
+    V4.accepting().firewalled(),
+    V6.firewalled(),
+    V6.accepting().firewalled(),
+];
+pub(crate) const FIREWALLED_GROUPS: &[Variant] = &[
+    V4.firewalled(),
+    V6.firewalled(),
+    V4.exclusive().firewalled(),
+    V6.exclusive().firewalled(),
+];
 
 static RUNNING: OnceLock<Variant> = OnceLock::new();
 

@@ -1,6 +1,6 @@
 //! Makes tests of cases: each variant runs on Linux and under sidewire, and the runs are compared.
 
-use crate::case::{Case, Variant};
+use crate::case::{Case, Setting, Variant};
 use crate::run::{Run, Stack};
 use crate::verdict;
 use libtest_mimic::{Failed, Trial};
@@ -13,10 +13,12 @@ pub(crate) fn trials(
     cases: impl Iterator<Item = &'static Case>,
     show_transcript: bool,
 ) -> impl Iterator<Item = Trial> {
-    variants_of(cases).map(move |(case, variant)| {
-        Trial::test(format!("{}::{variant}", case.name()), move || {
-            compare(case, variant, show_transcript)
-        })
+    variants_of(cases).map(move |(case, variant)| trial(case, variant, show_transcript))
+}
+
+pub(crate) fn trial(case: &'static Case, variant: Variant, show_transcript: bool) -> Trial {
+    Trial::test(format!("{}::{variant}", case.name()), move || {
+        compare(case, variant, show_transcript)
     })
 }
 
@@ -25,7 +27,9 @@ pub(crate) fn find(
     name: &str,
     variant: &str,
 ) -> (&'static Case, Variant) {
+    let settings = [Setting::Bare, Setting::Firewalled, Setting::TwoPaths];
     variants_of(cases)
+        .flat_map(|(case, own)| settings.map(|setting| (case, own.on(setting))))
         .find(|(case, other)| case.name() == name && other.to_string() == variant)
         .expect("the case exists")
 }

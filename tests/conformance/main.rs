@@ -7,7 +7,11 @@
 mod case;
 mod cases;
 mod comparison;
+mod hosts;
 mod kit;
+#[allow(dead_code)]
+#[path = "../hand_over/proof.rs"]
+mod proof;
 mod report;
 mod run;
 mod verdict;
@@ -35,6 +39,13 @@ fn main() -> ExitCode {
     arguments.test_threads.get_or_insert(CASES_AT_ONCE);
     let _stamping = cases::keep_linux_stamping();
     let mut trials: Vec<_> = comparison::trials(cases::all(), arguments.nocapture).collect();
+    for case in cases::all() {
+        let variants = hosts::further_variants(case).into_iter();
+        trials.extend(variants.map(|it| comparison::trial(case, it, arguments.nocapture)));
+    }
+    trials.push(Trial::test("exceptions_name_cases", || {
+        comparison::passes(hosts::stale_entries())
+    }));
     trials.push(Trial::test(
         "known_differences_are_documented",
         known_differences_are_documented,

@@ -1,10 +1,12 @@
 //! One run of a case, in a process and a lab of its own.
 
-use crate::case::{Case, Variant};
+use crate::case::{Case, Setting, Variant};
 use crate::report::{Carrier, Line, Observation};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::move_into_link_name_space;
-use sidewire_tests::{Counters, Lab, PATIENCE, clear_settings, counters, drivers, product};
+use sidewire_tests::{
+    Allowance, Counters, Firewall, Host, Lab, PATIENCE, clear_settings, counters, drivers, product,
+};
 use std::error::Error;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
@@ -12,7 +14,7 @@ use std::net::{IpAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
-use std::{env, thread};
+use std::{env, mem, thread};
 
 type Fallible<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -22,11 +24,59 @@ pub(crate) enum Stack {
     Sidewire,
 }
 
+/// A part of a case, and who was to carry it.
+pub(crate) struct Stretch {
+    pub(crate) carrier: Carrier,
+    pub(crate) counted: Counters,
+    /// What the kernel counted, without the starts of flows that a firewall must see.
+    pub(crate) excess: Counters,
+}
+
+/// Reads the kernel's counters at the end of each stretch.
+struct Meter {
+    variant: Variant,
+    counters: Counters,
+    udp_flows: u64,
+    allowance: Allowance,
+}
+
+impl Meter {
+    fn start(host: &Host, variant: Variant) -> Self {
+        Self {
+            variant,
+            counters: counters(host),
+            udp_flows: 0,
+            allowance: Allowance::default(),
+        }
+    }
+
+    fn end_stretch(&mut self, host: &Host, carrier: Carrier) -> Stretch {
+        let now = counters(host);
+        let counted = now - mem::replace(&mut self.counters, now);
+        if self.variant.setting == Setting::Firewalled {
+            // Asking takes a process, and unspent flows are kept, so it can wait for a datagram.
+            let flows = match counted.udp_in + counted.udp_out {
+                0 => self.udp_flows,
+                _ => Firewall::of(host).udp_flows(),
+            };
+            let started = flows - mem::replace(&mut self.udp_flows, flows);
+            self.allowance.add_starts(&counted, started);
+            if self.variant.reads_late {
+                self.allowance.add_all_arrivals(&counted);
+            }
+        }
+        Stretch {
+            carrier,
+            counted,
+            excess: self.allowance.spend(counted),
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Run {
     pub(crate) observations: Vec<Observation>,
-    /// Who was to carry each stretch of the case, and what the kernel counted in it.
-    pub(crate) stretches: Vec<(Carrier, Counters)>,
+    pub(crate) stretches: Vec<Stretch>,
     pub(crate) expected_warnings: Vec<String>,
     pub(crate) stderr: String,
     /// Why the case did not reach its end.
@@ -39,24 +89,32 @@ impl Run {
         let mut stderr = File::from(memfd_create("stderr", MemfdFlags::CLOEXEC).unwrap());
         let mut command = command(case, variant, stack);
         command.stderr(stderr.try_clone().unwrap());
-        run.failure = run.supervise(command).err().map(|error| error.to_string());
+        run.failure = run
+            .supervise(command, variant)
+            .err()
+            .map(|error| error.to_string());
         stderr.rewind().unwrap();
         stderr.read_to_string(&mut run.stderr).unwrap();
         run
     }
 
-    fn supervise(&mut self, mut command: Command) -> Fallible<()> {
+    fn supervise(&mut self, mut command: Command, variant: Variant) -> Fallible<()> {
         let mut lab = Lab::new()?;
         introduce(&lab, [lab.far.ipv4().into(), lab.far.ipv6().into()])?;
+        match variant.setting {
+            Setting::Bare => {}
+            Setting::Firewalled => _ = Firewall::load(&lab.near),
+            Setting::TwoPaths => _ = lab.add_link()?,
+        }
         let (channel, its_end) = UnixStream::pair()?;
         channel.set_read_timeout(Some(PATIENCE / 2))?;
         command
             .arg(lab.far.namespace_path())
             .stdin(OwnedFd::from(its_end));
-        let start = counters(&lab.near);
+        let meter = Meter::start(&lab.near, variant);
         let process = lab.near.spawn(&mut command)?;
         drop(command);
-        self.serve(&channel, &mut lab, start)?;
+        self.serve(&channel, &mut lab, meter)?;
         match process.wait(PATIENCE)? {
             Some(status) if status.success() => Ok(()),
             Some(status) => Err(format!("the case ended with {status}").into()),
@@ -64,8 +122,9 @@ impl Run {
         }
     }
 
-    fn serve(&mut self, mut channel: &UnixStream, lab: &mut Lab, start: Counters) -> Fallible<()> {
-        let mut stretch = (Carrier::Sidewire, start);
+    fn serve(&mut self, mut channel: &UnixStream, lab: &mut Lab, mut meter: Meter) -> Fallible<()> {
+        let mut carrier = Carrier::Sidewire;
+        let mut has_spare_link = meter.variant.setting == Setting::TwoPaths;
         for line in BufReader::new(channel).lines() {
             let line = line.map_err(|error| format!("the case hangs: {error}"))?;
             match Line::parse(&line).ok_or(format!("the case said {line:?}"))? {
@@ -75,11 +134,11 @@ impl Run {
                 }
                 Line::Warning(text) => self.expected_warnings.push(text),
                 Line::Carrier(next) => {
-                    let now = counters(&lab.near);
-                    self.stretches.push((stretch.0, now - stretch.1));
-                    stretch = (next, now);
+                    self.stretches.push(meter.end_stretch(&lab.near, carrier));
+                    carrier = next;
                 }
                 Line::Command { namespace, words } => run_in(&namespace, &words)?,
+                Line::AddLink if has_spare_link => has_spare_link = false,
                 Line::AddLink => drop(lab.add_link()?),
             }
             channel.write_all(b"\n")?;

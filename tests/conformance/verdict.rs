@@ -2,7 +2,7 @@
 
 use crate::case::Case;
 use crate::report::{Carrier, Observation};
-use crate::run::Run;
+use crate::run::{Run, Stretch};
 use std::env;
 
 /// Every way in which a run on Linux is unfit to be the oracle.
@@ -14,12 +14,12 @@ pub(crate) fn faults_of_oracle(case: &Case, linux: &Run) -> Vec<String> {
             linux.stderr
         )];
     }
-    let claims = |(carrier, _): &&(Carrier, _)| *carrier != Carrier::Either;
+    let claims = |stretch: &&Stretch| stretch.carrier != Carrier::Either;
     let has_traffic = linux
         .stretches
         .iter()
         .filter(claims)
-        .any(|(_, counted)| counted.kernel_packets() > 0);
+        .any(|stretch| stretch.counted.kernel_packets() > 0);
     let marks = linux.observations.iter().any(|seen| seen.known.is_some());
     let checks = [
         (!linux.observations.is_empty(), "the case observes nothing"),
@@ -84,16 +84,24 @@ fn differences(linux: &Run, other: &Run, known: fn(&Observation) -> Option<&str>
 
 fn wrong_carriers(run: &Run) -> impl Iterator<Item = String> {
     let stretches = run.stretches.iter().enumerate();
-    stretches.filter_map(
-        |(index, (carrier, counted))| match (carrier, counted.kernel_packets()) {
-            (Carrier::Sharing, _) if counted.kernel_carried() == 0 => None,
-            (Carrier::Sidewire | Carrier::Sharing, 1..) => {
-                Some(format!("stretch {index} was not accelerated: {counted:?}"))
+    stretches.filter_map(|(index, stretch)| {
+        let Stretch {
+            carrier,
+            counted,
+            excess,
+        } = stretch;
+        match carrier {
+            Carrier::Sharing if excess.kernel_carried() == 0 => None,
+            Carrier::Sidewire | Carrier::Sharing if excess.kernel_packets() > 0 => Some(format!(
+                "stretch {index} was not accelerated, by {} packets: {counted:?}",
+                excess.kernel_packets()
+            )),
+            Carrier::Kernel if counted.kernel_packets() == 0 => {
+                Some(format!("stretch {index} did not stay with the kernel"))
             }
-            (Carrier::Kernel, 0) => Some(format!("stretch {index} did not stay with the kernel")),
             _ => None,
-        },
-    )
+        }
+    })
 }
 
 fn wrong_warnings(run: &Run) -> Vec<String> {

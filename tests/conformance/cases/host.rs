@@ -1,6 +1,8 @@
 //! The host's routes, addresses, links and neighbours, and changes to them under a running program.
 
+use super::flows::*;
 use crate::kit::*;
+use crate::proof::{becomes_accelerated, is_accelerated};
 
 cases! {
     FAMILIES: [
@@ -14,61 +16,6 @@ cases! {
         our_mac_changes, link_is_deleted, default_hop_limit, ping_is_still_answered,
         plain_sockets_work_beside_ours,
     ],
-}
-
-fn route(verb: &str, gateway: Place) {
-    Host::Ours.ip(format!("route {verb} {} via {}", REMOTE.ip(), gateway.ip()));
-}
-
-/// A connection and a pair of datagram sockets, between two addresses.
-struct Flows([(Descriptor, Descriptor); 2]);
-
-impl Flows {
-    fn to(place: Place) -> Self {
-        Self::between(wildcard(0), place.port(0))
-    }
-
-    fn between(from: Address, to: Address) -> Self {
-        let toward = |peer: &Descriptor| Address((to.0.ip(), peer.port()).into());
-        let (listener, receiver) = (peer_tcp().listening(to), peer_udp().bound(to));
-        let stream = tcp().bound(from).connected(toward(&listener));
-        let datagrams = udp().bound(from).connected(toward(&receiver));
-        let receiver = receiver.connected(datagrams.name().unwrap());
-        Self([(stream, listener.accept().unwrap()), (datagrams, receiver)])
-    }
-
-    #[track_caller]
-    fn work(&self) {
-        self.0.iter().for_each(|(ours, peer)| exchange(ours, peer));
-    }
-
-    fn sources(&self) -> [Outcome<Address>; 2] {
-        self.0.each_ref().map(|(_, peer)| peer.peer_name())
-    }
-
-    /// The MAC address to which each flow's next message goes, on one of the peer's interfaces.
-    fn next_hops(&self, interface: &str) -> [Bytes; 2] {
-        self.0.each_ref().map(|(ours, peer)| {
-            let tap = Tap::on(interface);
-            exchange(ours, peer);
-            tap.next_with_data().destination_mac
-        })
-    }
-}
-
-fn behind_the_peer() {
-    Host::Peer.add_inner_address(REMOTE);
-    route("add", PEER);
-}
-
-/// A second link, whose neighbours know each other.
-fn second_link() {
-    add_link();
-    carried_by(Carrier::Either);
-    let peer = peer_udp().bound(PEER_SECOND.port(0));
-    let ours = Host::Ours.udp().connected(PEER_SECOND.port(peer.port()));
-    exchange(&ours, &peer.connected(ours.name().unwrap()));
-    carried_by(Carrier::Sidewire);
 }
 
 fn through_a_gateway() {
@@ -159,29 +106,16 @@ fn preferred_source() {
     }
 }
 
-fn policy(selector: &str) {
-    second_link();
-    behind_the_peer();
-    Host::Ours.ip(format!(
-        "route add {} via {} table 7",
-        REMOTE.ip(),
-        PEER_SECOND.ip()
-    ));
-    Flows::to(REMOTE).work();
-    Host::Ours.ip(format!("rule add {selector} table 7"));
-}
-
 fn policy_by_source() {
     policy(&format!("from {}", OURS_SECOND.ip()));
-    see!(Flows::between(OURS_SECOND.port(0), REMOTE.port(0)).next_hops("eth1"));
-    see!(Flows::between(OURS.port(0), REMOTE.port(0)).next_hops("eth0"));
+    see!(Flows::started(OURS_SECOND.port(0), REMOTE.port(0)).next_hops("eth1"));
+    see!(Flows::started(OURS.port(0), REMOTE.port(0)).next_hops("eth0"));
 }
 
 fn policy_by_port() {
     policy(&format!("dport {PEER_PORT}"));
-    carried_by(Carrier::Kernel);
-    see!(Flows::between(wildcard(0), REMOTE.port(PEER_PORT)).next_hops("eth1"));
-    see!(Flows::to(REMOTE).next_hops("eth0"));
+    see!(Flows::started(wildcard(0), REMOTE.port(PEER_PORT)).next_hops("eth1"));
+    see!(Flows::started(wildcard(0), REMOTE.port(0)).next_hops("eth0"));
 }
 
 fn two_interfaces() {
@@ -217,10 +151,13 @@ fn asymmetric_routes() {
     Flows::to(PEER).work();
     carried_by(Carrier::Either);
     Host::Peer.ip(format!("route add {} via {}", OURS.ip(), OURS_SECOND.ip()));
-    let flows = Flows::to(PEER);
+    let flows = Flows::to(PEER).accelerated();
     see!(flows.next_hops("eth0"));
+    carried_by(Carrier::Either);
     let (listener, peer) = (tcp().listening(our_address()), peer_client());
-    see!(transfer(&peer, &listener.accept().unwrap(), 50_000));
+    let ours = listener.accept().unwrap();
+    becomes_accelerated(|| exchange(&ours, &peer));
+    is_accelerated(|| see!(transfer(&peer, &ours, 50_000)));
 }
 
 fn address_appears() {

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 cases! {
     IPV4: [
-        hand_over_without_the_capability, killed_process, own_system_calls, wild_pointer, firewall,
+        hand_over_without_the_capability, killed_process, own_system_calls, wild_pointer,
         option_by_own_system_call, chosen_port_is_kept, last_ack_is_lost,
         kernel_tables, thread_and_descriptors, urgent_data, congestion_control, tcp_info_rates,
         time_wait, fragmented_segments, extra_edge, stamps_at_hand_over,
@@ -78,13 +78,6 @@ fn wild_pointer() {
     };
     let ((), status) = forked(child, || ());
     differs!(WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV, "true");
-}
-
-fn firewall() {
-    let (ours, peer) = datagram_pair();
-    Host::Ours.firewall("output", "udp dport 7002 drop");
-    differs!(ours.send_to(b"x", peer_address()), "Ok(1)");
-    see!((peer.write(b"in"), ours.read(9)));
 }
 
 fn kernel_tables() {

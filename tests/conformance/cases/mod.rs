@@ -8,6 +8,8 @@ mod datagrams;
 mod dual_stack;
 mod epoll;
 mod fallback;
+mod firewall;
+mod flows;
 mod fragments;
 mod host;
 mod known;
@@ -19,6 +21,7 @@ mod option_effects;
 mod option_values;
 mod peers;
 mod repeats;
+mod routing;
 mod signal_masks;
 mod signals;
 mod splicing;
@@ -41,6 +44,11 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         dual_stack::CASES,
         epoll::CASES,
         fallback::CASES,
+        firewall::filtering::CASES,
+        firewall::later_packets::CASES,
+        firewall::starting::CASES,
+        firewall::tracking::CASES,
+        firewall::translating::CASES,
         fragments::CASES,
         host::CASES,
         known::CASES,
@@ -48,6 +56,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         listening::CASES,
         masks::CASES,
         multicast::changes::CASES,
+        multicast::firewall::CASES,
         multicast::moving::CASES,
         multicast::receiving::CASES,
         multicast::sending::CASES,
@@ -55,6 +64,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         option_values::CASES,
         peers::CASES,
         repeats::CASES,
+        routing::CASES,
         signal_masks::CASES,
         signals::CASES,
         splicing::CASES,

@@ -11,6 +11,8 @@ pub(crate) const OUR_PORT: u16 = 7001;
 pub(crate) const PEER_PORT: u16 = 7002;
 /// Nothing is bound to this port on either host.
 pub(crate) const CLOSED_PORT: u16 = 7009;
+/// The firewall lets no flow start towards this port.
+pub(crate) const GUARDED_PORT: u16 = *sidewire_tests::GUARDED_PORTS.start();
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
 #[derive(Clone, Copy, PartialEq)]

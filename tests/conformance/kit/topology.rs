@@ -92,9 +92,18 @@ pub(crate) fn join(ours: Descriptor, peer: Descriptor) -> (Descriptor, Descripto
 }
 
 /// A bound, unconnected UDP socket, and a peer that is connected to it.
+///
+/// Behind the firewall the flow has started, or a case with few datagrams would test only Linux.
 pub(crate) fn datagram_pair() -> (Descriptor, Descriptor) {
     let peer = peer_udp().bound(peer_address()).connected(our_address());
-    (udp().bound(wildcard(OUR_PORT)), peer)
+    let ours = udp().bound(wildcard(OUR_PORT));
+    if variant().setting == Setting::Firewalled {
+        peer.write(b"").unwrap();
+        ours.recv(1, 0).unwrap();
+        ours.send_to(b"", peer_address()).unwrap();
+        peer.recv(1, 0).unwrap();
+    }
+    (ours, peer)
 }
 
 pub(crate) fn connected_datagram_pair() -> (Descriptor, Descriptor) {

@@ -1,6 +1,7 @@
 //! Multicast, and what its cases are written with.
 
 pub(super) mod changes;
+pub(super) mod firewall;
 pub(super) mod moving;
 pub(super) mod receiving;
 pub(super) mod sending;

@@ -1,0 +1,185 @@
+//! Rules that drop: from the start, and on flows that are accelerated already.
+
+use super::{Direction::*, Filter::*, *};
+
+cases! {
+    VERSIONS: [
+        closed_by_nftables, closed_by_netdev_hooks, closed_by_iptables_nft,
+        closed_by_iptables_legacy, later_by_nftables, later_by_netdev_hooks, later_by_iptables_nft,
+        later_by_iptables_legacy, closed_after_listen, rejected, closed_to_one_source,
+    ],
+    FIREWALLED: [closed_by_policy, later_by_a_set, harmless_change_moves_nothing],
+}
+
+/// Tries TCP and UDP, to our port `inbound` and to the peer's port `outbound`.
+fn try_ports(inbound: u16, outbound: u16) {
+    carried_by(Carrier::Either);
+    let (listener, ours) = (
+        tcp().listening(wildcard(inbound)),
+        udp().bound(wildcard(inbound)),
+    );
+    see!((attempt(peer_tcp(), OURS.port(inbound)), listener.events()));
+    for _ in 0..3 {
+        peer_udp().send_to(b"in", OURS.port(inbound)).unwrap();
+    }
+    see!(ours.poll(POLLIN, SHORT_MS));
+
+    let there = PEER.port(outbound);
+    let (listener, peer) = (peer_tcp().listening(there), peer_udp().bound(there));
+    see!((attempt(tcp(), there), listener.events()));
+    // A datagram that was dropped must not open the way for the next.
+    for _ in 0..3 {
+        see!(ours.send_to(b"out", there));
+    }
+    see!(peer.poll(POLLIN, SHORT_MS));
+}
+
+fn closed_by(filter: Filter) {
+    filter.close(In, OUR_PORT);
+    filter.close(Out, PEER_PORT);
+    try_ports(OUR_PORT, PEER_PORT);
+    see!(Flows::started(wildcard(0), PEER.port(0)).next_hops("eth0"));
+}
+
+fn closed_by_nftables() {
+    closed_by(Nftables);
+}
+
+fn closed_by_netdev_hooks() {
+    closed_by(Netdev);
+}
+
+fn closed_by_iptables_nft() {
+    closed_by(IptablesNft);
+}
+
+fn closed_by_iptables_legacy() {
+    closed_by(IptablesLegacy);
+}
+
+fn closed_by_policy() {
+    Flows::to(PEER).work();
+    try_ports(GUARDED_PORT, GUARDED_PORT + 1);
+}
+
+/// `close` must stop both flows in one direction, until `open`.
+fn interrupt(flows: &Flows, direction: Direction, close: impl Fn(), open: impl Fn()) {
+    carried_by(Carrier::Either);
+    await_acknowledged(&flows.0[0].0);
+    await_acknowledged(&flows.0[0].1);
+    let ways = flows.0.each_ref().map(|(ours, peer)| match direction {
+        In => (peer, ours),
+        Out => (ours, peer),
+    });
+    close();
+    for (from, to) in ways {
+        becomes_blocked(from, to);
+    }
+    let [(_, stream), (from, to)] = ways;
+    see!((
+        from.write(b"x"),
+        to.poll(POLLIN, SHORT_MS),
+        stream.recv_now()
+    ));
+    open();
+    see!(stream.read(9));
+    becomes_accelerated(|| flows.work());
+}
+
+fn later_by(filter: Filter) {
+    let flows = Flows::between(our_address(), peer_address());
+    flows.work();
+    for (direction, port) in [(In, OUR_PORT), (Out, PEER_PORT)] {
+        interrupt(
+            &flows,
+            direction,
+            || filter.close(direction, port),
+            || filter.open(),
+        );
+    }
+}
+
+fn later_by_nftables() {
+    later_by(Nftables);
+}
+
+fn later_by_netdev_hooks() {
+    later_by(Netdev);
+}
+
+fn later_by_iptables_nft() {
+    later_by(IptablesNft);
+}
+
+fn later_by_iptables_legacy() {
+    later_by(IptablesLegacy);
+}
+
+/// As fail2ban does it: no rule changes, only a set.
+fn later_by_a_set() {
+    let nft = |words: &str| Host::Ours.run(&format!("nft {words}"));
+    let (kind, header) = by_version(("ipv4_addr", "ip"), ("ipv6_addr", "ip6"));
+    nft(&format!("add set inet host banned {{ type {kind} ; }}"));
+    nft(&format!(
+        "insert rule inet host input {header} saddr @banned meta l4proto {{ tcp, udp }} drop"
+    ));
+    let flows = Flows::started(our_address(), peer_address());
+    let ban = || nft(&format!("add element inet host banned {{ {} }}", PEER.ip()));
+    interrupt(&flows, In, ban, || nft("flush set inet host banned"));
+}
+
+fn harmless_change_moves_nothing() {
+    let flows = Flows::started(our_address(), peer_address());
+    Host::Ours.run(&format!(
+        "nft insert rule inet host input tcp dport {CLOSED_PORT} drop"
+    ));
+    Host::Ours.run("nft add rule inet host output limit rate 1/second log");
+    IptablesLegacy.close(In, CLOSED_PORT);
+    outlast_a_change(|| flows.work());
+    see!(flows.sources());
+}
+
+/// The listener was accelerated before the host had any rule.
+fn closed_after_listen() {
+    let (listener, datagrams) = (listener(), udp().bound(wildcard(OUR_PORT)));
+    let peer = peer_client();
+    exchange(&listener.accept().unwrap(), &peer);
+    carried_by(Carrier::Either);
+    Nftables.close(In, OUR_PORT);
+    outlast_a_change(|| ());
+    see!((attempt(peer_tcp(), our_address()), listener.events()));
+    peer_udp().send_to(b"x", our_address()).unwrap();
+    see!(datagrams.poll(POLLIN, SHORT_MS));
+    Nftables.open();
+    let peer = peer_client();
+    let ours = listener.accept().unwrap();
+    becomes_accelerated(|| exchange(&ours, &peer));
+}
+
+fn rejected() {
+    for (hook, port) in [("input", OUR_PORT), ("output", PEER_PORT)] {
+        let rule = format!("tcp dport {port} reject with tcp reset");
+        add_rule("inet", &format!("filter hook {hook}"), &rule);
+    }
+    carried_by(Carrier::Kernel);
+    let _listeners = (listener(), peer_listener());
+    see!((
+        peer_tcp().connect(our_address()),
+        tcp().connect(peer_address())
+    ));
+}
+
+/// One sender's accepted flow must not open the port to another.
+fn closed_to_one_source() {
+    add_rule(
+        "inet",
+        "filter hook input",
+        &format!("udp sport {CLOSED_PORT} drop"),
+    );
+    carried_by(Carrier::Either);
+    let (ours, peer) = datagram_pair();
+    becomes_accelerated(|| assert!(passes(&peer, &ours)));
+    let stranger = peer_udp().bound(PEER.port(CLOSED_PORT));
+    see!(passes(&stranger.connected(our_address()), &ours));
+    is_accelerated(|| see!(passes(&peer, &ours)));
+}
