@@ -26,8 +26,9 @@ use tests;
 type Test = (&'static str, fn());
 
 /// CPython's tests come first: they take longest, and mostly sleep.
-const MODULES: [&[Test]; 7] = [
-    cpython::TESTS,
+const LOCAL: [&[Test]; 1] = [cpython::TESTS];
+/// These use the link, and so run behind the firewall too.
+const ON_THE_LINK: [&[Test]; 6] = [
     harmless::TESTS,
     iperf3::TESTS,
     quickfix::TESTS,
@@ -45,15 +46,17 @@ fn main() -> ExitCode {
     }
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(3);
-    let trial = |(path, test): Test| {
-        Trial::test(path.split_once("::").unwrap().1, move || {
+    let trial = |(path, test): Test, firewalled| {
+        let name = path.split_once("::").unwrap().1;
+        let suffix = if firewalled { "::firewalled" } else { "" };
+        Trial::test(format!("{name}{suffix}"), move || {
+            scene::FIREWALLED.set(firewalled);
             test();
             Ok(())
         })
     };
-    libtest_mimic::run(
-        &arguments,
-        MODULES.concat().into_iter().map(trial).collect(),
-    )
-    .exit_code()
+    let bare = LOCAL.concat().into_iter().map(|it| trial(it, false));
+    let both = ON_THE_LINK.concat().into_iter();
+    let both = both.flat_map(|it| [trial(it, false), trial(it, true)]);
+    libtest_mimic::run(&arguments, bare.chain(both).collect()).exit_code()
 }

@@ -1,6 +1,6 @@
 //! FIX sessions on Debian's QuickFIX: logging on, trading, heartbeats and logging out.
 
-use crate::scene::{Scene, ready};
+use crate::scene::{FIREWALLED, Scene, ready};
 use sidewire_tests::Program;
 use std::thread;
 
@@ -17,16 +17,21 @@ fn sessions() {
     workshop.write("fix_session.cpp", include_str!("fix_session.cpp"));
     workshop.far(COMPILE).succeed();
     let program = &workshop.path("fix_session").display().to_string();
+    let firewalled = FIREWALLED.get();
+    let scene = move || {
+        FIREWALLED.set(firewalled);
+        Scene::new()
+    };
     thread::scope(|scope| {
         for engine in ["select", "threads"] {
             let line = move |role, host| format!("{program} {role} {engine} {host} 9878");
             scope.spawn(move || {
-                let scene = Scene::new();
+                let scene = scene();
                 let exchange = ready(scene.far(&line("exchange", "FAR")));
                 trades(&scene, &scene.near(&line("trader", "FAR")), &exchange);
             });
             scope.spawn(move || {
-                let scene = Scene::new();
+                let scene = scene();
                 let exchange = ready(scene.near(&line("exchange", "NEAR")));
                 trades(&scene, &scene.far(&line("trader", "NEAR")), &exchange);
             });

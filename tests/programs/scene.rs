@@ -1,8 +1,9 @@
 //! Two hosts and a scratch folder: sidewire runs on the near host, plain Linux on the far one.
 
 use sidewire_tests::{
-    Lab, Program, Protocol, accelerated, assert_bypassed, drivers, lingering, product,
+    Firewall, Lab, Program, Protocol, accelerated, assert_bypassed, drivers, lingering, product,
 };
+use std::cell::Cell;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -11,7 +12,13 @@ use tempfile::TempDir;
 /// Debian's interpreter, whatever else is on the path.
 pub(crate) const PYTHON: &str = "/usr/bin/python3";
 
+thread_local! {
+    /// Whether the test on this thread has the firewall in its near host.
+    pub(crate) static FIREWALLED: Cell<bool> = const { Cell::new(false) };
+}
+
 pub(crate) struct Scene {
+    firewalled: bool,
     pub(crate) lab: Lab,
     folder: TempDir,
 }
@@ -19,8 +26,13 @@ pub(crate) struct Scene {
 impl Scene {
     pub(crate) fn new() -> Self {
         product();
+        let (lab, firewalled) = (Lab::new().unwrap(), FIREWALLED.get());
+        if firewalled {
+            Firewall::load(&lab.near);
+        }
         Self {
-            lab: Lab::new().unwrap(),
+            firewalled,
+            lab,
             folder: TempDir::new().unwrap(),
         }
     }
@@ -74,10 +86,14 @@ impl Scene {
         Program::start(&self.lab.far, &mut self.plain(line))
     }
 
-    /// The near host's kernel has carried nothing, and its link at least this many frames.
+    /// The near host's kernel has carried nothing but what a firewall must see, and its link at
+    /// least this many frames.
     #[track_caller]
     pub(crate) fn assert_accelerated(&self, frames: u64) {
-        assert_bypassed(&self.lab.near, frames);
+        match self.firewalled {
+            true => Firewall::of(&self.lab.near).assert_bypassed(frames),
+            false => assert_bypassed(&self.lab.near, frames),
+        }
     }
 }
 
