@@ -5,6 +5,7 @@ mod conversation;
 mod demo;
 mod fallback;
 mod faults;
+mod firewall;
 mod installation;
 mod launcher;
 mod puppet;
@@ -39,8 +40,9 @@ use cases;
 
 type Cases<Test> = &'static [(&'static str, Test)];
 
-const ONCE: [Cases<fn()>; 9] = [
+const ONCE: [Cases<fn()>; 10] = [
     faults::ONCE,
+    firewall::ONCE,
     launcher::CASES,
     fallback::CASES,
     installation::CASES,
@@ -58,8 +60,12 @@ const ON_EACH_SETUP: [Cases<fn(&Setup)>; 5] = [
     sharing::CASES,
 ];
 /// These run with the offloads on.
-const ON_EACH_DRIVER: [Cases<fn(&Setup)>; 3] =
-    [faults::ON_EACH_DRIVER, soak::CASES, unwelcome::CASES];
+const ON_EACH_DRIVER: [Cases<fn(&Setup)>; 4] = [
+    faults::ON_EACH_DRIVER,
+    firewall::ON_EACH_DRIVER,
+    soak::CASES,
+    unwelcome::CASES,
+];
 
 fn main() -> ExitCode {
     if env::args().nth(1).as_deref() == Some(subject::MARK) {
