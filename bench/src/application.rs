@@ -19,6 +19,15 @@ pub(crate) struct Comparison<'a, T> {
 impl<'a, T> Comparison<'a, T> {
     pub(crate) fn run(
         bench: &'a Bench,
+        take_turn: impl FnMut(Carrier<'_>) -> Result<T>,
+    ) -> Result<Self> {
+        Self::checked_by(bench, check_way, take_turn)
+    }
+
+    /// `check_way` says from the kernel's counters whether a turn went as its carrier promises.
+    pub(crate) fn checked_by(
+        bench: &'a Bench,
+        check_way: fn(Carrier<'_>, Counters) -> Result<()>,
         mut take_turn: impl FnMut(Carrier<'_>) -> Result<T>,
     ) -> Result<Self> {
         let drivers = bench.drivers.iter().map(|driver| Some(driver.as_str()));

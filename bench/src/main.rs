@@ -5,6 +5,7 @@ mod bad_link;
 mod c_library;
 mod contender;
 mod event_loop;
+mod firewall;
 mod floor;
 mod footprint;
 mod frame;
@@ -50,6 +51,7 @@ const BENCHMARKS: &[Benchmark] = &[
     bad_link::BENCHMARK,
     redis::BENCHMARK,
     set_up::BENCHMARK,
+    firewall::BENCHMARK,
     threads::BENCHMARK,
     watched::BENCHMARK,
     memory::BENCHMARK,

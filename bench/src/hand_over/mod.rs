@@ -5,11 +5,12 @@ mod subject;
 
 use std::io::{self, ErrorKind, Read};
 use std::net::{TcpListener, TcpStream};
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use sidewire_lab::echo::Latencies;
-use sidewire_tests::{PATIENCE, Program};
+use sidewire_tests::{PATIENCE, Program, clear_settings};
 
 use crate::frame::{Report, Row, Unit};
 use crate::{Bench, Benchmark, Result, server};
@@ -52,6 +53,13 @@ fn run(bench: &Bench, report: &mut Report) -> Result<()> {
             let delay = ours.median(|turn| p50(turn, row) / 1000.0);
             report.add(Row::new(row, driver, delay, Unit("ms")).at_most(LONGEST_DELAY_MS));
         }
+        let calls = calls_of_an_adoption(bench, driver)?;
+        report.add(Row::new(
+            "system calls of an adoption",
+            driver,
+            calls,
+            Unit(""),
+        ));
     }
     Ok(())
 }
@@ -69,13 +77,42 @@ fn take_turn(bench: &Bench, driver: Option<&str>) -> Result<String> {
     Ok(format!("{}{DEATH}\t{death}\n", time_moves(bench, driver)?))
 }
 
+/// The median of what the calling thread does in `accept`, beside the kernel's own `accept`.
+fn calls_of_an_adoption(bench: &Bench, driver: &str) -> Result<f64> {
+    let (trace, subject) = (
+        tempfile::NamedTempFile::new()?,
+        server::command(Some(driver)),
+    );
+    let mut strace = Command::new("strace");
+    clear_settings(&mut strace).arg("-o").arg(trace.path());
+    strace.arg(subject.get_program()).args(subject.get_args());
+    visit(bench, start_as(bench, strace, Some(driver), &["--marked"])?)?;
+    let trace = std::fs::read_to_string(&trace)?;
+    let accepts = trace.split("\ngetsid(").skip(1).step_by(2);
+    // The first line of each is the rest of the mark.
+    let mut counts: Vec<_> = accepts.map(|it| it.lines().skip(2).count()).collect();
+    counts.sort_unstable();
+    match counts.len() {
+        SAMPLES => Ok(counts[SAMPLES / 2] as f64),
+        seen => Err(format!("strace saw {seen} of {SAMPLES} adoptions").into()),
+    }
+}
+
 /// A fresh subject, and the listener that it connects to.
 fn start(bench: &Bench, driver: Option<&str>, flags: &[&str]) -> Result<(Program, TcpListener)> {
+    start_as(bench, server::command(driver), driver, flags)
+}
+
+fn start_as(
+    bench: &Bench,
+    mut command: Command,
+    driver: Option<&str>,
+    flags: &[&str],
+) -> Result<(Program, TcpListener)> {
     let far = &bench.lab.far;
     // Its queue holds every connection, so that nothing runs here while the subject is timed.
     let listener = far.run(|| TcpListener::bind((far.ipv4(), 0)))?;
     rustix::net::listen(&listener, 2 * CROWD as i32)?;
-    let mut command = server::command(driver);
     command
         .args(["hand-over", &listener.local_addr()?.to_string()])
         .args(driver.map(|_| "--accelerated"))
@@ -86,7 +123,11 @@ fn start(bench: &Bench, driver: Option<&str>, flags: &[&str]) -> Result<(Program
 }
 
 fn time_moves(bench: &Bench, driver: Option<&str>) -> Result<String> {
-    let (subject, _listener) = start(bench, driver, &[])?;
+    visit(bench, start(bench, driver, &[])?)
+}
+
+/// Fills the subject's queue of connections, lets it go on, and gives what it printed.
+fn visit(bench: &Bench, (subject, _listener): (Program, TcpListener)) -> Result<String> {
     let (near, far) = (&bench.lab.near, &bench.lab.far);
     let connect = |_| TcpStream::connect((near.ipv4(), PORT));
     let _clients: Vec<_> = far.run(|| (0..SAMPLES).map(connect).collect::<io::Result<_>>())?;

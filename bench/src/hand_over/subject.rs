@@ -7,6 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use libc::c_int;
+use rustix::net::SendFlags;
 use sidewire_tests::PATIENCE;
 
 use super::*;
@@ -20,6 +21,9 @@ pub(crate) struct Subject {
     /// Only hold one connection
     #[arg(long)]
     idle: bool,
+    /// Only accept, with a system call before and after that marks the place in a trace
+    #[arg(long)]
+    marked: bool,
 }
 
 impl Subject {
@@ -31,6 +35,9 @@ impl Subject {
         }
         let listener = kernel_listener()?;
         report_and_wait()?;
+        if self.marked {
+            return (0..SAMPLES).try_for_each(|_| self.accept_between_marks(&listener));
+        }
         self.fork(1, FORK_WITH_ONE, RETURN_OF_ONE)?;
         for _ in 0..SAMPLES {
             let (adopted, _) = timed(ADOPTION, || listener.accept())?;
@@ -41,6 +48,14 @@ impl Subject {
         }
         drop(listener);
         self.fork(CROWD, FORK_WITH_CROWD, RETURN_OF_CROWD)
+    }
+
+    fn accept_between_marks(&self, listener: &TcpListener) -> Result<()> {
+        rustix::process::getsid(None)?;
+        let (adopted, _) = listener.accept()?;
+        rustix::process::getsid(None)?;
+        self.expect_accelerated(&adopted)?;
+        Ok(reset_on_close(&adopted)?)
     }
 
     fn fork(&self, count: usize, fork_row: &str, return_row: &str) -> Result<()> {
@@ -92,9 +107,10 @@ fn timed<T>(row: &str, call: impl FnOnce() -> T) -> T {
     result
 }
 
-/// rustix makes the system call itself, past the preload.
+/// rustix makes the system call itself, past the preload. The kernel's socket of an adopted
+/// connection may still have its peer's name, but it refuses to send even nothing.
 fn is_with_kernel(connection: &TcpStream) -> bool {
-    rustix::net::getpeername(connection).is_ok()
+    rustix::net::send(connection, &[], SendFlags::NOSIGNAL | SendFlags::DONTWAIT).is_ok()
 }
 
 fn expect_with_kernel(connection: &TcpStream) -> Result<()> {
