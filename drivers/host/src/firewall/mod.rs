@@ -1,69 +1,77 @@
 //! The host's packet filters, and what they would do to the later packets of a flow.
+//!
+//! A [`Watcher`] reduces nftables and iptables-legacy to one form of ruleset. [`Rules::judge`]
+//! runs a flow through it, with "maybe" for whatever differs from one packet to the next.
+
+mod judge;
+mod legacy;
+mod links;
+mod nftables;
+mod packet;
+mod ruleset;
+mod set;
+mod system;
+mod truth;
+mod watcher;
+mod xtables;
 
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
 
-use rustix::io::Errno;
+pub use watcher::Watcher;
 
 use crate::Interface;
+use links::Links;
+use ruleset::{Effect, Ruleset};
 
-/// Reads one network namespace's rules, and tells when they have changed.
-#[derive(Debug)]
-pub struct Watcher {}
-
-impl Watcher {
-    /// Opens every descriptor that it will need, in the calling thread's network namespace.
-    /// Every change from this moment on is reported. `EPERM` without `CAP_NET_ADMIN`.
-    pub fn open() -> Result<Self, Errno> {
-        Ok(Self {})
-    }
-
-    /// One of these is readable when [`Watcher::take_notices`] has something to report.
-    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        std::iter::empty()
-    }
-
-    /// Whether the kernel has announced a change since the last call. If not, this makes one
-    /// system call and does not allocate.
-    pub fn take_notices(&self) -> bool {
-        false
-    }
-
-    /// Whether the rules whose changes are not announced differ from those last read.
-    pub fn has_unannounced_changes(&mut self) -> bool {
-        false
-    }
-
-    /// The rules as they are now.
-    pub fn read(&mut self) -> Result<Rules, Errno> {
-        Ok(Rules {})
-    }
-}
+/// The most bytes that are read of nftables, and again of iptables-legacy. That is about
+/// 20,000 rules, or half a million addresses in sets.
+pub const LARGEST_RULESET: usize = 8 << 20;
 
 /// One namespace's rules at one moment. The default has none.
 #[derive(Debug, Default)]
-pub struct Rules {}
+pub struct Rules {
+    ruleset: Ruleset,
+    links: Links,
+    hidden_translation: Option<Objection>,
+}
 
 impl Rules {
+    fn new(mut ruleset: Ruleset) -> Self {
+        ruleset.arrange();
+        let cause = ruleset.find(&[Effect::Zone, Effect::Rewrite]);
+        Self {
+            ruleset,
+            links: Links::default(),
+            hidden_translation: cause.map(|cause| Objection::Rule(cause.into())),
+        }
+    }
+
     /// Whether anything could drop, change, translate or pace this host's own TCP or UDP on the
     /// interface.
-    pub fn apply_to(&self, _interface: &Interface) -> bool {
-        false
+    pub fn apply_to(&self, interface: &Interface) -> bool {
+        let mut bases = self.ruleset.bases.iter();
+        self.links.apply_to(interface)
+            || bases.any(|base| base.is_on(interface.index, &interface.name))
     }
 
     /// Whether some rule has conntrack follow this version of IP.
-    pub fn tracks(&self, _ipv6: bool) -> bool {
-        false
+    pub fn tracks(&self, ipv6: bool) -> bool {
+        self.ruleset.tracks[usize::from(ipv6)]
     }
 
     /// A rule that could translate a flow without conntrack's default zone showing it.
     pub fn hidden_translation(&self) -> Option<Objection> {
-        None
+        self.hidden_translation.clone()
     }
 
     /// Succeeds only if every such packet is sure to pass unchanged, unlogged and unpaced.
-    pub fn judge(&self, _packets: &Packets<'_>) -> Result<(), Objection> {
-        Ok(())
+    pub fn judge(&self, packets: &Packets<'_>) -> Result<(), Objection> {
+        // No packet comes from a group, so a multicast flow has only one direction.
+        if packets.source_and_destination().0.ip().is_multicast() {
+            return Ok(());
+        }
+        self.links.judge(packets)?;
+        judge::judge(&self.ruleset, packets)
     }
 }
 
@@ -79,7 +87,17 @@ pub struct Packets<'a> {
     pub owner: (u32, u32),
 }
 
+impl Packets<'_> {
+    fn source_and_destination(&self) -> (SocketAddr, SocketAddr) {
+        match self.direction {
+            Direction::Inbound(_) => (self.flow.remote, self.flow.local),
+            Direction::Outbound => (self.flow.local, self.flow.remote),
+        }
+    }
+}
+
 /// Both addresses are of one version, and neither is IPv4-mapped. Either may be a multicast group.
+/// The remote one is neither this host's nor a subnet's broadcast address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Flow {
     pub transport: Transport,

@@ -130,8 +130,18 @@ impl<'a> Message<'a> {
 pub struct Attributes<'a>(NlasIterator<'a>);
 
 impl<'a> Attributes<'a> {
-    fn new(bytes: &'a [u8]) -> Option<Self> {
+    pub(crate) fn new(bytes: &'a [u8]) -> Option<Self> {
         NlasIterator::new(bytes).ok().map(Self)
+    }
+
+    /// The kind and the value of each.
+    pub(crate) fn all(self) -> impl Iterator<Item = (u16, &'a [u8])> {
+        self.0.map(|each| (each.kind_bare(), each.value()))
+    }
+
+    /// The attributes within each, or `None` for one that is malformed.
+    pub(crate) fn list(self) -> impl Iterator<Item = Option<Self>> {
+        self.all().map(|(_, value)| Self::new(value))
     }
 
     pub fn bytes(mut self, kind: u16) -> Option<&'a [u8]> {
@@ -150,6 +160,11 @@ impl<'a> Attributes<'a> {
 
     pub(crate) fn u32(self, kind: u16) -> Option<u32> {
         self.array(kind).map(u32::from_ne_bytes)
+    }
+
+    /// Netfilter's numbers are big-endian.
+    pub(crate) fn be32(self, kind: u16) -> Option<u32> {
+        self.array(kind).map(u32::from_be_bytes)
     }
 
     pub fn string(self, kind: u16) -> Option<String> {

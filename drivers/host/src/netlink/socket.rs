@@ -50,7 +50,7 @@ impl Socket {
         for _ in 0..DUMP_ATTEMPTS {
             let mut replies = Vec::new();
             let mut consistent = true;
-            self.exchange(request, &mut |message| {
+            self.exchange(request, &mut { usize::MAX }, &mut |message| {
                 consistent &= message.flags & NLM_F_DUMP_INTR == 0;
                 if message.kind > NLMSG_DONE as u16 {
                     replies.extend(parse(message));
@@ -72,9 +72,40 @@ impl Socket {
         self.request(request, parse)?.pop().ok_or(Errno::BADMSG)
     }
 
+    /// Passes on each object of a dump, whether or not its table changes meanwhile, and takes
+    /// its size from `room`. When that runs out it gives `E2BIG`, and the socket can start no
+    /// other dump until [`Socket::discard_dump`] has succeeded.
+    pub(crate) fn dump_within(
+        &self,
+        request: &Request,
+        room: &mut usize,
+        each: &mut dyn FnMut(Message<'_>),
+    ) -> Result<(), Errno> {
+        self.exchange(request, room, &mut |message| {
+            if message.kind > NLMSG_DONE as u16 {
+                each(message);
+            }
+        })
+    }
+
+    /// Reads the rest of an abandoned dump, since Linux cannot cancel one. Gives `E2BIG` if that
+    /// too is larger than `room`.
+    pub(crate) fn discard_dump(&self, mut room: usize) -> Result<(), Errno> {
+        let mut buffer = Vec::new();
+        while self.receive(&mut buffer).is_ok() {
+            room = room.checked_sub(buffer.len()).ok_or(Errno::TOOBIG)?;
+        }
+        Ok(())
+    }
+
     /// The kernel answers inside `sendto`, and continues a dump inside each
     /// `recvfrom`, so a missing reply is an error and never a reason to wait.
-    fn exchange(&self, request: &Request, each: &mut dyn FnMut(Message<'_>)) -> Result<(), Errno> {
+    fn exchange(
+        &self,
+        request: &Request,
+        room: &mut usize,
+        each: &mut dyn FnMut(Message<'_>),
+    ) -> Result<(), Errno> {
         let sequence = self.sequence.get().wrapping_add(1);
         self.sequence.set(sequence);
         let bytes = request.encode(sequence)?;
@@ -83,6 +114,7 @@ impl Socket {
         let mut buffer = Vec::new();
         loop {
             self.receive(&mut buffer)?;
+            *room = room.checked_sub(buffer.len()).ok_or(Errno::TOOBIG)?;
             for message in Message::all(&buffer).filter(|message| message.sequence == sequence) {
                 each(message);
                 if matches!(u32::from(message.kind), NLMSG_ERROR | NLMSG_DONE) {

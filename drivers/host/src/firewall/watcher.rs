@@ -1,0 +1,117 @@
+//! Reads the rules from each of their sources, and learns of their changes.
+
+use std::cell::Cell;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use super::Rules;
+use super::legacy::{Legacy, Table};
+use super::links::{self, Links, Watched};
+use super::nftables::{self, Nftables};
+use crate::netlink::{Message, Socket};
+
+/// Reads one network namespace's rules, and tells when they have changed.
+///
+/// Linux looks for tcx programs in the caller's namespace, so call it from within its own.
+#[derive(Debug)]
+pub struct Watcher {
+    nftables: Option<Nftables>,
+    /// A table may be named like softnic's without being one.
+    has_lookalike: Cell<bool>,
+    legacy: Legacy,
+    /// As they were last read.
+    legacy_tables: Result<Vec<Table>, Errno>,
+    link_queries: Socket,
+    link_notices: Socket,
+    /// In order of index.
+    links: Vec<Watched>,
+}
+
+impl Watcher {
+    /// Opens every descriptor that it will need, in the calling thread's network namespace.
+    /// Every change from this moment on is reported. `EPERM` without `CAP_NET_ADMIN`, and
+    /// `EACCES` if the kernel has iptables-legacy and we may not read root's list of its tables.
+    pub fn open() -> Result<Self, Errno> {
+        let nftables = Nftables::open()?;
+        let link_notices = Socket::open(None)?;
+        link_notices.subscribe(links::GROUPS)?;
+        Ok(Self {
+            nftables,
+            has_lookalike: Cell::new(true),
+            legacy: Legacy::open()?,
+            legacy_tables: Ok(Vec::new()),
+            link_queries: Socket::open(None)?,
+            link_notices,
+            links: Vec::new(),
+        })
+    }
+
+    /// One of these is readable when [`Watcher::take_notices`] has something to report.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let nftables = self.nftables.iter().map(|nftables| &nftables.notices);
+        nftables.chain([&self.link_notices]).map(Socket::as_fd)
+    }
+
+    /// Whether the kernel has announced a change since the last call. If not, this makes one
+    /// system call and does not allocate.
+    pub fn take_notices(&self) -> bool {
+        let rules = self.nftables.as_ref().map(|nftables| &nftables.notices);
+        let sockets = [&self.link_notices, rules.unwrap_or(&self.link_notices)];
+        let mut entries = sockets.map(|socket| PollFd::new(socket, PollFlags::IN));
+        if poll(&mut entries, Some(&Timespec::default())) == Ok(0) {
+            return false;
+        }
+        let mut has_lookalike = self.has_lookalike.get();
+        let of_rules = rules.is_some_and(|socket| {
+            drain(socket, |message| {
+                nftables::is_news(message, &mut has_lookalike)
+            })
+        });
+        self.has_lookalike.set(has_lookalike);
+        of_rules
+            | drain(&self.link_notices, |message| {
+                links::is_news(message, &self.links)
+            })
+    }
+
+    /// Whether the rules whose changes are not announced differ from those last read.
+    pub fn has_unannounced_changes(&mut self) -> bool {
+        self.legacy.read() != self.legacy_tables || self.links.iter().any(Watched::tcx_has_changed)
+    }
+
+    /// The rules as they are now.
+    ///
+    /// - `E2BIG`: they exceed [`super::LARGEST_RULESET`].
+    /// - `EAGAIN`: they kept changing. A notice follows.
+    /// - `ESTALE`: iptables-legacy was loaded into the kernel after [`Watcher::open`], and only
+    ///   a new watcher can list its tables.
+    pub fn read(&mut self) -> Result<Rules, Errno> {
+        self.legacy_tables = self.legacy.read();
+        let legacy_tables = self.legacy_tables.as_ref().map_err(|errno| *errno)?;
+        self.has_lookalike.set(true);
+        let nftables = self.nftables.as_ref().map(Nftables::read).transpose()?;
+        let (mut ruleset, has_lookalike) = nftables.unwrap_or_default();
+        self.has_lookalike.set(has_lookalike);
+        for table in legacy_tables {
+            table.add_to(&mut ruleset).ok_or(Errno::BADMSG)?;
+        }
+        let mut rules = Rules::new(ruleset);
+        (rules.links, self.links) = Links::read(&self.link_queries, &rules.ruleset)?;
+        Ok(rules)
+    }
+}
+
+/// Whether any waiting notice is news, or some were lost.
+fn drain(socket: &Socket, mut is_news: impl FnMut(Message<'_>) -> bool) -> bool {
+    let mut buffer = Vec::new();
+    let mut any = false;
+    loop {
+        match socket.receive(&mut buffer) {
+            Ok(()) => Message::all(&buffer).for_each(|message| any |= is_news(message)),
+            Err(Errno::NOBUFS | Errno::MSGSIZE) => any = true,
+            Err(_) => return any,
+        }
+    }
+}
