@@ -68,6 +68,8 @@ pub trait Driver: Send {
     /// ends with `release`, with the driver, or with the process. The same flow
     /// may be steered twice, and a connection's rule wins over a port's.
     /// Of a multicast group's frames the kernel keeps a copy, or else this fails.
+    /// A frame that arrives during the call, for a group or a flow with a remote
+    /// end, may reach both us and the kernel, but never neither.
     fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError>;
 
     /// `steer` for a multicast group, of whose frames the kernel then gets none.
@@ -80,6 +82,12 @@ pub trait Driver: Send {
 
     /// Gives a flow back to the kernel.
     fn release(&mut self, flow: FlowId);
+
+    /// Tells the driver the interface's new name. One that knows the interface by its name
+    /// hides no flow from the kernel until then.
+    fn follow_rename(&mut self, _name: &str) -> Result<(), DeviceError> {
+        Ok(())
+    }
 
     /// Clears earlier wake-ups, and makes `descriptor` readable when the next
     /// frame arrives. Arm, `receive` once more, then sleep. Never blocks.

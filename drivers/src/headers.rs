@@ -17,6 +17,7 @@ pub(crate) const ETHER_TYPE_IPV4: u16 = 0x0800;
 pub(crate) const ETHER_TYPE_IPV6: u16 = 0x86dd;
 pub(crate) const TCP: u8 = 6;
 pub(crate) const UDP: u8 = 17;
+pub(crate) const IPV6_FRAGMENT: u8 = 44;
 /// In IPv4's flags and offset: "more fragments", and the offset.
 pub(crate) const FRAGMENT_BITS: u16 = 0x3fff;
 

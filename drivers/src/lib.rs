@@ -1,5 +1,6 @@
 //! The devices that carry sidewire's frames.
 
+mod bpf;
 mod driver;
 mod error;
 mod headers;

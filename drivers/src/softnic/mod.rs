@@ -9,7 +9,9 @@
 //! - A work request has one buffer.
 //! - A flow masks whole fields, and cannot name a VLAN.
 //! - Priorities do not count between queue pairs: each one that matches gets the frame.
-//! - Taking a flow from the kernel, or giving it back, also needs `CAP_NET_ADMIN`.
+//! - Taking flows from the kernel also needs `CAP_NET_ADMIN`.
+//!
+//! It offers one thing more: a flow to the MAC address zero follows the interface's own.
 
 mod abi;
 mod completion;
@@ -56,7 +58,12 @@ pub(crate) fn open(interface: &Interface) -> Result<RawPacketDriver, OpenError> 
         device: device_name(&interface.name),
         number: PORT,
     };
-    RawPacketDriver::open(&ENTRY_POINTS, port, interface).map_err(|error| explain(interface, error))
+    let any_address = Interface {
+        mac: pattern::OWN_MAC,
+        ..interface.clone()
+    };
+    RawPacketDriver::open(&ENTRY_POINTS, port, &any_address)
+        .map_err(|error| explain(interface, error))
 }
 
 /// Verbs reports only an errno, so find out what was missing.

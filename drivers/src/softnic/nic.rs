@@ -162,6 +162,12 @@ impl Nic {
         Some(handle)
     }
 
+    pub(super) fn follow_rename(&mut self, name: &str) -> Result<(), Errno> {
+        name.clone_into(&mut self.interface.name);
+        let mut pairs = self.pairs.iter_mut();
+        pairs.try_for_each(|(_, pair)| pair.wire.follow_rename(name))
+    }
+
     pub(super) fn drops(&mut self) -> PortDrops {
         let each = self.pairs.iter_mut().map(|(_, pair)| pair.wire.drops());
         each.fold(PortDrops::default(), |sum, drops| PortDrops {

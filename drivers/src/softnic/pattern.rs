@@ -15,7 +15,7 @@ use rdma_sys::{
 };
 use rustix::io::Errno;
 
-use crate::headers::{ETHERNET_HEADER, Family, Headers, TCP, UDP, read_u16};
+use crate::headers::{ETHERNET_HEADER, Family, Headers, TCP, UDP, group_mac, read_u16};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Field {
@@ -32,7 +32,7 @@ pub(super) enum Field {
 
 impl Field {
     /// Where it lies in a `Key`. An IPv4 address is the first 4 bytes of its field.
-    const fn range(self) -> Range<usize> {
+    pub(super) const fn range(self) -> Range<usize> {
         match self {
             Self::DestinationMac => 0..6,
             Self::SourceMac => 6..12,
@@ -46,13 +46,18 @@ impl Field {
     }
 }
 
+/// As a flow's destination, this stands for the interface's own address, whatever that is when a
+/// frame arrives. An mlx5 has nothing like it.
+pub(super) const OWN_MAC: [u8; 6] = [0; 6];
+
 /// Every `Field`, in network byte order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(align(8))]
-pub(super) struct Key([u8; 56]);
+pub(super) struct Key([u8; Key::LENGTH]);
 
 impl Key {
-    pub(super) const ZERO: Self = Self([0; 56]);
+    pub(super) const LENGTH: usize = 56;
+    pub(super) const ZERO: Self = Self([0; Self::LENGTH]);
 
     /// The fields that a frame lacks are zero.
     #[inline]
@@ -80,6 +85,10 @@ impl Key {
         self.set(Field::SourceAddress, frame.get(family.source())?);
         self.set(Field::DestinationAddress, frame.get(family.destination())?);
         Some(())
+    }
+
+    pub(super) fn bytes(&self) -> &[u8; Self::LENGTH] {
+        &self.0
     }
 
     pub(super) fn get(&self, field: Field) -> &[u8] {
@@ -173,6 +182,27 @@ impl Pattern {
             IBV_FLOW_SPEC_UDP => self.add_ports(specification, UDP),
             _ => Err(Errno::INVAL),
         }
+    }
+
+    pub(super) fn is_for_own_mac(&self) -> bool {
+        self.mask.has(Field::DestinationMac) && self.value.get(Field::DestinationMac) == OWN_MAC
+    }
+
+    pub(super) fn is_for_a_group(&self) -> bool {
+        self.value.get(Field::DestinationMac)[0] & 1 != 0
+    }
+
+    /// Where its frames are sent, if its destination address is a group's.
+    pub(super) fn group_mac(&self) -> Option<[u8; 6]> {
+        let address = self.value.get(Field::DestinationAddress);
+        group_mac(match self.value.family()? {
+            Family::V4 => (*address.first_chunk::<4>()?).into(),
+            Family::V6 => (*address.first_chunk::<16>()?).into(),
+        })
+    }
+
+    pub(super) fn names_a_remote_end(&self) -> bool {
+        self.mask.has(Field::SourceAddress) || self.mask.has(Field::SourcePort)
     }
 
     pub(super) fn destination_port(&self) -> Option<u16> {

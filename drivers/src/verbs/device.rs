@@ -142,6 +142,12 @@ impl Device {
         rustix::fs::stat(path).err() != Some(Errno::NOENT)
     }
 
+    pub(super) fn follow_rename(&self, name: &str) -> Result<(), DeviceError> {
+        // SAFETY: the context is open.
+        unsafe { (self.verbs.follow_rename)(self.context.as_ptr(), name) }
+            .map_err(DeviceError::of("following a renamed interface"))
+    }
+
     pub(super) fn drops(&self) -> PortDrops {
         // SAFETY: the context is open.
         unsafe { (self.verbs.port_drops)(self.context.as_ptr(), self.port.number) }

@@ -41,6 +41,8 @@ macro_rules! entry_points {
             pub port_drops: unsafe fn(*mut ibv_context, u8) -> PortDrops,
             /// Nor for this: it takes every completion's timestamp to be hardware's.
             pub(crate) clock: Clock,
+            /// Nor for this: hardware does not care what its interface is called.
+            pub(crate) follow_rename: unsafe fn(*mut ibv_context, &str) -> Result<(), Errno>,
         }
 
         impl EntryPoints {
@@ -69,6 +71,7 @@ macro_rules! entry_points {
                         >(find(c"ibv_is_fork_initialized")),
                         port_drops,
                         clock: Clock::Hardware,
+                        follow_rename: |_, _| Ok(()),
                     })
                 }
             }

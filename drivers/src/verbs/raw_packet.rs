@@ -124,6 +124,10 @@ impl Driver for RawPacketDriver {
         self.flows.remove(flow);
     }
 
+    fn follow_rename(&mut self, name: &str) -> Result<(), DeviceError> {
+        self.queues.device.follow_rename(name)
+    }
+
     fn arm(&mut self) -> Result<(), DeviceError> {
         self.queues.arm()
     }

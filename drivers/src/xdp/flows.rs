@@ -4,9 +4,9 @@ use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
 
-use super::bpf::Map;
 use super::key::{self, Key};
 use super::plan::refused;
+use crate::bpf::Map;
 use crate::steered::Steered;
 use crate::{DeviceError, Flow, FlowId, OpenError};
 

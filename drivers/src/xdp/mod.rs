@@ -1,8 +1,6 @@
 //! The AF_XDP driver: a socket on each of the NIC's receive queues, and an XDP
 //! program that sends our flows to them.
 
-mod assembler;
-mod bpf;
 mod flows;
 mod key;
 mod layout;

@@ -4,11 +4,11 @@
 
 use std::os::fd::AsRawFd;
 
-use super::assembler::Condition::{Above, Below, Equal, NotEqual, SharesBits};
-use super::assembler::Operation::{Add, And, Move, ShiftLeft};
-use super::assembler::Size::{U8, U16, U32, U64};
-use super::assembler::{Assembler, Instruction, Register, Size};
 use super::key;
+use crate::bpf::assembler::Condition::{Above, Below, Equal, NotEqual, SharesBits};
+use crate::bpf::assembler::Operation::{Add, And, Move, ShiftLeft};
+use crate::bpf::assembler::Size::{U8, U16, U32, U64};
+use crate::bpf::assembler::{Assembler, Instruction, Register, Size};
 use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, FRAGMENT_BITS, UDP};
 
 const RESULT: Register = Register(0);

@@ -7,13 +7,13 @@ use rustix::io::Errno;
 use rustix::net::xdp::SocketAddrXdpFlags;
 use sidewire_host::{InterfaceKind, PrivateFd};
 
-use super::bpf::{Hook, Map, Program};
 use super::flows::Flows;
 use super::patience::retry;
 use super::plan::{Modes, Plan, hook_taken, refused};
 use super::program;
 use super::queue::Queue;
 use super::transmit::Transmitter;
+use crate::bpf::{Hook, Kind, Map, Program};
 use crate::{DeviceError, DriverKind, OpenError};
 
 /// Linux frees a closed socket's queue and its locked memory in the background,
@@ -120,7 +120,7 @@ pub(super) fn load(plan: &Plan, flows: &Flows, queues: &[Queue]) -> Result<Progr
     let load = |multi_buffer| {
         let max_frame = plan.layout.max_frame;
         let instructions = program::assemble(flows.map(), &map, max_frame, multi_buffer);
-        Program::load(&instructions, multi_buffer)
+        Program::load(&instructions, Kind::Xdp { multi_buffer })
     };
     // Under a program that takes only whole frames, nobody can raise the MTU
     // beyond a page. Before Linux 5.18 there is no other kind.

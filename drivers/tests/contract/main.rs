@@ -12,10 +12,15 @@ mod timestamps;
 mod transmitting;
 mod wiring;
 
+use rig::Rig;
+use sidewire_drivers::DriverKind;
+
 macro_rules! contract {
-    ($(#[$attribute:meta])* $driver:ident = $kind:ident) => {
+    ($(#[$attribute:meta])* $driver:ident = $rig:expr) => {
         mod $driver {
-            contract!(@cases $kind [$(#[$attribute])*]
+            use super::*;
+
+            contract!(@cases ($rig) [$(#[$attribute])*]
                 receiving::a_steered_datagram_comes_to_us_and_not_to_the_kernel
                 receiving::a_syn_to_a_steered_port_gets_no_reset
                 receiving::a_burst_arrives_in_order_and_within_the_limit
@@ -25,6 +30,11 @@ macro_rules! contract {
                 receiving::an_overrun_is_counted_and_passes
                 steering::other_traffic_stays_with_the_kernel
                 steering::a_connections_rule_takes_only_its_peer
+                steering::a_shared_groups_rule_takes_only_its_sender
+                steering::an_exclusive_groups_rule_takes_only_its_sender
+                steering::a_running_flow_loses_nothing_when_it_is_steered
+                steering::a_frame_for_another_mac_address_is_not_ours
+                steering::flows_stay_ours_on_a_renamed_interface
                 steering::a_flow_steered_twice_is_released_twice
                 steering::a_frame_that_came_before_the_release_is_delivered
                 steering::a_frame_that_the_kernel_got_is_not_delivered
@@ -47,25 +57,26 @@ macro_rules! contract {
             );
         }
     };
-    (@cases $kind:ident $attributes:tt $($module:ident::$case:ident)*) => {
-        $(contract!(@case $kind $attributes $module $case);)*
+    (@cases $rig:tt $attributes:tt $($module:ident::$case:ident)*) => {
+        $(contract!(@case $rig $attributes $module $case);)*
     };
-    (@case $kind:ident [$(#[$attribute:meta])*] $module:ident $case:ident) => {
+    (@case ($rig:expr) [$(#[$attribute:meta])*] $module:ident $case:ident) => {
         #[test]
         $(#[$attribute])*
         fn $case() {
-            crate::$module::$case(crate::rig::Rig::new(sidewire_drivers::DriverKind::$kind));
+            crate::$module::$case($rig);
         }
     };
 }
 
-contract!(softnic = Softnic);
-contract!(xdp = Xdp);
+contract!(softnic = Rig::new(DriverKind::Softnic));
+contract!(softnic_without_bpf = Rig::without_bpf());
+contract!(xdp = Rig::new(DriverKind::Xdp));
 contract!(
     #[ignore = "needs an RDMA device: tests/rxe/run"]
-    ud = Ud
+    ud = Rig::new(DriverKind::Ud)
 );
 contract!(
     #[ignore = "needs two cabled ConnectX ports: make test-hardware"]
-    verbs = Verbs
+    verbs = Rig::new(DriverKind::Verbs)
 );

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use etherparse::{NetSlice, PacketBuilder, PacketBuilderStep, SlicedPacket, TransportSlice};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use sidewire_drivers::{Checksums, Driver, DriverKind, Flow, FlowId, Protocol, TransmitError};
 use sidewire_lab::{Host, Lab};
 
@@ -17,6 +18,7 @@ pub(crate) const PORT: u16 = 7000;
 pub(crate) struct Rig {
     pub(crate) driver: Box<dyn Driver>,
     pub(crate) kind: DriverKind,
+    has_bpf: bool,
     _gateway: Option<RunningGateway>,
     pub(crate) lab: Lab,
 }
@@ -48,11 +50,21 @@ pub(crate) struct Received {
 impl Rig {
     /// The calling thread moves into the near host.
     pub(crate) fn new(kind: DriverKind) -> Self {
+        Self::with(kind, true)
+    }
+
+    /// softnic as it is in a container, where it uses nftables.
+    pub(crate) fn without_bpf() -> Self {
+        Self::with(DriverKind::Softnic, false)
+    }
+
+    fn with(kind: DriverKind, has_bpf: bool) -> Self {
         let (lab, gateway) = wiring::connect(kind);
         lab.near.enter().unwrap();
         let rig = Self {
-            driver: open(kind, &lab),
+            driver: open(kind, has_bpf, &lab),
             kind,
+            has_bpf,
             _gateway: gateway,
             lab,
         };
@@ -71,7 +83,7 @@ impl Rig {
             self.lab.set_offloads(false).unwrap();
         }
         Self {
-            driver: open(self.kind, &self.lab),
+            driver: open(self.kind, self.has_bpf, &self.lab),
             ..self
         }
     }
@@ -208,14 +220,22 @@ impl Rig {
     }
 }
 
-fn open(kind: DriverKind, lab: &Lab) -> Box<dyn Driver> {
+fn open(kind: DriverKind, has_bpf: bool, lab: &Lab) -> Box<dyn Driver> {
     let interfaces = sidewire_host::Host::open().unwrap().interfaces().unwrap();
     let interface = interfaces
         .iter()
         .find(|found| found.name == lab.near.interface().name)
         .unwrap();
     assert_eq!(sidewire_drivers::probe(kind, interface), Ok(kind));
-    sidewire_drivers::open(kind, interface).unwrap().driver
+    let held = capabilities(None).unwrap();
+    let mut fewer = held;
+    if !has_bpf {
+        fewer.effective -= CapabilitySet::BPF | CapabilitySet::SYS_ADMIN;
+    }
+    set_capabilities(None, fewer).unwrap();
+    let opened = sidewire_drivers::open(kind, interface);
+    set_capabilities(None, held).unwrap();
+    opened.unwrap().driver
 }
 
 impl Received {

@@ -1,11 +1,15 @@
 //! Which frames are ours, and which the kernel's.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
+use std::process::Command;
+use std::thread;
 
-use sidewire_drivers::{Flow, Protocol};
+use rustix::io::Errno;
+use sidewire_drivers::{DriverKind, Flow, Protocol};
 
-use crate::rig::{Addresses, PATIENCE, PORT, Rig, bind, pattern, read};
+use crate::rig::{Addresses, PATIENCE, PORT, Rig, bind, eventually, pattern, read};
 
 /// Frames keep their order, so nothing else was steered if a new frame comes first.
 fn assert_nothing_came(rig: &mut Rig) {
@@ -59,6 +63,139 @@ pub(crate) fn a_connections_rule_takes_only_its_peer(mut rig: Rig) {
         rig.driver.release(port_wide);
         peer.send(b"under its own").unwrap();
         assert_eq!(rig.next_payload(), b"under its own");
+    }
+}
+
+pub(crate) fn a_shared_groups_rule_takes_only_its_sender(rig: Rig) {
+    a_groups_rule_takes_only_its_sender(rig, false);
+}
+
+pub(crate) fn an_exclusive_groups_rule_takes_only_its_sender(rig: Rig) {
+    a_groups_rule_takes_only_its_sender(rig, true);
+}
+
+fn a_groups_rule_takes_only_its_sender(mut rig: Rig, is_exclusive: bool) {
+    let groups = ["239.1.2.3", "ff05::123"].map(|group| group.parse::<IpAddr>().unwrap());
+    for (addresses, group) in rig.families().into_iter().zip(groups) {
+        let subscriber = bind(&rig.lab.near, group, PORT);
+        let joined = match (group, addresses.near) {
+            (IpAddr::V4(group), IpAddr::V4(near)) => subscriber.join_multicast_v4(&group, &near),
+            (IpAddr::V6(group), _) => {
+                subscriber.join_multicast_v6(&group, rig.lab.near.interface().index)
+            }
+            _ => unreachable!(),
+        };
+        joined.unwrap();
+        let [chosen, other] = [(); 2].map(|()| bind(&rig.lab.far, addresses.far, 0));
+        let send = |from: &UdpSocket, text: &[u8]| from.send_to(text, (group, PORT)).unwrap();
+        let flow = Flow {
+            local_address: group,
+            remote: Some(chosen.local_addr().unwrap()),
+            ..addresses.flow(Protocol::Udp, PORT)
+        };
+        // The other sender's port, at an address that is not its own.
+        let elsewhere = Flow {
+            remote: Some((addresses.near, other.local_addr().unwrap().port()).into()),
+            ..flow
+        };
+        let [steered, _] = [flow, elsewhere].map(|flow| match is_exclusive {
+            true => rig.driver.steer_exclusively(&flow),
+            false => rig.driver.steer(&flow),
+        });
+        if let (DriverKind::Xdp, false) | (DriverKind::Ud, true) = (rig.kind, is_exclusive) {
+            assert_eq!(steered.unwrap_err().errno, Errno::OPNOTSUPP);
+        } else {
+            send(&other, b"other");
+            assert_eq!(read(&subscriber), b"other");
+            send(&chosen, b"chosen");
+            assert_eq!(rig.next_payload(), b"chosen");
+            if !is_exclusive {
+                assert_eq!(read(&subscriber), b"chosen");
+            }
+            rig.driver.release(steered.unwrap());
+        }
+        send(&chosen, b"the kernel's");
+        assert_eq!(read(&subscriber), b"the kernel's");
+    }
+    assert_nothing_came(&mut rig);
+}
+
+pub(crate) fn a_running_flow_loses_nothing_when_it_is_steered(mut rig: Rig) {
+    // Few enough for the kernel's socket and every driver's queue to hold.
+    const DATAGRAMS: u8 = 100;
+    let addresses = rig.ipv4();
+    for port in (10_000..).step_by(1024).take(50) {
+        let (listener, peer) = (
+            bind(&rig.lab.near, addresses.near, port),
+            rig.peer(addresses, port),
+        );
+        let flow = Flow {
+            remote: Some(peer.local_addr().unwrap()),
+            ..addresses.flow(Protocol::Udp, port)
+        };
+        let mut seen = BTreeSet::new();
+        thread::scope(|scope| {
+            scope.spawn(|| (0..DATAGRAMS).for_each(|number| _ = peer.send(&[number]).unwrap()));
+            seen.insert(read(&listener)[0]);
+            rig.driver.steer(&flow).unwrap();
+        });
+        listener.set_nonblocking(true).unwrap();
+        eventually("every datagram", || {
+            let mut number = [0];
+            while listener.recv(&mut number).is_ok() {
+                seen.insert(number[0]);
+            }
+            seen.extend(rig.receive(128).iter().map(|frame| frame.payload()[0]));
+            seen.len() == DATAGRAMS.into()
+        });
+        rig.receive(128);
+    }
+}
+
+pub(crate) fn a_frame_for_another_mac_address_is_not_ours(mut rig: Rig) {
+    let addresses = rig.ipv4();
+    rig.steer_udp(addresses, PORT);
+    let (near, device) = (
+        addresses.near.to_string(),
+        rig.lab.far.interface().name.clone(),
+    );
+    let neighbour = |rig: &Rig, verb: &str, rest: &[&str]| {
+        let mut command = Command::new("ip");
+        command
+            .args(["neighbour", verb, &near, "dev", &device])
+            .args(rest);
+        assert!(rig.lab.far.run(|| command.status()).unwrap().success());
+    };
+    neighbour(&rig, "replace", &["lladdr", "02:00:00:00:77:77"]);
+    rig.peer(addresses, PORT).send(b"astray").unwrap();
+    neighbour(&rig, "delete", &[]);
+    assert_we_get(&mut rig, addresses, PORT);
+}
+
+pub(crate) fn flows_stay_ours_on_a_renamed_interface(mut rig: Rig) {
+    let addresses = rig.ipv4();
+    rig.steer_udp(addresses, PORT);
+    let listener = bind(&rig.lab.near, addresses.near, PORT);
+    listener.set_nonblocking(true).unwrap();
+    let original = rig.lab.near.interface().name.clone();
+    for (port, [old, new]) in (PORT + 1..).zip([[&original, "renamed0"], ["renamed0", &original]]) {
+        // Before Linux 6.2, only an interface that is down can be renamed.
+        for change in [[old, "down"].as_slice(), &[old, "name", new, "up"]] {
+            let status = Command::new("ip")
+                .args(["link", "set"])
+                .args(change)
+                .status();
+            assert!(status.unwrap().success());
+        }
+        rig.driver.follow_rename(new).unwrap();
+        rig.steer_udp(addresses, port);
+        assert_we_get(&mut rig, addresses, PORT);
+        assert_we_get(&mut rig, addresses, port);
+        rig.assert_kernel_gets(addresses, PORT - 1);
+        assert_eq!(
+            listener.recv(&mut [0]).unwrap_err().kind(),
+            ErrorKind::WouldBlock
+        );
     }
 }
 

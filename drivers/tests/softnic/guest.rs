@@ -17,6 +17,9 @@ use sidewire_lab::Lab;
 
 use crate::bench::{PATIENCE, PORT, give_up};
 
+/// Without these, softnic hides its flows with nftables.
+pub(crate) const BPF: CapabilitySet = CapabilitySet::BPF.union(CapabilitySet::SYS_ADMIN);
+
 const ROLE: &str = "TEST_ROLE";
 
 fn interface(name: &str) -> Interface {
@@ -34,6 +37,13 @@ pub(crate) fn open() -> Box<dyn Driver> {
         .driver
 }
 
+pub(crate) fn open_without_bpf(lab: &Lab) -> Box<dyn Driver> {
+    lab.near.run(|| {
+        give_up(BPF);
+        open()
+    })
+}
+
 pub(crate) fn steer(driver: &mut dyn Driver, local_port: u16) -> FlowId {
     let local_address = interface("eth0").addresses[0];
     driver
@@ -47,7 +57,7 @@ pub(crate) fn steer(driver: &mut dyn Driver, local_port: u16) -> FlowId {
 }
 
 /// Sleeps until a frame comes, and returns its destination port.
-fn next_port(driver: &mut dyn Driver) -> u16 {
+pub(crate) fn next_port(driver: &mut dyn Driver) -> u16 {
     let mut port = None;
     loop {
         driver.arm().unwrap();
@@ -67,7 +77,7 @@ fn next_port(driver: &mut dyn Driver) -> u16 {
     }
 }
 
-fn send(lab: &Lab, port: u16) {
+pub(crate) fn send(lab: &Lab, port: u16) {
     let socket = lab
         .far
         .run(|| UdpSocket::bind((lab.far.ipv4(), 0)))
@@ -75,7 +85,7 @@ fn send(lab: &Lab, port: u16) {
     socket.send_to(b"hello", (lab.near.ipv4(), port)).unwrap();
 }
 
-fn assert_kernel_gets(lab: &Lab, port: u16) {
+pub(crate) fn assert_kernel_gets(lab: &Lab, port: u16) {
     let listener = UdpSocket::bind((lab.near.ipv4(), port)).unwrap();
     listener.set_read_timeout(Some(PATIENCE)).unwrap();
     send(lab, port);
@@ -307,7 +317,7 @@ fn a_multicast_group_is_shared_with_the_kernel() {
 #[test]
 fn an_administrator_can_read_the_rules_and_cannot_flush_them() {
     let lab = near_lab();
-    let mut driver = open();
+    let mut driver = open_without_bpf(&lab);
     steer(&mut *driver, PORT);
     let remote = Some(SocketAddr::from((lab.far.ipv6(), 99)));
     driver
@@ -368,13 +378,23 @@ fn running_out_of_descriptors_at_any_step_is_named_and_leaks_nothing() {
 }
 
 #[test]
+fn with_bpf_a_flow_goes_back_at_once_after_dropping_root() {
+    let lab = near_lab();
+    let mut driver = open();
+    let [first, _second] = [PORT, PORT + 1].map(|port| steer(&mut *driver, port));
+    give_up(CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | CapabilitySet::BPF);
+    driver.release(first);
+    assert_kernel_gets(&lab, PORT);
+}
+
+#[test]
 fn after_dropping_root_the_kernel_gets_its_flows_back_with_the_last() {
     // A child that another test is spawning would keep our sockets open.
     if let Some(mut alone) = again("/proc/self/exe") {
         return passes(&mut alone);
     }
     let lab = near_lab();
-    let mut driver = open();
+    let mut driver = open_without_bpf(&lab);
     let [first, second] = [PORT, PORT + 1].map(|port| steer(&mut *driver, port));
     give_up(CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW);
     driver.release(first);

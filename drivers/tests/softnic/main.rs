@@ -7,5 +7,6 @@ mod guest;
 mod objects;
 mod offloads;
 mod receives;
+mod saved_rules;
 mod sends;
 mod surprises;

@@ -231,6 +231,11 @@ pub(super) unsafe fn port_drops(context: *mut ibv_context, _: u8) -> PortDrops {
     unsafe { nic(context) }.drops()
 }
 
+pub(super) unsafe fn follow_rename(context: *mut ibv_context, name: &str) -> Result<(), Errno> {
+    // SAFETY: the context is open.
+    unsafe { nic(context) }.follow_rename(name)
+}
+
 pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     // SAFETY: the context is open.
     let handle = unsafe { nic(context) }.domains.insert(()) as u32;

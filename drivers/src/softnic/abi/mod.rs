@@ -31,6 +31,7 @@ pub const ENTRY_POINTS: EntryPoints = EntryPoints {
     dereg_mr: context::dereg_mr,
     port_drops: context::port_drops,
     clock: Clock::System,
+    follow_rename: context::follow_rename,
     get_async_event: events::get_async_event,
     ack_async_event: events::ack_async_event,
     create_comp_channel: events::create_comp_channel,

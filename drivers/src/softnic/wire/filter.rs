@@ -1,9 +1,12 @@
 //! The kernel's coarse filter: it admits our destination ports, and perhaps more.
 //!
 //! Replacing a filter takes time in proportion to its length, so many ports are
-//! merged into a few ranges.
+//! merged into a few ranges. It also takes a compilation, which connections come
+//! and go too often to pay for: a connection's port is admitted with its whole
+//! block, and the filter is not narrowed when the connection ends.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use libc::{
@@ -23,6 +26,10 @@ const BLOCK_MASK: u16 = 1023;
 pub(super) struct PortFilter {
     /// How many flows name each port. `None` counts those that name no port.
     flows: BTreeMap<Option<u16>, usize>,
+    /// The same for flows with a remote end.
+    connections: BTreeMap<u16, usize>,
+    /// The first port of each block that has been admitted for a connection.
+    blocks: BTreeSet<u16>,
     /// What the kernel's filter admits.
     ranges: Vec<RangeInclusive<u16>>,
 }
@@ -35,7 +42,30 @@ impl PortFilter {
         let Some(port) = port else {
             return *flows == 1;
         };
-        !self.ranges.iter().any(|range| range.contains(&port)) && self.merge()
+        !self.admits(port) && self.merge()
+    }
+
+    /// `insert`, for a flow with a remote end.
+    pub(super) fn insert_connection(&mut self, port: u16) -> bool {
+        *self.connections.entry(port).or_default() += 1;
+        if self.admits(port) {
+            return false;
+        }
+        self.blocks.insert(port & !BLOCK_MASK);
+        self.merge()
+    }
+
+    pub(super) fn remove_connection(&mut self, port: u16) {
+        if let Entry::Occupied(mut count) = self.connections.entry(port) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+    }
+
+    fn admits(&self, port: u16) -> bool {
+        self.ranges.iter().any(|range| range.contains(&port))
     }
 
     /// Says whether the program has changed. With many ports, it stays wide.
@@ -56,14 +86,19 @@ impl PortFilter {
 
     /// Leaves out the widest gaps between the ports.
     fn merge(&mut self) -> bool {
-        let slack = |port| match self.flows.len() > CROWD && port > BLOCK_MASK {
-            true => BLOCK_MASK,
-            false => 0,
+        let is_crowded = self.flows.len() > CROWD;
+        let span = |port: u16| {
+            let has_block = is_crowded || self.blocks.contains(&(port & !BLOCK_MASK));
+            // The first block holds the host's own services.
+            match has_block && port > BLOCK_MASK {
+                true => [port & !BLOCK_MASK, port | BLOCK_MASK],
+                false => [port, port],
+            }
         };
-        let ports = self.flows.keys().copied().flatten();
-        let mut spans: Vec<_> = ports
-            .map(|port| [port & !slack(port), port | slack(port)])
-            .collect();
+        let ports = self.flows.keys().flatten().chain(self.connections.keys());
+        let blocks = self.blocks.iter().filter(|&&first| first > 0);
+        let mut spans: Vec<_> = ports.chain(blocks).copied().map(span).collect();
+        spans.sort_unstable();
         spans.dedup();
         let gap = |index: usize| spans[index][0] - spans[index - 1][1];
         let mut starts: Vec<usize> = (1..spans.len()).filter(|&index| gap(index) > 1).collect();
@@ -142,10 +177,6 @@ mod tests {
 
     use super::*;
 
-    fn admits(filter: &PortFilter, port: u16) -> bool {
-        filter.ranges.iter().any(|range| range.contains(&port))
-    }
-
     proptest! {
         #[test]
         fn every_steered_port_is_admitted(ports in vec(any::<u16>(), 0..200), released in 0..200_usize) {
@@ -153,7 +184,29 @@ mod tests {
             ports.iter().for_each(|&port| _ = filter.insert(Some(port)));
             ports.iter().take(released).for_each(|&port| _ = filter.remove(Some(port)));
             prop_assert!(filter.ranges.len() <= MOST_RANGES);
-            prop_assert!(ports.iter().skip(released).all(|&port| admits(&filter, port)));
+            prop_assert!(ports.iter().skip(released).all(|&port| filter.admits(port)));
+        }
+    }
+
+    #[test]
+    fn connections_change_the_program_once_for_each_block() {
+        let mut filter = PortFilter::default();
+        let changes = (32768..61000).step_by(7).filter(|&port| {
+            let changed = filter.insert_connection(port);
+            assert!(filter.admits(port));
+            filter.remove_connection(port);
+            changed
+        });
+        assert_eq!(changes.count(), 28);
+    }
+
+    #[test]
+    fn a_connection_stays_admitted_without_its_listener() {
+        for port in [80, 8080] {
+            let mut filter = PortFilter::default();
+            filter.insert(Some(port));
+            assert!(!filter.insert_connection(port) && !filter.remove(Some(port)));
+            assert_eq!(filter.ranges, [port..=port]);
         }
     }
 
@@ -191,6 +244,6 @@ mod tests {
             .step_by(29)
             .chain([7])
             .for_each(|port| _ = filter.insert(Some(port)));
-        assert!(!admits(&filter, 22));
+        assert!(!filter.admits(22));
     }
 }

@@ -5,28 +5,57 @@
 
 use libc::{NFT_PAYLOAD_NETWORK_HEADER, PACKET_BROADCAST, PACKET_MULTICAST};
 use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netdevice};
+use sidewire_host::PrivateFd;
 
-use super::Shield;
 use super::nftables::{Expressions, FLAGS_AND_OFFSET, Payload};
-use crate::headers::{ETHERNET_HEADER, FRAGMENT_BITS, Family, UDP};
-
-const IPV6_FRAGMENT: u8 = 44;
+use super::{Shield, programs};
+use crate::bpf::IngressLink;
+use crate::headers::{ETHERNET_HEADER, FRAGMENT_BITS, Family, IPV6_FRAGMENT, UDP};
 
 /// While it lives, the interface's multicast fragments have the type `PACKET_BROADCAST`. It works
-/// beside any driver, and needs nftables and `CAP_NET_ADMIN`.
-pub struct FragmentMarker {
-    _table: Shield,
+/// beside any driver, and needs `CAP_NET_ADMIN`, with either `CAP_BPF` or nftables.
+pub struct FragmentMarker(Means);
+
+enum Means {
+    Program { _link: IngressLink },
+    Table(Shield),
 }
 
 impl FragmentMarker {
     pub fn new(interface: &str) -> Result<Self, Errno> {
-        let table = Shield::new(interface)?;
+        let program = sidewire_host::capabilities()
+            .bpf
+            .then(|| Self::by_program(interface));
+        program
+            .and_then(Result::ok)
+            .map_or_else(|| Self::by_table(interface), Ok)
+    }
+
+    /// As [`Driver::follow_rename`](crate::Driver::follow_rename).
+    pub fn follow_rename(&mut self, name: &str) -> Result<(), Errno> {
+        match &mut self.0 {
+            Means::Program { .. } => Ok(()),
+            Means::Table(table) => table.follow_rename(name),
+        }
+    }
+
+    fn by_program(interface: &str) -> Result<Self, Errno> {
+        let (kind, flags) = (SocketType::DGRAM, SocketFlags::CLOEXEC);
+        let socket = PrivateFd::new(net::socket_with(AddressFamily::UNIX, kind, flags, None)?)?;
+        let index = netdevice::name_to_index(&socket, interface)?;
+        let link = IngressLink::new(&programs::mark_fragments(), index)?;
+        Ok(Self(Means::Program { _link: link }))
+    }
+
+    fn by_table(interface: &str) -> Result<Self, Errno> {
+        let mut table = Shield::new(interface)?;
         let ipv4 = multicast(Family::V4, UDP);
         let ipv4 = ipv4.has_any_of(FLAGS_AND_OFFSET, &FRAGMENT_BITS.to_be_bytes());
         for fragments in [ipv4, multicast(Family::V6, IPV6_FRAGMENT)] {
             table.add_rule(fragments.then_set_packet_type(PACKET_BROADCAST))?;
         }
-        Ok(Self { _table: table })
+        Ok(Self(Means::Table(table)))
     }
 }
 

@@ -1,11 +1,16 @@
 //! A queue pair's view of the wire. The kernel's frames may be oversized or
 //! unfinished; those that come out of here are as a NIC would deliver them.
+//!
+//! A flow is captured by the packet socket, and hidden from the kernel just after. The
+//! `Classifier` does both where it can be had; otherwise the `PortFilter` and the `Shield` do.
 
 mod checksum;
+mod classifier;
 mod filter;
 mod fragments;
 mod nftables;
 mod offload;
+mod programs;
 mod ring;
 mod shield;
 mod socket;
@@ -16,6 +21,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::io::Errno;
 use sidewire_host::{Interface, InterfaceKind};
 
+use self::classifier::Classifier;
 use self::filter::PortFilter;
 pub use self::fragments::FragmentMarker;
 pub(super) use self::nftables::probe as probe_nftables;
@@ -24,7 +30,7 @@ use self::ring::{Ring, Slot};
 pub(super) use self::shield::Shield;
 use self::socket::PacketSocket;
 use super::flow_table::FlowTable;
-use super::pattern::{Field, Key, Pattern};
+use super::pattern::{Field, Key, OWN_MAC, Pattern};
 use crate::headers::{ETHERNET_HEADER, Headers, MAC_ADDRESSES, SHORTEST_FRAME, VLAN_TAG, write};
 use crate::verbs::PortDrops;
 
@@ -39,8 +45,15 @@ pub(super) struct Rule {
 }
 
 impl Rule {
-    fn takes_a_group(&self) -> bool {
-        self.trap && self.pattern.value.get(Field::DestinationMac)[0] & 1 != 0
+    /// Its frames may be flowing already, and nobody need send a lost one again.
+    fn takes_a_running_flow(&self) -> bool {
+        self.trap && (self.pattern.is_for_a_group() || self.pattern.names_a_remote_end())
+    }
+
+    /// The local port, if the rule is for one remote end.
+    fn connection_port(&self) -> Option<u16> {
+        let port = self.pattern.destination_port();
+        port.filter(|_| self.pattern.names_a_remote_end())
     }
 
     fn shared(mut self) -> Self {
@@ -71,11 +84,15 @@ impl Arrival {
 }
 
 pub(super) struct Wire {
+    /// First, so that the kernel has its flows back before the socket closes.
+    classifier: Option<Classifier>,
     ring: Ring,
     socket: PacketSocket,
+    /// The socket's filter is the classifier's, and not the `PortFilter`'s.
+    has_exact_filter: bool,
     filter: PortFilter,
     flows: FlowTable,
-    /// `None` between a spent one and the next flow to hide.
+    /// `None` until a flow needs it, and again once it is spent.
     shield: Option<Shield>,
     interface: String,
     /// For the oldest slots of the ring, whether each matched the flows of its time.
@@ -91,19 +108,25 @@ pub(super) struct Wire {
 impl Wire {
     pub(super) fn open(interface: &Interface, depth: usize) -> Result<Self, Errno> {
         let max_frame = ETHERNET_HEADER + interface.mtu as usize;
-        let shield = Shield::new(&interface.name)?;
         // A veth has no queue. Elsewhere the queueing discipline holds a burst while the NIC is busy.
         let socket = PacketSocket::new(interface.kind == InterfaceKind::Veth)?;
         let filter = PortFilter::default();
-        socket.set_filter(&filter.program())?;
+        let classifier = Classifier::open(&socket, interface.index)?;
+        let mut shield = None;
+        if classifier.is_none() {
+            shield = Some(Shield::new(&interface.name)?);
+            socket.set_filter(&filter.program())?;
+        }
         let ring = Ring::new(&socket, max_frame, depth)?;
         socket.bind(interface.index)?;
         Ok(Self {
+            has_exact_filter: classifier.is_some(),
+            classifier,
             ring,
             socket,
             filter,
             flows: FlowTable::default(),
-            shield: Some(shield),
+            shield,
             interface: interface.name.clone(),
             verdicts: VecDeque::new(),
             segments_taken: 0,
@@ -117,23 +140,24 @@ impl Wire {
         !self.flows.is_empty()
     }
 
-    /// A frame that arrives meanwhile may be lost, but never goes to both us and the kernel.
-    /// For a group it is the other way round, since nobody sends a feed again.
+    /// A frame for a port that arrives meanwhile may be lost, but never goes to both us and the
+    /// kernel. For a group or a remote end it is the other way round.
     pub(super) fn attach(&mut self, rule: &Rule) -> Result<(), Errno> {
-        if rule.takes_a_group() {
+        self.judge_waiting();
+        if let Some(classifier) = self.classifier.as_mut().filter(|_| Classifier::takes(rule)) {
+            classifier.insert(rule)?;
+            self.flows.insert(&rule.pattern);
+            return Ok(());
+        }
+        if rule.takes_a_running_flow() {
             self.attach(&rule.shared())?;
             let hidden = self.hide(&rule.pattern);
             return hidden.inspect_err(|_| self.detach(&rule.shared()));
         }
-        let port = rule.pattern.destination_port();
-        let changed = self.filter.insert(port);
-        let hidden = self.update_filter(changed).and_then(|()| match rule.trap {
-            true => self.hide(&rule.pattern),
-            false => Ok(()),
-        });
-        if hidden.is_err() {
-            self.forget_port(port);
-            return hidden;
+        self.admit(rule)?;
+        if rule.trap {
+            self.hide(&rule.pattern)
+                .inspect_err(|_| self.stop_admitting(rule))?;
         }
         self.judge_waiting();
         self.flows.insert(&rule.pattern);
@@ -141,7 +165,12 @@ impl Wire {
     }
 
     pub(super) fn detach(&mut self, rule: &Rule) {
-        if rule.takes_a_group() {
+        if let Some(classifier) = self.classifier.as_mut().filter(|_| Classifier::takes(rule)) {
+            classifier.remove(rule);
+            self.judge_waiting();
+            return self.flows.remove(&rule.pattern);
+        }
+        if rule.takes_a_running_flow() {
             self.reveal(&rule.pattern);
             return self.detach(&rule.shared());
         }
@@ -150,7 +179,13 @@ impl Wire {
         if rule.trap {
             self.reveal(&rule.pattern);
         }
-        self.forget_port(rule.pattern.destination_port());
+        self.stop_admitting(rule);
+    }
+
+    pub(super) fn follow_rename(&mut self, name: &str) -> Result<(), Errno> {
+        name.clone_into(&mut self.interface);
+        let shield = self.shield.as_mut();
+        shield.map_or(Ok(()), |shield| shield.follow_rename(name))
     }
 
     fn reveal(&mut self, pattern: &Pattern) {
@@ -170,9 +205,28 @@ impl Wire {
         }
     }
 
+    fn admit(&mut self, rule: &Rule) -> Result<(), Errno> {
+        // A socket has one filter, and only one that admits everything covers the classifier's too.
+        if self.has_exact_filter {
+            let changed = self.filter.insert(None);
+            self.update_filter(changed)
+                .inspect_err(|_| _ = self.filter.remove(None))?;
+            self.has_exact_filter = false;
+        }
+        let changed = match rule.connection_port() {
+            Some(port) => self.filter.insert_connection(port),
+            None => self.filter.insert(rule.pattern.destination_port()),
+        };
+        self.update_filter(changed)
+            .inspect_err(|_| self.stop_admitting(rule))
+    }
+
     /// A filter that stays too wide only costs time.
-    fn forget_port(&mut self, port: Option<u16>) {
-        let changed = self.filter.remove(port);
+    fn stop_admitting(&mut self, rule: &Rule) {
+        if let Some(port) = rule.connection_port() {
+            return self.filter.remove_connection(port);
+        }
+        let changed = self.filter.remove(rule.pattern.destination_port());
         let _ = self.update_filter(changed);
     }
 
@@ -189,8 +243,14 @@ impl Wire {
     /// A NIC matches a frame when it arrives, so those in the ring must not see a change of flows.
     fn judge_waiting(&mut self) {
         while let Some(slot) = self.ring.peek(self.verdicts.len()) {
-            self.verdicts.push_back(matches(&self.flows, &slot));
+            self.verdicts.push_back(self.wants(&slot));
         }
+    }
+
+    /// While the classifier is the socket's filter, nothing else gets into the ring.
+    #[inline]
+    fn wants(&self, slot: &Slot<'_>) -> bool {
+        self.has_exact_filter || matches(&self.flows, slot)
     }
 
     #[inline]
@@ -205,8 +265,7 @@ impl Wire {
         for _ in 0..self.ring.slots() {
             let slot = self.ring.peek(0)?;
             let wanted = self.verdicts.front().copied();
-            let wanted =
-                wanted.unwrap_or_else(|| self.segments_taken > 0 || matches(&self.flows, &slot));
+            let wanted = wanted.unwrap_or_else(|| self.segments_taken > 0 || self.wants(&slot));
             if slot.has_copy() && self.segments_taken == 0 {
                 self.socket.read_copy(&mut self.overflow, wanted);
             }
@@ -297,7 +356,11 @@ impl AsFd for Wire {
 #[inline]
 fn matches(flows: &FlowTable, slot: &Slot<'_>) -> bool {
     let frame = slot.packet.get(VIRTIO_HEADER..).unwrap_or_default();
-    Key::of(frame, Headers::parse(frame).as_ref()).is_some_and(|key| flows.matches(&key))
+    Key::of(frame, Headers::parse(frame).as_ref()).is_some_and(|key| {
+        let mut own = key;
+        own.set(Field::DestinationMac, &OWN_MAC);
+        (slot.is_for_own_mac && flows.matches(&own)) || (key != own && flows.matches(&key))
+    })
 }
 
 /// `None` if the kernel had no room for all of it.

@@ -31,6 +31,11 @@ const NFTA_BITWISE_DREG: u16 = 2;
 const NFTA_BITWISE_LEN: u16 = 3;
 const NFTA_BITWISE_MASK: u16 = 4;
 const NFTA_BITWISE_XOR: u16 = 5;
+const NFTA_BYTEORDER_SREG: u16 = 1;
+const NFTA_BYTEORDER_DREG: u16 = 2;
+const NFTA_BYTEORDER_OP: u16 = 3;
+const NFTA_BYTEORDER_LEN: u16 = 4;
+const NFTA_BYTEORDER_SIZE: u16 = 5;
 const NFTA_LOOKUP_SET: u16 = 1;
 const NFTA_LOOKUP_SREG: u16 = 2;
 const NFTA_IMMEDIATE_DREG: u16 = 1;
@@ -74,7 +79,10 @@ impl Socket {
         let mut batch = bracket(libc::NFNL_MSG_BATCH_BEGIN);
         for (kind, attributes) in changes {
             // On a deletion, this bit asks for something else.
-            let deletes = matches!(kind, libc::NFT_MSG_DELSETELEM | libc::NFT_MSG_DELTABLE);
+            let deletes = matches!(
+                kind,
+                libc::NFT_MSG_DELSETELEM | libc::NFT_MSG_DELCHAIN | libc::NFT_MSG_DELTABLE
+            );
             let create = if deletes { 0 } else { libc::NLM_F_CREATE };
             batch.extend(message(SUBSYSTEM << 8 | kind as u16, create, 0, attributes));
         }
@@ -126,7 +134,7 @@ fn message(kind: u16, flags: i32, resource: u16, attributes: Attributes) -> Vec<
     .concat()
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Attributes(Vec<u8>);
 
 impl Attributes {
@@ -234,6 +242,23 @@ impl Expressions {
         )
     }
 
+    /// A step that passes, but fails once `nft` has saved and loaded it: such a copy may outlive us.
+    ///
+    /// It reverses the four bytes of the register that holds the interface's type, which brings
+    /// the padding to the front. `nft` prints no change of byte order, so the copy asks for an
+    /// interface of type 0, which Ethernet is not.
+    fn unless_copied(self) -> Self {
+        let reverse = Attributes::new()
+            .number(NFTA_BYTEORDER_SREG, REGISTER)
+            .number(NFTA_BYTEORDER_DREG, REGISTER)
+            .number(NFTA_BYTEORDER_OP, libc::NFT_BYTEORDER_HTON as u32)
+            .number(NFTA_BYTEORDER_LEN, 4)
+            .number(NFTA_BYTEORDER_SIZE, 4);
+        self.meta(NFTA_META_DREG, libc::NFT_META_IIFTYPE)
+            .then("byteorder", reverse)
+            .compare(NFT_CMP_EQ, &[0; 2])
+    }
+
     pub(super) fn then_drop(self) -> Attributes {
         let code = Attributes::new().number(NFTA_VERDICT_CODE, libc::NF_DROP as u32);
         let verdict = Attributes::new()
@@ -242,14 +267,14 @@ impl Expressions {
                 NFTA_IMMEDIATE_DATA,
                 Attributes::new().nested(NFTA_DATA_VERDICT, code),
             );
-        self.then("immediate", verdict).0
+        self.unless_copied().then("immediate", verdict).0
     }
 
     pub(super) fn then_set_packet_type(self, kind: u8) -> Attributes {
         let value = Attributes::new()
             .number(NFTA_IMMEDIATE_DREG, REGISTER)
             .data(NFTA_IMMEDIATE_DATA, &[kind]);
-        let loaded = self.then("immediate", value);
+        let loaded = self.unless_copied().then("immediate", value);
         loaded.meta(NFTA_META_SREG, libc::NFT_META_PKTTYPE).0
     }
 

@@ -17,6 +17,9 @@ use super::socket::PacketSocket;
 const SLOT_OVERHEAD: usize = 96;
 /// Longer frames take the path of those that GRO has joined.
 const LARGEST_SLOT: usize = 16 << 10;
+/// In a slot, the frame's `sockaddr_ll` follows the header.
+const PACKET_TYPE: usize = size_of::<tpacket2_hdr>().next_multiple_of(libc::TPACKET_ALIGNMENT)
+    + std::mem::offset_of!(libc::sockaddr_ll, sll_pkttype);
 /// Whole slots and whole pages on every architecture, so the slots lie side by side.
 const BLOCK: usize = 64 << 10;
 const RING_SIZES: std::ops::RangeInclusive<usize> = BLOCK..=8 << 20;
@@ -38,6 +41,8 @@ pub(super) struct Slot<'a> {
     pub(super) tag: Option<[u16; 2]>,
     /// When the kernel got it, in seconds and nanoseconds.
     pub(super) time: [u32; 2],
+    /// It was sent to the address that the interface had then.
+    pub(super) is_for_own_mac: bool,
     status: u32,
 }
 
@@ -129,6 +134,7 @@ impl Ring {
             tag: (status & libc::TP_STATUS_VLAN_VALID != 0)
                 .then_some([header.tp_vlan_tpid, header.tp_vlan_tci]),
             time: [header.tp_sec, header.tp_nsec],
+            is_for_own_mac: bytes.get(PACKET_TYPE) == Some(&libc::PACKET_HOST),
             status,
         })
     }

@@ -3,10 +3,13 @@
 //! An nftables table drops them on the way in, just after the packet socket has
 //! seen them. The table belongs to our netlink socket, so it ends with the process.
 //! Flows of one shape share a rule and a set, and each is an element of that set.
+//!
+//! The host may save its ruleset while we run, and loads it all or not at all. So
+//! whatever `nft` prints of this table must load, beside the table itself too.
 
 use libc::{
-    NFT_MSG_DELSETELEM, NFT_MSG_DELTABLE, NFT_MSG_NEWCHAIN, NFT_MSG_NEWRULE, NFT_MSG_NEWSET,
-    NFT_MSG_NEWSETELEM, NFT_MSG_NEWTABLE, NFT_PAYLOAD_LL_HEADER as LINK,
+    NFT_MSG_DELCHAIN, NFT_MSG_DELSETELEM, NFT_MSG_DELTABLE, NFT_MSG_NEWCHAIN, NFT_MSG_NEWRULE,
+    NFT_MSG_NEWSET, NFT_MSG_NEWSETELEM, NFT_MSG_NEWTABLE, NFT_PAYLOAD_LL_HEADER as LINK,
     NFT_PAYLOAD_NETWORK_HEADER as NETWORK, NFT_PAYLOAD_TRANSPORT_HEADER as TRANSPORT,
 };
 use rustix::io::Errno;
@@ -36,7 +39,6 @@ const NFTA_SET_ELEM_LIST_SET: u16 = 2;
 const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
 const NFTA_SET_ELEM_KEY: u16 = 1;
 
-const CHAIN: &str = "ingress";
 /// Ahead of the host's own chains, as a NIC's steering is.
 const PRIORITY: i32 = -1000;
 
@@ -53,6 +55,9 @@ const KEYED: [Field; 5] = [
 pub(crate) struct Shield {
     socket: Socket,
     table: String,
+    /// Counts the renames, each of which takes a new chain.
+    chain: usize,
+    rules: Vec<Attributes>,
     /// Each has a rule, and a set named by its position.
     shapes: Vec<Shape>,
     hidden: FlowTable,
@@ -62,22 +67,18 @@ pub(crate) struct Shield {
 impl Shield {
     pub(crate) fn new(interface: &str) -> Result<Self, Errno> {
         let socket = Socket::open()?;
-        let table = format!("sidewire_{}", socket.port()?);
+        // Nobody else may touch a table that has an owner. `nft` prints the space and then skips
+        // it, so it loads a copy under another name, which it owns and which ends with it.
+        let table = format!("sidewire_{} ", socket.port()?);
         let shield = Self {
             socket,
             table,
+            chain: 0,
+            rules: Vec::new(),
             shapes: Vec::new(),
             hidden: FlowTable::default(),
             has_leftovers: false,
         };
-        let hook = Attributes::new()
-            .number(NFTA_HOOK_HOOKNUM, libc::NF_NETDEV_INGRESS as u32)
-            .number(NFTA_HOOK_PRIORITY, PRIORITY as u32)
-            .text(NFTA_HOOK_DEV, interface);
-        let chain = shield
-            .in_table()
-            .text(NFTA_CHAIN_NAME, CHAIN)
-            .text(NFTA_CHAIN_TYPE, "filter");
         shield.socket.commit([
             (
                 NFT_MSG_NEWTABLE,
@@ -85,9 +86,21 @@ impl Shield {
                     .in_table()
                     .number(NFTA_TABLE_FLAGS, NFT_TABLE_F_OWNER),
             ),
-            (NFT_MSG_NEWCHAIN, chain.nested(NFTA_CHAIN_HOOK, hook)),
+            shield.new_chain(0, interface),
         ])?;
         Ok(shield)
+    }
+
+    /// Since Linux 6.16 a chain leaves an interface that is renamed. Replacing the chain works
+    /// alike on every version, which changing its list of devices does not.
+    pub(super) fn follow_rename(&mut self, interface: &str) -> Result<(), Errno> {
+        let next = self.chain + 1;
+        let rules = self.rules.iter().map(|rule| self.new_rule(next, rule));
+        let changes = [self.new_chain(next, interface)].into_iter().chain(rules);
+        let old = (NFT_MSG_DELCHAIN, self.chain(self.chain));
+        self.socket.commit(changes.chain([old]))?;
+        self.chain = next;
+        Ok(())
     }
 
     pub(super) fn hide(&mut self, pattern: &Pattern) -> Result<(), Errno> {
@@ -95,13 +108,16 @@ impl Shield {
             let shape = Shape::of(pattern);
             let known = self.shapes.iter().position(|known| *known == shape);
             let number = known.unwrap_or(self.shapes.len());
-            let mut changes = Vec::new();
-            if known.is_none() {
-                changes.extend(self.declare(&shape, number)?);
+            let element = (NFT_MSG_NEWSETELEM, self.element(pattern, number));
+            if known.is_some() {
+                self.socket.commit([element])?;
+            } else {
+                let (set, rule) = (self.new_set(&shape, number)?, shape.rule(&set_name(number)));
+                self.socket
+                    .commit([set, self.new_rule(self.chain, &rule), element])?;
+                self.shapes.push(shape);
+                self.rules.push(rule);
             }
-            changes.push((NFT_MSG_NEWSETELEM, self.element(pattern, number)));
-            self.socket.commit(changes)?;
-            self.shapes.extend(known.is_none().then_some(shape));
         }
         self.hidden.insert(pattern);
         Ok(())
@@ -127,10 +143,11 @@ impl Shield {
         self.has_leftovers && self.hidden.is_empty()
     }
 
-    fn declare(&self, shape: &Shape, number: usize) -> Result<[(i32, Attributes); 2], Errno> {
+    fn new_set(&self, shape: &Shape, number: usize) -> Result<(i32, Attributes), Errno> {
         let name = set_name(number);
         let key_length = shape.key(&Key::ZERO).len();
-        if key_length == 0 || (shape.0.mask.has(Field::Protocol) && shape.family().is_none()) {
+        if key_length == 0 || (shape.pattern.mask.has(Field::Protocol) && shape.family().is_none())
+        {
             return Err(Errno::OPNOTSUPP);
         }
         let set = self
@@ -139,19 +156,34 @@ impl Shield {
             .number(NFTA_SET_KEY_TYPE, shape.key_type())
             .number(NFTA_SET_KEY_LEN, key_length as u32)
             .number(NFTA_SET_ID, number as u32);
-        Ok([(NFT_MSG_NEWSET, set), self.new_rule(shape.rule(&name))])
+        Ok((NFT_MSG_NEWSET, set))
     }
 
-    pub(super) fn add_rule(&self, expressions: Attributes) -> Result<(), Errno> {
-        self.socket.commit([self.new_rule(expressions)])
+    pub(super) fn add_rule(&mut self, rule: Attributes) -> Result<(), Errno> {
+        self.socket.commit([self.new_rule(self.chain, &rule)])?;
+        self.rules.push(rule);
+        Ok(())
     }
 
-    fn new_rule(&self, expressions: Attributes) -> (i32, Attributes) {
-        let rule = self.in_table().text(NFTA_RULE_CHAIN, CHAIN);
+    fn new_rule(&self, chain: usize, expressions: &Attributes) -> (i32, Attributes) {
+        let rule = self.in_table().text(NFTA_RULE_CHAIN, &chain_name(chain));
         (
             NFT_MSG_NEWRULE,
-            rule.nested(NFTA_RULE_EXPRESSIONS, expressions),
+            rule.nested(NFTA_RULE_EXPRESSIONS, expressions.clone()),
         )
+    }
+
+    fn new_chain(&self, number: usize, interface: &str) -> (i32, Attributes) {
+        let hook = Attributes::new()
+            .number(NFTA_HOOK_HOOKNUM, libc::NF_NETDEV_INGRESS as u32)
+            .number(NFTA_HOOK_PRIORITY, PRIORITY as u32)
+            .text(NFTA_HOOK_DEV, interface);
+        let chain = self.chain(number).text(NFTA_CHAIN_TYPE, "filter");
+        (NFT_MSG_NEWCHAIN, chain.nested(NFTA_CHAIN_HOOK, hook))
+    }
+
+    fn chain(&self, number: usize) -> Attributes {
+        self.in_table().text(NFTA_CHAIN_NAME, &chain_name(number))
     }
 
     fn element(&self, pattern: &Pattern, set: usize) -> Attributes {
@@ -174,13 +206,23 @@ impl Drop for Shield {
     }
 }
 
+/// Not `ingress`, which is a keyword to `nft`.
+fn chain_name(number: usize) -> String {
+    format!("shield{number}")
+}
+
 fn set_name(number: usize) -> String {
     format!("flows{number}")
 }
 
 /// A pattern without the values that go into a set.
 #[derive(PartialEq, Eq)]
-struct Shape(Pattern);
+struct Shape {
+    pattern: Pattern,
+    /// Compared in place of a destination MAC that is the interface's own, which may change, or
+    /// that follows from a group's address. `nft` cannot load a MAC and an IP address in one key.
+    packet_type: Option<u8>,
+}
 
 impl Shape {
     fn of(pattern: &Pattern) -> Self {
@@ -188,23 +230,39 @@ impl Shape {
         KEYED
             .into_iter()
             .for_each(|field| shape.value.set(field, &[0; 16]));
-        Self(shape)
+        let is_for_ip_group = pattern
+            .group_mac()
+            .is_some_and(|mac| mac == pattern.value.get(Field::DestinationMac));
+        let packet_type = match pattern.is_for_own_mac() {
+            true => Some(libc::PACKET_HOST),
+            false => is_for_ip_group.then_some(libc::PACKET_MULTICAST),
+        };
+        if packet_type.is_some() {
+            shape.mask.set(Field::DestinationMac, &[0; 6]);
+        }
+        Self {
+            pattern: shape,
+            packet_type,
+        }
     }
 
     fn family(&self) -> Option<Family> {
-        self.0.value.family()
+        self.pattern.value.family()
     }
 
     /// It matches just what `Key::of` would, or a frame would reach both us and the kernel, or neither.
     fn rule(&self, set: &str) -> Attributes {
         let mut rule = Expressions::default();
+        if let Some(packet_type) = self.packet_type {
+            rule = rule.has_packet_type(packet_type);
+        }
         for field in self.masked(&COMPARED) {
-            rule = match (field, self.0.value.get(field)) {
+            rule = match (field, self.pattern.value.get(field)) {
                 (Field::EtherType, value) => rule.carries(value),
                 (_, value) => rule.equals(self.payload(field), value),
             };
         }
-        if self.0.mask.has(Field::Protocol) && self.family() == Some(Family::V4) {
+        if self.pattern.mask.has(Field::Protocol) && self.family() == Some(Family::V4) {
             rule = rule.has_none_of(FLAGS_AND_OFFSET, &FRAGMENT_BITS.to_be_bytes());
         }
         rule.found_in(self.masked(&KEYED).map(|field| self.payload(field)), set)
@@ -239,7 +297,7 @@ impl Shape {
         fields
             .iter()
             .copied()
-            .filter(|&field| self.0.mask.has(field))
+            .filter(|&field| self.pattern.mask.has(field))
     }
 
     fn payload(&self, field: Field) -> Payload {

@@ -11,6 +11,9 @@ use rustix::net::addr::{SocketAddrArg, SocketAddrLen, SocketAddrOpaque};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use sidewire_host::PrivateFd;
 
+use crate::bpf::Program;
+
+const SO_ATTACH_BPF: c_int = 50;
 /// A limit, not a reservation: for packets too long for a slot, and for frames in the queueing discipline.
 const BUFFER_LIMIT: c_int = 8 << 20;
 
@@ -52,7 +55,7 @@ impl PacketSocket {
         Ok(socket)
     }
 
-    /// Only a socket for every protocol sees a frame before nftables drops it.
+    /// Only a socket for every protocol sees a frame before it is hidden from the kernel.
     pub(super) fn bind(&self, interface: u32) -> Result<(), Errno> {
         net::bind(
             self,
@@ -74,6 +77,10 @@ impl PacketSocket {
             filter: program.as_ptr().cast_mut(),
         };
         self.set(SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
+    }
+
+    pub(super) fn set_program(&self, program: &Program) -> Result<(), Errno> {
+        self.set(SOL_SOCKET, SO_ATTACH_BPF, &program.as_raw_fd())
     }
 
     fn set_bypass(&self, on: bool) -> Result<(), Errno> {

@@ -1,6 +1,8 @@
 //! The `bpf` system call: maps, programs, and the link that attaches one.
 //! Each argument is the leading part of a member of `union bpf_attr`.
 
+pub(crate) mod assembler;
+
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -8,7 +10,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use rustix::io::Errno;
 use sidewire_host::PrivateFd;
 
-use super::assembler::Instruction;
+use self::assembler::Instruction;
 use crate::raw_call;
 
 const BPF_MAP_CREATE: u32 = 0;
@@ -16,13 +18,20 @@ const BPF_MAP_UPDATE_ELEM: u32 = 2;
 const BPF_MAP_DELETE_ELEM: u32 = 3;
 const BPF_PROG_LOAD: u32 = 5;
 const BPF_LINK_CREATE: u32 = 28;
+const BPF_LINK_DETACH: u32 = 34;
 
 const BPF_MAP_TYPE_HASH: u32 = 1;
+const BPF_MAP_TYPE_PERCPU_ARRAY: u32 = 6;
 const BPF_MAP_TYPE_XSKMAP: u32 = 17;
 const BPF_F_NO_PREALLOC: u32 = 1;
+const BPF_PROG_TYPE_SOCKET_FILTER: u32 = 1;
+const BPF_PROG_TYPE_SCHED_CLS: u32 = 3;
 const BPF_PROG_TYPE_XDP: u32 = 6;
 const BPF_F_XDP_HAS_FRAGS: u32 = 1 << 5;
 const BPF_XDP: u32 = 37;
+const BPF_TCX_INGRESS: u32 = 46;
+/// With no other program named, it means before all of them.
+const BPF_F_BEFORE: u32 = 1 << 3;
 
 /// What `ip link` and `bpftool` show.
 const NAME: [u8; 16] = *b"sidewire\0\0\0\0\0\0\0\0";
@@ -31,7 +40,7 @@ const LICENSE: &CStr = c"MIT OR Apache-2.0";
 const LOAD_ATTEMPTS: usize = 64;
 
 /// A map from `N` bytes to a `u32`.
-pub(super) struct Map<const N: usize>(PrivateFd, PhantomData<[u8; N]>);
+pub(crate) struct Map<const N: usize>(PrivateFd, PhantomData<[u8; N]>);
 
 #[repr(C)]
 struct Element {
@@ -42,7 +51,7 @@ struct Element {
 
 impl<const N: usize> Map<N> {
     /// A hash table, which takes memory for an entry only while it is in use.
-    pub(super) fn hash(capacity: u32) -> Result<Self, Errno> {
+    pub(crate) fn hash(capacity: u32) -> Result<Self, Errno> {
         Self::create(BPF_MAP_TYPE_HASH, capacity, BPF_F_NO_PREALLOC)
     }
 
@@ -52,11 +61,11 @@ impl<const N: usize> Map<N> {
         unsafe { create(BPF_MAP_CREATE, &arguments) }.map(|fd| Self(fd, PhantomData))
     }
 
-    pub(super) fn insert(&self, key: &[u8; N], value: u32) -> Result<(), Errno> {
+    pub(crate) fn insert(&self, key: &[u8; N], value: u32) -> Result<(), Errno> {
         self.change(BPF_MAP_UPDATE_ELEM, key, Some(&value))
     }
 
-    pub(super) fn remove(&self, key: &[u8; N]) -> Result<(), Errno> {
+    pub(crate) fn remove(&self, key: &[u8; N]) -> Result<(), Errno> {
         self.change(BPF_MAP_DELETE_ELEM, key, None)
     }
 
@@ -72,8 +81,13 @@ impl<const N: usize> Map<N> {
 }
 
 impl Map<4> {
+    /// One number for each processor, under the key 0.
+    pub(crate) fn per_processor() -> Result<Self, Errno> {
+        Self::create(BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0)
+    }
+
     /// An AF_XDP socket for each receive queue.
-    pub(super) fn sockets(queues: u32) -> Result<Self, Errno> {
+    pub(crate) fn sockets(queues: u32) -> Result<Self, Errno> {
         Self::create(BPF_MAP_TYPE_XSKMAP, queues, 0)
     }
 }
@@ -86,15 +100,25 @@ impl<const N: usize> AsRawFd for Map<N> {
 
 /// Where an XDP program runs, as `XDP_FLAGS_*`.
 #[derive(Clone, Copy)]
-pub(super) enum Hook {
+pub(crate) enum Hook {
     /// In the kernel's receive path, for a NIC driver without XDP.
     Generic = 1 << 1,
     /// In the NIC's driver.
     Native = 1 << 2,
 }
 
-/// An XDP program that the verifier has accepted.
-pub(super) struct Program(PrivateFd);
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Xdp {
+        multi_buffer: bool,
+    },
+    SocketFilter,
+    /// For an [`IngressLink`].
+    Ingress,
+}
+
+/// A program that the verifier has accepted.
+pub(crate) struct Program(PrivateFd);
 
 #[repr(C)]
 #[derive(Default)]
@@ -112,15 +136,21 @@ struct Load {
 }
 
 impl Program {
-    pub(super) fn load(instructions: &[Instruction], multi_buffer: bool) -> Result<Self, Errno> {
+    pub(crate) fn load(instructions: &[Instruction], kind: Kind) -> Result<Self, Errno> {
+        let (kind, attach_type, flags) = match kind {
+            Kind::Xdp { multi_buffer: true } => (BPF_PROG_TYPE_XDP, BPF_XDP, BPF_F_XDP_HAS_FRAGS),
+            Kind::Xdp { .. } => (BPF_PROG_TYPE_XDP, BPF_XDP, 0),
+            Kind::SocketFilter => (BPF_PROG_TYPE_SOCKET_FILTER, 0, 0),
+            Kind::Ingress => (BPF_PROG_TYPE_SCHED_CLS, 0, 0),
+        };
         let arguments = Load {
-            kind: BPF_PROG_TYPE_XDP,
+            kind,
             length: instructions.len() as u32,
             instructions: instructions.as_ptr() as u64,
             license: LICENSE.as_ptr() as u64,
-            flags: if multi_buffer { BPF_F_XDP_HAS_FRAGS } else { 0 },
+            flags,
             name: NAME,
-            attach_type: BPF_XDP,
+            attach_type,
             ..Load::default()
         };
         (0..LOAD_ATTEMPTS)
@@ -131,12 +161,45 @@ impl Program {
             .map(Self)
     }
 
-    /// Attaches the program for as long as the returned link stays open. A link
+    /// Attaches an XDP program for as long as the returned link stays open. A link
     /// never replaces another program: it fails with `EBUSY` or `EEXIST`.
-    pub(super) fn attach(&self, interface: u32, hook: Hook) -> Result<PrivateFd, Errno> {
+    pub(crate) fn attach(&self, interface: u32, hook: Hook) -> Result<PrivateFd, Errno> {
         let arguments = [self.0.as_raw_fd() as u32, interface, BPF_XDP, hook as u32];
         // SAFETY: the arguments hold no pointer, and the result is a descriptor.
         unsafe { create(BPF_LINK_CREATE, &arguments) }
+    }
+}
+
+impl AsRawFd for Program {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+/// A program on an interface's tcx hook (Linux 6.6), which comes after packet sockets and before
+/// tc's filters and netfilter. The hook is the device's, whatever its name, and holds 63 programs.
+pub(crate) struct IngressLink(PrivateFd);
+
+impl IngressLink {
+    /// The program's verdicts: to leave the frame to whatever comes next, or to drop it.
+    pub(crate) const NEXT: i32 = -1;
+    pub(crate) const DROP: i32 = 2;
+
+    /// The program goes first, since one that accepts a frame keeps it from those after it.
+    pub(crate) fn new(instructions: &[Instruction], interface: u32) -> Result<Self, Errno> {
+        let program = Program::load(instructions, Kind::Ingress)?;
+        let descriptor = program.as_raw_fd() as u32;
+        let arguments = [descriptor, interface, BPF_TCX_INGRESS, BPF_F_BEFORE];
+        // SAFETY: the arguments hold no pointer, and the result is a descriptor.
+        unsafe { create(BPF_LINK_CREATE, &arguments) }.map(Self)
+    }
+}
+
+/// Closing the link would do, but a child that is being spawned may hold it open a little longer.
+impl Drop for IngressLink {
+    fn drop(&mut self) {
+        // SAFETY: the argument is no pointer.
+        let _ = unsafe { bpf(BPF_LINK_DETACH, &self.0.as_raw_fd()) };
     }
 }
 

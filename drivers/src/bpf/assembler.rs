@@ -1,4 +1,4 @@
-//! Just enough of an eBPF assembler (RFC 9669) for the steering program, so
+//! Just enough of an eBPF assembler (RFC 9669) for the steering programs, so
 //! that neither users nor the build need a BPF compiler.
 
 use std::os::fd::AsRawFd;
@@ -20,7 +20,7 @@ const UNUSED: Register = Register(0);
 /// `struct bpf_insn`, on a little-endian machine.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(super) struct Instruction {
+pub(crate) struct Instruction {
     opcode: u8,
     registers: u8,
     offset: i16,
@@ -28,10 +28,10 @@ pub(super) struct Instruction {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Register(pub(super) u8);
+pub(crate) struct Register(pub(crate) u8);
 
 #[derive(Clone, Copy)]
-pub(super) enum Operand {
+pub(crate) enum Operand {
     Register(Register),
     Immediate(i32),
 }
@@ -49,7 +49,7 @@ impl From<i32> for Operand {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Size {
+pub(crate) enum Size {
     U32 = 0x00,
     U16 = 0x08,
     U8 = 0x10,
@@ -57,8 +57,9 @@ pub(super) enum Size {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Operation {
+pub(crate) enum Operation {
     Add = 0x00,
+    Or = 0x40,
     And = 0x50,
     ShiftLeft = 0x60,
     Move = 0xb0,
@@ -66,7 +67,7 @@ pub(super) enum Operation {
 
 /// Comparisons are unsigned.
 #[derive(Clone, Copy)]
-pub(super) enum Condition {
+pub(crate) enum Condition {
     Always = 0x00,
     Equal = 0x10,
     Above = 0x20,
@@ -76,28 +77,28 @@ pub(super) enum Condition {
 }
 
 /// A program under construction. Jumps go forward, to labels of type `L`.
-pub(super) struct Assembler<L> {
+pub(crate) struct Assembler<L> {
     instructions: Vec<Instruction>,
     open_jumps: Vec<(usize, L)>,
 }
 
 impl<L: PartialEq> Assembler<L> {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             instructions: Vec::new(),
             open_jumps: Vec::new(),
         }
     }
 
-    pub(super) fn compute(&mut self, operation: Operation, to: Register, with: impl Into<Operand>) {
+    pub(crate) fn compute(&mut self, operation: Operation, to: Register, with: impl Into<Operand>) {
         self.emit_with(ALU64 | operation as u8, to, with.into());
     }
 
-    pub(super) fn load(&mut self, size: Size, to: Register, (base, offset): (Register, i16)) {
+    pub(crate) fn load(&mut self, size: Size, to: Register, (base, offset): (Register, i16)) {
         self.emit(LDX | MEM | size as u8, to, base, offset, 0);
     }
 
-    pub(super) fn store(&mut self, size: Size, to: (Register, i16), value: impl Into<Operand>) {
+    pub(crate) fn store(&mut self, size: Size, to: (Register, i16), value: impl Into<Operand>) {
         let (mode, (base, offset)) = (MEM | size as u8, to);
         match value.into() {
             Operand::Register(source) => self.emit(STX | mode, base, source, offset, 0),
@@ -105,12 +106,12 @@ impl<L: PartialEq> Assembler<L> {
         }
     }
 
-    pub(super) fn load_map(&mut self, to: Register, map: &impl AsRawFd) {
+    pub(crate) fn load_map(&mut self, to: Register, map: &impl AsRawFd) {
         self.emit(LD | Size::U64 as u8, to, PSEUDO_MAP_FD, 0, map.as_raw_fd());
         self.emit(0, UNUSED, UNUSED, 0, 0);
     }
 
-    pub(super) fn jump_if(
+    pub(crate) fn jump_if(
         &mut self,
         left: Register,
         condition: Condition,
@@ -121,27 +122,27 @@ impl<L: PartialEq> Assembler<L> {
         self.emit_with(JMP | condition as u8, left, right.into());
     }
 
-    pub(super) fn jump(&mut self, target: L) {
+    pub(crate) fn jump(&mut self, target: L) {
         self.jump_if(UNUSED, Condition::Always, 0, target);
     }
 
     /// Makes the next instruction the target of the earlier jumps to `label`.
-    pub(super) fn place(&mut self, label: L) {
+    pub(crate) fn place(&mut self, label: L) {
         let here = self.instructions.len();
         for (position, _) in self.open_jumps.extract_if(.., |(_, to)| *to == label) {
             self.instructions[position].offset = (here - position - 1) as i16;
         }
     }
 
-    pub(super) fn call(&mut self, helper: i32) {
+    pub(crate) fn call(&mut self, helper: i32) {
         self.emit(JMP | CALL, UNUSED, UNUSED, 0, helper);
     }
 
-    pub(super) fn exit(&mut self) {
+    pub(crate) fn exit(&mut self) {
         self.emit(JMP | EXIT, UNUSED, UNUSED, 0, 0);
     }
 
-    pub(super) fn finish(self) -> Vec<Instruction> {
+    pub(crate) fn finish(self) -> Vec<Instruction> {
         debug_assert!(self.open_jumps.is_empty(), "a label was never placed");
         self.instructions
     }
