@@ -8,6 +8,7 @@ mod faults;
 mod firewall;
 mod installation;
 mod launcher;
+mod own_rules;
 mod puppet;
 mod report;
 mod rig;
@@ -40,7 +41,8 @@ use cases;
 
 type Cases<Test> = &'static [(&'static str, Test)];
 
-const ONCE: [Cases<fn()>; 10] = [
+const ONCE: [Cases<fn()>; 11] = [
+    own_rules::CASES,
     faults::ONCE,
     firewall::ONCE,
     launcher::CASES,

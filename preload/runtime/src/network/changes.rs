@@ -199,7 +199,7 @@ impl Network {
                 Some(new) if new.eligibility().is_ok() && link.is_outgrown_by(&new) => {
                     self.reopen_link(position, &new);
                 }
-                Some(new) if new.eligibility().is_ok() => self.links[position].interface = new,
+                Some(new) if new.eligibility().is_ok() => self.links[position].follow(new),
                 _ => {
                     let kind = link.kind;
                     let gone = self.remove_link(position).interface;

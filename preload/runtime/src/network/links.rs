@@ -74,9 +74,32 @@ impl Link {
 
     /// Whether the device was opened for another address or shorter frames. AF_XDP copes with
     /// both, and could not be opened again without a gap in which the kernel resets our flows.
+    /// softnic's rules follow the address.
     pub(super) fn is_outgrown_by(&self, interface: &Interface) -> bool {
-        let changed = interface.mac != self.interface.mac || interface.mtu > self.opened_for;
-        changed && self.kind != DriverKind::Xdp
+        let has_grown = interface.mtu > self.opened_for;
+        match self.kind {
+            DriverKind::Xdp => false,
+            DriverKind::Softnic => has_grown,
+            _ => has_grown || interface.mac != self.interface.mac,
+        }
+    }
+
+    /// Takes in a change that the device can live through.
+    pub(super) fn follow(&mut self, interface: Interface) {
+        let name = &interface.name;
+        if *name != self.interface.name {
+            if let Err(error) = self.driver.follow_rename(name) {
+                log::say(format_args!(
+                    "the kernel may reset connections on {name}: {error}"
+                ));
+            }
+            if let Some(Some(marker)) = &mut self.fragment_marker
+                && let Err(errno) = marker.follow_rename(name)
+            {
+                tracing::warn!("fragmented multicast may be lost on {name}: nftables says {errno}");
+            }
+        }
+        self.interface = interface;
     }
 
     /// Records the device's failure, and says whether it has failed.
@@ -133,8 +156,13 @@ impl Network {
             name: name(),
             reason,
         })?;
+        // The name only finds the chosen interface. Once that has a link, it may be renamed.
+        let is_chosen = |chosen| match self.links.first() {
+            Some(link) => link.interface.index == index,
+            None => chosen == interface.name,
+        };
         match start::settings().interface() {
-            Some(chosen) if chosen != interface.name => Err(self
+            Some(chosen) if !is_chosen(chosen) => Err(self
                 .unavailability()
                 .unwrap_or_else(|| Reason::NotChosen(name()))),
             _ => Ok(interface),
