@@ -5,11 +5,14 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::process::Command;
 
+use rustix::thread::CapabilitySet;
 use sidewire_drivers::{Driver, Flow, FragmentMarker, Protocol};
 use sidewire_lab::Lab;
 
 use crate::bench::{PORT, give_up};
-use crate::guest::{BPF, assert_kernel_gets, near_lab, next_port, open, open_without_bpf, send};
+use crate::guest::{
+    BPF, assert_kernel_gets, near_lab, next_port, open, open_without_bpf, send, steer,
+};
 
 const HOSTS_RULES: &str = "table inet host { chain input { \
     type filter hook input priority 0; tcp dport 23 drop; }; }";
@@ -110,6 +113,19 @@ fn with_bpf_the_ruleset_shows_nothing_of_ours() {
     assert_eq!(run("nft", &["list", "tables"]), "table inet host\n");
     let json = run("nft", &["-j", "list", "ruleset"]);
     load("nft", &["-j", "-f"], &json);
+}
+
+#[test]
+fn the_programs_load_without_cap_perfmon() {
+    let lab = near_lab();
+    let (mut driver, _marker) = lab.near.run(|| {
+        give_up(CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN);
+        (open(), FragmentMarker::new("eth0").unwrap())
+    });
+    steer(&mut *driver, PORT);
+    send(&lab, PORT);
+    assert_eq!(next_port(&mut *driver), PORT);
+    assert_eq!(ruleset(), "");
 }
 
 #[test]

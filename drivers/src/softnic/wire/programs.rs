@@ -99,6 +99,7 @@ pub(super) fn mark_fragments() -> Vec<Instruction> {
         i32::from(PACKET_MULTICAST),
         Label::Judged,
     );
+    clear_stack(&mut code);
     copy(&mut code, NETWORK, IP_HEADER, 20);
     code.load(U32, SCRATCH, PROTOCOL);
     code.jump_if(SCRATCH, Equal, big_endian(ETHER_TYPE_IPV6), Label::Ipv6);
@@ -155,9 +156,7 @@ fn find_left_verdict(code: &mut Code, verdict: &impl AsRawFd) {
 /// Builds the key that `Key::of` would, and joins its connection's verdict with its port's.
 fn judge(code: &mut Code, flows: &impl AsRawFd) {
     code.compute(Move, VERDICT, 0);
-    for offset in (KEY..0).step_by(8) {
-        code.store(U64, (STACK, offset), 0);
-    }
+    clear_stack(code);
     read_ethernet(code);
     read_ipv4(code);
     read_ipv6(code);
@@ -262,6 +261,13 @@ fn look_up(code: &mut Code, map: &impl AsRawFd, key: i16, if_absent: Label) {
 fn point_at(code: &mut Code, register: Register, place: i16) {
     code.compute(Move, register, STACK);
     code.compute(Add, register, i32::from(place));
+}
+
+/// Without `CAP_PERFMON`, the verifier lets no helper write to stack that has not been set.
+fn clear_stack(code: &mut Code) {
+    for offset in (IP_HEADER..0).step_by(8) {
+        code.store(U64, (STACK, offset), 0);
+    }
 }
 
 /// In steps of two bytes, to which every field but the protocol is aligned.
