@@ -12,7 +12,11 @@ pub(crate) fn under_sidewire() -> bool {
 /// Asks the kernel itself, past the preload, whether it has the descriptor's connection.
 pub(crate) fn kernel_has_connection(fd: c_int) -> bool {
     // SAFETY: the caller keeps the descriptor open during this call.
-    rustix::net::getpeername(unsafe { BorrowedFd::borrow_raw(fd) }).is_ok()
+    let socket = unsafe { BorrowedFd::borrow_raw(fd) };
+    // A frozen socket is connected too, but takes not even an empty write.
+    let flags = rustix::net::SendFlags::DONTWAIT | rustix::net::SendFlags::NOSIGNAL;
+    rustix::net::getpeername(socket).is_ok()
+        && rustix::net::send(socket, &[], flags) != Err(rustix::io::Errno::INVAL)
 }
 
 /// Every TCP segment and UDP datagram that our host's kernel has handled so far.
