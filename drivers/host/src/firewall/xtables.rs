@@ -225,7 +225,7 @@ impl Extension<'_> {
             port(Destination, 140)?,
             port(Destination, 142)?,
             port(Source, 144)?,
-            Condition::equals(Field::IsReply, true),
+            Condition::equals(Field::IsReply, false),
         ];
         let mut tests = (tests.into_iter().enumerate())
             .filter(|(bit, _)| wanted >> bit & 1 != 0)
