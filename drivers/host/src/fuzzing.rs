@@ -1,5 +1,6 @@
-//! The body of the `netlink` target in `tests/fuzz`.
+//! The bodies of the `netlink` and `rulesets` targets in `tests/fuzz`.
 
+pub use crate::firewall::fuzzing::judge_by_ruleset;
 use crate::netlink::Message;
 use crate::{changes, interface, neighbour, route};
 

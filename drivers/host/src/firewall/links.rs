@@ -164,6 +164,11 @@ impl Links {
         self.obstacles.contains_key(&interface.index) || self.rp_filter(interface) != 0
     }
 
+    pub(super) fn obstacle_on(&self, interface: &Interface) -> Option<Objection> {
+        let mut causes = self.obstacles.get(&interface.index)?.iter().flatten();
+        causes.next().cloned().map(Objection::Rule)
+    }
+
     pub(super) fn judge(&self, packets: &Packets<'_>) -> Result<(), Objection> {
         let interface = packets.interface;
         let way = usize::from(packets.direction == Direction::Outbound);

@@ -3,6 +3,8 @@
 //! A [`Watcher`] reduces nftables and iptables-legacy to one form of ruleset. [`Rules::judge`]
 //! runs a flow through it, with "maybe" for whatever differs from one packet to the next.
 
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod judge;
 mod legacy;
 mod links;
@@ -62,6 +64,12 @@ impl Rules {
     /// A rule that could translate a flow without conntrack's default zone showing it.
     pub fn hidden_translation(&self) -> Option<Objection> {
         self.hidden_translation.clone()
+    }
+
+    /// A qdisc, tc filter or tcx program that keeps all of an interface's flows, in one direction
+    /// or in both, with the kernel.
+    pub fn obstacle_on(&self, interface: &Interface) -> Option<Objection> {
+        self.links.obstacle_on(interface)
     }
 
     /// Succeeds only if every such packet is sure to pass unchanged, unlogged and unpaced.

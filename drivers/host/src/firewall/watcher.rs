@@ -84,7 +84,7 @@ impl Watcher {
     /// The rules as they are now.
     ///
     /// - `E2BIG`: they exceed [`super::LARGEST_RULESET`].
-    /// - `EAGAIN`: they kept changing. A notice follows.
+    /// - `EAGAIN`: they kept changing, so try again later.
     /// - `ESTALE`: iptables-legacy was loaded into the kernel after [`Watcher::open`], and only
     ///   a new watcher can list its tables.
     pub fn read(&mut self) -> Result<Rules, Errno> {

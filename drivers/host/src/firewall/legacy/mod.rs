@@ -6,12 +6,12 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, pread};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-pub(super) use table::{INFO, Table};
+pub(super) use table::Table;
 
 use super::xtables::Structure;
 use super::{LARGEST_RULESET, system};
 use crate::PrivateFd;
-use table::NAME;
+use table::{INFO, NAME};
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;

@@ -10,7 +10,7 @@ use crate::firewall::xtables::{Extension, Structure};
 
 /// The size of `struct ipt_getinfo`: a name, a mask of hooks, each hook's first and last entry,
 /// the number of entries and their size.
-pub(in crate::firewall) const INFO: usize = 84;
+pub(super) const INFO: usize = 84;
 pub(super) const NAME: usize = 32;
 const CHAIN_NAMES: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 /// A match or a target starts with its size, its name and its revision.
@@ -58,7 +58,7 @@ pub(in crate::firewall) struct Table {
 
 impl Table {
     /// Makes two readings of the same rules equal.
-    pub(super) fn clear_counters(&mut self) {
+    pub(in crate::firewall) fn clear_counters(&mut self) {
         let (end, mut offset) = (self.layout().matches, 0);
         while let Some(length) = self.entry(offset).map(|entry| entry.0.len()) {
             self.entries[offset + end - 16..offset + end].fill(0);
@@ -98,10 +98,9 @@ impl Table {
                 let number = rules.len() as u64 + 1;
                 rules.push(Rule { number, steps });
             }
-            let name_of_chain = start.name.clone();
             ruleset.chains.push(Chain {
                 table,
-                name: name_of_chain,
+                name: start.name.clone(),
                 rules,
             });
             if let Some(hook) = start.hook.and_then(|hook| Hook::of_ip(hook as u32)) {

@@ -165,7 +165,10 @@ impl Scope<'_> {
     /// Table, handle, name, hook, policy, use, type. A hook has a number and a priority.
     fn add_chain(&mut self, data: Attributes<'_>) -> Option<()> {
         let (chain, name) = (self.ruleset.chains.len(), data.string(3)?);
-        self.table.chains.insert(name.clone(), chain);
+        // Names that are not UTF-8 can come out the same.
+        if self.table.chains.insert(name.clone(), chain).is_some() {
+            return None;
+        }
         self.ruleset.chains.push(Chain {
             table: self.table.index,
             name,
@@ -217,9 +220,9 @@ impl Scope<'_> {
             has_verdicts: data.be32(6) == Some(DATA_ARE_VERDICTS),
             is_searched: false,
         };
-        self.table.sets.insert(data.string(2)?, entry);
         self.ruleset.sets.push(set);
-        Some(())
+        let namesake = self.table.sets.insert(data.string(2)?, entry);
+        namesake.is_none().then_some(())
     }
 
     /// Table, chain, handle, expressions.
