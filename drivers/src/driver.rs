@@ -80,6 +80,12 @@ pub trait Driver: Send {
         ))
     }
 
+    /// Whether a flow with a remote end changes hands between two frames. If not, a frame that
+    /// arrives during `steer` or `release` may reach both us and the kernel.
+    fn steers_at_once(&self) -> bool {
+        true
+    }
+
     /// Gives a flow back to the kernel.
     fn release(&mut self, flow: FlowId);
 

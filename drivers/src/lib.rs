@@ -7,7 +7,6 @@ mod headers;
 mod kind;
 mod open;
 pub mod prefetch;
-mod raw_call;
 pub mod softnic;
 mod steered;
 mod ud;

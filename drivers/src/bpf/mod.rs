@@ -5,13 +5,13 @@ pub(crate) mod assembler;
 
 use std::ffi::CStr;
 use std::marker::PhantomData;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::io::Errno;
-use sidewire_host::PrivateFd;
+use sidewire_host::firewall::{PROGRAM_NAME, note_own_program};
+use sidewire_host::{PrivateFd, system_call};
 
 use self::assembler::Instruction;
-use crate::raw_call;
 
 const BPF_MAP_CREATE: u32 = 0;
 const BPF_MAP_UPDATE_ELEM: u32 = 2;
@@ -33,8 +33,6 @@ const BPF_TCX_INGRESS: u32 = 46;
 /// With no other program named, it means before all of them.
 const BPF_F_BEFORE: u32 = 1 << 3;
 
-/// What `ip link` and `bpftool` show.
-const NAME: [u8; 16] = *b"sidewire\0\0\0\0\0\0\0\0";
 const LICENSE: &CStr = c"MIT OR Apache-2.0";
 /// The verifier gives up with `EAGAIN` whenever a signal is pending.
 const LOAD_ATTEMPTS: usize = 64;
@@ -149,7 +147,7 @@ impl Program {
             instructions: instructions.as_ptr() as u64,
             license: LICENSE.as_ptr() as u64,
             flags,
-            name: NAME,
+            name: PROGRAM_NAME,
             attach_type,
             ..Load::default()
         };
@@ -188,6 +186,7 @@ impl IngressLink {
     /// The program goes first, since one that accepts a frame keeps it from those after it.
     pub(crate) fn new(instructions: &[Instruction], interface: u32) -> Result<Self, Errno> {
         let program = Program::load(instructions, Kind::Ingress)?;
+        note_own_program(program.0.as_fd());
         let descriptor = program.as_raw_fd() as u32;
         let arguments = [descriptor, interface, BPF_TCX_INGRESS, BPF_F_BEFORE];
         // SAFETY: the arguments hold no pointer, and the result is a descriptor.
@@ -214,7 +213,7 @@ unsafe fn create<T>(command: u32, arguments: &T) -> Result<PrivateFd, Errno> {
 /// `arguments` must suit `command`, and each pointer in it must be valid.
 unsafe fn bpf<T>(command: u32, arguments: &T) -> Result<RawFd, Errno> {
     let address = std::ptr::from_ref(arguments).expose_provenance();
-    let arguments = [command as usize, address, size_of::<T>(), 0, 0];
+    let arguments = [command as usize, address, size_of::<T>(), 0, 0, 0];
     // SAFETY: the caller's promise.
-    unsafe { raw_call::five(libc::SYS_bpf, arguments) }.map(|result| result as RawFd)
+    unsafe { system_call(libc::SYS_bpf, arguments) }.map(|result| result as RawFd)
 }

@@ -168,6 +168,12 @@ impl Nic {
         pairs.try_for_each(|(_, pair)| pair.wire.follow_rename(name))
     }
 
+    pub(super) fn steers_at_once(&self) -> bool {
+        self.pairs
+            .iter()
+            .all(|(_, pair)| pair.wire.steers_at_once())
+    }
+
     pub(super) fn drops(&mut self) -> PortDrops {
         let each = self.pairs.iter_mut().map(|(_, pair)| pair.wire.drops());
         each.fold(PortDrops::default(), |sum, drops| PortDrops {

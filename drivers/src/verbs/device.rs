@@ -148,6 +148,11 @@ impl Device {
             .map_err(DeviceError::of("following a renamed interface"))
     }
 
+    pub(super) fn steers_at_once(&self) -> bool {
+        // SAFETY: the context is open.
+        unsafe { (self.verbs.steers_at_once)(self.context.as_ptr()) }
+    }
+
     pub(super) fn drops(&self) -> PortDrops {
         // SAFETY: the context is open.
         unsafe { (self.verbs.port_drops)(self.context.as_ptr(), self.port.number) }

@@ -43,6 +43,8 @@ macro_rules! entry_points {
             pub(crate) clock: Clock,
             /// Nor for this: hardware does not care what its interface is called.
             pub(crate) follow_rename: unsafe fn(*mut ibv_context, &str) -> Result<(), Errno>,
+            /// Nor for this: a NIC's flow rule takes effect between two frames.
+            pub(crate) steers_at_once: unsafe fn(*mut ibv_context) -> bool,
         }
 
         impl EntryPoints {
@@ -72,6 +74,7 @@ macro_rules! entry_points {
                         port_drops,
                         clock: Clock::Hardware,
                         follow_rename: |_, _| Ok(()),
+steers_at_once: |_| true,
                     })
                 }
             }

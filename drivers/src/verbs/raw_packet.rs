@@ -124,6 +124,10 @@ impl Driver for RawPacketDriver {
         self.flows.remove(flow);
     }
 
+    fn steers_at_once(&self) -> bool {
+        self.queues.device.steers_at_once()
+    }
+
     fn follow_rename(&mut self, name: &str) -> Result<(), DeviceError> {
         self.queues.device.follow_rename(name)
     }

@@ -1,7 +1,7 @@
 //! What filters an interface's packets outside netfilter: `rp_filter`, qdiscs, tc filters and
 //! tcx programs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use libc::{
@@ -11,8 +11,9 @@ use libc::{
 use rustix::io::Errno;
 
 use super::ruleset::{Hook, Ruleset};
+use super::tcx::{Hooks, Owner};
 use super::xtables::Structure;
-use super::{Direction, Objection, Packets, WayBack, system};
+use super::{Direction, Objection, Packets, WayBack};
 use crate::interface::parse_link;
 use crate::netlink::{Attributes, Message, Request, Socket};
 use crate::{Interface, InterfaceKind};
@@ -39,6 +40,9 @@ const OUTBOUND: usize = 1;
 pub(super) struct Links {
     /// By interface, what objects to every inbound packet and to every outbound one.
     obstacles: BTreeMap<u32, [Option<Arc<str>>; 2]>,
+    /// Interfaces with an inbound program that may be softnic's or the host's. The kernel runs it
+    /// on each flow's start.
+    doubtful: BTreeSet<u32>,
     rp_filter: BTreeMap<u32, u32>,
 }
 
@@ -47,13 +51,13 @@ pub(super) struct Links {
 pub(super) struct Watched {
     index: u32,
     up: bool,
-    /// Whether it has inbound and outbound programs. `None` if we may not ask.
-    tcx: Option<[bool; 2]>,
+    /// `None` if we may not ask.
+    tcx: Option<Hooks>,
 }
 
 impl Watched {
-    pub(super) fn tcx_has_changed(&self) -> bool {
-        self.tcx.is_some() && self.tcx != tcx(self.index)
+    pub(super) fn tcx_has_changed(&mut self) -> bool {
+        self.tcx.as_mut().is_some_and(Hooks::have_changed)
     }
 }
 
@@ -83,10 +87,14 @@ impl Links {
         }
         let mut watched = Vec::new();
         for (&index, &interface) in &interfaces {
-            let (up, tcx) = (interface.up, tcx(index));
-            for way in [INBOUND, OUTBOUND] {
-                if tcx.is_some_and(|attached| attached[way]) {
-                    links.add(index, way, format!("{} has a tcx program", interface.name));
+            let (up, tcx) = (interface.up, Hooks::read(index));
+            for (way, owner) in tcx.iter().flat_map(Hooks::owners).enumerate() {
+                match owner {
+                    Owner::Host => {
+                        links.add(index, way, format!("{} has a tcx program", interface.name))
+                    }
+                    Owner::Unknown => _ = links.doubtful.insert(index),
+                    Owner::Sidewire => {}
                 }
             }
             watched.push(Watched { index, up, tcx });
@@ -161,7 +169,9 @@ impl Links {
     }
 
     pub(super) fn apply_to(&self, interface: &Interface) -> bool {
-        self.obstacles.contains_key(&interface.index) || self.rp_filter(interface) != 0
+        self.obstacles.contains_key(&interface.index)
+            || self.doubtful.contains(&interface.index)
+            || self.rp_filter(interface) != 0
     }
 
     pub(super) fn obstacle_on(&self, interface: &Interface) -> Option<Objection> {
@@ -206,13 +216,6 @@ pub(super) fn is_news(message: Message<'_>, watched: &[Watched]) -> bool {
         libc::RTM_DELLINK | RTM_DELNETCONF => false,
         _ => true,
     }
-}
-
-fn tcx(index: u32) -> Option<[bool; 2]> {
-    const BPF_TCX_INGRESS: u32 = 46;
-    const BPF_TCX_EGRESS: u32 = 47;
-    let has = |hook| Some(system::count_programs(index, hook).ok()? != 0);
-    Some([has(BPF_TCX_INGRESS)?, has(BPF_TCX_EGRESS)?])
 }
 
 /// With the interface below a macvlan, if that is in this network namespace.

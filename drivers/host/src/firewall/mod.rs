@@ -13,12 +13,14 @@ mod packet;
 mod ruleset;
 mod set;
 mod system;
+mod tcx;
 mod truth;
 mod watcher;
 mod xtables;
 
 use std::net::SocketAddr;
 
+pub use tcx::{PROGRAM_NAME, note_own_program};
 pub use watcher::Watcher;
 
 use crate::Interface;

@@ -78,7 +78,8 @@ impl Watcher {
 
     /// Whether the rules whose changes are not announced differ from those last read.
     pub fn has_unannounced_changes(&mut self) -> bool {
-        self.legacy.read() != self.legacy_tables || self.links.iter().any(Watched::tcx_has_changed)
+        self.legacy.read() != self.legacy_tables
+            || self.links.iter_mut().any(Watched::tcx_has_changed)
     }
 
     /// The rules as they are now.

@@ -236,6 +236,11 @@ pub(super) unsafe fn follow_rename(context: *mut ibv_context, name: &str) -> Res
     unsafe { nic(context) }.follow_rename(name)
 }
 
+pub(super) unsafe fn steers_at_once(context: *mut ibv_context) -> bool {
+    // SAFETY: the context is open.
+    unsafe { nic(context) }.steers_at_once()
+}
+
 pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     // SAFETY: the context is open.
     let handle = unsafe { nic(context) }.domains.insert(()) as u32;

@@ -182,6 +182,10 @@ impl Wire {
         self.stop_admitting(rule);
     }
 
+    pub(super) fn steers_at_once(&self) -> bool {
+        self.has_exact_filter
+    }
+
     pub(super) fn follow_rename(&mut self, name: &str) -> Result<(), Errno> {
         name.clone_into(&mut self.interface);
         let shield = self.shield.as_mut();

@@ -158,7 +158,7 @@ impl PacketSocket {
     ) -> Result<(), Errno> {
         let [fd, level, name] = [self.fd.as_raw_fd(), level, name].map(|number| number as usize);
         // SAFETY: the caller's value and length suit the option.
-        unsafe { crate::raw_call::five(call, [fd, level, name, value, length]) }.map(drop)
+        unsafe { sidewire_host::system_call(call, [fd, level, name, value, length, 0]) }.map(drop)
     }
 }
 

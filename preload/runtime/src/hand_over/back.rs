@@ -57,9 +57,10 @@ impl Runtime {
     fn share(&mut self, key: SocketKey) {
         let fd = self.sockets[key].file.fd();
         self.hand_back_groups(key);
+        self.hand_back_unicast(key);
         match self.become_shared(key) {
             Role::Listener(listener) => self.hand_back_listener(listener, fd),
-            Role::Datagram(datagram) => self.hand_back_datagrams(datagram),
+            Role::Datagram(datagram) => self.end_datagram(datagram),
             _ => {}
         }
     }

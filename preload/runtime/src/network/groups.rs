@@ -122,11 +122,9 @@ impl Network {
         self.link(index).map(drop)
     }
 
-    /// Whether a frame may reach both us and the kernel while its flow rule is being made.
+    /// Whether a frame may reach both us and the kernel while its flow rule is being made or removed.
     pub(crate) fn steers_with_overlap(&self) -> bool {
-        self.links
-            .iter()
-            .any(|link| link.kind == sidewire_drivers::DriverKind::Softnic)
+        self.links.iter().any(|link| !link.driver.steers_at_once())
     }
 
     /// Lets a socket's filter tell a reassembled datagram from a copy, for as long as the link lasts.

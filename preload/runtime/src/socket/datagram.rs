@@ -183,9 +183,7 @@ impl Runtime {
     }
 
     fn accelerate_datagrams(&mut self, key: SocketKey, claim: Claim) -> Result<(), Reason> {
-        let overlap = claim
-            .remote
-            .map(|peer| (self.begin_unicast_overlap(key), peer));
+        let overlap = claim.remote.map(|_| self.begin_unicast_overlap(key));
         let lease = self.claim_datagrams(key, claim)?;
         let socket = &self.sockets[key];
         if socket.unicast_obstacle.is_some() && socket.multicast.is_none() {
@@ -194,8 +192,8 @@ impl Runtime {
         }
         let datagram = self.open_datagram(key, claim, lease);
         self.set_role(key, Role::Datagram(datagram));
-        if let Some((overlap, peer)) = overlap {
-            self.end_unicast_overlap(key, &overlap, peer);
+        if let Some(overlap) = overlap {
+            self.end_unicast_overlap(key, &overlap);
         }
         tracing::debug!(
             "receiving datagrams on {}, accelerated",
@@ -212,9 +210,7 @@ impl Runtime {
         {
             self.switch_feeds(key, BTreeSet::new());
         }
-        let overlap = claim
-            .remote
-            .map(|peer| (self.begin_unicast_overlap(key), peer));
+        let overlap = claim.remote.map(|_| self.begin_unicast_overlap(key));
         let lease = match claim.binding.address.port() {
             0 => Lease::None,
             _ => self.claim_datagrams(key, claim).unwrap_or_else(|reason| {
@@ -236,12 +232,11 @@ impl Runtime {
                     _ => self.network.end_lease(lease),
                 }
             }
-            match overlap {
-                Some((overlap, peer)) if is_steered => {
-                    self.end_unicast_overlap(key, &overlap, peer)
-                }
-                None if is_steered && flows.is_screened => self.let_kernel_go_first(key),
-                _ => {}
+            if let Some(overlap) = overlap.filter(|_| is_steered) {
+                self.end_unicast_overlap(key, &overlap);
+            }
+            if is_steered && flows.is_screened {
+                self.let_kernel_go_first(key);
             }
         }
         self.follow_groups(key, None);
@@ -256,7 +251,7 @@ impl Runtime {
         }
     }
 
-    pub(super) fn end_datagram(&mut self, mut datagram: Datagram) {
+    pub(crate) fn end_datagram(&mut self, mut datagram: Datagram) {
         self.stack.close_datagram(datagram.id);
         self.remove_endpoint(datagram.token);
         for lease in datagram
@@ -268,27 +263,35 @@ impl Runtime {
         }
     }
 
-    /// Ends our half, and puts what it had queued into the kernel's.
-    pub(crate) fn hand_back_datagrams(&mut self, mut datagram: Datagram) {
-        let endpoint = &mut self.endpoints[datagram.token.0 as usize];
-        endpoint.owner = None;
-        let lease = mem::replace(&mut endpoint.lease, Lease::None);
-        self.reinject(&datagram);
-        for lease in datagram.flows.take_leases().chain([lease]) {
-            self.surrender(lease);
+    /// Gives a socket's unicast to its kernel half, with what ours had queued.
+    pub(crate) fn hand_back_unicast(&mut self, key: SocketKey) {
+        let Some(datagram) = self.sockets[key].datagram() else {
+            return;
+        };
+        let (id, claim) = (datagram.id, datagram.claim);
+        let lease = mem::replace(
+            &mut self.endpoints[datagram.token.0 as usize].lease,
+            Lease::None,
+        );
+        let leases: Vec<Lease> = datagram.flows.take_leases().chain([lease]).collect();
+        self.reinject(id, &claim);
+        let has_peers = claim.remote.is_some() || leases.len() > 1;
+        let overlap = has_peers.then(|| self.begin_unicast_overlap(key));
+        leases.into_iter().for_each(|lease| self.surrender(lease));
+        if let Some(overlap) = overlap {
+            self.end_unicast_overlap(key, &overlap);
         }
-        self.reinject(&datagram);
-        self.end_datagram(datagram);
+        self.reinject(id, &claim);
     }
 
-    fn reinject(&mut self, datagram: &Datagram) {
+    fn reinject(&mut self, id: DatagramId, claim: &Claim) {
         self.drive();
         let mut buffer = vec![0; LONGEST_DATAGRAM];
         while let Some(queued) =
             self.stack
-                .receive_datagram(datagram.id, &mut [IoSliceMut::new(&mut buffer)], false)
+                .receive_datagram(id, &mut [IoSliceMut::new(&mut buffer)], false)
         {
-            let (mut route, header) = sent_again(&queued, datagram.claim.binding.address.port());
+            let (mut route, header) = sent_again(&queued, claim.binding.address.port());
             let data = [IoSlice::new(&buffer[..queued.length])];
             let _ = self.stack.send_datagram(
                 &mut route,

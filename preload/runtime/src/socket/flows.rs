@@ -231,15 +231,16 @@ impl Runtime {
         claim.binding.address = pass.flow.local;
         let overlap = self.begin_unicast_overlap(key);
         let lease = self.network.claim_on(claim, Some(entrances));
-        self.end_unicast_overlap(key, &overlap, pass.flow.remote);
+        self.end_unicast_overlap(key, &overlap);
+        self.let_kernel_go_first(key);
         lease.map(Lease::Claim)
     }
 
     /// Gives some of a socket's unicast to its kernel half, behind what ours holds.
     pub(super) fn return_unicast(&mut self, key: SocketKey, lease: Lease) {
-        let overlap = self.begin_overlap(key);
+        let overlap = self.begin_unicast_overlap(key);
         self.network.end_lease(lease);
-        self.drive();
+        self.end_unicast_overlap(key, &overlap);
         self.let_ours_go_first(key, &overlap);
     }
 

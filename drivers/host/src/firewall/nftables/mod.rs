@@ -4,6 +4,8 @@ mod builder;
 mod expression;
 mod notices;
 
+use std::os::fd::{AsFd, AsRawFd};
+
 use libc::{
     NFNL_SUBSYS_NFTABLES, NFT_MSG_GETCHAIN, NFT_MSG_GETGEN, NFT_MSG_GETRULE, NFT_MSG_GETSET,
     NFT_MSG_GETSETELEM, NFT_MSG_GETTABLE,
@@ -15,8 +17,8 @@ use rustix::net::netlink::NETFILTER;
 pub(super) use builder::Builder;
 pub(super) use notices::is_news;
 
+use super::LARGEST_RULESET;
 use super::ruleset::{Family, Ruleset};
-use super::{LARGEST_RULESET, system};
 use crate::netlink::{Attributes, Message, Request, Socket};
 
 /// The size of `struct nfgenmsg`, which starts with the family.
@@ -50,7 +52,7 @@ impl Nftables {
             generation => generation?,
         };
         // Without the filter we are only woken more often.
-        let _ = system::attach_filter(&nftables.notices, &notices::filter());
+        let _ = crate::filter::attach(nftables.notices.as_fd().as_raw_fd(), &notices::filter());
         (nftables.notices).subscribe(&[libc::NFNLGRP_NFTABLES as u32])?;
         Ok(Some(nftables))
     }

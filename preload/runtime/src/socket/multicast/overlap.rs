@@ -34,7 +34,7 @@ pub(in crate::socket) struct Overlap {
 
 impl Runtime {
     /// The kernel's half is measured first: the device has by then shown us whatever that holds.
-    pub(in crate::socket) fn begin_overlap(&mut self, key: SocketKey) -> Overlap {
+    pub(super) fn begin_overlap(&mut self, key: SocketKey) -> Overlap {
         let kernels_memory = queued_memory(self.sockets[key].file.fd());
         self.drive();
         let id = self.sockets[key].datagram().map(|datagram| datagram.id);
@@ -45,34 +45,31 @@ impl Runtime {
         }
     }
 
+    /// Whether it would take too long to find the copies that steering a flow may make.
     pub(in crate::socket) fn has_long_kernel_queue(&self, key: SocketKey) -> bool {
-        queued_memory(self.sockets[key].file.fd()) > LONG_QUEUE
+        self.network.steers_with_overlap()
+            && queued_memory(self.sockets[key].file.fd()) > LONG_QUEUE
     }
 
-    /// For just before one peer's unicast is steered. A peer may well repeat a payload, so what the
+    /// For just before a peer's unicast changes hands. A peer may well repeat a payload, so what the
     /// kernel's half already holds is counted, and never taken for a copy.
     pub(in crate::socket) fn begin_unicast_overlap(&mut self, key: SocketKey) -> Overlap {
         let (mut overlap, mut count) = (self.begin_overlap(key), 0);
-        if (1..=LONG_QUEUE).contains(&overlap.kernels_memory) {
+        if self.network.steers_with_overlap() && (1..=LONG_QUEUE).contains(&overlap.kernels_memory)
+        {
             self.sockets[key].each_in_kernel(|_, _| count += 1);
         }
         overlap.kernels_datagrams = count;
         overlap
     }
 
-    pub(in crate::socket) fn end_unicast_overlap(
-        &mut self,
-        key: SocketKey,
-        overlap: &Overlap,
-        peer: SocketAddr,
-    ) {
+    pub(in crate::socket) fn end_unicast_overlap(&mut self, key: SocketKey, overlap: &Overlap) {
+        self.drive();
         if self.network.steers_with_overlap() {
-            self.drive();
-            self.end_overlap(key, overlap, |it| {
-                sender(it.source) == sender(peer) && !it.destination.is_multicast()
+            self.end_overlap(key, overlap, |datagram| {
+                !datagram.destination.is_multicast()
             });
         }
-        self.let_kernel_go_first(key);
     }
 
     /// Drops our copies of what the kernel's half has got of the traffic that `moved`.
