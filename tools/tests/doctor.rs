@@ -147,10 +147,9 @@ fn missing_capabilities_are_named_with_the_fix() {
         &capabilities["fix"],
         "AmbientCapabilities=CAP_NET_RAW CAP_NET_ADMIN",
     );
-    assert_mentions(
-        &named(&report["checks"], "firewall")["detail"],
-        "cannot be read",
-    );
+    let firewall = named(&report["checks"], "firewall");
+    assert_mentions(&firewall["detail"], "cannot be read");
+    assert_mentions(&firewall["fix"], "--firewall skip");
 }
 
 #[test]
@@ -177,7 +176,7 @@ fn a_small_limit_on_locked_memory_is_a_warning() {
 }
 
 #[test]
-fn firewall_rules_are_a_warning_and_our_own_are_not() {
+fn our_own_tables_and_empty_chains_are_no_rules() {
     let lab = lab();
     let mut softnic = open_eth0(DriverKind::Softnic).driver;
     let flow = Flow {
@@ -187,34 +186,77 @@ fn firewall_rules_are_a_warning_and_our_own_are_not() {
         remote: None,
     };
     softnic.steer(&flow).unwrap();
+    // A new network namespace inherits the machine's setting.
+    set_up("sysctl net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.eth0.rp_filter=0");
     set_up("nft add table inet guard");
     set_up("nft add chain inet guard input { type filter hook input priority 0 ; }");
-    assert_eq!(check("firewall")["status"], "ok");
-
-    set_up("nft add rule inet guard input tcp dport 23 drop");
-    assert_eq!(check("firewall")["status"], "warning");
-    set_up("nft flush chain inet guard input");
-    set_up("nft add chain inet guard input { policy drop ; }");
-    assert_mentions(
-        &check("firewall")["detail"],
-        "skips the host's firewall and NAT (nftables table guard)",
-    );
+    assert_mentions(&check("firewall")["detail"], "no rules");
 }
 
 #[test]
-fn ipsec_and_rules_on_ports_are_warnings() {
+fn the_firewall_check_names_what_keeps_flows_with_the_kernel() {
     let _lab = lab();
-    for (name, change) in [
+    set_up("nft add table inet guard");
+    set_up("nft add chain inet guard input { type filter hook input priority 0 ; }");
+    for (change, status, detail, fix) in [
         (
-            "ipsec",
-            "ip xfrm policy add dst 198.18.0.2 dir out action block",
+            "nft add rule inet guard input tcp dport 23 drop",
+            "ok",
+            "the kernel judges each flow's start",
+            None,
         ),
-        ("routing_rules", "ip rule add dport 443 table 9"),
+        (
+            "nft add rule inet guard input limit rate over 10/second drop",
+            "warning",
+            "on eth0, TCP stays with the kernel because rule 3 of chain input in nftables table \
+             inet guard limits the rate",
+            Some("ct state established,related accept"),
+        ),
+        (
+            "nft insert rule inet guard input ct state established,related accept",
+            "note",
+            "on eth0, a multicast feed is not accelerated because rule 3",
+            Some("accept the feed"),
+        ),
+        (
+            "nft insert rule inet guard input meta pkttype multicast accept",
+            "ok",
+            "allowed flows are then accelerated",
+            None,
+        ),
+        (
+            "tc qdisc add dev eth0 root tbf rate 1mbit burst 10k limit 10k",
+            "warning",
+            "eth0 has a tbf qdisc",
+            Some("tc qdisc"),
+        ),
     ] {
-        assert_eq!(check(name)["status"], "ok");
         set_up(change);
-        assert_eq!(check(name)["status"], "warning");
+        let firewall = check("firewall");
+        assert_eq!(firewall["status"], status, "{firewall}");
+        assert_mentions(&firewall["detail"], detail);
+        match fix {
+            Some(fix) => assert_mentions(&firewall["fix"], fix),
+            None => assert_eq!(firewall["fix"], Value::Null),
+        }
     }
+}
+
+#[test]
+fn ipsec_is_a_warning() {
+    let _lab = lab();
+    assert_eq!(check("ipsec")["status"], "ok");
+    set_up("ip xfrm policy add dst 198.18.0.2 dir out action block");
+    assert_eq!(check("ipsec")["status"], "warning");
+}
+
+#[test]
+fn routing_rules_on_ports_are_no_obstacle() {
+    let _lab = lab();
+    set_up("ip rule add dport 443 table 9");
+    let rules = check("routing_rules");
+    assert_eq!(rules["status"], "ok");
+    assert_mentions(&rules["detail"], "each flow follows them");
 }
 
 #[test]

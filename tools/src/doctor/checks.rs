@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketType};
 use rustix::process::{Resource, getrlimit};
-use sidewire_host::{Capabilities, Host, capabilities};
+use sidewire_host::{Capabilities, Host, Interface, capabilities};
 
 use super::firewall;
 use super::report::{Check, Finding};
@@ -16,7 +16,7 @@ const ENOUGH_LOCKED_BYTES: u64 = 8 << 20;
 /// The drivers leave larger pages to whoever reserved them.
 const LARGEST_HUGE_PAGE_KIB: u64 = 32 << 10;
 
-pub(super) fn all(host: &Host) -> Vec<Check> {
+pub(super) fn all(host: &Host, interfaces: &[Interface]) -> Vec<Check> {
     let held = capabilities();
     let memory = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let memlock = getrlimit(Resource::Memlock).current;
@@ -32,7 +32,7 @@ pub(super) fn all(host: &Host) -> Vec<Check> {
             rdma_devices(Path::new("/sys/class/infiniband")),
         ),
         ("af_xdp", af_xdp()),
-        ("firewall", firewall::check()),
+        ("firewall", firewall::check(interfaces)),
         ("ipsec", ipsec(host)),
         ("routing_rules", routing_rules(host)),
     ];
@@ -162,15 +162,12 @@ fn ipsec(host: &Host) -> Finding {
 fn routing_rules(host: &Host) -> Finding {
     match host.has_port_rules() {
         Ok(false) => Finding::ok("none looks at ports or protocols"),
-        Ok(true) => Finding::warning(
-            "some look at ports or protocols, so sockets stay with the kernel",
-            "select by address or by mark instead; `ip rule` lists them",
-        ),
+        Ok(true) => Finding::ok("some look at ports or protocols, and each flow follows them"),
         Err(errno) => unreadable("the rules", errno),
     }
 }
 
-pub(super) fn unreadable(what: &str, errno: Errno) -> Finding {
+fn unreadable(what: &str, errno: Errno) -> Finding {
     let detail = format!("{what} cannot be read: {errno}");
     Finding::note(detail, "run `sidewire doctor` as root")
 }

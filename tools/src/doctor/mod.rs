@@ -54,7 +54,7 @@ fn examine() -> Result<Report, Unavailable> {
     Ok(Report {
         can_accelerate: problem.is_none(),
         problem,
-        checks: checks::all(&host),
+        checks: checks::all(&host, &interfaces),
         interfaces: interfaces.iter().map(interfaces::examine).collect(),
     })
 }
