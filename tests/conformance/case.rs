@@ -40,6 +40,16 @@ pub(crate) enum Family {
     Mapped,
 }
 
+/// How much of a case's traffic must be accelerated behind the firewall, beyond each flow's start.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Proof {
+    Whole,
+    /// The kernel may receive any amount.
+    Sending,
+    /// Only its results are compared.
+    Nothing,
+}
+
 /// How our host is set up before the case starts.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Setting {
@@ -48,6 +58,8 @@ pub(crate) enum Setting {
     Firewalled,
     /// Its second link is up already.
     TwoPaths,
+    /// It is bare, and sidewire is told to skip any firewall.
+    Skipping,
 }
 
 #[derive(Clone, Copy)]
@@ -60,8 +72,7 @@ pub(crate) struct Variant {
     /// Multicast groups are kept from the kernel.
     pub(crate) exclusive: bool,
     pub(crate) setting: Setting,
-    /// Behind the firewall, the kernel may receive any amount.
-    pub(crate) reads_late: bool,
+    pub(crate) proof: Proof,
 }
 
 impl Variant {
@@ -72,7 +83,7 @@ impl Variant {
             spins: false,
             exclusive: false,
             setting: Setting::Bare,
-            reads_late: false,
+            proof: Proof::Whole,
         }
     }
 
@@ -120,6 +131,7 @@ impl Display for Variant {
             Setting::Bare => "",
             Setting::Firewalled => "_firewalled",
             Setting::TwoPaths => "_two_paths",
+            Setting::Skipping => "_skipping",
         };
         write!(formatter, "{family}{accepts}{spins}{exclusive}{setting}")
     }
@@ -141,6 +153,8 @@ pub(crate) const VERSIONS: &[Variant] = &[V4, V6];
 pub(crate) const GROUPS: &[Variant] = &[V4, V6, MAPPED, V4.exclusive(), V6.exclusive()];
 pub(crate) const GROUPS_BY_VERSION: &[Variant] = &[V4, V6, V4.exclusive()];
 pub(crate) const IPV4_GROUPS: &[Variant] = &[V4, V4.exclusive()];
+/// For cases on a process that can no longer read the firewall.
+pub(crate) const SKIPPING: &[Variant] = &[V4.on(Setting::Skipping)];
 /// For cases that need the firewall.
 pub(crate) const FIREWALLED: &[Variant] = &[V4.firewalled(), V6.firewalled()];
 pub(crate) const FIREWALLED_CONNECTIONS: &[Variant] = &[

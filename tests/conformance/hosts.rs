@@ -2,7 +2,7 @@
 //!
 //! The tables take a case's name, or a module's with its `::`, and the reason.
 
-use crate::case::{Case, Setting, Variant};
+use crate::case::{Case, Proof, Setting, Variant};
 use crate::cases;
 
 type Table = &'static [(&'static str, &'static str)];
@@ -12,11 +12,93 @@ const NOT_FIREWALLED: Table = &[
     ("firewall::", "each case chooses its own rules"),
     ("multicast::firewall::", "each case chooses its own rules"),
     ("known::", "the differences are stated for a bare host"),
+    (
+        "multicast::receiving::join_and_leave",
+        "a flow's first datagram overtakes another flow's",
+    ),
+    (
+        "multicast::moving::unicast_backlog_keeps_its_order",
+        "it awaits acceleration without reading",
+    ),
+    (
+        "multicast::moving::overflow_through_a_fork",
+        "the kernel overflows before the first read",
+    ),
 ];
 
 /// Behind the firewall the kernel receives for a flow until the program has accepted it, or read
 /// its first datagram. In these cases more arrives before that, so only sending is proved.
-const READ_LATE: Table = &[];
+const READ_LATE: Table = &[
+    (
+        "datagrams::specific_beats_wildcard",
+        "a second socket takes the flow",
+    ),
+    ("listening::backlog", "connections wait in the queue"),
+    ("listening::close_resets_the_queue", "nothing is accepted"),
+    ("listening::data_before_accept", "as its name says"),
+    ("listening::deferred_accept", "data comes before `accept`"),
+    (
+        "listening::listen_again_after_shutdown",
+        "the queue is reset",
+    ),
+    ("listening::order", "data comes before `accept`"),
+    ("listening::reset_before_accept", "as its name says"),
+    ("masks::while_connecting", "the peer closes before any call"),
+    (
+        "multicast::changes::segmented_by_the_sender",
+        "the first datagram is several",
+    ),
+    (
+        "multicast::receiving::beside_other_subscribers",
+        "the kernel gives each a first datagram",
+    ),
+    (
+        "multicast::receiving::groups_on_one_port",
+        "the kernel gives each a first datagram",
+    ),
+    (
+        "multicast::receiving::overhearing",
+        "the kernel gives each a first datagram",
+    ),
+    (
+        "multicast::receiving::reusing_the_port",
+        "the kernel gives each a first datagram",
+    ),
+    ("peers::fast_open_client", "data comes before `accept`"),
+    (
+        "peers::simultaneous_open",
+        "the handshake has a segment more",
+    ),
+    (
+        "timestamps::set_before_connecting",
+        "data comes before `accept`",
+    ),
+    (
+        "transitions::datagram_socket_turns_to_loopback",
+        "the flow starts twice",
+    ),
+    (
+        "waiting::connecting_a_member_wakes_epoll",
+        "data comes before any call",
+    ),
+];
+
+/// Behind the firewall, the connections of these cases cannot be adopted.
+const NOT_ADOPTED: Table = &[
+    (
+        "listening::accept_errors",
+        "the peer has closed before `accept`",
+    ),
+    (
+        "listening::fin_before_accept",
+        "the peer has closed before `accept`",
+    ),
+    ("peers::congestion_notification", "the kernel agrees to ECN"),
+    (
+        "waiting::threads_share_a_listener",
+        "peers have closed before `accept`",
+    ),
+];
 
 fn covers(entry: &str, case: &Case) -> bool {
     case.name() == entry || (entry.ends_with("::") && case.name().starts_with(entry))
@@ -28,7 +110,7 @@ fn lists(table: Table, case: &Case) -> bool {
 
 /// A fault for each entry that names no case.
 pub(crate) fn stale_entries() -> Vec<String> {
-    let entries = NOT_FIREWALLED.iter().chain(READ_LATE);
+    let entries = NOT_FIREWALLED.iter().chain(READ_LATE).chain(NOT_ADOPTED);
     entries
         .filter(|(entry, _)| !cases::all().any(|case| covers(entry, case)))
         .map(|(entry, reason)| format!("no case is {entry} ({reason})"))
@@ -41,9 +123,13 @@ pub(crate) fn further_variants(case: &Case) -> Vec<Variant> {
     let ends = [case.variants.first(), case.variants[1..].last()];
     let on = |setting| ends.into_iter().flatten().map(move |it| it.on(setting));
     let mut variants = Vec::new();
-    if !lists(NOT_FIREWALLED, case) {
-        let reads_late = lists(READ_LATE, case);
-        variants.extend(on(Setting::Firewalled).map(|it| Variant { reads_late, ..it }));
+    if !lists(NOT_FIREWALLED, case) && case.variants[0].setting == Setting::Bare {
+        let proof = match (lists(NOT_ADOPTED, case), lists(READ_LATE, case)) {
+            (true, _) => Proof::Nothing,
+            (false, true) => Proof::Sending,
+            (false, false) => Proof::Whole,
+        };
+        variants.extend(on(Setting::Firewalled).map(|it| Variant { proof, ..it }));
     }
     if covers("host::", case) {
         variants.extend(on(Setting::TwoPaths));

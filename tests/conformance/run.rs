@@ -1,6 +1,6 @@
 //! One run of a case, in a process and a lab of its own.
 
-use crate::case::{Case, Setting, Variant};
+use crate::case::{Case, Proof, Setting, Variant};
 use crate::report::{Carrier, Line, Observation};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::move_into_link_name_space;
@@ -61,14 +61,19 @@ impl Meter {
             };
             let started = flows - mem::replace(&mut self.udp_flows, flows);
             self.allowance.add_starts(&counted, started);
-            if self.variant.reads_late {
+            if self.variant.proof == Proof::Sending {
                 self.allowance.add_all_arrivals(&counted);
             }
         }
+        let is_claimed = self.variant.proof != Proof::Nothing || carrier == Carrier::Kernel;
         Stretch {
             carrier,
             counted,
-            excess: self.allowance.spend(counted),
+            excess: if is_claimed {
+                self.allowance.spend(counted)
+            } else {
+                Counters::default()
+            },
         }
     }
 }
@@ -102,7 +107,7 @@ impl Run {
         let mut lab = Lab::new()?;
         introduce(&lab, [lab.far.ipv4().into(), lab.far.ipv6().into()])?;
         match variant.setting {
-            Setting::Bare => {}
+            Setting::Bare | Setting::Skipping => {}
             Setting::Firewalled => _ = Firewall::load(&lab.near),
             Setting::TwoPaths => _ = lab.add_link()?,
         }
@@ -159,6 +164,7 @@ fn command(case: &Case, variant: Variant, stack: Stack) -> Command {
                     .exclusive
                     .then_some(("SIDEWIRE_EXCLUSIVE_MULTICAST", "1")),
             )
+            .envs((variant.setting == Setting::Skipping).then_some(("SIDEWIRE_FIREWALL", "skip")))
             .env(
                 "SIDEWIRE_PROFILE",
                 if variant.spins { "latency" } else { "default" },

@@ -47,6 +47,10 @@ pub(crate) fn connect(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
     unsafe { syscall!(SYS_connect, fd, name.as_ptr(), name.len()) }.map(drop)
 }
 
+pub(crate) fn disconnect(fd: RawFd) -> Result<(), Errno> {
+    connect(fd, &[0; size_of::<libc::sockaddr>()])
+}
+
 /// [`connect`] without waiting, whatever the socket's mode.
 pub(crate) fn start_connecting(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
     let was_nonblocking = is_nonblocking(fd);

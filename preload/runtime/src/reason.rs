@@ -60,6 +60,8 @@ pub(crate) enum Reason {
     Translated,
     #[error("a conntrack helper of the host's reads its data")]
     Helped,
+    #[error("the kernel has the receive timestamps of bytes that the program has yet to read")]
+    UnreadStamps,
     #[error("its peer's packets come by {0}: {1}")]
     Detour(String, Box<Reason>),
     #[error("the socket has {0} accelerated flows already, the most that it may behind a firewall")]
@@ -106,6 +108,7 @@ impl Reason {
                 | Self::PortRules
                 | Self::ReusePort
                 | Self::Detour(..)
+                | Self::UnreadStamps
                 | Self::Unavailable(Unavailable::Firewall(_))
         )
     }
@@ -114,7 +117,7 @@ impl Reason {
     pub(crate) fn ends_unannounced(&self) -> bool {
         matches!(
             self,
-            Self::Firewall(Objection::Untracked) | Self::Detour(..)
+            Self::Firewall(Objection::Untracked) | Self::Detour(..) | Self::UnreadStamps
         )
     }
 }

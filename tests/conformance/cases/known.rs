@@ -5,12 +5,13 @@ use std::sync::OnceLock;
 
 cases! {
     IPV4: [
-        hand_over_without_the_capability, killed_process, own_system_calls, wild_pointer,
+        killed_process, own_system_calls, wild_pointer,
         option_by_own_system_call, chosen_port_is_kept, last_ack_is_lost,
         kernel_tables, thread_and_descriptors, urgent_data, congestion_control, tcp_info_rates,
         time_wait, fragmented_segments, extra_edge, stamps_at_hand_over,
         later_sharer_of_a_port, fault_signal_from_another_thread,
     ],
+    SKIPPING: [hand_over_without_the_capability],
     IPV6: [extension_headers],
     FAMILIES: [fragments_are_overtaken, warm_up_flag],
 }

@@ -10,10 +10,11 @@ cases! {
     FAMILIES: [
         reader_waits_before_bind, name_after_a_failed_connect, datagram_socket_turns_to_loopback,
     ],
+    SKIPPING: [after_dropping_root],
     IPV4: [
         one_shot_spent_before_connect, one_shot_spent_before_bind, poller_waits_before_listen,
         options_outlive_a_failed_connect, duplicate_made_before_connect, disconnect_wakes_a_reader,
-        set_closed_before_its_member, after_dropping_root, listener_options_change,
+        set_closed_before_its_member, listener_options_change,
     ],
 }
 

@@ -135,10 +135,6 @@ fn sample(
 fn unreadable(errno: Errno) -> Finding {
     let (why, fix) = match errno {
         Errno::PERM => (" without CAP_NET_ADMIN".into(), "grant it"),
-        Errno::ACCESS => (
-            ", since only root may list the tables of iptables-legacy".into(),
-            "grant CAP_DAC_READ_SEARCH",
-        ),
         Errno::TOOBIG => (
             format!(", since they exceed {} MiB", LARGEST_RULESET >> 20),
             "give the program a network namespace of its own",

@@ -31,8 +31,7 @@ pub struct Watcher {
 
 impl Watcher {
     /// Opens every descriptor that it will need, in the calling thread's network namespace.
-    /// Every change from this moment on is reported. `EPERM` without `CAP_NET_ADMIN`, and
-    /// `EACCES` if the kernel has iptables-legacy and we may not read root's list of its tables.
+    /// Every change from this moment on is reported. `EPERM` without `CAP_NET_ADMIN`.
     pub fn open() -> Result<Self, Errno> {
         let nftables = Nftables::open()?;
         let link_notices = Socket::open(None)?;
@@ -86,8 +85,6 @@ impl Watcher {
     ///
     /// - `E2BIG`: they exceed [`super::LARGEST_RULESET`].
     /// - `EAGAIN`: they kept changing, so try again later.
-    /// - `ESTALE`: iptables-legacy was loaded into the kernel after [`Watcher::open`], and only
-    ///   a new watcher can list its tables.
     pub fn read(&mut self) -> Result<Rules, Errno> {
         self.legacy_tables = self.legacy.read();
         let legacy_tables = self.legacy_tables.as_ref().map_err(|errno| *errno)?;

@@ -142,6 +142,12 @@ impl Runtime {
         info: &Info,
     ) -> Result<(), Reason> {
         info.check_portable()?;
+        let socket = &self.sockets[key];
+        // A snapshot has no times of arrival.
+        let is_stamped = socket.options.timestamps.is_on();
+        if is_stamped && kernel::queue_length(socket.file.fd(), libc::FIONREAD) > 0 {
+            return Err(Reason::UnreadStamps);
+        }
         let (lease, mut pass) = self.take_flow_from_kernel(key, local, remote)?;
         let token = self.add_endpoint(Some(key), lease);
         // A frozen socket would end with the process, and not tell its peer.
@@ -149,10 +155,14 @@ impl Runtime {
         self.now = crate::clock::now();
         let socket = &self.sockets[key];
         let frozen = repair::freeze(socket.file.fd(), (local, remote), info);
-        let imported = frozen.and_then(|(frozen, snapshot)| {
+        let failed = |errno| Reason::System("adoption", errno);
+        let imported = frozen.map_err(failed).and_then(|(frozen, snapshot)| {
+            if is_stamped && !snapshot.unread.is_empty() {
+                return Err(Reason::UnreadStamps);
+            }
             let id = (self.stack)
                 .import(self.now, &snapshot, &socket.options.tcp, token)
-                .map_err(|_| Errno::INVAL)?;
+                .map_err(|_| failed(Errno::INVAL))?;
             frozen.keep();
             Ok((
                 id,
@@ -187,9 +197,7 @@ impl Runtime {
             }
         }
         self.drive();
-        imported
-            .map(drop)
-            .map_err(|errno| Reason::System("adoption", errno))
+        imported.map(drop)
     }
 
     /// Once this succeeds the kernel gets no more of the connection, and our device keeps what comes.

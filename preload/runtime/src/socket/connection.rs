@@ -132,6 +132,10 @@ impl Runtime {
         if self.network.obstacle_to_handshakes().is_some() || self.sockets[key].options.reuse_port {
             // A rule may translate the address, or route it by its ports, so this route need not
             // be the connection's. A missing device is still best found before the handshake.
+            if bound.address.port() == 0 {
+                // The kernel does not know of our closed connections, whose flow rules may remain.
+                self.bind_to_clear_port(key, bound.address);
+            }
             return match self.network.route(query) {
                 Err(reason @ Reason::Unavailable(_)) => Err(reason),
                 _ => Ok(None),

@@ -218,15 +218,23 @@ impl Runtime {
                 Lease::None
             }),
         };
+        let is_free = self.sockets[key].unicast_obstacle.is_none();
         if let Role::Datagram(datagram) = &mut self.sockets[key].role {
-            datagram.claim = claim;
+            let old_claim = mem::replace(&mut datagram.claim, claim);
+            let is_on_same_interface = old_claim.binding.interface == claim.binding.interface;
             datagram.forget_last_send();
             self.stack
                 .rebind_datagram(datagram.id, claim.binding, claim.remote);
-            let mut flows = mem::replace(&mut *datagram.flows, Flows::new(self.network.screens()));
+            let was_screened =
+                mem::replace(&mut datagram.flows.is_screened, self.network.screens());
+            let keeps_flows = self.network.screens() && is_free && is_on_same_interface;
+            let leases = match keeps_flows {
+                true => datagram.flows.narrow_to(&claim),
+                false => datagram.flows.take_leases().collect(),
+            };
             let is_steered = matches!(lease, Lease::Claim(_));
             let old = mem::replace(&mut self.endpoints[datagram.token.0 as usize].lease, lease);
-            for lease in flows.take_leases().chain([old]) {
+            for lease in leases.into_iter().chain([old]) {
                 match lease {
                     Lease::Claim(_) if !is_steered => self.return_unicast(key, lease),
                     _ => self.network.end_lease(lease),
@@ -235,7 +243,7 @@ impl Runtime {
             if let Some(overlap) = overlap.filter(|_| is_steered) {
                 self.end_unicast_overlap(key, &overlap);
             }
-            if is_steered && flows.is_screened {
+            if is_steered && was_screened {
                 self.let_kernel_go_first(key);
             }
         }

@@ -61,7 +61,7 @@ impl Runtime {
     }
 
     /// False if the kernel's choice will do as it is, or has to.
-    fn bind_to_clear_port(&self, key: SocketKey, mut local: SocketAddr) -> bool {
+    pub(super) fn bind_to_clear_port(&self, key: SocketKey, mut local: SocketAddr) -> bool {
         let socket = &self.sockets[key];
         self.stack.has_lingering_ports()
             && self.find_clear_port(local.ip()).is_some_and(|port| {

@@ -86,6 +86,16 @@ impl Flows {
         flows.filter_map(|flow| flow.receiving?.ok())
     }
 
+    /// For a socket that now has this claim. Gives the leases of the flows that it no longer gets.
+    pub(super) fn narrow_to(&mut self, claim: &Claim) -> Vec<Lease> {
+        let lost = self
+            .table
+            .iter_mut()
+            .filter(|(ends, _)| !takes(claim, **ends));
+        lost.filter_map(|(_, flow)| flow.receiving.take()?.ok())
+            .collect()
+    }
+
     fn leases(&self) -> impl Iterator<Item = &Lease> {
         self.table.values().filter_map(Flow::lease)
     }
@@ -151,9 +161,8 @@ impl Runtime {
         let Some(mut flow) = self.take_flow(key, ends) else {
             return false;
         };
-        if mem::replace(&mut flow.way_out, way_out) != way_out {
-            flow.sending = None;
-        } else if flow.sending.as_ref().is_none_or(awaits_entry) {
+        let last = mem::replace(&mut flow.way_out, way_out);
+        if last.is_some() && (last != way_out || flow.sending.as_ref().is_none_or(awaits_entry)) {
             flow.sending = Some(Ok(()));
             self.judge_flow(key, &mut flow);
         }
@@ -165,7 +174,10 @@ impl Runtime {
 
     /// For a datagram that the kernel's half has delivered. Says whether its flow was news.
     pub(super) fn hear_flow(&mut self, key: SocketKey, ends: Ends) -> bool {
-        if self.sockets[key].unicast_obstacle.is_some() || self.has_long_kernel_queue(key) {
+        // It may have been queued before the socket was connected to another peer.
+        let socket = &mut self.sockets[key];
+        let is_wanted = socket.datagram().is_some_and(|it| takes(&it.claim, ends));
+        if !is_wanted || socket.unicast_obstacle.is_some() || self.has_long_kernel_queue(key) {
             return false;
         }
         let Some(mut flow) = self.take_flow(key, ends) else {
@@ -302,6 +314,12 @@ impl Runtime {
         }
         self.keep_flow(key, flow);
     }
+}
+
+fn takes(claim: &Claim, (local, remote): Ends) -> bool {
+    claim.covers(local.ip())
+        && claim.binding.address.port() == local.port()
+        && claim.remote.is_none_or(|it| it == remote)
 }
 
 /// The kernel's next datagram of the flow may give it one.

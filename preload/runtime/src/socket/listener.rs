@@ -358,7 +358,7 @@ fn fail_to_connect(fd: RawFd, family: Family) {
         Family::Ipv6 => SocketAddr::from((Ipv6Addr::LOCALHOST, 0)),
     };
     let _ = kernel::start_connecting(fd, Name::new(family, nowhere).as_bytes());
-    let _ = kernel::connect(fd, &[0; size_of::<libc::sockaddr>()]);
+    let _ = kernel::disconnect(fd);
     kernel::int_option(fd, SOL_SOCKET, libc::SO_ERROR);
 }
 

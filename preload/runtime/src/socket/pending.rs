@@ -4,10 +4,11 @@
 use std::time::Duration;
 
 use rustix::io::Errno;
-use sidewire_stack::Instant;
+use sidewire_stack::{Instant, TcpState};
 
 use super::{Role, Socket};
 use crate::clock::{self, NEVER};
+use crate::hand_over::repair::Info;
 use crate::kernel;
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
@@ -16,8 +17,9 @@ use crate::section::Section;
 use crate::table::SocketKey;
 use crate::wait::{Interest, Patience};
 
-/// Between two tries at an obstacle that passes unannounced. They double from the first.
-const FIRST_PAUSE: Duration = Duration::from_micros(50);
+/// An obstacle that passes unannounced is tried at so many calls, and then at pauses that double.
+const EAGER_TRIES: u32 = 4;
+const FIRST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
@@ -26,7 +28,7 @@ pub(crate) struct Pending {
     pub(crate) is_connecting: bool,
     /// The program's first call after this tries to adopt it.
     retry_at: Instant,
-    pause: Duration,
+    tries: u32,
 }
 
 impl Pending {
@@ -34,7 +36,7 @@ impl Pending {
         Self {
             is_connecting,
             retry_at: Instant::default(),
-            pause: Duration::ZERO,
+            tries: 0,
         }
     }
 }
@@ -73,9 +75,11 @@ impl Runtime {
         let socket = &mut self.sockets[key];
         let fd = socket.file.fd();
         if let Some(pending) = socket.pending() {
-            pending.pause = (pending.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+            pending.tries = pending.tries.saturating_add(1);
+            let doublings = pending.tries.checked_sub(EAGER_TRIES);
+            let pause = doublings.map(|it| FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(it)));
             pending.retry_at = match reason.ends_unannounced() {
-                true => clock::now() + pending.pause,
+                true => clock::now() + pause.unwrap_or_default().min(LONGEST_PAUSE),
                 false => NEVER,
             };
         }
@@ -110,8 +114,19 @@ impl Runtime {
         key: SocketKey,
         name: &[u8],
     ) -> Outcome<Option<()>> {
-        if kernel::readiness(self.sockets[key].file.fd(), libc::POLLOUT) == 0 {
-            return Ok(None);
+        let fd = self.sockets[key].file.fd();
+        match kernel::readiness(fd, libc::POLLOUT) {
+            0 => return Ok(None),
+            // Asking `connect` could start a new attempt, if another thread has shut this one down.
+            events if events & libc::POLLHUP != 0 && Info::get(fd).is(TcpState::Closed) => {
+                let error = match kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_ERROR) {
+                    0 => Errno::CONNABORTED,
+                    error => Errno::from_raw_os_error(error),
+                };
+                let _ = kernel::disconnect(fd);
+                return Err(error.into());
+            }
+            _ => {}
         }
         self.reconsider(key);
         match self.sockets[key].role {

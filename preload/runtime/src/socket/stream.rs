@@ -98,6 +98,7 @@ impl Section {
     ) -> Outcome<usize> {
         let mut sent = 0;
         let ending = self.block_on(key, patience, Interest::Output, |runtime, _| {
+            runtime.adopt_if_connected(key);
             let socket = &mut runtime.sockets[key];
             socket.check_error(sent)?;
             let taken = match socket.connection() {
@@ -112,6 +113,14 @@ impl Section {
 }
 
 impl Runtime {
+    /// For a call that has been waiting for the kernel's handshake, and has the socket pinned.
+    #[inline]
+    fn adopt_if_connected(&mut self, key: SocketKey) {
+        if matches!(self.sockets[key].role, super::Role::Pending(it) if it.is_connecting) {
+            self.reconsider(key);
+        }
+    }
+
     /// Gives the stack what it has room for.
     #[inline]
     pub(super) fn push(
@@ -161,6 +170,7 @@ impl Runtime {
         enough: usize,
         flags: c_int,
     ) -> Outcome<Option<()>> {
+        self.adopt_if_connected(key);
         loop {
             let socket = &mut self.sockets[key];
             socket.check_error(*received)?;

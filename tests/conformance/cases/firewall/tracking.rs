@@ -89,7 +89,7 @@ fn root_is_dropped() {
 }
 
 fn exit_with_unsent_bytes() {
-    let listener = peer_listener();
+    let listener = peer_tcp().narrow().listening(peer_address());
     let child = || {
         let ours = tcp()
             .with(SOL_SOCKET, SO_SNDBUF, 1 << 20)

@@ -18,13 +18,43 @@ const GET_ENTRIES: i32 = 65;
 /// The size of `struct ipt_get_entries`: a name, a size, and padding.
 const ENTRIES_HEADER: usize = 40;
 const READ_ATTEMPTS: usize = 8;
+/// Every table that Linux has.
+const TABLES: [&str; 5] = ["raw", "mangle", "nat", "filter", "security"];
 
 #[derive(Debug)]
 pub(super) struct Legacy {
     /// An IPv6 socket answers for both versions.
     socket: PrivateFd,
-    /// The lists of tables, for IPv4 and IPv6. Each exists only once its module is loaded.
-    names: [Option<PrivateFd>; 2],
+    /// For IPv4 and IPv6.
+    lists: [List; 2],
+}
+
+/// How we learn which tables there are.
+#[derive(Debug)]
+enum List {
+    /// The kernel's module is not loaded, or was not when we last looked.
+    Absent,
+    File(PrivateFd),
+    /// Only root may read the file. We ask for each table instead, which loads no module, but has
+    /// Linux make an empty table for each module that is loaded.
+    Refused,
+}
+
+impl List {
+    fn open(socket: &PrivateFd, ipv6: bool) -> Result<Self, Errno> {
+        if !is_loaded(socket, ipv6) {
+            return Ok(Self::Absent);
+        }
+        let path = match ipv6 {
+            false => c"/proc/thread-self/net/ip_tables_names",
+            true => c"/proc/thread-self/net/ip6_tables_names",
+        };
+        match rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()) {
+            Ok(file) => PrivateFd::new(file).map(Self::File),
+            Err(Errno::ACCESS | Errno::NOENT) => Ok(Self::Refused),
+            Err(errno) => Err(errno),
+        }
+    }
 }
 
 impl Legacy {
@@ -33,42 +63,55 @@ impl Legacy {
             |family| net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
         let socket = socket(AddressFamily::INET6).or_else(|_| socket(AddressFamily::INET))?;
         let socket = PrivateFd::new(socket)?;
-        let names = |ipv6, path| match rustix::fs::open(
-            path,
-            OFlags::RDONLY | OFlags::CLOEXEC,
-            Mode::empty(),
-        ) {
-            Ok(file) => PrivateFd::new(file).map(Some),
-            Err(_) if !is_loaded(&socket, ipv6) => Ok(None),
-            Err(errno) => Err(errno),
-        };
-        let names = [
-            names(false, c"/proc/thread-self/net/ip_tables_names")?,
-            names(true, c"/proc/thread-self/net/ip6_tables_names")?,
-        ];
-        Ok(Self { socket, names })
+        let lists = [List::open(&socket, false)?, List::open(&socket, true)?];
+        Ok(Self { socket, lists })
     }
 
     /// Every table, without its counters. With none, this makes two system calls.
-    pub(super) fn read(&self) -> Result<Vec<Table>, Errno> {
+    pub(super) fn read(&mut self) -> Result<Vec<Table>, Errno> {
         let mut tables = Vec::new();
         let mut room = LARGEST_RULESET;
-        for (names, ipv6) in self.names.iter().zip([false, true]) {
-            let mut list = [0; 256];
-            let length = match names {
-                Some(names) => pread(names, &mut list, 0)?,
-                None if is_loaded(&self.socket, ipv6) => return Err(Errno::STALE),
-                None => 0,
-            };
-            // Asking about a table that is not listed would create it.
-            for line in list[..length].split_inclusive(|&byte| byte == b'\n') {
-                let name = line.strip_suffix(b"\n").filter(|name| name.len() < NAME);
-                let table = self.table(ipv6, name.ok_or(Errno::BADMSG)?, room)?;
+        for ipv6 in [false, true] {
+            for name in self.names(ipv6)? {
+                let table = self.table(ipv6, name.as_bytes(), room)?;
                 room -= table.entries.len();
                 tables.push(table);
             }
         }
         Ok(tables)
+    }
+
+    fn names(&mut self, ipv6: bool) -> Result<Vec<&'static str>, Errno> {
+        let list = &mut self.lists[usize::from(ipv6)];
+        if matches!(list, List::Absent) {
+            *list = List::open(&self.socket, ipv6)?;
+        }
+        let mut names = Vec::new();
+        match list {
+            List::Absent => {}
+            List::File(file) => {
+                let mut text = [0; 256];
+                let length = pread(file, &mut text, 0)?;
+                for line in text[..length].split_inclusive(|&byte| byte == b'\n') {
+                    let is_it = |name: &&str| line.strip_suffix(b"\n") == Some(name.as_bytes());
+                    names.push(TABLES.into_iter().find(is_it).ok_or(Errno::BADMSG)?);
+                }
+            }
+            List::Refused => {
+                for name in TABLES {
+                    // With room for no entry, a table that is there answers that it has changed.
+                    let mut question = [0; ENTRIES_HEADER];
+                    question[..name.len()].copy_from_slice(name.as_bytes());
+                    match system::get_option(&self.socket, level(ipv6), GET_ENTRIES, &mut question)
+                    {
+                        Err(Errno::NOENT) => {}
+                        Ok(()) | Err(Errno::AGAIN) => names.push(name),
+                        Err(errno) => return Err(errno),
+                    }
+                }
+            }
+        }
+        Ok(names)
     }
 
     fn table(&self, ipv6: bool, name: &[u8], room: usize) -> Result<Table, Errno> {

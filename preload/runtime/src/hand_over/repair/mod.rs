@@ -17,8 +17,8 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use libc::{
-    AF_UNSPEC, SO_ERROR, SO_REUSEADDR, SOL_SOCKET, SOL_TCP, TCP_REPAIR, TCP_REPAIR_QUEUE,
-    TCP_REPAIR_WINDOW, c_int,
+    SO_ERROR, SO_REUSEADDR, SOL_SOCKET, SOL_TCP, TCP_REPAIR, TCP_REPAIR_QUEUE, TCP_REPAIR_WINDOW,
+    c_int,
 };
 use rustix::io::Errno;
 
@@ -121,7 +121,7 @@ pub(crate) fn hold_port(fd: RawFd, family: Family, local: SocketAddr) {
 fn vacate(fd: RawFd) {
     // Outside repair mode, disconnecting would reset the peer.
     if set_mode(fd, Mode::On).is_ok() {
-        let _ = kernel::connect(fd, &(AF_UNSPEC as u16).to_ne_bytes());
+        let _ = kernel::disconnect(fd);
         let _ = set_mode(fd, Mode::OffSilently);
         kernel::int_option(fd, SOL_SOCKET, SO_ERROR);
     }
