@@ -28,6 +28,7 @@ pub use counters::{Counters, DropReason};
 pub use event::{Event, Readiness, Token};
 pub use footprint::Visit;
 pub use stack::{ConnectionId, DatagramId, ListenerId, Progress, Stack, Stamp};
+pub use strays::Openings;
 pub use tcp::connection::ReceiveMode;
 pub use tcp::error::TcpError;
 pub use tcp::info::{CongestionState, TcpInfo, TcpState};

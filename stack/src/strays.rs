@@ -6,8 +6,20 @@ use std::collections::VecDeque;
 
 const MAX_WAITING: usize = 4096;
 
+/// What becomes of a SYN that no listener of ours takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Openings {
+    #[default]
+    Refused,
+    /// Another stack's listener may want it.
+    Diverted,
+    /// The same, but that stack must get it from the wire, when the peer repeats it.
+    Dropped,
+}
+
 #[derive(Default)]
 pub(crate) struct Strays {
+    pub(crate) openings: Openings,
     /// Every packet for no socket is a stray.
     pub(crate) diverting: bool,
     /// So is a segment for a listener's port that belongs to no connection.

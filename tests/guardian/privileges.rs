@@ -8,7 +8,8 @@ use sidewire_tests::{assert_bypassed, counters, wait_until};
 use crate::scene::{self, Scene, assert_reset, status};
 
 crate::cases![
-    by_default_a_connection_stays_accelerated_and_guarded,
+    by_default_a_connection_goes_to_the_kernel,
+    skipping_the_firewall_a_connection_stays_accelerated_and_guarded,
     by_default_new_connections_are_the_kernels,
     by_default_a_server_keeps_no_device,
     every_thread_keeps_just_what_the_driver_needs,
@@ -44,9 +45,22 @@ fn wait_until_every_thread_holds(scene: &Scene, capabilities: CapabilitySet) {
     });
 }
 
-fn by_default_a_connection_stays_accelerated_and_guarded(driver: &str) {
+fn by_default_a_connection_goes_to_the_kernel(driver: &str) {
     for dropping in [BECOME_NOBODY, "capset"] {
         let scene = Scene::new(driver);
+        let peers = [scene.outgoing()];
+        scene.echo(&peers);
+        assert_bypassed(&scene.lab.near, 5);
+        scene.order(dropping);
+        scene.wait_for_no_guardian();
+        scene.echo(&peers);
+        assert!(counters(&scene.lab.near).tcp_data_out > 0);
+    }
+}
+
+fn skipping_the_firewall_a_connection_stays_accelerated_and_guarded(driver: &str) {
+    for dropping in [BECOME_NOBODY, "capset"] {
+        let scene = Scene::with(scene::subject(driver).env("SIDEWIRE_FIREWALL", "skip"));
         let peers = [scene.outgoing()];
         scene.order(dropping);
         wait_until_every_thread_holds(&scene, CapabilitySet::empty());

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use libc::pollfd;
 use sidewire_host::firewall::{Flow, Transport};
-use sidewire_stack::{ConnectionId, Instant, Token};
+use sidewire_stack::{ConnectionId, Instant, TcpState, Token};
 
 use crate::clock::{self, NEVER};
 use crate::hand_over::Impossible;
@@ -64,6 +64,9 @@ impl Section {
         if doubts.everything {
             let shares = self.network.has_other_ways_in();
             self.stack.share_listeners(shares);
+            if self.network.screens() {
+                self.expect_openings();
+            }
             self.suspend_the_unjudged();
         }
         self.audit_orphans(doubts);
@@ -83,7 +86,7 @@ impl Runtime {
         let mut keys = self.open_sockets();
         keys.retain(|&key| match &self.sockets[key].role {
             Role::Listener(_) => self.network.obstacle_to_handshakes().is_some(),
-            Role::Connection(it) => self.lacks_pass(it.token),
+            Role::Connection(it) => self.lacks_pass(it.id, it.token),
             _ => false,
         });
         if !keys.is_empty() {
@@ -92,8 +95,10 @@ impl Runtime {
         }
     }
 
-    fn lacks_pass(&self, token: Token) -> bool {
-        self.network.screens() && self.endpoints[token.0 as usize].pass.is_none()
+    fn lacks_pass(&self, id: ConnectionId, token: Token) -> bool {
+        self.network.screens()
+            && self.stack.state(id) != TcpState::Closed
+            && self.endpoints[token.0 as usize].pass.is_none()
     }
 
     /// Leaves the sockets to the kernel until they can be adopted again.
@@ -144,7 +149,8 @@ impl Runtime {
     fn audit_orphans(&mut self, doubts: &Doubts) {
         let mut must_go = false;
         for (id, token) in self.stack.orphans() {
-            must_go |= self.lacks_pass(token) || self.audit_connection(id, token, doubts).is_err();
+            must_go |=
+                self.lacks_pass(id, token) || self.audit_connection(id, token, doubts).is_err();
         }
         if must_go {
             let listeners = self.hand_back_orphans();
@@ -159,6 +165,9 @@ impl Runtime {
         token: Token,
         doubts: &Doubts,
     ) -> Result<(), Reason> {
+        if self.stack.state(id) == TcpState::Closed {
+            return Ok(());
+        }
         let (local, remote) = self.stack.endpoints(id);
         let flow = Flow {
             transport: Transport::Tcp,

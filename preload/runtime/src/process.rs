@@ -1,14 +1,16 @@
 //! Forks, `exec` and the exit. Nothing of ours outlives the process, so what it has written must
 //! be delivered, or be the kernel's to deliver, before it goes.
 
+use std::collections::HashMap;
 use std::mem;
+use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::Duration;
 
 use libc::{c_int, c_void};
-use sidewire_stack::{Config, Stack};
+use sidewire_stack::{Config, Stack, Token};
 
 use crate::hand_over::{Impossible, heir, spawning};
 use crate::network::{Lease, Network};
@@ -122,11 +124,12 @@ pub fn before_exit() {
     if let Some(mut section) = is_owner().then(Section::enter).flatten()
         && section.network.has_links()
     {
-        section.close_everything();
+        let frozen = section.close_everything();
         match start::settings().linger() {
             Some(limit) => section.await_closes(limit),
             None => section.flush(STALL, LONGEST_DELAY),
         }
+        section.keep_shelters(&frozen);
         for listener in section.hand_back_orphans() {
             section.give_up_port(listener);
         }
@@ -266,11 +269,16 @@ impl Runtime {
         keys.into_iter().for_each(|key| self.end_if_unused(key));
     }
 
-    fn close_everything(&mut self) {
+    /// Gives the frozen kernel sockets, which stay open, by their connections.
+    fn close_everything(&mut self) -> HashMap<Token, RawFd> {
         self.drive();
+        let mut frozen = HashMap::new();
         for key in self.socket_keys() {
             match &self.sockets[key].role {
-                Role::Connection(_) => {
+                &Role::Connection(connection) => {
+                    if connection.frozen {
+                        frozen.insert(connection.token, self.sockets[key].file.fd());
+                    }
                     self.drop_memberships(Key::Socket(key));
                     self.end_socket(key);
                 }
@@ -279,6 +287,7 @@ impl Runtime {
                 _ => {}
             }
         }
+        frozen
     }
 
     /// For a listener that [`Runtime::close_everything`] has closed.

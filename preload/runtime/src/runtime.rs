@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use libc::pollfd;
 use rustix::io::Errno;
-use sidewire_stack::{Arrival, Config, Event, Instant, Stack, Stamp};
+use sidewire_stack::{Arrival, Config, Event, Instant, Readiness, Stack, Stamp};
 use slab::Slab;
 
 pub(crate) use eager::{Catcher, Pace};
@@ -194,6 +194,9 @@ impl Runtime {
                 let endpoint = self.endpoints.get(token.0 as usize);
                 if let Some(owner) = endpoint.and_then(|endpoint| endpoint.owner) {
                     self.guard_queue(owner);
+                    if edges.contains(Readiness::HUP) {
+                        self.release_if_ended(owner);
+                    }
                     self.wake(Key::Socket(owner), events::of(edges));
                 }
             }

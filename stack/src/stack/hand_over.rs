@@ -4,6 +4,8 @@ use super::{ConnectionId, ListenerId, Stack};
 use crate::counters::DropReason;
 use crate::event::Token;
 use crate::ip::{self, Packet};
+use crate::strays::Openings;
+use crate::tcp::Tcp;
 use crate::tcp::error::TcpError;
 use crate::tcp::options::TcpOptions;
 use crate::tcp::snapshot::Snapshot;
@@ -55,6 +57,10 @@ impl Stack {
         self.strays.shares_listeners = on;
     }
 
+    pub fn treat_openings(&mut self, openings: Openings) {
+        self.strays.openings = openings;
+    }
+
     #[inline]
     pub fn has_strays(&self) -> bool {
         !self.strays.is_empty()
@@ -88,6 +94,13 @@ impl Stack {
         // Whoever else has joined a group gets its own copy.
         let diverts = self.strays.diverting && !ip::is_group(&packet.destination);
         let is_tcp = packet.protocol == ip::TCP;
+        if is_tcp && Tcp::is_opening(&packet) {
+            match self.strays.openings {
+                Openings::Refused => {}
+                Openings::Diverted => return self.strays.push(bytes),
+                Openings::Dropped => return Err(DropReason::NoSocket),
+            }
+        }
         let listener = is_tcp.then(|| self.tcp.is_listener_paused(&packet, arrival.interface));
         let shared = |paused| paused || self.strays.shares_listeners;
         if diverts || listener.flatten().is_some_and(shared) {

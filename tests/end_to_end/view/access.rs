@@ -54,7 +54,7 @@ fn only_process(finished: &Finished) -> Value {
 
 fn after_dropping_root_the_new_owner_may_look_and_others_may_not() {
     let (lab, scratch) = (lab(), installed());
-    let puppet = Puppet::start(&lab.near, "");
+    let puppet = Puppet::start(&lab.near, "--firewall skip");
     let (kept, _peer) = puppet.connect(&lab);
     let stat = format!("stat {} --json", puppet.pid());
     let look = |host: &Host, user, what: &str| {

@@ -7,6 +7,7 @@ use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 cases! {
     FAMILIES: [never_had_it, repair_is_refused, root_dropped_before_exit, root_dropped_with_caps_kept],
+    SKIPPING: [root_dropped_before_exit_while_skipping],
     IPV4: [successor_listens_while_bytes_are_delivered],
 }
 
@@ -91,8 +92,18 @@ fn drop_root() {
     call!(setuid(NOBODY)).unwrap();
 }
 
-/// The peer reads only once the process has been reaped, and its pipe has ended.
+/// The process can no longer read the firewall, so its connection goes to the kernel.
 fn root_dropped_before_exit() {
+    exit_after_dropping_root(Carrier::Kernel);
+}
+
+fn root_dropped_before_exit_while_skipping() {
+    exit_after_dropping_root(Carrier::Sidewire);
+}
+
+/// The peer reads only once the process has been reaped, and its pipe has ended.
+fn exit_after_dropping_root(carrier: Carrier) {
+    carried_by(carrier);
     let (lengths, telling) = new_pipe();
     let (child, peer) = subject(Descriptor::narrow, |ours| {
         drop_root();

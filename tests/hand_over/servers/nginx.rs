@@ -87,8 +87,8 @@ impl Site {
 
     /// Handshakes are the kernel's, so this holds once every connection has been accepted.
     fn await_accelerated(&self, wrk: &Program) {
-        wait_until("only the clients' kernel has the connections", || {
-            [wrk, &self.nginx].map(|program| tcp_statistic(program, "CurrEstab")) == [20, 0]
+        wait_until("every connection is open", || {
+            [wrk, &self.nginx].map(|program| tcp_statistic(program, "CurrEstab")) == [20, 20]
         });
         wait_until("the kernel carries none of the load", || {
             self.kernel_share() == 0.0

@@ -2,7 +2,7 @@
 
 use std::mem;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -131,7 +131,10 @@ impl Runtime {
     fn restore_closed(&mut self, id: ConnectionId, token: Token) -> Result<(), Errno> {
         let (local, _) = self.stack.endpoints(id);
         let frozen = self.endpoints[token.0 as usize].frozen.take();
-        let _cover = frozen.map(|_frozen| repair::cover(local));
+        let _cover = frozen.as_ref().map(|_| repair::cover(local));
+        if let Some(frozen) = frozen {
+            repair::thaw(frozen.as_raw_fd());
+        }
         let family = Family::of(local.ip());
         let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
         self.restore(id, token, fd, family).and(kernel::close(fd))

@@ -1,11 +1,14 @@
 //! A connection's kernel socket, where that is *frozen*: connected, in repair mode, and deaf. The
 //! kernel then resets no segment that gets past our flow rules, and `ss` lists the connection.
 
+use std::collections::HashMap;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
 use libc::{SO_DETACH_FILTER, SO_KEEPALIVE, SOL_SOCKET, c_int};
 use rustix::io::Errno;
-use sidewire_stack::{Instant, TcpState};
+use sidewire_host::PrivateFd;
+use sidewire_stack::{Instant, TcpState, Token};
 
 use super::{Connection, Role, Socket};
 use crate::clock::NEVER;
@@ -17,6 +20,14 @@ use crate::table::SocketKey;
 
 /// By then no segment from before the flow rule is still inside the kernel.
 const GRACE: Duration = Duration::from_millis(100);
+
+fn private_copy(fd: RawFd) -> Option<PrivateFd> {
+    // SAFETY: the number is not -1, and is used for this call only, which a closed one fails.
+    let fd = (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })?;
+    rustix::io::fcntl_dupfd_cloexec(fd, 0)
+        .and_then(PrivateFd::new)
+        .ok()
+}
 
 impl Socket {
     pub(crate) fn is_frozen(&self) -> bool {
@@ -112,6 +123,30 @@ impl Runtime {
         }
     }
 
+    /// Frees an accepted connection's ports for the next, which on Linux need not wait until the
+    /// program has closed this one.
+    #[cold]
+    pub(crate) fn release_if_ended(&mut self, key: SocketKey) {
+        let socket = &mut self.sockets[key];
+        if let Role::Connection(Connection {
+            id,
+            token,
+            frozen: true,
+            ..
+        }) = socket.role
+            && socket.accepted
+            && self.stack.state(id) == TcpState::Closed
+        {
+            socket.thaw();
+            self.end_pass(token);
+            let lease = &mut self.endpoints[token.0 as usize].lease;
+            if matches!(lease, Lease::Claim(_)) {
+                self.network
+                    .end_lease(std::mem::replace(lease, Lease::None));
+            }
+        }
+    }
+
     /// For a connection that the program is closing. Its shelter must last while it delivers.
     pub(crate) fn keep_shelter(&mut self, key: SocketKey) {
         let socket = &self.sockets[key];
@@ -124,11 +159,28 @@ impl Runtime {
             && self.stack.unacknowledged(id) > 0
             && self.network.has_other_ways_in()
         {
-            // SAFETY: the descriptor is open until the caller closes it.
-            let fd = unsafe { std::os::fd::BorrowedFd::borrow_raw(socket.file.fd()) };
-            let copy =
-                rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(sidewire_host::PrivateFd::new);
-            self.endpoints[token.0 as usize].frozen = copy.ok();
+            self.endpoints[token.0 as usize].frozen = private_copy(socket.file.fd());
+        }
+    }
+
+    /// The same at the exit, for the closed connections that still have something to deliver.
+    pub(crate) fn keep_shelters(&mut self, frozen: &HashMap<Token, RawFd>) {
+        for (id, token) in self.stack.orphans() {
+            if let Some(&fd) = frozen
+                .get(&token)
+                .filter(|_| self.stack.unacknowledged(id) > 0)
+            {
+                let copy = self
+                    .network
+                    .has_other_ways_in()
+                    .then(|| private_copy(fd))
+                    .flatten();
+                if copy.is_none() {
+                    // It would keep another socket from taking the connection.
+                    repair::thaw(fd);
+                }
+                self.endpoints[token.0 as usize].frozen = copy;
+            }
         }
     }
 

@@ -10,7 +10,7 @@ cases! {
     FIREWALLED: [
         exit_with_unsent_bytes, closed_port_after_our_close, closed_port_after_the_peers_reset,
         active_datagrams_keep_their_entry, idle_datagrams_lose_their_entry,
-        datagram_entry_is_deleted,
+        datagram_entry_is_deleted, ports_are_used_again_before_the_close,
     ],
 }
 
@@ -106,6 +106,19 @@ fn exit_with_unsent_bytes() {
 
 /// An entry that stayed established would let the same 4-tuple past the new rule. A reset of
 /// ours is no such case: after it, Linux itself lets the 4-tuple in again.
+fn ports_are_used_again_before_the_close() {
+    let listener = listener();
+    let ended = [(); 3].map(|()| {
+        let peer = peer_tcp().bound(peer_address()).connected(our_address());
+        let ours = listener.accept().unwrap();
+        exchange(&ours, &peer);
+        peer.reset();
+        see!(ours.read(1));
+        ours
+    });
+    see!(ended.map(|ours| ours.send(b"x", MSG_NOSIGNAL)));
+}
+
 fn closed_port_after(end: fn(Descriptor, Descriptor)) {
     let client = || {
         peer_tcp()
