@@ -64,6 +64,8 @@ fn keepalive_on_an_idle_connection() {
     exchange(&ours, &peer);
     peer.deafen();
     see!(ours.read(1));
+    // The peer has yet to learn of the end, and whatever it sends now is the kernel's to answer.
+    carried_by(Carrier::Either);
 }
 
 fn user_timeout_on_an_idle_connection() {
@@ -74,6 +76,7 @@ fn user_timeout_on_an_idle_connection() {
     exchange(&ours, &peer);
     peer.deafen();
     see!((ours.write(b"unheard"), ours.read(1)));
+    carried_by(Carrier::Either);
 }
 
 fn one_datagram_each_way() {

@@ -104,8 +104,6 @@ fn exit_with_unsent_bytes() {
     see!(listener.accept().unwrap().read_to_end());
 }
 
-/// An entry that stayed established would let the same 4-tuple past the new rule. A reset of
-/// ours is no such case: after it, Linux itself lets the 4-tuple in again.
 fn ports_are_used_again_before_the_close() {
     let listener = listener();
     let ended = [(); 3].map(|()| {
@@ -119,6 +117,8 @@ fn ports_are_used_again_before_the_close() {
     see!(ended.map(|ours| ours.send(b"x", MSG_NOSIGNAL)));
 }
 
+/// An entry that stayed established would let the same 4-tuple past the new rule. A reset of
+/// ours is no such case: after it, Linux itself lets the 4-tuple in again.
 fn closed_port_after(end: fn(Descriptor, Descriptor)) {
     let client = || {
         peer_tcp()
