@@ -80,10 +80,9 @@ pub trait Driver: Send {
         ))
     }
 
-    /// Whether a flow with a remote end changes hands between two frames. If not, a frame that
-    /// arrives during `steer` or `release` may reach both us and the kernel.
-    fn steers_at_once(&self) -> bool {
-        true
+    /// Where its flow rules fall short of a NIC's.
+    fn gaps(&self) -> Gaps {
+        Gaps::default()
     }
 
     /// Gives a flow back to the kernel.
@@ -121,6 +120,15 @@ pub struct Offloads {
     pub transmit_checksums: bool,
     /// The longest frame, Ethernet header included, in either direction.
     pub max_frame: usize,
+}
+
+/// The moments at which the kernel may get a steered flow's frames.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Gaps {
+    /// During `steer` and `release` of a flow with a remote end, a frame may reach both it and us.
+    pub while_steering: bool,
+    /// From the renaming of the interface until `follow_rename`, every frame does.
+    pub after_rename: bool,
 }
 
 /// Each frame of a burst gets a copy of the first `headers` bytes, and `segment` bytes of the rest.

@@ -39,6 +39,8 @@ const ALL_MEANS: [Means; 3] = [Means::Xdp, Means::SoftnicBpf, Means::SoftnicNfta
 enum Link {
     StaysUp,
     GoesDown,
+    /// Until we have heard of its new name, the kernel gets our segments too, and must drop them.
+    LosesItsChain,
 }
 
 /// An echo server, with a connection and a UDP peer that have carried traffic.
@@ -135,7 +137,12 @@ impl Scene {
             is_done.store(true, Relaxed);
         });
         let seen = counters(&self.lab.near) - earlier;
-        let taken = (seen.tcp_in, seen.tcp_resets_out, seen.udp_in);
+        let segments = if link == Link::LosesItsChain {
+            seen.tcp_out
+        } else {
+            seen.tcp_in
+        };
+        let taken = (segments, seen.tcp_resets_out, seen.udp_in);
         assert_eq!(taken, (0, 0, 0), "{seen:?}");
     }
 
@@ -175,11 +182,14 @@ fn a_saved_ruleset_loads_while_the_program_runs_and_afterwards() {
     }
 }
 
-/// nftables is left out: its chain is off the interface until we have heard of the new name.
 fn flows_live_through_a_rename_while_the_interface_is_up() {
-    for means in [Means::Xdp, Means::SoftnicBpf] {
+    for means in ALL_MEANS {
         let scene = Scene::new(means, &[]);
-        scene.change_under_traffic(Link::StaysUp, || {
+        let link = match means {
+            Means::SoftnicNftables => Link::LosesItsChain,
+            _ => Link::StaysUp,
+        };
+        scene.change_under_traffic(link, || {
             scene.near(&format!("ip link set eth0 name {NEW_NAME}"));
             scene.wait_for_new_name();
         });

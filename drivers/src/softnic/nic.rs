@@ -13,6 +13,7 @@ use super::completion::Completion;
 use super::queue_pair::{Parents, QueuePair, Shared};
 use super::regions::Regions;
 use super::wire::Wire;
+use crate::Gaps;
 use crate::verbs::PortDrops;
 
 pub(super) struct Nic {
@@ -168,10 +169,10 @@ impl Nic {
         pairs.try_for_each(|(_, pair)| pair.wire.follow_rename(name))
     }
 
-    pub(super) fn steers_at_once(&self) -> bool {
-        self.pairs
-            .iter()
-            .all(|(_, pair)| pair.wire.steers_at_once())
+    pub(super) fn gaps(&self) -> Gaps {
+        let mut each = self.pairs.iter().map(|(_, pair)| pair.wire.gaps());
+        each.find(|gaps| *gaps != Gaps::default())
+            .unwrap_or_default()
     }
 
     pub(super) fn drops(&mut self) -> PortDrops {

@@ -15,6 +15,7 @@ use sidewire_host::{PinnedFd, PrivateFd};
 use super::discovery::Port;
 use super::entry_points::{Owned, check, extended, last_error};
 use super::{AsyncEvent, EntryPoints, PortDrops};
+use crate::Gaps;
 use crate::{DeviceError, OpenError};
 
 /// `IBV_FORK_UNNEEDED`: the kernel copies pinned pages at a fork.
@@ -148,9 +149,9 @@ impl Device {
             .map_err(DeviceError::of("following a renamed interface"))
     }
 
-    pub(super) fn steers_at_once(&self) -> bool {
+    pub(super) fn gaps(&self) -> Gaps {
         // SAFETY: the context is open.
-        unsafe { (self.verbs.steers_at_once)(self.context.as_ptr()) }
+        unsafe { (self.verbs.gaps)(self.context.as_ptr()) }
     }
 
     pub(super) fn drops(&self) -> PortDrops {

@@ -9,6 +9,7 @@ use rdma_sys::{
 };
 use rustix::io::Errno;
 
+use crate::Gaps;
 use crate::{Clock, DeviceError};
 
 /// `struct ibv_async_event`. Its type is a plain number, since newer libraries
@@ -44,7 +45,7 @@ macro_rules! entry_points {
             /// Nor for this: hardware does not care what its interface is called.
             pub(crate) follow_rename: unsafe fn(*mut ibv_context, &str) -> Result<(), Errno>,
             /// Nor for this: a NIC's flow rule takes effect between two frames.
-            pub(crate) steers_at_once: unsafe fn(*mut ibv_context) -> bool,
+            pub(crate) gaps: unsafe fn(*mut ibv_context) -> Gaps,
         }
 
         impl EntryPoints {
@@ -74,7 +75,7 @@ macro_rules! entry_points {
                         port_drops,
                         clock: Clock::Hardware,
                         follow_rename: |_, _| Ok(()),
-steers_at_once: |_| true,
+gaps: |_| Gaps::default(),
                     })
                 }
             }

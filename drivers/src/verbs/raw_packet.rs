@@ -13,6 +13,7 @@ use super::entry_points::Owned;
 use super::queue_pair::Transport;
 use super::queues::Queues;
 use super::{EntryPoints, burst, flow};
+use crate::Gaps;
 use crate::headers::ETHERNET_HEADER;
 use crate::steered::Steered;
 use crate::{
@@ -124,8 +125,8 @@ impl Driver for RawPacketDriver {
         self.flows.remove(flow);
     }
 
-    fn steers_at_once(&self) -> bool {
-        self.queues.device.steers_at_once()
+    fn gaps(&self) -> Gaps {
+        self.queues.device.gaps()
     }
 
     fn follow_rename(&mut self, name: &str) -> Result<(), DeviceError> {

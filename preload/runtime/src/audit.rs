@@ -62,10 +62,11 @@ impl Section {
     fn audit(&mut self, doubts: &Doubts) {
         self.now = clock::now();
         if doubts.everything {
-            let shares = self.network.has_other_ways_in();
+            let shares = self.network.needs_shelters();
             self.stack.share_listeners(shares);
             if self.network.screens() {
                 self.expect_openings();
+                self.network.retire_free_ports();
             }
             self.suspend_the_unjudged();
         }

@@ -46,6 +46,8 @@ pub struct Snapshot {
     pub aborted: bool,
     /// `SO_ERROR`, if the program has yet to learn of it.
     pub error: Option<TcpError>,
+    /// The peer may be waiting for an acknowledgment or for a window.
+    pub owes_ack: bool,
     /// The peer's MSS option.
     pub mss: u16,
     pub sack: bool,

@@ -60,6 +60,37 @@ fn an_import_takes_acks_of_what_the_other_stack_sent_after_the_snapshot() {
 }
 
 #[test]
+fn an_import_that_owes_nothing_is_silent() {
+    let mut script = Script::established();
+    let snapshot = Snapshot {
+        owes_ack: false,
+        ..export(&mut script)
+    };
+    import(&mut script, &snapshot).unwrap();
+    script.expect(&[]);
+}
+
+#[test]
+fn a_syn_for_no_listener_is_refused_diverted_or_dropped() {
+    use sidewire_stack::Openings;
+    for (openings, replies, strays) in [
+        (Openings::Refused, 1, 0),
+        (Openings::Diverted, 0, 1),
+        (Openings::Dropped, 0, 0),
+    ] {
+        let mut script = Script::new();
+        script.stack.treat_openings(openings);
+        script.inject("S 0");
+        let diverted = script.stack.poll_stray().into_iter().count();
+        assert_eq!(
+            (script.sent().len(), diverted),
+            (replies, strays),
+            "{openings:?}"
+        );
+    }
+}
+
+#[test]
 fn the_timestamp_clock_runs_on_between_snapshot_and_import() {
     let offer = format!("{OFFER} ts 1:0");
     let mut script = Script::new()

@@ -3,6 +3,8 @@
 //! A [`Watcher`] reduces nftables and iptables-legacy to one form of ruleset. [`Rules::judge`]
 //! runs a flow through it, with "maybe" for whatever differs from one packet to the next.
 
+mod bpf;
+mod cgroup;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod judge;
@@ -36,6 +38,7 @@ pub const LARGEST_RULESET: usize = 8 << 20;
 pub struct Rules {
     ruleset: Ruleset,
     links: Links,
+    cgroup: cgroup::Programs,
     hidden_translation: Option<Objection>,
 }
 
@@ -46,6 +49,7 @@ impl Rules {
         Self {
             ruleset,
             links: Links::default(),
+            cgroup: cgroup::Programs::default(),
             hidden_translation: cause.map(|cause| Objection::Rule(cause.into())),
         }
     }
@@ -55,6 +59,7 @@ impl Rules {
     pub fn apply_to(&self, interface: &Interface) -> bool {
         let mut bases = self.ruleset.bases.iter();
         self.links.apply_to(interface)
+            || self.cgroup != cgroup::Programs::default()
             || bases.any(|base| base.is_on(interface.index, &interface.name))
     }
 
@@ -65,7 +70,14 @@ impl Rules {
 
     /// A rule that could translate a flow without conntrack's default zone showing it.
     pub fn hidden_translation(&self) -> Option<Objection> {
-        self.hidden_translation.clone()
+        self.hidden_translation
+            .clone()
+            .or_else(|| self.cgroup_translation())
+    }
+
+    fn cgroup_translation(&self) -> Option<Objection> {
+        let cause = "a BPF program of the process's cgroup may change a socket's addresses";
+        self.cgroup.translate.then(|| Objection::Rule(cause.into()))
     }
 
     /// A qdisc, tc filter or tcx program that keeps all of an interface's flows, in one direction
@@ -80,6 +92,7 @@ impl Rules {
         if packets.source_and_destination().0.ip().is_multicast() {
             return Ok(());
         }
+        self.cgroup_translation().map_or(Ok(()), Err)?;
         self.links.judge(packets)?;
         judge::judge(&self.ruleset, packets)
     }

@@ -1,20 +1,18 @@
 //! The BPF programs on an interface's tcx hooks, among which softnic has its own.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use rustix::io::Errno;
 
+use super::bpf::{MOST_PROGRAMS, describe, open_program, programs};
+
 /// The name of every program that sidewire loads.
 pub const PROGRAM_NAME: [u8; 16] = *b"sidewire\0\0\0\0\0\0\0\0";
 
-const BPF_PROG_GET_FD_BY_ID: usize = 13;
-const BPF_OBJ_GET_INFO_BY_FD: usize = 15;
-const BPF_PROG_QUERY: usize = 16;
 const BPF_TCX_INGRESS: u32 = 46;
 const BPF_TCX_EGRESS: u32 = 47;
-const MOST_PROGRAMS: usize = 64;
 
 /// The latest programs of this process, and of those that it was forked from.
 static OWN: [AtomicU32; 32] = [const { AtomicU32::new(0) }; _];
@@ -87,59 +85,10 @@ fn owner_of(id: u32) -> Owner {
     if OWN.iter().any(|own| own.load(Relaxed) == id) {
         return Owner::Sidewire;
     }
-    // SAFETY: the argument holds no pointer, and the result is a descriptor that nobody else has.
-    let program = unsafe {
-        bpf(BPF_PROG_GET_FD_BY_ID, &mut [id, 0, 0]).map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
-    };
-    match program.and_then(|program| describe(program.as_fd())) {
+    match open_program(id).and_then(|program| describe(program.as_fd())) {
         // One that has gone meanwhile filters nothing.
         Ok((_, PROGRAM_NAME)) | Err(Errno::NOENT) => Owner::Sidewire,
         Ok(_) => Owner::Host,
         Err(_) => Owner::Unknown,
     }
-}
-
-/// The program's id and name.
-fn describe(program: BorrowedFd<'_>) -> Result<(u32, [u8; 16]), Errno> {
-    // The start of `struct bpf_prog_info`.
-    let mut info = [0_u8; 80];
-    #[repr(C)]
-    struct Request(RawFd, u32, *mut u8);
-    let mut request = Request(program.as_raw_fd(), info.len() as u32, info.as_mut_ptr());
-    // SAFETY: Linux writes at most the given length to `info`, whose own pointers are null.
-    unsafe { bpf(BPF_OBJ_GET_INFO_BY_FD, &mut request) }?;
-    let id = u32::from_ne_bytes(info.as_chunks().0[1]);
-    Ok((id, info.as_chunks().0[4]))
-}
-
-fn programs(interface: u32, hook: u32, room: &mut [u32; MOST_PROGRAMS]) -> Result<&[u32], Errno> {
-    #[repr(C)]
-    struct Query {
-        interface: u32,
-        hook: u32,
-        flags: [u32; 2],
-        ids: *mut u32,
-        count: u32,
-        rest: [u32; 9],
-    }
-    let mut query = Query {
-        interface,
-        hook,
-        flags: [0; _],
-        ids: room.as_mut_ptr(),
-        count: room.len() as u32,
-        rest: [0; _],
-    };
-    // SAFETY: this is as long as the query in `union bpf_attr`. Linux writes to it, and at most
-    // `count` ids; its other pointers are null.
-    unsafe { bpf(BPF_PROG_QUERY, &mut query) }?;
-    room.get(..query.count as usize).ok_or(Errno::NOSPC)
-}
-
-/// # Safety
-/// `arguments` must suit `command`, and each pointer in it must be valid.
-unsafe fn bpf<T>(command: usize, arguments: &mut T) -> Result<usize, Errno> {
-    let address = std::ptr::from_mut(arguments).expose_provenance();
-    // SAFETY: the caller's promise.
-    unsafe { crate::system_call(libc::SYS_bpf, [command, address, size_of::<T>(), 0, 0, 0]) }
 }

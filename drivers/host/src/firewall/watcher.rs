@@ -7,6 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use super::Rules;
+use super::cgroup::{Cgroup, Programs};
 use super::legacy::{Legacy, Table};
 use super::links::{self, Links, Watched};
 use super::nftables::{self, Nftables};
@@ -27,6 +28,8 @@ pub struct Watcher {
     link_notices: Socket,
     /// In order of index.
     links: Vec<Watched>,
+    /// With its programs as they were last read.
+    cgroup: Option<(Cgroup, Programs)>,
 }
 
 impl Watcher {
@@ -44,6 +47,7 @@ impl Watcher {
             link_queries: Socket::open(None)?,
             link_notices,
             links: Vec::new(),
+            cgroup: Cgroup::open().map(|cgroup| (cgroup, Programs::default())),
         })
     }
 
@@ -79,6 +83,10 @@ impl Watcher {
     pub fn has_unannounced_changes(&mut self) -> bool {
         self.legacy.read() != self.legacy_tables
             || self.links.iter_mut().any(Watched::tcx_has_changed)
+            || self
+                .cgroup
+                .as_ref()
+                .is_some_and(|(cgroup, last)| cgroup.programs() != *last)
     }
 
     /// The rules as they are now.
@@ -97,6 +105,10 @@ impl Watcher {
         }
         let mut rules = Rules::new(ruleset);
         (rules.links, self.links) = Links::read(&self.link_queries, &rules.ruleset)?;
+        if let Some((cgroup, last)) = &mut self.cgroup {
+            *last = cgroup.programs();
+            rules.cgroup = *last;
+        }
         Ok(rules)
     }
 }

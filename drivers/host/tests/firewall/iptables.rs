@@ -164,3 +164,27 @@ fn forwarding_only_switches_conntrack_on_and_nat_only_applies() {
         expect(rules.judge(&fixture.tcp(OUT)), "ok", back_end);
     }
 }
+
+/// A service has `CAP_NET_ADMIN`, and may not read root's list of the legacy tables.
+#[test]
+fn legacy_tables_are_found_without_their_list() {
+    use rustix::thread::{CapabilitySet, capabilities, set_capabilities, set_thread_res_uid};
+
+    let fixture = Fixture::new();
+    run(&format!(
+        "iptables-legacy -w -A INPUT -p tcp --dport {LOCAL_PORT} -j DROP"
+    ));
+    let rules = fixture.lab.near.run(|| {
+        let mut sets = capabilities(None).unwrap();
+        rustix::thread::set_thread_groups(&[]).unwrap();
+        rustix::thread::set_thread_gid(rustix::process::Gid::from_raw(65534)).unwrap();
+        // Only the effective user changes, so that the thread may take a capability up again.
+        set_thread_res_uid(None, rustix::process::Uid::from_raw(65534), None).unwrap();
+        sets.effective = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
+        set_capabilities(None, sets).unwrap();
+        assert!(std::fs::read("/proc/thread-self/net/ip_tables_names").is_err());
+        Watcher::open().unwrap().read().unwrap()
+    });
+    expect(rules.judge(&fixture.tcp(IN)), "INPUT", "in");
+    expect(rules.judge(&fixture.tcp(OUT)), "ok", "out");
+}

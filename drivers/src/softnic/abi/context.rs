@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use sidewire_host::{Host, Interface};
 
 use super::{close, code, events, free, object, polling, queue_pair, set_errno, status};
+use crate::Gaps;
 use crate::softnic::nic::Nic;
 use crate::softnic::queue_pair::{LONGEST_BURST, MAX_WORK_REQUESTS};
 use crate::softnic::{PORT, device_name};
@@ -236,9 +237,9 @@ pub(super) unsafe fn follow_rename(context: *mut ibv_context, name: &str) -> Res
     unsafe { nic(context) }.follow_rename(name)
 }
 
-pub(super) unsafe fn steers_at_once(context: *mut ibv_context) -> bool {
+pub(super) unsafe fn gaps(context: *mut ibv_context) -> Gaps {
     // SAFETY: the context is open.
-    unsafe { nic(context) }.steers_at_once()
+    unsafe { nic(context) }.gaps()
 }
 
 pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {

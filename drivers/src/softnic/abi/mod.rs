@@ -32,7 +32,7 @@ pub const ENTRY_POINTS: EntryPoints = EntryPoints {
     port_drops: context::port_drops,
     clock: Clock::System,
     follow_rename: context::follow_rename,
-    steers_at_once: context::steers_at_once,
+    gaps: context::gaps,
     get_async_event: events::get_async_event,
     ack_async_event: events::ack_async_event,
     create_comp_channel: events::create_comp_channel,

@@ -31,6 +31,7 @@ pub(super) use self::shield::Shield;
 use self::socket::PacketSocket;
 use super::flow_table::FlowTable;
 use super::pattern::{Field, Key, OWN_MAC, Pattern};
+use crate::Gaps;
 use crate::headers::{ETHERNET_HEADER, Headers, MAC_ADDRESSES, SHORTEST_FRAME, VLAN_TAG, write};
 use crate::verbs::PortDrops;
 
@@ -182,8 +183,11 @@ impl Wire {
         self.stop_admitting(rule);
     }
 
-    pub(super) fn steers_at_once(&self) -> bool {
-        self.has_exact_filter
+    pub(super) fn gaps(&self) -> Gaps {
+        Gaps {
+            while_steering: !self.has_exact_filter,
+            after_rename: !self.has_exact_filter && shield::follows_names(),
+        }
     }
 
     pub(super) fn follow_rename(&mut self, name: &str) -> Result<(), Errno> {

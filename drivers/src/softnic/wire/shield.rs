@@ -211,6 +211,17 @@ fn chain_name(number: usize) -> String {
     format!("shield{number}")
 }
 
+/// Whether a chain leaves an interface that is renamed, as it does since Linux 6.16.
+pub(super) fn follows_names() -> bool {
+    static ANSWER: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        let system = rustix::system::uname();
+        let release = system.release().to_string_lossy();
+        let numbers = release.split(|it: char| !it.is_ascii_digit());
+        numbers.map_while(|it| it.parse::<u32>().ok()).ge([6, 16])
+    });
+    *ANSWER
+}
+
 fn set_name(number: usize) -> String {
     format!("flows{number}")
 }

@@ -109,7 +109,10 @@ fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
             Some((family, options)) => (family, Some(options)),
             None => match examine(fd) {
                 Some(Ok(family)) => (family, None),
-                Some(Err(reason)) => return Ok(runtime.record_reason(fd, reason)),
+                Some(Err(reason)) => {
+                    runtime.record_reason(fd, reason);
+                    return Ok(());
+                }
                 None => return Ok(()),
             },
         };

@@ -82,7 +82,7 @@ impl Runtime {
             && self.stack.info(self.now, id).bytes_acknowledged == 0;
         let unreported = failed && self.take_connection_error(key).is_some();
         let _cover =
-            (connection.frozen && self.network.has_other_ways_in()).then(|| repair::cover(local));
+            (connection.frozen && self.network.needs_shelters()).then(|| repair::cover(local));
         if opening || failed {
             self.sockets[key].thaw();
         } else {

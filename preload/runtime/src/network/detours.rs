@@ -59,9 +59,18 @@ impl Detours {
 
 impl Network {
     /// Whether a connection's packets could come by an interface on which it is not steered.
-    pub(crate) fn has_other_ways_in(&self) -> bool {
+    fn has_other_ways_in(&self) -> bool {
         let is_open = |it: &&Interface| it.up && it.carrier && it.master.is_none();
         (self.interfaces.iter().filter(is_open)).any(|it| !self.is_no_detour(it))
+    }
+
+    /// Whether the kernel could get a connection's packets, by another way or past a flow rule.
+    pub(crate) fn needs_shelters(&self) -> bool {
+        self.has_other_ways_in()
+            || self
+                .links
+                .iter()
+                .any(|link| link.driver.gaps().after_rename)
     }
 
     fn is_no_detour(&self, interface: &Interface) -> bool {
@@ -80,9 +89,9 @@ impl Network {
         }
     }
 
-    /// Sees to it that we learn of detours to this address of ours.
+    /// Sees to it that we learn of detours to this address of ours, if there can be any.
     pub(crate) fn watch_detours_to(&mut self, local: IpAddr) -> Result<(), Reason> {
-        if !self.detours.watches.contains_key(&local) {
+        if !self.detours.watches.contains_key(&local) && self.has_other_ways_in() {
             self.check_namespace()?;
             let watch = open_watch(local, &self.detour_filter(local));
             let watch =

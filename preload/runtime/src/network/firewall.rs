@@ -64,6 +64,13 @@ impl Default for Firewall {
     }
 }
 
+fn has_net_admin() -> bool {
+    rustix::thread::capabilities(None).is_ok_and(|it| {
+        it.effective
+            .contains(rustix::thread::CapabilitySet::NET_ADMIN)
+    })
+}
+
 impl Network {
     #[inline]
     pub(crate) fn screens(&self) -> bool {
@@ -73,6 +80,10 @@ impl Network {
     /// Brings the rules up to date for a new socket, and fails if they cannot be obeyed.
     pub(super) fn check_firewall(&mut self) -> Result<(), Reason> {
         match self.firewall.watcher.clone() {
+            // A process that skips the rules needs them only to adopt, and may never be able to.
+            None if self.firewall.rules.is_err()
+                && !start::settings().obeys_firewall()
+                && !has_net_admin() => {}
             None => self.open_watcher()?,
             // The kernel judges a screened flow's start by its own rules, however old ours are.
             Some(_) if self.screens() && service::is_running() => {}

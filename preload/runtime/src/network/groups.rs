@@ -124,7 +124,9 @@ impl Network {
 
     /// Whether a frame may reach both us and the kernel while its flow rule is being made or removed.
     pub(crate) fn steers_with_overlap(&self) -> bool {
-        self.links.iter().any(|link| !link.driver.steers_at_once())
+        self.links
+            .iter()
+            .any(|link| link.driver.gaps().while_steering)
     }
 
     /// Lets a socket's filter tell a reassembled datagram from a copy, for as long as the link lasts.

@@ -85,14 +85,13 @@ impl Socket {
 }
 
 impl Runtime {
-    /// Where the connection's packets could come by an interface that we do not serve, sees to it
+    /// Where the connection's packets could reach the kernel, sees to it
     /// that the kernel does not reset them, and that we learn of them.
     pub(crate) fn shelter(&mut self, key: SocketKey) {
         let Role::Connection(connection) = self.sockets[key].role else {
             return;
         };
-        if !self.network.has_other_ways_in() || self.stack.state(connection.id) == TcpState::Closed
-        {
+        if !self.network.needs_shelters() || self.stack.state(connection.id) == TcpState::Closed {
             return;
         }
         let (local, _) = self.stack.endpoints(connection.id);
@@ -157,7 +156,7 @@ impl Runtime {
             ..
         }) = socket.role
             && self.stack.unacknowledged(id) > 0
-            && self.network.has_other_ways_in()
+            && self.network.needs_shelters()
         {
             self.endpoints[token.0 as usize].frozen = private_copy(socket.file.fd());
         }
@@ -172,7 +171,7 @@ impl Runtime {
             {
                 let copy = self
                     .network
-                    .has_other_ways_in()
+                    .needs_shelters()
                     .then(|| private_copy(fd))
                     .flatten();
                 if copy.is_none() {

@@ -41,6 +41,7 @@ impl Connection {
             window_scale: self.window_scale(),
             timestamp: self.clock.map(|clock| clock.stamp(now).value),
             send_window: self.send_window.end.since(start) as u32,
+            owes_ack: true,
             max_send_window: self.send_window.largest as u32,
             receive_window: self.receive_window.edge().since(unread_end) as u32,
             rtt: Duration::from_nanos(self.recovery.rtt.smoothed),
@@ -87,8 +88,9 @@ impl Connection {
         connection.import_agreement(now, snapshot);
         connection.import_outgoing(now, snapshot, shared);
         connection.import_closing(snapshot, shared);
-        // The other stack may have owed an ACK.
-        connection.acks.send_now();
+        if snapshot.owes_ack {
+            connection.acks.send_now();
+        }
         connection.errands = Errands::READ_PATH;
         connection
     }

@@ -9,7 +9,8 @@ cases! {
     ],
     FIREWALLED: [
         adopted_after_a_nonblocking_connect, data_before_accept, one_datagram_each_way,
-        bursts_arrive_in_order, bursts_leave_in_order, more_flows_than_a_socket_steers,
+        bursts_arrive_in_order, bursts_arrive_in_order_without_bpf,
+        bursts_leave_in_order, more_flows_than_a_socket_steers,
     ],
 }
 
@@ -120,6 +121,28 @@ fn bursts_arrive_in_order() {
         see!(is_in_order(send, &ours));
         is_accelerated(|| see!((peer.write(b"after"), ours.read(9))));
     }
+}
+
+/// softnic then steers with nftables, which lets a datagram reach both halves of the socket.
+fn bursts_arrive_in_order_without_bpf() {
+    let statement = |code: u32, k: u32, jf: u8| sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
+    let mut filter = [
+        statement(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        statement(BPF_JMP | BPF_JEQ | BPF_K, SYS_bpf as u32, 1),
+        statement(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM as u32, 0),
+        statement(BPF_RET | BPF_K, SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_mut_ptr(),
+    };
+    call!(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program)).unwrap();
+    bursts_arrive_in_order();
 }
 
 fn bursts_leave_in_order() {

@@ -146,6 +146,7 @@ fn read(
         .cast_unsigned()
         .wrapping_add(2);
     Ok(Snapshot {
+        owes_ack: info.has_received() || !unread.is_empty() || has_outgoing,
         local,
         remote,
         taken_at: clock::now(),
