@@ -208,14 +208,14 @@ fn the_firewall_check_names_what_keeps_flows_with_the_kernel() {
         (
             "nft add rule inet guard input limit rate over 10/second drop",
             "warning",
-            "on eth0, TCP stays with the kernel because rule 3 of chain input in nftables table \
+            "on eth0, TCP stays with the kernel because the rule with handle 3 of chain input in nftables table \
              inet guard limits the rate",
             Some("ct state established,related accept"),
         ),
         (
             "nft insert rule inet guard input ct state established,related accept",
             "note",
-            "on eth0, a multicast feed is not accelerated because rule 3",
+            "a multicast feed that no earlier rule accepts is not accelerated because the rule with handle 3",
             Some("accept the feed"),
         ),
         (

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use rustix::net::netlink::NETFILTER;
 
 use crate::filter;
+use crate::firewall::status::{ASSURED, CONFIRMED, EXPECTED, SEEN_REPLY, TRANSLATED};
 use crate::firewall::{Flow, Tracking, Transport};
 use crate::netlink::{Attributes, Message, Request, Socket};
 use crate::route::family;
@@ -40,13 +41,6 @@ const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 /// One for each direction.
 const CTA_PROTOINFO_TCP_FLAGS: [u16; 2] = [4, 5];
 
-const IPS_EXPECTED: u32 = 1;
-const IPS_SEEN_REPLY: u32 = 2;
-const IPS_ASSURED: u32 = 4;
-const IPS_CONFIRMED: u32 = 8;
-/// Source NAT, destination NAT and sequence adjustment.
-const IPS_TRANSLATED: u32 = 0x70;
-
 const TCP_ESTABLISHED: u8 = 3;
 const TCP_TIME_WAIT: u8 = 7;
 /// Only with this does a SYN replace an entry in TIME-WAIT, and so count as `new`.
@@ -73,6 +67,32 @@ pub struct Entry {
     pub helped: bool,
     status: u32,
     labels: Option<[u8; 16]>,
+}
+
+impl Entry {
+    /// As it is for any connection that a peer has opened.
+    pub const ESTABLISHED: Self = Self {
+        tracking: Tracking {
+            replied: true,
+            ours: false,
+            expected: false,
+            mark: 0,
+        },
+        translated: false,
+        helped: false,
+        status: SEEN_REPLY | ASSURED,
+        labels: None,
+    };
+
+    /// A full table evicts only the entries that are not.
+    pub fn is_assured(&self) -> bool {
+        self.status & ASSURED != 0
+    }
+
+    /// Takes effect at [`Conntrack::renew`], and only for a flow that has been answered.
+    pub fn assure(&mut self) {
+        self.status |= ASSURED * u32::from(self.tracking.replied);
+    }
 }
 
 impl Conntrack {
@@ -117,7 +137,7 @@ impl Conntrack {
         if let Some(labels) = entry.labels {
             request = request.attribute(CTA_LABELS, &labels);
         }
-        let status = entry.status & IPS_SEEN_REPLY | IPS_CONFIRMED;
+        let status = entry.status & (SEEN_REPLY | ASSURED) | CONFIRMED;
         self.tell(&held(request, flow, status, time))
     }
 
@@ -188,7 +208,7 @@ fn tuple(request: Request, kind: u16, transport: Transport, ends: [SocketAddr; 2
         });
         tuple.nested(CTA_TUPLE_PROTO, |protocol| {
             protocol
-                .attribute(CTA_PROTO_NUM, &[crate::route::number(transport)])
+                .attribute(CTA_PROTO_NUM, &[transport.number()])
                 .attribute(CTA_PROTO_PORTS[0], &ends[0].port().to_be_bytes())
                 .attribute(CTA_PROTO_PORTS[1], &ends[1].port().to_be_bytes())
         })
@@ -199,10 +219,7 @@ fn lasting(request: Request, time: Duration) -> Request {
     request.attribute(CTA_TIMEOUT, &(time.as_secs() as u32).to_be_bytes())
 }
 
-/// A full table evicts the entries that are not assured, which any that is answered comes to be.
 fn held(request: Request, flow: &Flow, status: u32, time: Duration) -> Request {
-    let assured = (status & IPS_SEEN_REPLY != 0).then_some(IPS_ASSURED);
-    let status = status | assured.unwrap_or(0);
     let request = lasting(request, time).attribute(CTA_STATUS, &status.to_be_bytes());
     let flags = [BE_LIBERAL, BE_LIBERAL | UNACKNOWLEDGED_OR_MAXACK];
     match flow.transport {
@@ -228,12 +245,12 @@ fn parse(message: Message<'_>, flow: &Flow) -> Option<Entry> {
     let (status, first) = (number(CTA_STATUS)?, first_direction(attributes)?.local);
     Some(Entry {
         tracking: Tracking {
-            replied: status & IPS_SEEN_REPLY != 0,
+            replied: status & SEEN_REPLY != 0,
             ours: (first.ip(), first.port()) == (flow.local.ip(), flow.local.port()),
-            expected: status & IPS_EXPECTED != 0,
+            expected: status & EXPECTED != 0,
             mark: number(CTA_MARK).unwrap_or(0),
         },
-        translated: status & IPS_TRANSLATED != 0,
+        translated: status & TRANSLATED != 0,
         helped: attributes.bytes(CTA_HELP).is_some(),
         status,
         labels: attributes.array(CTA_LABELS),
@@ -253,7 +270,7 @@ fn first_direction(attributes: Attributes<'_>) -> Option<Flow> {
     let [number] = protocol.array(CTA_PROTO_NUM)?;
     let mut transports = [Transport::Tcp, Transport::Udp].into_iter();
     Some(Flow {
-        transport: transports.find(|&it| crate::route::number(it) == number)?,
+        transport: transports.find(|&it| it.number() == number)?,
         local: end(0)?,
         remote: end(1)?,
     })

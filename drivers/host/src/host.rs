@@ -58,10 +58,6 @@ impl Host {
         route::selectors(&self.queries)
     }
 
-    pub fn has_port_rules(&self) -> Result<bool, Errno> {
-        self.routing_selectors().map(|it| it.ports)
-    }
-
     /// `None` unless the kernel has a valid entry.
     pub fn neighbour(&self, interface: u32, address: IpAddr) -> Result<Option<Neighbour>, Errno> {
         Ok(

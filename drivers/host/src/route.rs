@@ -99,13 +99,6 @@ pub(crate) fn family(address: IpAddr) -> u8 {
     (if address.is_ipv4() { AF_INET } else { AF_INET6 }) as u8
 }
 
-pub(crate) fn number(transport: Transport) -> u8 {
-    match transport {
-        Transport::Tcp => libc::IPPROTO_TCP as u8,
-        Transport::Udp => libc::IPPROTO_UDP as u8,
-    }
-}
-
 pub(crate) fn look_up(socket: &Socket, query: &RouteQuery, user: u32) -> Result<Route, Errno> {
     let route = socket.request_one(&request(query, user, 0)?, parse)?;
     Ok(Route {
@@ -159,7 +152,7 @@ fn request(query: &RouteQuery, user: u32, flags: u32) -> Result<Request, Errno> 
     }
     if let Some(ports) = query.ports {
         request = request
-            .attribute(RTA_IP_PROTO, &[number(ports.transport)])
+            .attribute(RTA_IP_PROTO, &[ports.transport.number()])
             .attribute(RTA_SPORT, &ports.source.to_be_bytes())
             .attribute(RTA_DPORT, &ports.destination.to_be_bytes());
     }

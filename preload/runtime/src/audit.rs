@@ -15,7 +15,7 @@ use crate::hand_over::Impossible;
 use crate::log;
 use crate::network::{Doubts, connection_query};
 use crate::reason::Reason;
-use crate::runtime::Runtime;
+use crate::runtime::{Endpoint, Runtime};
 use crate::section::Section;
 use crate::socket::Role;
 use crate::table::SocketKey;
@@ -72,9 +72,28 @@ impl Section {
         }
         self.audit_orphans(doubts);
         self.audit_senders(doubts);
-        for key in self.open_sockets() {
+        let mut keys = self.open_sockets();
+        if doubts.everything {
+            keys = self.reconsider_listeners(keys);
+            keys.sort_by_cached_key(|&key| self.idle_time(key));
+        }
+        for key in keys {
             if self.sockets.get(key).is_some_and(|it| it.file.fd() >= 0) {
                 self.audit_socket(key, doubts);
+            }
+            self.yield_lock();
+        }
+    }
+
+    fn audit_orphans(&mut self, doubts: &Doubts) {
+        for (id, token) in self.stack.orphans() {
+            if self.stack.is_orphan(id, token)
+                && (self.lacks_pass(id, token) || self.audit_connection(id, token, doubts).is_err())
+            {
+                match self.hand_back_orphan(id, token) {
+                    Ok(listener) => self.suspend(listener.as_slice(), &Reason::Screened),
+                    Err(_) => self.plan_retry(),
+                }
             }
             self.yield_lock();
         }
@@ -82,6 +101,19 @@ impl Section {
 }
 
 impl Runtime {
+    /// Moving thousands of connections takes a second, so those in use go first.
+    fn idle_time(&self, key: SocketKey) -> Duration {
+        self.sockets[key].connection().map_or(Duration::ZERO, |id| {
+            let info = self.stack.info(self.now, id);
+            info.since_data_sent.min(info.since_data_received)
+        })
+    }
+
+    fn plan_retry(&mut self) {
+        self.network.doubts.retry = true;
+        self.network.plan_audit(self.now + RETRY);
+    }
+
     /// Hands back the listeners and connections from before the firewall, all in one go.
     fn suspend_the_unjudged(&mut self) {
         let mut keys = self.open_sockets();
@@ -102,8 +134,26 @@ impl Runtime {
             && self.endpoints[token.0 as usize].pass.is_none()
     }
 
+    fn endpoint_of(&self, key: SocketKey) -> Option<&Endpoint> {
+        match self.sockets[key].role {
+            Role::Connection(it) => Some(&self.endpoints[it.token.0 as usize]),
+            _ => None,
+        }
+    }
+
+    fn is_tracked(&self, key: SocketKey) -> bool {
+        let pass = self.endpoint_of(key).and_then(|it| it.pass.as_ref());
+        pass.is_some_and(|pass| pass.is_tracked())
+    }
+
     /// Leaves the sockets to the kernel until they can be adopted again.
     fn suspend(&mut self, keys: &[SocketKey], reason: &Reason) {
+        if !keys.iter().all(|&key| self.is_tracked(key)) {
+            self.keep_quiet();
+        }
+        let listeners =
+            (keys.iter()).filter_map(|&key| self.covering_listener(&self.endpoint_of(key)?.lease));
+        let listeners: Vec<_> = listeners.collect();
         if let Err(errno) = self.hand_back(keys) {
             static SAID: AtomicBool = AtomicBool::new(false);
             if !SAID.swap(true, Relaxed) {
@@ -112,10 +162,9 @@ impl Runtime {
                     Impossible(errno)
                 ));
             }
-            self.network.doubts.retry = true;
-            self.network.plan_audit(self.now + RETRY);
+            self.plan_retry();
         }
-        for &key in keys {
+        for &key in keys.iter().chain(&listeners) {
             if matches!(self.sockets[key].role, Role::Shared) {
                 self.become_pending(key, reason.clone());
                 self.retry_at_next_call(key);
@@ -147,18 +196,6 @@ impl Runtime {
         }
     }
 
-    fn audit_orphans(&mut self, doubts: &Doubts) {
-        let mut must_go = false;
-        for (id, token) in self.stack.orphans() {
-            must_go |=
-                self.lacks_pass(id, token) || self.audit_connection(id, token, doubts).is_err();
-        }
-        if must_go {
-            let listeners = self.hand_back_orphans();
-            let _ = self.hand_back(&listeners);
-        }
-    }
-
     /// Fails if the kernel has to carry the connection from now on.
     fn audit_connection(
         &mut self,
@@ -170,11 +207,7 @@ impl Runtime {
             return Ok(());
         }
         let (local, remote) = self.stack.endpoints(id);
-        let flow = Flow {
-            transport: Transport::Tcp,
-            local,
-            remote,
-        };
+        let flow = Flow::new(Transport::Tcp, (local, remote));
         let endpoint = &mut self.endpoints[token.0 as usize];
         let renewal = endpoint.pass.as_ref().map(|pass| pass.next_renewal);
         if !doubts.cover(&flow) && renewal.is_none_or(|due| self.now < due) {
@@ -185,20 +218,18 @@ impl Runtime {
         }
         self.network.serve_detours(local.ip(), remote.ip())?;
         let query = connection_query(local, remote, self.stack.options(id));
-        let verdict = match &mut endpoint.pass {
+        match &mut endpoint.pass {
             Some(pass) => {
                 let entrances = self.network.judge_connection(pass, query);
                 self.network.plan_audit(pass.next_renewal);
                 entrances.and_then(|links| self.network.confine(&endpoint.lease, links))
             }
             // A raw socket can carry what leaves by no link of ours, but not by its ports' route.
-            None if self.network.routes_by_port() => self.network.route(query).map(drop),
+            None if self.network.routes_by_port() => match self.network.route(query) {
+                Err(Reason::NoRoute(_)) => Ok(()),
+                route => route.map(drop),
+            },
             None => Ok(()),
-        };
-        match verdict {
-            // As on Linux, it waits for a route. The next audit judges the one that comes.
-            Err(Reason::NoRoute(_)) => Ok(()),
-            verdict => verdict,
         }
     }
 }

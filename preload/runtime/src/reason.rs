@@ -44,7 +44,9 @@ pub(crate) enum Reason {
         "the host's routing rules look at ports, so each connection is accelerated once the kernel has opened it"
     )]
     PortRules,
-    #[error("the host's firewall judges the start of each flow, which is accelerated from then on")]
+    #[error(
+        "the kernel has to judge the start of each flow, and those that the firewall allows are then accelerated"
+    )]
     Screened,
     #[error(
         "it shares its port by SO_REUSEPORT, so each connection is accelerated once the kernel has opened it"

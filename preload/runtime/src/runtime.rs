@@ -12,6 +12,8 @@ use slab::Slab;
 
 pub(crate) use eager::{Catcher, Pace};
 
+pub(crate) use endpoints::Endpoint;
+
 use crate::clock::{self, NEVER};
 use crate::epoll::Set;
 use crate::hand_over::Sharing;
@@ -40,7 +42,7 @@ pub(crate) struct Runtime {
     pub(crate) sockets: Slab<Socket>,
     pub(crate) sets: Slab<Set>,
     /// By token.
-    pub(crate) endpoints: Slab<endpoints::Endpoint>,
+    pub(crate) endpoints: Slab<Endpoint>,
     pub(crate) sleepers: Sleepers,
     pub(crate) service: Service,
     pub(crate) sharing: Sharing,
@@ -141,7 +143,7 @@ impl Runtime {
         let now = self.now;
         let emptied = (0..MOST_BURSTS).any(|_| {
             let stack = &mut self.stack;
-            let more = self.network.receive(BURST, |packet, arrival, stamp| {
+            let more = self.network.receive(now, BURST, |packet, arrival, stamp| {
                 deliver(stack, now, packet, arrival, stamp)
             });
             if more {

@@ -46,6 +46,12 @@ impl Stack {
             .collect()
     }
 
+    /// Whether one of [`Self::orphans`] is still there.
+    pub fn is_orphan(&self, id: ConnectionId, token: Token) -> bool {
+        let connection = self.tcp.connections.get(id.0);
+        connection.is_some_and(|it| it.orphan_token() == Some(token))
+    }
+
     /// While on, keeps packets for no socket for [`Self::poll_stray`], and resets nothing.
     pub fn divert_strays(&mut self, on: bool) {
         self.strays.diverting = on;

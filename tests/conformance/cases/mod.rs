@@ -46,6 +46,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         fallback::CASES,
         firewall::filtering::CASES,
         firewall::later_packets::CASES,
+        firewall::replaying::CASES,
         firewall::starting::CASES,
         firewall::tracking::CASES,
         firewall::translating::CASES,

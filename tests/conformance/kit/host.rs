@@ -104,11 +104,16 @@ impl Host {
     }
 
     pub(crate) fn run(self, words: &str) {
+        self.run_unheard(words);
+        await_announcements_read();
+    }
+
+    /// For when a process is stopped, and so reads no announcement.
+    pub(crate) fn run_unheard(self, words: &str) {
         ask(&Line::Command {
             namespace: self.namespace_path(),
             words: words.into(),
         });
-        await_announcements_read();
     }
 
     pub(crate) fn add_address(self, place: Place, interface: &str) {

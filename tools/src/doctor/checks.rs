@@ -160,7 +160,7 @@ fn ipsec(host: &Host) -> Finding {
 }
 
 fn routing_rules(host: &Host) -> Finding {
-    match host.has_port_rules() {
+    match host.routing_selectors().map(|it| it.ports) {
         Ok(false) => Finding::ok("none looks at ports or protocols"),
         Ok(true) => Finding::ok("some look at ports or protocols, and each flow follows them"),
         Err(errno) => unreadable("the rules", errno),

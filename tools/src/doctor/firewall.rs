@@ -38,8 +38,8 @@ pub(super) fn check(interfaces: &[Interface]) -> Finding {
     }
     let names: Vec<_> = filtered.iter().map(|each| each.name.as_str()).collect();
     let mut finding = Finding::ok(format!(
-        "rules or rp_filter apply to {}, so the kernel judges each flow's start, allowed flows \
-         are then accelerated, and translated ones stay with the kernel",
+        "rules, traffic control or rp_filter apply to {}, so the kernel judges each flow's start, \
+         and a flow is then accelerated if its later packets are sure to pass unchanged",
         names.join(", ")
     ));
     let mut fixes = Vec::new();
@@ -80,7 +80,9 @@ fn examine(rules: &Rules, interface: &Interface) -> Option<(Status, Problem)> {
     }
     let why = first_objection(judge_feed)?;
     let problem = Problem::new(
-        format!("on {name}, a multicast feed is not accelerated because {why}"),
+        format!(
+            "on {name}, a multicast feed that no earlier rule accepts is not accelerated because {why}"
+        ),
         "accept the feed's group or port before that, since it never counts as established",
     );
     Some((Status::Note, problem))

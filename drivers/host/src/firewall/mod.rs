@@ -128,10 +128,39 @@ pub struct Flow {
     pub remote: SocketAddr,
 }
 
+impl Flow {
+    pub fn new(transport: Transport, (local, remote): (SocketAddr, SocketAddr)) -> Self {
+        Self {
+            transport,
+            local,
+            remote,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Transport {
     Tcp,
     Udp,
+}
+
+impl Transport {
+    pub(crate) fn number(self) -> u8 {
+        match self {
+            Self::Tcp => libc::IPPROTO_TCP as u8,
+            Self::Udp => libc::IPPROTO_UDP as u8,
+        }
+    }
+}
+
+/// The bits of an entry's status in conntrack.
+pub(crate) mod status {
+    pub(crate) const EXPECTED: u32 = 1;
+    pub(crate) const SEEN_REPLY: u32 = 2;
+    pub(crate) const ASSURED: u32 = 4;
+    pub(crate) const CONFIRMED: u32 = 8;
+    /// Source NAT, destination NAT and sequence adjustment.
+    pub(crate) const TRANSLATED: u32 = 0x70;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

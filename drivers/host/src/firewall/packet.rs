@@ -6,18 +6,13 @@ use std::net::{IpAddr, SocketAddr};
 use libc::{RTN_BROADCAST, RTN_LOCAL, RTN_MULTICAST, RTN_UNICAST};
 
 use super::ruleset::{Condition, End, Field, Side, state};
+use super::status::{CONFIRMED, EXPECTED, SEEN_REPLY, TRANSLATED};
 use super::truth::{Bits, Memory, Truth, number};
 use super::{Direction, Packets, Transport, WayBack};
 
 const TCP_FLAGS_OFFSET: u8 = 13;
 /// ECE and CWR, which any segment may carry.
 const TCP_ECN_FLAGS: u128 = 0xc0;
-
-const IPS_EXPECTED: u128 = 1;
-const IPS_SEEN_REPLY: u128 = 2;
-const IPS_CONFIRMED: u128 = 8;
-/// Source and destination NAT, and the sequence adjustment. The caller refuses flows with these.
-const IPS_TRANSLATED: u128 = 0x70;
 
 /// What conntrack has attached to the packet, at some point on its way.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,7 +36,7 @@ pub(super) struct Packet<'a> {
 impl<'a> Packet<'a> {
     pub(super) fn new(packets: &'a Packets<'a>) -> Self {
         let (source, destination) = packets.source_and_destination();
-        let protocol = Bits::exactly(protocol(packets.flow.transport));
+        let protocol = Bits::exactly(packets.flow.transport.number());
         let mut network = Memory::UNKNOWN;
         if source.is_ipv6() {
             network.write(0, 1, Bits::partly(0x60, 0x0f));
@@ -108,7 +103,7 @@ impl<'a> Packet<'a> {
             Field::Port(end) => Bits::exactly(self.end(end).port()),
             Field::EtherType => Bits::exactly(if ipv6 { 0x86dd_u16 } else { 0x0800 }),
             Field::Version => Bits::exactly(if ipv6 { 10_u8 } else { 2 }),
-            Field::Protocol => Bits::exactly(protocol(flow.transport)),
+            Field::Protocol => Bits::exactly(flow.transport.number()),
             Field::Mark => Bits::exactly(0_u8),
             Field::PacketType => match self.address_type(End::Destination, None) {
                 Some(RTN_LOCAL) if !outbound => Bits::exactly(libc::PACKET_HOST),
@@ -178,11 +173,12 @@ impl<'a> Packet<'a> {
             Field::State => Bits::exactly(state::NEW),
             Field::IsReply => Bits::exactly(is_reply),
             Field::Status => {
-                let known = IPS_EXPECTED | IPS_SEEN_REPLY | IPS_CONFIRMED | IPS_TRANSLATED;
-                let status = IPS_CONFIRMED
-                    | (IPS_EXPECTED * u128::from(tracking.expected))
-                    | (IPS_SEEN_REPLY * u128::from(replied || is_reply));
-                Bits::partly(status, !known)
+                // The caller refuses a translated flow.
+                let known = EXPECTED | SEEN_REPLY | CONFIRMED | TRANSLATED;
+                let status = CONFIRMED
+                    | (EXPECTED * u32::from(tracking.expected))
+                    | (SEEN_REPLY * u32::from(replied || is_reply));
+                Bits::partly(status.into(), !u128::from(known))
             }
             Field::ConntrackMark => Bits::exactly(tracking.mark),
             Field::ConntrackVersion => return self.read(Field::Version),
@@ -223,13 +219,6 @@ impl<'a> Packet<'a> {
             End::Source => self.source,
             End::Destination => self.destination,
         }
-    }
-}
-
-fn protocol(transport: Transport) -> u8 {
-    match transport {
-        Transport::Tcp => libc::IPPROTO_TCP as u8,
-        Transport::Udp => libc::IPPROTO_UDP as u8,
     }
 }
 

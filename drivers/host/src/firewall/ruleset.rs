@@ -273,6 +273,9 @@ impl Ruleset {
         let Chain { table, name, .. } = &self.chains[chain];
         let (table, does) = (&self.tables[*table], effect.words());
         match rule {
+            Some(handle) if table.starts_with("nftables") => {
+                format!("the rule with handle {handle} of chain {name} in {table} {does}")
+            }
             Some(number) => format!("rule {number} of chain {name} in {table} {does}"),
             None => format!("the policy of chain {name} in {table} {does}"),
         }

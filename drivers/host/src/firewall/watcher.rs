@@ -94,6 +94,9 @@ impl Watcher {
     /// - `E2BIG`: they exceed [`super::LARGEST_RULESET`].
     /// - `EAGAIN`: they kept changing, so try again later.
     pub fn read(&mut self) -> Result<Rules, Errno> {
+        if let Some((cgroup, last)) = &mut self.cgroup {
+            *last = cgroup.programs();
+        }
         self.legacy_tables = self.legacy.read();
         let legacy_tables = self.legacy_tables.as_ref().map_err(|errno| *errno)?;
         self.has_lookalike.set(true);
@@ -105,10 +108,7 @@ impl Watcher {
         }
         let mut rules = Rules::new(ruleset);
         (rules.links, self.links) = Links::read(&self.link_queries, &rules.ruleset)?;
-        if let Some((cgroup, last)) = &mut self.cgroup {
-            *last = cgroup.programs();
-            rules.cgroup = *last;
-        }
+        rules.cgroup = self.cgroup.as_ref().map(|it| it.1).unwrap_or_default();
         Ok(rules)
     }
 }

@@ -152,16 +152,17 @@ fn policy_rules_choose_by_source_mark_and_tos() {
 #[test]
 fn rules_that_look_at_ports_or_protocols_are_noticed() {
     let (_lab, host) = near_host();
+    let has_port_rules = || host.routing_selectors().map(|it| it.ports);
     ip("rule add fwmark 5 table 9");
-    assert_eq!(host.has_port_rules(), Ok(false));
+    assert_eq!(has_port_rules(), Ok(false));
     for family in ["-4", "-6"] {
         for selector in ["dport 443", "sport 1000-2000", "ipproto tcp"] {
             ip(&format!("{family} rule add {selector} table 9"));
-            assert_eq!(host.has_port_rules(), Ok(true), "{family} {selector}");
+            assert_eq!(has_port_rules(), Ok(true), "{family} {selector}");
             ip(&format!("{family} rule delete {selector} table 9"));
         }
     }
-    assert_eq!(host.has_port_rules(), Ok(false));
+    assert_eq!(has_port_rules(), Ok(false));
 }
 
 #[test]

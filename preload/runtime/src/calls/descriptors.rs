@@ -66,9 +66,7 @@ impl Section {
     fn close(&mut self, fd: c_int, key: Key) -> Outcome<()> {
         let file = self.file(key);
         let last = file.descriptors.len() == 1 && file.pins == 0;
-        if let (Key::Socket(socket), true) = (key, last) {
-            self.keep_shelter(socket);
-        }
+        self.keep_shelter(fd);
         let lingering = match key {
             Key::Socket(socket) if last => self.sockets[socket]
                 .options
@@ -134,6 +132,9 @@ pub fn dup3(old: c_int, new: c_int, flags: c_int) -> Outcome<c_int> {
             section.recall_sleepers();
             private::relocate(new)?;
         }
+        if table::is_tracked(new) && kernel::is_open(old) {
+            section.keep_shelter(new);
+        }
         // SAFETY: the call takes no pointer.
         unsafe { syscall!(SYS_dup3, old, new, flags) }?;
         section.follow_duplicate(old, new)
@@ -149,6 +150,7 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
         let owner = is_owner();
         for fd in section.descriptors() {
             if owner && (first..=last).contains(&(fd as c_uint)) {
+                section.keep_shelter(fd);
                 section.detach(fd);
             }
         }

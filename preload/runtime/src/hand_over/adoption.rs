@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
-use sidewire_host::firewall::Transport;
+use sidewire_host::firewall::{Flow, Transport};
 use sidewire_stack::{Openings, TcpState};
 
 use super::holders;
@@ -98,7 +98,9 @@ impl Runtime {
         if info.is(TcpState::Established) {
             self.adopt_connection(key, endpoints_of(fd)?, info)
         } else if info.is(TcpState::Listen) {
-            self.adopt_listener(key, repair::AcceptQueue::of(fd).backlog)
+            self.adopt_listeners(&[key])
+                .pop()
+                .map_or(Ok(()), |it| Err(it.1))
         } else if info.is(TcpState::SynSent) {
             Ok(())
         } else {
@@ -234,8 +236,9 @@ impl Runtime {
         let query = connection_query(local, remote, &self.sockets[key].options.tcp);
         network.route(query)?;
         network.serve_detours(local.ip(), remote.ip())?;
-        let needs_pass = network.needs_pass(local.is_ipv6());
-        let mut pass = needs_pass.then(|| Pass::new(fd, Transport::Tcp, local, remote));
+        let flow = Flow::new(Transport::Tcp, (local, remote));
+        network.check_late_translation(fd, &flow)?;
+        let mut pass = (network.needs_pass(local.is_ipv6())).then(|| Pass::new(fd, flow));
         let entrances = pass.as_mut().map(|it| network.judge_connection(it, query));
         let claim = network.claim_on(Claim::tcp(local, Some(remote)), entrances.transpose()?)?;
         // Where flows are screened, no listener steers a whole port.

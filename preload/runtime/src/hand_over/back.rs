@@ -6,7 +6,8 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
-use sidewire_stack::{ConnectionId, ListenerId, TcpState, Token};
+use sidewire_host::firewall::{Flow, Transport};
+use sidewire_stack::{ConnectionId, ListenerId, Snapshot, TcpState, Token};
 
 use super::{loopback, repair};
 use crate::address::{Family, Name};
@@ -118,13 +119,29 @@ impl Runtime {
         if let Some(pass) = &self.endpoints[token.0 as usize].pass {
             self.network.return_entry(pass);
         }
-        repair::restore(fd, family, &snapshot, &mut |packet| self.replay(packet))
+        let quietly = self.sharing.is_quiet;
+        self.replaying(&snapshot, |inject| {
+            repair::restore(fd, family, &snapshot, quietly, inject)
+        })
     }
 
-    /// Gives the kernel a packet in the peer's name. It has taken effect when this returns.
-    fn replay(&mut self, packet: &[u8]) {
-        self.network.inject(packet);
-        loopback::await_delivery();
+    /// Lets `work` give the kernel packets in the peer's name, each of which takes effect at once.
+    fn replaying<T>(
+        &mut self,
+        snapshot: &Snapshot,
+        work: impl FnOnce(&mut dyn FnMut(&[u8])) -> T,
+    ) -> T {
+        let flow = Flow::new(Transport::Tcp, (snapshot.local, snapshot.remote));
+        let mut is_lent = None;
+        let result = work(&mut |packet| {
+            is_lent.get_or_insert_with(|| self.network.lend_entry(&flow));
+            self.network.inject(packet);
+            loopback::await_delivery();
+        });
+        if is_lent == Some(true) {
+            self.network.recall_entry(&flow);
+        }
+        result
     }
 
     /// Restores a connection that the program has closed into a new socket, and closes that.
@@ -144,10 +161,7 @@ impl Runtime {
     fn let_go(&mut self, id: ConnectionId, token: Token) -> Option<SocketKey> {
         self.stack.forget(id);
         let lease = self.take_endpoint(token);
-        let listener = match lease {
-            Lease::Accepted { listener, .. } => self.endpoints[listener.0 as usize].owner,
-            _ => None,
-        };
+        let listener = self.covering_listener(&lease);
         self.surrender(lease);
         listener
     }
@@ -166,12 +180,22 @@ impl Runtime {
         self.stack.divert_strays(true);
     }
 
+    /// For a hand-back that must leave it to the rules whether a flow goes on.
+    pub(crate) fn keep_quiet(&mut self) {
+        if self.network.screens() {
+            self.surrender(Lease::None);
+            self.sharing.is_quiet = true;
+        }
+    }
+
     /// `emptied` says that the devices had nothing more when this turn began. Until one after the
     /// deadline does, a straggler may still be waiting there, however late we are.
     #[cold]
     pub(crate) fn pass_on_strays(&mut self, emptied: bool) {
         while let Some(packet) = self.stack.poll_stray() {
-            self.network.inject(&packet);
+            if !self.sharing.is_quiet {
+                self.network.inject(&packet);
+            }
         }
         let now = self.now;
         if self
@@ -180,6 +204,7 @@ impl Runtime {
             .take_if(|until| emptied && *until < now)
             .is_some()
         {
+            self.sharing.is_quiet = false;
             self.stack.divert_strays(false);
         }
     }
@@ -213,8 +238,8 @@ impl Runtime {
             return Ok(());
         };
         let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN);
-        let inject = &mut |packet: &[u8]| self.replay(packet);
-        match snapshot.and_then(|snapshot| repair::enqueue(fd, &snapshot, inject)) {
+        let enqueue = |it| self.replaying(&it, |inject| repair::enqueue(fd, &it, inject));
+        match snapshot.and_then(enqueue) {
             Ok(()) => {
                 self.let_go(id, token);
                 Ok(())
@@ -248,6 +273,20 @@ impl Runtime {
                 .for_each(|token| self.steer_alone(token));
         }
         listeners
+    }
+
+    /// Has the kernel finish one that the rules no longer let us. Gives the listener to follow.
+    pub(crate) fn hand_back_orphan(
+        &mut self,
+        id: ConnectionId,
+        token: Token,
+    ) -> Result<Option<SocketKey>, Errno> {
+        self.keep_quiet();
+        match self.stack.state(id) {
+            TcpState::TimeWait => self.end_pass(token),
+            _ => self.restore_closed(id, token)?,
+        }
+        Ok(self.let_go(id, token))
     }
 
     /// Gives an accepted connection a flow rule of its own, since its listener's is about to go.

@@ -58,6 +58,9 @@ pub(crate) struct Sharing {
     pub(super) wanted_by_child: Vec<u64>,
     /// Until when frames for no socket of ours go to the kernel.
     pub(crate) strays_until: Option<Instant>,
+    /// Until then too, flows are going to the kernel that conntrack does not know. A window probe
+    /// or a straggler of our making would give one an entry, and so a way past the rules.
+    pub(crate) is_quiet: bool,
     /// Frozen sockets that hold bytes, and when each is to be emptied.
     pub(crate) to_empty: VecDeque<(Instant, SocketKey, ConnectionId)>,
     /// Counts whatever, in this process or its relatives, may have changed the options of a shared
@@ -81,6 +84,7 @@ impl Default for Sharing {
             offered: Vec::new(),
             wanted_by_child: Vec::new(),
             strays_until: None,
+            is_quiet: false,
             to_empty: VecDeque::new(),
             changes: None,
             privileges_dropped: false,
@@ -151,7 +155,7 @@ impl Sharing {
         self.spawning = 0;
         self.wanted_by_child.clear();
         self.to_empty.clear();
-        self.strays_until = None;
+        (self.strays_until, self.is_quiet) = (None, false);
     }
 }
 

@@ -138,6 +138,7 @@ impl Network {
 
     /// For when the interfaces or our links have changed.
     fn review_ways_in(&mut self) {
+        self.forget_closed_detours();
         self.review_screening();
         self.refilter_detours();
         self.doubt_everything();

@@ -124,6 +124,12 @@ impl Network {
             .collect()
     }
 
+    /// For when the interfaces have changed.
+    pub(super) fn forget_closed_detours(&mut self) {
+        let is_open = |index| self.interfaces.iter().any(|it| it.index == index && it.up);
+        self.detours.known.retain(|it| is_open(it.interface));
+    }
+
     /// For when the links or the known detours have changed.
     pub(super) fn refilter_detours(&self) {
         for (&local, watch) in &self.detours.watches {

@@ -42,6 +42,8 @@ pub(super) struct Firewall {
     pub(super) conntrack: Result<Conntrack, Errno>,
     screening: Screening,
     next_poll: Instant,
+    /// If the service thread has not come by then, the process has been stopped.
+    overdue_at: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,6 +62,7 @@ impl Default for Firewall {
             conntrack: Err(Errno::NOTCONN),
             screening: Screening::Off,
             next_poll: Instant::default(),
+            overdue_at: NEVER,
         }
     }
 }
@@ -104,6 +107,32 @@ impl Network {
         }
     }
 
+    /// For before any frame is taken from a device.
+    #[inline]
+    pub(super) fn catch_up(&mut self, now: Instant) {
+        if now >= self.firewall.overdue_at {
+            self.outlive_stop();
+        }
+    }
+
+    /// If the host has got its first rules while the process was stopped, nothing that the devices
+    /// have kept for it was judged, and nobody can tell what came before the rules.
+    #[cold]
+    fn outlive_stop(&mut self) {
+        const MOST_FRAMES: usize = 1 << 16;
+        self.firewall.overdue_at = NEVER;
+        let Some(watcher) = self.firewall.watcher.clone().filter(|_| !self.screens()) else {
+            return;
+        };
+        let mut watcher = watcher.get();
+        if watcher.take_notices() || watcher.has_unannounced_changes() {
+            self.set_rules(watcher.read());
+        }
+        if self.screens() {
+            (0..MOST_FRAMES).all(|_| self.receive(Instant::default(), 1, |_, _, _| {}));
+        }
+    }
+
     fn open_watcher(&mut self) -> Result<(), Reason> {
         self.check_namespace()?;
         let rules = match Watcher::open() {
@@ -124,19 +153,21 @@ impl Network {
     fn set_rules(&mut self, rules: Result<Rules, Errno>) {
         let was_screening = self.screens();
         self.firewall.rules = rules;
-        self.open_conntrack();
+        if self.tracks(false) || self.tracks(true) {
+            self.open_conntrack();
+        }
         self.review_screening();
         if was_screening || self.screens() {
             self.doubt_everything();
         }
     }
 
+    pub(super) fn tracks(&self, ipv6: bool) -> bool {
+        (self.firewall.rules.as_ref()).is_ok_and(|rules| rules.tracks(ipv6))
+    }
+
     pub(super) fn open_conntrack(&mut self) {
-        let rules = self.firewall.rules.as_ref();
-        if self.firewall.conntrack.is_err()
-            && rules.is_ok_and(|rules| rules.tracks(false) || rules.tracks(true))
-            && self.check_namespace().is_ok()
-        {
+        if self.firewall.conntrack.is_err() && self.check_namespace().is_ok() {
             self.firewall.conntrack = Conntrack::open();
         }
     }
@@ -187,11 +218,14 @@ impl Section {
         let Some(watcher) = self.network.firewall.watcher.clone() else {
             return NEVER;
         };
+        self.network.catch_up(clock::now());
+        self.network.firewall.overdue_at = clock::now() + 2 * POLL_INTERVAL;
         let is_announced = (watcher.get().descriptors()).any(|fd| ready(fd.as_raw_fd()));
         let mut has_changed = is_announced && watcher.get().take_notices();
         if !has_changed && self.now >= self.network.firewall.next_poll {
             self.network.firewall.next_poll = self.now + POLL_INTERVAL;
-            has_changed = self.network.firewall.rules.is_err()
+            let error = self.network.firewall.rules.as_ref().err();
+            has_changed = error.is_some_and(|&it| !matches!(it, Errno::TOOBIG | Errno::BADMSG))
                 || doze(self, || watcher.get().has_unannounced_changes());
             if matches!(self.network.firewall.screening, Screening::Until(_)) {
                 self.network.review_screening();

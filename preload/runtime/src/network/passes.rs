@@ -1,7 +1,6 @@
 //! A *pass* is one flow's leave to go round the host's firewall. While we carry the flow, we keep
 //! its entry in conntrack as its packets would have.
 
-use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -26,11 +25,15 @@ const RENEWALS: u32 = 3;
 const MARGIN: Duration = Duration::from_secs(2);
 /// A flow without an entry is kept for as long as conntrack would by default.
 const UNTRACKED_UDP: Duration = Duration::from_secs(30);
+/// Conntrack takes an answered UDP flow for a stream once it has gone on for this long.
+const UDP_STREAM: Duration = Duration::from_secs(2);
+const LOOPBACK: u32 = 1;
 
 pub(crate) struct Pass {
     pub(crate) flow: Flow,
     owner: (u32, u32),
     entry: Option<Entry>,
+    began: Instant,
     /// When it ends, unless it is renewed.
     pub(crate) expires: Instant,
     pub(crate) next_renewal: Instant,
@@ -38,20 +41,12 @@ pub(crate) struct Pass {
 
 impl Pass {
     /// For a flow of the kernel socket `fd`. It is worth nothing until it has been judged.
-    pub(crate) fn new(
-        fd: RawFd,
-        transport: Transport,
-        local: SocketAddr,
-        remote: SocketAddr,
-    ) -> Self {
+    pub(crate) fn new(fd: RawFd, flow: Flow) -> Self {
         Self {
-            flow: Flow {
-                transport,
-                local,
-                remote,
-            },
+            flow,
             owner: kernel::socket_owner(fd).unwrap_or_default(),
             entry: None,
+            began: clock::now(),
             expires: Instant::default(),
             next_renewal: Instant::default(),
         }
@@ -67,7 +62,7 @@ impl Pass {
     }
 }
 
-/// How long conntrack keeps an idle UDP flow: one that has had no answer, and one that has.
+/// How long conntrack keeps an idle UDP flow: a brief or unanswered one, and a stream.
 #[derive(Default)]
 pub(super) struct UdpTimeouts {
     times: [Duration; 2],
@@ -75,7 +70,7 @@ pub(super) struct UdpTimeouts {
 }
 
 impl UdpTimeouts {
-    fn get(&mut self, replied: bool) -> Duration {
+    fn get(&mut self, is_stream: bool) -> Duration {
         const FRESH: Duration = Duration::from_secs(1);
         if clock::now() >= self.read_again {
             self.read_again = clock::now() + FRESH;
@@ -85,7 +80,7 @@ impl UdpTimeouts {
                 Duration::from_secs(seconds.unwrap_or(default).max(1))
             });
         }
-        self.times[usize::from(replied)]
+        self.times[usize::from(is_stream)]
     }
 }
 
@@ -102,6 +97,25 @@ impl Network {
         rules.map_err(|&errno| Unavailable::Firewall(errno).into())
     }
 
+    fn look_up(&mut self, flow: &Flow) -> Result<Option<Entry>, Reason> {
+        self.open_conntrack();
+        let conntrack = self.firewall.conntrack.as_ref().map_err(|&errno| errno);
+        (conntrack.and_then(|it| it.entry(flow)))
+            .map_err(|errno| Reason::System("asking conntrack", errno))
+    }
+
+    /// Fails if a rule that we have yet to read has translated the connection of `fd`.
+    pub(crate) fn check_late_translation(&mut self, fd: RawFd, flow: &Flow) -> Result<(), Reason> {
+        let ipv6 = flow.local.is_ipv6();
+        let level = if ipv6 { libc::SOL_IPV6 } else { libc::SOL_IP };
+        // This option fails for a connection without an entry, and loads no module to find out.
+        let has_entry = || kernel::option(fd, level, libc::SO_ORIGINAL_DST, &mut [0; 28]).is_ok();
+        match !self.tracks(ipv6) && has_entry() {
+            true => self.look_up(flow)?.map_or(Ok(()), |it| check_plain(&it)),
+            false => Ok(()),
+        }
+    }
+
     /// Reads the flow's entry, and fails if only the kernel can carry such a flow.
     pub(crate) fn consult_conntrack(&mut self, pass: &mut Pass) -> Result<(), Reason> {
         let rules = self.rules()?;
@@ -112,19 +126,16 @@ impl Network {
             pass.entry = None;
             return Ok(());
         }
-        self.open_conntrack();
-        let failed = |errno| Reason::System("asking conntrack", errno);
-        let conntrack = self.firewall.conntrack.as_ref().map_err(|&it| failed(it))?;
-        pass.entry = match (conntrack.entry(&pass.flow).map_err(failed)?, pass.entry) {
-            (None, Some(old)) if pass.has_lapsed() => {
+        let found = self.look_up(&pass.flow)?;
+        pass.entry = match (found, pass.entry, &self.firewall.conntrack) {
+            (None, Some(old), Ok(conntrack)) if pass.has_lapsed() => {
                 let created = conntrack.create(&pass.flow, &old, TCP_LEASE);
                 created.ok().map(|()| old)
             }
-            (found, _) => found,
+            _ => found,
         };
+        pass.entry.iter().try_for_each(check_plain)?;
         match pass.entry {
-            Some(entry) if entry.translated => Err(Reason::Translated),
-            Some(entry) if entry.helped => Err(Reason::Helped),
             // Conntrack has picked the connection up from one side's segments.
             Some(entry) if pass.flow.transport == Transport::Tcp && !entry.tracking.replied => {
                 Err(Objection::Untracked.into())
@@ -165,6 +176,20 @@ impl Network {
         self.judge(pass, Direction::Inbound(way_back), interface)
     }
 
+    /// Whether the rules are sure to pass what we give the kernel in the name of the flow's peer.
+    pub(crate) fn passes_loopback(&mut self, mut pass: Pass) -> bool {
+        if self.consult_conntrack(&mut pass).is_err()
+            || self.judge_arrival(&pass, LOOPBACK, Some(LOOPBACK)).is_err()
+        {
+            return false;
+        }
+        std::mem::swap(&mut pass.flow.local, &mut pass.flow.remote);
+        pass.entry
+            .iter_mut()
+            .for_each(|it| it.tracking.ours ^= true);
+        self.judge_departure(&pass, LOOPBACK).is_ok()
+    }
+
     /// The interface by which an answer to the flow would leave. Opens no link there.
     pub(crate) fn way_back(&self, flow: &Flow) -> Option<u32> {
         let query = RouteQuery {
@@ -199,7 +224,12 @@ impl Network {
         if clock::now() >= pass.next_renewal && pass.expires != Instant::default() {
             self.renew(pass);
         }
-        let route = self.route(query)?;
+        let route = match self.route(query) {
+            // As on Linux, it waits for a route. Until then the kernel cannot take it, so what the
+            // rules object to is left to its frozen socket, which discards it.
+            Err(Reason::NoRoute(_)) => return Ok(self.entrances(pass, None).unwrap_or_default()),
+            route => route?,
+        };
         let way_out = self.interface_of(&route).ok_or(Reason::NoDevice)?;
         self.judge_departure(pass, way_out)?;
         let entrances = self.entrances(pass, Some(way_out))?;
@@ -220,7 +250,7 @@ impl Network {
     pub(crate) fn prolong(&mut self, pass: &mut Pass) -> Duration {
         let time = match (pass.flow.transport, pass.entry) {
             (Transport::Tcp, _) => TCP_LEASE,
-            (Transport::Udp, Some(entry)) => self.udp_timeouts.get(entry.tracking.replied),
+            (Transport::Udp, Some(entry)) => self.udp_timeouts.get(entry.is_assured()),
             (Transport::Udp, None) => UNTRACKED_UDP,
         };
         let now = clock::now();
@@ -231,6 +261,9 @@ impl Network {
 
     /// Keeps the pass and its entry for another while.
     pub(crate) fn renew(&mut self, pass: &mut Pass) {
+        if pass.flow.transport == Transport::Tcp || clock::now() > pass.began + UDP_STREAM {
+            pass.entry.iter_mut().for_each(Entry::assure);
+        }
         let time = self.prolong(pass) + MARGIN;
         if let (Ok(conntrack), Some(entry)) = (&self.firewall.conntrack, &pass.entry)
             && let Err(errno) = conntrack.renew(&pass.flow, entry, time)
@@ -243,7 +276,9 @@ impl Network {
     /// For a connection that the kernel is about to carry again. Its entry's sequence numbers are
     /// stale, which would have conntrack time it out as stalled, and only a new entry has none.
     pub(crate) fn return_entry(&self, pass: &Pass) {
-        if let (Ok(conntrack), Some(entry)) = (&self.firewall.conntrack, &pass.entry) {
+        if let (Ok(conntrack), Some(entry)) = (&self.firewall.conntrack, &pass.entry)
+            && check_plain(entry).is_ok()
+        {
             let created = match conntrack.delete(&pass.flow) {
                 // Whoever deleted it wants the rules to judge the flow anew.
                 Err(Errno::NOENT) if !pass.has_lapsed() => Ok(()),
@@ -255,10 +290,31 @@ impl Network {
         }
     }
 
+    /// Gives a connection from before the firewall an entry, without which conntrack would find
+    /// the segments that we replay invalid. Says whether there is one to [`Self::recall_entry`].
+    pub(crate) fn lend_entry(&self, flow: &Flow) -> bool {
+        let conntrack = self.firewall.conntrack.as_ref();
+        self.tracks(flow.local.is_ipv6())
+            && conntrack.is_ok_and(|it| it.create(flow, &Entry::ESTABLISHED, MARGIN).is_ok())
+    }
+
+    /// The rules then judge the connection's next segment, as they would have on Linux.
+    pub(crate) fn recall_entry(&self, flow: &Flow) {
+        let _ = self.firewall.conntrack.as_ref().map(|it| it.delete(flow));
+    }
+
     /// For a connection that has ended in our stack.
     pub(crate) fn close_entry(&self, pass: &Pass) {
         if let (Ok(conntrack), true) = (&self.firewall.conntrack, pass.is_tracked()) {
             let _ = conntrack.close(&pass.flow, TCP_AFTER_CLOSE);
         }
+    }
+}
+
+fn check_plain(entry: &Entry) -> Result<(), Reason> {
+    match (entry.translated, entry.helped) {
+        (true, _) => Err(Reason::Translated),
+        (_, true) => Err(Reason::Helped),
+        _ => Ok(()),
     }
 }

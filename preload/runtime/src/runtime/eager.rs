@@ -51,7 +51,7 @@ impl Runtime {
         };
         let (now, stack) = (self.now, &mut self.stack);
         let (mut caught, mut longest) = (false, None);
-        self.network.receive(1, |packet, arrival, stamp| {
+        self.network.receive(now, 1, |packet, arrival, stamp| {
             if !caught && catcher.catch(stack, packet, arrival) {
                 caught = true;
                 return;

@@ -44,6 +44,14 @@ impl Runtime {
             .unguard(endpoint.and_then(|endpoint| endpoint.guarded.take()));
     }
 
+    /// The listener whose flow rule brings us the packets of a connection with this lease.
+    pub(crate) fn covering_listener(&self, lease: &Lease) -> Option<SocketKey> {
+        match lease {
+            Lease::Accepted { listener, .. } => self.endpoints[listener.0 as usize].owner,
+            _ => None,
+        }
+    }
+
     /// Tells conntrack that the connection is over.
     pub(crate) fn end_pass(&mut self, token: Token) {
         let endpoint = self.endpoints.get_mut(token.0 as usize);

@@ -1,12 +1,12 @@
 //! The unicast that a UDP socket receives, and all that it sends, where flows are screened. The
 //! kernel carries each flow's first datagram in each direction, and we take the rest if we may.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem;
 use std::net::{IpAddr, SocketAddr};
 
 use sidewire_drivers::Protocol;
-use sidewire_host::firewall::{Objection, Transport};
+use sidewire_host::firewall::{self, Objection, Transport};
 use sidewire_stack::Route;
 
 use super::Role;
@@ -133,7 +133,7 @@ impl Runtime {
             self.network.incidents.reach(Limit::UdpFlows);
             return None;
         }
-        let mut pass = Pass::new(fd, Transport::Udp, local, remote);
+        let mut pass = Pass::new(fd, firewall::Flow::new(Transport::Udp, (local, remote)));
         self.network.prolong(&mut pass);
         Some(Flow {
             pass,
@@ -254,6 +254,23 @@ impl Runtime {
         self.network.end_lease(lease);
         self.end_unicast_overlap(key, &overlap);
         self.let_ours_go_first(key, &overlap);
+    }
+
+    /// Whether the rules might drop some of the unicast in our half, if it were given to the kernel.
+    pub(super) fn has_unreturnable_unicast(&mut self, key: SocketKey) -> bool {
+        let socket = &mut self.sockets[key];
+        let fd = socket.file.fd();
+        let Some(datagram) = socket.datagram().filter(|_| self.network.screens()) else {
+            return false;
+        };
+        let (port, mut flows) = (datagram.claim.binding.address.port(), HashSet::new());
+        self.stack.sift_datagrams(datagram.id, 0, |unread, _| {
+            let ends = ((unread.destination, port).into(), unread.source);
+            flows.insert(firewall::Flow::new(Transport::Udp, ends));
+            true
+        });
+        flows.retain(|flow| !flow.local.ip().is_multicast());
+        !(flows.into_iter()).all(|flow| self.network.passes_loopback(Pass::new(fd, flow)))
     }
 
     pub(crate) fn audit_datagram_socket(&mut self, key: SocketKey, doubts: &Doubts) {

@@ -16,7 +16,7 @@ use crate::hand_over::repair;
 use crate::kernel;
 use crate::network::Lease;
 use crate::runtime::Runtime;
-use crate::table::SocketKey;
+use crate::table::{self, SocketKey};
 
 /// By then no segment from before the flow rule is still inside the kernel.
 const GRACE: Duration = Duration::from_millis(100);
@@ -122,7 +122,7 @@ impl Runtime {
         }
     }
 
-    /// Frees an accepted connection's ports for the next, which on Linux need not wait until the
+    /// Frees a connection's ports for the next, which on Linux need not wait until the
     /// program has closed this one.
     #[cold]
     pub(crate) fn release_if_ended(&mut self, key: SocketKey) {
@@ -133,7 +133,6 @@ impl Runtime {
             frozen: true,
             ..
         }) = socket.role
-            && socket.accepted
             && self.stack.state(id) == TcpState::Closed
         {
             socket.thaw();
@@ -146,19 +145,22 @@ impl Runtime {
         }
     }
 
-    /// For a connection that the program is closing. Its shelter must last while it delivers.
-    pub(crate) fn keep_shelter(&mut self, key: SocketKey) {
-        let socket = &self.sockets[key];
+    /// For a descriptor that is about to close. A connection's shelter must last while it delivers.
+    pub(crate) fn keep_shelter(&mut self, fd: RawFd) {
+        let Some(socket) = table::socket(fd).map(|key| &self.sockets[key]) else {
+            return;
+        };
         if let Role::Connection(Connection {
             id,
             token,
             frozen: true,
             ..
         }) = socket.role
+            && socket.file.descriptors.len() == 1
             && self.stack.unacknowledged(id) > 0
             && self.network.needs_shelters()
         {
-            self.endpoints[token.0 as usize].frozen = private_copy(socket.file.fd());
+            self.endpoints[token.0 as usize].frozen = private_copy(fd);
         }
     }
 

@@ -119,10 +119,11 @@ impl Runtime {
                 return Ok(Err(errno));
             }
             claim.binding = self.binding_of(key)?;
-        } else if self.is_in_use(
-            &claim,
+        } else if self.are_in_use(
+            [&claim],
             kernel::int_option(fd, SOL_SOCKET, SO_REUSEADDR) != 0,
-        ) {
+        )[0]
+        {
             return Err(Reason::PortInUse);
         }
         let lease = Lease::Claim(self.network.claim(claim)?);
@@ -135,23 +136,44 @@ impl Runtime {
         Ok(Ok(()))
     }
 
-    /// Takes on a kernel listener, unless the kernel has connections on its port.
-    pub(crate) fn adopt_listener(&mut self, key: SocketKey, backlog: c_int) -> Result<(), Reason> {
-        let claim = self.claim_of_listener(key)?;
-        self.obstacle_to_listening(key, &claim)?
-            .map_or(Ok(()), Err)?;
-        if self.is_in_use(&claim, true) {
-            return Err(Reason::PortInUse);
+    /// Takes on kernel listeners, except where the kernel has connections on their ports. Gives
+    /// those that it refuses. Many take hardly longer than one, since the kernel's table is slow.
+    pub(crate) fn adopt_listeners(&mut self, keys: &[SocketKey]) -> Vec<(SocketKey, Reason)> {
+        let (mut wanted, mut claims, mut refused) = (Vec::new(), Vec::new(), Vec::new());
+        for &key in keys {
+            let claim = self.claim_of_listener(key).and_then(|claim| {
+                let obstacle = self.obstacle_to_listening(key, &claim)?;
+                obstacle.map_or(Ok(claim), Err)
+            });
+            match claim {
+                Ok(claim) => wanted.push((key, claim)),
+                Err(reason) => refused.push((key, reason)),
+            }
         }
-        let lease = Lease::Claim(self.network.claim(claim)?);
-        // One may have come while the rule was being made.
-        if self.is_in_use(&claim, true) {
-            self.surrender(lease);
-            return Err(Reason::PortInUse);
+        let in_use = self.are_in_use(wanted.iter().map(|it| &it.1), true);
+        for ((key, claim), is_in_use) in wanted.into_iter().zip(in_use) {
+            let steered = match is_in_use {
+                true => Err(Reason::PortInUse),
+                false => self.network.claim(claim),
+            };
+            match steered {
+                Ok(id) => claims.push((key, claim, Lease::Claim(id))),
+                Err(reason) => refused.push((key, reason)),
+            }
         }
-        let token = self.add_endpoint(Some(key), lease);
-        self.become_listener(key, claim.binding, backlog, token);
-        Ok(())
+        // A connection may have come while the rules were being made.
+        let in_use = self.are_in_use(claims.iter().map(|it| &it.1), true);
+        for ((key, claim, lease), is_in_use) in claims.into_iter().zip(in_use) {
+            if is_in_use {
+                self.surrender(lease);
+                refused.push((key, Reason::PortInUse));
+            } else {
+                let backlog = AcceptQueue::of(self.sockets[key].file.fd()).backlog;
+                let token = self.add_endpoint(Some(key), lease);
+                self.become_listener(key, claim.binding, backlog, token);
+            }
+        }
+        refused
     }
 
     /// Why the kernel has to do a listener's handshakes, if it has.

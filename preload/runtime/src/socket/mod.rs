@@ -16,6 +16,7 @@ mod listener;
 mod multicast;
 mod occupancy;
 mod options;
+mod overlap;
 mod pending;
 mod sighting;
 mod splice;

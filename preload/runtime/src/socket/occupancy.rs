@@ -1,7 +1,7 @@
 //! Whether the kernel or another process is serving connections on a port that we could bind, as
 //! when an old server's workers are still finishing. Steering the port would cut them off.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
@@ -35,31 +35,45 @@ impl Runtime {
 
     /// A connection that is changing hands shows in both places for a moment, so looking at the
     /// markers before and after the kernel's table cannot miss it.
-    pub(super) fn is_in_use(&self, claim: &Claim, kernel_may_have_some: bool) -> bool {
-        let marked = || {
-            self.network
-                .markers
-                .is_marked_elsewhere(claim.binding.address.port())
-        };
-        marked() || kernel_may_have_some && (self.kernel_has_some(claim) || marked())
+    pub(super) fn are_in_use<'a>(
+        &self,
+        claims: impl IntoIterator<Item = &'a Claim>,
+        kernel_may_have_some: bool,
+    ) -> Vec<bool> {
+        let port = |claim: &Claim| claim.binding.address.port();
+        let marked = |claim| self.network.markers.is_marked_elsewhere(port(claim));
+        let claims: Vec<_> = claims.into_iter().map(|it| (it, marked(it))).collect();
+        if !kernel_may_have_some || claims.iter().all(|it| it.1) {
+            return claims.iter().map(|it| it.1).collect();
+        }
+        let theirs = self.ends_of_others();
+        let in_use = claims.into_iter().map(|(claim, was_marked)| {
+            let mut addresses = theirs.get(&port(claim)).into_iter().flatten();
+            was_marked || addresses.any(|&it| claim.covers(it)) || marked(claim)
+        });
+        in_use.collect()
     }
 
-    fn kernel_has_some(&self, claim: &Claim) -> bool {
-        let port = claim.binding.address.port();
+    /// By port, the local addresses of the kernel's connections that are not ours.
+    fn ends_of_others(&self) -> HashMap<u16, HashSet<IpAddr>> {
         let ours = self.sockets.iter().filter_map(|(_, it)| it.connection());
         let ours = ours.chain(self.stack.orphans().into_iter().map(|(id, _)| id));
         // The table lists their frozen sockets.
-        let ours: HashSet<_> = (ours.map(|id| self.stack.endpoints(id)))
-            .filter(|(local, _)| local.port() == port)
-            .collect();
+        let ours: HashSet<_> = ours.map(|id| self.stack.endpoints(id)).collect();
+        let mut ends = HashMap::<_, HashSet<_>>::new();
         any_row(["tcp", "tcp6"], |row| {
             // A connection to the same address goes through loopback, which no flow rule touches.
-            row.can_lose_data()
+            if row.can_lose_data()
                 && row.remote.ip() != row.local.ip()
-                && row.local.port() == port
-                && claim.covers(row.local.ip())
                 && !ours.contains(&(row.local, row.remote))
-        })
+            {
+                ends.entry(row.local.port())
+                    .or_default()
+                    .insert(row.local.ip());
+            }
+            false
+        });
+        ends
     }
 }
 
@@ -77,7 +91,7 @@ pub(super) fn has_others(port: u16, ours: &[RawFd], concerns: impl Fn(IpAddr) ->
     })
 }
 
-fn any_row(tables: [&str; 2], test: impl Fn(&Row) -> bool) -> bool {
+fn any_row(tables: [&str; 2], mut test: impl FnMut(&Row) -> bool) -> bool {
     tables.iter().any(|table| {
         let text = std::fs::read_to_string(format!("/proc/thread-self/net/{table}"));
         text.is_ok_and(|text| text.lines().filter_map(Row::parse).any(|row| test(&row)))

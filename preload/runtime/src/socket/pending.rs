@@ -108,6 +108,25 @@ impl Runtime {
         }
     }
 
+    /// Reconsiders the pending listeners among `keys` all at once, and gives the other keys.
+    pub(crate) fn reconsider_listeners(&mut self, mut keys: Vec<SocketKey>) -> Vec<SocketKey> {
+        if self.network.obstacle_to_handshakes().is_some() || self.sharing.spawning > 0 {
+            return keys;
+        }
+        let is_free_listener = |key: &mut SocketKey| {
+            let socket = &self.sockets[*key];
+            matches!(socket.role, Role::Pending(_))
+                && socket.lent == 0
+                && socket.options.timestamps.check_portable().is_ok()
+                && Info::get(socket.file.fd()).is(TcpState::Listen)
+        };
+        let listeners: Vec<_> = keys.extract_if(.., is_free_listener).collect();
+        for (key, reason) in self.adopt_listeners(&listeners) {
+            self.refuse_adoption(key, reason);
+        }
+        keys
+    }
+
     /// For a `connect` that is waiting.
     pub(super) fn finish_connecting_in_kernel(
         &mut self,

@@ -7,6 +7,8 @@ cases! {
         closed_by_nftables, closed_by_netdev_hooks, closed_by_iptables_nft,
         closed_by_iptables_legacy, later_by_nftables, later_by_netdev_hooks, later_by_iptables_nft,
         later_by_iptables_legacy, closed_after_listen, rejected, closed_to_one_source,
+        idle_connection_meets_the_first_rules, banned_while_it_has_no_route,
+        first_rules_come_while_the_process_is_stopped,
     ],
     FIREWALLED: [closed_by_policy, later_by_a_set, harmless_change_moves_nothing],
 }
@@ -182,4 +184,59 @@ fn closed_to_one_source() {
     let stranger = peer_udp().bound(PEER.port(CLOSED_PORT));
     see!(passes(&stranger.connected(our_address()), &ours));
     is_accelerated(|| see!(passes(&peer, &ours)));
+}
+
+/// Conntrack would take up the connection from any segment that we sent unasked.
+fn idle_connection_meets_the_first_rules() {
+    let (listener, peer) = (listener(), peer_client());
+    let ours = listener.accept().unwrap();
+    exchange(&ours, &peer);
+    await_acknowledged(&ours);
+    await_acknowledged(&peer);
+    carried_by(Carrier::Either);
+    Host::Ours.run(ADMIT_ONLY_ESTABLISHED);
+    outlast_a_change(|| ());
+    see!(passes(&peer, &ours));
+}
+
+fn banned_while_it_has_no_route() {
+    add_rule("inet", "filter hook input", "ct state invalid drop");
+    carried_by(Carrier::Either);
+    let (ours, peer) = connection();
+    becomes_accelerated(|| exchange(&ours, &peer));
+    Host::Ours.ip(format!("route add blackhole {}", PEER.ip()));
+    Nftables.close(In, ours.port());
+    outlast_a_change(|| ());
+    see!(passes(&peer, &ours));
+    Host::Ours.ip(format!("route del blackhole {}", PEER.ip()));
+    Nftables.open();
+    becomes_accelerated(|| _ = (peer.write(b"?"), ours.read(9)));
+}
+
+fn first_rules_come_while_the_process_is_stopped() {
+    Flows::to(PEER).work();
+    carried_by(Carrier::Either);
+    let (ready, says_ready) = new_pipe();
+    let child = || {
+        let (listener, datagrams) = (listener(), udp().bound(wildcard(OUR_PORT)));
+        // The service thread has to have started.
+        pause_ms(100);
+        says_ready.write(&std::process::id().to_ne_bytes()).unwrap();
+        call!(raise(SIGSTOP)).unwrap();
+        see!((
+            listener.poll(POLLIN, SHORT_MS),
+            datagrams.poll(POLLIN, SHORT_MS)
+        ));
+    };
+    let parent = || {
+        let child = i32::from_ne_bytes(ready.read(4).unwrap().0.try_into().unwrap());
+        outlast_a_change(|| ());
+        Host::Ours.run_unheard(ADMIT_ONLY_ESTABLISHED);
+        peer_udp().send_to(b"late", our_address()).unwrap();
+        let client = peer_tcp().nonblocking();
+        let started = client.connect(our_address());
+        call!(kill(child, SIGCONT)).unwrap();
+        (started, client.poll(POLLOUT, 2 * SHORT_MS))
+    };
+    see!(forked(child, parent));
 }

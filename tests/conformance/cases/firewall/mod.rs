@@ -2,6 +2,7 @@
 
 pub(super) mod filtering;
 pub(super) mod later_packets;
+pub(super) mod replaying;
 pub(super) mod starting;
 pub(super) mod tracking;
 pub(super) mod translating;
@@ -78,6 +79,14 @@ fn add_rule(family: &str, kind: &str, rule: &str) {
          add rule {table} {chain} {rule}"
     ));
 }
+
+/// Lets anything out, and in only what conntrack knows. All in one step.
+const ADMIT_ONLY_ESTABLISHED: &str = "nft add table inet case ; \
+         add chain inet case input { type filter hook input priority 0 ; policy drop ; } ; \
+         add rule inet case input ct state established,related accept ; \
+         add rule inet case input meta l4proto ipv6-icmp accept ; \
+         add rule inet case input ct state invalid drop ; \
+         add rule inet case input iif lo accept";
 
 /// Waits as long as a change of rules may take to act, where the case is that nothing happens.
 pub(super) fn outlast_a_change(mut traffic: impl FnMut()) {

@@ -11,6 +11,7 @@ cases! {
         exit_with_unsent_bytes, closed_port_after_our_close, closed_port_after_the_peers_reset,
         active_datagrams_keep_their_entry, idle_datagrams_lose_their_entry,
         datagram_entry_is_deleted, ports_are_used_again_before_the_close,
+        our_port_is_used_again_before_the_close, one_exchange_is_no_stream,
     ],
 }
 
@@ -117,6 +118,20 @@ fn ports_are_used_again_before_the_close() {
     see!(ended.map(|ours| ours.send(b"x", MSG_NOSIGNAL)));
 }
 
+fn our_port_is_used_again_before_the_close() {
+    let listener = peer_listener();
+    let ended = [(); 3].map(|()| {
+        let ours = tcp().with(SOL_SOCKET, SO_REUSEADDR, 1).bound(our_address());
+        see!(ours.connect(peer_address()));
+        let peer = listener.accept().unwrap();
+        exchange(&ours, &peer);
+        peer.reset();
+        see!(ours.read(1));
+        ours
+    });
+    see!(ended.map(|ours| ours.name()));
+}
+
 /// An entry that stayed established would let the same 4-tuple past the new rule. A reset of
 /// ours is no such case: after it, Linux itself lets the 4-tuple in again.
 fn closed_port_after(end: fn(Descriptor, Descriptor)) {
@@ -167,6 +182,14 @@ fn datagrams_from_a_guarded_port() -> (Descriptor, Descriptor) {
         .connected(peer_address());
     (0..3).for_each(|_| exchange(&ours, &peer));
     (ours, peer)
+}
+
+fn one_exchange_is_no_stream() {
+    let _ends = datagrams_from_a_guarded_port();
+    let table = read_hidden("/proc/thread-self/net/nf_conntrack");
+    let entry = table.lines().find(|line| line.contains(" udp ")).unwrap();
+    let seconds: u32 = entry.split_whitespace().nth(4).unwrap().parse().unwrap();
+    see!((entry.contains("ASSURED"), seconds < 60));
 }
 
 fn shorten_datagram_timeouts() {

@@ -6,6 +6,7 @@ cases! {
     VERSIONS: [
         redirected_by_nftables, redirected_by_iptables_nft, redirected_by_iptables_legacy,
         service_address, source_is_translated, rewritten_without_conntrack,
+        redirected_a_moment_ago,
     ],
 }
 
@@ -61,6 +62,19 @@ fn redirected_by_iptables_nft() {
 
 fn redirected_by_iptables_legacy() {
     redirected_by(Filter::IptablesLegacy);
+}
+
+/// Nothing announces a change of iptables-legacy.
+fn redirected_a_moment_ago() {
+    carried_by(Carrier::Either);
+    let listener = listener();
+    Filter::IptablesLegacy.iptables(&format!(
+        "-t nat -A PREROUTING -p tcp --dport {PUBLIC_PORT} -j REDIRECT --to-ports {OUR_PORT}"
+    ));
+    let peer = peer_tcp().connected(OURS.port(PUBLIC_PORT));
+    let ours = listener.accept().unwrap();
+    stays_with_the_kernel(|| exchange(&ours, &peer));
+    see!(ours.name());
 }
 
 /// Connects over TCP and UDP to `dialled`, which the rules lead to the peer.

@@ -81,7 +81,7 @@ fn predecessor(snapshot: &Snapshot) -> Snapshot {
 fn leave_in_time_wait(closed: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Result<(), Errno> {
     let family = Family::of(closed.local.ip());
     let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
-    restore(fd, family, closed, inject).and(kernel::close(fd))
+    restore(fd, family, closed, true, inject).and(kernel::close(fd))
 }
 
 /// The connection gets a copy of the listener's settings when the handshake ends.

@@ -7,16 +7,17 @@ use libc::{
     TCP_MAXSEG, TCP_QUEUE_SEQ, TCP_REPAIR_OPTIONS, TCP_TIMESTAMP, c_int,
 };
 use rustix::io::Errno;
-use sidewire_stack::{FinState, Snapshot};
+use sidewire_stack::{FinState, Snapshot, TcpState};
 
 use super::room::Room;
-use super::{Mode, Queue, Windows, bind_by_force, choose, set_int, set_mode, thaw, vacate};
+use super::{Info, Mode, Queue, Windows, bind_by_force, choose, set_int, set_mode, thaw, vacate};
 use crate::address::{Family, Name};
 use crate::clock;
 use crate::kernel::{self, syscall};
 
 /// Makes a frozen or unconnected socket the connection of `snapshot`, whose packets do not reach the kernel
-/// yet. `inject` gives the kernel's input an IP packet, at once.
+/// yet. `inject` gives the kernel's input an IP packet, at once. Unless `quietly`, the socket tells
+/// the peer its window.
 ///
 /// After an error nothing has been sent, and the socket is unconnected again. `ENOBUFS` means that
 /// the host's limits on socket buffers are too low for the queues.
@@ -24,6 +25,7 @@ pub(crate) fn restore(
     fd: RawFd,
     family: Family,
     snapshot: &Snapshot,
+    quietly: bool,
     inject: &mut dyn FnMut(&[u8]),
 ) -> Result<(), Errno> {
     let is_frozen = kernel::peer_address(fd).is_some();
@@ -40,8 +42,16 @@ pub(crate) fn restore(
     }
     // Resuming offers the peer whatever space there is. A replayed FIN may need that space.
     let _room = snapshot.fin_received.then_some(room);
-    resume(fd, snapshot, inject);
-    Ok(())
+    let is_silent = quietly || snapshot.aborted || snapshot.fin_received;
+    let _ = set_mode(
+        fd,
+        if is_silent {
+            Mode::OffSilently
+        } else {
+            Mode::Off
+        },
+    );
+    resume(fd, snapshot, inject)
 }
 
 fn connect(fd: RawFd, family: Family, snapshot: &Snapshot) -> Result<(), Errno> {
@@ -127,21 +137,20 @@ fn fill(fd: RawFd, snapshot: &Snapshot) -> Result<(), Errno> {
     windows.set(fd)
 }
 
-/// From here on the peer may hear from the socket, so nothing is undone.
-fn resume(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) {
-    let is_open = !snapshot.aborted && !snapshot.fin_received;
-    let _ = set_mode(
-        fd,
-        if is_open {
-            Mode::Off
-        } else {
-            Mode::OffSilently
-        },
-    );
+/// A peer that still listens may have heard from the socket, so then nothing is undone.
+fn resume(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Result<(), Errno> {
     snapshot
         .closing_packets()
         .iter()
         .for_each(|packet| inject(packet));
+    // The firewall may have dropped the reset. Disconnecting does as well, but empties the queue.
+    if snapshot.aborted && !Info::get(fd).is(TcpState::Closed) {
+        if !snapshot.unread.is_empty() {
+            thaw(fd);
+            return Err(Errno::NETUNREACH);
+        }
+        kernel::disconnect(fd)?;
+    }
     if snapshot.aborted && snapshot.error.is_none() {
         kernel::int_option(fd, SOL_SOCKET, SO_ERROR);
     }
@@ -153,6 +162,7 @@ fn resume(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) {
     } else if snapshot.sent < snapshot.outgoing.len() {
         push(fd);
     }
+    Ok(())
 }
 
 /// Pulling the cork sends what the window allows, even if there was no cork.

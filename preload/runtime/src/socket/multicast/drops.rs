@@ -3,19 +3,17 @@
 
 use std::mem;
 use std::ops::Range;
-use std::os::fd::RawFd;
 
 use libc::{SO_RXQ_OVFL, SOL_SOCKET};
 
+use crate::control;
 use crate::message::Message;
 use crate::runtime::Runtime;
 use crate::socket::datagram::Datagram;
 use crate::socket::options::Reports;
+use crate::socket::overlap::memory_info;
 use crate::socket::{Role, Socket};
 use crate::table::SocketKey;
-use crate::{control, kernel};
-
-const SO_MEMINFO: libc::c_int = 55;
 
 #[derive(Default)]
 pub(super) struct Drops {
@@ -25,16 +23,6 @@ pub(super) struct Drops {
     kernels: u32,
     /// The kernel's counts that went into ours last, and what ours was before them.
     taken_over: (Range<u32>, u32),
-}
-
-pub(super) fn memory_info(fd: RawFd, item: libc::c_int) -> u32 {
-    let info: [u8; 36] = kernel::option_bytes(fd, SOL_SOCKET, SO_MEMINFO);
-    u32::from_ne_bytes(info.as_chunks().0[item as usize])
-}
-
-/// What the datagrams in a kernel socket count against its buffer.
-pub(super) fn queued_memory(fd: RawFd) -> u32 {
-    memory_info(fd, libc::SK_MEMINFO_RMEM_ALLOC)
 }
 
 impl Socket {

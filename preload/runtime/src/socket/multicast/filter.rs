@@ -14,8 +14,8 @@ pub(super) use sidewire_host::filter::detach;
 use sidewire_host::filter::{DISCARD, KEEP, ancillary, header, jump, load, only_from, only_if};
 
 use super::Feed;
-use super::drops::memory_info;
 use crate::address::as_ipv6;
+use crate::socket::overlap::memory_info;
 
 const IPV6_HEADER: u32 = 40;
 /// `net.core.optmem_max`, on the kernels that do not show it in every namespace.

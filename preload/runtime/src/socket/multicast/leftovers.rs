@@ -1,6 +1,7 @@
 //! The multicast datagrams that our half still held at a hand-back. The kernel could give them to
 //! its socket only by giving them to every subscriber again, so we keep them, and they are read
-//! first. After a `fork` both processes have them, and one count of those that are taken.
+//! first. After a `fork` both processes have them, and one count of those that are taken. Unicast
+//! is kept with them where the firewall would drop it on its way through loopback.
 
 use std::collections::BTreeSet;
 use std::io::IoSlice;
@@ -10,8 +11,8 @@ use libc::{MSG_PEEK, c_int};
 use rustix::io::Errno;
 use sidewire_stack::{Datagram, DatagramHeader, Overhearing, Route};
 
+use super::channel_of;
 use super::memberships;
-use super::overlap::channel_of;
 use crate::message::Message;
 use crate::network::Reinjection;
 use crate::outcome::Outcome;
@@ -72,6 +73,8 @@ impl Socket {
 impl Runtime {
     /// Gives a socket's channels to the kernel, ahead of the rest of it.
     pub(crate) fn hand_back_groups(&mut self, key: SocketKey) {
+        self.drive();
+        let keeps_unicast = self.has_unreturnable_unicast(key);
         let socket = &mut self.sockets[key];
         let exclusive = start::settings().exclusive_multicast();
         let has_groups = socket.multicast.is_some() || exclusive;
@@ -79,7 +82,7 @@ impl Runtime {
             return;
         };
         let (id, mut kernels) = (datagram.id, 0);
-        if !has_groups {
+        if !has_groups && !keeps_unicast {
             return socket.carry_drops(self.stack.datagram_queue(id).dropped);
         }
         if datagram.turns.kernel_is_older {
@@ -91,9 +94,9 @@ impl Runtime {
         }
         let mut ours = Vec::new();
         self.stack.sift_datagrams(id, 0, |datagram, payload| {
-            let is_group = datagram.destination.is_multicast();
-            ours.extend(is_group.then(|| (*datagram, payload.to_vec())));
-            !is_group
+            let is_kept = keeps_unicast || datagram.destination.is_multicast();
+            ours.extend(is_kept.then(|| (*datagram, payload.to_vec())));
+            !is_kept
         });
         self.sockets[key].carry_drops(self.stack.datagram_queue(id).dropped);
         let multicast = self.sockets[key].multicast();
@@ -175,7 +178,9 @@ impl Runtime {
             };
             // Only what the interface takes is looped back. The rest would leave by the wire.
             let sources = memberships::sources(fd, channel_of(datagram));
-            if sources.is_some_and(|sources| sources.admit(&datagram.source.ip())) {
+            if !datagram.destination.is_multicast()
+                || sources.is_some_and(|sources| sources.admit(&datagram.source.ip()))
+            {
                 let (mut route, header) = looped(datagram, local.port());
                 let wire = &mut Reinjection(&mut self.network);
                 let _ =
@@ -185,9 +190,11 @@ impl Runtime {
     }
 }
 
-/// With a time to live of 0, the kernel delivers it and does not send it.
+/// With a time to live of 0, the kernel delivers a group's datagram and does not send it.
 fn looped(datagram: &Datagram, port: u16) -> (Route, DatagramHeader) {
     let (mut route, mut header) = crate::socket::datagram::sent_again(datagram, port);
-    (route.interface, header.ttl) = (Some(datagram.interface), 0);
+    if datagram.destination.is_multicast() {
+        (route.interface, header.ttl) = (Some(datagram.interface), 0);
+    }
     (route, header)
 }

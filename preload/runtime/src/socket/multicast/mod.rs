@@ -6,7 +6,6 @@ mod drops;
 mod filter;
 mod leftovers;
 mod memberships;
-mod overlap;
 mod senders;
 mod sending;
 mod switch;
@@ -350,5 +349,12 @@ impl Runtime {
             self.change_feeds(&[(key, kept)]);
             self.explain_idle_subscriber(key);
         }
+    }
+}
+
+fn channel_of(datagram: &sidewire_stack::Datagram) -> Channel {
+    Channel {
+        interface: datagram.interface,
+        group: datagram.destination,
     }
 }

@@ -88,7 +88,7 @@ impl Runtime {
             if !self.make_room_for(place, sender) {
                 continue;
             }
-            let mut pass = Pass::new(fd, Transport::Udp, group, sender);
+            let mut pass = Pass::new(fd, Flow::new(Transport::Udp, (group, sender)));
             let verdict = self.judge_sender(place, &mut pass);
             if verdict != Err(Objection::Untracked.into()) {
                 let since = clock::now();

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use rustix::io::Errno;
 use sidewire_stack::Channel;
 
-use super::overlap::channel_of;
+use super::channel_of;
 use super::{Channels, Feed, filter};
 use crate::reason::Reason;
 use crate::runtime::Runtime;

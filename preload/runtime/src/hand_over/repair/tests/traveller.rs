@@ -145,7 +145,14 @@ impl Traveller {
         let (id, rule) = self.visit.take().unwrap();
         let snapshot = self.stack.snapshot(clock::now(), id).unwrap();
         let inject = &mut |packet: &[u8]| self.inject(packet);
-        restore(self.socket.as_raw_fd(), self.family, &snapshot, inject).unwrap();
+        restore(
+            self.socket.as_raw_fd(),
+            self.family,
+            &snapshot,
+            false,
+            inject,
+        )
+        .unwrap();
         self.stack.forget(id);
         self.stack.divert_strays(true);
         self.link.driver.release(rule);

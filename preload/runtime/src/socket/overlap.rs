@@ -1,15 +1,14 @@
 //! The datagrams that both halves of a socket received while some of its traffic moved between them.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
 use libc::{SO_PEEK_OFF, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recvfrom};
-use sidewire_stack::{Channel, Datagram};
+use sidewire_stack::Datagram;
 
-use super::drops::queued_memory;
 use crate::runtime::Runtime;
 use crate::socket::Socket;
 use crate::socket::datagram::LONGEST_DATAGRAM;
@@ -25,7 +24,7 @@ const LEAST_CHARGE: u32 = 256;
 const LONG_QUEUE: u32 = 512 << 10;
 
 /// What each half held before.
-pub(in crate::socket) struct Overlap {
+pub(super) struct Overlap {
     our_datagrams: usize,
     kernels_memory: u32,
     /// Those that are known to be no copies, whatever they hold.
@@ -46,14 +45,14 @@ impl Runtime {
     }
 
     /// Whether it would take too long to find the copies that steering a flow may make.
-    pub(in crate::socket) fn has_long_kernel_queue(&self, key: SocketKey) -> bool {
+    pub(super) fn has_long_kernel_queue(&self, key: SocketKey) -> bool {
         self.network.steers_with_overlap()
             && queued_memory(self.sockets[key].file.fd()) > LONG_QUEUE
     }
 
     /// For just before a peer's unicast changes hands. A peer may well repeat a payload, so what the
     /// kernel's half already holds is counted, and never taken for a copy.
-    pub(in crate::socket) fn begin_unicast_overlap(&mut self, key: SocketKey) -> Overlap {
+    pub(super) fn begin_unicast_overlap(&mut self, key: SocketKey) -> Overlap {
         let (mut overlap, mut count) = (self.begin_overlap(key), 0);
         if self.network.steers_with_overlap() && (1..=LONG_QUEUE).contains(&overlap.kernels_memory)
         {
@@ -63,7 +62,7 @@ impl Runtime {
         overlap
     }
 
-    pub(in crate::socket) fn end_unicast_overlap(&mut self, key: SocketKey, overlap: &Overlap) {
+    pub(super) fn end_unicast_overlap(&mut self, key: SocketKey, overlap: &Overlap) {
         self.drive();
         if self.network.steers_with_overlap() {
             self.end_overlap(key, overlap, |datagram| {
@@ -116,7 +115,7 @@ impl Runtime {
     }
 
     /// What the kernel's half holds of traffic that we have just taken is older than ours.
-    pub(in crate::socket) fn let_kernel_go_first(&mut self, key: SocketKey) {
+    pub(super) fn let_kernel_go_first(&mut self, key: SocketKey) {
         let most = queued_memory(self.sockets[key].file.fd()) / LEAST_CHARGE;
         if let Some(datagram) = self.sockets[key].datagram().filter(|_| most > 0) {
             datagram.turns.kernel_is_older = true;
@@ -125,7 +124,7 @@ impl Runtime {
     }
 
     /// And the other way round, unless the kernel's had some that are older still.
-    pub(in crate::socket) fn let_ours_go_first(&mut self, key: SocketKey, overlap: &Overlap) {
+    pub(super) fn let_ours_go_first(&mut self, key: SocketKey, overlap: &Overlap) {
         let datagram = self.sockets[key].datagram();
         if let Some(datagram) = datagram.filter(|_| overlap.kernels_memory == 0) {
             datagram.turns.kernel_is_older = false;
@@ -134,11 +133,14 @@ impl Runtime {
     }
 }
 
-pub(super) fn channel_of(datagram: &Datagram) -> Channel {
-    Channel {
-        interface: datagram.interface,
-        group: datagram.destination,
-    }
+pub(super) fn memory_info(fd: RawFd, item: c_int) -> u32 {
+    let info: [u8; 36] = kernel::option_bytes(fd, SOL_SOCKET, libc::SO_MEMINFO);
+    u32::from_ne_bytes(info.as_chunks().0[item as usize])
+}
+
+/// What the datagrams in a kernel socket count against its buffer.
+pub(super) fn queued_memory(fd: RawFd) -> u32 {
+    memory_info(fd, libc::SK_MEMINFO_RMEM_ALLOC)
 }
 
 fn sender(source: SocketAddr) -> (IpAddr, u16) {
