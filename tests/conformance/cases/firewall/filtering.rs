@@ -204,6 +204,7 @@ fn banned_while_it_has_no_route() {
     carried_by(Carrier::Either);
     let (ours, peer) = connection();
     becomes_accelerated(|| exchange(&ours, &peer));
+    await_acknowledged(&peer);
     Host::Ours.ip(format!("route add blackhole {}", PEER.ip()));
     Nftables.close(In, ours.port());
     outlast_a_change(|| ());
