@@ -27,9 +27,9 @@ pub(crate) fn find(
     name: &str,
     variant: &str,
 ) -> (&'static Case, Variant) {
-    let settings = [Setting::Bare, Setting::Firewalled, Setting::TwoPaths];
+    let settings = |own: Variant| [own.setting, Setting::Firewalled, Setting::TwoPaths];
     variants_of(cases)
-        .flat_map(|(case, own)| settings.map(|setting| (case, own.on(setting))))
+        .flat_map(|(case, own)| settings(own).map(|setting| (case, own.on(setting))))
         .find(|(case, other)| case.name() == name && other.to_string() == variant)
         .expect("the case exists")
 }

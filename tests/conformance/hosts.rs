@@ -64,6 +64,10 @@ const READ_LATE: Table = &[
         "multicast::receiving::reusing_the_port",
         "the kernel gives each a first datagram",
     ),
+    (
+        "option_effects::user_timeout_on_a_closed_window",
+        "the last probe's answer comes after the end",
+    ),
     ("peers::fast_open_client", "data comes before `accept`"),
     (
         "peers::simultaneous_open",

@@ -15,8 +15,11 @@ pub(crate) fn kernel_has_connection(fd: c_int) -> bool {
     let socket = unsafe { BorrowedFd::borrow_raw(fd) };
     // A frozen socket is connected too, but takes not even an empty write.
     let flags = rustix::net::SendFlags::DONTWAIT | rustix::net::SendFlags::NOSIGNAL;
-    rustix::net::getpeername(socket).is_ok()
-        && rustix::net::send(socket, &[], flags) != Err(rustix::io::Errno::INVAL)
+    // The service thread may empty one between the two calls, so one look is not enough.
+    (0..3).all(|_| {
+        rustix::net::getpeername(socket).is_ok()
+            && rustix::net::send(socket, &[], flags) != Err(rustix::io::Errno::INVAL)
+    })
 }
 
 /// Every TCP segment and UDP datagram that our host's kernel has handled so far.

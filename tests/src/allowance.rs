@@ -31,6 +31,11 @@ impl Allowance {
         self.0.tcp_data_out += connections;
     }
 
+    /// For senders that do not wait until the program has read their first datagram.
+    pub fn add_early_datagrams(&mut self, udp_flows: u64) {
+        self.0.udp_in += EARLY_SEGMENTS * udp_flows;
+    }
+
     /// For a program that reads late: all that arrived, and the ACKs. Nothing that it sent itself.
     pub fn add_all_arrivals(&mut self, seen: &Counters) {
         self.0.tcp_in += seen.tcp_in;

@@ -63,6 +63,7 @@ impl<'a> Firewall<'a> {
         let mut allowance = Allowance::default();
         allowance.add_starts(&seen, self.udp_flows());
         allowance.add_early_segments(&seen);
+        allowance.add_early_datagrams(self.udp_flows());
         crate::bypass::assert_only_strays(allowance.spend(seen), frames);
     }
 }

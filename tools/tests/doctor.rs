@@ -221,7 +221,7 @@ fn the_firewall_check_names_what_keeps_flows_with_the_kernel() {
         (
             "nft insert rule inet guard input meta pkttype multicast accept",
             "ok",
-            "allowed flows are then accelerated",
+            "a flow is then accelerated",
             None,
         ),
         (

@@ -227,11 +227,13 @@ fn open(kind: DriverKind, has_bpf: bool, lab: &Lab) -> Box<dyn Driver> {
         .find(|found| found.name == lab.near.interface().name)
         .unwrap();
     assert_eq!(sidewire_drivers::probe(kind, interface), Ok(kind));
+    if has_bpf {
+        // An RDMA device refuses a thread that has set its capabilities since opening it.
+        return sidewire_drivers::open(kind, interface).unwrap().driver;
+    }
     let held = capabilities(None).unwrap();
     let mut fewer = held;
-    if !has_bpf {
-        fewer.effective -= CapabilitySet::BPF | CapabilitySet::SYS_ADMIN;
-    }
+    fewer.effective -= CapabilitySet::BPF | CapabilitySet::SYS_ADMIN;
     set_capabilities(None, fewer).unwrap();
     let opened = sidewire_drivers::open(kind, interface);
     set_capabilities(None, held).unwrap();

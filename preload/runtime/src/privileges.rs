@@ -66,7 +66,7 @@ pub fn set_user<T>(user: uid_t, call: impl FnOnce() -> T) -> T {
         reach_other_threads();
         keep_across(call, announce)
     } else if rustix::process::geteuid().is_root() && !matches!(user, ROOT | UNCHANGED) {
-        drop_across(call)
+        drop_across(call).0
     } else {
         call()
     }
@@ -124,7 +124,11 @@ unsafe fn set_own_capabilities(
         }
         call(words.as_ptr()).inspect(|_| announce(losing))
     } else if losing.intersects(NETWORK) {
-        drop_across(|| call(data))
+        let (result, section) = drop_across(|| call(data));
+        if let Some(mut section) = section {
+            section.service.ask_to_hold(held());
+        }
+        result
     } else {
         call(data)
     }
@@ -170,12 +174,12 @@ fn needed() -> CapabilitySet {
 }
 
 /// Holds the lock until the call is over, so that no thread accelerates a socket in between.
-fn drop_across<T>(call: impl FnOnce() -> T) -> T {
+fn drop_across<T>(call: impl FnOnce() -> T) -> (T, Option<Section>) {
     let mut section = Section::enter();
     if let Some(section) = &mut section {
         section.before_dropping_privileges();
     }
-    call()
+    (call(), section)
 }
 
 /// Makes a change of user on this thread, and reports what it keeps that Linux would have taken.

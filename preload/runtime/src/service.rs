@@ -184,9 +184,7 @@ fn serve(mut runtime: Section, window: &mut Window) {
         runtime.now = clock::now();
         WAKES_AT.store(0, Relaxed);
         runtime.service.unpark_at_drive = None;
-        if let Some(capabilities) = runtime.service.capabilities.take() {
-            crate::privileges::hold_at_most(capabilities);
-        }
+        follow_capabilities(&mut runtime);
         if runtime.now >= host_due {
             host_due = runtime.follow_host();
         }
@@ -194,6 +192,8 @@ fn serve(mut runtime: Section, window: &mut Window) {
         let audit_due = auditor.attend(&mut runtime, &list);
         let next_look = lookout.look(&mut runtime);
         runtime.serve_child();
+        // The audit lets the program run, which may have given up the right to adopt.
+        follow_capabilities(&mut runtime);
         runtime.review_if_due();
         list.clear();
         let attended = is_attended(&runtime);
@@ -227,6 +227,12 @@ fn serve(mut runtime: Section, window: &mut Window) {
             host_due = Instant::default();
             runtime.service.bell.iter().for_each(Bell::silence);
         }
+    }
+}
+
+fn follow_capabilities(runtime: &mut Section) {
+    if let Some(capabilities) = runtime.service.capabilities.take() {
+        crate::privileges::hold_at_most(capabilities);
     }
 }
 

@@ -238,6 +238,9 @@ fn set_before_connecting() {
         ours.get(SOL_SOCKET, SO_TIMESTAMPING),
         read(&ours, 9, 0, &span)
     ));
+    // Behind a firewall, it is adopted at the first call that finds nothing unread.
+    pause_ms(2);
+    see!(ours.take_error());
     let (ours, peer) = join(stamping(tcp(), RECEIVE | TRANSMIT), peer_tcp());
     see!(read(&ours, 9, 0, &arrive(&peer, b"x", &ours)));
     see_notices(&ours, 1, *during(|| ours.write(b"order")).start());

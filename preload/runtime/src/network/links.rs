@@ -246,6 +246,10 @@ impl Network {
             .or_else(|_| Link::open(start::settings().driver(), interface))
         {
             Ok(link) => _ = self.add_link(link),
+            // It is being deleted, which has yet to be announced.
+            Err(_) if self.still_has(&interface.addresses).is_empty() => {
+                self.note_loss(kind, interface);
+            }
             Err(error) => self.give_up(kind, interface, error),
         }
     }

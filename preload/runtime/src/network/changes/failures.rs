@@ -73,7 +73,7 @@ impl Network {
     }
 
     /// Asks the kernel, since a device may fail before its interface's end is announced.
-    fn still_has(&self, addresses: &[IpAddr]) -> Vec<IpAddr> {
+    pub(in crate::network) fn still_has(&self, addresses: &[IpAddr]) -> Vec<IpAddr> {
         let interfaces = self.host.iter().flat_map(|host| host.interfaces());
         let present = interfaces.flatten().flat_map(|it| it.addresses);
         present.filter(|it| addresses.contains(it)).collect()
