@@ -184,6 +184,13 @@ fn converse(
 
 /// Every connection must move bytes both ways while the kernel counts nothing.
 fn assert_accelerated_again(lab: &Lab, ends: &[End]) {
+    // Until it is emptied, a frozen socket may send again what it had sent before its adoption.
+    let queues_are_empty = || {
+        let sockets = sidewire_tests::run(&lab.near, "ss -Htn state established");
+        let mut queues = sockets.lines().map(|line| line.split_whitespace().nth(1));
+        queues.all(|sent| sent == Some("0"))
+    };
+    sidewire_tests::wait_until("the kernel holds nothing to send", queues_are_empty);
     let before = counters(&lab.near);
     let earlier: Vec<_> = ends.iter().map(End::totals).collect();
     sidewire_tests::wait_until("every connection has made progress", || {

@@ -282,10 +282,7 @@ impl Runtime {
         token: Token,
     ) -> Result<Option<SocketKey>, Errno> {
         self.keep_quiet();
-        match self.stack.state(id) {
-            TcpState::TimeWait => self.end_pass(token),
-            _ => self.restore_closed(id, token)?,
-        }
+        self.restore_closed(id, token)?;
         Ok(self.let_go(id, token))
     }
 
