@@ -188,10 +188,7 @@ impl Runtime {
                 Err(reason) => self.suspend(&[key], &reason),
             },
             Role::Datagram(_) => self.audit_datagram_socket(key, doubts),
-            Role::Pending(_) if doubts.everything => {
-                self.retry_at_next_call(key);
-                self.reconsider(key);
-            }
+            Role::Pending(_) if doubts.everything => self.reconsider_afresh(key),
             _ => {}
         }
     }

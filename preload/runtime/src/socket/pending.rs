@@ -92,6 +92,16 @@ impl Runtime {
         }
     }
 
+    /// For when what kept sockets with the kernel may have changed. A connection that the program
+    /// has only just opened is left for its next call: a move would repeat an edge of `epoll`'s.
+    pub(crate) fn reconsider_afresh(&mut self, key: SocketKey) {
+        let is_new = |it: &mut Pending| it.is_connecting && it.tries == 0;
+        if !self.sockets[key].pending().is_some_and(is_new) {
+            self.retry_at_next_call(key);
+            self.reconsider(key);
+        }
+    }
+
     /// Adopts a pending socket if it is time to try, and it can be. Otherwise it may go to the
     /// kernel for good, after which `key` is valid only if it is pinned.
     #[cold]
