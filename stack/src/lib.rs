@@ -35,6 +35,7 @@ pub use tcp::info::{CongestionState, TcpInfo, TcpState};
 pub use tcp::options::TcpOptions;
 pub use tcp::snapshot::{FinState, Snapshot};
 pub use time::Instant;
+pub use udp::ends_of_datagram;
 pub use udp::express::DatagramTemplate;
 pub use udp::groups::{Channel, Overhearing, Sources};
 pub use udp::send::{DatagramHeader, SendError};

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
+use libc::{NFNLGRP_CONNTRACK_DESTROY, NFNLGRP_CONNTRACK_UPDATE};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use rustix::io::Errno;
 use rustix::net::netlink::NETFILTER;
@@ -54,7 +55,7 @@ const UNACKNOWLEDGED_OR_MAXACK: u8 = 0x30;
 #[derive(Debug)]
 pub struct Conntrack {
     queries: Socket,
-    deletions: Socket,
+    changes: Socket,
 }
 
 /// What conntrack has on one flow.
@@ -97,13 +98,20 @@ impl Entry {
 
 impl Conntrack {
     pub fn open() -> Result<Self, Errno> {
-        let deletions = Socket::open(Some(NETFILTER))?;
-        hear_only_requested_events(&deletions)?;
-        deletions.subscribe(&[libc::NFNLGRP_CONNTRACK_DESTROY as u32])?;
-        Ok(Self {
+        let conntrack = Self {
             queries: Socket::open(Some(NETFILTER))?,
-            deletions,
-        })
+            changes: Socket::open(Some(NETFILTER))?,
+        };
+        conntrack.queries.subscribe(&[])?;
+        hear_only_others_requests(&conntrack.changes, conntrack.queries.port()?)?;
+        conntrack.follow_updates(false).map(|()| conntrack)
+    }
+
+    /// Whether [`Conntrack::changed`] reports updates as well as deletions. While anyone listens
+    /// for them, the kernel writes a message at each change of each flow's state.
+    pub fn follow_updates(&self, follows: bool) -> Result<(), Errno> {
+        let groups = [NFNLGRP_CONNTRACK_DESTROY, NFNLGRP_CONNTRACK_UPDATE].map(|it| it as u32);
+        self.changes.subscribe(&groups[..1 + usize::from(follows)])
     }
 
     /// Finds a translated flow too: one of its two directions is as the socket sees it.
@@ -156,17 +164,17 @@ impl Conntrack {
         self.queries.request(request, |_| None::<()>).map(drop)
     }
 
-    /// Readable when [`Conntrack::deleted`] has something to report.
-    pub fn deletions_descriptor(&self) -> BorrowedFd<'_> {
-        self.deletions.as_fd()
+    /// Readable when [`Conntrack::changed`] has something to report.
+    pub fn changes_descriptor(&self) -> BorrowedFd<'_> {
+        self.changes.as_fd()
     }
 
-    /// The flows whose entries someone has deleted since the last call, each with its first
-    /// sender as the local end. `None` if the kernel has lost count. Never blocks.
-    pub fn deleted(&self) -> Option<Vec<Flow>> {
+    /// The flows whose entries someone else has deleted or updated since the last call, each with
+    /// its first sender as the local end. `None` if the kernel has lost count. Never blocks.
+    pub fn changed(&self) -> Option<Vec<Flow>> {
         let (mut flows, mut is_complete, mut buffer) = (Vec::new(), true, Vec::new());
         loop {
-            match self.deletions.receive(&mut buffer) {
+            match self.changes.receive(&mut buffer) {
                 Ok(()) => flows.extend(
                     Message::all(&buffer).filter_map(|it| first_direction(it.split::<HEADER>()?.1)),
                 ),
@@ -177,11 +185,15 @@ impl Conntrack {
     }
 }
 
-/// An event names the socket that asked for it. Entries that merely expire, of which a busy host
-/// has thousands a second, name none.
-fn hear_only_requested_events(socket: &Socket) -> Result<(), Errno> {
+/// An event names the socket that asked for it. Entries that merely expire or see a packet, of
+/// which a busy host has thousands a second, name none.
+fn hear_only_others_requests(socket: &Socket, own_port: u32) -> Result<(), Errno> {
     let sender = std::mem::offset_of!(libc::nlmsghdr, nlmsg_pid) as libc::c_int;
-    let mut program = filter::only_if(filter::load(libc::BPF_W, sender), 0, vec![filter::DISCARD]);
+    let sender = filter::load(libc::BPF_W, sender);
+    // The filter reads words in the network's order.
+    let unheard =
+        [0, own_port.to_be()].map(|it| filter::only_if(sender, it, vec![filter::DISCARD]));
+    let mut program = unheard.concat();
     program.push(filter::KEEP);
     filter::attach(socket.as_fd().as_raw_fd(), &program)
 }

@@ -24,6 +24,16 @@ use crate::table::SocketKey;
 const REST: Duration = Duration::from_millis(50);
 /// How soon we try again to hand back a connection that the kernel has refused.
 const RETRY: Duration = Duration::from_millis(250);
+/// For this long the program runs between the hand-backs of an audit. Any that are left then go
+/// all at once, so that a rule is obeyed in time however many connections it stops.
+const GENTLE: Duration = Duration::from_millis(200);
+
+/// A connection that the kernel has to carry from now on.
+struct Rejected {
+    key: SocketKey,
+    id: ConnectionId,
+    reason: Reason,
+}
 
 /// The service thread's own.
 #[derive(Default)]
@@ -37,7 +47,7 @@ impl Auditor {
         let ready = |fd| list.iter().any(|it| it.fd == fd && it.revents != 0);
         let next = (runtime.follow_firewall(ready))
             .min(runtime.network.find_detours(ready))
-            .min(runtime.empty_frozen_sockets());
+            .min(runtime.tend_frozen_sockets(ready));
         if self.due(&runtime.network.doubts) <= clock::now() {
             let mut doubts = mem::take(&mut runtime.network.doubts);
             doubts.everything |= doubts.retry;
@@ -61,6 +71,7 @@ impl Section {
     /// name another socket, which an audit does no harm.
     fn audit(&mut self, doubts: &Doubts) {
         self.now = clock::now();
+        let gentle_until = self.now + GENTLE;
         if doubts.everything {
             let shares = self.network.needs_shelters();
             self.stack.share_listeners(shares);
@@ -75,13 +86,25 @@ impl Section {
         let mut keys = self.open_sockets();
         if doubts.everything {
             keys = self.reconsider_listeners(keys);
-            keys.sort_by_cached_key(|&key| self.idle_time(key));
         }
+        let mut rejected = Vec::new();
         for key in keys {
             if self.sockets.get(key).is_some_and(|it| it.file.fd() >= 0) {
-                self.audit_socket(key, doubts);
+                rejected.extend(self.audit_socket(key, doubts));
             }
             self.yield_lock();
+        }
+        let mut rejected = rejected.into_iter();
+        while clock::now() < gentle_until
+            && let Some(next) = rejected.next()
+        {
+            self.suspend_rejected(vec![next]);
+            self.yield_lock();
+        }
+        if rejected.len() > 0 {
+            // What the devices keep for them meanwhile comes too late to be passed on.
+            self.keep_quiet();
+            self.suspend_rejected(rejected.collect());
         }
     }
 
@@ -91,7 +114,8 @@ impl Section {
                 && (self.lacks_pass(id, token) || self.audit_connection(id, token, doubts).is_err())
             {
                 match self.hand_back_orphan(id, token) {
-                    Ok(listener) => self.suspend(listener.as_slice(), &Reason::Screened),
+                    Ok(None) => {}
+                    Ok(Some(listener)) => self.suspend(vec![(listener, Reason::Screened)]),
                     Err(_) => self.plan_retry(),
                 }
             }
@@ -101,12 +125,13 @@ impl Section {
 }
 
 impl Runtime {
-    /// Moving thousands of connections takes a second, so those in use go first.
-    fn idle_time(&self, key: SocketKey) -> Duration {
-        self.sockets[key].connection().map_or(Duration::ZERO, |id| {
-            let info = self.stack.info(self.now, id);
-            info.since_data_sent.min(info.since_data_received)
-        })
+    fn suspend_rejected(&mut self, rejected: Vec<Rejected>) {
+        let is_current = |it: &Rejected| {
+            let socket = self.sockets.get(it.key);
+            socket.is_some_and(|socket| socket.connection() == Some(it.id) && socket.file.fd() >= 0)
+        };
+        let sockets = rejected.into_iter().filter(is_current);
+        self.suspend(sockets.map(|it| (it.key, it.reason)).collect());
     }
 
     fn plan_retry(&mut self) {
@@ -116,16 +141,14 @@ impl Runtime {
 
     /// Hands back the listeners and connections from before the firewall, all in one go.
     fn suspend_the_unjudged(&mut self) {
-        let mut keys = self.open_sockets();
+        let (mut keys, obstacle) = (self.open_sockets(), self.network.obstacle_to_handshakes());
         keys.retain(|&key| match &self.sockets[key].role {
-            Role::Listener(_) => self.network.obstacle_to_handshakes().is_some(),
+            Role::Listener(_) => obstacle.is_some(),
             Role::Connection(it) => self.lacks_pass(it.id, it.token),
             _ => false,
         });
-        if !keys.is_empty() {
-            let reason = self.network.obstacle_to_handshakes();
-            self.suspend(&keys, &reason.unwrap_or(Reason::Screened));
-        }
+        let reason = obstacle.unwrap_or(Reason::Screened);
+        self.suspend(keys.into_iter().map(|key| (key, reason.clone())).collect());
     }
 
     fn lacks_pass(&self, id: ConnectionId, token: Token) -> bool {
@@ -147,14 +170,18 @@ impl Runtime {
     }
 
     /// Leaves the sockets to the kernel until they can be adopted again.
-    fn suspend(&mut self, keys: &[SocketKey], reason: &Reason) {
+    fn suspend(&mut self, mut sockets: Vec<(SocketKey, Reason)>) {
+        let Some((_, reason)) = sockets.first().cloned() else {
+            return;
+        };
+        let keys: Vec<_> = sockets.iter().map(|it| it.0).collect();
         if !keys.iter().all(|&key| self.is_tracked(key)) {
             self.keep_quiet();
         }
         let listeners =
             (keys.iter()).filter_map(|&key| self.covering_listener(&self.endpoint_of(key)?.lease));
-        let listeners: Vec<_> = listeners.collect();
-        if let Err(errno) = self.hand_back(keys) {
+        sockets.extend(listeners.map(|key| (key, reason.clone())));
+        if let Err(errno) = self.hand_back(&keys) {
             static SAID: AtomicBool = AtomicBool::new(false);
             if !SAID.swap(true, Relaxed) {
                 log::say(format_args!(
@@ -164,33 +191,41 @@ impl Runtime {
             }
             self.plan_retry();
         }
-        for &key in keys.iter().chain(&listeners) {
-            if matches!(self.sockets[key].role, Role::Shared) {
-                self.become_pending(key, reason.clone());
+        for (key, reason) in sockets {
+            let socket = &self.sockets[key];
+            if matches!(socket.role, Role::Shared) && !socket.has_leftovers() {
+                self.become_pending(key, reason);
                 self.retry_at_next_call(key);
             }
         }
     }
 
-    fn audit_socket(&mut self, key: SocketKey, doubts: &Doubts) {
+    fn audit_socket(&mut self, key: SocketKey, doubts: &Doubts) -> Option<Rejected> {
         let socket = &self.sockets[key];
         if doubts.everything
             && socket.is_ours()
             && let Err(reason) = self.network.check_owner(socket.file.fd())
         {
             self.leave_to_kernel(key, reason);
-            return;
+            return None;
         }
         match socket.role {
             Role::Connection(it) => match self.audit_connection(it.id, it.token, doubts) {
                 Ok(()) if doubts.everything => self.shelter(key),
                 Ok(()) => {}
-                Err(reason) => self.suspend(&[key], &reason),
+                Err(reason) => {
+                    return Some(Rejected {
+                        key,
+                        id: it.id,
+                        reason,
+                    });
+                }
             },
             Role::Datagram(_) => self.audit_datagram_socket(key, doubts),
             Role::Pending(_) if doubts.everything => self.reconsider_afresh(key),
             _ => {}
         }
+        None
     }
 
     /// Fails if the kernel has to carry the connection from now on.

@@ -34,6 +34,7 @@ pub(crate) fn errno_of(error: TcpError) -> Errno {
     match error {
         TcpError::WouldBlock => Errno::AGAIN,
         TcpError::Refused => Errno::CONNREFUSED,
+        TcpError::Killed => Errno::CONNABORTED,
         TcpError::Reset => Errno::CONNRESET,
         TcpError::BrokenPipe => Errno::PIPE,
         TcpError::TimedOut => Errno::TIMEDOUT,

@@ -185,6 +185,7 @@ fn before_exec() {
         section.deliver_the_rest();
         for key in section.open_sockets() {
             section.return_leftovers(key);
+            section.sockets[key].abandon_unaccepted();
         }
     }
     if section.descriptors().into_iter().any(kernel::survives_exec) {
@@ -249,9 +250,11 @@ impl Runtime {
             self.sharing.note_change();
         }
         self.senders = Default::default();
+        self.frozen = Default::default();
         let mut keys = Vec::new();
         for (key, socket) in &mut self.sockets {
             socket.lent = 0;
+            socket.forget_unaccepted();
             socket.file.forget_other_threads(any_stranded);
             if any_stranded {
                 socket.role = if socket.is_ours() {
@@ -351,8 +354,7 @@ impl Runtime {
         self.flush(patience, Duration::MAX);
         for (id, token) in self.stack.orphans() {
             if self.stack.unacknowledged(id) == 0 {
-                self.unguard(token);
-                self.end_pass(token);
+                self.write_off(token);
             }
         }
         if let left @ 1.. = self.undelivered() {

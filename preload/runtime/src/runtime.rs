@@ -2,6 +2,7 @@
 
 mod eager;
 mod endpoints;
+mod stop;
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use crate::epoll::Set;
 use crate::hand_over::Sharing;
 use crate::network::Network;
 use crate::service::Service;
-use crate::socket::{Senders, Socket, Warming};
+use crate::socket::{FrozenSockets, Senders, Socket, Warming};
 use crate::table::{Key, SocketKey};
 use crate::view::Reasons;
 use crate::wait::Sleepers;
@@ -47,6 +48,7 @@ pub(crate) struct Runtime {
     pub(crate) service: Service,
     pub(crate) sharing: Sharing,
     pub(crate) senders: Senders,
+    pub(crate) frozen: FrozenSockets,
     pub(crate) reasons: Reasons,
     /// Why the last `fork` could not hand every connection back.
     pub(crate) stranded_by: Option<Errno>,
@@ -84,6 +86,7 @@ impl Runtime {
             service: Service::default(),
             sharing: Sharing::default(),
             senders: Senders::default(),
+            frozen: FrozenSockets::default(),
             reasons: Reasons::default(),
             stranded_by: None,
             wake_ups: 0,
@@ -140,10 +143,11 @@ impl Runtime {
     /// Takes the frames that have come, runs the timers that are due, and answers both.
     #[inline]
     pub(crate) fn turn(&mut self) {
+        self.notice_stop();
         let now = self.now;
         let emptied = (0..MOST_BURSTS).any(|_| {
             let stack = &mut self.stack;
-            let more = self.network.receive(now, BURST, |packet, arrival, stamp| {
+            let more = self.network.receive(BURST, |packet, arrival, stamp| {
                 deliver(stack, now, packet, arrival, stamp)
             });
             if more {

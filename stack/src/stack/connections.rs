@@ -137,6 +137,11 @@ impl Stack {
         self.tcp.update(now, id.0, Connection::abort);
     }
 
+    /// What `ss --kill` does: resets the connection, and leaves its unread bytes to be read.
+    pub fn kill(&mut self, now: Instant, id: ConnectionId) {
+        self.tcp.update(now, id.0, Connection::kill);
+    }
+
     /// `SO_ERROR`
     pub fn take_error(&mut self, id: ConnectionId) -> Option<TcpError> {
         self.tcp.connections.get_mut(id.0)?.take_error()

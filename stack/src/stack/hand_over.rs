@@ -46,6 +46,11 @@ impl Stack {
             .collect()
     }
 
+    /// Whether the connection has ended, and yet has to answer the peer's FIN if that is repeated.
+    pub fn is_in_time_wait(&self, id: ConnectionId) -> bool {
+        self.tcp.connections[id.0].is_in_time_wait()
+    }
+
     /// Whether one of [`Self::orphans`] is still there.
     pub fn is_orphan(&self, id: ConnectionId, token: Token) -> bool {
         let connection = self.tcp.connections.get(id.0);

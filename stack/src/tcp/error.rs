@@ -12,6 +12,9 @@ pub enum TcpError {
     /// `ECONNRESET`
     #[error("the connection was reset")]
     Reset,
+    /// `ECONNABORTED`
+    #[error("an administrator ended the connection")]
+    Killed,
     /// `EPIPE`
     #[error("the connection is closed for sending")]
     BrokenPipe,

@@ -23,8 +23,13 @@ const PSH: u8 = 0x08;
 const ACK: u8 = 0x10;
 const LATER_TCP_FLAGS: [u8; 6] = [ACK, PSH | ACK, FIN | ACK, FIN | PSH | ACK, RST, RST | ACK];
 
-pub(super) fn judge(ruleset: &Ruleset, packets: &Packets<'_>) -> Result<(), Objection> {
+pub(super) fn judge(
+    ruleset: &Ruleset,
+    packets: &Packets<'_>,
+    is_first: bool,
+) -> Result<(), Objection> {
     let mut walk = Walk {
+        is_first,
         ruleset,
         packet: Packet::new(packets),
         registers: Memory::UNKNOWN,
@@ -71,6 +76,8 @@ struct Progress {
 struct Walk<'a> {
     ruleset: &'a Ruleset,
     packet: Packet<'a>,
+    /// The packet starts its flow.
+    is_first: bool,
     registers: Memory<REGISTER_BYTES>,
     /// By chain, for the packet as it is now.
     outcomes: Vec<Option<Outcome>>,
@@ -81,10 +88,10 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn hooks(&mut self, packets: &Packets<'_>, replied: bool) -> Result<(), Objection> {
-        let (ruleset, interface) = (self.ruleset, packets.interface);
+        let (ruleset, interface, is_first) = (self.ruleset, packets.interface, self.is_first);
         let ipv6 = packets.flow.local.is_ipv6();
         let mut bases = ruleset.bases.iter().filter(|base| {
-            !base.is_nat
+            (is_first || !base.is_nat)
                 && base.family.carries(ipv6)
                 && base.hook.is_inbound() == (packets.direction != Direction::Outbound)
                 && base.is_on(interface.index, &interface.name)

@@ -27,7 +27,7 @@ pub use watcher::Watcher;
 
 use crate::Interface;
 use links::Links;
-use ruleset::{Effect, Ruleset};
+use ruleset::{Effect, Field, Ruleset};
 
 /// The most bytes that are read of nftables, and again of iptables-legacy. That is about
 /// 20,000 rules, or half a million addresses in sets.
@@ -68,6 +68,11 @@ impl Rules {
         self.ruleset.tracks[usize::from(ipv6)]
     }
 
+    /// Whether a change of an entry's mark in conntrack could change a verdict.
+    pub fn reads_marks(&self) -> bool {
+        self.ruleset.reads(Field::ConntrackMark)
+    }
+
     /// A rule that could translate a flow without conntrack's default zone showing it.
     pub fn hidden_translation(&self) -> Option<Objection> {
         self.hidden_translation
@@ -88,13 +93,22 @@ impl Rules {
 
     /// Succeeds only if every such packet is sure to pass unchanged, unlogged and unpaced.
     pub fn judge(&self, packets: &Packets<'_>) -> Result<(), Objection> {
+        self.walk(packets, false)
+    }
+
+    /// The same for the first datagram of a UDP flow, which also meets the NAT chains.
+    pub fn judge_first(&self, packets: &Packets<'_>) -> Result<(), Objection> {
+        self.walk(packets, true)
+    }
+
+    fn walk(&self, packets: &Packets<'_>, is_first: bool) -> Result<(), Objection> {
         // No packet comes from a group, so a multicast flow has only one direction.
         if packets.source_and_destination().0.ip().is_multicast() {
             return Ok(());
         }
         self.cgroup_translation().map_or(Ok(()), Err)?;
         self.links.judge(packets)?;
-        judge::judge(&self.ruleset, packets)
+        judge::judge(&self.ruleset, packets, is_first)
     }
 }
 
@@ -179,8 +193,8 @@ pub enum WayBack {
     Unroutable,
 }
 
-/// What rules can see of a flow's entry in conntrack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What rules can see of a flow's entry in conntrack. The default is that of a peer's new flow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tracking {
     /// Packets have passed both ways, so the flow is `established` and no longer `new`.
     pub replied: bool,

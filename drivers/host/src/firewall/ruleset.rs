@@ -236,6 +236,15 @@ impl Ruleset {
         self.bases.sort_by_key(|base| (base.hook, base.priority));
     }
 
+    pub(super) fn reads(&self, field: Field) -> bool {
+        let rules = self.chains.iter().flat_map(|chain| &chain.rules);
+        rules.flat_map(|rule| &rule.steps).any(|step| match step {
+            Step::Test(condition) => condition.reads(field),
+            Step::Load(loaded, _) => *loaded == field,
+            _ => false,
+        })
+    }
+
     /// A rule with one of these effects that some base chain leads to, whatever the packet.
     pub(super) fn find(&self, effects: &[Effect]) -> Option<String> {
         let mut pending: Vec<_> = self.bases.iter().map(|base| base.chain).collect();
@@ -278,6 +287,17 @@ impl Ruleset {
             }
             Some(number) => format!("rule {number} of chain {name} in {table} {does}"),
             None => format!("the policy of chain {name} in {table} {does}"),
+        }
+    }
+}
+
+impl Condition {
+    fn reads(&self, field: Field) -> bool {
+        match self {
+            Self::Maybe => false,
+            Self::Masked(read, ..) | Self::Within(read, ..) => *read == field,
+            Self::Not(inner) => inner.reads(field),
+            Self::All(parts) | Self::Any(parts) => parts.iter().any(|it| it.reads(field)),
         }
     }
 }

@@ -35,10 +35,15 @@ impl Socket {
         })
     }
 
-    /// Joins multicast groups, numbered from 1 to 32.
+    /// Joins these multicast groups, numbered from 1 to 32, and leaves any others.
     pub(crate) fn subscribe(&self, groups: &[u32]) -> Result<(), Errno> {
         let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
-        net::bind(self, &SocketAddrNetlink::new(0, mask))
+        net::bind(self, &SocketAddrNetlink::new(self.port()?, mask))
+    }
+
+    /// The kernel's name for the socket, which is 0 until it has subscribed or sent.
+    pub(crate) fn port(&self) -> Result<u32, Errno> {
+        Ok(SocketAddrNetlink::try_from(net::getsockname(self)?)?.pid())
     }
 
     /// Sends a request and collects what `parse` makes of each reply.

@@ -56,7 +56,7 @@ impl Runtime {
     }
 
     /// Takes on a [`Role::Shared`] socket in whatever state the other process has left it. One
-    /// that is still connecting, or has multicast left over, stays as it is for now.
+    /// that is still connecting, or has leftovers, stays as it is for now.
     pub(super) fn adopt(&mut self, key: SocketKey) -> Result<(), Reason> {
         let socket = &self.sockets[key];
         let (fd, protocol) = (socket.file.fd(), socket.protocol);
@@ -186,6 +186,7 @@ impl Runtime {
                 };
                 self.set_role(key, Role::Connection(connection));
                 self.shelter(key);
+                self.watch_for_kill(key);
                 if holds_bytes {
                     self.plan_to_empty(key);
                 }

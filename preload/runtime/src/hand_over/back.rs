@@ -2,10 +2,11 @@
 
 use std::mem;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
+use sidewire_host::PrivateFd;
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_stack::{ConnectionId, ListenerId, Snapshot, TcpState, Token};
 
@@ -14,9 +15,9 @@ use crate::address::{Family, Name};
 use crate::clock::{self, NEVER};
 use crate::network::Lease;
 use crate::runtime::Runtime;
-use crate::socket::{Connection, Listener, Role};
-use crate::table::SocketKey;
-use crate::{kernel, log};
+use crate::socket::{Connection, Listener, Role, Unaccepted};
+use crate::table::{Key, SocketKey};
+use crate::{events, kernel, log};
 
 /// How long a `connect` under way is given to finish, before the kernel starts it again.
 const TO_CONNECT: Duration = Duration::from_millis(10);
@@ -56,11 +57,10 @@ impl Runtime {
 
     /// For any role but a connection's.
     fn share(&mut self, key: SocketKey) {
-        let fd = self.sockets[key].file.fd();
         self.hand_back_groups(key);
         self.hand_back_unicast(key);
         match self.become_shared(key) {
-            Role::Listener(listener) => self.hand_back_listener(listener, fd),
+            Role::Listener(listener) => self.hand_back_listener(key, listener),
             Role::Datagram(datagram) => self.end_datagram(datagram),
             _ => {}
         }
@@ -209,8 +209,8 @@ impl Runtime {
         }
     }
 
-    fn hand_back_listener(&mut self, listener: Listener, fd: RawFd) {
-        let (id, token) = (listener.id, listener.token);
+    fn hand_back_listener(&mut self, key: SocketKey, listener: Listener) {
+        let (id, token, fd) = (listener.id, listener.token, self.sockets[key].file.fd());
         self.endpoints[token.0 as usize].owner = None;
         self.surrender(Lease::None);
         self.stack.pause_listener(id);
@@ -218,7 +218,7 @@ impl Runtime {
         self.idle_until(give_up, |runtime| runtime.stack.half_open(id) == 0);
         let mut moved = Ok(());
         while fd >= 0 && self.stack.can_accept(id) {
-            moved = moved.and(self.enqueue_next(id, fd));
+            moved = moved.and(self.hand_back_next(key, id));
         }
         if let Err(errno) = moved {
             log::say(format_args!(
@@ -228,18 +228,24 @@ impl Runtime {
         }
         let lease = self.end_listener(listener);
         self.surrender(lease);
+        if self.sockets[key].has_leftovers() {
+            self.replace_memberships(Key::Socket(key));
+            self.wake(Key::Socket(key), events::READABLE);
+        }
     }
 
-    /// Moves the oldest queued connection to the queue of the kernel listener `fd`.
-    fn enqueue_next(&mut self, listener: ListenerId, fd: RawFd) -> Result<(), Errno> {
+    /// Moves the oldest queued connection to the kernel.
+    fn hand_back_next(&mut self, key: SocketKey, listener: ListenerId) -> Result<(), Errno> {
         let token = self.add_endpoint(None, Lease::None);
         let Some(id) = self.stack.accept(listener, token) else {
             self.take_endpoint(token);
             return Ok(());
         };
-        let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN);
-        let enqueue = |it| self.replaying(&it, |inject| repair::enqueue(fd, &it, inject));
-        match snapshot.and_then(enqueue) {
+        let moved = match self.network.screens() {
+            true => self.keep_unaccepted(key, id, token),
+            false => self.enqueue(key, id),
+        };
+        match moved {
             Ok(()) => {
                 self.let_go(id, token);
                 Ok(())
@@ -253,14 +259,37 @@ impl Runtime {
         }
     }
 
+    fn enqueue(&mut self, listener: SocketKey, id: ConnectionId) -> Result<(), Errno> {
+        let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
+        let fd = self.sockets[listener].file.fd();
+        self.replaying(&snapshot, |inject| repair::enqueue(fd, &snapshot, inject))
+    }
+
+    fn keep_unaccepted(
+        &mut self,
+        listener: SocketKey,
+        id: ConnectionId,
+        token: Token,
+    ) -> Result<(), Errno> {
+        let family = self.sockets[listener].family;
+        let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
+        // SAFETY: the descriptor is new.
+        let socket = PrivateFd::new(unsafe { OwnedFd::from_raw_fd(fd) })?;
+        self.sockets[listener].options.inherit(socket.as_raw_fd());
+        self.keep_quiet();
+        self.restore(id, token, socket.as_raw_fd(), family)?;
+        let (_, peer) = self.stack.endpoints(id);
+        (self.sockets[listener].unaccepted).push_back(Unaccepted { socket, peer });
+        Ok(())
+    }
+
     /// Has the kernel finish the connections that the program has closed, since the process is
     /// about to go. Gives the listeners that have to follow.
     pub(crate) fn hand_back_orphans(&mut self) -> Vec<SocketKey> {
         let (mut listeners, mut staying) = (Vec::new(), Vec::new());
         for (id, token) in self.stack.orphans() {
             if self.stack.unacknowledged(id) == 0 {
-                self.unguard(token);
-                self.end_pass(token);
+                self.write_off(token);
             } else if self.restore_closed(id, token).is_ok() {
                 listeners.extend(self.let_go(id, token));
             } else {

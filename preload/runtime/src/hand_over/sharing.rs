@@ -1,6 +1,6 @@
 //! The sockets that the kernel has for now, and the review that adopts them once it can.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet};
 use std::mem;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use sidewire_stack::{ConnectionId, Instant};
+use sidewire_stack::Instant;
 
 use super::holders::Holders;
 use super::is_permitted;
@@ -61,8 +61,6 @@ pub(crate) struct Sharing {
     /// Until then too, flows are going to the kernel that conntrack does not know. A window probe
     /// or a straggler of our making would give one an entry, and so a way past the rules.
     pub(crate) is_quiet: bool,
-    /// Frozen sockets that hold bytes, and when each is to be emptied.
-    pub(crate) to_empty: VecDeque<(Instant, SocketKey, ConnectionId)>,
     /// Counts whatever, in this process or its relatives, may have changed the options of a shared
     /// socket. While it stands still, adoption need not read them.
     changes: Option<SharedCount>,
@@ -85,7 +83,6 @@ impl Default for Sharing {
             wanted_by_child: Vec::new(),
             strays_until: None,
             is_quiet: false,
-            to_empty: VecDeque::new(),
             changes: None,
             privileges_dropped: false,
             ruled_out: None,
@@ -154,7 +151,6 @@ impl Sharing {
     pub(crate) fn forget_other_threads(&mut self) {
         self.spawning = 0;
         self.wanted_by_child.clear();
-        self.to_empty.clear();
         (self.strays_until, self.is_quiet) = (None, false);
     }
 }

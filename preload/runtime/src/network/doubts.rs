@@ -12,7 +12,7 @@ use super::Network;
 pub(crate) struct Doubts {
     /// The rules, the routes or the interfaces have changed.
     pub(crate) everything: bool,
-    /// Their entries in conntrack may have gone.
+    /// Their entries in conntrack may have changed or gone.
     flows: HashSet<Flow>,
     /// Our address and a peer's, between which packets have come by another way.
     pub(super) hosts: HashSet<(IpAddr, IpAddr)>,

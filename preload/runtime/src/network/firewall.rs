@@ -90,13 +90,7 @@ impl Network {
             None => self.open_watcher()?,
             // The kernel judges a screened flow's start by its own rules, however old ours are.
             Some(_) if self.screens() && service::is_running() => {}
-            Some(watcher) => {
-                let mut watcher = watcher.get();
-                let is_unwatched = !service::is_running();
-                if watcher.take_notices() || is_unwatched && watcher.has_unannounced_changes() {
-                    self.set_rules(watcher.read());
-                }
-            }
+            Some(watcher) => self.reread_if_changed(&watcher, !service::is_running()),
         }
         match self.firewall.rules {
             Err(errno) if start::settings().obeys_firewall() && self.firewall.watcher.is_none() => {
@@ -107,29 +101,27 @@ impl Network {
         }
     }
 
-    /// For before any frame is taken from a device.
+    /// Whether the service thread is so late that the process must have been stopped.
     #[inline]
-    pub(super) fn catch_up(&mut self, now: Instant) {
-        if now >= self.firewall.overdue_at {
-            self.outlive_stop();
-        }
+    pub(crate) fn has_been_stopped(&self, now: Instant) -> bool {
+        now >= self.firewall.overdue_at
     }
 
-    /// If the host has got its first rules while the process was stopped, nothing that the devices
-    /// have kept for it was judged, and nobody can tell what came before the rules.
+    /// Says whether the host has got its first rules while the process was stopped.
     #[cold]
-    fn outlive_stop(&mut self) {
-        const MOST_FRAMES: usize = 1 << 16;
+    pub(crate) fn has_missed_first_rules(&mut self) -> bool {
         self.firewall.overdue_at = NEVER;
         let Some(watcher) = self.firewall.watcher.clone().filter(|_| !self.screens()) else {
-            return;
+            return false;
         };
+        self.reread_if_changed(&watcher, true);
+        self.screens()
+    }
+
+    fn reread_if_changed(&mut self, watcher: &SharedWatcher, polls: bool) {
         let mut watcher = watcher.get();
-        if watcher.take_notices() || watcher.has_unannounced_changes() {
+        if watcher.take_notices() || polls && watcher.has_unannounced_changes() {
             self.set_rules(watcher.read());
-        }
-        if self.screens() {
-            (0..MOST_FRAMES).all(|_| self.receive(Instant::default(), 1, |_, _, _| {}));
         }
     }
 
@@ -155,6 +147,11 @@ impl Network {
         self.firewall.rules = rules;
         if self.tracks(false) || self.tracks(true) {
             self.open_conntrack();
+        }
+        if let (Ok(conntrack), Ok(rules)) = (&self.firewall.conntrack, &self.firewall.rules)
+            && let Err(errno) = conntrack.follow_updates(rules.reads_marks())
+        {
+            tracing::warn!("conntrack will not announce changed marks: {errno}");
         }
         self.review_screening();
         if was_screening || self.screens() {
@@ -200,14 +197,14 @@ impl Network {
         self.firewall.screening = screening;
     }
 
-    /// Lists what becomes readable when the rules change, or someone deletes a conntrack entry.
+    /// Lists what becomes readable when the rules change, or someone changes a conntrack entry.
     pub(crate) fn watch_firewall(&self, list: &mut Vec<pollfd>) {
         let entry = |fd: std::os::fd::BorrowedFd<'_>| kernel::poll_entry(fd.as_raw_fd(), POLLIN);
         if let Some(watcher) = &self.firewall.watcher {
             list.extend(watcher.get().descriptors().map(entry));
         }
         let conntrack = self.firewall.conntrack.iter();
-        list.extend(conntrack.map(|it| entry(it.deletions_descriptor())));
+        list.extend(conntrack.map(|it| entry(it.changes_descriptor())));
     }
 }
 
@@ -218,8 +215,9 @@ impl Section {
         let Some(watcher) = self.network.firewall.watcher.clone() else {
             return NEVER;
         };
-        self.network.catch_up(clock::now());
-        self.network.firewall.overdue_at = clock::now() + 2 * POLL_INTERVAL;
+        self.now = clock::now();
+        self.notice_stop();
+        self.network.firewall.overdue_at = self.now + 2 * POLL_INTERVAL;
         let is_announced = (watcher.get().descriptors()).any(|fd| ready(fd.as_raw_fd()));
         let mut has_changed = is_announced && watcher.get().take_notices();
         if !has_changed && self.now >= self.network.firewall.next_poll {
@@ -243,9 +241,9 @@ impl Section {
             }
         }
         if let Ok(conntrack) = &self.network.firewall.conntrack
-            && ready(conntrack.deletions_descriptor().as_raw_fd())
+            && ready(conntrack.changes_descriptor().as_raw_fd())
         {
-            match conntrack.deleted() {
+            match conntrack.changed() {
                 Some(flows) => self.network.doubts.add_flows(flows),
                 None => self.network.doubt_everything(),
             }

@@ -9,7 +9,7 @@ use sidewire_drivers::{
     Clock, DeviceError, Driver, DriverKind, FragmentMarker, Offloads, OpenError, Opened,
 };
 use sidewire_host::{Interface, InterfaceKind, PrivateFd};
-use sidewire_stack::{Arrival, Instant, Stamp};
+use sidewire_stack::{Arrival, Stamp};
 
 use super::incidents::Limit;
 use super::raw::RawSockets;
@@ -270,11 +270,9 @@ impl Network {
     #[inline(always)]
     pub(crate) fn receive(
         &mut self,
-        now: Instant,
         burst: usize,
         mut deliver: impl FnMut(&[u8], Arrival, Option<Stamp>),
     ) -> bool {
-        self.catch_up(now);
         let mut more = false;
         for link in &mut self.links {
             let (interface, clock) = (link.interface.index, &link.clock);

@@ -5,9 +5,12 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::process::{getegid, geteuid};
 use sidewire_host::RouteQuery;
 use sidewire_host::conntrack::Entry;
-use sidewire_host::firewall::{Direction, Flow, Objection, Packets, Rules, Transport, WayBack};
+use sidewire_host::firewall::{
+    Direction, Flow, Objection, Packets, Rules, Tracking, Transport, WayBack,
+};
 use sidewire_stack::Instant;
 
 use super::{Network, sysctl};
@@ -168,12 +171,22 @@ impl Network {
         interface: u32,
         way_out: Option<u32>,
     ) -> Result<(), Reason> {
-        let way_back = match way_out {
-            Some(way_out) if way_out == interface => WayBack::Same,
-            Some(_) => WayBack::Elsewhere,
-            None => WayBack::Unroutable,
+        self.judge(pass, inbound(interface, way_out), interface)
+    }
+
+    /// Whether the rules are sure to pass a peer's datagram that starts `flow`.
+    pub(crate) fn admits_first_datagram(&self, flow: Flow, interface: u32) -> bool {
+        let (Ok(rules), Some(by)) = (self.rules(), self.interface(interface)) else {
+            return false;
         };
-        self.judge(pass, Direction::Inbound(way_back), interface)
+        let packets = Packets {
+            flow,
+            direction: inbound(interface, self.way_back(&flow)),
+            interface: by,
+            tracking: self.tracks(flow.local.is_ipv6()).then(Tracking::default),
+            owner: (geteuid().as_raw(), getegid().as_raw()),
+        };
+        rules.judge_first(&packets).is_ok()
     }
 
     /// Whether the rules are sure to pass what we give the kernel in the name of the flow's peer.
@@ -309,6 +322,14 @@ impl Network {
             let _ = conntrack.close(&pass.flow, TCP_AFTER_CLOSE);
         }
     }
+}
+
+fn inbound(interface: u32, way_out: Option<u32>) -> Direction {
+    Direction::Inbound(match way_out {
+        Some(way_out) if way_out == interface => WayBack::Same,
+        Some(_) => WayBack::Elsewhere,
+        None => WayBack::Unroutable,
+    })
 }
 
 fn check_plain(entry: &Entry) -> Result<(), Reason> {

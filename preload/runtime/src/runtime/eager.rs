@@ -43,6 +43,7 @@ impl Runtime {
             return false;
         }
         self.count_drive();
+        self.notice_stop();
         let is_recent = self.now <= self.fresh_until;
         self.fresh_until = if is_recent {
             self.now + super::STILL_FRESH
@@ -51,7 +52,7 @@ impl Runtime {
         };
         let (now, stack) = (self.now, &mut self.stack);
         let (mut caught, mut longest) = (false, None);
-        self.network.receive(now, 1, |packet, arrival, stamp| {
+        self.network.receive(1, |packet, arrival, stamp| {
             if !caught && catcher.catch(stack, packet, arrival) {
                 caught = true;
                 return;

@@ -60,6 +60,12 @@ impl Runtime {
         }
     }
 
+    /// For a closed connection with nothing left to deliver, as the process is about to go.
+    pub(crate) fn write_off(&mut self, token: Token) {
+        self.unguard(token);
+        self.end_pass(token);
+    }
+
     /// Frees the token. The lease is the caller's to end.
     pub(crate) fn take_endpoint(&mut self, token: Token) -> Lease {
         self.unguard(token);

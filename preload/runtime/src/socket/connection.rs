@@ -16,7 +16,7 @@ use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::settings::Candidate;
 use crate::start;
-use crate::table::SocketKey;
+use crate::table::{Key, SocketKey};
 use crate::wait::{Interest, Patience};
 
 /// Who does a connection's handshake.
@@ -265,6 +265,11 @@ impl Runtime {
         let connection = match &mut socket.role {
             Role::Connection(connection) => connection,
             Role::Listener(_) if how != Shutdown::Write => return self.stop_listening(key),
+            Role::Shared if how != Shutdown::Write && !socket.unaccepted.is_empty() => {
+                socket.reset_unaccepted();
+                self.replace_memberships(Key::Socket(key));
+                return Err(Stop::Kernel);
+            }
             _ if socket.protocol == sidewire_drivers::Protocol::Tcp => return Err(Stop::Kernel),
             _ => return Err(self.decline(key, Reason::Feature("shutdown"))),
         };

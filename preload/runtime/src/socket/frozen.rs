@@ -1,18 +1,19 @@
 //! A connection's kernel socket, where that is *frozen*: connected, in repair mode, and deaf. The
 //! kernel then resets no segment that gets past our flow rules, and `ss` lists the connection.
 
-use std::collections::HashMap;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use libc::{SO_DETACH_FILTER, SO_KEEPALIVE, SOL_SOCKET, c_int};
+use libc::{SO_DETACH_FILTER, SO_ERROR, SO_KEEPALIVE, SOL_SOCKET, c_int, epoll_event, pollfd};
+use rustix::event::epoll;
 use rustix::io::Errno;
 use sidewire_host::PrivateFd;
-use sidewire_stack::{Instant, TcpState, Token};
+use sidewire_stack::{ConnectionId, Instant, TcpState, Token};
 
 use super::{Connection, Role, Socket};
 use crate::clock::NEVER;
-use crate::hand_over::repair;
+use crate::hand_over::repair::{self, Info};
 use crate::kernel;
 use crate::network::Lease;
 use crate::runtime::Runtime;
@@ -20,6 +21,25 @@ use crate::table::{self, SocketKey};
 
 /// By then no segment from before the flow rule is still inside the kernel.
 const GRACE: Duration = Duration::from_millis(100);
+/// How long a flow rule stays for a connection in TIME-WAIT. A peer whose FIN we have answered in
+/// vain repeats it twice by then, and one that reuses the ports has yet to repeat its SYN.
+const LAST_ACK: Duration = Duration::from_millis(800);
+
+/// What the service thread does for frozen sockets.
+#[derive(Default)]
+pub(crate) struct FrozenSockets {
+    /// When to empty each, or to remove its flow rule if its connection has ended by then.
+    due: BTreeMap<(Instant, SocketKey), ConnectionId>,
+    /// An epoll set in which an adopted connection's socket reports that it was killed.
+    kills: Option<PrivateFd>,
+}
+
+impl FrozenSockets {
+    pub(crate) fn watch(&self, list: &mut Vec<pollfd>) {
+        let kills = self.kills.iter();
+        list.extend(kills.map(|it| kernel::poll_entry(it.as_raw_fd(), libc::POLLIN)));
+    }
+}
 
 fn private_copy(fd: RawFd) -> Option<PrivateFd> {
     // SAFETY: the number is not -1, and is used for this call only, which a closed one fails.
@@ -137,11 +157,18 @@ impl Runtime {
         {
             socket.thaw();
             self.end_pass(token);
-            let lease = &mut self.endpoints[token.0 as usize].lease;
-            if matches!(lease, Lease::Claim(_)) {
-                self.network
-                    .end_lease(std::mem::replace(lease, Lease::None));
+            match self.stack.is_in_time_wait(id) {
+                true => self.plan_visit(key, LAST_ACK),
+                false => self.release_flow_rule(token),
             }
+        }
+    }
+
+    fn release_flow_rule(&mut self, token: Token) {
+        let lease = &mut self.endpoints[token.0 as usize].lease;
+        if matches!(lease, Lease::Claim(_)) {
+            self.network
+                .end_lease(std::mem::replace(lease, Lease::None));
         }
     }
 
@@ -187,23 +214,70 @@ impl Runtime {
 
     /// For a socket that was frozen with bytes in its queues, which it would keep and send again.
     pub(crate) fn plan_to_empty(&mut self, key: SocketKey) {
-        if let Some(id) = self.sockets[key].connection() {
-            if self.sharing.to_empty.is_empty() {
-                self.service.nudge();
-            }
-            self.sharing.to_empty.push_back((self.now + GRACE, key, id));
+        self.plan_visit(key, GRACE);
+    }
+
+    fn plan_visit(&mut self, key: SocketKey, delay: Duration) {
+        let (time, first) = (self.now + delay, self.frozen.due.first_key_value());
+        if first.is_none_or(|(&(first, _), _)| time < first) {
+            self.service.nudge();
+        }
+        let id = self.sockets[key].connection();
+        self.frozen.due.extend(id.map(|id| ((time, key), id)));
+    }
+
+    /// `ss` lists an adopted connection, so `ss -K` has to end it.
+    pub(crate) fn watch_for_kill(&mut self, key: SocketKey) {
+        if self.frozen.kills.is_none() {
+            let set = epoll::create(epoll::CreateFlags::CLOEXEC);
+            self.frozen.kills = set.and_then(PrivateFd::new).ok();
+            self.service.nudge();
+        }
+        if let Some(set) = &self.frozen.kills {
+            // Errors need no asking for. The entry lasts until the socket closes.
+            let (fd, edges) = (self.sockets[key].file.fd(), libc::EPOLLET as u32);
+            let _ =
+                kernel::epoll_control(set.as_raw_fd(), libc::EPOLL_CTL_ADD, fd, edges, key as u64);
         }
     }
 
-    /// Says when the next is due.
-    pub(crate) fn empty_frozen_sockets(&mut self) -> Instant {
-        let now = self.now;
-        while let Some((_, key, id)) = self.sharing.to_empty.pop_front_if(|it| it.0 <= now) {
-            let socket = self.sockets.get(key);
-            if socket.is_some_and(|it| it.is_frozen() && it.connection() == Some(id)) {
-                self.freeze_empty(key);
+    /// Does what is due, after a sleep from which `ready` descriptors woke. Says when to come again.
+    pub(crate) fn tend_frozen_sockets(&mut self, ready: impl Fn(RawFd) -> bool) -> Instant {
+        let kills = self.frozen.kills.as_ref().map(AsRawFd::as_raw_fd);
+        if let Some(set) = kills.filter(|&set| ready(set)) {
+            let mut room = [epoll_event { events: 0, u64: 0 }; 64];
+            let count = kernel::epoll_events(set, &mut room);
+            (room[..count].iter()).for_each(|event| self.end_if_killed(event.u64 as SocketKey));
+        }
+        while let Some(first) = self.frozen.due.first_entry() {
+            let ((time, key), id) = (*first.key(), *first.get());
+            if time > self.now {
+                return time;
+            }
+            first.remove();
+            match self.sockets.get(key).map(|it| &it.role) {
+                Some(Role::Connection(it)) if it.id != id => {}
+                Some(Role::Connection(it)) if it.frozen => self.freeze_empty(key),
+                Some(Role::Connection(it)) if self.stack.state(id) == TcpState::Closed => {
+                    self.release_flow_rule(it.token);
+                }
+                _ => {}
             }
         }
-        self.sharing.to_empty.front().map_or(NEVER, |it| it.0)
+        NEVER
+    }
+
+    fn end_if_killed(&mut self, key: SocketKey) {
+        let Some(socket) = self.sockets.get(key).filter(|it| it.is_frozen()) else {
+            return;
+        };
+        let fd = socket.file.fd();
+        if let Some(id) = socket.connection()
+            && Info::get(fd).is(TcpState::Closed)
+            && kernel::int_option(fd, SOL_SOCKET, SO_ERROR) == libc::ECONNABORTED
+        {
+            self.stack.kill(self.now, id);
+            self.pump();
+        }
     }
 }

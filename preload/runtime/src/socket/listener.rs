@@ -390,7 +390,10 @@ impl Section {
         match socket.role {
             _ if flags & !(SOCK_CLOEXEC | SOCK_NONBLOCK) != 0 => return Err(Stop::Kernel),
             Role::Listener(_) => {}
-            Role::Shared => return Err(self.await_kernels_queue(key)),
+            Role::Shared => {
+                let unaccepted = self.take_unaccepted(key, flags)?;
+                return unaccepted.ok_or_else(|| self.await_kernels_queue(key));
+            }
             _ => return Err(Stop::Kernel),
         }
         let patience = socket.patience(0, socket.options.receive_timeout);
@@ -413,7 +416,7 @@ impl Section {
         self.drive();
         let waited = self.block_on(key, patience, Interest::Input, |runtime, ask_kernel| {
             let socket = &runtime.sockets[key];
-            if !matches!(socket.role, Role::Shared) {
+            if !matches!(socket.role, Role::Shared) || socket.has_leftovers() {
                 return Err(Stop::Restart);
             }
             let is_ready = ask_kernel && kernel::readiness(socket.file.fd(), libc::POLLIN) != 0;

@@ -23,8 +23,10 @@ mod splice;
 mod stream;
 mod timestamps;
 mod transfer;
+mod unaccepted;
 mod warming;
 
+use std::collections::VecDeque;
 use std::mem;
 use std::os::fd::RawFd;
 use std::time::Duration;
@@ -34,10 +36,12 @@ use sidewire_drivers::Protocol;
 use sidewire_stack::{ConnectionId, Token};
 
 pub(crate) use express::Plain;
+pub(crate) use frozen::FrozenSockets;
 pub(crate) use listener::{Accepted, Listener};
 pub(crate) use multicast::Senders;
 pub(crate) use options::Options;
 pub(crate) use splice::Pipe;
+pub(crate) use unaccepted::Unaccepted;
 pub(crate) use warming::Warming;
 
 use crate::address::Family;
@@ -74,6 +78,7 @@ pub(crate) struct Socket {
     pub(crate) known_since: Option<usize>,
     /// How many connections in its kernel socket's queue came before its options last changed.
     queued_unlike: u32,
+    pub(crate) unaccepted: VecDeque<Unaccepted>,
     departures: Option<Box<timestamps::Departures>>,
     multicast: Option<Box<multicast::Multicast>>,
     /// Why the kernel gets a UDP socket's unicast, which does not rule out its multicast.
@@ -127,6 +132,7 @@ impl Socket {
             lent: 0,
             known_since: None,
             queued_unlike: 0,
+            unaccepted: VecDeque::new(),
             departures: None,
             multicast: None,
             unicast_obstacle: None,
@@ -150,6 +156,11 @@ impl Socket {
     #[inline]
     pub(crate) fn awaits_adoption(&self) -> bool {
         matches!(self.role, Role::Shared | Role::Pending(_))
+    }
+
+    /// Whether it is shared, and yet we hold datagrams or connections that come first.
+    pub(crate) fn has_leftovers(&self) -> bool {
+        !self.unaccepted.is_empty() || self.multicast.as_ref().is_some_and(|it| it.has_leftovers())
     }
 
     /// Whether the stack has a half of it.
@@ -267,6 +278,7 @@ impl Runtime {
         self.warn_if_stranded(key);
         self.record_reason(fd, reason);
         self.return_leftovers(key);
+        self.sockets[key].abandon_unaccepted();
         self.set_role(key, Role::Kernel);
         self.end_if_unused(Key::Socket(key));
         true
@@ -296,6 +308,7 @@ impl Runtime {
 
     /// The program's last use of the socket is over.
     pub(crate) fn end_socket(&mut self, key: SocketKey) {
+        self.sockets[key].reset_unaccepted();
         match self.sockets.remove(key).role {
             Role::Connection(connection) => self.end_connection(connection),
             Role::Listener(listener) => {
@@ -314,6 +327,7 @@ impl Runtime {
             Role::Connection(connection) => events::of(self.stack.readiness(connection.id)),
             Role::Listener(listener) => events::of(self.stack.listener_readiness(listener.id)),
             Role::Datagram(datagram) => datagram.readiness(&self.stack, socket.file.fd()),
+            Role::Shared if !socket.unaccepted.is_empty() => events::READABLE,
             Role::Shared
                 if socket
                     .multicast

@@ -67,6 +67,12 @@ impl Connection {
         (self.receive_shut, self.send_shut, self.fin_received) = (false, false, false);
     }
 
+    pub(crate) fn kill(&mut self, shared: &mut Shared) {
+        if !self.has_ended() {
+            self.reset(TcpError::Killed, shared);
+        }
+    }
+
     /// Ends the connection and tells the peer.
     pub(super) fn reset(&mut self, error: TcpError, shared: &mut Shared) {
         self.fail(error, shared);

@@ -215,11 +215,13 @@ fn banned_while_it_has_no_route() {
 }
 
 fn first_rules_come_while_the_process_is_stopped() {
+    const OPEN_PORT: u16 = OUR_PORT + 1;
     Flows::to(PEER).work();
     carried_by(Carrier::Either);
     let (ready, says_ready) = new_pipe();
     let child = || {
         let (listener, datagrams) = (listener(), udp().bound(wildcard(OUR_PORT)));
+        let admitted = udp().bound(wildcard(OPEN_PORT));
         // The service thread has to have started.
         pause_ms(100);
         says_ready.write(&std::process::id().to_ne_bytes()).unwrap();
@@ -228,11 +230,18 @@ fn first_rules_come_while_the_process_is_stopped() {
             listener.poll(POLLIN, SHORT_MS),
             datagrams.poll(POLLIN, SHORT_MS)
         ));
+        see!([(); 3].map(|()| admitted.recv_now()));
     };
     let parent = || {
         let child = i32::from_ne_bytes(ready.read(4).unwrap().0.try_into().unwrap());
         outlast_a_change(|| ());
-        Host::Ours.run_unheard(ADMIT_ONLY_ESTABLISHED);
+        carried_by(Carrier::Sidewire);
+        peer_udp().send_to(b"early", OURS.port(OPEN_PORT)).unwrap();
+        carried_by(Carrier::Either);
+        Host::Ours.run_unheard(&format!(
+            "{ADMIT_ONLY_ESTABLISHED} ; add rule inet case input udp dport {OPEN_PORT} accept"
+        ));
+        peer_udp().send_to(b"late", OURS.port(OPEN_PORT)).unwrap();
         peer_udp().send_to(b"late", our_address()).unwrap();
         let client = peer_tcp().nonblocking();
         let started = client.connect(our_address());

@@ -5,6 +5,8 @@ use super::*;
 cases! {
     VERSIONS: [
         queued_connection_meets_the_first_rules, half_closed_connection_meets_the_first_rules,
+        queue_meets_rules_that_drop_loopback, queue_meets_rules_that_drop_syns,
+        queue_from_before_the_rules_is_closed, end_of_file_meets_rules_that_drop_loopback,
         child_reads_queued_datagrams, child_reads_the_reset,
     ],
 }
@@ -19,6 +21,62 @@ fn queued_connection_meets_the_first_rules() {
     see!(listener.events());
     let ours = listener.accept().unwrap();
     see!((ours.read(9), passes(&peer, &ours)));
+}
+
+/// Two connections wait to be accepted as the host gets its first rule.
+fn queue_meets(rule: &str) -> (Descriptor, [Descriptor; 2]) {
+    let (listener, peers) = (listener(), [peer_client(), peer_client()]);
+    for (peer, bytes) in peers.iter().zip([b"first", b"other"]) {
+        peer.write(bytes).unwrap();
+        await_acknowledged(peer);
+    }
+    carried_by(Carrier::Either);
+    add_rule("inet", "filter hook input", rule);
+    outlast_a_change(|| ());
+    (listener, peers)
+}
+
+fn accept_all(listener: &Descriptor, peers: &[Descriptor]) {
+    let epoll = Epoll::watching(listener, EPOLLIN);
+    for peer in peers {
+        see!((listener.events(), epoll.now()));
+        let ours = listener.accept().unwrap();
+        see!((ours.read(9), call!(fcntl(ours.fd, F_GETFD))));
+        becomes_accelerated(|| exchange(&ours, peer));
+        carried_by(Carrier::Either);
+    }
+    see!((listener.events(), epoll.now()));
+}
+
+fn queue_meets_rules_that_drop_loopback() {
+    let (listener, peers) = queue_meets("iif lo drop");
+    accept_all(&listener, &peers);
+    let peer = peer_client();
+    let ours = listener.accept().unwrap();
+    becomes_accelerated(|| exchange(&ours, &peer));
+}
+
+fn queue_meets_rules_that_drop_syns() {
+    let (listener, peers) = queue_meets("tcp flags syn drop");
+    accept_all(&listener, &peers);
+}
+
+fn queue_from_before_the_rules_is_closed() {
+    let (listener, peers) = queue_meets("iif lo drop");
+    drop(listener);
+    see!(peers.map(|peer| peer.read(1)));
+}
+
+fn end_of_file_meets_rules_that_drop_loopback() {
+    let (ours, peer) = connection();
+    peer.write(b"last").unwrap();
+    peer.shutdown(SHUT_WR).unwrap();
+    ours.await_event(POLLRDHUP);
+    await_acknowledged(&peer);
+    carried_by(Carrier::Either);
+    add_rule("inet", "filter hook input", "iif lo drop");
+    outlast_a_change(|| ());
+    see!((ours.read(9), ours.read(9), passes(&ours, &peer)));
 }
 
 fn half_closed_connection_meets_the_first_rules() {

@@ -5,7 +5,7 @@ use super::*;
 cases! {
     FIREWALLED_CONNECTIONS: [
         child_sends, option_hands_back, entry_outlives_its_timeout, entry_is_deleted,
-        root_is_dropped,
+        root_is_dropped, entry_is_marked, connection_is_killed, last_ack_is_lost_before_the_close,
     ],
     FIREWALLED: [
         exit_with_unsent_bytes, closed_port_after_our_close, closed_port_after_the_peers_reset,
@@ -76,6 +76,41 @@ fn entry_is_deleted() {
     delete_entries("tcp");
     becomes_blocked(&peer, &ours);
     see!(passes(&ours, &peer));
+}
+
+fn entry_is_marked() {
+    add_rule("inet", "filter hook input", "ct mark 7 drop");
+    outlast_a_change(|| ());
+    let (ours, peer) = well_used();
+    carried_by(Carrier::Either);
+    let family = by_version("ipv4", "ipv6");
+    Host::Ours.run(&format!("conntrack -U -f {family} -p tcp --mark 7"));
+    becomes_blocked(&peer, &ours);
+    see!(passes(&peer, &ours));
+}
+
+fn connection_is_killed() {
+    let (ours, peer) = well_used();
+    peer.deliver(b"?", &ours);
+    carried_by(Carrier::Either);
+    Host::Ours.run("ss --kill --tcp state established");
+    ours.await_event(POLLHUP);
+    see!((ours.events(), [(); 3].map(|()| ours.read(1)), ours.state()));
+    see!(peer.read(1));
+}
+
+fn last_ack_is_lost_before_the_close() {
+    let (ours, peer) = well_used();
+    ours.shutdown(SHUT_WR).unwrap();
+    see!(peer.read(1));
+    carried_by(Carrier::Either);
+    peer.deafen();
+    peer.shutdown(SHUT_WR).unwrap();
+    see!(ours.read(1));
+    flush_link();
+    peer.hear_again();
+    eventually(|| peer.state() == CLOSED);
+    see!(peer.take_error());
 }
 
 /// Without the capability, sidewire could neither read the rules nor hand a flow back.

@@ -59,10 +59,6 @@ impl Socket {
         self.multicast.as_ref()?.leftovers.as_ref()
     }
 
-    pub(crate) fn has_leftovers(&self) -> bool {
-        self.multicast.as_ref().is_some_and(|it| it.has_leftovers())
-    }
-
     /// `FIONREAD`, if the next datagram is one of ours.
     pub(crate) fn next_leftover_length(&self) -> Option<usize> {
         let leftovers = self.leftovers()?;
