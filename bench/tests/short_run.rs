@@ -23,7 +23,7 @@ fn bench(arguments: &[&str]) -> Finished {
 fn every_benchmark_yields_rows_and_the_echo_path_never_allocates() {
     let folder = tempfile::tempdir().unwrap();
     let run = bench(&["--smoke", "--out", folder.path().to_str().unwrap()]);
-    assert!(run.status.success(), "{}{}", run.stdout, run.stderr);
+    assert!(run.status.success(), "{}", run.stderr);
     let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
     let results: Value = serde_json::from_str(&read("results.json")).unwrap();
     let rows = results["rows"].as_array().unwrap();

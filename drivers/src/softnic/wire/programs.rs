@@ -102,13 +102,7 @@ pub(super) fn mark_fragments() -> Vec<Instruction> {
     clear_stack(&mut code);
     copy(&mut code, NETWORK, IP_HEADER, 20);
     code.load(U32, SCRATCH, PROTOCOL);
-    code.jump_if(SCRATCH, Equal, big_endian(ETHER_TYPE_IPV6), Label::Ipv6);
-    code.jump_if(
-        SCRATCH,
-        NotEqual,
-        big_endian(ETHER_TYPE_IPV4),
-        Label::Judged,
-    );
+    branch_by_version(&mut code);
     code.load(U8, SCRATCH, ip(9));
     code.jump_if(SCRATCH, NotEqual, i32::from(UDP), Label::Judged);
     code.load(U16, SCRATCH, ip(6));
@@ -186,6 +180,11 @@ fn read_ethernet(code: &mut Code) {
     clear(code, Field::DestinationMac);
     code.place(Label::Network);
     code.load(U16, SCRATCH, key(Field::EtherType, 0));
+    branch_by_version(code);
+}
+
+/// Goes on only for IPv4, given the EtherType in the scratch register.
+fn branch_by_version(code: &mut Code) {
     code.jump_if(SCRATCH, Equal, big_endian(ETHER_TYPE_IPV6), Label::Ipv6);
     code.jump_if(
         SCRATCH,

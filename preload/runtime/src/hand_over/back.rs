@@ -193,7 +193,7 @@ impl Runtime {
     #[cold]
     pub(crate) fn pass_on_strays(&mut self, emptied: bool) {
         while let Some(packet) = self.stack.poll_stray() {
-            if !self.sharing.is_quiet {
+            if !self.sharing.is_quiet || self.network.admits_stray(&packet) {
                 self.network.inject(&packet);
             }
         }

@@ -11,7 +11,7 @@ use sidewire_host::conntrack::Entry;
 use sidewire_host::firewall::{
     Direction, Flow, Objection, Packets, Rules, Tracking, Transport, WayBack,
 };
-use sidewire_stack::Instant;
+use sidewire_stack::{Instant, ends_of_datagram};
 
 use super::{Network, sysctl};
 use crate::reason::Reason;
@@ -187,6 +187,14 @@ impl Network {
             owner: (geteuid().as_raw(), getegid().as_raw()),
         };
         rules.judge_first(&packets).is_ok()
+    }
+
+    /// The same for an IP packet that came by one of our links.
+    pub(crate) fn admits_stray(&self, packet: &[u8]) -> bool {
+        ends_of_datagram(packet).is_some_and(|ends| {
+            let flow = Flow::new(Transport::Udp, ends);
+            (self.links.iter()).all(|link| self.admits_first_datagram(flow, link.interface.index))
+        })
     }
 
     /// Whether the rules are sure to pass what we give the kernel in the name of the flow's peer.
