@@ -1,25 +1,39 @@
 //! Packets for sockets that have moved to another stack, kept until the caller passes them on.
 
 use crate::counters::DropReason;
-use crate::ip;
+use crate::ip::{self, Packet};
+use crate::tcp::Tcp;
+use core::net::SocketAddr;
 use std::collections::VecDeque;
 
 const MAX_WAITING: usize = 4096;
 
-/// What becomes of a SYN that no listener of ours takes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Openings {
-    #[default]
-    Refused,
-    /// Another stack's listener may want it.
-    Diverted,
-    /// The same, but that stack must get it from the wire, when the peer repeats it.
-    Dropped,
+/// A packet that may start a flow: a SYN, or any UDP datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opening {
+    pub is_tcp: bool,
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+}
+
+impl Opening {
+    /// Reads an IP packet, without checking its checksums.
+    pub fn of(bytes: &[u8]) -> Option<Self> {
+        let packet = Packet::parse_checked(bytes).ok()?;
+        let is_tcp = packet.protocol == ip::TCP && Tcp::is_opening(&packet);
+        let &[a, b, c, d] = packet.payload.first_chunk()?;
+        (is_tcp || packet.protocol == ip::UDP).then(|| Self {
+            is_tcp,
+            source: (packet.source, u16::from_be_bytes([a, b])).into(),
+            destination: (packet.destination, u16::from_be_bytes([c, d])).into(),
+        })
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Strays {
-    pub(crate) openings: Openings,
+    /// A SYN that no listener of ours takes is a stray: another stack's listener may want it.
+    pub(crate) diverts_openings: bool,
     /// Every packet for no socket is a stray.
     pub(crate) diverting: bool,
     /// So is a segment for a listener's port that belongs to no connection.

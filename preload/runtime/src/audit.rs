@@ -76,12 +76,11 @@ impl Section {
             let shares = self.network.needs_shelters();
             self.stack.share_listeners(shares);
             if self.network.screens() {
-                self.expect_openings();
+                self.stack.divert_openings();
                 self.network.retire_free_ports();
             }
             self.suspend_the_unjudged();
         }
-        self.audit_orphans(doubts);
         self.audit_senders(doubts);
         let mut keys = self.open_sockets();
         if doubts.everything {
@@ -101,6 +100,8 @@ impl Section {
             self.suspend_rejected(vec![next]);
             self.yield_lock();
         }
+        // Only now, since the program may have closed any of the connections above.
+        self.audit_orphans(doubts, gentle_until);
         if rejected.len() > 0 {
             // What the devices keep for them meanwhile comes too late to be passed on.
             self.keep_quiet();
@@ -108,7 +109,7 @@ impl Section {
         }
     }
 
-    fn audit_orphans(&mut self, doubts: &Doubts) {
+    fn audit_orphans(&mut self, doubts: &Doubts, gentle_until: Instant) {
         for (id, token) in self.stack.orphans() {
             if self.stack.is_orphan(id, token)
                 && (self.lacks_pass(id, token) || self.audit_connection(id, token, doubts).is_err())
@@ -119,7 +120,9 @@ impl Section {
                     Err(_) => self.plan_retry(),
                 }
             }
-            self.yield_lock();
+            if clock::now() < gentle_until {
+                self.yield_lock();
+            }
         }
     }
 }

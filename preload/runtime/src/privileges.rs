@@ -25,7 +25,7 @@ const SIGSETXID: c_int = 33;
 /// The version of `capset` whose sets have one word, where later ones have two.
 const CAPABILITY_VERSION_1: u32 = 0x1998_0330;
 /// What steering and hand-over need with every driver.
-const NETWORK: CapabilitySet = CapabilitySet::NET_ADMIN.union(CapabilitySet::NET_RAW);
+pub(crate) const NETWORK: CapabilitySet = CapabilitySet::NET_ADMIN.union(CapabilitySet::NET_RAW);
 
 static ANNOUNCED: AtomicBool = AtomicBool::new(false);
 /// The C library's handler of [`SIGSETXID`].

@@ -185,7 +185,6 @@ fn before_exec() {
         section.deliver_the_rest();
         for key in section.open_sockets() {
             section.return_leftovers(key);
-            section.sockets[key].abandon_unaccepted();
         }
     }
     if section.descriptors().into_iter().any(kernel::survives_exec) {
@@ -254,7 +253,7 @@ impl Runtime {
         let mut keys = Vec::new();
         for (key, socket) in &mut self.sockets {
             socket.lent = 0;
-            socket.forget_unaccepted();
+            socket.unaccepted.clear();
             socket.file.forget_other_threads(any_stranded);
             if any_stranded {
                 socket.role = if socket.is_ours() {

@@ -104,6 +104,11 @@ impl Service {
         }
     }
 
+    /// Whether the thread has yet to follow the program in giving up what acceleration takes.
+    pub(crate) fn is_losing_privileges(&self) -> bool {
+        (self.capabilities).is_some_and(|it| !it.effective.contains(crate::privileges::NETWORK))
+    }
+
     /// In the child of a `fork`, which has no such thread.
     pub(crate) fn forget(&mut self) {
         *self = Self::default();

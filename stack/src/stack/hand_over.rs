@@ -4,7 +4,6 @@ use super::{ConnectionId, ListenerId, Stack};
 use crate::counters::DropReason;
 use crate::event::Token;
 use crate::ip::{self, Packet};
-use crate::strays::Openings;
 use crate::tcp::Tcp;
 use crate::tcp::error::TcpError;
 use crate::tcp::options::TcpOptions;
@@ -68,8 +67,9 @@ impl Stack {
         self.strays.shares_listeners = on;
     }
 
-    pub fn treat_openings(&mut self, openings: Openings) {
-        self.strays.openings = openings;
+    /// From now on, a SYN that no listener of ours takes is diverted, and not refused.
+    pub fn divert_openings(&mut self) {
+        self.strays.diverts_openings = true;
     }
 
     #[inline]
@@ -105,12 +105,8 @@ impl Stack {
         // Whoever else has joined a group gets its own copy.
         let diverts = self.strays.diverting && !ip::is_group(&packet.destination);
         let is_tcp = packet.protocol == ip::TCP;
-        if is_tcp && Tcp::is_opening(&packet) {
-            match self.strays.openings {
-                Openings::Refused => {}
-                Openings::Diverted => return self.strays.push(bytes),
-                Openings::Dropped => return Err(DropReason::NoSocket),
-            }
+        if is_tcp && self.strays.diverts_openings && Tcp::is_opening(&packet) {
+            return self.strays.push(bytes);
         }
         let listener = is_tcp.then(|| self.tcp.is_listener_paused(&packet, arrival.interface));
         let shared = |paused| paused || self.strays.shares_listeners;

@@ -33,17 +33,6 @@ pub(crate) struct Udp {
     changes: u64,
 }
 
-/// The destination and the source of an IP packet, if it holds a UDP datagram.
-pub fn ends_of_datagram(packet: &[u8]) -> Option<(SocketAddr, SocketAddr)> {
-    let packet = Packet::parse_checked(packet).ok();
-    let packet = packet.filter(|it| it.protocol == ip::UDP)?;
-    let &[a, b, c, d] = packet.payload.first_chunk()?;
-    Some((
-        (packet.destination, u16::from_be_bytes([c, d])).into(),
-        (packet.source, u16::from_be_bytes([a, b])).into(),
-    ))
-}
-
 impl Udp {
     pub(crate) fn new(secret: &[u8; 16]) -> Self {
         Self {

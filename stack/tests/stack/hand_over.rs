@@ -71,23 +71,15 @@ fn an_import_that_owes_nothing_is_silent() {
 }
 
 #[test]
-fn a_syn_for_no_listener_is_refused_diverted_or_dropped() {
-    use sidewire_stack::Openings;
-    for (openings, replies, strays) in [
-        (Openings::Refused, 1, 0),
-        (Openings::Diverted, 0, 1),
-        (Openings::Dropped, 0, 0),
-    ] {
-        let mut script = Script::new();
-        script.stack.treat_openings(openings);
-        script.inject("S 0");
-        let diverted = script.stack.poll_stray().into_iter().count();
-        assert_eq!(
-            (script.sent().len(), diverted),
-            (replies, strays),
-            "{openings:?}"
-        );
-    }
+fn a_syn_for_no_listener_is_refused_unless_it_is_diverted() {
+    let mut script = Script::new();
+    script.inject("S 0");
+    assert_eq!((script.sent().len(), script.stack.poll_stray()), (1, None));
+    script.stack.divert_openings();
+    script.inject("S 0");
+    assert_eq!(script.sent().len(), 0);
+    let stray = script.stack.poll_stray().unwrap();
+    assert!(sidewire_stack::Opening::of(&stray).unwrap().is_tcp);
 }
 
 #[test]

@@ -18,6 +18,7 @@ const CONNTRACK_PRIORITY: i32 = -200;
 const REGISTER_BYTES: usize = 80;
 
 const FIN: u8 = 0x01;
+const SYN: u8 = 0x02;
 const RST: u8 = 0x04;
 const PSH: u8 = 0x08;
 const ACK: u8 = 0x10;
@@ -40,7 +41,7 @@ pub(super) fn judge(
     let replied = packets.tracking.is_some_and(|tracking| tracking.replied);
     // An answer could come at any time and establish the flow, unless it goes to a group.
     let may_be_answered = !packets.source_and_destination().1.ip().is_multicast();
-    for flags in LATER_TCP_FLAGS {
+    for flags in LATER_TCP_FLAGS.into_iter().chain(is_first.then_some(SYN)) {
         if packets.flow.transport == Transport::Tcp {
             walk.packet.set_tcp_flags(flags);
         }

@@ -96,7 +96,7 @@ impl Rules {
         self.walk(packets, false)
     }
 
-    /// The same for the first datagram of a UDP flow, which also meets the NAT chains.
+    /// The same for a flow's first packet too, which also meets the NAT chains.
     pub fn judge_first(&self, packets: &Packets<'_>) -> Result<(), Objection> {
         self.walk(packets, true)
     }

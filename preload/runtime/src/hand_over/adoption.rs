@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_host::firewall::{Flow, Transport};
-use sidewire_stack::{Openings, TcpState};
+use sidewire_stack::TcpState;
 
 use super::holders;
 use super::repair::{self, Info};
@@ -203,15 +203,6 @@ impl Runtime {
         imported.map(drop)
     }
 
-    /// A peer may use a connection's ports again so soon that its flow rule brings us the SYN.
-    /// That is for the kernel's listener, but given through loopback it would escape the firewall.
-    pub(crate) fn expect_openings(&mut self) {
-        self.stack.treat_openings(match self.network.screens() {
-            true => Openings::Dropped,
-            false => Openings::Diverted,
-        });
-    }
-
     /// Once this succeeds the kernel gets no more of the connection, and our device keeps what comes.
     fn take_flow_from_kernel(
         &mut self,
@@ -247,7 +238,8 @@ impl Runtime {
             network.mark_port(claim);
         }
         if accepted {
-            self.expect_openings();
+            // A peer may use the ports again so soon that this flow rule brings us the SYN.
+            self.stack.divert_openings();
         }
         Ok((Lease::Claim(claim), pass))
     }

@@ -6,9 +6,10 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 use sidewire_host::PrivateFd;
 use sidewire_host::firewall::{Flow, Transport};
-use sidewire_stack::{ConnectionId, ListenerId, Snapshot, TcpState, Token};
+use sidewire_stack::{ConnectionId, ListenerId, Opening, Snapshot, TcpState, Token};
 
 use super::{loopback, repair};
 use crate::address::{Family, Name};
@@ -193,7 +194,13 @@ impl Runtime {
     #[cold]
     pub(crate) fn pass_on_strays(&mut self, emptied: bool) {
         while let Some(packet) = self.stack.poll_stray() {
-            if !self.sharing.is_quiet || self.network.admits_stray(&packet) {
+            // Through loopback, a flow's start would escape the rules for its interface.
+            let is_quiet = self.sharing.is_quiet;
+            let passes = match Opening::of(&packet).filter(|_| self.network.screens()) {
+                Some(opening) if opening.is_tcp || is_quiet => self.network.admits_stray(opening),
+                _ => !is_quiet,
+            };
+            if passes {
                 self.network.inject(&packet);
             }
         }
@@ -241,9 +248,9 @@ impl Runtime {
             self.take_endpoint(token);
             return Ok(());
         };
-        let moved = match self.network.screens() {
-            true => self.keep_unaccepted(key, id, token),
-            false => self.enqueue(key, id),
+        let moved = match self.socket_for_unaccepted(key, id) {
+            Some(socket) => self.keep_unaccepted(key, socket, id, token),
+            None => self.enqueue(key, id),
         };
         match moved {
             Ok(()) => {
@@ -265,21 +272,41 @@ impl Runtime {
         self.replaying(&snapshot, |inject| repair::enqueue(fd, &snapshot, inject))
     }
 
+    /// `None` if the kernel's queue can take the connection, or has to for want of descriptors.
+    fn socket_for_unaccepted(&self, listener: SocketKey, id: ConnectionId) -> Option<PrivateFd> {
+        let flow = Flow::new(Transport::Tcp, self.stack.endpoints(id));
+        let listener = &self.sockets[listener];
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        if !self.network.screens()
+            || self.network.admits_replayed(flow)
+            || listener.unaccepted.len() as u64 >= limit / 4
+        {
+            return None;
+        }
+        let open = || {
+            let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC;
+            let fd = kernel::socket(listener.family.raw(), kind, 0).ok()?;
+            // SAFETY: the descriptor is new.
+            Some(unsafe { OwnedFd::from_raw_fd(fd) })
+        };
+        // `accept` needs a free number.
+        let _spare = open()?;
+        PrivateFd::new(open()?).ok()
+    }
+
     fn keep_unaccepted(
         &mut self,
         listener: SocketKey,
+        socket: PrivateFd,
         id: ConnectionId,
         token: Token,
     ) -> Result<(), Errno> {
         let family = self.sockets[listener].family;
-        let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
-        // SAFETY: the descriptor is new.
-        let socket = PrivateFd::new(unsafe { OwnedFd::from_raw_fd(fd) })?;
         self.sockets[listener].options.inherit(socket.as_raw_fd());
         self.keep_quiet();
         self.restore(id, token, socket.as_raw_fd(), family)?;
         let (_, peer) = self.stack.endpoints(id);
-        (self.sockets[listener].unaccepted).push_back(Unaccepted { socket, peer });
+        (self.sockets[listener].unaccepted).push_back(Unaccepted::new(socket, peer));
         Ok(())
     }
 

@@ -129,6 +129,12 @@ impl Network {
         Ok(Lease::Claim(id))
     }
 
+    /// Visits every claim.
+    pub(super) fn claims_connection(&self, local: SocketAddr, remote: SocketAddr) -> bool {
+        let claim = Claim::tcp(local, Some(remote));
+        self.claims.iter().any(|(_, it)| it.claim == claim)
+    }
+
     /// Keeps other processes' listeners from steering the claim's port while it lasts.
     pub(crate) fn mark_port(&mut self, id: usize) {
         self.claims[id].marked = true;

@@ -35,7 +35,7 @@ pub(crate) use claims::{Claim, Lease};
 pub(crate) use doubts::Doubts;
 pub(crate) use incidents::Limit;
 pub(crate) use mirror::HOSTS;
-pub(crate) use passes::Pass;
+pub(crate) use passes::{Pass, flow_of};
 pub(crate) use paths::connection_query;
 pub(crate) use ports::reserve_any_port;
 pub(crate) use raw::Reinjection;
@@ -125,7 +125,9 @@ impl Policy {
 impl Runtime {
     /// Gets ready to accelerate the kernel socket `fd`, with the host's tables up to date.
     pub(crate) fn join_network(&mut self, fd: RawFd) -> Result<(), Reason> {
-        if self.sharing.privileges_dropped && !crate::hand_over::is_permitted() {
+        if self.sharing.privileges_dropped
+            && (self.service.is_losing_privileges() || !crate::hand_over::is_permitted())
+        {
             return Err(Reason::NotPermitted);
         }
         self.sharing.ruled_out.clone().map_or(Ok(()), Err)?;

@@ -11,7 +11,7 @@ use sidewire_host::conntrack::Entry;
 use sidewire_host::firewall::{
     Direction, Flow, Objection, Packets, Rules, Tracking, Transport, WayBack,
 };
-use sidewire_stack::{Instant, ends_of_datagram};
+use sidewire_stack::{Instant, Opening};
 
 use super::{Network, sysctl};
 use crate::reason::Reason;
@@ -174,27 +174,51 @@ impl Network {
         self.judge(pass, inbound(interface, way_out), interface)
     }
 
-    /// Whether the rules are sure to pass a peer's datagram that starts `flow`.
-    pub(crate) fn admits_first_datagram(&self, flow: Flow, interface: u32) -> bool {
-        let (Ok(rules), Some(by)) = (self.rules(), self.interface(interface)) else {
+    fn passes_start(&self, flow: Flow, direction: Direction, interface: u32) -> bool {
+        let (Ok(rules), Some(interface)) = (self.rules(), self.interface(interface)) else {
             return false;
+        };
+        let tracking = Tracking {
+            ours: direction == Direction::Outbound,
+            ..Tracking::default()
         };
         let packets = Packets {
             flow,
-            direction: inbound(interface, self.way_back(&flow)),
-            interface: by,
-            tracking: self.tracks(flow.local.is_ipv6()).then(Tracking::default),
+            direction,
+            interface,
+            tracking: self.tracks(flow.local.is_ipv6()).then_some(tracking),
             owner: (geteuid().as_raw(), getegid().as_raw()),
         };
         rules.judge_first(&packets).is_ok()
     }
 
-    /// The same for an IP packet that came by one of our links.
-    pub(crate) fn admits_stray(&self, packet: &[u8]) -> bool {
-        ends_of_datagram(packet).is_some_and(|ends| {
-            let flow = Flow::new(Transport::Udp, ends);
-            (self.links.iter()).all(|link| self.admits_first_datagram(flow, link.interface.index))
-        })
+    /// Whether the rules are sure to let a peer start `flow`.
+    pub(crate) fn admits(&self, flow: Flow, interface: u32) -> bool {
+        self.passes_start(flow, inbound(interface, self.way_back(&flow)), interface)
+    }
+
+    /// Whether they are sure to let us start it in the peer's name, through loopback.
+    pub(crate) fn admits_replayed(&self, flow: Flow) -> bool {
+        let (local, remote) = (flow.remote, flow.local);
+        self.passes_start(flow, Direction::Inbound(WayBack::Same), LOOPBACK)
+            && self.passes_start(
+                Flow {
+                    local,
+                    remote,
+                    ..flow
+                },
+                Direction::Outbound,
+                LOOPBACK,
+            )
+    }
+
+    /// Whether the kernel may have, through loopback, a packet that came by one of our links.
+    pub(crate) fn admits_stray(&self, opening: Opening) -> bool {
+        let flow = flow_of(opening);
+        (self.links.iter()).all(|link| self.admits(flow, link.interface.index))
+            && self.admits_replayed(flow)
+            // The rest of the handshake would not get past our flow rule.
+            && !(opening.is_tcp && self.claims_connection(flow.local, flow.remote))
     }
 
     /// Whether the rules are sure to pass what we give the kernel in the name of the flow's peer.
@@ -330,6 +354,14 @@ impl Network {
             let _ = conntrack.close(&pass.flow, TCP_AFTER_CLOSE);
         }
     }
+}
+
+pub(crate) fn flow_of(opening: Opening) -> Flow {
+    let transport = match opening.is_tcp {
+        true => Transport::Tcp,
+        false => Transport::Udp,
+    };
+    Flow::new(transport, (opening.destination, opening.source))
 }
 
 fn inbound(interface: u32, way_out: Option<u32>) -> Direction {

@@ -3,10 +3,10 @@
 
 use std::collections::HashMap;
 
-use sidewire_host::firewall::{Flow, Transport};
-use sidewire_stack::ends_of_datagram;
+use sidewire_stack::Opening;
 
 use super::{Runtime, deliver};
+use crate::network::flow_of;
 
 /// More than any device holds, yet a flood cannot keep us for ever.
 const MOST_FRAMES: usize = 1 << 16;
@@ -26,15 +26,14 @@ impl Runtime {
         let mut datagrams = Vec::new();
         (0..MOST_FRAMES).all(|_| {
             self.network.receive(1, |packet, arrival, stamp| {
-                let ends = ends_of_datagram(packet);
-                datagrams.extend(ends.map(|ends| (ends, packet.to_vec(), arrival, stamp)));
+                let flow = Opening::of(packet).filter(|it| !it.is_tcp).map(flow_of);
+                datagrams.extend(flow.map(|flow| (flow, packet.to_vec(), arrival, stamp)));
             })
         });
         let mut verdicts = HashMap::new();
-        for (ends, packet, arrival, stamp) in datagrams {
-            let (flow, interface) = (Flow::new(Transport::Udp, ends), arrival.interface);
-            let verdict = verdicts.entry((flow, interface));
-            if *verdict.or_insert_with(|| self.network.admits_first_datagram(flow, interface)) {
+        for (flow, packet, arrival, stamp) in datagrams {
+            let verdict = verdicts.entry((flow, arrival.interface));
+            if *verdict.or_insert_with(|| self.network.admits(flow, arrival.interface)) {
                 deliver(&mut self.stack, self.now, &packet, arrival, stamp);
             }
         }

@@ -266,7 +266,7 @@ impl Runtime {
             Role::Connection(connection) => connection,
             Role::Listener(_) if how != Shutdown::Write => return self.stop_listening(key),
             Role::Shared if how != Shutdown::Write && !socket.unaccepted.is_empty() => {
-                socket.reset_unaccepted();
+                socket.unaccepted.clear();
                 self.replace_memberships(Key::Socket(key));
                 return Err(Stop::Kernel);
             }

@@ -275,10 +275,14 @@ impl Runtime {
             ));
             return false;
         }
+        if !self.sockets[key].unaccepted.is_empty() {
+            // It stays shared until they are accepted. Adoption then meets the same obstacle.
+            self.sharing.note_change();
+            return true;
+        }
         self.warn_if_stranded(key);
         self.record_reason(fd, reason);
         self.return_leftovers(key);
-        self.sockets[key].abandon_unaccepted();
         self.set_role(key, Role::Kernel);
         self.end_if_unused(Key::Socket(key));
         true
@@ -308,7 +312,6 @@ impl Runtime {
 
     /// The program's last use of the socket is over.
     pub(crate) fn end_socket(&mut self, key: SocketKey) {
-        self.sockets[key].reset_unaccepted();
         match self.sockets.remove(key).role {
             Role::Connection(connection) => self.end_connection(connection),
             Role::Listener(listener) => {

@@ -1,47 +1,38 @@
 //! Connections that waited in our listener's queue when the host got its first rules. Only a
-//! handshake through loopback could put one in the kernel's queue, and the rules may drop that. So
+//! handshake through loopback could put one in the kernel's queue, and where the rules may drop that,
 //! each becomes a kernel socket of ours, which `accept` gives out first.
 
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, IntoRawFd};
 
-use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, c_int};
+use libc::{SO_LINGER, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, c_int};
 use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use sidewire_host::PrivateFd;
 
-use super::{Accepted, Socket};
+use super::Accepted;
 use crate::address::Name;
+use crate::kernel;
 use crate::runtime::Runtime;
 use crate::table::{Key, SocketKey};
-use crate::{kernel, log};
 
+/// However it comes to be closed, it resets its peer, as a closed listener's would.
 pub(crate) struct Unaccepted {
-    pub(crate) socket: PrivateFd,
-    pub(crate) peer: SocketAddr,
+    socket: PrivateFd,
+    peer: SocketAddr,
+    /// The `SO_LINGER` that it has from its listener.
+    linger: [u8; 8],
 }
 
-impl Socket {
-    /// In the child of a `fork`, where they are closed.
-    pub(crate) fn forget_unaccepted(&mut self) {
-        self.unaccepted.clear();
-    }
-
-    /// As when a listener closes.
-    pub(super) fn reset_unaccepted(&mut self) {
-        for connection in self.unaccepted.drain(..) {
-            let _ = kernel::disconnect(connection.socket.as_raw_fd());
-        }
-    }
-
-    /// For a listener that this process will serve no more.
-    pub(crate) fn abandon_unaccepted(&mut self) {
-        if !self.unaccepted.is_empty() {
-            log::say(format_args!(
-                "reset connections that descriptor {} had not accepted yet: they are older than the \
-                 host's firewall, and only this program could have taken them",
-                self.file.fd()
-            ));
-            self.reset_unaccepted();
+impl Unaccepted {
+    pub(crate) fn new(socket: PrivateFd, peer: SocketAddr) -> Self {
+        let fd = socket.as_raw_fd();
+        let linger = kernel::option_bytes(fd, SOL_SOCKET, SO_LINGER);
+        let resetting = [1, 0].map(c_int::to_ne_bytes);
+        let _ = kernel::set_option(fd, SOL_SOCKET, SO_LINGER, resetting.as_flattened());
+        Self {
+            socket,
+            peer,
+            linger,
         }
     }
 }
@@ -64,6 +55,7 @@ impl Runtime {
         }
         let fd = copy.into_raw_fd();
         kernel::set_nonblocking(fd, flags & SOCK_NONBLOCK != 0);
+        let _ = kernel::set_option(fd, SOL_SOCKET, SO_LINGER, &next.linger);
         socket.unaccepted.pop_front();
         self.detach(fd);
         self.replace_memberships(Key::Socket(key));

@@ -10,7 +10,10 @@ cases! {
         idle_connection_meets_the_first_rules, banned_while_it_has_no_route,
         first_rules_come_while_the_process_is_stopped,
     ],
-    FIREWALLED: [closed_by_policy, later_by_a_set, harmless_change_moves_nothing],
+    FIREWALLED: [
+        closed_by_policy, later_by_a_set, harmless_change_moves_nothing,
+        crowd_is_closed_as_a_rule_comes, capabilities_go_as_a_rule_does,
+    ],
 }
 
 /// Tries TCP and UDP, to our port `inbound` and to the peer's port `outbound`.
@@ -249,4 +252,57 @@ fn first_rules_come_while_the_process_is_stopped() {
         (started, client.poll(POLLOUT, 2 * SHORT_MS))
     };
     see!(forked(child, parent));
+}
+
+/// Enough connections for the program to get many turns while sidewire judges them.
+fn crowd() -> (Vec<Descriptor>, Vec<Descriptor>) {
+    let listener = peer_tcp().with(SOL_SOCKET, SO_RCVBUF, 2048);
+    let listener = listener.listening(peer_address());
+    let pair = |_| (tcp().connected(peer_address()), listener.accept().unwrap());
+    (0..300).map(pair).unzip()
+}
+
+fn crowd_is_closed_as_a_rule_comes() {
+    const UNSENT: usize = 20_000;
+    let (ours, peers) = crowd();
+    (ours.iter()).for_each(|it| _ = it.write(&pattern(UNSENT)).unwrap());
+    carried_by(Carrier::Either);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for connection in ours.into_iter().rev() {
+                drop(connection);
+                std::thread::sleep(std::time::Duration::from_micros(200));
+            }
+        });
+        Nftables.close(Out, peer_address().0.port());
+    });
+    outlast_a_change(|| ());
+    let drain = || {
+        peers
+            .iter()
+            .filter(|it| it.recv(UNSENT, MSG_DONTWAIT).is_ok())
+            .count()
+    };
+    see!(drain());
+    pause_ms(500);
+    see!(drain());
+}
+
+/// Nothing may be adopted that could not be handed back.
+fn capabilities_go_as_a_rule_does() {
+    const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
+    Flows::to(PEER).work();
+    carried_by(Carrier::Either);
+    add_rule("inet", "filter hook output", "limit rate 1/second log");
+    outlast_a_change(|| ());
+    let (ours, peers) = crowd();
+    Host::Ours.run_unheard("nft flush table inet case");
+    let (header, nothing) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);
+    see!(call!(syscall(SYS_capset, &header, &nothing)));
+    outlast_a_change(|| ());
+    Host::Ours.run_unheard("nft add rule inet case filter_hook_output meta l4proto tcp drop");
+    outlast_a_change(|| ());
+    ours.iter().for_each(|it| _ = it.write(b"?"));
+    pause_ms(100);
+    see!(peers.iter().any(|it| it.recv_now().is_ok()));
 }

@@ -7,6 +7,8 @@ cases! {
         queued_connection_meets_the_first_rules, half_closed_connection_meets_the_first_rules,
         queue_meets_rules_that_drop_loopback, queue_meets_rules_that_drop_syns,
         queue_from_before_the_rules_is_closed, end_of_file_meets_rules_that_drop_loopback,
+        queue_outlives_a_failed_exec_and_root,
+        child_accepts_the_queue,
         child_reads_queued_datagrams, child_reads_the_reset,
     ],
 }
@@ -59,6 +61,27 @@ fn queue_meets_rules_that_drop_loopback() {
 fn queue_meets_rules_that_drop_syns() {
     let (listener, peers) = queue_meets("tcp flags syn drop");
     accept_all(&listener, &peers);
+}
+
+fn queue_outlives_a_failed_exec_and_root() {
+    const NOBODY: uid_t = 65534;
+    let (listener, peers) = queue_meets("iif lo drop");
+    let arguments = [c"absent".as_ptr(), std::ptr::null()];
+    see!(call!(execv(c"/absent".as_ptr(), arguments.as_ptr())));
+    see!(call!(setuid(NOBODY)));
+    outlast_a_change(|| ());
+    see!(peers.map(|peer| {
+        let ours = listener.accept().unwrap();
+        let early = ours.read(9);
+        drop(ours);
+        (early, peer.read(1))
+    }));
+}
+
+fn child_accepts_the_queue() {
+    let (listener, _peers) = queue_meets("tcp dport 9 drop");
+    let child = || see!([(); 2].map(|()| listener.accept().unwrap().read(9)));
+    see!(forked(child, || ()));
 }
 
 fn queue_from_before_the_rules_is_closed() {

@@ -12,6 +12,7 @@ cases! {
         active_datagrams_keep_their_entry, idle_datagrams_lose_their_entry,
         datagram_entry_is_deleted, ports_are_used_again_before_the_close,
         our_port_is_used_again_before_the_close, one_exchange_is_no_stream,
+        ports_are_used_again_at_once,
     ],
 }
 
@@ -151,6 +152,26 @@ fn ports_are_used_again_before_the_close() {
         ours
     });
     see!(ended.map(|ours| ours.send(b"x", MSG_NOSIGNAL)));
+}
+
+/// Each SYN follows the last ACK before sidewire has seen that, so the old flow rule takes it.
+fn ports_are_used_again_at_once() {
+    let listener = listener();
+    for _ in 0..5 {
+        let peer = peer_tcp()
+            .with(SOL_SOCKET, SO_REUSEADDR, 1)
+            .bound(peer_address());
+        let peer = peer.connected(our_address());
+        let info = peer.get_bytes(IPPROTO_TCP, TCP_INFO, 104).unwrap();
+        let total_retransmissions = &info.0[100..];
+        see!(total_retransmissions);
+        let ours = listener.accept().unwrap();
+        exchange(&ours, &peer);
+        peer.shutdown(SHUT_WR).unwrap();
+        see!(ours.read(1));
+        drop(ours);
+        peer.read(1).unwrap();
+    }
 }
 
 fn our_port_is_used_again_before_the_close() {
