@@ -274,7 +274,7 @@ fn crowd_is_closed_as_a_rule_comes() {
                 std::thread::sleep(std::time::Duration::from_micros(200));
             }
         });
-        Nftables.close(Out, peer_address().0.port());
+        add_rule("inet", "filter hook output", "meta l4proto tcp drop");
     });
     outlast_a_change(|| ());
     let drain = || {
