@@ -61,8 +61,8 @@ fn examine(rules: &Rules, interface: &Interface) -> Option<(Status, Problem)> {
     if let Some(why) = rules.obstacle_on(interface) {
         let problem = Problem::new(
             format!("on {name}, flows stay with the kernel because {why}"),
-            "remove it (`tc qdisc`, `tc filter` and `bpftool net` list them), or bypass it with \
-             `--firewall skip`",
+            "remove it (`tc qdisc`, `tc filter`, `bpftool net` and `bpftool cgroup tree` list \
+             them), or bypass it with `--firewall skip`",
         );
         return Some((Status::Warning, problem));
     }

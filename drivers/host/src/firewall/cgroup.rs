@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
+use super::Objection;
 use super::bpf::has_effective_programs;
 use crate::PrivateFd;
 
@@ -19,6 +20,19 @@ const ADDRESS_HOOKS: [u32; 4] = [10, 11, 14, 15];
 pub(super) struct Programs {
     pub(super) filter: bool,
     pub(super) translate: bool,
+}
+
+impl Programs {
+    pub(super) fn translation(self) -> Option<Objection> {
+        let cause = "a BPF program of the process's cgroup may change a socket's addresses";
+        self.translate.then(|| Objection::Rule(cause.into()))
+    }
+
+    /// We cannot read a program, so any one keeps every flow with the kernel.
+    pub(super) fn objection(self) -> Option<Objection> {
+        let cause = "a BPF program of the process's cgroup filters its packets";
+        (self.translation()).or_else(|| self.filter.then(|| Objection::Rule(cause.into())))
+    }
 }
 
 #[derive(Debug)]
@@ -109,5 +123,9 @@ mod tests {
             .for_each(Result::unwrap);
         assert!(with_filter.filter && with_balancer.translate);
         assert_ne!(with_filter, with_balancer);
+        let cause = |programs: Programs| programs.objection().unwrap().to_string();
+        assert!(cause(with_filter).contains("filters its packets"));
+        assert!(cause(with_balancer).contains("may change a socket's addresses"));
+        assert_eq!(Programs::default().objection(), None);
     }
 }

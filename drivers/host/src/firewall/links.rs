@@ -1,7 +1,7 @@
 //! What filters an interface's packets outside netfilter: `rp_filter`, qdiscs, tc filters and
 //! tcx programs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use libc::{
@@ -40,9 +40,6 @@ const OUTBOUND: usize = 1;
 pub(super) struct Links {
     /// By interface, what objects to every inbound packet and to every outbound one.
     obstacles: BTreeMap<u32, [Option<Arc<str>>; 2]>,
-    /// Interfaces with an inbound program that may be softnic's or the host's. The kernel runs it
-    /// on each flow's start.
-    doubtful: BTreeSet<u32>,
     rp_filter: BTreeMap<u32, u32>,
 }
 
@@ -89,13 +86,16 @@ impl Links {
         for (&index, &interface) in &interfaces {
             let (up, tcx) = (interface.up, Hooks::read(index));
             for (way, owner) in tcx.iter().flat_map(Hooks::owners).enumerate() {
-                match owner {
-                    Owner::Host => {
-                        links.add(index, way, format!("{} has a tcx program", interface.name))
-                    }
-                    Owner::Unknown => _ = links.doubtful.insert(index),
-                    Owner::Sidewire => {}
-                }
+                let doubt = match owner {
+                    Owner::Sidewire => continue,
+                    Owner::Unknown => ", which only CAP_SYS_ADMIN could show to be sidewire's",
+                    Owner::Host => "",
+                };
+                links.add(
+                    index,
+                    way,
+                    format!("{} has a tcx program{doubt}", interface.name),
+                );
             }
             watched.push(Watched { index, up, tcx });
         }
@@ -169,9 +169,7 @@ impl Links {
     }
 
     pub(super) fn apply_to(&self, interface: &Interface) -> bool {
-        self.obstacles.contains_key(&interface.index)
-            || self.doubtful.contains(&interface.index)
-            || self.rp_filter(interface) != 0
+        self.obstacles.contains_key(&interface.index) || self.rp_filter(interface) != 0
     }
 
     pub(super) fn obstacle_on(&self, interface: &Interface) -> Option<Objection> {

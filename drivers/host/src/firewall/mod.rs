@@ -77,18 +77,13 @@ impl Rules {
     pub fn hidden_translation(&self) -> Option<Objection> {
         self.hidden_translation
             .clone()
-            .or_else(|| self.cgroup_translation())
+            .or_else(|| self.cgroup.translation())
     }
 
-    fn cgroup_translation(&self) -> Option<Objection> {
-        let cause = "a BPF program of the process's cgroup may change a socket's addresses";
-        self.cgroup.translate.then(|| Objection::Rule(cause.into()))
-    }
-
-    /// A qdisc, tc filter or tcx program that keeps all of an interface's flows, in one direction
+    /// A qdisc, tc filter or BPF program that keeps all of an interface's flows, in one direction
     /// or in both, with the kernel.
     pub fn obstacle_on(&self, interface: &Interface) -> Option<Objection> {
-        self.links.obstacle_on(interface)
+        (self.cgroup.objection()).or_else(|| self.links.obstacle_on(interface))
     }
 
     /// Succeeds only if every such packet is sure to pass unchanged, unlogged and unpaced.
@@ -106,7 +101,7 @@ impl Rules {
         if packets.source_and_destination().0.ip().is_multicast() {
             return Ok(());
         }
-        self.cgroup_translation().map_or(Ok(()), Err)?;
+        self.cgroup.objection().map_or(Ok(()), Err)?;
         self.links.judge(packets)?;
         judge::judge(&self.ruleset, packets, is_first)
     }

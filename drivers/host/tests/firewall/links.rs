@@ -2,6 +2,8 @@
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
 use super::*;
 
 #[test]
@@ -98,13 +100,12 @@ fn bpf(command: i32, attributes: &[u64]) -> std::io::Result<OwnedFd> {
     }
 }
 
-#[test]
-fn a_tcx_program_is_found_by_polling() {
+/// A program that passes everything, for as long as the result lives.
+fn attach_on_ingress(interface: u32) -> OwnedFd {
     const PROG_LOAD: i32 = 5;
     const LINK_CREATE: i32 = 28;
     const CLASSIFIER: u64 = 3;
     const TCX_INGRESS: u64 = 46;
-    let mut fixture = Fixture::new();
     // `r0 = 0`, then `exit`.
     let code: [u64; 2] = [0xb7, 0x95];
     let load = [
@@ -113,8 +114,25 @@ fn a_tcx_program_is_found_by_polling() {
         c"MIT".as_ptr() as u64,
     ];
     let program = bpf(PROG_LOAD, &load).expect("CAP_BPF");
-    let target = program.as_raw_fd() as u64 | u64::from(fixture.eth0.index) << 32;
-    let link = bpf(LINK_CREATE, &[target, TCX_INGRESS]).expect("Linux 6.6");
+    let target = program.as_raw_fd() as u64 | u64::from(interface) << 32;
+    bpf(LINK_CREATE, &[target, TCX_INGRESS]).expect("Linux 6.6")
+}
+
+#[test]
+fn a_tcx_program_whose_name_we_may_not_ask_counts_as_the_hosts() {
+    let mut fixture = Fixture::new();
+    let _link = attach_on_ingress(fixture.eth0.index);
+    let mut fewer = capabilities(None).unwrap();
+    fewer.effective -= CapabilitySet::SYS_ADMIN;
+    set_capabilities(None, fewer).unwrap();
+    let verdict = fixture.rules().judge(&fixture.tcp(IN));
+    expect(verdict, "only CAP_SYS_ADMIN could show", "in");
+}
+
+#[test]
+fn a_tcx_program_is_found_by_polling() {
+    let mut fixture = Fixture::new();
+    let link = attach_on_ingress(fixture.eth0.index);
     assert!(fixture.watcher.has_unannounced_changes());
     let rules = fixture.rules();
     expect(
