@@ -2,6 +2,7 @@
 //! and routes after a change, and renews the conntrack entries of the flows that we carry.
 
 use std::mem;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -19,6 +20,7 @@ use crate::runtime::{Endpoint, Runtime};
 use crate::section::Section;
 use crate::socket::Role;
 use crate::table::SocketKey;
+use crate::wait::doze;
 
 /// After an audit, so that a script of many rules costs a few audits and not one for each.
 const REST: Duration = Duration::from_millis(50);
@@ -67,6 +69,34 @@ impl Auditor {
 }
 
 impl Section {
+    /// Reads the rules again if they have changed. Says when to come again.
+    fn follow_firewall(&mut self, ready: impl Fn(i32) -> bool) -> Instant {
+        let Some(watcher) = self.network.watcher() else {
+            return NEVER;
+        };
+        let now = clock::now();
+        self.now = now;
+        self.notice_stop();
+        self.network.note_service(now);
+        let is_announced = (watcher.get().descriptors()).any(|fd| ready(fd.as_raw_fd()));
+        let mut has_changed = is_announced && watcher.get().take_notices();
+        if !has_changed && now >= self.network.next_firewall_poll() {
+            has_changed = self.network.begin_firewall_poll(now)
+                || doze(self, || watcher.get().has_unannounced_changes());
+            self.network.end_screening_if_calm();
+        }
+        if has_changed {
+            // Unless flows are screened, a new one must not start before the rules are known.
+            let rules = match self.network.screens() {
+                true => doze(self, || watcher.get().read()),
+                false => watcher.get().read(),
+            };
+            self.network.take_rules(&watcher, rules);
+        }
+        self.network.follow_conntrack(ready);
+        self.network.next_firewall_poll()
+    }
+
     /// The program's threads get their turn between any two sockets, so a key may have come to
     /// name another socket, which an audit does no harm.
     fn audit(&mut self, doubts: &Doubts) {

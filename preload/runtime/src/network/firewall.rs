@@ -15,8 +15,6 @@ use sidewire_stack::Instant;
 use super::{Network, too_few_descriptors};
 use crate::clock::{self, NEVER};
 use crate::reason::Reason;
-use crate::section::Section;
-use crate::wait::doze;
 use crate::{Unavailable, kernel, service, start};
 
 /// How often we look for the changes that the kernel does not announce.
@@ -27,10 +25,10 @@ const CALM: Duration = Duration::from_secs(1);
 
 /// The service thread reads a large ruleset without the runtime's lock.
 #[derive(Clone)]
-struct SharedWatcher(Arc<Mutex<Watcher>>);
+pub(crate) struct SharedWatcher(Arc<Mutex<Watcher>>);
 
 impl SharedWatcher {
-    fn get(&self) -> MutexGuard<'_, Watcher> {
+    pub(crate) fn get(&self) -> MutexGuard<'_, Watcher> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -206,48 +204,49 @@ impl Network {
         let conntrack = self.firewall.conntrack.iter();
         list.extend(conntrack.map(|it| entry(it.changes_descriptor())));
     }
-}
 
-impl Section {
-    /// For the service thread, which has been woken by the descriptors that are `ready`. Says when
-    /// to come again.
-    pub(crate) fn follow_firewall(&mut self, ready: impl Fn(i32) -> bool) -> Instant {
-        let Some(watcher) = self.network.firewall.watcher.clone() else {
-            return NEVER;
-        };
-        self.now = clock::now();
-        self.notice_stop();
-        self.network.firewall.overdue_at = self.now + 2 * POLL_INTERVAL;
-        let is_announced = (watcher.get().descriptors()).any(|fd| ready(fd.as_raw_fd()));
-        let mut has_changed = is_announced && watcher.get().take_notices();
-        if !has_changed && self.now >= self.network.firewall.next_poll {
-            self.network.firewall.next_poll = self.now + POLL_INTERVAL;
-            let error = self.network.firewall.rules.as_ref().err();
-            has_changed = error.is_some_and(|&it| !matches!(it, Errno::TOOBIG | Errno::BADMSG))
-                || doze(self, || watcher.get().has_unannounced_changes());
-            if matches!(self.network.firewall.screening, Screening::Until(_)) {
-                self.network.review_screening();
-            }
+    pub(crate) fn watcher(&self) -> Option<SharedWatcher> {
+        self.firewall.watcher.clone()
+    }
+
+    /// The service thread has come, so the process is not stopped.
+    pub(crate) fn note_service(&mut self, now: Instant) {
+        self.firewall.overdue_at = now + 2 * POLL_INTERVAL;
+    }
+
+    pub(crate) fn next_firewall_poll(&self) -> Instant {
+        self.firewall.next_poll
+    }
+
+    /// Plans the next poll, and says whether the last reading failed in a way that may pass.
+    pub(crate) fn begin_firewall_poll(&mut self, now: Instant) -> bool {
+        self.firewall.next_poll = now + POLL_INTERVAL;
+        let error = self.firewall.rules.as_ref().err();
+        error.is_some_and(|&it| !matches!(it, Errno::TOOBIG | Errno::BADMSG))
+    }
+
+    pub(crate) fn end_screening_if_calm(&mut self) {
+        if matches!(self.firewall.screening, Screening::Until(_)) {
+            self.review_screening();
         }
-        if has_changed {
-            // Unless flows are screened, a new one must not start before the rules are known.
-            let rules = match self.network.screens() {
-                true => doze(self, || watcher.get().read()),
-                false => watcher.get().read(),
-            };
-            let current = self.network.firewall.watcher.as_ref();
-            if current.is_some_and(|current| Arc::ptr_eq(&current.0, &watcher.0)) {
-                self.network.set_rules(rules);
-            }
+    }
+
+    /// Ignores the rules if their watcher was replaced while they were read.
+    pub(crate) fn take_rules(&mut self, watcher: &SharedWatcher, rules: Result<Rules, Errno>) {
+        let current = self.firewall.watcher.as_ref();
+        if current.is_some_and(|current| Arc::ptr_eq(&current.0, &watcher.0)) {
+            self.set_rules(rules);
         }
-        if let Ok(conntrack) = &self.network.firewall.conntrack
+    }
+
+    pub(crate) fn follow_conntrack(&mut self, ready: impl Fn(i32) -> bool) {
+        if let Ok(conntrack) = &self.firewall.conntrack
             && ready(conntrack.changes_descriptor().as_raw_fd())
         {
             match conntrack.changed() {
-                Some(flows) => self.network.doubts.add_flows(flows),
-                None => self.network.doubt_everything(),
+                Some(flows) => self.doubts.add_flows(flows),
+                None => self.doubt_everything(),
             }
         }
-        self.network.firewall.next_poll
     }
 }
