@@ -26,6 +26,12 @@ pub(crate) struct Subject {
     marked: bool,
 }
 
+/// A call that nothing else makes. Its result may be 0, in a PID namespace, which rustix refuses.
+fn mark() {
+    // SAFETY: the call takes no pointer and changes nothing.
+    unsafe { libc::getsid(0) };
+}
+
 impl Subject {
     pub(crate) fn run(self) -> Result<()> {
         if self.idle {
@@ -51,9 +57,9 @@ impl Subject {
     }
 
     fn accept_between_marks(&self, listener: &TcpListener) -> Result<()> {
-        rustix::process::getsid(None)?;
+        mark();
         let (adopted, _) = listener.accept()?;
-        rustix::process::getsid(None)?;
+        mark();
         self.expect_accelerated(&adopted)?;
         Ok(reset_on_close(&adopted)?)
     }
