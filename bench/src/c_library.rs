@@ -4,6 +4,14 @@ use std::ffi::c_int;
 use std::io;
 use std::os::fd::AsRawFd;
 
+/// The function of the C library, and the system call, that [`mark`] uses.
+pub(crate) const MARK: &str = "getppid";
+
+/// Ends one stretch of a program under callgrind or strace, and starts the next.
+pub(crate) fn mark() {
+    std::hint::black_box(std::os::unix::process::parent_id());
+}
+
 pub(crate) fn check(result: c_int) -> io::Result<c_int> {
     match result {
         -1 => Err(io::Error::last_os_error()),

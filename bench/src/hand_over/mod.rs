@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use sidewire_lab::echo::Latencies;
 use sidewire_tests::{PATIENCE, Program, clear_settings};
 
+use crate::c_library::MARK;
 use crate::frame::{Report, Row, Unit};
 use crate::{Bench, Benchmark, Result, server};
 pub(crate) use subject::Subject;
@@ -88,7 +89,8 @@ fn calls_of_an_adoption(bench: &Bench, driver: &str) -> Result<f64> {
     strace.arg(subject.get_program()).args(subject.get_args());
     visit(bench, start_as(bench, strace, Some(driver), &["--marked"])?)?;
     let trace = std::fs::read_to_string(&trace)?;
-    let accepts = trace.split("\ngetsid(").skip(1).step_by(2);
+    let marked = format!("\n{MARK}(");
+    let accepts = trace.split(&marked).skip(1).step_by(2);
     // The first line of each is the rest of the mark.
     let mut counts: Vec<_> = accepts.map(|it| it.lines().skip(2).count()).collect();
     counts.sort_unstable();

@@ -11,7 +11,7 @@ use rustix::net::SendFlags;
 use sidewire_tests::PATIENCE;
 
 use super::*;
-use crate::c_library::{check, reset_on_close, set_option};
+use crate::c_library::{check, mark, reset_on_close, set_option};
 
 #[derive(clap::Args)]
 pub(crate) struct Subject {
@@ -24,12 +24,6 @@ pub(crate) struct Subject {
     /// Only accept, with a system call before and after that marks the place in a trace
     #[arg(long)]
     marked: bool,
-}
-
-/// A call that nothing else makes. Its result may be 0, in a PID namespace, which rustix refuses.
-fn mark() {
-    // SAFETY: the call takes no pointer and changes nothing.
-    unsafe { libc::getsid(0) };
 }
 
 impl Subject {

@@ -9,7 +9,7 @@ use libc::c_int;
 use sidewire_tests::Program;
 
 use super::callgrind::Callgrind;
-use super::{MARK, mark};
+use crate::c_library::{MARK, mark};
 use crate::{Bench, Result};
 
 const TIMES: usize = 100;

@@ -22,8 +22,6 @@ pub(crate) const BENCHMARK: Benchmark = Benchmark {
 
 const INSTRUCTIONS: Unit = Unit("instructions");
 const MOST_GROWTH: f64 = 1.1;
-/// The function of the C library that [`mark`] calls.
-const MARK: &str = "getppid";
 
 /// What an echo cost the release build on x86-64. Change a count in the commit that changes the cost.
 fn recorded(driver: &str, protocol: Protocol) -> f64 {
@@ -108,9 +106,4 @@ fn add_many_connections(bench: &Bench, report: &mut Report) -> Result<()> {
     let measure = format!("the same among {many} connections");
     report.add(Row::new(measure, "none", among / alone, Unit::RATIO).at_most(1.1));
     Ok(())
-}
-
-/// Ends one stretch of a program under callgrind, and starts the next.
-fn mark() {
-    std::hint::black_box(std::os::unix::process::parent_id());
 }

@@ -11,7 +11,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use sidewire_tests::Program;
 
 use super::callgrind::Callgrind;
-use super::{MARK, mark};
+use crate::c_library::{MARK, mark};
 
 const ECHOES: usize = 200;
 /// So many connections take turns, so that no look-up repeats the last.
