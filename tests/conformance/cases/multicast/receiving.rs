@@ -11,7 +11,7 @@ cases! {
     GROUPS_BY_VERSION: [
         bound_to_the_group, wakes_every_wait, a_thousand_sockets, a_thousand_groups_on_one_socket,
     ],
-    IPV4_GROUPS: [older_source_options],
+    IPV4_GROUPS: [older_source_specific, older_source_filters],
     IPV6: [group_of_the_link],
     VERSIONS: [beside_other_subscribers, filters_of_the_programs_own, interface_becomes_ineligible],
 }
@@ -59,7 +59,9 @@ fn wakes_every_wait() {
     see!((ours.unread(), ours.recv_batch(4, MSG_DONTWAIT, None)));
 }
 
-/// Makes each change, and shows what then arrives from each of two sources.
+/// Makes each change, and shows what then arrives from each of two sources. Only the last change
+/// may leave the group: behind a firewall its senders are then forgotten at some later moment, so
+/// the kernel's share after a second join is not certain.
 fn try_from_two_sources(changes: &[(c_int, Vec<u8>)]) {
     Host::Peer.add_address(VACANT, "eth0");
     let (first, second) = (publisher(), publisher_at(VACANT, "eth0"));
@@ -113,16 +115,25 @@ fn whole_source_lists() {
     ]);
 }
 
-fn older_source_options() {
-    let with = |source| [GROUP, OURS, source].map(octets).concat();
+/// A `struct ip_mreq_source`.
+fn older_request(source: Place) -> Vec<u8> {
+    [GROUP, OURS, source].map(octets).concat()
+}
+
+fn older_source_specific() {
+    try_from_two_sources(&[
+        (IP_ADD_SOURCE_MEMBERSHIP, older_request(PEER)),
+        (IP_DROP_SOURCE_MEMBERSHIP, older_request(PEER)),
+    ]);
+}
+
+fn older_source_filters() {
     let only_vacant = [MCAST_INCLUDE, 1].map(c_int::to_ne_bytes).concat();
     let filter = [octets(GROUP), octets(OURS), only_vacant, octets(VACANT)].concat();
     try_from_two_sources(&[
-        (IP_ADD_SOURCE_MEMBERSHIP, with(PEER)),
-        (IP_DROP_SOURCE_MEMBERSHIP, with(PEER)),
         (IP_ADD_MEMBERSHIP, [GROUP, OURS].map(octets).concat()),
-        (IP_BLOCK_SOURCE, with(VACANT)),
-        (IP_UNBLOCK_SOURCE, with(VACANT)),
+        (IP_BLOCK_SOURCE, older_request(VACANT)),
+        (IP_UNBLOCK_SOURCE, older_request(VACANT)),
         (IP_MSFILTER, filter),
     ]);
 }
