@@ -204,10 +204,7 @@ impl Network {
                 _ => {
                     let kind = link.kind;
                     let gone = self.remove_link(position).interface;
-                    tracing::info!("{} can no longer be accelerated", gone.name);
-                    let cause = "the interface is gone, or can no longer be accelerated";
-                    self.incidents.lose_device(&gone.name, cause);
-                    self.note_loss(kind, &gone);
+                    self.lose_interface(kind, &gone);
                 }
             }
         }

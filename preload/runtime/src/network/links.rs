@@ -248,10 +248,18 @@ impl Network {
             Ok(link) => _ = self.add_link(link),
             // It is being deleted, which has yet to be announced.
             Err(_) if self.still_has(&interface.addresses).is_empty() => {
-                self.note_loss(kind, interface);
+                self.lose_interface(kind, interface);
             }
             Err(error) => self.give_up(kind, interface, error),
         }
+    }
+
+    /// For a link whose interface the host has taken away, which needs no warning.
+    pub(super) fn lose_interface(&mut self, kind: DriverKind, interface: &Interface) {
+        tracing::info!("{} can no longer be accelerated", interface.name);
+        let cause = "the interface is gone, or can no longer be accelerated";
+        self.incidents.lose_device(&interface.name, cause);
+        self.note_loss(kind, interface);
     }
 
     /// Tells the user and the runtime that an interface's device is lost.
