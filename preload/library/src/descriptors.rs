@@ -1,29 +1,29 @@
 //! Closing and duplicating, and the calls that may reuse a number which was closed unseen.
 
-use libc::{AT_FDCWD, FILE, Ioctl, c_char, c_int, c_uint, c_void};
-use sidewire_runtime::calls::{self, is_known, is_socket, is_tracked, opened};
+use libc::{AT_FDCWD, FILE, c_char, c_int, c_uint, c_void};
+use sidewire_runtime::calls::{self, is_socket, opened};
 
 use crate::hook::fail;
 
 hook! {
-    fn close(fd: c_int) -> c_int [SYS_close],
-        if is_known(fd) => calls::close(fd);
-    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int,
-        if true => calls::close_range(first, last, flags);
-    fn closefrom(first: c_int) -> (),
-        if true => calls::close_range(first.max(0) as c_uint, c_uint::MAX, 0);
-    fn dup(fd: c_int) -> c_int,
-        if is_tracked(fd) => calls::dup(fd), then opened;
-    fn dup2(old: c_int, new: c_int) -> c_int,
-        if is_known(old) || is_known(new) => calls::dup3(old, new, 0);
-    fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int,
-        if is_known(old) || is_known(new) => calls::dup3(old, new, flags);
-    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int [SYS_fcntl],
-        if is_tracked(fd) => calls::fcntl(fd, command, argument);
-    fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int [SYS_fcntl],
-        if is_tracked(fd) => calls::fcntl(fd, command, argument);
-    fn ioctl(fd: c_int, request: Ioctl, argument: *mut c_int) -> c_int,
-        if is_socket(fd) => calls::ioctl(fd, request, argument);
+    fn close(fd: c_int) -> c_int [SYS_close]
+        = Close(fd);
+    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int
+        = CloseRange(first, last, flags);
+    fn closefrom(first: c_int) -> ()
+        = CloseRange(first.max(0), c_uint::MAX);
+    fn dup(fd: c_int) -> c_int
+        = Dup(fd);
+    fn dup2(old: c_int, new: c_int) -> c_int
+        = Dup2(old, new);
+    fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int
+        = Dup3(old, new, flags);
+    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int [SYS_fcntl]
+        = Fcntl(fd, command, argument);
+    fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int [SYS_fcntl]
+        = Fcntl(fd, command, argument);
+    fn ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) -> c_int
+        = Ioctl(fd, request, argument);
 }
 
 /// # Safety

@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
+use sidewire_runtime::calls::{self, numbered::Call};
 use sidewire_runtime::{Errno, Outcome, Stop};
 
 /// Declares `NEXT`, and has it resolved when the library is loaded.
@@ -33,7 +34,7 @@ macro_rules! next_symbol {
 macro_rules! wrap {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $([$number:ident $(, $prefix:expr)?])? = |$next:ident| $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($(#[allow(unused_mut)] mut $argument: $kind),*) -> $result {
+        unsafe extern "C" fn $name($($argument: $kind),*) -> $result {
             type Function = unsafe extern "C" fn($($kind),*) -> $result;
             next_symbol!($name);
 
@@ -79,19 +80,32 @@ macro_rules! wrap {
     )*};
 }
 
-/// Defines exports that are the runtime's if a condition holds. Otherwise they jump to the next
-/// library, leaving no frame behind.
+/// Defines exports that are a row of the runtime's table, with these words for arguments. If the
+/// row's guard and any further condition do not hold, they jump to the next library, leaving no
+/// frame behind.
 macro_rules! hook {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $([$number:ident])?, if $ours:expr => $call:expr $(, then $after:expr)?;)*) => {$(
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $([$number:ident])? = $row:ident($($word:expr),*) $(if $condition:expr)?;)*) => {$(
         wrap! {
             fn $name($($argument: $kind),*) -> $result $([$number])? = |real| {
+                use sidewire_runtime::calls::numbered::{$row, Call, words};
+
                 #[inline(never)]
                 unsafe extern "C" fn ours($($argument: $kind),*) -> $result {
                     // SAFETY: see `wrap`.
-                    #[allow(unused_unsafe)]
-                    unsafe { $crate::hook::finish(#[inline(always)] move || $call, move || $($after)?(next($($argument),*))) }
+                    unsafe {
+                        let real = move || $crate::hook::Returned::checked(next($($argument),*));
+                        $crate::hook::finish::<$row, _>(
+                            #[inline(always)]
+                            move || $row::handle(words([$($word as usize),*]), real),
+                            move || next($($argument),*),
+                        )
+                    }
                 }
-                if $ours { ours($($argument),*) } else { $($after)?(real!()) }
+                if $($condition &&)? $row::is_ours(words([$($word as usize),*])) {
+                    ours($($argument),*)
+                } else {
+                    real!()
+                }
             };
         }
     )*};
@@ -135,41 +149,50 @@ impl Next {
 }
 
 /// What a C function returns.
-pub(crate) trait Returned {
+pub(crate) trait Returned: Sized {
     const FAILURE: Self;
+
+    fn from_word(word: usize) -> Self;
+
+    fn word(self) -> usize;
+
+    /// The result of a call in the next library.
+    fn checked(self) -> Result<usize, Errno> {
+        match self.word() {
+            // SAFETY: every thread has an `errno`.
+            usize::MAX => Err(Errno::from_raw_os_error(unsafe { *libc::__errno_location() })),
+            word => Ok(word),
+        }
+    }
 }
 
 macro_rules! returned {
     ($($kind:ty = $failure:expr),*) => {$(
         impl Returned for $kind {
             const FAILURE: Self = $failure;
-        }
-    )*};
-}
-returned!(c_int = -1, c_long = -1, isize = -1, usize = usize::MAX, *mut libc::FILE = ptr::null_mut(), () = ());
 
-/// A result of the runtime's that a C function returns as an `R`.
-pub(crate) trait Success<R> {
-    fn returned(self) -> R;
-}
+            #[inline(always)]
+            fn from_word(word: usize) -> Self {
+                word as Self
+            }
 
-macro_rules! success {
-    ($($from:ty => $to:ty: $convert:expr),*) => {$(
-        impl Success<$to> for $from {
-            #[inline]
-            fn returned(self) -> $to {
-                $convert(self)
+            fn word(self) -> usize {
+                self as usize
             }
         }
     )*};
 }
-success!(
-    () => c_int: |()| 0,
-    () => (): |()| (),
-    c_int => c_int: |fd| fd,
-    usize => c_int: |count| count as c_int,
-    usize => isize: |length| length as isize
-);
+returned!(c_int = -1, c_long = -1, isize = -1, usize = usize::MAX, *mut libc::FILE = ptr::null_mut());
+
+impl Returned for () {
+    const FAILURE: Self = ();
+
+    fn from_word(_: usize) {}
+
+    fn word(self) -> usize {
+        0
+    }
+}
 
 /// Sets `errno`, last of all.
 #[cold]
@@ -179,39 +202,40 @@ pub(crate) fn fail<R: Returned>(errno: Errno) -> R {
     R::FAILURE
 }
 
-/// The result of a call in the next library.
-pub(crate) fn checked(result: c_int) -> Result<usize, Errno> {
-    // SAFETY: every thread has an `errno`.
-    usize::try_from(result)
-        .map_err(|_| Errno::from_raw_os_error(unsafe { *libc::__errno_location() }))
-}
-
 /// Makes a call, and gives its C result.
 #[inline(always)]
-pub(crate) fn finish<T: Success<R>, R: Returned>(
-    ours: impl Fn() -> Outcome<T>,
+pub(crate) fn finish<C: Call, R: Returned>(
+    ours: impl Fn() -> Outcome<usize>,
     next: impl FnOnce() -> R,
 ) -> R {
-    match ours() {
-        Ok(value) => value.returned(),
-        Err(stop) => finish_stopped(stop, ours, next),
+    match attempt::<C>(&ours) {
+        Ok(word) => R::from_word(word),
+        Err(stop) => finish_stopped::<C, R>(stop, ours, next),
     }
+}
+
+#[inline(always)]
+fn attempt<C: Call>(ours: &impl Fn() -> Outcome<usize>) -> Outcome<usize> {
+    if C::IS_CANCELLATION_POINT {
+        calls::cancellation_point();
+    }
+    ours()
 }
 
 /// Apart from the first attempt, ahead of which a loop would make the compiler prepare every branch.
 #[inline(never)]
-fn finish_stopped<T: Success<R>, R: Returned>(
+fn finish_stopped<C: Call, R: Returned>(
     mut stop: Stop,
-    ours: impl Fn() -> Outcome<T>,
+    ours: impl Fn() -> Outcome<usize>,
     next: impl FnOnce() -> R,
 ) -> R {
     loop {
         match stop {
             Stop::Errno(errno) => return fail(errno),
             Stop::Kernel => return next(),
-            Stop::Lent(_) => return (next(), sidewire_runtime::calls::take_back(stop)).0,
-            Stop::Restart => match ours() {
-                Ok(value) => return value.returned(),
+            Stop::Lent(_) => return (next(), calls::take_back(stop)).0,
+            Stop::Restart => match attempt::<C>(&ours) {
+                Ok(word) => return R::from_word(word),
                 Err(next_stop) => stop = next_stop,
             },
         }

@@ -15,8 +15,6 @@ wrap! {
     fn pthread_exit(result: *mut c_void) -> () = |real| (calls::before_thread_exit(), real!()).1;
     fn pthread_cancel(thread: pthread_t) -> c_int = |real| calls::pthread_cancel(thread, || real!());
     fn pthread_setcanceltype(kind: c_int, old: *mut c_int) -> c_int = |real| (calls::set_cancel_type(kind), real!()).1;
-
-
 }
 
 #[unsafe(no_mangle)]
@@ -41,6 +39,6 @@ unsafe extern "C" fn syscall(
     f: usize,
 ) -> c_long {
     // SAFETY: the program keeps the system call's contract.
-    unsafe { calls::syscall(number, [a, b, c, d, e, f]) }
+    unsafe { calls::numbered::syscall(number, [a, b, c, d, e, f]) }
         .map_or_else(fail, |result| result as c_long)
 }

@@ -7,21 +7,23 @@ type Text = *const c_char;
 type Texts = *const Text;
 type Actions = *mut c_void;
 
+hook! {
+    fn _exit(status: c_int) -> () = ExitGroup(status);
+    fn _Exit(status: c_int) -> () = ExitGroup(status);
+    fn execve(path: Text, arguments: Texts, environment: Texts) -> c_int = Execve();
+    fn execveat(folder: c_int, path: Text, arguments: Texts, environment: Texts, flags: c_int) -> c_int = Execveat();
+}
+
 wrap! {
     fn _Fork() -> pid_t = |real| calls::fork_unannounced(|| real!(), |&pid| pid == 0);
     fn daemon(keep_folder: c_int, keep_streams: c_int) -> c_int = |real| calls::exec(|| real!());
 
-    fn _exit(status: c_int) -> () = |real| (calls::before_exit(), real!()).1;
-    fn _Exit(status: c_int) -> () = |real| (calls::before_exit(), real!()).1;
     fn quick_exit(status: c_int) -> () = |real| calls::exec(|| real!());
 
     fn execv(path: Text, arguments: Texts) -> c_int = |real| calls::exec(|| real!());
     fn execvp(file: Text, arguments: Texts) -> c_int = |real| calls::exec(|| real!());
-    fn execve(path: Text, arguments: Texts, environment: Texts) -> c_int = |real| calls::exec(|| real!());
     fn execvpe(file: Text, arguments: Texts, environment: Texts) -> c_int = |real| calls::exec(|| real!());
     fn fexecve(fd: c_int, arguments: Texts, environment: Texts) -> c_int = |real| calls::exec(|| real!());
-    fn execveat(folder: c_int, path: Text, arguments: Texts, environment: Texts, flags: c_int) -> c_int =
-        |real| calls::exec(|| real!());
 
     fn system(command: Text) -> c_int = |real| calls::spawn(|| real!());
     fn popen(command: Text, mode: Text) -> *mut FILE = |real| calls::spawn(|| real!());

@@ -22,8 +22,8 @@ macro_rules! syscall {
 }
 pub(crate) use syscall;
 
-#[inline]
-pub(crate) fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {
+#[inline(always)]
+pub fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {
     std::array::from_fn(|index| given.get(index).copied().unwrap_or(0))
 }
 

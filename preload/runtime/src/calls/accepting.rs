@@ -9,7 +9,7 @@ use sidewire_drivers::Protocol;
 
 use super::passing::release;
 use super::sockets::{give_name, is_standard_stream, may_track};
-use super::{blocking_on_socket, close, is_socket, opened, take_back};
+use super::{on_socket, close, is_socket, opened, take_back};
 use crate::address::{self, Family};
 use crate::hand_over::{self, Newcomer, spawning};
 use crate::outcome::{Outcome, Stop};
@@ -52,7 +52,7 @@ pub unsafe fn accept4(
     let room = (!name.is_null()).then(|| unsafe { memory::read(length) }.unwrap_or(0));
     let births = spawning::births();
     let ours = match is_socket(fd) {
-        true => blocking_on_socket(fd, |runtime, key| runtime.accept(key, flags)),
+        true => on_socket(fd, |runtime, key| runtime.accept(key, flags)),
         false => Err(Stop::Kernel),
     };
     let (new, peer) = match ours {

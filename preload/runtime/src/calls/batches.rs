@@ -9,7 +9,7 @@ use super::passing::release_passed_sockets;
 use super::poll::{duration_of, timespec_of};
 use super::transfers::{copy_results, signal_broken_pipe};
 use super::warm_up::{is_dummy, rehearse_each};
-use super::{blocking_on_socket, has_control};
+use super::{on_socket, has_control};
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
 use crate::section::Section;
@@ -61,7 +61,7 @@ pub unsafe fn recvmmsg(
         .transpose()?
         .map(|limit| clock::now() + limit);
     let mut each_flags = flags & !libc::MSG_WAITFORONE;
-    let received = blocking_on_socket(fd, |section, key| {
+    let received = on_socket(fd, |section, key| {
         section.pin(Key::Socket(key));
         let (count, ending) = section.in_turn(key, messages, |section, entry| {
             // SAFETY: see the module.
@@ -126,7 +126,7 @@ pub unsafe fn sendmmsg(
             .try_for_each(|entry| unsafe { release_passed_sockets(&entry.msg_hdr) })?;
         return Err(Stop::Kernel);
     }
-    let outcome = blocking_on_socket(fd, |section, key| {
+    let outcome = on_socket(fd, |section, key| {
         section.pin(Key::Socket(key));
         let (count, ending) = section.in_turn(key, messages, |section, entry| {
             let mut header = entry.msg_hdr;

@@ -10,7 +10,7 @@ use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::section::{self, Section};
 use crate::table::{self, Key};
-use crate::thread::{Thread, cancel};
+use crate::thread::Thread;
 use crate::{hand_over, memory, process};
 
 /// Changes the table. The child of a `vfork` has descriptors of its own, and must leave it alone.
@@ -50,7 +50,6 @@ pub fn opened(fd: c_int) -> c_int {
 }
 
 pub fn close(fd: c_int) -> Outcome<()> {
-    cancel::point();
     if private::contains(fd) && !is_owner() {
         return Err(Errno::BADF.into());
     }
@@ -108,8 +107,11 @@ impl Section {
     }
 }
 
-pub fn dup(fd: c_int) -> Outcome<c_int> {
-    duplicate(fd, libc::F_DUPFD, 0)
+pub fn dup(fd: c_int, real: impl FnOnce() -> Result<usize, Errno>) -> Outcome<c_int> {
+    match table::is_tracked(fd) {
+        true => duplicate(fd, libc::F_DUPFD, 0),
+        false => Ok(opened(real()? as c_int)),
+    }
 }
 
 fn duplicate(fd: c_int, command: c_int, lowest: usize) -> Outcome<c_int> {

@@ -10,7 +10,6 @@ use super::poll::{Timeout, mask_at};
 use super::sockets::may_track;
 use crate::outcome::{Outcome, Stop};
 use crate::table::{self, Key, SetKey};
-use crate::thread::cancel;
 use crate::wait::Patience;
 use crate::{clock, memory, section};
 
@@ -69,7 +68,6 @@ pub unsafe fn epoll_wait(
     // Unlike `ppoll`, a wait of no length takes no notice of signals.
     let patience =
         |timeout| Patience::of_poll(timeout, mask.filter(|_| timeout != Some(Duration::ZERO)));
-    cancel::point();
     let first = section::run(|section| {
         section.review_if_due();
         let set = set_at(fd)?;

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_stack::ConnectionId;
 
-use super::blocking_on_socket;
+use super::on_socket;
 use super::passing::release;
 use super::transfers::signal_broken_pipe;
 use crate::memory;
@@ -27,7 +27,7 @@ fn on_connection(
     fd: c_int,
     work: impl FnOnce(&mut Section, SocketKey, ConnectionId) -> Outcome<usize>,
 ) -> Outcome<usize> {
-    blocking_on_socket(fd, |section, key| {
+    on_socket(fd, |section, key| {
         if section.sockets[key].protocol == Protocol::Udp {
             section.leave_to_kernel(key, Reason::Feature("sendfile or splice"));
             return Err(Stop::Kernel);

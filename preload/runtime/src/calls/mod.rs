@@ -9,7 +9,7 @@ mod batches;
 mod descriptors;
 mod epoll;
 mod files;
-mod numbered;
+pub mod numbered;
 mod passing;
 mod poll;
 mod select;
@@ -24,7 +24,6 @@ pub use batches::*;
 pub use descriptors::*;
 pub use epoll::*;
 pub use files::*;
-pub use numbered::*;
 pub use passing::has_control;
 pub use poll::*;
 pub use select::*;
@@ -37,14 +36,13 @@ pub use crate::privileges::{set_capabilities, set_user};
 pub use crate::process::{before_exec_by_list, before_exit, exec, fork_unannounced};
 pub use crate::service::before_thread_exit;
 pub use crate::table::{is_socket, is_tracked};
-pub use crate::thread::cancel::{pthread_cancel, set_cancel_type};
+pub use crate::thread::cancel::{point as cancellation_point, pthread_cancel, set_cancel_type};
 pub use crate::thread::signals::{sigaction, signal};
 
 use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Section};
 use crate::socket::Socket;
 use crate::table::SocketKey;
-use crate::thread::cancel;
 
 #[inline(always)]
 fn on_socket<T: Copy>(
@@ -84,14 +82,4 @@ pub fn take_back(stop: Stop) {
             Ok(())
         });
     }
-}
-
-/// [`on_socket`], for a call that is a cancellation point.
-#[inline(always)]
-fn blocking_on_socket<T: Copy>(
-    fd: RawFd,
-    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
-) -> Outcome<T> {
-    cancel::point();
-    on_socket(fd, work)
 }

@@ -1,193 +1,263 @@
-//! `syscall`: the same calls by number.
+//! The one table of the system calls that concern us. The exports, `syscall` and rewritten call
+//! sites all go through its rows, and a call site matters if its number has one.
 
 use std::ptr::null;
 
-use libc::{c_int, c_long};
+use libc::{
+    c_int, c_long, c_uint, c_void, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t,
+    pollfd, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
+};
 use rustix::io::Errno;
 
+use super::Timeout::{At, Milliseconds};
 use super::*;
 use crate::kernel::system_call;
 use crate::outcome::{Outcome, Stop};
 
-/// An argument of any type, from its register.
-macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {
-        $function($($argument as _),*).map(Register::register)
-    };
+/// A system call's argument registers.
+pub type Words = [usize; 6];
+
+pub use crate::kernel::padded as words;
+
+/// A row of the table.
+pub trait Call {
+    const NUMBER: c_long;
+    /// The C library's function is a cancellation point. The system call never is.
+    const IS_CANCELLATION_POINT: bool;
+
+    /// The guard. It takes no lock and makes no system call.
+    unsafe fn is_ours(words: Words) -> bool;
+
+    /// The handler. `real` makes the same call where the program aimed it.
+    unsafe fn handle(words: Words, real: impl Fn() -> Result<usize, Errno>) -> Outcome<usize>;
 }
 
-trait Register {
-    fn register(self) -> usize;
+/// A handler's result, as the kernel would return it.
+trait Word {
+    fn word(self) -> usize;
 }
 
-impl Register for () {
-    fn register(self) -> usize {
+impl Word for () {
+    #[inline(always)]
+    fn word(self) -> usize {
         0
     }
 }
 
-impl Register for c_int {
-    fn register(self) -> usize {
+impl Word for c_int {
+    #[inline(always)]
+    fn word(self) -> usize {
         self as usize
     }
 }
 
-impl Register for usize {
-    fn register(self) -> usize {
+impl Word for usize {
+    #[inline(always)]
+    fn word(self) -> usize {
         self
     }
 }
 
-pub unsafe fn syscall(number: c_long, arguments: [usize; 6]) -> Result<usize, Errno> {
+/// Gives each argument its name and type.
+macro_rules! unpack {
+    ($words:ident => $($argument:ident: $kind:ty),*) => {
+        #[allow(unused_variables)]
+        let [$($argument,)* ..] = $words;
+        $(
+            #[allow(unused_variables)]
+            let $argument = $argument as $kind;
+        )*
+    };
+}
+
+macro_rules! table {
+    (real: $real:ident; $(
+        $row:ident($($argument:ident: $kind:ty),*) = $number:expr $(, $cancels:ident)?;
+        if $guard:expr => $handler:expr;
+    )*) => {
+        $(
+            pub struct $row;
+
+            // SAFETY: see the module.
+            #[allow(unused_unsafe)]
+            impl Call for $row {
+                const NUMBER: c_long = $number;
+                const IS_CANCELLATION_POINT: bool = !stringify!($($cancels)?).is_empty();
+
+                #[inline(always)]
+                unsafe fn is_ours(words: Words) -> bool {
+                    unpack!(words => $($argument: $kind),*);
+                    unsafe { $guard }
+                }
+
+                #[inline(always)]
+                #[allow(unused_variables)]
+                unsafe fn handle(words: Words, $real: impl Fn() -> Result<usize, Errno>) -> Outcome<usize> {
+                    unpack!(words => $($argument: $kind),*);
+                    unsafe { $handler }.map(Word::word).map_err(Stop::from)
+                }
+            }
+        )*
+
+        /// Whether the table has a row for this number.
+        pub fn concerns_us(number: c_long) -> bool {
+            number >= 0 && matches!(number, $($row::NUMBER)|*)
+        }
+
+        /// `None` if the call is for the kernel to make.
+        pub(super) unsafe fn attempt(number: c_long, words: Words) -> Option<Result<usize, Errno>> {
+            // SAFETY: see the module.
+            unsafe {
+                match number {
+                    ..0 => None,
+                    $($row::NUMBER => $row::is_ours(words).then(|| finish::<$row>(words))?,)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+/// A call that only x86-64 has. Elsewhere its row serves just the export.
+const fn older(number: c_long) -> c_long {
+    if cfg!(target_arch = "x86_64") {
+        number
+    } else {
+        -number
+    }
+}
+
+table! {
+    real: real;
+
+    Socket(family: c_int, kind: c_int, protocol: c_int) = libc::SYS_socket;
+        if true => real().map(|fd| opened_socket(fd as c_int, family, kind, protocol));
+    Bind(fd: c_int, name: *const sockaddr, length: socklen_t) = libc::SYS_bind;
+        if is_socket(fd) => bind(fd, name, length);
+    Connect(fd: c_int, name: *const sockaddr, length: socklen_t) = libc::SYS_connect, cancels;
+        if is_socket(fd) => connect(fd, name, length);
+    Listen(fd: c_int, backlog: c_int) = libc::SYS_listen;
+        if is_socket(fd) => listen(fd, backlog);
+    Accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) = libc::SYS_accept, cancels;
+        if true => accept4(fd, name, length, 0, real);
+    Accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) = libc::SYS_accept4, cancels;
+        if true => accept4(fd, name, length, flags, real);
+    Shutdown(fd: c_int, how: c_int) = libc::SYS_shutdown;
+        if is_socket(fd) => shutdown(fd, how);
+    Getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) = libc::SYS_getsockname;
+        if is_socket(fd) => getsockname(fd, name, length);
+    Getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) = libc::SYS_getpeername;
+        if is_socket(fd) => getpeername(fd, name, length);
+    Setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) = libc::SYS_setsockopt;
+        if (note_option(level, name), is_socket(fd)).1 => setsockopt(fd, level, name, value, length);
+    Getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) = libc::SYS_getsockopt;
+        if is_socket(fd) => getsockopt(fd, level, name, value, length);
+
+    Read(fd: c_int, start: *mut c_void, length: usize) = libc::SYS_read, cancels;
+        if is_socket(fd) => read(fd, start, length);
+    Readv(fd: c_int, buffers: *const iovec, count: c_int) = libc::SYS_readv, cancels;
+        if is_socket(fd) => readv(fd, buffers, count, -1, 0);
+    Preadv2(fd: c_int, buffers: *const iovec, count: c_int, offset: off_t, high: usize, flags: c_int) = libc::SYS_preadv2, cancels;
+        if is_socket(fd) => readv(fd, buffers, count, offset, flags);
+    Recvfrom(fd: c_int, start: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) = libc::SYS_recvfrom, cancels;
+        if is_socket(fd) => recvfrom(fd, start, length, flags, name, name_length);
+    Recvmsg(fd: c_int, header: *mut msghdr, flags: c_int) = libc::SYS_recvmsg, cancels;
+        if is_socket(fd) => recvmsg(fd, header, flags);
+    Recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) = libc::SYS_recvmmsg, cancels;
+        if is_socket(fd) => recvmmsg(fd, messages, count, flags, timeout);
+
+    Write(fd: c_int, start: *const c_void, length: usize) = libc::SYS_write, cancels;
+        if is_socket(fd) => sendto(fd, start, length, 0, null(), 0);
+    Writev(fd: c_int, buffers: *const iovec, count: c_int) = libc::SYS_writev, cancels;
+        if is_socket(fd) => writev(fd, buffers, count, -1, 0);
+    Pwritev2(fd: c_int, buffers: *const iovec, count: c_int, offset: off_t, high: usize, flags: c_int) = libc::SYS_pwritev2, cancels;
+        if is_socket(fd) => writev(fd, buffers, count, offset, flags);
+    Sendto(fd: c_int, start: *const c_void, length: usize, flags: c_int, name: *const sockaddr, name_length: socklen_t) = libc::SYS_sendto, cancels;
+        if is_socket(fd) || has_warm_up_flag(flags) => sendto(fd, start, length, flags, name, name_length);
+    Sendmsg(fd: c_int, header: *const msghdr, flags: c_int) = libc::SYS_sendmsg, cancels;
+        if is_socket(fd) || has_warm_up_flag(flags) || has_control(header) => sendmsg(fd, header, flags);
+    Sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) = libc::SYS_sendmmsg, cancels;
+        if is_socket(fd) || has_warm_up_flag(flags) || any_has_control(messages, count) => sendmmsg(fd, messages, count, flags);
+    Sendfile(output: c_int, input: c_int, offset: *mut off_t, count: usize) = libc::SYS_sendfile;
+        if is_socket(output) || is_socket(input) => sendfile(output, input, offset, count);
+    Splice(input: c_int, from: *mut off_t, output: c_int, to: *mut off_t, count: usize, flags: c_uint) = libc::SYS_splice, cancels;
+        if is_socket(output) || is_socket(input) => splice(input, from, output, to, count, flags);
+
+    Poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) = older(7), cancels;
+        if may_list_ours(entries, count) => poll(entries, count, Milliseconds(timeout), null());
+    Ppoll(entries: *mut pollfd, count: nfds_t, timeout: *mut timespec, mask: *const sigset_t, size: usize) = libc::SYS_ppoll, cancels;
+        if may_list_ours(entries, count) && is_mask(mask, size) => counting_down(timeout, |timeout| poll(entries, count, timeout, mask));
+    Select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) = older(23), cancels;
+        if may_select_ours(count) => select(count, [read, write, except], timeout);
+    Pselect6(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timespec, mask: *const SizedMask) = libc::SYS_pselect6, cancels;
+        if may_select_ours(count) => counting_down(timeout, |timeout| pselect(count, [read, write, except], timeout, mask));
+
+    EpollCreate() = older(213);
+        if true => real().map(|fd| opened_set(fd as c_int));
+    EpollCreate1() = libc::SYS_epoll_create1;
+        if true => real().map(|fd| opened_set(fd as c_int));
+    EpollCtl(set: c_int, operation: c_int, fd: c_int, event: *const epoll_event) = libc::SYS_epoll_ctl;
+        if is_tracked(fd) => epoll_ctl(set, operation, fd, event);
+    EpollWait(set: c_int, room: *mut epoll_event, count: c_int, timeout: c_int) = older(232), cancels;
+        if is_tracked(set) => epoll_wait(set, room, count, Milliseconds(timeout), null(), real);
+    EpollPwait(set: c_int, room: *mut epoll_event, count: c_int, timeout: c_int, mask: *const sigset_t, size: usize) = libc::SYS_epoll_pwait, cancels;
+        if is_tracked(set) && is_mask(mask, size) => epoll_wait(set, room, count, Milliseconds(timeout), mask, real);
+    EpollPwait2(set: c_int, room: *mut epoll_event, count: c_int, timeout: *const timespec, mask: *const sigset_t, size: usize) = libc::SYS_epoll_pwait2, cancels;
+        if is_tracked(set) && is_mask(mask, size) => epoll_wait(set, room, count, At(timeout), mask, real);
+
+    Close(fd: c_int) = libc::SYS_close, cancels;
+        if is_known(fd) => close(fd);
+    CloseRange(first: c_uint, last: c_uint, flags: c_int) = libc::SYS_close_range;
+        if true => close_range(first, last, flags);
+    Dup(fd: c_int) = libc::SYS_dup;
+        if true => dup(fd, real);
+    Dup2(old: c_int, new: c_int) = older(33);
+        if is_known(old) || is_known(new) => dup3(old, new, 0);
+    Dup3(old: c_int, new: c_int, flags: c_int) = libc::SYS_dup3;
+        if is_known(old) || is_known(new) => dup3(old, new, flags);
+    Fcntl(fd: c_int, command: c_int, argument: usize) = libc::SYS_fcntl;
+        if is_tracked(fd) => fcntl(fd, command, argument);
+    Ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) = libc::SYS_ioctl;
+        if is_socket(fd) => ioctl(fd, request, argument);
+
+    Fork() = older(57);
+        if true => fork_unannounced(real, |pid| *pid == Ok(0));
+    Clone(flags: usize, stack: usize) = libc::SYS_clone;
+        if flags & libc::CLONE_VM as usize == 0 && stack == 0 => fork_unannounced(real, |pid| *pid == Ok(0));
+    Execve() = libc::SYS_execve;
+        if true => exec(real);
+    Execveat() = libc::SYS_execveat;
+        if true => exec(real);
+    ExitGroup() = libc::SYS_exit_group;
+        if true => (before_exit(), real()).1;
+    Setuid(user: uid_t) = libc::SYS_setuid;
+        if true => set_user(user, real);
+    Setreuid(owner: uid_t, user: uid_t) = libc::SYS_setreuid;
+        if true => set_user(user, real);
+    Setresuid(owner: uid_t, user: uid_t) = libc::SYS_setresuid;
+        if true => set_user(user, real);
+    Capset(header: *mut c_void, data: *const c_void) = libc::SYS_capset;
+        if true => set_capabilities(header.cast(), data.cast());
+}
+
+/// Out of line, so that a call which is not ours needs little stack.
+#[inline(never)]
+unsafe fn finish<C: Call>(words: Words) -> Option<Result<usize, Errno>> {
     // SAFETY: see the module.
-    let real = || unsafe { system_call(number, arguments) };
+    let real = || unsafe { system_call(C::NUMBER, words) };
     loop {
         // SAFETY: see the module.
-        match unsafe { dispatch(number, arguments, real) } {
-            Ok(result) => return Ok(result),
-            Err(Stop::Errno(errno)) => return Err(errno),
-            Err(Stop::Kernel) => return real(),
-            Err(loan @ Stop::Lent(_)) => return (real(), take_back(loan)).0,
+        match unsafe { C::handle(words, real) } {
+            Ok(result) => return Some(Ok(result)),
+            Err(Stop::Errno(errno)) => return Some(Err(errno)),
+            Err(Stop::Kernel) => return None,
+            Err(loan @ Stop::Lent(_)) => return Some((real(), take_back(loan)).0),
             Err(Stop::Restart) => {}
         }
     }
 }
 
-unsafe fn dispatch(
-    number: c_long,
-    arguments: [usize; 6],
-    real: impl FnOnce() -> Result<usize, Errno>,
-) -> Outcome<usize> {
-    let [a, b, c, d, e, f] = arguments;
-    let (fd, socket) = (a as c_int, is_socket(a as c_int));
+pub unsafe fn syscall(number: c_long, words: Words) -> Result<usize, Errno> {
     // SAFETY: see the module.
-    unsafe {
-        match number {
-            libc::SYS_socket => Ok(opened_socket(real()? as _, fd, b as _, c as _).register()),
-            libc::SYS_epoll_create1 => Ok(opened_set(real()? as _).register()),
-            libc::SYS_exit_group => (before_exit(), Err(Stop::Kernel)).1,
-            libc::SYS_execve | libc::SYS_execveat => Ok(exec(real)?),
-            libc::SYS_clone if a & libc::CLONE_VM as usize == 0 && b == 0 => {
-                Ok(fork_unannounced(real, |pid| *pid == Ok(0))?)
-            }
-            libc::SYS_accept => accept4(fd, b as _, c as _, 0, real).map(Register::register),
-            libc::SYS_accept4 => accept4(fd, b as _, c as _, d as _, real).map(Register::register),
-            libc::SYS_close if is_known(fd) => call!(close(a)),
-            libc::SYS_setuid => Ok(set_user(a as _, real)?),
-            libc::SYS_setreuid | libc::SYS_setresuid => Ok(set_user(b as _, real)?),
-            libc::SYS_capset => Ok(set_capabilities(a as _, b as _)?),
-            libc::SYS_close_range => call!(close_range(a, b, c)),
-            libc::SYS_dup if is_tracked(fd) => call!(dup(a)),
-            libc::SYS_dup3 if is_known(fd) || is_known(b as _) => call!(dup3(a, b, c)),
-            libc::SYS_fcntl if is_tracked(fd) => call!(fcntl(a, b, c)),
-            libc::SYS_epoll_ctl if is_tracked(c as _) => call!(epoll_ctl(a, b, c, d)),
-            libc::SYS_epoll_pwait if is_tracked(fd) => epoll_wait(
-                fd,
-                b as _,
-                c as _,
-                Timeout::Milliseconds(d as _),
-                e as _,
-                real,
-            ),
-            libc::SYS_epoll_pwait2 if is_tracked(fd) => {
-                epoll_wait(fd, b as _, c as _, Timeout::At(d as _), e as _, real)
-            }
-            libc::SYS_ppoll if tracks_any() => poll(a as _, b as _, Timeout::At(c as _), d as _),
-            libc::SYS_pselect6 if tracks_any() => {
-                let mask = crate::memory::read_optional(f as *const *const libc::sigset_t)?;
-                pselect(
-                    select_count(fd),
-                    [b as _, c as _, d as _],
-                    Timeout::At(e as _),
-                    mask.unwrap_or(null()),
-                )
-            }
-            libc::SYS_sendto if socket || has_warm_up_flag(d as _) => {
-                call!(sendto(a, b, c, d, e, f))
-            }
-            libc::SYS_sendmsg if socket || has_warm_up_flag(c as _) || has_control(b as _) => {
-                call!(sendmsg(a, b, c))
-            }
-            libc::SYS_sendmmsg if socket || has_warm_up_flag(d as _) => call!(sendmmsg(a, b, c, d)),
-            libc::SYS_sendfile if socket || is_socket(b as _) => call!(sendfile(a, b, c, d)),
-            libc::SYS_splice if socket || is_socket(c as _) => call!(splice(a, b, c, d, e, f)),
-            _ if socket => {
-                on_a_socket(number, arguments).or_else(|stop| older(stop, number, arguments, real))
-            }
-            _ => older(Stop::Kernel, number, arguments, real),
-        }
-    }
-}
-
-unsafe fn on_a_socket(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Outcome<usize> {
-    // SAFETY: see the module.
-    unsafe {
-        match number {
-            libc::SYS_read => call!(read(a, b, c)),
-            libc::SYS_write => call!(sendto(a, b, c, 0, null::<u8>(), 0)),
-            libc::SYS_readv => call!(readv(a, b, c, -1, 0)),
-            libc::SYS_writev => call!(writev(a, b, c, -1, 0)),
-            libc::SYS_preadv2 => call!(readv(a, b, c, d, f)),
-            libc::SYS_pwritev2 => call!(writev(a, b, c, d, f)),
-            libc::SYS_recvfrom => call!(recvfrom(a, b, c, d, e, f)),
-            libc::SYS_recvmsg => call!(recvmsg(a, b, c)),
-            libc::SYS_recvmmsg => call!(recvmmsg(a, b, c, d, e)),
-            libc::SYS_bind => call!(bind(a, b, c)),
-            libc::SYS_connect => call!(connect(a, b, c)),
-            libc::SYS_listen => call!(listen(a, b)),
-
-            libc::SYS_shutdown => call!(shutdown(a, b)),
-            libc::SYS_getsockname => call!(getsockname(a, b, c)),
-            libc::SYS_getpeername => call!(getpeername(a, b, c)),
-            libc::SYS_setsockopt => call!(setsockopt(a, b, c, d, e)),
-            libc::SYS_getsockopt => call!(getsockopt(a, b, c, d, e)),
-            libc::SYS_ioctl => call!(ioctl(a, b, c)),
-            _ => Err(Stop::Kernel),
-        }
-    }
-}
-
-/// The calls that newer architectures do without, tried if `stop` leaves the call to the kernel.
-#[cfg(target_arch = "x86_64")]
-unsafe fn older(
-    stop: Stop,
-    number: c_long,
-    [a, b, c, d, e, _]: [usize; 6],
-    real: impl FnOnce() -> Result<usize, Errno>,
-) -> Outcome<usize> {
-    let fd = a as c_int;
-    // SAFETY: see the module.
-    unsafe {
-        match number {
-            _ if stop != Stop::Kernel => Err(stop),
-            libc::SYS_epoll_create => Ok(opened_set(real()? as _).register()),
-            libc::SYS_fork => Ok(fork_unannounced(real, |pid| *pid == Ok(0))?),
-            libc::SYS_dup2 if is_known(fd) || is_known(b as _) => call!(dup3(a, b, 0)),
-            libc::SYS_epoll_wait if is_tracked(fd) => epoll_wait(
-                fd,
-                b as _,
-                c as _,
-                Timeout::Milliseconds(d as _),
-                null(),
-                real,
-            ),
-            libc::SYS_poll if tracks_any() => {
-                poll(a as _, b as _, Timeout::Milliseconds(c as _), null())
-            }
-            libc::SYS_select if tracks_any() => {
-                select(select_count(fd), [b as _, c as _, d as _], e as _)
-            }
-            _ => Err(stop),
-        }
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-unsafe fn older(
-    stop: Stop,
-    _: c_long,
-    _: [usize; 6],
-    _: impl FnOnce() -> Result<usize, Errno>,
-) -> Outcome<usize> {
-    Err(stop)
+    unsafe { attempt(number, words).unwrap_or_else(|| system_call(number, words)) }
 }

@@ -8,9 +8,8 @@ use libc::{c_int, nfds_t, pollfd, sigset_t, timespec};
 use rustix::io::Errno;
 
 use crate::outcome::{Outcome, Stop};
-use crate::thread::cancel;
 use crate::wait::{Patience, Rules};
-use crate::{memory, section, table};
+use crate::{clock, memory, section, table};
 
 /// The longest list so far that the limit on descriptors allowed.
 static LONGEST_ALLOWED: AtomicU64 = AtomicU64::new(0);
@@ -48,6 +47,32 @@ pub(super) fn timespec_of(duration: Duration) -> timespec {
         tv_sec: duration.as_secs() as _,
         tv_nsec: duration.subsec_nanos().into(),
     }
+}
+
+/// Does `wait`, and leaves the time that remains in `timeout`.
+pub unsafe fn counting_down(
+    timeout: *mut timespec,
+    wait: impl FnOnce(Timeout) -> Outcome<usize>,
+) -> Outcome<usize> {
+    // SAFETY: see the module.
+    let limit = unsafe { Timeout::At(timeout).read() }?.filter(|limit| !limit.is_zero());
+    let start = limit.map(|limit| (limit, clock::now()));
+    let outcome = wait(Timeout::At(timeout));
+    if let Some((limit, start)) = start.filter(|_| outcome != Err(Stop::Kernel)) {
+        let left = limit.saturating_sub(clock::now().saturating_duration_since(start));
+        // SAFETY: see the module.
+        unsafe { memory::write(timeout, timespec_of(left)) }?;
+    }
+    outcome
+}
+
+/// The size of the kernel's signal sets.
+pub const MASK_SIZE: usize = size_of::<u64>();
+
+/// The kernel refuses any other size.
+#[inline]
+pub fn is_mask(mask: *const sigset_t, size: usize) -> bool {
+    mask.is_null() || size == MASK_SIZE
 }
 
 /// The kernel looks at the first word of a set.
@@ -98,6 +123,5 @@ pub unsafe fn poll(
     let entries = entries.ok_or(Stop::Kernel)?;
     // SAFETY: see the module.
     let patience = unsafe { Patience::of_poll(timeout.read()?, mask_at(mask)?) };
-    cancel::point();
     section::run(|section| section.poll(entries, Rules::Poll, patience))
 }

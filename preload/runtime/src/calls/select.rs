@@ -6,9 +6,9 @@ use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI, c_int, fd_set, pollfd, si
 use rustix::io::Errno;
 use sidewire_host::private;
 
-use super::poll::{Timeout, mask_at};
+use super::poll::{Timeout, is_mask, mask_at, tracks_any};
 use crate::outcome::{Outcome, Stop};
-use crate::thread::{Inside, cancel};
+use crate::thread::Inside;
 use crate::wait::{Patience, Rules};
 use crate::{clock, kernel, memory, section, table};
 
@@ -88,18 +88,19 @@ impl Sets {
     }
 }
 
-/// The count to pass to `select` in place of the program's. Linux reads no further than its
-/// table of descriptors reaches, so programs get away with passing the limit on open files beside
-/// an ordinary `fd_set`. Our own descriptors have made that table longer.
+/// The last argument of `pselect6`.
+#[repr(C)]
+pub struct SizedMask(pub *const sigset_t, pub usize);
+
+/// Whether the sets may name a descriptor that the runtime follows, or need to be [`trimmed`].
 #[inline]
-pub fn select_count(count: c_int) -> c_int {
-    if count as usize <= libc::FD_SETSIZE || count < 0 {
-        count
-    } else {
-        trimmed(count)
-    }
+pub fn may_select_ours(count: c_int) -> bool {
+    tracks_any() || count > libc::FD_SETSIZE as c_int
 }
 
+/// The count to go by. Linux reads no further than its table of descriptors reaches, so programs
+/// get away with passing the limit on open files beside an ordinary `fd_set`. Our own descriptors
+/// have made that table longer.
 #[cold]
 fn trimmed(count: c_int) -> c_int {
     let is_programs = |fd| !private::contains(fd) && kernel::readiness(fd, 0) != libc::POLLNVAL;
@@ -123,11 +124,15 @@ unsafe fn wait(
     sets: [*mut fd_set; 3],
     patience: impl FnOnce() -> Result<Patience, Errno>,
 ) -> Outcome<usize> {
+    let real_count = match count > libc::FD_SETSIZE as c_int {
+        true => trimmed(count),
+        false => count,
+    };
     // SAFETY: see the module.
-    let sets = unsafe { Sets::new(count, sets) };
-    let sets = sets.filter(|sets| sets.entries().any(|entry| table::is_tracked(entry.fd)));
+    let sets = unsafe { Sets::new(real_count, sets) };
+    let lists_ours = |sets: &Sets| sets.entries().any(|entry| table::is_tracked(entry.fd));
+    let sets = sets.filter(|sets| real_count != count || tracks_any() && lists_ours(sets));
     let (mut sets, patience) = (sets.ok_or(Stop::Kernel)?, patience()?);
-    cancel::point();
     section::run(|section| {
         let mut entries = section.spare_lists.pop().unwrap_or_default();
         entries.clear();
@@ -143,10 +148,15 @@ pub unsafe fn pselect(
     count: c_int,
     sets: [*mut fd_set; 3],
     timeout: Timeout,
-    mask: *const sigset_t,
+    mask: *const SizedMask,
 ) -> Outcome<usize> {
     // SAFETY: see the module.
     unsafe {
+        let mask = match memory::read_optional(mask)? {
+            Some(SizedMask(mask, size)) if is_mask(mask, size) => mask,
+            Some(_) => return Err(Errno::INVAL.into()),
+            None => std::ptr::null(),
+        };
         wait(count, sets, || {
             Ok(Patience::of_poll(timeout.read()?, mask_at(mask)?))
         })

@@ -6,7 +6,7 @@ use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, c_int, c_void, sockaddr, socklen_t};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 
-use super::{blocking_on_socket, on_socket, opened};
+use super::{on_socket, opened};
 use crate::address::{Family, Name};
 use crate::outcome::{Outcome, Stop};
 use crate::socket::Socket;
@@ -74,7 +74,7 @@ pub unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outco
 pub unsafe fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outcome<()> {
     // SAFETY: see the module.
     let name = unsafe { name_at(name, length) }?;
-    blocking_on_socket(fd, |runtime, key| match runtime.sockets[key].protocol {
+    on_socket(fd, |runtime, key| match runtime.sockets[key].protocol {
         Protocol::Tcp => runtime.connect_stream(key, name),
         Protocol::Udp => runtime.name_datagram_socket(key, |fd| kernel::connect(fd, name)),
     })

@@ -5,7 +5,7 @@ use std::ptr;
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, c_void, iovec, msghdr, off_t, sockaddr, socklen_t};
 use rustix::io::Errno;
 
-use super::blocking_on_socket;
+use super::on_socket;
 use super::passing::release_passed_sockets;
 use super::warm_up::{is_dummy, rehearse};
 use crate::message::Message;
@@ -52,7 +52,7 @@ fn buffer(start: *const c_void, length: usize) -> iovec {
 /// Updates the header's lengths and flags if it succeeds.
 #[inline(always)]
 unsafe fn receive(fd: c_int, header: &mut msghdr, flags: c_int) -> Outcome<usize> {
-    blocking_on_socket(
+    on_socket(
         fd,
         #[inline(always)]
         |section, key| {
@@ -67,7 +67,7 @@ unsafe fn receive(fd: c_int, header: &mut msghdr, flags: c_int) -> Outcome<usize
 
 #[inline(always)]
 unsafe fn send(fd: c_int, header: &msghdr, flags: c_int) -> Outcome<usize> {
-    let outcome = blocking_on_socket(fd, |section, key| {
+    let outcome = on_socket(fd, |section, key| {
         // SAFETY: see the module.
         section.send(key, &unsafe { Message::new(*header) }?, flags)
     });
@@ -192,7 +192,7 @@ pub unsafe fn sendto(
         // SAFETY: see the module.
         return unsafe { rehearse(fd, &header(&buffer(start, length))) };
     }
-    let outcome = blocking_on_socket(
+    let outcome = on_socket(
         fd,
         #[inline(always)]
         |section, key| {

@@ -117,7 +117,7 @@ impl Thread {
 
 /// Acts on a pending request, as each blocking call of the C library does at its start.
 #[inline]
-pub(crate) fn point() {
+pub fn point() {
     if IN_USE.load(Relaxed) {
         let seen = &Thread::current().cancellation.requests_seen;
         seen.set(REQUESTS.load(Acquire));
