@@ -1,8 +1,8 @@
 //! Showing from the kernel's counters who carries a socket's traffic.
 
+use crate::kit::raw::system_call;
 use crate::kit::*;
 use std::env;
-use std::os::fd::BorrowedFd;
 
 /// Only for what has no counterpart on Linux, such as waiting for an adoption.
 pub(crate) fn under_sidewire() -> bool {
@@ -11,14 +11,13 @@ pub(crate) fn under_sidewire() -> bool {
 
 /// Asks the kernel itself, past the preload, whether it has the descriptor's connection.
 pub(crate) fn kernel_has_connection(fd: c_int) -> bool {
-    // SAFETY: the caller keeps the descriptor open during this call.
-    let socket = unsafe { BorrowedFd::borrow_raw(fd) };
     // A frozen socket is connected too, but takes not even an empty write.
-    let flags = rustix::net::SendFlags::DONTWAIT | rustix::net::SendFlags::NOSIGNAL;
+    let mut name = RawAddress::empty();
     // The service thread may empty one between the two calls, so one look is not enough.
     (0..3).all(|_| {
-        rustix::net::getpeername(socket).is_ok()
-            && rustix::net::send(socket, &[], flags) != Err(rustix::io::Errno::INVAL)
+        system_call!(SYS_getpeername, fd, name.as_mut_ptr(), &raw mut name.length).is_ok()
+            && system_call!(SYS_sendto, fd, c"".as_ptr(), 0, MSG_DONTWAIT | MSG_NOSIGNAL)
+                != Err(Errno(EINVAL))
     })
 }
 

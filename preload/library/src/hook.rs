@@ -137,7 +137,7 @@ impl Next {
     pub(crate) fn resolve(&self) -> *mut c_void {
         // SAFETY: the name is a C string. `dlerror` keeps a failure from the program.
         let address = unsafe {
-            let address = libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr());
+            let address = crate::loader::real_dlsym()(libc::RTLD_NEXT, self.name.as_ptr());
             if address.is_null() {
                 libc::dlerror();
             }
@@ -160,7 +160,9 @@ pub(crate) trait Returned: Sized {
     fn checked(self) -> Result<usize, Errno> {
         match self.word() {
             // SAFETY: every thread has an `errno`.
-            usize::MAX => Err(Errno::from_raw_os_error(unsafe { *libc::__errno_location() })),
+            usize::MAX => Err(Errno::from_raw_os_error(unsafe {
+                *libc::__errno_location()
+            })),
             word => Ok(word),
         }
     }

@@ -7,9 +7,11 @@ mod hook;
 mod variadic;
 
 mod allocator;
+mod asynchronous;
 mod descriptors;
 #[cfg(feature = "inject-faults")]
 mod faults;
+mod loader;
 mod printing;
 mod privileges;
 mod process;
@@ -22,7 +24,7 @@ mod waiting;
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn construct() {
-        sidewire_runtime::start();
+        sidewire_runtime::calls::start();
     }
     construct
 };

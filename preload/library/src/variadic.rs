@@ -23,15 +23,32 @@ macro_rules! with_list {
     };
 }
 
-/// Defines `$name`, whose arguments are all words. It does `$before`, then jumps to the next library.
+/// Defines `$name`, whose arguments are all words. It shows `$before` the first two, then jumps to
+/// the next library.
 macro_rules! after {
     ($before:expr => $name:ident) => {
         const _: () = {
-            extern "C" fn prepare() -> *mut std::ffi::c_void {
-                $before;
-                NEXT.get()
-            }
             next_symbol!($name);
+            jump!($name, |first, second| {
+                let before: fn(usize, usize) = $before;
+                before(first, second);
+                Some(NEXT.get())
+                    .filter(|next| !next.is_null())
+                    .unwrap_or_else(|| NEXT.resolve())
+            });
+        };
+    };
+}
+
+/// Defines `$name`, whose arguments are all words. It jumps to the function that `$choose` picks
+/// by the first two.
+macro_rules! jump {
+    ($name:ident, $choose:expr) => {
+        const _: () = {
+            extern "C" fn prepare(first: usize, second: usize) -> *mut std::ffi::c_void {
+                let choose: fn(usize, usize) -> *mut std::ffi::c_void = $choose;
+                choose(first, second)
+            }
             saving_arguments!($name, prepare = sym prepare;
                 x86: [
                     "call {prepare}", "mov r11, rax", "xor eax, eax",

@@ -44,6 +44,14 @@ impl PacketInfo {
     }
 }
 
+/// The descriptors in a message's `SCM_RIGHTS`.
+pub(crate) fn passed(control: &[u8]) -> impl Iterator<Item = c_int> {
+    let items = read(control).flatten();
+    let lists =
+        items.filter(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS));
+    (lists.flat_map(|(_, _, data)| data.as_chunks().0)).map(|&fd| c_int::from_ne_bytes(fd))
+}
+
 pub(crate) struct Writer<'a> {
     room: &'a mut [u8],
     used: usize,

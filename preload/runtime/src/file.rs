@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 
 use crate::epoll::Membership;
 use crate::runtime::Runtime;
-use crate::socket::Role;
+use crate::socket::{Role, Socket};
 use crate::table::{self, Key};
 use crate::{events, kernel};
 
@@ -59,6 +59,8 @@ impl Runtime {
             table::set(fd, None);
             self.file(key).descriptors.retain(|&other| other != fd);
             self.end_if_unused(key);
+        } else {
+            self.rings.remove(fd);
         }
     }
 
@@ -68,6 +70,7 @@ impl Runtime {
         let files = sockets.chain(self.sets.iter().map(|(_, set)| &set.file));
         files
             .flat_map(|file| file.descriptors.iter().copied())
+            .chain(self.rings.descriptors())
             .collect()
     }
 
@@ -84,8 +87,8 @@ impl Runtime {
 
     #[inline]
     pub(crate) fn end_if_unused(&mut self, key: Key) {
-        let left =
-            matches!(key, Key::Socket(key) if matches!(self.sockets[key].role, Role::Kernel));
+        let has_left = |it: &Socket| matches!(it.role, Role::Kernel) && !it.standing.is_followed();
+        let left = matches!(key, Key::Socket(key) if has_left(&self.sockets[key]));
         let file = self.file(key);
         if file.pins == 0 && (left || file.descriptors.is_empty()) {
             self.end(key);

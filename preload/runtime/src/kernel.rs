@@ -1,6 +1,7 @@
 //! System calls that pass neither through our own exports nor through `errno`, and that are not
 //! cancellation points. They take bare numbers, since the descriptors are the program's.
 
+use std::ffi::CStr;
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -328,10 +329,25 @@ pub(crate) fn socket_owner(fd: RawFd) -> Option<(u32, u32)> {
     socket_status(fd).map(|status| (status.st_uid, status.st_gid))
 }
 
+/// Whether the descriptor is an anonymous file of this kind, such as `[eventpoll]`.
+pub(crate) fn is_anonymous(fd: RawFd, kind: &str) -> bool {
+    let target = rustix::fs::readlink(format!("/proc/thread-self/fd/{fd}"), Vec::new());
+    target.is_ok_and(|it| it.to_bytes().strip_prefix(b"anon_inode:") == Some(kind.as_bytes()))
+}
+
 /// The numbers that the calling thread has open, if there is a `/proc`.
 pub(crate) fn open_descriptors() -> Option<Vec<RawFd>> {
+    numbers_in(c"/proc/thread-self/fd")
+}
+
+/// The threads of the process, or none if there is no `/proc`.
+pub(crate) fn threads() -> Vec<i32> {
+    numbers_in(c"/proc/self/task").unwrap_or_default()
+}
+
+fn numbers_in(folder: &CStr) -> Option<Vec<i32>> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let folder = rustix::fs::open(c"/proc/thread-self/fd", flags, Mode::empty()).ok()?;
+    let folder = rustix::fs::open(folder, flags, Mode::empty()).ok()?;
     let entries = Dir::new(folder).ok()?.flatten();
     Some(
         entries

@@ -10,8 +10,13 @@ use crate::{kernel, start, table};
 /// Prints one line that the user needs, unless `SIDEWIRE_LOG=off`.
 pub(crate) fn say(message: impl Display) {
     if start::settings().log() != LevelFilter::OFF {
-        write(format!("sidewire: {message}\n").as_bytes());
+        insist(message);
     }
+}
+
+/// The same at any level.
+pub(crate) fn insist(message: impl Display) {
+    write(format!("sidewire: {message}\n").as_bytes());
 }
 
 /// Starts `tracing` if the user asked for more than [`say`] prints. It keeps thread-locals with

@@ -6,6 +6,8 @@ use std::slice;
 use libc::{c_void, socklen_t};
 use rustix::io::Errno;
 
+use crate::kernel;
+
 /// Linux maps nothing in the first page.
 const LOWEST: usize = 4096;
 /// The end of user space, with five levels of page tables.
@@ -70,6 +72,29 @@ pub(crate) unsafe fn write<T>(pointer: *mut T, value: T) -> Result<(), Errno> {
     is_plausible(pointer, 1)
         .then(|| unsafe { pointer.write_unaligned(value) })
         .ok_or(Errno::FAULT)
+}
+
+/// For an address that need not be valid. `T` is made of integers. Gives nothing if some of it
+/// cannot be read, or there is more than any list of descriptors.
+#[cold]
+pub(crate) fn copy_of<T: Copy + Default>(address: usize, count: usize) -> Vec<T> {
+    const MOST: usize = 1 << 20;
+    if !(1..=MOST).contains(&count) {
+        return Vec::new();
+    }
+    let mut copy = vec![T::default(); count];
+    let length = size_of_val(&copy[..]);
+    let (to, from) = ([copy.as_mut_ptr() as usize, length], [address, length]);
+    let (to, from, thread) = (&raw const to, &raw const from, kernel::thread_id());
+    // SAFETY: the kernel writes to the copy only.
+    match unsafe { kernel::syscall!(SYS_process_vm_readv, thread, to, 1, from, 1) } {
+        Ok(copied) if copied == length => copy,
+        Ok(_) | Err(Errno::FAULT) => Vec::new(),
+        // SAFETY: where a sandbox refuses that call, the program's word is all that we have.
+        Err(_) => unsafe { slice(address as *const T, count) }
+            .unwrap_or_default()
+            .to_vec(),
+    }
 }
 
 /// Copies as much of `value` as fits in `room` bytes, and says how much that is.

@@ -28,6 +28,14 @@ pub enum Unavailable {
     #[error("the service thread cannot start ({0}); raise the limit on threads (`ulimit -u`)")]
     Thread(Errno),
     #[error(transparent)]
+    Sites(#[from] sidewire_sites::Failure),
+    #[error(
+        "the program makes system calls without the C library; mount /proc to have them followed"
+    )]
+    NoProc,
+    #[error("the program uses {0}, and sidewire cannot follow that")]
+    Unfollowed(&'static str),
+    #[error(transparent)]
     Driver(#[from] OpenError),
 }
 

@@ -18,7 +18,7 @@ use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::socket::Role;
 use crate::table::{Key, SocketKey};
-use crate::{kernel, log, start};
+use crate::{kernel, log, start, strict};
 
 /// A peer that takes nothing for this long is left to the kernel.
 const STALL: Duration = Duration::from_millis(30);
@@ -37,7 +37,7 @@ static FORKING: AtomicU64 = AtomicU64::new(0);
 
 unsafe extern "C" {
     fn __cxa_atexit(
-        run: extern "C" fn(*mut c_void),
+        run: extern "C" fn(*mut c_void, c_int),
         argument: *mut c_void,
         library: *mut c_void,
     ) -> c_int;
@@ -105,17 +105,34 @@ extern "C" fn in_parent() {
     spawning::note_birth();
 }
 
-extern "C" fn in_child() {
+/// For a child that [`fork_unannounced`] does not return to.
+pub extern "C" fn in_child() {
     if let Some(mut section) = after_fork() {
         OWNER.store(kernel::process_id(), Relaxed);
         section.forget_other_threads();
         sidewire_host::private::close_all_in_child();
         section.start_afresh();
+        strict::forget_parent();
+        crate::inline::strangers::note_inherited();
     }
 }
 
-extern "C" fn at_exit(_: *mut c_void) {
+/// The C library also passes the status.
+extern "C" fn at_exit(_: *mut c_void, status: c_int) {
+    if strict::exit_status(status) != status {
+        // SAFETY: null stands for every stream, which `exit` would flush next.
+        unsafe { libc::fflush(ptr::null_mut()) };
+    }
+    exiting(status);
+}
+
+/// [`before_exit`], which ends the process itself if `--strict` has another status for it.
+pub fn exiting(status: c_int) {
     before_exit();
+    if strict::exit_status(status) != status && is_owner() {
+        // SAFETY: the call takes no pointer.
+        let _ = unsafe { kernel::syscall!(SYS_exit_group, strict::exit_status(status)) };
+    }
 }
 
 /// Closes every connection. The lock is then kept, so that other threads stop at their next call
@@ -242,6 +259,7 @@ impl Runtime {
         ));
         self.sleepers.forget_all();
         self.service.forget();
+        self.rings.forget_parents();
         self.reasons.publish_anew();
         self.sharing.forget_other_threads();
         let any_stranded = self.sockets.iter().any(|(_, socket)| socket.is_ours());

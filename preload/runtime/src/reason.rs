@@ -84,8 +84,8 @@ pub(crate) enum Reason {
     Unreadable,
     #[error("it belongs to the parent process")]
     Stranded,
-    #[error("the program uses epoll without the C library")]
-    UnseenWaits,
+    #[error("it has been passed to another process, or to io_uring")]
+    OutOfSight,
     #[error("it has not listened or talked to another host yet")]
     Unused,
     #[error("another process may hold it too, and it is adopted once this one alone does")]

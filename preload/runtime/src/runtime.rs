@@ -22,9 +22,10 @@ use crate::network::Network;
 use crate::service::Service;
 use crate::socket::{FrozenSockets, Senders, Socket, Warming};
 use crate::table::{Key, SocketKey};
+use crate::uring::Rings;
 use crate::view::Reasons;
 use crate::wait::Sleepers;
-use crate::{events, start};
+use crate::{events, start, strict};
 
 /// Frames taken from a device before our answers to them go out.
 const BURST: usize = 64;
@@ -42,6 +43,7 @@ pub(crate) struct Runtime {
     pub(crate) network: Network,
     pub(crate) sockets: Slab<Socket>,
     pub(crate) sets: Slab<Set>,
+    pub(crate) rings: Rings,
     /// By token.
     pub(crate) endpoints: Slab<Endpoint>,
     pub(crate) sleepers: Sleepers,
@@ -50,6 +52,8 @@ pub(crate) struct Runtime {
     pub(crate) senders: Senders,
     pub(crate) frozen: FrozenSockets,
     pub(crate) reasons: Reasons,
+    /// [`strict::applies`]
+    pub(crate) is_strict: bool,
     /// Why the last `fork` could not hand every connection back.
     pub(crate) stranded_by: Option<Errno>,
     /// Counted, so that a waiter looks again only when something has happened.
@@ -81,6 +85,7 @@ impl Runtime {
             network: Network::default(),
             sockets: Slab::new(),
             sets: Slab::new(),
+            rings: Rings::default(),
             endpoints: Slab::new(),
             sleepers: Sleepers::default(),
             service: Service::default(),
@@ -88,6 +93,7 @@ impl Runtime {
             senders: Senders::default(),
             frozen: FrozenSockets::default(),
             reasons: Reasons::default(),
+            is_strict: strict::applies(),
             stranded_by: None,
             wake_ups: 0,
             drives: 0,

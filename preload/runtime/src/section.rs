@@ -31,14 +31,18 @@ pub(crate) struct Section {
 impl Section {
     #[inline(always)]
     pub(crate) fn enter() -> Option<Self> {
-        let inside = Inside::enter()?;
+        Inside::enter().map(Self::lock)
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(inside: Inside) -> Self {
         acquire(inside.thread);
         // SAFETY: we hold the lock.
         let runtime = unsafe { &mut *RUNTIME.0.get() };
         if runtime.is_none() {
             create(runtime);
         }
-        Some(Self { inside })
+        Self { inside }
     }
 
     /// Takes over from a section that was forgotten.

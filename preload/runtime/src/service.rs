@@ -17,7 +17,6 @@ use sidewire_stack::Instant;
 
 use crate::audit::Auditor;
 use crate::clock::{self, NEVER};
-use crate::epoll::Lookout;
 use crate::kernel;
 use crate::section::Section;
 use crate::view::Window;
@@ -181,7 +180,6 @@ extern "C" fn main(window: *mut c_void) -> *mut c_void {
 fn serve(mut runtime: Section, window: &mut Window) {
     let mut list = Vec::new();
     let mut tick = FIRST_TICK;
-    let mut lookout = Lookout::default();
     let mut auditor = Auditor::default();
     let mut host_due = Instant::default();
     while !(MAIN_HAS_ENDED.load(Relaxed) && is_last_thread()) {
@@ -195,7 +193,6 @@ fn serve(mut runtime: Section, window: &mut Window) {
         }
         runtime.settle_lost_devices();
         let audit_due = auditor.attend(&mut runtime, &list);
-        let next_look = lookout.look(&mut runtime);
         runtime.serve_child();
         // The audit lets the program run, which may have given up the right to adopt.
         follow_capabilities(&mut runtime);
@@ -215,7 +212,6 @@ fn serve(mut runtime: Section, window: &mut Window) {
         let limit = add_bell(&mut runtime, &mut list)
             .min(host_due)
             .min(audit_due)
-            .min(next_look)
             .min(runtime.sharing.next_review)
             .min(if MAIN_HAS_ENDED.load(Relaxed) {
                 runtime.now + LULL
@@ -254,7 +250,7 @@ pub fn before_thread_exit() {
 
 /// The main thread is listed until the process ends.
 fn is_last_thread() -> bool {
-    std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() <= 2)
+    matches!(kernel::threads().len(), 1 | 2)
 }
 
 fn is_being_driven(now: Instant) -> bool {

@@ -38,6 +38,7 @@ pub enum Setting {
     Only,
     Except,
     Firewall,
+    Rewrite,
     ExclusiveMulticast,
     LingerMs,
     MemoryMb,
@@ -58,6 +59,7 @@ impl Setting {
         Self::Only,
         Self::Except,
         Self::Firewall,
+        Self::Rewrite,
         Self::ExclusiveMulticast,
         Self::LingerMs,
         Self::MemoryMb,
@@ -78,6 +80,7 @@ impl Setting {
             Self::Only => "SIDEWIRE_ONLY",
             Self::Except => "SIDEWIRE_EXCEPT",
             Self::Firewall => "SIDEWIRE_FIREWALL",
+            Self::Rewrite => "SIDEWIRE_REWRITE",
             Self::ExclusiveMulticast => "SIDEWIRE_EXCLUSIVE_MULTICAST",
             Self::LingerMs => "SIDEWIRE_LINGER_MS",
             Self::MemoryMb => "SIDEWIRE_MEMORY_MB",
@@ -109,6 +112,7 @@ impl Setting {
                 udp,tcp:9000-9010,10.1.0.0/16,tcp:[fd00::1]:443"
                 .into(),
             Self::Firewall => "obey or skip".into(),
+            Self::Rewrite => "auto, start or off".into(),
             Self::LingerMs => "a whole number of milliseconds, from 0 to 4294967295".into(),
             Self::MemoryMb => "a whole number of MiB, from 0 to 4294967295".into(),
             Self::ExclusiveMulticast | Self::Strict | Self::KeepCaps => "1 or 0".into(),
@@ -133,6 +137,16 @@ enum Profile {
     Latency,
 }
 
+/// When system calls that skip the C library are redirected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rewrite {
+    /// At the first socket that could be accelerated.
+    Auto,
+    /// Before `main`.
+    Start,
+    Off,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     driver: DriverKind,
@@ -144,6 +158,7 @@ pub struct Settings {
     service_cpu: Option<Cpus>,
     selection: Selection,
     obeys_firewall: bool,
+    rewrite: Rewrite,
     exclusive_multicast: bool,
     linger: Option<Duration>,
     memory: Option<usize>,
@@ -164,6 +179,7 @@ impl Default for Settings {
             service_cpu: None,
             selection: Selection::default(),
             obeys_firewall: true,
+            rewrite: Rewrite::Auto,
             exclusive_multicast: false,
             linger: None,
             memory: None,
@@ -206,6 +222,7 @@ impl Settings {
             Setting::Only => self.selection.only = Rule::parse_list(value)?,
             Setting::Except => self.selection.except = Rule::parse_list(value)?,
             Setting::Firewall => self.obeys_firewall = obedience(value)?,
+            Setting::Rewrite => self.rewrite = rewrite(value)?,
             Setting::ExclusiveMulticast => self.exclusive_multicast = switch(value)?,
             Setting::LingerMs => self.linger = Some(milliseconds(value)?),
             Setting::MemoryMb => self.memory = Some((value.parse::<u32>().ok()? as usize) << 20),
@@ -273,6 +290,10 @@ impl Settings {
         self.obeys_firewall
     }
 
+    pub(crate) fn rewrite(&self) -> Rewrite {
+        self.rewrite
+    }
+
     /// Whether the groups that the program joins are kept from the kernel.
     pub(crate) fn exclusive_multicast(&self) -> bool {
         self.exclusive_multicast
@@ -315,6 +336,15 @@ fn profile(value: &str) -> Option<Profile> {
     match value {
         "default" => Some(Profile::Default),
         "latency" => Some(Profile::Latency),
+        _ => None,
+    }
+}
+
+fn rewrite(value: &str) -> Option<Rewrite> {
+    match value {
+        "auto" => Some(Rewrite::Auto),
+        "start" => Some(Rewrite::Start),
+        "off" => Some(Rewrite::Off),
         _ => None,
     }
 }

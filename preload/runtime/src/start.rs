@@ -10,7 +10,7 @@ use crate::thread::Inside;
 use crate::{kernel, log, placement, preflight, process};
 
 /// The launcher's status when it refuses to start a program.
-const REFUSED: i32 = 125;
+pub(crate) const REFUSED: i32 = 125;
 
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
 static STARTED: AtomicBool = AtomicBool::new(false);
@@ -18,7 +18,7 @@ static ENABLED: AtomicBool = AtomicBool::new(false);
 static WARNED: AtomicBool = AtomicBool::new(false);
 
 /// Prepares the runtime. Only the first call does anything. It opens no device and starts no thread.
-pub fn start() {
+pub(crate) fn start() {
     if STARTED.load(Relaxed) {
         return;
     }

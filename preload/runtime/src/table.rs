@@ -10,6 +10,8 @@ const NUMBERS: usize = 1 << 20;
 const SOCKET: u32 = 1;
 const SET: u32 = 2;
 const KIND_BITS: u32 = 2;
+/// An io_uring, which has no key.
+const RING: u32 = 1 << KIND_BITS;
 
 static SLOTS: [AtomicU32; NUMBERS] = [const { AtomicU32::new(0) }; NUMBERS];
 static FILLED: AtomicUsize = AtomicUsize::new(0);
@@ -31,7 +33,7 @@ fn slot(fd: RawFd) -> u32 {
         .map_or(0, |slot| slot.load(Relaxed))
 }
 
-/// Whether `fd` is a socket or an epoll set that the runtime follows.
+/// Whether `fd` is a socket, an epoll set or an io_uring that the runtime follows.
 #[inline]
 pub fn is_tracked(fd: RawFd) -> bool {
     slot(fd) != 0
@@ -76,9 +78,17 @@ pub(crate) fn set(fd: RawFd, key: Option<Key>) {
         Some(Key::Set(index)) => (index as u32) << KIND_BITS | SET,
         None => 0,
     };
+    store(fd, value);
+}
+
+pub(crate) fn set_ring(fd: RawFd) {
+    store(fd, RING);
+}
+
+fn store(fd: RawFd, value: u32) {
     if let Some(slot) = SLOTS.get(fd as u32 as usize) {
         let was_filled = slot.swap(value, Relaxed) != 0;
-        let filled = FILLED.load(Relaxed) + usize::from(key.is_some()) - usize::from(was_filled);
+        let filled = FILLED.load(Relaxed) + usize::from(value != 0) - usize::from(was_filled);
         FILLED.store(filled, Relaxed);
     }
 }

@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 cases! {
     IPV4: [
-        killed_process, own_system_calls, wild_pointer,
-        option_by_own_system_call, chosen_port_is_kept, last_ack_is_lost,
+        killed_process, generated_code, wild_pointer,
+        chosen_port_is_kept, last_ack_is_lost,
         kernel_tables, thread_and_descriptors, urgent_data, congestion_control, tcp_info_rates,
         time_wait, fragmented_segments, extra_edge, stamps_at_hand_over,
         later_sharer_of_a_port, fault_signal_from_another_thread,
@@ -52,20 +52,13 @@ fn killed_process() {
     differs!(peer.read(1), "Err(ECONNRESET)");
 }
 
-fn own_system_calls() {
+fn generated_code() {
     let (ours, peer) = connection();
     peer.deliver(b"x", &ours);
     let unseen = Descriptor::hidden_copy(ours.fd);
     differs!(unseen.poll(POLLIN, 0), "Ok(HUP)");
     differs!(unseen.recv(1, MSG_PEEK), "Err(ENOTCONN)");
     see!(ours.read(1));
-}
-
-fn option_by_own_system_call() {
-    let (ours, peer) = connection();
-    peer.deliver(b"x", &ours);
-    let _unseen = Descriptor::hidden_copy(ours.fd).with(SOL_SOCKET, SO_RCVLOWAT, 2);
-    differs!(ours.poll(POLLIN, 0), "Ok(IN)");
 }
 
 fn wild_pointer() {

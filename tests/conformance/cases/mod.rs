@@ -12,6 +12,7 @@ mod firewall;
 mod flows;
 mod fragments;
 mod host;
+mod inline;
 mod known;
 mod library;
 mod listening;
@@ -21,6 +22,7 @@ mod option_effects;
 mod option_values;
 mod peers;
 mod repeats;
+mod rings;
 mod routing;
 mod signal_masks;
 mod signals;
@@ -52,6 +54,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         firewall::translating::CASES,
         fragments::CASES,
         host::CASES,
+        inline::CASES,
         known::CASES,
         library::CASES,
         listening::CASES,
@@ -65,6 +68,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         option_values::CASES,
         peers::CASES,
         repeats::CASES,
+        rings::CASES,
         routing::CASES,
         signal_masks::CASES,
         signals::CASES,

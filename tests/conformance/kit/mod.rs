@@ -9,7 +9,7 @@ mod descriptor;
 mod host;
 mod message;
 mod outcome;
-mod raw;
+pub(crate) mod raw;
 mod readiness;
 mod sharing;
 mod signal;
@@ -26,6 +26,7 @@ pub(crate) use self::{
 };
 pub(crate) use crate::case::*;
 pub(crate) use crate::report::Carrier;
+pub(crate) use raw::inline_call;
 pub(crate) use std::ptr::{null, null_mut};
 pub(crate) use transcript::{carried_by, differs, expect_warning, see};
 

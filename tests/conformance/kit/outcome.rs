@@ -118,6 +118,7 @@ impl Plain for libc::sigaction {}
 impl Plain for libc::sigset_t {}
 impl Plain for libc::sockaddr_storage {}
 impl Plain for libc::stat {}
+impl Plain for libc::aiocb {}
 impl Plain for libc::timespec {}
 impl Plain for libc::timeval {}
 impl Plain for libc::ucontext_t {}

@@ -88,26 +88,6 @@ impl Descriptor {
         Ok(events(entry.revents))
     }
 
-    /// Waits in an epoll set that is made and used by raw system calls.
-    pub(crate) fn epoll_wait_unseen(&self, asked: c_int) -> Outcome<Vec<(u64, Flags)>> {
-        let set = Descriptor {
-            fd: system_call!(SYS_epoll_create1, 0)? as c_int,
-            hidden: true,
-        };
-        let event = epoll_event {
-            events: asked as u32,
-            u64: 0,
-        };
-        system_call!(
-            SYS_epoll_ctl,
-            set.fd,
-            EPOLL_CTL_ADD,
-            self.fd,
-            &raw const event
-        )?;
-        collect_events(|room| system_call!(SYS_epoll_pwait, set.fd, room, 1, PATIENCE_MS))
-    }
-
     pub(crate) fn events(&self) -> Flags {
         self.poll(EVERY_EVENT, 0).unwrap()
     }

@@ -16,17 +16,32 @@ pub(crate) fn forked<T>(child: impl FnOnce(), parent: impl FnOnce() -> T) -> (T,
     (result, status)
 }
 
-/// A copy of the descriptor that has travelled in `SCM_RIGHTS`.
-pub(crate) fn passed_to_ourselves(socket: &Descriptor) -> Outcome<Descriptor> {
+pub(crate) fn socket_pair() -> (Descriptor, Descriptor) {
     let mut ends = [0; 2];
     call!(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends.as_mut_ptr())).unwrap();
-    let [sender, receiver] = ends.map(|fd| Descriptor::own(fd.into()));
-    let rights = control(SOL_SOCKET, SCM_RIGHTS, &socket.fd.to_ne_bytes());
-    sender.send_message(Message::of(&[b"x"]).with(rights), 0)?;
-    let (_, _, Bytes(number)) = receiver.recv_control().unwrap().remove(0);
-    Ok(Descriptor::own(
-        c_int::from_ne_bytes(number.try_into().unwrap()).into(),
-    ))
+    ends.map(|fd| Descriptor::own(fd.into())).into()
+}
+
+pub(crate) fn rights(passed: &Descriptor) -> Control {
+    control(SOL_SOCKET, SCM_RIGHTS, &passed.fd.to_ne_bytes())
+}
+
+impl Descriptor {
+    pub(crate) fn send_descriptor(&self, passed: &Self) -> Outcome<i64> {
+        self.send_message(Message::of(&[b"x"]).with(rights(passed)), 0)
+    }
+
+    pub(crate) fn recv_descriptor(&self) -> Self {
+        let (_, _, Bytes(number)) = self.recv_control().unwrap().remove(0);
+        Self::own(c_int::from_ne_bytes(number.try_into().unwrap()).into())
+    }
+}
+
+/// A copy of the descriptor that has travelled in `SCM_RIGHTS`.
+pub(crate) fn passed_to_ourselves(socket: &Descriptor) -> Outcome<Descriptor> {
+    let (sender, receiver) = socket_pair();
+    sender.send_descriptor(socket)?;
+    Ok(receiver.recv_descriptor())
 }
 
 /// Writes through a `FILE` on a duplicate of the socket; returns what `fclose` gave.

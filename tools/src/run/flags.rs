@@ -45,6 +45,9 @@ pub(super) struct Flags {
     /// The host's firewall and traffic control: obey (the default), or skip, which bypasses them
     #[arg(long, value_name = "obey|skip")]
     firewall: Option<String>,
+    /// When to redirect system calls that skip the C library: auto (the default), start or off
+    #[arg(long, value_name = "auto|start|off")]
+    rewrite: Option<String>,
     /// Keep the multicast groups that the program joins from the kernel and its other subscribers
     #[arg(long)]
     exclusive_multicast: bool,
@@ -94,6 +97,7 @@ impl Flags {
             Setting::Only => list(&self.only),
             Setting::Except => list(&self.except),
             Setting::Firewall => self.firewall.clone(),
+            Setting::Rewrite => self.rewrite.clone(),
             Setting::ExclusiveMulticast => switch(self.exclusive_multicast),
             Setting::LingerMs => self.linger_ms.clone(),
             Setting::MemoryMb => self.memory_mb.clone(),

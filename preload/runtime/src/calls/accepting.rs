@@ -3,19 +3,19 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{SOL_SOCKET, c_int, sockaddr, socklen_t};
+use libc::{c_int, sockaddr, socklen_t};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 
 use super::passing::release;
 use super::sockets::{give_name, is_standard_stream, may_track};
-use super::{on_socket, close, is_socket, opened, take_back};
+use super::{close, is_socket, on_socket, opened, take_back};
 use crate::address::{self, Family};
 use crate::hand_over::{self, Newcomer, spawning};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::socket::{Accepted, Socket};
-use crate::{kernel, memory, section};
+use crate::{kernel, memory, section, strict};
 
 /// The process has given some socket an option that we cannot honour, and cannot tell from an
 /// accepted connection.
@@ -86,8 +86,10 @@ pub unsafe fn accept4(
 
 /// The family of a connection from a listener that we do not follow, if it is TCP.
 fn examine(fd: c_int) -> Option<Result<Family, Reason>> {
-    let family = Family::from_raw(kernel::int_option(fd, SOL_SOCKET, libc::SO_DOMAIN))?;
-    let is_tcp = kernel::int_option(fd, SOL_SOCKET, libc::SO_PROTOCOL) == libc::IPPROTO_TCP;
+    let Socket {
+        family, protocol, ..
+    } = Socket::of_kernel(fd)?;
+    let is_tcp = protocol == Protocol::Tcp;
     is_tcp.then(|| match UNREADABLE_OPTIONS.load(Relaxed) {
         _ if !hand_over::is_permitted() => Err(Reason::NotPermitted),
         true => Err(Reason::Unreadable),
@@ -96,12 +98,19 @@ fn examine(fd: c_int) -> Option<Result<Family, Reason>> {
 }
 
 fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
-    let peer = kernel::peer_address(fd).filter(|peer| address::is_routable(peer.ip()));
-    let ends = peer.and_then(|peer| Some((kernel::local_address(fd).ok()?, peer)));
-    let Some(ends) = ends.filter(|(local, peer)| local.ip() != peer.ip()) else {
+    let peer = kernel::peer_address(fd);
+    let is_remote = peer.is_some_and(|peer| address::is_routable(peer.ip()));
+    let ends = peer.filter(|_| is_remote || strict::applies());
+    let Some(ends) = ends.and_then(|peer| Some((kernel::local_address(fd).ok()?, peer))) else {
         return;
     };
     if is_standard_stream(fd) || !may_track(fd) {
+        return;
+    } else if !is_remote || ends.0.ip() == ends.1.ip() {
+        if strict::applies() {
+            let _ =
+                section::run(|runtime| Ok(runtime.leave_accepted(fd, Reason::Route(ends.1.ip()))));
+        }
         return;
     }
     let _ = section::run(|runtime| {
@@ -109,10 +118,7 @@ fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
             Some((family, options)) => (family, Some(options)),
             None => match examine(fd) {
                 Some(Ok(family)) => (family, None),
-                Some(Err(reason)) => {
-                    runtime.record_reason(fd, reason);
-                    return Ok(());
-                }
+                Some(Err(reason)) => return Ok(runtime.leave_accepted(fd, reason)),
                 None => return Ok(()),
             },
         };

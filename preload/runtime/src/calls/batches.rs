@@ -7,9 +7,10 @@ use rustix::io::Errno;
 
 use super::passing::release_passed_sockets;
 use super::poll::{duration_of, timespec_of};
+use super::sockets::destination;
 use super::transfers::{copy_results, signal_broken_pipe};
 use super::warm_up::{is_dummy, rehearse_each};
-use super::{on_socket, has_control};
+use super::{carrying, has_control};
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
 use crate::section::Section;
@@ -61,29 +62,33 @@ pub unsafe fn recvmmsg(
         .transpose()?
         .map(|limit| clock::now() + limit);
     let mut each_flags = flags & !libc::MSG_WAITFORONE;
-    let received = on_socket(fd, |section, key| {
-        section.pin(Key::Socket(key));
-        let (count, ending) = section.in_turn(key, messages, |section, entry| {
-            // SAFETY: see the module.
-            let mut message = unsafe { Message::new(entry.msg_hdr) }?;
-            entry.msg_len = section.receive(key, &mut message, each_flags)? as c_uint;
-            copy_results(&message.header, &mut entry.msg_hdr, flags);
-            if flags & libc::MSG_WAITFORONE != 0 {
-                each_flags |= libc::MSG_DONTWAIT;
+    let received = carrying(
+        fd,
+        || None,
+        |section, key| {
+            section.pin(Key::Socket(key));
+            let (count, ending) = section.in_turn(key, messages, |section, entry| {
+                // SAFETY: see the module.
+                let mut message = unsafe { Message::new(entry.msg_hdr) }?;
+                entry.msg_len = section.receive(key, &mut message, each_flags)? as c_uint;
+                copy_results(&message.header, &mut entry.msg_hdr, flags);
+                if flags & libc::MSG_WAITFORONE != 0 {
+                    each_flags |= libc::MSG_DONTWAIT;
+                }
+                Ok(deadline.is_none_or(|deadline| clock::now() < deadline))
+            });
+            if let (1.., Err(Stop::Errno(errno))) = (count, ending) {
+                section.sockets[key].error =
+                    Some(errno).filter(|&errno| !matches!(errno, Errno::AGAIN | Errno::INTR));
             }
-            Ok(deadline.is_none_or(|deadline| clock::now() < deadline))
-        });
-        if let (1.., Err(Stop::Errno(errno))) = (count, ending) {
-            section.sockets[key].error =
-                Some(errno).filter(|&errno| !matches!(errno, Errno::AGAIN | Errno::INTR));
-        }
-        section.unpin(Key::Socket(key));
-        if count > 0 {
-            Ok(count)
-        } else {
-            ending.map(|()| 0)
-        }
-    })?;
+            section.unpin(Key::Socket(key));
+            if count > 0 {
+                Ok(count)
+            } else {
+                ending.map(|()| 0)
+            }
+        },
+    )?;
     if let Some(deadline) = deadline.filter(|_| received > 0) {
         // SAFETY: see the module.
         unsafe {
@@ -101,9 +106,7 @@ pub unsafe fn recvmmsg(
 pub unsafe fn any_has_control(messages: *mut mmsghdr, count: c_uint) -> bool {
     // SAFETY: see the module.
     unsafe {
-        !table::is_empty()
-            && batch(messages, count)
-                .is_ok_and(|all| all.iter().any(|one| has_control(&one.msg_hdr)))
+        batch(messages, count).is_ok_and(|all| all.iter().any(|one| has_control(&one.msg_hdr)))
     }
 }
 
@@ -126,7 +129,10 @@ pub unsafe fn sendmmsg(
             .try_for_each(|entry| unsafe { release_passed_sockets(&entry.msg_hdr) })?;
         return Err(Stop::Kernel);
     }
-    let outcome = on_socket(fd, |section, key| {
+    let first = messages.first().map(|it| it.msg_hdr);
+    // SAFETY: see the module.
+    let to = || first.and_then(|it| unsafe { destination(it.msg_name.cast(), it.msg_namelen) });
+    let outcome = carrying(fd, to, |section, key| {
         section.pin(Key::Socket(key));
         let (count, ending) = section.in_turn(key, messages, |section, entry| {
             let mut header = entry.msg_hdr;

@@ -4,7 +4,9 @@ use libc::{c_int, c_uint};
 use rustix::io::Errno;
 use sidewire_host::private;
 
+use super::cloning::must_unshare;
 use super::on_socket;
+use crate::inline::strangers;
 use crate::kernel::{self, syscall};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
@@ -40,6 +42,7 @@ pub fn is_known(fd: c_int) -> bool {
 /// Notes a new descriptor. If we still track its number, that was closed behind our back.
 #[inline]
 pub fn opened(fd: c_int) -> c_int {
+    strangers::note_opened(fd);
     if table::is_tracked(fd) {
         let _ = in_table(|runtime| {
             runtime.detach(fd);
@@ -56,7 +59,7 @@ pub fn close(fd: c_int) -> Outcome<()> {
     in_table(|section| match table::get(fd) {
         Some(key) => section.close(fd, key),
         None if private::contains(fd) => Err(Errno::BADF.into()),
-        None if kernel::is_open(fd) => Err(Stop::Kernel),
+        None if kernel::is_open(fd) => (section.detach(fd), Err(Stop::Kernel)).1,
         None => Err(Errno::BADF.into()),
     })
 }
@@ -144,8 +147,17 @@ pub fn dup3(old: c_int, new: c_int, flags: c_int) -> Outcome<c_int> {
 }
 
 pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
-    if flags as c_uint & !libc::CLOSE_RANGE_UNSHARE != 0 || first > last {
+    const UNSHARE: c_int = libc::CLOSE_RANGE_UNSHARE as c_int;
+    const CLOEXEC: c_int = libc::CLOSE_RANGE_CLOEXEC as c_int;
+    if flags & !(UNSHARE | CLOEXEC) != 0 || first > last {
         return Err(Stop::Kernel);
+    }
+    let flags = match flags & UNSHARE != 0 && must_unshare() {
+        true => flags,
+        false => flags & !UNSHARE,
+    };
+    if flags & CLOEXEC != 0 {
+        return Ok(close_between(first, last, flags)?);
     }
     // The child of a `vfork` needs our descriptors until its `exec` closes them.
     section::run(|section| {
@@ -181,7 +193,7 @@ pub(crate) fn close_all_but_ours(first: c_uint, last: c_uint, flags: c_int) -> R
 }
 
 fn close_between(first: c_uint, last: c_uint, flags: c_int) -> Result<(), Errno> {
-    // SAFETY: the call takes no pointer, and the range holds none of our descriptors.
+    // SAFETY: the call takes no pointer, and closes none of our descriptors.
     unsafe { syscall!(SYS_close_range, first, last, flags) }.map(drop)
 }
 

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_stack::ConnectionId;
 
-use super::on_socket;
+use super::carrying;
 use super::passing::release;
 use super::transfers::signal_broken_pipe;
 use crate::memory;
@@ -27,14 +27,18 @@ fn on_connection(
     fd: c_int,
     work: impl FnOnce(&mut Section, SocketKey, ConnectionId) -> Outcome<usize>,
 ) -> Outcome<usize> {
-    on_socket(fd, |section, key| {
-        if section.sockets[key].protocol == Protocol::Udp {
-            section.leave_to_kernel(key, Reason::Feature("sendfile or splice"));
-            return Err(Stop::Kernel);
-        }
-        let id = section.sockets[key].connection().ok_or(Stop::Kernel)?;
-        work(section, key, id)
-    })
+    carrying(
+        fd,
+        || None,
+        |section, key| {
+            if section.sockets[key].protocol == Protocol::Udp {
+                section.leave_to_kernel(key, Reason::Feature("sendfile or splice"));
+                return Err(Stop::Kernel);
+            }
+            let id = section.sockets[key].connection().ok_or(Stop::Kernel)?;
+            work(section, key, id)
+        },
+    )
 }
 
 fn borrow<'a>(fd: c_int) -> Result<BorrowedFd<'a>, Errno> {

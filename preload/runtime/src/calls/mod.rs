@@ -6,34 +6,46 @@
 
 mod accepting;
 mod batches;
+mod cloning;
 mod descriptors;
 mod epoll;
 mod files;
 pub mod numbered;
 mod passing;
 mod poll;
+mod rings;
 mod select;
 mod sockets;
+mod starting;
 mod transfers;
 mod warm_up;
 
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
+
+use rustix::io::Errno;
 
 pub use accepting::*;
 pub use batches::*;
+pub use cloning::*;
 pub use descriptors::*;
 pub use epoll::*;
 pub use files::*;
-pub use passing::has_control;
+pub use passing::{has_control, may_bring_sockets, receive_message};
 pub use poll::*;
+pub use rings::*;
 pub use select::*;
 pub use sockets::*;
+pub use starting::start;
 pub use transfers::*;
 pub use warm_up::has_warm_up_flag;
 
 pub use crate::hand_over::spawning::{offer_to_spawn, spawn, withdraw_from_spawn};
+pub use crate::inline::follow_loader;
 pub use crate::privileges::{set_capabilities, set_user};
-pub use crate::process::{before_exec_by_list, before_exit, exec, fork_unannounced};
+pub use crate::process::{
+    before_exec_by_list, before_exit, exec, exiting, fork_unannounced, in_child,
+};
 pub use crate::service::before_thread_exit;
 pub use crate::table::{is_socket, is_tracked};
 pub use crate::thread::cancel::{point as cancellation_point, pthread_cancel, set_cancel_type};
@@ -49,6 +61,25 @@ fn on_socket<T: Copy>(
     fd: RawFd,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
+    on_socket_checked(fd, |_| Ok(()), work)
+}
+
+/// [`on_socket`], for a call that starts or carries traffic, which `--strict` may refuse.
+#[inline(always)]
+fn carrying<T: Copy>(
+    fd: RawFd,
+    destination: impl Fn() -> Option<SocketAddr>,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
+    on_socket_checked(fd, |section| section.check_strictly(fd, &destination), work)
+}
+
+#[inline(always)]
+fn on_socket_checked<T: Copy>(
+    fd: RawFd,
+    check: impl Fn(&mut Section) -> Result<(), Errno>,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
     section::run(
         #[inline(always)]
         |section| {
@@ -56,8 +87,14 @@ fn on_socket<T: Copy>(
                 return Err(Stop::Kernel);
             }
             section.review_if_due();
+            if section.is_strict {
+                check(section)?;
+            }
             let key = section.socket_at(fd)?;
             match work(section, key) {
+                Err(Stop::Kernel) if section.is_strict && check(section).is_err() => {
+                    Err(Errno::NODEV.into())
+                }
                 Err(Stop::Kernel)
                     if section
                         .sockets

@@ -8,9 +8,11 @@ use libc::{
     pollfd, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
 };
 use rustix::io::Errno;
+use rustix::io_uring::io_uring_params;
 
 use super::Timeout::{At, Milliseconds};
 use super::*;
+use crate::inline::strangers::{is_or_becomes_socket, note_closed};
 use crate::kernel::system_call;
 use crate::outcome::{Outcome, Stop};
 
@@ -25,7 +27,7 @@ pub trait Call {
     /// The C library's function is a cancellation point. The system call never is.
     const IS_CANCELLATION_POINT: bool;
 
-    /// The guard. It takes no lock and makes no system call.
+    /// The guard. It must cost a call that is not ours next to nothing.
     unsafe fn is_ours(words: Words) -> bool;
 
     /// The handler. `real` makes the same call where the program aimed it.
@@ -133,11 +135,11 @@ table! {
     Socket(family: c_int, kind: c_int, protocol: c_int) = libc::SYS_socket;
         if true => real().map(|fd| opened_socket(fd as c_int, family, kind, protocol));
     Bind(fd: c_int, name: *const sockaddr, length: socklen_t) = libc::SYS_bind;
-        if is_socket(fd) => bind(fd, name, length);
+        if is_or_becomes_socket(fd) => bind(fd, name, length);
     Connect(fd: c_int, name: *const sockaddr, length: socklen_t) = libc::SYS_connect, cancels;
-        if is_socket(fd) => connect(fd, name, length);
+        if is_or_becomes_socket(fd) => connect(fd, name, length);
     Listen(fd: c_int, backlog: c_int) = libc::SYS_listen;
-        if is_socket(fd) => listen(fd, backlog);
+        if is_or_becomes_socket(fd) => listen(fd, backlog);
     Accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) = libc::SYS_accept, cancels;
         if true => accept4(fd, name, length, 0, real);
     Accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) = libc::SYS_accept4, cancels;
@@ -145,13 +147,13 @@ table! {
     Shutdown(fd: c_int, how: c_int) = libc::SYS_shutdown;
         if is_socket(fd) => shutdown(fd, how);
     Getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) = libc::SYS_getsockname;
-        if is_socket(fd) => getsockname(fd, name, length);
+        if is_or_becomes_socket(fd) => getsockname(fd, name, length);
     Getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) = libc::SYS_getpeername;
-        if is_socket(fd) => getpeername(fd, name, length);
+        if is_or_becomes_socket(fd) => getpeername(fd, name, length);
     Setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) = libc::SYS_setsockopt;
-        if (note_option(level, name), is_socket(fd)).1 => setsockopt(fd, level, name, value, length);
+        if (note_option(level, name), is_or_becomes_socket(fd)).1 => setsockopt(fd, level, name, value, length);
     Getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) = libc::SYS_getsockopt;
-        if is_socket(fd) => getsockopt(fd, level, name, value, length);
+        if is_or_becomes_socket(fd) => getsockopt(fd, level, name, value, length);
 
     Read(fd: c_int, start: *mut c_void, length: usize) = libc::SYS_read, cancels;
         if is_socket(fd) => read(fd, start, length);
@@ -162,7 +164,7 @@ table! {
     Recvfrom(fd: c_int, start: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) = libc::SYS_recvfrom, cancels;
         if is_socket(fd) => recvfrom(fd, start, length, flags, name, name_length);
     Recvmsg(fd: c_int, header: *mut msghdr, flags: c_int) = libc::SYS_recvmsg, cancels;
-        if is_socket(fd) => recvmsg(fd, header, flags);
+        if is_socket(fd) || may_bring_sockets(header, flags) => receive_message(fd, header, flags, real);
     Recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) = libc::SYS_recvmmsg, cancels;
         if is_socket(fd) => recvmmsg(fd, messages, count, flags, timeout);
 
@@ -205,8 +207,17 @@ table! {
     EpollPwait2(set: c_int, room: *mut epoll_event, count: c_int, timeout: *const timespec, mask: *const sigset_t, size: usize) = libc::SYS_epoll_pwait2, cancels;
         if is_tracked(set) && is_mask(mask, size) => epoll_wait(set, room, count, At(timeout), mask, real);
 
+    IoUringSetup(entries: c_uint, parameters: *const io_uring_params) = libc::SYS_io_uring_setup;
+        if true => real().map(|fd| opened_ring(fd as c_int, parameters));
+    IoUringEnter(fd: c_int, count: c_uint, wanted: c_uint, flags: c_uint) = libc::SYS_io_uring_enter;
+        if count > 0 && tracks_any() => io_uring_enter(fd, count, flags, real);
+    IoUringRegister(fd: c_int, opcode: c_uint, argument: usize, count: c_uint) = libc::SYS_io_uring_register;
+        if tracks_any() => io_uring_register(fd, opcode, argument, count);
+    IoSubmit(context: usize, count: isize, blocks: *const *const ControlBlock) = libc::SYS_io_submit;
+        if tracks_any() => io_submit(count, blocks);
+
     Close(fd: c_int) = libc::SYS_close, cancels;
-        if is_known(fd) => close(fd);
+        if (note_closed(fd), is_known(fd)).1 => close(fd);
     CloseRange(first: c_uint, last: c_uint, flags: c_int) = libc::SYS_close_range;
         if true => close_range(first, last, flags);
     Dup(fd: c_int) = libc::SYS_dup;
@@ -222,14 +233,18 @@ table! {
 
     Fork() = older(57);
         if true => fork_unannounced(real, |pid| *pid == Ok(0));
-    Clone(flags: usize, stack: usize) = libc::SYS_clone;
-        if flags & libc::CLONE_VM as usize == 0 && stack == 0 => fork_unannounced(real, |pid| *pid == Ok(0));
+    Clone(flags: c_int, stack: usize) = libc::SYS_clone;
+        if true => clone(flags, stack, real);
+    Clone3(arguments: *const [u64; 6]) = libc::SYS_clone3;
+        if true => clone3(arguments, real);
+    Unshare(flags: c_int) = libc::SYS_unshare;
+        if flags & libc::CLONE_FILES != 0 => unshare(flags);
     Execve() = libc::SYS_execve;
         if true => exec(real);
     Execveat() = libc::SYS_execveat;
         if true => exec(real);
-    ExitGroup() = libc::SYS_exit_group;
-        if true => (before_exit(), real()).1;
+    ExitGroup(status: c_int) = libc::SYS_exit_group;
+        if true => (exiting(status), real()).1;
     Setuid(user: uid_t) = libc::SYS_setuid;
         if true => set_user(user, real);
     Setreuid(owner: uid_t, user: uid_t) = libc::SYS_setreuid;

@@ -3,33 +3,73 @@
 use libc::{c_int, msghdr};
 use rustix::io::Errno;
 
-use crate::hand_over::holders;
+use super::sockets::{is_standard_stream, may_track};
+use super::{opened, recvmsg};
+use crate::hand_over::marks;
 use crate::outcome::Outcome;
 use crate::reason::Reason;
-use crate::{control, memory, process, section, table};
+use crate::{control, kernel, memory, process, section, table};
 
-/// Whether the message may be passing one of our sockets to another process.
+/// Whether the message may pass a socket from one process to another.
 #[inline]
 pub unsafe fn has_control(header: *const msghdr) -> bool {
     // SAFETY: see the module.
-    !table::is_empty() && memory::is_plausible(header, 1) && unsafe { (*header).msg_controllen } > 0
+    memory::is_plausible(header, 1) && unsafe { (*header).msg_controllen } > 0
 }
 
 /// `SCM_RIGHTS`: the receiver cannot reach our half of a socket.
 pub(super) unsafe fn release_passed_sockets(header: &msghdr) -> Outcome<()> {
     // SAFETY: see the module.
     let control = unsafe { memory::slice(header.msg_control.cast(), header.msg_controllen) };
-    let rights = control::read(control.unwrap_or_default()).flatten();
-    let lists =
-        rights.filter(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS));
-    let passed = lists
-        .flat_map(|(_, _, data)| data.as_chunks().0)
-        .map(|&fd| c_int::from_ne_bytes(fd));
-    for fd in passed.filter(|&fd| table::is_socket(fd) && process::is_owner()) {
-        release(fd, "descriptor passing")?;
-        holders::mark_kernel_only(fd);
+    let passed = control::passed(control.unwrap_or_default());
+    for fd in passed.filter(|&fd| kernel::socket_inode(fd).is_some() && process::is_owner()) {
+        let left = section::run(|runtime| {
+            let key = runtime.socket_at(fd)?;
+            Ok(runtime.leave_to_receiver(key))
+        });
+        match left {
+            Ok(true) => {}
+            Ok(false) => return Err(Errno::OPNOTSUPP.into()),
+            // Whoever got it first must not count on being the only one.
+            Err(_) if marks::is_marked(fd) => marks::mark_kernel_only(fd),
+            Err(_) => {}
+        }
     }
     Ok(())
+}
+
+/// Whether the message has room for descriptors, and takes them for good.
+#[inline]
+pub unsafe fn may_bring_sockets(header: *const msghdr, flags: c_int) -> bool {
+    // SAFETY: see the module.
+    flags & libc::MSG_PEEK == 0 && unsafe { has_control(header) }
+}
+
+/// `recvmsg` on any descriptor.
+pub unsafe fn receive_message(
+    fd: c_int,
+    header: *mut msghdr,
+    flags: c_int,
+    real: impl FnOnce() -> Result<usize, Errno>,
+) -> Outcome<usize> {
+    // SAFETY: see the module.
+    unsafe {
+        if table::is_socket(fd) {
+            return recvmsg(fd, header, flags);
+        }
+        let (length, header) = (real()?, memory::read(header)?);
+        let control = memory::slice(header.msg_control.cast(), header.msg_controllen);
+        for new in control::passed(control.unwrap_or_default()).map(opened) {
+            if !is_standard_stream(new)
+                && kernel::socket_inode(new).is_some()
+                && marks::is_marked(new)
+                && may_track(new)
+            {
+                let _ = section::run(|runtime| Ok(runtime.add_received(new, fd)));
+            }
+        }
+        Ok(length)
+    }
 }
 
 /// Gives a socket to the kernel, before a use that we cannot follow.

@@ -1,13 +1,13 @@
 //! Making, naming and configuring sockets.
 
-use std::net::Shutdown;
+use std::net::{Shutdown, SocketAddr};
 
 use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, c_int, c_void, sockaddr, socklen_t};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 
-use super::{on_socket, opened};
-use crate::address::{Family, Name};
+use super::{carrying, follow_loader, on_socket, opened};
+use crate::address::{self, Family, Name};
 use crate::outcome::{Outcome, Stop};
 use crate::socket::Socket;
 use crate::{kernel, memory, process, section, start, table};
@@ -23,6 +23,7 @@ pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> 
     if let Some(family) =
         Family::from_raw(family).filter(|_| !is_standard_stream(fd) && may_track(fd))
     {
+        follow_loader();
         let socket = || Socket::new(family, protocol, kind & SOCK_NONBLOCK != 0);
         let _ = section::run(|runtime| Ok(runtime.add_socket(fd, socket())));
     }
@@ -36,7 +37,7 @@ pub(super) fn is_standard_stream(fd: c_int) -> bool {
 
 /// Another library's constructor may get here before ours has run.
 pub(super) fn may_track(fd: c_int) -> bool {
-    start::start();
+    super::start();
     start::is_enabled() && table::has_room_for(fd) && process::is_owner()
 }
 
@@ -47,6 +48,11 @@ unsafe fn name_at<'a>(name: *const sockaddr, length: socklen_t) -> Outcome<&'a [
     }
     // SAFETY: see the module.
     unsafe { memory::slice(name.cast(), length as usize) }.map_err(|_| Stop::Kernel)
+}
+
+pub(super) unsafe fn destination(name: *const sockaddr, length: socklen_t) -> Option<SocketAddr> {
+    // SAFETY: see the module.
+    address::parse(unsafe { name_at(name, length) }.ok()?)
 }
 
 pub(super) unsafe fn give_name(
@@ -64,20 +70,28 @@ pub(super) unsafe fn give_name(
 pub unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outcome<()> {
     // SAFETY: see the module.
     let name = unsafe { name_at(name, length) }?;
-    on_socket(fd, |runtime, key| match &runtime.sockets[key] {
-        socket if socket.is_connection() => Err(Errno::INVAL.into()),
-        socket if socket.protocol == Protocol::Tcp => runtime.bind_stream(key, name),
-        _ => runtime.name_datagram_socket(key, |fd| kernel::bind(fd, name)),
-    })
+    carrying(
+        fd,
+        || None,
+        |runtime, key| match &runtime.sockets[key] {
+            socket if socket.is_connection() => Err(Errno::INVAL.into()),
+            socket if socket.protocol == Protocol::Tcp => runtime.bind_stream(key, name),
+            _ => runtime.name_datagram_socket(key, |fd| kernel::bind(fd, name)),
+        },
+    )
 }
 
 pub unsafe fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outcome<()> {
     // SAFETY: see the module.
     let name = unsafe { name_at(name, length) }?;
-    on_socket(fd, |runtime, key| match runtime.sockets[key].protocol {
-        Protocol::Tcp => runtime.connect_stream(key, name),
-        Protocol::Udp => runtime.name_datagram_socket(key, |fd| kernel::connect(fd, name)),
-    })
+    carrying(
+        fd,
+        || address::parse(name),
+        |runtime, key| match runtime.sockets[key].protocol {
+            Protocol::Tcp => runtime.connect_stream(key, name),
+            Protocol::Udp => runtime.name_datagram_socket(key, |fd| kernel::connect(fd, name)),
+        },
+    )
 }
 
 pub fn listen(fd: c_int, backlog: c_int) -> Outcome<()> {

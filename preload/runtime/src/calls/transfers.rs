@@ -5,8 +5,9 @@ use std::ptr;
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, c_void, iovec, msghdr, off_t, sockaddr, socklen_t};
 use rustix::io::Errno;
 
-use super::on_socket;
+use super::carrying;
 use super::passing::release_passed_sockets;
+use super::sockets::destination;
 use super::warm_up::{is_dummy, rehearse};
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
@@ -52,8 +53,9 @@ fn buffer(start: *const c_void, length: usize) -> iovec {
 /// Updates the header's lengths and flags if it succeeds.
 #[inline(always)]
 unsafe fn receive(fd: c_int, header: &mut msghdr, flags: c_int) -> Outcome<usize> {
-    on_socket(
+    carrying(
         fd,
+        || None,
         #[inline(always)]
         |section, key| {
             // SAFETY: see the module.
@@ -67,7 +69,9 @@ unsafe fn receive(fd: c_int, header: &mut msghdr, flags: c_int) -> Outcome<usize
 
 #[inline(always)]
 unsafe fn send(fd: c_int, header: &msghdr, flags: c_int) -> Outcome<usize> {
-    let outcome = on_socket(fd, |section, key| {
+    // SAFETY: see the module.
+    let to = || unsafe { destination(header.msg_name.cast(), header.msg_namelen) };
+    let outcome = carrying(fd, to, |section, key| {
         // SAFETY: see the module.
         section.send(key, &unsafe { Message::new(*header) }?, flags)
     });
@@ -192,8 +196,10 @@ pub unsafe fn sendto(
         // SAFETY: see the module.
         return unsafe { rehearse(fd, &header(&buffer(start, length))) };
     }
-    let outcome = on_socket(
+    let outcome = carrying(
         fd,
+        // SAFETY: see the module.
+        move || unsafe { destination(name, name_length) },
         #[inline(always)]
         |section, key| {
             // SAFETY: see the module.

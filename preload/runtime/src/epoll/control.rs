@@ -35,6 +35,12 @@ impl Runtime {
         }
         match (operation, self.membership(set, key, fd)) {
             (EPOLL_CTL_ADD, None) => self.add_member(set, key, fd, events, data),
+            // The kernel knows best: the program may have closed or deleted it by an inline call.
+            (EPOLL_CTL_ADD, Some(old)) if self.member(old).place == Place::Kernel => {
+                self.add_member(set, key, fd, events, data)?;
+                self.remove_member(old);
+                Ok(())
+            }
             (EPOLL_CTL_ADD, Some(_)) => Err(Errno::EXIST.into()),
             (EPOLL_CTL_MOD, Some(membership)) => self.modify_member(membership, events, data),
             (EPOLL_CTL_DEL, Some(membership)) => {
@@ -59,6 +65,36 @@ impl Runtime {
                 Ok(()) | Err(Errno::NOENT) => Err(Errno::NOSPC.into()),
                 Err(errno) => Err(errno.into()),
             },
+        }
+    }
+
+    /// Makes the members of a set those that the kernel has. None is accelerated.
+    pub(crate) fn import_members(&mut self, set_fd: RawFd) {
+        let Some(Key::Set(set)) = table::get(set_fd) else {
+            return;
+        };
+        let indices: Vec<usize> = self.sets[set]
+            .members
+            .iter()
+            .map(|(index, _)| index)
+            .collect();
+        for index in indices {
+            self.remove_member(Membership { set, index });
+        }
+        for entry in super::listing::entries(set_fd) {
+            let is_same = kernel::socket_inode(entry.fd).is_none_or(|inode| inode == entry.inode);
+            if let Some(key) = table::get(entry.fd).filter(|_| is_same) {
+                let index = self.sets[set].members.insert(Member {
+                    key,
+                    fd: entry.fd,
+                    events: entry.events,
+                    data: entry.data,
+                    place: Place::Kernel,
+                    armed: true,
+                    queued: false,
+                });
+                self.file(key).memberships.push(Membership { set, index });
+            }
         }
     }
 

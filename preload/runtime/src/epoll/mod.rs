@@ -4,7 +4,6 @@
 mod control;
 mod listing;
 mod one_shots;
-mod unseen;
 mod waiting;
 
 use std::collections::VecDeque;
@@ -12,8 +11,6 @@ use std::os::fd::RawFd;
 
 use sidewire_stack::Instant;
 use slab::Slab;
-
-pub(crate) use unseen::Lookout;
 
 use crate::events;
 use crate::file::File;

@@ -8,13 +8,13 @@ use sidewire_drivers::Protocol;
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_stack::TcpState;
 
-use super::holders;
+use super::marks;
 use super::repair::{self, Info};
 use crate::network::{Claim, Lease, Pass, connection_query};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::settings::Candidate;
-use crate::socket::{Connection, Role, Socket};
+use crate::socket::{Connection, Origin, Role, Socket};
 use crate::table::{Key, SocketKey};
 use crate::{address, events, kernel};
 
@@ -41,9 +41,7 @@ impl Runtime {
         let key = self.add_socket(newcomer.fd, newcomer.socket);
         self.sockets[key].accepted = true;
         if newcomer.may_be_shared {
-            self.become_shared(key);
-            self.sockets[key].known_since = None;
-            return;
+            return self.share_unknown(key);
         }
         let settings = match newcomer.is_known {
             true => Ok(()),
@@ -60,8 +58,12 @@ impl Runtime {
     pub(super) fn adopt(&mut self, key: SocketKey) -> Result<(), Reason> {
         let socket = &self.sockets[key];
         let (fd, protocol) = (socket.file.fd(), socket.protocol);
-        if holders::is_kernel_only(fd) {
-            return Err(Reason::Feature("descriptor passing"));
+        let is_out_of_sight = match socket.origin {
+            Origin::Received => marks::is_kernel_only(fd),
+            _ => marks::is_marked(fd),
+        };
+        if is_out_of_sight {
+            return Err(Reason::OutOfSight);
         }
         if socket.has_leftovers() {
             return Ok(());
@@ -119,7 +121,7 @@ impl Runtime {
         }
     }
 
-    fn read_settings(&mut self, key: SocketKey) -> Result<(), Reason> {
+    pub(crate) fn read_settings(&mut self, key: SocketKey) -> Result<(), Reason> {
         let socket = &mut self.sockets[key];
         let fd = socket.file.fd();
         let flags = kernel::status_flags(fd);

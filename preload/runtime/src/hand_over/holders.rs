@@ -5,11 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
 
-use libc::c_int;
 use rustix::io::Errno;
 
 use super::processes::{self, Inode, Pid, Process};
-use crate::kernel::syscall;
 
 /// Witnesses checked in one call. They take turns.
 const RECHECKS: usize = 64;
@@ -17,8 +15,6 @@ const RECHECKS: usize = 64;
 const LISTINGS: usize = 8;
 /// More numbers than Linux gives out in one clock tick, and fewer than it has.
 const PIDS_IN_A_TICK: Pid = 10_000;
-/// The byte whose lock marks a socket. No program has a reason to lock it.
-const MARKED_BYTE: i64 = 0x7369_6465_7769_7265;
 
 pub(crate) struct Holders {
     /// The process that made this value. Only it and its descendants inherit its sockets.
@@ -29,6 +25,8 @@ pub(crate) struct Holders {
     turn: RawFd,
     /// Processes known to be older than the founder.
     elders: BTreeSet<(Pid, Inode)>,
+    /// Processes that have passed us a socket, and so count whatever their age.
+    senders: BTreeSet<Pid>,
 }
 
 /// Why a socket counts as shared.
@@ -46,14 +44,29 @@ impl Default for Holders {
     fn default() -> Self {
         Self {
             founder: Process::current().ok(),
-            witnesses: BTreeMap::new(),
-            turn: 0,
-            elders: BTreeSet::new(),
+            ..Self::of_anyone()
         }
     }
 }
 
 impl Holders {
+    /// For sockets that need not have been made by this process.
+    pub(crate) fn of_anyone() -> Self {
+        Self {
+            founder: None,
+            witnesses: BTreeMap::new(),
+            turn: 0,
+            elders: BTreeSet::new(),
+            senders: BTreeSet::new(),
+        }
+    }
+
+    pub(super) fn add_sender(&mut self, sender: Pid) {
+        if self.senders.insert(sender) {
+            self.elders.retain(|&(pid, _)| pid != sender);
+        }
+    }
+
     /// Those of `sockets` that no other process holds.
     pub(crate) fn alone(&mut self, sockets: &[RawFd]) -> Vec<RawFd> {
         let mut sorted = sockets.to_vec();
@@ -140,7 +153,7 @@ impl Holders {
             Err(Errno::NOENT | Errno::SRCH) => return Ok(()),
             process => process?,
         };
-        if !self.is_young(&process) {
+        if !self.is_young(&process) && !self.senders.contains(&process.pid) {
             self.elders.insert(entry);
             return Ok(());
         } else if process.inert {
@@ -152,7 +165,9 @@ impl Holders {
             self.witnesses.extend(ours.map(|fd| (fd, witness)));
         });
         match listed {
-            Err(Errno::ACCESS | Errno::PERM) if self.may_have_inherited(&process, us) => {
+            Err(Errno::ACCESS | Errno::PERM)
+                if self.senders.contains(&process.pid) || self.may_have_inherited(&process, us) =>
+            {
                 let ours = std::mem::take(wanted).into_values().flatten();
                 let witness = Witness::Unreadable(process.pid);
                 self.witnesses.extend(ours.map(|fd| (fd, witness)));
@@ -175,7 +190,11 @@ impl Holders {
     /// A relative may have. So may an orphan, whose descent is lost: we suspect those in our
     /// network namespace whose user is ours, or one that root could have become.
     fn may_have_inherited(&self, process: &Process, us: &Process) -> bool {
-        let ours = self.young_line(us);
+        // Without a founder, all processes are related.
+        let ours = self
+            .founder
+            .map(|_| self.young_line(us))
+            .unwrap_or_default();
         if self
             .young_line(process)
             .iter()
@@ -205,32 +224,6 @@ impl Holders {
 
 fn is_still_unreadable(pid: Pid) -> bool {
     Process::read(pid).is_ok_and(|process| !process.inert && process.sockets(|_, _, _| {}).is_err())
-}
-
-/// Tells every process that has or gets this socket to leave it with the kernel. The mark is a
-/// lock that belongs to the open file, and ends with it.
-pub(crate) fn mark_kernel_only(fd: RawFd) {
-    if let Err(errno) = lock(fd, libc::F_OFD_SETLK, libc::F_RDLCK) {
-        tracing::debug!("could not mark socket {fd} as the kernel's: {errno}");
-    }
-}
-
-/// Asks as a process, since an open file's own locks are no obstacle to it.
-pub(crate) fn is_kernel_only(fd: RawFd) -> bool {
-    lock(fd, libc::F_GETLK, libc::F_WRLCK) != Ok(libc::F_UNLCK)
-}
-
-fn lock(fd: RawFd, command: c_int, kind: c_int) -> Result<c_int, Errno> {
-    let mut lock = libc::flock {
-        l_type: kind as _,
-        l_whence: libc::SEEK_SET as _,
-        l_start: MARKED_BYTE,
-        l_len: 1,
-        l_pid: 0,
-    };
-    // SAFETY: these commands read and write one `flock`.
-    unsafe { syscall!(SYS_fcntl, fd, command, &raw mut lock) }?;
-    Ok(lock.l_type.into())
 }
 
 #[cfg(test)]
@@ -328,15 +321,5 @@ mod tests {
         child.wait().unwrap();
         assert_eq!(while_blind, [0; 0]);
         wait_until_alone(&mut holders, &fds, &fds);
-    }
-
-    #[test]
-    fn the_mark_belongs_to_the_open_file() {
-        let (marked, other) = (socket(), socket());
-        let copy = marked.try_clone().unwrap();
-        mark_kernel_only(marked.as_raw_fd());
-        drop(marked);
-        assert!(is_kernel_only(copy.as_raw_fd()));
-        assert!(!is_kernel_only(other.as_raw_fd()));
     }
 }

@@ -94,6 +94,13 @@ impl Process {
     }
 }
 
+/// In the unit of [`Process::start`].
+pub(super) fn now() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    let ticks = rustix::param::clock_ticks_per_second();
+    time.tv_sec as u64 * ticks + time.tv_nsec as u64 * ticks / 1_000_000_000
+}
+
 /// Every process, with an inode number that changes when its own number is used again.
 pub(super) fn list() -> Result<Vec<(Pid, Inode)>, Errno> {
     let mut all = Vec::new();

@@ -11,13 +11,13 @@ use rustix::io::Errno;
 use sidewire_stack::Instant;
 
 use super::holders::Holders;
-use super::is_permitted;
+use super::{is_permitted, marks};
 use crate::clock::{self, NEVER};
 use crate::kernel;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::shared_count::SharedCount;
-use crate::socket::Role;
+use crate::socket::{Origin, Role, Socket};
 use crate::table::{self, Key, SocketKey};
 
 /// Long enough for a child to reach its `exec`.
@@ -169,6 +169,36 @@ impl Runtime {
         self.set_role(key, Role::Shared)
     }
 
+    /// Leaves a socket that the kernel has, with whatever options, to the next review.
+    pub(crate) fn share_unknown(&mut self, key: SocketKey) {
+        self.become_shared(key);
+        self.sockets[key].known_since = None;
+    }
+
+    /// Follows a connection that has come by `channel`, if it can be ours once its sender closes it.
+    pub(crate) fn add_received(&mut self, fd: RawFd, channel: RawFd) {
+        if let Some((sender, accepted)) = marks::sender(fd, channel)
+            && let Some(mut socket) = Socket::of_kernel(fd)
+        {
+            socket.accepted = accepted;
+            socket.origin = Origin::Received;
+            let key = self.add_socket(fd, socket);
+            self.sharing
+                .holders
+                .get_or_insert_default()
+                .add_sender(sender);
+            self.share_unknown(key);
+        }
+    }
+
+    /// As [`Runtime::review_if_due`], without waiting for a child that may be about to `exec`.
+    pub(crate) fn review_now(&mut self) {
+        if self.sharing.is_active() {
+            self.sharing.next_full_review = clock::now();
+            self.review();
+        }
+    }
+
     /// May end any socket that is not pinned, so the caller must hold no other key.
     #[inline]
     pub(crate) fn review_if_due(&mut self) {
@@ -194,6 +224,10 @@ impl Runtime {
             let alone = self.held_alone(keys);
             self.learn_fired_one_shots(&alone);
             for key in alone {
+                // The first scan for inline calls may find that it was closed.
+                if !self.sockets.contains(key) {
+                    continue;
+                }
                 match self.adopt(key) {
                     Err(Reason::PortInUse | Reason::System(_, Errno::AGAIN | Errno::NOMEM))
                         if self.sharing.retry_later(key) => {}

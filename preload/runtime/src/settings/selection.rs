@@ -57,6 +57,10 @@ impl Selection {
         self.only.is_empty() && self.except.is_empty()
     }
 
+    pub(crate) fn names_any(&self) -> bool {
+        !self.only.is_empty()
+    }
+
     /// Fails if a connection to `server` is the kernel's whatever its source turns out to be, so
     /// that no device need be opened to find that out.
     pub(crate) fn check_server(&self, server: SocketAddr) -> Result<(), Reason> {

@@ -46,10 +46,11 @@ pub(crate) use warming::Warming;
 
 use crate::address::Family;
 use crate::file::File;
-use crate::hand_over::Impossible;
+use crate::hand_over::{Impossible, spawning};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
+use crate::strict::Standing;
 use crate::table::{self, Key, SocketKey};
 use crate::wait::Patience;
 use crate::{events, kernel, log, start};
@@ -68,6 +69,8 @@ pub(crate) struct Socket {
     /// It was handed back before `connect` had reported its success.
     pub(crate) owes_connect: bool,
     pub(crate) accepted: bool,
+    pub(crate) origin: Origin,
+    pub(crate) standing: Standing,
     /// It has been a connection of ours, which its kernel socket does not know.
     was_connected: bool,
     /// It has been a listener. Only some kernels let such a socket connect.
@@ -83,6 +86,16 @@ pub(crate) struct Socket {
     multicast: Option<Box<multicast::Multicast>>,
     /// Why the kernel gets a UDP socket's unicast, which does not rule out its multicast.
     unicast_obstacle: Option<Reason>,
+}
+
+/// How the process came by a socket.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// At this count of [`spawning::births`]. While that stands, no child can have inherited it.
+    Made(u64),
+    /// In `SCM_RIGHTS`.
+    Received,
+    Unknown,
 }
 
 pub(crate) enum Role {
@@ -127,6 +140,8 @@ impl Socket {
             error_suspected: false,
             owes_connect: false,
             accepted: false,
+            origin: Origin::Made(spawning::births()),
+            standing: Standing::default(),
             was_connected: false,
             has_listened: false,
             lent: 0,
@@ -137,6 +152,21 @@ impl Socket {
             multicast: None,
             unicast_obstacle: None,
         }
+    }
+
+    /// For a descriptor that we did not see being made, if it is a TCP or UDP socket.
+    pub(crate) fn of_kernel(fd: RawFd) -> Option<Self> {
+        let option = |name| kernel::int_option(fd, libc::SOL_SOCKET, name);
+        let family = Family::from_raw(option(libc::SO_DOMAIN))?;
+        let protocol = match (option(libc::SO_TYPE), option(libc::SO_PROTOCOL)) {
+            (libc::SOCK_STREAM, libc::IPPROTO_TCP) => Protocol::Tcp,
+            (libc::SOCK_DGRAM, libc::IPPROTO_UDP) => Protocol::Udp,
+            _ => return None,
+        };
+        Some(Self {
+            origin: Origin::Unknown,
+            ..Self::new(family, protocol, false)
+        })
     }
 
     #[inline]
@@ -251,6 +281,7 @@ impl Runtime {
         let old = mem::replace(&mut socket.role, role);
         let sleepers = mem::take(&mut socket.file.sleepers);
         socket.file.kernel_ready = false;
+        socket.standing.since = crate::clock::now();
         self.replace_memberships(Key::Socket(key));
         self.sleepers.ring(sleepers);
         self.move_timestamps(key, &old);
@@ -281,9 +312,9 @@ impl Runtime {
             return true;
         }
         self.warn_if_stranded(key);
-        self.record_reason(fd, reason);
         self.return_leftovers(key);
         self.set_role(key, Role::Kernel);
+        self.record_reason(fd, reason);
         self.end_if_unused(Key::Socket(key));
         true
     }
@@ -294,6 +325,7 @@ impl Runtime {
         tracing::info!("descriptor {fd} is not accelerated: {reason}");
         self.network.incidents.note_reason(&reason);
         self.reasons.record(fd, &reason);
+        self.judge_reason(fd, &reason);
     }
 
     /// Ends an attempt to accelerate a socket, and says what becomes of the call.

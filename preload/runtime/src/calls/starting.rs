@@ -1,0 +1,39 @@
+//! Starting the runtime, with the table of calls as the target of rewritten sites.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::c_long;
+use rustix::io::Errno;
+
+use super::numbered::{self, Words};
+use crate::settings::Rewrite;
+use crate::{inline, section};
+
+struct Table;
+
+impl sidewire_sites::Handler for Table {
+    fn matters(number: c_long) -> bool {
+        numbered::concerns_us(number)
+    }
+
+    #[inline]
+    unsafe fn handle(number: c_long, words: Words) -> Option<Result<usize, Errno>> {
+        // SAFETY: see the module.
+        unsafe { numbered::attempt(number, words) }
+    }
+}
+
+/// Prepares the runtime. Only the first call does anything. It opens no device and starts no thread.
+pub fn start() {
+    static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+    crate::start::start();
+    if crate::start::is_enabled() && !HAS_STARTED.load(Relaxed) {
+        inline::redirect_to::<Table>();
+        HAS_STARTED.store(true, Relaxed);
+        inline::strangers::note_inherited();
+        if crate::start::settings().rewrite() == Rewrite::Start {
+            let _ = section::run(|runtime| Ok(runtime.scan_once()));
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Learning from the kernel what the program's inline calls did before they were redirected.
+
+use std::collections::HashMap;
+use std::os::fd::RawFd;
+
+use sidewire_drivers::Protocol;
+use sidewire_host::private;
+use sidewire_stack::TcpState;
+
+use super::{strangers, waiters};
+use crate::hand_over::holders::Holders;
+use crate::hand_over::marks;
+use crate::hand_over::repair::Info;
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::socket::{Role, Socket};
+use crate::table::{self, Key, SocketKey};
+use crate::{Unavailable, kernel};
+
+impl Runtime {
+    pub(super) fn catch_up(&mut self, sites: &[u64]) -> Result<(), Unavailable> {
+        let mut open = kernel::open_descriptors().ok_or(Unavailable::NoProc)?;
+        open.retain(|&fd| !private::contains(fd));
+        let of_kind = |kind| -> Vec<RawFd> {
+            let others = open.iter().filter(|&&fd| !table::is_socket(fd));
+            others
+                .copied()
+                .filter(|&fd| kernel::is_anonymous(fd, kind))
+                .collect()
+        };
+        self.forget_closed();
+        let (sets, rings) = (of_kind("[eventpoll]"), of_kind("[io_uring]"));
+        let rings_hold_sockets = self.add_unseen_rings(&rings, !sets.is_empty())?;
+        self.find_duplicates(&open);
+        self.take_in_strangers();
+        let mut new_sets = sets.clone();
+        new_sets.retain(|&fd| !table::is_tracked(fd) && table::has_room_for(fd));
+        for &fd in &new_sets {
+            self.add_set(fd);
+        }
+        for fd in sets {
+            self.import_members(fd);
+        }
+        for key in self.open_sockets() {
+            if rings_hold_sockets {
+                marks::mark_kernel_only(self.sockets[key].file.fd());
+            }
+            if rings_hold_sockets || self.check_unchanged(key).is_err() {
+                self.share_unknown(key);
+            }
+        }
+        waiters::interrupt(sites, &new_sets);
+        Ok(())
+    }
+
+    /// Brings what we know of the socket up to date, and fails if it is no longer a fresh one.
+    pub(super) fn check_unchanged(&mut self, key: SocketKey) -> Result<(), Reason> {
+        let socket = &mut self.sockets[key];
+        let fd = socket.file.fd();
+        socket.known_since = None;
+        if marks::is_marked(fd) {
+            return Err(Reason::OutOfSight);
+        }
+        let is_fresh = matches!(socket.role, Role::Fresh) && !socket.accepted;
+        if is_fresh && socket.protocol == Protocol::Tcp {
+            let info = Info::get(fd);
+            if !info.is(TcpState::Closed) && !info.is(TcpState::Listen) {
+                return Err(Reason::Feature("a connect without the C library"));
+            }
+        }
+        self.read_settings(key)
+    }
+
+    fn forget_closed(&mut self) {
+        for fd in self.descriptors() {
+            let is_same = match table::get(fd) {
+                Some(Key::Socket(key)) => Socket::of_kernel(fd).is_some_and(|found| {
+                    let known = &self.sockets[key];
+                    (found.family, found.protocol) == (known.family, known.protocol)
+                }),
+                Some(Key::Set(_)) => kernel::is_anonymous(fd, "[eventpoll]"),
+                None => true,
+            };
+            if !is_same {
+                self.detach(fd);
+            }
+        }
+    }
+
+    fn find_duplicates(&mut self, open: &[RawFd]) {
+        let inode_and_key = |&fd: &RawFd| Some((kernel::socket_inode(fd)?, table::get(fd)?));
+        let known: HashMap<u64, Key> = open.iter().filter_map(inode_and_key).collect();
+        for &fd in open.iter().filter(|&&fd| !table::is_tracked(fd)) {
+            match kernel::socket_inode(fd).and_then(|inode| known.get(&inode)) {
+                Some(&key) if fd > libc::STDERR_FILENO && table::has_room_for(fd) => {
+                    self.attach(fd, key)
+                }
+                Some(_) => marks::mark_kernel_only(fd),
+                None => {}
+            }
+        }
+    }
+
+    /// One may have been passed to us unseen, by any process.
+    fn take_in_strangers(&mut self) {
+        let strangers = strangers::take();
+        let numbers: Vec<RawFd> = strangers.iter().map(|&(fd, _)| fd).collect();
+        let alone = Holders::of_anyone().alone(&numbers);
+        for (fd, socket) in strangers {
+            if alone.contains(&fd) && !table::is_tracked(fd) {
+                let key = self.add_socket(fd, socket);
+                self.find_duplicates(&kernel::open_descriptors().unwrap_or_default());
+                self.share_unknown(key);
+            }
+        }
+    }
+}

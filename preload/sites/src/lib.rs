@@ -1,0 +1,80 @@
+//! Finds the system call instructions that a program has outside the C library, and redirects them
+//! to a function of ours. It knows nothing of sockets: its user says which calls matter.
+
+mod aarch64;
+#[cfg(target_arch = "x86_64")]
+mod entry;
+mod image;
+mod loaded;
+mod pages;
+mod unwind;
+mod x86;
+
+use std::ffi::c_long;
+
+pub use image::{Image, Machine};
+pub use loaded::{Failure, Rewriter};
+use rustix::io::Errno;
+
+/// What the call sites are redirected to.
+pub trait Handler {
+    /// Whether a site that makes only this call has to be redirected.
+    fn matters(number: c_long) -> bool;
+
+    /// Makes the call in the site's place, or gives `None` to have it go to the kernel.
+    ///
+    /// # Safety
+    /// The arguments are valid for the system call.
+    unsafe fn handle(number: c_long, arguments: [usize; 6]) -> Option<Result<usize, Errno>>;
+}
+
+/// A system call instruction that may make a call that matters.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Site {
+    pub address: u64,
+    /// `None` if we cannot be sure enough of the instructions around it to change any.
+    spares: Option<Vec<x86::Spare>>,
+}
+
+impl Site {
+    fn untouchable(address: u64) -> Self {
+        Self {
+            address,
+            spares: None,
+        }
+    }
+
+    /// Whether it is known to be an instruction, and of a kind that we can redirect.
+    pub fn is_rewritable(&self) -> bool {
+        self.spares.is_some()
+    }
+}
+
+/// Why a site stays as it is. Each continues "makes system calls without the C library, and".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Obstacle {
+    #[error("rewriting them is off; use --rewrite auto")]
+    Off,
+    #[error("its code has no unwind tables to rewrite it by, as with Go")]
+    NoUnwindTables,
+    #[error("its code cannot be read")]
+    Unreadable,
+    #[error("they cannot be redirected on this processor")]
+    Processor,
+    #[error("one has no free memory within its reach")]
+    NoRoom,
+    #[error("its code may not be changed ({0})")]
+    Refused(Errno),
+}
+
+/// The sites of an object, by address.
+pub fn find(image: &Image<'_>, matters: impl Fn(c_long) -> bool) -> Vec<Site> {
+    let mut sites = Vec::new();
+    for code in image.code() {
+        match image.machine {
+            Machine::X86_64 => x86::find(image, code, &matters, &mut sites),
+            Machine::Aarch64 => aarch64::find(code, &matters, &mut sites),
+        }
+    }
+    sites
+}

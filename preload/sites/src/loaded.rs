@@ -1,0 +1,248 @@
+//! Going through the objects of this process, each once.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::{ptr, slice};
+
+use libc::dl_phdr_info;
+
+use crate::image::Segment;
+use crate::pages::{self, Stubs};
+use crate::x86::Patches;
+use crate::{Handler, Image, Machine, Obstacle, Site};
+
+/// The C library's calls come through the exports, and the others make none that matters.
+const EXEMPT: [&str; 5] = [
+    "libc.so.",
+    "libpthread.so.",
+    "librt.so.",
+    "ld-linux",
+    "linux-vdso",
+];
+
+/// An object with a site that matters and stays as it is.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{} makes system calls without the C library, and {obstacle}", object.display())]
+pub struct Failure {
+    pub object: PathBuf,
+    pub obstacle: Obstacle,
+}
+
+/// An object that has been changed.
+struct Rewritten {
+    /// A site, whose first byte tells the object from a later one at the same address.
+    witness: (u64, u8),
+    _stubs: Stubs,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// The loader's count of the objects that it has loaded, as of the last look.
+    loads: u64,
+    rewritten: Vec<Rewritten>,
+}
+
+/// Remembers which objects it has seen.
+pub struct Rewriter {
+    /// Taken only under the loader's lock, so nobody waits for it.
+    progress: Mutex<Option<Progress>>,
+}
+
+impl Rewriter {
+    #[allow(clippy::new_without_default, reason = "it is only ever a static")]
+    pub const fn new() -> Self {
+        Self {
+            progress: Mutex::new(None),
+        }
+    }
+
+    /// Redirects the sites of the objects that are new since the last call, and gives their
+    /// addresses. Unless it `may_rewrite`, any site is a failure. The caller's own object is left
+    /// alone.
+    pub fn catch_up<H: Handler>(&self, may_rewrite: bool) -> Result<Vec<u64>, Failure> {
+        let mut outcome = Ok(Vec::new());
+        // The loader's lock, which is recursive, keeps every object loaded meanwhile.
+        each_object(|first| {
+            let mut progress = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
+            let progress = progress.get_or_insert_default();
+            let loads = first.dlpi_adds - std::mem::replace(&mut progress.loads, first.dlpi_adds);
+            if loads > 0 {
+                outcome = progress.visit_last::<H>(loads as usize, may_rewrite);
+            }
+            false
+        });
+        outcome
+    }
+}
+
+impl Progress {
+    /// New objects join the end of the loader's list.
+    fn visit_last<H: Handler>(
+        &mut self,
+        count: usize,
+        may_rewrite: bool,
+    ) -> Result<Vec<u64>, Failure> {
+        let mut objects = Vec::new();
+        each_object(|info| {
+            // SAFETY: our caller holds the loader's lock for longer than the list lives.
+            objects.push(unsafe { Object::new(info) });
+            true
+        });
+        self.rewritten
+            .retain(|it| objects.iter().any(|object| object.has(it.witness)));
+        let mut redirected = Vec::new();
+        for object in &objects[objects.len().saturating_sub(count)..] {
+            if !object.is_exempt() && !self.rewritten.iter().any(|it| object.has(it.witness)) {
+                let sites = self
+                    .visit::<H>(object, may_rewrite)
+                    .map_err(|obstacle| Failure {
+                        object: object.name(),
+                        obstacle,
+                    })?;
+                redirected.extend(sites.iter().map(|site| site.address));
+            }
+        }
+        Ok(redirected)
+    }
+
+    fn visit<H: Handler>(
+        &mut self,
+        object: &Object<'_>,
+        may_rewrite: bool,
+    ) -> Result<Vec<Site>, Obstacle> {
+        if object.has_hidden_code {
+            return Err(Obstacle::Unreadable);
+        }
+        let image = &object.image;
+        let sites = crate::find(image, H::matters);
+        let Some(first) = sites.first() else {
+            return Ok(sites);
+        };
+        if !may_rewrite {
+            return Err(Obstacle::Off);
+        }
+        let mut patches = Patches::new(entry::<H>().ok_or(Obstacle::Processor)?);
+        for site in sites.iter().rev() {
+            let code = image.segment_at(site.address).ok_or(Obstacle::Unreadable)?;
+            patches.redirect(code, site)?;
+        }
+        patches.stubs.seal().map_err(Obstacle::Refused)?;
+        // SAFETY: a site and its spare are neighbours, and so in one run of pages.
+        let replaced = unsafe { pages::replace(image, object.path, &patches.bytes) };
+        match replaced {
+            Ok(()) => self.rewritten.push(Rewritten {
+                witness: (first.address, patches.bytes[&first.address]),
+                _stubs: patches.stubs,
+            }),
+            // Some sites may lead to them all the same.
+            Err(_) => std::mem::forget(patches.stubs),
+        }
+        replaced.map(|()| sites).map_err(Obstacle::Refused)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+use crate::entry::address as entry;
+
+#[cfg(not(target_arch = "x86_64"))]
+fn entry<H: Handler>() -> Option<u64> {
+    None
+}
+
+struct Object<'a> {
+    path: &'a CStr,
+    image: Image<'a>,
+    has_hidden_code: bool,
+}
+
+impl Object<'_> {
+    /// # Safety
+    /// The object stays loaded for as long as the value lives.
+    unsafe fn new(info: &dl_phdr_info) -> Self {
+        // SAFETY: the loader describes the object with these.
+        let (name, headers) = unsafe {
+            (
+                CStr::from_ptr(info.dlpi_name),
+                slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()),
+            )
+        };
+        let machine = match cfg!(target_arch = "x86_64") {
+            true => Machine::X86_64,
+            false => Machine::Aarch64,
+        };
+        let mut object = Self {
+            path: if name.is_empty() {
+                c"/proc/self/exe"
+            } else {
+                name
+            },
+            image: Image::new(machine),
+            has_hidden_code: false,
+        };
+        for header in headers {
+            let address = info.dlpi_addr.wrapping_add(header.p_vaddr);
+            let is_code = header.p_flags & libc::PF_X != 0;
+            match header.p_type {
+                libc::PT_GNU_EH_FRAME => object.image.unwind_index = Some(address),
+                libc::PT_LOAD if header.p_flags & libc::PF_R == 0 => {
+                    object.has_hidden_code |= is_code
+                }
+                libc::PT_LOAD if is_code || header.p_flags & libc::PF_W == 0 => {
+                    let start = ptr::with_exposed_provenance(address as usize);
+                    object.image.segments.push(Segment {
+                        address,
+                        // SAFETY: the loader has mapped so much there.
+                        bytes: unsafe { slice::from_raw_parts(start, header.p_filesz as usize) },
+                        is_code,
+                        offset: header.p_offset,
+                    });
+                }
+                _ => {}
+            }
+        }
+        object
+    }
+
+    fn file(&self) -> &Path {
+        Path::new(OsStr::from_bytes(self.path.to_bytes()))
+    }
+
+    fn name(&self) -> PathBuf {
+        match self.file().starts_with("/proc") {
+            true => self
+                .file()
+                .read_link()
+                .unwrap_or_else(|_| self.file().into()),
+            false => self.file().into(),
+        }
+    }
+
+    fn is_exempt(&self) -> bool {
+        let name = self.file().file_name().unwrap_or_default().as_bytes();
+        let own_code = Rewriter::new as *const () as u64;
+        EXEMPT
+            .iter()
+            .any(|start| name.starts_with(start.as_bytes()))
+            || self.image.segment_at(own_code).is_some()
+    }
+
+    fn has(&self, (address, byte): (u64, u8)) -> bool {
+        self.image.from(address).and_then(<[u8]>::first) == Some(&byte)
+    }
+}
+
+/// Goes on for as long as `visit` says so.
+fn each_object<F: FnMut(&dl_phdr_info) -> bool>(mut visit: F) {
+    unsafe extern "C" fn call<F: FnMut(&dl_phdr_info) -> bool>(
+        info: *mut dl_phdr_info,
+        _: usize,
+        visit: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes its description, and the pointer that it was given.
+        c_int::from(!unsafe { (*visit.cast::<F>())(&*info) })
+    }
+    // SAFETY: the closure outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(call::<F>), (&raw mut visit).cast()) };
+}

@@ -1,0 +1,143 @@
+//! Finding `syscall` instructions. Their two bytes also occur inside other instructions and in
+//! tables, so each hit is confirmed by decoding.
+
+mod numbers;
+mod patch;
+mod spares;
+
+use std::ffi::c_long;
+use std::ops::Range;
+
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+
+pub(crate) use patch::Patches;
+pub(crate) use spares::Spare;
+
+use crate::image::Segment;
+use crate::unwind::Functions;
+use crate::{Image, Site};
+
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
+/// Outside the unwind tables, decoding starts this far before a hit. It soon falls into step.
+const RUN_UP: u64 = 192;
+/// So many bytes of instructions that a program may execute are code, and no table.
+const CONVINCING_RUN: u64 = 128;
+
+fn decoder<'a>(code: &Segment<'a>, range: Range<u64>) -> Decoder<'a> {
+    let bytes = code.get(range.clone()).unwrap_or_default();
+    Decoder::with_ip(64, bytes, range.start, DecoderOptions::NONE)
+}
+
+fn is_syscall(instruction: &Instruction) -> bool {
+    instruction.code() == Code::Syscall
+}
+
+fn falls_through(instruction: &Instruction) -> bool {
+    use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
+    !matches!(
+        instruction.flow_control(),
+        UnconditionalBranch | IndirectBranch | Return | Exception
+    )
+}
+
+pub(crate) fn find(
+    image: &Image<'_>,
+    code: &Segment<'_>,
+    matters: &impl Fn(c_long) -> bool,
+    sites: &mut Vec<Site>,
+) {
+    let functions = Functions::of(image);
+    let hits = memchr::memmem::find_iter(code.bytes, &SYSCALL);
+    let mut hits = hits.map(|index| code.address + index as u64).peekable();
+    // Tables that overlap must not make us decode anything twice.
+    let mut decoded = code.address;
+    while let Some(hit) = hits.next() {
+        let function = functions.as_ref().and_then(|all| all.at_or_before(hit));
+        let function = function.filter(|it| it.start >= code.address && it.end <= code.end());
+        let (start, mut doubtful) = match function {
+            Some(function) if function.contains(&hit) && function.start >= decoded => {
+                let mut within = vec![hit];
+                within.extend(std::iter::from_fn(|| hits.next_if(|&it| it < function.end)));
+                decoded = function.end;
+                let start = function.start;
+                let confirm = |all| in_function(code, all, function, &within, matters);
+                match functions.as_ref().and_then(confirm) {
+                    Some(found) => {
+                        sites.extend(found);
+                        continue;
+                    }
+                    None => (start, within),
+                }
+            }
+            Some(function) if function.end <= hit => (function.end, vec![hit]),
+            _ => (code.address, vec![hit]),
+        };
+        doubtful.retain(|&hit| looks_like_a_site(code, start, hit, matters));
+        sites.extend(doubtful.into_iter().map(Site::untouchable));
+    }
+}
+
+/// `None` if the function holds something that is no instruction.
+fn in_function(
+    code: &Segment<'_>,
+    functions: &Functions<'_>,
+    function: Range<u64>,
+    hits: &[u64],
+    matters: &impl Fn(c_long) -> bool,
+) -> Option<Vec<Site>> {
+    let (mut first_pass, mut instruction) = (decoder(code, function.clone()), Instruction::new());
+    while !is_syscall(&instruction) {
+        if first_pass.ip() > *hits.last()? {
+            return Some(Vec::new());
+        }
+        first_pass.decode_out(&mut instruction);
+        if instruction.is_invalid() {
+            return None;
+        }
+    }
+    let body: Vec<Instruction> = decoder(code, function).into_iter().collect();
+    if body.iter().any(Instruction::is_invalid) {
+        return None;
+    }
+    let site = |index: usize| {
+        let address = body[index].next_ip() - SYSCALL.len() as u64;
+        // A prefix would apply to the jump that takes the instruction's place.
+        let is_bare = body[index].ip() == address;
+        Site {
+            address,
+            spares: is_bare.then(|| spares::near(code, functions, &body, index)),
+        }
+    };
+    Some(
+        numbers::calls_that_matter(&body, matters)
+            .map(site)
+            .collect(),
+    )
+}
+
+/// For a hit in bytes that may be code or data, which begin at `start`.
+fn looks_like_a_site(
+    code: &Segment<'_>,
+    start: u64,
+    hit: u64,
+    matters: &impl Fn(c_long) -> bool,
+) -> bool {
+    let first = hit.saturating_sub(RUN_UP).max(start);
+    let mut run = Vec::new();
+    for instruction in decoder(code, first..hit + SYSCALL.len() as u64) {
+        // Zeros decode, but no compiler writes that instruction.
+        let is_zeros = code.get(instruction.ip()..instruction.next_ip()) == Some(&[0, 0]);
+        match instruction.is_invalid() || instruction.is_privileged() || is_zeros {
+            true => run.clear(),
+            false => run.push(instruction),
+        }
+    }
+    let Some((last, before)) = run.split_last().filter(|(last, _)| last.ip() == hit) else {
+        return false;
+    };
+    // A table of small numbers decodes too, but as arithmetic.
+    let has_moves = run.iter().any(|it| it.mnemonic() == Mnemonic::Mov);
+    let is_long = run[0].ip() == start || hit - run[0].ip() >= CONVINCING_RUN;
+    let is_code = hit == start || has_moves && is_long;
+    is_syscall(last) && numbers::last_constant(before).map_or(is_code, matters)
+}
