@@ -55,4 +55,5 @@ lint:
 	@tools/setup lint
 	cargo fmt --all --check
 	git grep -lzE '^#!.*[/ ](ba)?sh$$' -- ':!*.rs' ':!*.md' | xargs -0 shellcheck
+	"$(TARGET)/runtimes/ruff/bin/ruff" check --no-cache
 	cargo clippy $(EVERYTHING) --all-targets -- -D warnings

@@ -11,6 +11,7 @@ mod footprint;
 mod frame;
 mod hand_over;
 mod idle_crowd;
+mod inline_calls;
 mod instructions;
 mod market_data;
 mod memory;
@@ -51,6 +52,7 @@ const BENCHMARKS: &[Benchmark] = &[
     bad_link::BENCHMARK,
     redis::BENCHMARK,
     set_up::BENCHMARK,
+    inline_calls::BENCHMARK,
     firewall::BENCHMARK,
     threads::BENCHMARK,
     watched::BENCHMARK,

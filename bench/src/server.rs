@@ -31,6 +31,9 @@ pub(crate) enum Server {
     ForeignCalls {
         address: IpAddr,
     },
+    InlineCalls {
+        address: IpAddr,
+    },
     StackEcho {
         connections: u32,
     },
@@ -78,6 +81,7 @@ impl Server {
             }
             Self::EventLoop { protocol, address } => Ok(event_loop::serve(protocol, address)?),
             Self::ForeignCalls { address } => instructions::make_calls(address),
+            Self::InlineCalls { address } => crate::inline_calls::make_calls(address),
             Self::StackEcho { connections } => instructions::echo_in_memory(connections),
             Self::Floor(floor) => Ok(floor.serve()?),
             Self::HandOver(subject) => subject.run(),

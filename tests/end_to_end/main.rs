@@ -17,6 +17,7 @@ mod settings;
 mod sharing;
 mod soak;
 mod sockperf;
+mod strict;
 mod subject;
 mod tcp;
 mod udp;
@@ -41,7 +42,8 @@ use cases;
 
 type Cases<Test> = &'static [(&'static str, Test)];
 
-const ONCE: [Cases<fn()>; 11] = [
+const ONCE: [Cases<fn()>; 12] = [
+    strict::CASES,
     own_rules::CASES,
     faults::ONCE,
     firewall::ONCE,

@@ -31,4 +31,5 @@ async def main(port):
         await stop.wait()
 
 
-asyncio.run(main(int(sys.argv[1])))
+if __name__ == "__main__":
+    asyncio.run(main(int(sys.argv[1])))

@@ -1,12 +1,15 @@
 //! Real programs, unmodified, under sidewire and against plain Linux peers.
 
+mod checked;
 mod cpython;
+mod foreign;
 mod harmless;
 mod iperf3;
 mod quickfix;
 mod redis;
 mod runtimes;
 mod scene;
+mod smol_echo;
 mod tokio_echo;
 mod web;
 
@@ -26,9 +29,10 @@ use tests;
 type Test = (&'static str, fn());
 
 /// CPython's tests come first: they take longest, and mostly sleep.
-const LOCAL: [&[Test]; 1] = [cpython::TESTS];
-/// These use the link, and so run behind the firewall too.
-const ON_THE_LINK: [&[Test]; 6] = [
+const BARE_ONLY: [&[Test]; 2] = [cpython::TESTS, foreign::TESTS];
+/// These run behind the firewall too.
+const ON_THE_LINK: [&[Test]; 7] = [
+    checked::TESTS,
     harmless::TESTS,
     iperf3::TESTS,
     quickfix::TESTS,
@@ -39,9 +43,13 @@ const ON_THE_LINK: [&[Test]; 6] = [
 
 fn main() -> ExitCode {
     if let [_, mark, role, address] = &env::args().collect::<Vec<_>>()[..]
-        && mark == tokio_echo::MARK
+        && let Some(main) = match mark.as_str() {
+            tokio_echo::MARK => Some(tokio_echo::main as fn(&str, _)),
+            smol_echo::MARK => Some(smol_echo::main as _),
+            _ => None,
+        }
     {
-        tokio_echo::main(role, address.parse().unwrap());
+        main(role, address.parse().unwrap());
         return ExitCode::SUCCESS;
     }
     let mut arguments = Arguments::from_args();
@@ -55,7 +63,7 @@ fn main() -> ExitCode {
             Ok(())
         })
     };
-    let bare = LOCAL.concat().into_iter().map(|it| trial(it, false));
+    let bare = BARE_ONLY.concat().into_iter().map(|it| trial(it, false));
     let both = ON_THE_LINK.concat().into_iter();
     let both = both.flat_map(|it| [trial(it, false), trial(it, true)]);
     libtest_mimic::run(&arguments, bare.chain(both).collect()).exit_code()

@@ -2,6 +2,7 @@
 
 use sidewire_tests::{
     Firewall, Lab, Program, Protocol, accelerated, assert_bypassed, drivers, lingering, product,
+    sidewire, target_folder,
 };
 use std::cell::Cell;
 use std::fs;
@@ -37,6 +38,16 @@ impl Scene {
         }
     }
 
+    /// With plain Linux echoing TCP and UDP on port 7000 of the far host.
+    pub(crate) fn with_echo_server() -> (Self, Program) {
+        let scene = Self::new();
+        let server = ready(scene.far(&format!(
+            "SELF {} server [::]:7000",
+            crate::tokio_echo::MARK
+        )));
+        (scene, server)
+    }
+
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -49,6 +60,15 @@ impl Scene {
     pub(crate) fn accelerated(&self, line: &str) -> Command {
         self.command(line, |program| {
             lingering(accelerated(&drivers()[0], program))
+        })
+    }
+
+    /// The same without `--strict`.
+    pub(crate) fn lenient(&self, line: &str) -> Command {
+        self.command(line, |program| {
+            let mut command = sidewire();
+            command.args(["run", "--driver", &drivers()[0], "--", program]);
+            command
         })
     }
 
@@ -66,13 +86,18 @@ impl Scene {
         command
     }
 
-    /// `NEAR`, `FAR`, `NEAR6` and `FAR6` stand for the hosts' addresses, `SELF` for this program.
+    /// `NEAR`, `FAR`, `NEAR6` and `FAR6` stand for the hosts' addresses, `SELF` for this program,
+    /// and `RUNTIMES` for the folder in which `tools/setup` installs current ones.
     fn expand(&self, word: &str) -> String {
         let Lab { near, far, .. } = &self.lab;
         word.replace("NEAR6", &near.ipv6().to_string())
             .replace("FAR6", &far.ipv6().to_string())
             .replace("NEAR", &near.ipv4().to_string())
             .replace("FAR", &far.ipv4().to_string())
+            .replace(
+                "RUNTIMES",
+                target_folder().join("runtimes").to_str().unwrap(),
+            )
             .replace("SELF", std::env::current_exe().unwrap().to_str().unwrap())
     }
 

@@ -59,6 +59,9 @@ async fn check_stream(address: SocketAddr, length: usize) -> Result<()> {
             .await
             .is_err()
     );
+    // A connection that is half closed before its `accept` is not adopted.
+    writer.write_u8(7).await?;
+    assert_eq!(reader.read_u8().await?, 7);
     let sending = spawn(async move { writer.write_all(&pattern(length)).await });
     let mut echoed = Vec::new();
     reader.read_to_end(&mut echoed).await?;

@@ -35,6 +35,7 @@ pub use loss::Loss;
 pub use phantom::Phantom;
 pub use product::{
     Product, accelerated, clear_settings, counting_library, lingering, product, sidewire,
+    target_folder,
 };
 pub use program::{Finished, Program, run};
 pub use sidewire_lab::echo::Protocol;

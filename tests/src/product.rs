@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
+const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const LIBRARY: &str = "libsidewire.so";
 
 /// A folder that already holds `sidewire` and `libsidewire.so`.
@@ -80,6 +81,10 @@ pub fn clear_settings(command: &mut Command) -> &mut Command {
     command
 }
 
+pub fn target_folder() -> PathBuf {
+    Path::new(WORKSPACE).join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
 fn find_in(folder: &Path) -> Result<Product, String> {
     let find = |name| {
         let path = folder.join(name);
@@ -93,17 +98,15 @@ fn find_in(folder: &Path) -> Result<Product, String> {
 }
 
 fn build(profile: &str, options: &[&str]) -> Result<PathBuf, String> {
-    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let target = workspace.join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
     let output = Command::new(env!("CARGO"))
         .args(["build", "--quiet", "--profile", profile])
         .args(options)
-        .current_dir(workspace)
+        .current_dir(WORKSPACE)
         .output()
         .map_err(|error| format!("cannot run cargo: {error}; set {READY_FOLDER}"))?;
     if !output.status.success() {
         let messages = String::from_utf8_lossy(&output.stderr);
         return Err(format!("the product does not build:\n{messages}"));
     }
-    Ok(target.join(if profile == "dev" { "debug" } else { profile }))
+    Ok(target_folder().join(if profile == "dev" { "debug" } else { profile }))
 }

@@ -1,15 +1,14 @@
 //! What the calling thread may really do. A capability bit alone does not say:
 //! it counts only over what the thread's user namespace owns.
 
-use std::ffi::c_void;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::ioctl::{Ioctl, IoctlOutput, Opcode, opcode};
 use rustix::thread::CapabilitySet;
 
 use crate::private::close;
+use crate::valgrind;
 
 /// `PROC_USER_INIT_INO`, the fixed inode of the initial user namespace.
 const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
@@ -48,30 +47,13 @@ fn owns_network_namespace() -> bool {
     let Ok(namespace) = rustix::fs::open(c"/proc/thread-self/ns/net", flags, Mode::empty()) else {
         return true;
     };
-    // SAFETY: the descriptor is a namespace's, for which `GetOwner` is defined.
-    let owner = unsafe { rustix::ioctl::ioctl(&namespace, GetOwner) };
+    const NS_GET_USERNS: usize = 0xb701;
+    let arguments = [namespace.as_raw_fd() as usize, NS_GET_USERNS, 0, 0, 0, 0];
+    // SAFETY: the request takes no argument, and gives a new descriptor.
+    let owner = unsafe {
+        valgrind::unobserved_call(libc::SYS_ioctl, arguments)
+            .map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
+    };
     close(namespace);
     owner.map(close) != Err(Errno::PERM)
-}
-
-/// `NS_GET_USERNS`.
-struct GetOwner;
-
-// SAFETY: this request takes no argument and returns a new descriptor.
-unsafe impl Ioctl for GetOwner {
-    type Output = OwnedFd;
-    const IS_MUTATING: bool = false;
-
-    fn opcode(&self) -> Opcode {
-        opcode::none(0xb7, 1)
-    }
-
-    fn as_ptr(&mut self) -> *mut c_void {
-        std::ptr::null_mut()
-    }
-
-    unsafe fn output_from_ptr(fd: IoctlOutput, _: *mut c_void) -> Result<OwnedFd, Errno> {
-        // SAFETY: the kernel has just opened it for us.
-        Ok(unsafe { OwnedFd::from_raw_fd(fd) })
-    }
 }

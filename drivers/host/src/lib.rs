@@ -18,6 +18,7 @@ pub mod netlink;
 pub mod private;
 mod route;
 mod system_call;
+pub mod valgrind;
 mod watch;
 
 pub use capabilities::{Capabilities, capabilities};

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::io::Errno;
 use sidewire_host::firewall::{PROGRAM_NAME, note_own_program};
-use sidewire_host::{PrivateFd, system_call};
+use sidewire_host::{PrivateFd, valgrind::unobserved_call};
 
 use self::assembler::Instruction;
 
@@ -215,5 +215,5 @@ unsafe fn bpf<T>(command: u32, arguments: &T) -> Result<RawFd, Errno> {
     let address = std::ptr::from_ref(arguments).expose_provenance();
     let arguments = [command as usize, address, size_of::<T>(), 0, 0, 0];
     // SAFETY: the caller's promise.
-    unsafe { system_call(libc::SYS_bpf, arguments) }.map(|result| result as RawFd)
+    unsafe { unobserved_call(libc::SYS_bpf, arguments) }.map(|result| result as RawFd)
 }

@@ -8,6 +8,7 @@ mod variadic;
 
 mod allocator;
 mod asynchronous;
+mod checkers;
 mod descriptors;
 #[cfg(feature = "inject-faults")]
 mod faults;

@@ -1,12 +1,20 @@
-//! Signals, cancellation, and calls by number.
+//! Signals, cancellation, stacks, and calls by number.
 
 use libc::{c_int, c_long, c_void, pthread_t, sighandler_t};
 use sidewire_runtime::calls;
 
 use crate::hook::fail;
 
+unsafe extern "C" {
+    /// The C library's `signal`, by a name that nobody interposes.
+    fn ssignal(number: c_int, handler: sighandler_t) -> sighandler_t;
+}
+
 wrap! {
-    fn signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
+    fn signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || {
+        // It would put the handler off until the next call that it sees.
+        if calls::has_thread_sanitizer() { ssignal(number, handler) } else { real!() }
+    });
     fn bsd_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
     fn sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
     fn __sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
@@ -15,7 +23,14 @@ wrap! {
     fn pthread_exit(result: *mut c_void) -> () = |real| (calls::before_thread_exit(), real!()).1;
     fn pthread_cancel(thread: pthread_t) -> c_int = |real| calls::pthread_cancel(thread, || real!());
     fn pthread_setcanceltype(kind: c_int, old: *mut c_int) -> c_int = |real| (calls::set_cancel_type(kind), real!()).1;
+    fn pthread_attr_setstacksize(attributes: *mut c_void, size: usize) -> c_int = |real| (calls::note_stack(size), real!()).1;
+    fn pthread_attr_setstack(attributes: *mut c_void, start: *mut c_void, size: usize) -> c_int = |real| (calls::note_stack(size), real!()).1;
 }
+
+after!(|context, _| {
+    // SAFETY: the program has given the context its stack.
+    calls::note_stack(unsafe { (*(context as *const libc::ucontext_t)).uc_stack.ss_size });
+} => makecontext);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(

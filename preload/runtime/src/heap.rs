@@ -6,15 +6,17 @@
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{LazyLock, OnceLock};
+use std::time::Duration;
 
 use dlmalloc::GlobalDlmalloc;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
-use crate::start;
+use crate::thread::stacks;
+use crate::{clock, start};
 
 const SMALLEST_MAPPING: usize = 16 << 10;
 const PAGE: usize = 4096;
@@ -28,21 +30,89 @@ const SPARES: [usize; 7] = [8, 8, 8, 4, 2, 2, 1];
 
 /// In large blocks that are in use, which are nearly all buffers that have grown.
 static LARGE_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// Address space that is never touched, and that an allocation which fails can have.
+static RESERVE: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
+const RESERVE_SIZE: usize = 8 << 20;
+static IS_EXHAUSTED: AtomicBool = AtomicBool::new(false);
 
 /// Whether `--memory-mb` leaves room for this many more bytes of buffers.
 pub(crate) fn has_room(bytes: usize) -> bool {
     static LIMIT: OnceLock<usize> = OnceLock::new();
     let limit = LIMIT.get_or_init(|| start::settings().memory().unwrap_or_else(usual_limit));
-    LARGE_BYTES.load(Relaxed).saturating_add(bytes) <= *limit
+    LARGE_BYTES.load(Relaxed).saturating_add(bytes) <= *limit && has_headroom(2 * bytes)
+}
+
+/// Whether the process could map so much more. If it has a limit, the reserve is made first.
+pub(crate) fn has_headroom(bytes: usize) -> bool {
+    if is_exhausted() || !is_limited() {
+        return !is_exhausted();
+    }
+    if RESERVE.load(Relaxed).is_null() {
+        RESERVE.store(
+            map(RESERVE_SIZE, MapFlags::empty()).unwrap_or_default(),
+            Relaxed,
+        );
+    }
+    // SAFETY: the mapping is new.
+    let unmap = |probe: *mut u8| unsafe { mm::munmap(probe.cast(), bytes) };
+    !RESERVE.load(Relaxed).is_null() && map(bytes, MapFlags::empty()).map(unmap).is_some()
+}
+
+/// Having no limit is believed for a moment, so that a new socket costs no system call.
+fn is_limited() -> bool {
+    const MOMENT: Duration = Duration::from_millis(10);
+    static UNLIMITED_UNTIL: AtomicU64 = AtomicU64::new(0);
+    static IS_HOST_STRICT: LazyLock<bool> = LazyLock::new(|| {
+        std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|it| it == b"2\n")
+    });
+    let now = clock::now();
+    if now.as_nanos() < UNLIMITED_UNTIL.load(Relaxed) {
+        return false;
+    }
+    let is_limited = limits().next().is_some() || *IS_HOST_STRICT;
+    if !is_limited {
+        UNLIMITED_UNTIL.store((now + MOMENT).as_nanos(), Relaxed);
+    }
+    is_limited
+}
+
+/// An allocation has failed, and was served from the reserve.
+#[inline]
+pub(crate) fn is_exhausted() -> bool {
+    IS_EXHAUSTED.load(Relaxed)
+}
+
+/// Tries once more after giving up the reserve.
+#[cold]
+fn last_resort(allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
+    IS_EXHAUSTED.store(true, Relaxed);
+    stacks::note_cramped();
+    let reserve = RESERVE.swap(ptr::null_mut(), Relaxed);
+    if !reserve.is_null() {
+        // SAFETY: nothing uses it.
+        let _ = unsafe { mm::munmap(reserve.cast(), RESERVE_SIZE) };
+    }
+    allocate()
+}
+
+fn map(size: usize, flags: MapFlags) -> Option<*mut u8> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel chooses a free address.
+    let block =
+        unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, flags | MapFlags::PRIVATE) };
+    Some(block.ok()?.cast())
+}
+
+fn limits() -> impl Iterator<Item = u64> {
+    let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
+    limits.into_iter().flatten()
 }
 
 /// The share of memory that Linux gives TCP by default, or less if the process may not map that.
 fn usual_limit() -> usize {
     let host = rustix::system::sysinfo();
     let share = host.totalram / 32 * 3 * u64::from(host.mem_unit);
-    let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
-    let quarters = limits.into_iter().flatten().map(|limit| limit / 4);
-    quarters.fold(share, u64::min) as usize
+    limits().map(|limit| limit / 4).fold(share, u64::min) as usize
 }
 
 pub struct Heap {
@@ -86,20 +156,36 @@ impl Heap {
         if self.mappings.load(Relaxed) >= MOST_MAPPINGS {
             return None;
         }
-        let (access, flags) = (
-            ProtFlags::READ | ProtFlags::WRITE,
-            flags | MapFlags::PRIVATE,
-        );
-        // SAFETY: the kernel chooses a free address.
-        let block = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, flags) }.ok()?;
+        let block = map(size, flags)?;
         self.mappings.fetch_add(1, Relaxed);
-        Some(block.cast())
+        Some(block)
+    }
+
+    /// # Safety
+    /// The layout is not empty.
+    #[inline]
+    unsafe fn allocate(&self, layout: Layout, zeroed: bool) -> *mut u8 {
+        let attempt = || match zeroed {
+            _ if is_large(layout) => self
+                .allocate_large(layout.size(), zeroed)
+                .unwrap_or_default(),
+            // SAFETY: the caller's contract.
+            true => unsafe { GlobalDlmalloc.alloc_zeroed(layout) },
+            // SAFETY: the caller's contract.
+            false => unsafe { GlobalDlmalloc.alloc(layout) },
+        };
+        if is_large(layout) {
+            LARGE_BYTES.fetch_add(layout.size(), Relaxed);
+        }
+        match attempt() {
+            block if block.is_null() => last_resort(attempt),
+            block => block,
+        }
     }
 
     /// A zeroed block is a buffer, whose pages are made present now rather than under traffic.
     #[cold]
     fn allocate_large(&self, size: usize, zeroed: bool) -> Option<*mut u8> {
-        LARGE_BYTES.fetch_add(size, Relaxed);
         let flags = match zeroed {
             true => MapFlags::POPULATE,
             false => MapFlags::empty(),
@@ -145,22 +231,14 @@ impl Heap {
 unsafe impl GlobalAlloc for Heap {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        match is_large(layout) {
-            true => self
-                .allocate_large(layout.size(), false)
-                .unwrap_or_default(),
-            // SAFETY: the caller's contract.
-            false => unsafe { GlobalDlmalloc.alloc(layout) },
-        }
+        // SAFETY: the caller's contract.
+        unsafe { self.allocate(layout, false) }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        match is_large(layout) {
-            true => self.allocate_large(layout.size(), true).unwrap_or_default(),
-            // SAFETY: the caller's contract.
-            false => unsafe { GlobalDlmalloc.alloc_zeroed(layout) },
-        }
+        // SAFETY: the caller's contract.
+        unsafe { self.allocate(layout, true) }
     }
 
     #[inline]

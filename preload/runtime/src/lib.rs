@@ -15,6 +15,7 @@ pub mod faults;
 mod file;
 mod guardian;
 mod hand_over;
+mod headroom;
 mod heap;
 mod inline;
 mod kernel;

@@ -27,6 +27,8 @@ pub enum Unavailable {
     RawSocket(Errno),
     #[error("the service thread cannot start ({0}); raise the limit on threads (`ulimit -u`)")]
     Thread(Errno),
+    #[error("the process has run out of memory; raise `ulimit -v` or `ulimit -d`")]
+    Memory,
     #[error(transparent)]
     Sites(#[from] sidewire_sites::Failure),
     #[error(

@@ -177,7 +177,7 @@ fn needed() -> CapabilitySet {
 fn drop_across<T>(call: impl FnOnce() -> T) -> (T, Option<Section>) {
     let mut section = Section::enter();
     if let Some(section) = &mut section {
-        section.before_dropping_privileges();
+        section.with_room(|runtime| runtime.before_dropping_privileges());
     }
     (call(), section)
 }

@@ -15,9 +15,10 @@ use sidewire_stack::{Config, Stack, Token};
 use crate::hand_over::{Impossible, heir, spawning};
 use crate::network::{Lease, Network};
 use crate::runtime::Runtime;
-use crate::section::Section;
+use crate::section::{self, Section};
 use crate::socket::Role;
 use crate::table::{Key, SocketKey};
+use crate::thread::checkers;
 use crate::{kernel, log, start, strict};
 
 /// A peer that takes nothing for this long is left to the kernel.
@@ -84,10 +85,12 @@ extern "C" fn before_fork() {
         return;
     };
     spawning::note_birth();
-    let keys = section.open_sockets();
-    if !keys.is_empty() {
-        section.stranded_by = section.hand_back(&keys).err();
-    }
+    section.with_room(|section| {
+        let keys = section.open_sockets();
+        if !keys.is_empty() {
+            section.stranded_by = section.hand_back(&keys).err();
+        }
+    });
     FORKING.store(this_thread(), Relaxed);
     mem::forget(section);
 }
@@ -111,7 +114,7 @@ pub extern "C" fn in_child() {
         OWNER.store(kernel::process_id(), Relaxed);
         section.forget_other_threads();
         sidewire_host::private::close_all_in_child();
-        section.start_afresh();
+        section.with_room(|section| section.start_afresh());
         strict::forget_parent();
         crate::inline::strangers::note_inherited();
     }
@@ -141,23 +144,28 @@ pub fn before_exit() {
     if let Some(mut section) = is_owner().then(Section::enter).flatten()
         && section.network.has_links()
     {
-        let frozen = section.close_everything();
-        match start::settings().linger() {
-            Some(limit) => section.await_closes(limit),
-            None => section.flush(STALL, LONGEST_DELAY),
-        }
-        section.keep_shelters(&frozen);
-        for listener in section.hand_back_orphans() {
-            section.give_up_port(listener);
-        }
-        if let Some(capture) = section.network.capture.take() {
-            capture.finish();
-        }
-        // SAFETY: the lock is kept, and the caller exits.
-        if section.stack.is_flushed() || !unsafe { section.leave_the_rest_to_an_heir() } {
-            section.deliver_the_rest();
-        }
+        section.with_room(wind_up);
+        checkers::note_lock(false);
         mem::forget(section);
+    }
+}
+
+fn wind_up(section: &mut Section) {
+    let frozen = section.close_everything();
+    match start::settings().linger() {
+        Some(limit) => section.await_closes(limit),
+        None => section.flush(STALL, LONGEST_DELAY),
+    }
+    section.keep_shelters(&frozen);
+    for listener in section.hand_back_orphans() {
+        section.give_up_port(listener);
+    }
+    if let Some(capture) = section.network.capture.take() {
+        capture.finish();
+    }
+    // SAFETY: the lock is kept, and the caller exits.
+    if section.stack.is_flushed() || !unsafe { section.leave_the_rest_to_an_heir() } {
+        section.deliver_the_rest();
     }
 }
 
@@ -182,9 +190,10 @@ pub fn before_exec_by_list() {
 
 /// Nothing is adopted again until the call is known to have failed.
 fn before_exec() {
-    let Some(mut section) = Section::enter() else {
-        return;
-    };
+    section::visit(prepare_for_exec);
+}
+
+fn prepare_for_exec(section: &mut Section) {
     if !is_owner() {
         return section.exec_in_vfork_child();
     }

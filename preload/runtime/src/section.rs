@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use crate::lock::Lock;
 use crate::outcome::{Outcome, Stop};
 use crate::runtime::Runtime;
-use crate::thread::{Inside, Thread};
+use crate::thread::{Inside, Thread, checkers, stacks};
 
 struct Locked(UnsafeCell<Option<Runtime>>);
 
@@ -17,10 +17,27 @@ unsafe impl Sync for Locked {}
 static LOCK: Lock = Lock::new();
 static RUNTIME: Locked = Locked(UnsafeCell::new(None));
 
-/// Does `work` in a section. A call from inside the runtime is the kernel's. The result is `Copy`
-/// because signal handlers run before this returns, and may never come back.
-#[inline(always)]
+/// Does `work` in a section, on a stack of ours. A call from inside the runtime is the kernel's. The
+/// result is `Copy` because signal handlers run before this returns, and may never come back.
+#[inline(never)]
 pub(crate) fn run<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
+    Section::enter().ok_or(Stop::Kernel)?.with_room(work)
+}
+
+/// [`run`], for work that has no result.
+pub(crate) fn visit(work: impl FnOnce(&mut Section)) {
+    if let Some(mut section) = Section::enter() {
+        section.with_room(work);
+    }
+}
+
+/// [`run`] for the hot path, which stays on the caller's stack unless there is cause not to.
+#[inline(always)]
+pub(crate) fn run_hot<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
+    if stacks::is_cramped() {
+        std::hint::cold_path();
+        return run(work);
+    }
     work(&mut Section::enter().ok_or(Stop::Kernel)?)
 }
 
@@ -59,6 +76,16 @@ impl Section {
         self.inside.thread
     }
 
+    /// Does `work`, and whatever that leaves to be settled, on a stack of ours.
+    pub(crate) fn with_room<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        stacks::on_large_stack(|| {
+            self.leave_if_out_of_memory();
+            let result = work(self);
+            self.tidy();
+            result
+        })
+    }
+
     /// Lets other threads in while `work` runs.
     pub(crate) fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
         self.tidy();
@@ -67,7 +94,7 @@ impl Section {
 
     /// [`Section::unlocked`], for a caller that has settled the runtime itself.
     pub(crate) fn unlocked_as_it_is<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        LOCK.release();
+        release();
         let result = work();
         acquire(self.thread());
         result
@@ -101,17 +128,23 @@ impl Section {
     }
 }
 
-/// Out of line, since it takes a page of its caller's stack.
 #[cold]
 #[inline(never)]
 fn create(runtime: &mut Option<Runtime>) {
-    *runtime = Some(Runtime::new());
+    stacks::on_large_stack(|| *runtime = Some(Runtime::new()));
 }
 
 #[inline]
 fn acquire(thread: &Thread) {
     LOCK.acquire();
+    checkers::note_lock(true);
     thread.shield_from_cancellation();
+}
+
+#[inline]
+fn release() {
+    checkers::note_lock(false);
+    LOCK.release();
 }
 
 impl Deref for Section {
@@ -137,6 +170,6 @@ impl Drop for Section {
     #[inline]
     fn drop(&mut self) {
         self.tidy();
-        LOCK.release();
+        release();
     }
 }

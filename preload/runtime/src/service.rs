@@ -170,6 +170,7 @@ extern "C" fn main(window: *mut c_void) -> *mut c_void {
     let window = unsafe { &mut *window.cast::<Window>() };
     let _ = rustix::thread::set_name(c"sidewire");
     crate::placement::place_service_thread();
+    crate::thread::checkers::keep_this_thread_reachable();
     if let Some(section) = Section::enter() {
         serve(section, window);
     }
@@ -191,6 +192,7 @@ fn serve(mut runtime: Section, window: &mut Window) {
         if runtime.now >= host_due {
             host_due = runtime.follow_host();
         }
+        runtime.leave_if_out_of_memory();
         runtime.settle_lost_devices();
         let audit_due = auditor.attend(&mut runtime, &list);
         runtime.serve_child();

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::settings::{Settings, WARNED_VARIABLE};
-use crate::thread::Inside;
+use crate::thread::{Inside, checkers};
 use crate::{kernel, log, placement, preflight, process};
 
 /// The launcher's status when it refuses to start a program.
@@ -44,6 +44,7 @@ pub(crate) fn start() {
         Err(error) if settings.strict() => refuse(error),
         placed => placed.unwrap_or_else(log::say),
     }
+    checkers::find();
     process::follow();
     ENABLED.store(true, Release);
 }

@@ -126,7 +126,10 @@ impl Runtime {
         let is_overdue = clock::now() > socket.standing.since + GRACE;
         let reason = match socket.role {
             // The C library may have closed it unseen.
-            Role::Kernel if recorded.is_none() => return Ok(self.detach(fd)),
+            Role::Kernel if recorded.is_none() => {
+                self.detach(fd);
+                return Ok(());
+            }
             Role::Kernel => recorded,
             Role::Pending(_) if is_overdue => recorded,
             Role::Shared if is_overdue => Some(Reason::Shared),

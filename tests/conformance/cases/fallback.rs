@@ -13,7 +13,7 @@ cases! {
         queued_datagrams_survive, registration_survives, fresh_socket_at_fork, sending_urgent_data,
         datagram_socket_under_stdio, datagram_socket_as_standard_output,
         spawning_leaves_sockets_alone,
-        port_shared_with_another_process, epoll_without_the_c_library,
+        port_shared_with_another_process,
     ],
 }
 
@@ -265,12 +265,4 @@ fn port_shared_with_another_process() {
         .bound(wildcard(OUR_PORT));
     peer_udp().send_to(b"the other's", our_address()).unwrap();
     see!((other.read(99), ours.recv_now()));
-}
-
-fn epoll_without_the_c_library() {
-    expect_warning("uses epoll without the C library");
-    goes_back(|ours, peer| {
-        peer.write(b"x").unwrap();
-        see!((ours.epoll_wait_unseen(EPOLLIN), ours.read(1)));
-    });
 }

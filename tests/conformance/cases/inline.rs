@@ -194,12 +194,7 @@ fn timeouts_count_down() {
         &raw mut second
     ));
     see!(call!(ppoll(&mut entry, 1, &kept, null())));
-    // SAFETY: it is a local, which a faulty `ppoll` would have written.
-    see!((
-        first.tv_nsec,
-        second.tv_nsec,
-        unsafe { (&raw const kept).read_volatile() }.tv_nsec
-    ));
+    see!([first, second, *std::hint::black_box(&kept)].map(|time| time.tv_nsec));
     see!(inline_call!(
         SYS_ppoll,
         &raw mut entry,
@@ -238,14 +233,10 @@ fn looked_up_in_the_c_library() {
         peer.read(9)
     ));
     for name in [c"strlen", c"sendmsg", c"nothing"] {
+        let found = in_the_c_library(name);
         // SAFETY: it has no precondition.
-        see!(
-            name,
-            (
-                in_the_c_library(name).is_null(),
-                unsafe { dlerror() }.is_null()
-            )
-        );
+        let error = unsafe { dlerror() };
+        see!(name, (found.is_null(), error.is_null()));
     }
 }
 

@@ -277,9 +277,7 @@ fn warm_up_flag() {
             differs!(peer.read(5), r#"Ok("order")"#);
         }
     }
-    let mut ends = [0; 2];
-    call!(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.as_mut_ptr())).unwrap();
-    let [one, other] = ends.map(|fd| Descriptor::own(fd.into()));
+    let (one, other) = socket_pair();
     see!((one.send(b"local", WARM_UP), other.recv_now()));
 }
 

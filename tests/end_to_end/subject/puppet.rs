@@ -7,6 +7,8 @@ use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::thread;
 
+static MARK: i32 = 7;
+
 pub(super) fn obey() -> io::Result<()> {
     for line in io::stdin().lines() {
         let line = line?;
@@ -24,6 +26,9 @@ fn held<T: FromRawFd>(fd: &str) -> ManuallyDrop<T> {
 fn perform(order: &[&str]) -> io::Result<i32> {
     let number = |text: &str| text.parse::<i32>().unwrap();
     Ok(match *order {
+        ["try", ref order @ ..] => {
+            perform(order).unwrap_or_else(|error| -error.raw_os_error().unwrap())
+        }
         ["listen", address] => TcpListener::bind(address)?.into_raw_fd(),
         ["accept", fd] => held::<TcpListener>(fd).accept()?.0.into_raw_fd(),
         ["connect", address] => TcpStream::connect(address)?.into_raw_fd(),
@@ -42,6 +47,11 @@ fn perform(order: &[&str]) -> io::Result<i32> {
             while File::open("/dev/null").map(IntoRawFd::into_raw_fd).is_ok() {}
             let refusal = held::<TcpListener>(listener).accept().unwrap_err();
             refusal.raw_os_error().unwrap()
+        }
+        ["mark", fd] => {
+            let value = (&raw const MARK).cast();
+            // SAFETY: the value is as long as we say.
+            unsafe { libc::setsockopt(number(fd), libc::SOL_SOCKET, libc::SO_MARK, value, 4) }
         }
         ["congestion-control", fd] => {
             let (level, name) = (libc::SOL_TCP, libc::TCP_CONGESTION);

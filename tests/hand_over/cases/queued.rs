@@ -145,24 +145,20 @@ fn accepted_with_the_last_descriptor() {
 }
 
 fn passed_by_a_process_that_has_gone() {
-    let mut ends = [0; 2];
-    call!(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends.as_mut_ptr())).unwrap();
-    let [sender, receiver] = ends.map(|fd| Descriptor::own(fd.into()));
+    let (sender, receiver) = socket_pair();
     let (listening, queued) = (Cue::new(), Cue::new());
     let child = Child::fork(|| {
         let listener = listener();
         listening.give();
         queued.take();
-        let rights = control(SOL_SOCKET, SCM_RIGHTS, &listener.fd.to_ne_bytes());
         carried_by(Carrier::Kernel);
-        see!(sender.send_message(Message::of(&[b"x"]).with(rights), 0));
+        see!(sender.send_descriptor(&listener));
     });
     listening.take();
     let [peer] = queue_connections();
     queued.give();
     see!(child.wait());
-    let (_, _, Bytes(number)) = receiver.recv_control().unwrap().remove(0);
-    let listener = Descriptor::own(c_int::from_ne_bytes(number.try_into().unwrap()).into());
+    let listener = receiver.recv_descriptor();
     let ours = listener.accept().unwrap();
     see!(ours.read(9));
     carries_on(&ours, &peer);

@@ -427,15 +427,11 @@ fn not_while_a_grandchild_holds_it() {
 /// No process has a descriptor for the copy in the channel.
 fn not_while_a_child_has_passed_it_on() {
     let (ours, peer) = accelerated_then_shared(connection());
-    let mut ends = [0; 2];
-    call!(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends.as_mut_ptr())).unwrap();
-    let [sender, receiver] = ends.map(|fd| Descriptor::own(fd.into()));
-    let rights = control(SOL_SOCKET, SCM_RIGHTS, &ours.fd.to_ne_bytes());
-    let pass = || see!(sender.send_message(Message::of(&[b"x"]).with(rights), 0));
+    let (sender, receiver) = socket_pair();
+    let pass = || see!(sender.send_descriptor(&ours));
     see!(Child::fork(pass).wait());
     pause_ms(150);
-    let (_, _, Bytes(number)) = receiver.recv_control().unwrap().remove(0);
-    let copy = Descriptor::own(c_int::from_ne_bytes(number.try_into().unwrap()).into());
+    let copy = receiver.recv_descriptor();
     exchange(&copy, &peer);
     exchange(&ours, &peer);
 }

@@ -7,7 +7,7 @@ use crate::proof::*;
 
 cases! {
     CONNECTIONS: [parent_and_child_take_turns, child_outlives_the_parents_copy, child_shuts_down,
-        passed_to_another_process, passed_and_closed_in_flight, lines_through_fdopen,
+        passed_to_another_process, adopted_by_its_recipient, passed_to_two, passed_and_closed_in_flight, lines_through_fdopen,
         as_standard_input_and_output, duplicates_follow],
     FAMILIES: [child_accepts_what_was_queued, child_reads_queued_datagrams, child_finishes_connecting,
         child_reads_a_half_closed_connection, child_learns_of_a_reset, listener_passed_with_its_queue,
@@ -159,9 +159,7 @@ impl Recipient {
         let [channel, its_end] = ends.map(|fd| Descriptor::own(fd.into()));
         let child = Child::fork(|| {
             start.take();
-            let (_, _, Bytes(number)) = its_end.recv_control().unwrap().remove(0);
-            let number = c_int::from_ne_bytes(number.try_into().unwrap());
-            work(Descriptor::own(number.into()));
+            work(its_end.recv_descriptor());
         });
         Self {
             child,
@@ -172,9 +170,7 @@ impl Recipient {
 
     fn pass(&self, socket: &Descriptor) {
         carried_by(Carrier::Kernel);
-        let rights = control(SOL_SOCKET, SCM_RIGHTS, &socket.fd.to_ne_bytes());
-        let message = Message::of(&[b"x"]).with(rights);
-        see!(self.channel.send_message(message, 0));
+        see!(self.channel.send_descriptor(socket));
     }
 
     /// Only now does it take the socket out of the channel.
@@ -194,6 +190,44 @@ fn passed_to_another_process() {
     see!(recipient.run());
     see!((ours.read(9), ours.write(b"here"), ours.close()));
     see!(peer.read_to_end());
+}
+
+/// A recipient that has started within the clock tick of the passing may have inherited it too.
+const CLOCK_TICK_MS: u64 = 11;
+
+fn adopted_by_its_recipient() {
+    let (talked, closed) = (Cue::new(), Cue::new());
+    let recipient = Recipient::start(|ours| {
+        see!((ours.poll(POLLIN, 150), ours.write(b"there ")));
+        talked.give();
+        closed.take();
+        await_first_adoption(&ours);
+        is_accelerated(|| (0..2).for_each(|_| see!(echo_once(&ours))));
+    });
+    let (ours, peer) = connection();
+    pause_ms(CLOCK_TICK_MS);
+    recipient.pass(&ours);
+    recipient.start.give();
+    talked.take();
+    see!((ours.write(b"here"), peer.read_exactly(10)));
+    carried_by(Carrier::Either);
+    drop(ours);
+    closed.give();
+    (0..2).for_each(|_| ask_for_echo(&peer));
+    see!(recipient.child.wait());
+}
+
+/// The second recipient has yet to take it out of its channel, and nothing shows that it will.
+fn passed_to_two() {
+    let linger = |ours: Descriptor| see!((ours.poll(POLLIN, 150), ours.write(b"turn ")));
+    let recipients = [(); 2].map(|()| Recipient::start(linger));
+    let (ours, peer) = connection();
+    pause_ms(CLOCK_TICK_MS);
+    recipients
+        .iter()
+        .for_each(|recipient| recipient.pass(&ours));
+    drop(ours);
+    see!((recipients.map(Recipient::run), peer.read_to_end()));
 }
 
 fn passed_and_closed_in_flight() {

@@ -83,5 +83,7 @@ fn query(
 pub(super) unsafe fn bpf<T>(command: usize, arguments: &mut T) -> Result<usize, Errno> {
     let address = std::ptr::from_mut(arguments).expose_provenance();
     // SAFETY: the caller's promise.
-    unsafe { crate::system_call(libc::SYS_bpf, [command, address, size_of::<T>(), 0, 0, 0]) }
+    unsafe {
+        crate::valgrind::unobserved_call(libc::SYS_bpf, [command, address, size_of::<T>(), 0, 0, 0])
+    }
 }

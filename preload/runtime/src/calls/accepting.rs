@@ -14,7 +14,7 @@ use crate::address::{self, Family};
 use crate::hand_over::{self, Newcomer, spawning};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
-use crate::socket::{Accepted, Socket};
+use crate::socket::{Accepted, Role, Socket};
 use crate::{kernel, memory, section, strict};
 
 /// The process has given some socket an option that we cannot honour, and cannot tell from an
@@ -52,7 +52,12 @@ pub unsafe fn accept4(
     let room = (!name.is_null()).then(|| unsafe { memory::read(length) }.unwrap_or(0));
     let births = spawning::births();
     let ours = match is_socket(fd) {
-        true => on_socket(fd, |runtime, key| runtime.accept(key, flags)),
+        true => on_socket(fd, |runtime, key| match runtime.check_memory() {
+            Err(reason) if matches!(runtime.sockets[key].role, Role::Listener(_)) => {
+                (runtime.leave_to_kernel(key, reason), Err(Stop::Restart)).1
+            }
+            _ => runtime.accept(key, flags),
+        }),
         false => Err(Stop::Kernel),
     };
     let (new, peer) = match ours {
@@ -108,18 +113,17 @@ fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
         return;
     } else if !is_remote || ends.0.ip() == ends.1.ip() {
         if strict::applies() {
-            let _ =
-                section::run(|runtime| Ok(runtime.leave_accepted(fd, Reason::Route(ends.1.ip()))));
+            section::visit(|runtime| runtime.leave_accepted(fd, Reason::Route(ends.1.ip())));
         }
         return;
     }
-    let _ = section::run(|runtime| {
+    section::visit(|runtime| {
         let (family, options) = match runtime.inheritance_of(listener) {
             Some((family, options)) => (family, Some(options)),
             None => match examine(fd) {
                 Some(Ok(family)) => (family, None),
-                Some(Err(reason)) => return Ok(runtime.leave_accepted(fd, reason)),
-                None => return Ok(()),
+                Some(Err(reason)) => return runtime.leave_accepted(fd, reason),
+                None => return,
             },
         };
         let mut socket = Socket::new(family, Protocol::Tcp, flags & libc::SOCK_NONBLOCK != 0);
@@ -133,6 +137,5 @@ fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
             is_known,
             may_be_shared: inheritable || spawning::births() != births,
         });
-        Ok(())
     });
 }

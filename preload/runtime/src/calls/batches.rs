@@ -5,7 +5,7 @@ use std::ptr;
 use libc::{c_int, c_uint, mmsghdr, timespec};
 use rustix::io::Errno;
 
-use super::passing::release_passed_sockets;
+use super::passing::{has_any_to_pass, release_passed_sockets};
 use super::poll::{duration_of, timespec_of};
 use super::sockets::destination;
 use super::transfers::{copy_results, signal_broken_pipe};
@@ -106,7 +106,9 @@ pub unsafe fn recvmmsg(
 pub unsafe fn any_has_control(messages: *mut mmsghdr, count: c_uint) -> bool {
     // SAFETY: see the module.
     unsafe {
-        batch(messages, count).is_ok_and(|all| all.iter().any(|one| has_control(&one.msg_hdr)))
+        has_any_to_pass()
+            && batch(messages, count)
+                .is_ok_and(|all| all.iter().any(|one| has_control(&one.msg_hdr)))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{Unavailable, kernel, section, service};
 #[cold]
 pub fn before_unfollowed(what: &'static str) {
     if process::is_owner() {
-        let _ = section::run(|runtime| Ok(runtime.rule_out(Unavailable::Unfollowed(what))));
+        section::visit(|runtime| runtime.rule_out(Unavailable::Unfollowed(what)));
     }
 }
 

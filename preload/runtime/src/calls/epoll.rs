@@ -19,7 +19,7 @@ const MOST_EVENTS: usize = c_int::MAX as usize / size_of::<epoll_event>();
 /// Starts following a set that the kernel has made.
 pub fn opened_set(fd: c_int) -> c_int {
     if may_track(opened(fd)) {
-        let _ = section::run(|runtime| Ok(runtime.add_set(fd)));
+        section::visit(|runtime| _ = runtime.add_set(fd));
     }
     fd
 }
@@ -35,7 +35,7 @@ pub unsafe fn epoll_ctl(
         // SAFETY: see the module.
         _ => unsafe { memory::read(event) }.map(|event| (event.events, event.u64))?,
     };
-    section::run(|runtime| runtime.epoll_control(set, operation, fd, wanted))
+    section::run_hot(|runtime| runtime.epoll_control(set, operation, fd, wanted))
 }
 
 fn set_at(fd: c_int) -> Outcome<SetKey> {
@@ -68,7 +68,7 @@ pub unsafe fn epoll_wait(
     // Unlike `ppoll`, a wait of no length takes no notice of signals.
     let patience =
         |timeout| Patience::of_poll(timeout, mask.filter(|_| timeout != Some(Duration::ZERO)));
-    let first = section::run(|section| {
+    let first = section::run_hot(|section| {
         section.review_if_due();
         let set = set_at(fd)?;
         match section.wait_directly(set) {
@@ -82,7 +82,7 @@ pub unsafe fn epoll_wait(
     };
     let deadline = timeout.map(|timeout| clock::now() + timeout);
     let result = real();
-    section::run(|section| {
+    section::run_hot(|section| {
         match (
             section.return_from_kernel(ticket, &mut room[..result.unwrap_or(0)]),
             result?,

@@ -31,7 +31,7 @@ pub use cloning::*;
 pub use descriptors::*;
 pub use epoll::*;
 pub use files::*;
-pub use passing::{has_control, may_bring_sockets, receive_message};
+pub use passing::{has_control, receive_message};
 pub use poll::*;
 pub use rings::*;
 pub use select::*;
@@ -49,7 +49,9 @@ pub use crate::process::{
 pub use crate::service::before_thread_exit;
 pub use crate::table::{is_socket, is_tracked};
 pub use crate::thread::cancel::{point as cancellation_point, pthread_cancel, set_cancel_type};
+pub use crate::thread::checkers::has_thread_sanitizer;
 pub use crate::thread::signals::{sigaction, signal};
+pub use crate::thread::stacks::note_stack;
 
 use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Section};
@@ -61,62 +63,69 @@ fn on_socket<T: Copy>(
     fd: RawFd,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    on_socket_checked(fd, |_| Ok(()), work)
+    section::run(|section| on_socket_checked(section, fd, |_| Ok(()), work))
 }
 
-/// [`on_socket`], for a call that starts or carries traffic, which `--strict` may refuse.
+/// [`on_socket`], for a call that starts traffic, which `--strict` may refuse.
+fn starting<T: Copy>(
+    fd: RawFd,
+    destination: impl Fn() -> Option<SocketAddr>,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
+    let check = |section: &mut Section| section.check_strictly(fd, &destination);
+    section::run(|section| on_socket_checked(section, fd, check, work))
+}
+
+/// The same for one that carries traffic.
 #[inline(always)]
 fn carrying<T: Copy>(
     fd: RawFd,
     destination: impl Fn() -> Option<SocketAddr>,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    on_socket_checked(fd, |section| section.check_strictly(fd, &destination), work)
+    let check = move |section: &mut Section| section.check_strictly(fd, &destination);
+    section::run_hot(
+        #[inline(always)]
+        move |section| on_socket_checked(section, fd, check, work),
+    )
 }
 
 #[inline(always)]
 fn on_socket_checked<T: Copy>(
+    section: &mut Section,
     fd: RawFd,
     check: impl Fn(&mut Section) -> Result<(), Errno>,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    section::run(
-        #[inline(always)]
-        |section| {
-            if section.thread().may_be_vfork_child.get() && !descriptors::is_owner() {
-                return Err(Stop::Kernel);
-            }
-            section.review_if_due();
-            if section.is_strict {
-                check(section)?;
-            }
-            let key = section.socket_at(fd)?;
-            match work(section, key) {
-                Err(Stop::Kernel) if section.is_strict && check(section).is_err() => {
-                    Err(Errno::NODEV.into())
-                }
-                Err(Stop::Kernel)
-                    if section
-                        .sockets
-                        .get(key)
-                        .is_some_and(Socket::awaits_adoption) =>
-                {
-                    section.lend(key);
-                    Err(Stop::Lent(key as u32))
-                }
-                outcome => outcome,
-            }
-        },
-    )
+    if section.thread().may_be_vfork_child.get() && !descriptors::is_owner() {
+        return Err(Stop::Kernel);
+    }
+    section.review_if_due();
+    if section.is_strict {
+        check(section)?;
+    }
+    let key = section.socket_at(fd)?;
+    match work(section, key) {
+        Err(Stop::Kernel) if section.is_strict && check(section).is_err() => {
+            Err(Errno::NODEV.into())
+        }
+        Err(Stop::Kernel)
+            if section
+                .sockets
+                .get(key)
+                .is_some_and(Socket::awaits_adoption) =>
+        {
+            section.lend(key);
+            Err(Stop::Lent(key as u32))
+        }
+        outcome => outcome,
+    }
 }
 
 /// Ends the loan, if `stop` made one, after the kernel has made the call.
 #[cold]
 pub fn take_back(stop: Stop) {
     if let Stop::Lent(key) = stop {
-        let _ = section::run(|runtime| {
-            runtime.take_back(key as SocketKey);
-            Ok(())
-        });
+        section::visit(|runtime| runtime.take_back(key as SocketKey));
     }
 }

@@ -80,7 +80,6 @@ macro_rules! table {
         $(
             pub struct $row;
 
-            // SAFETY: see the module.
             #[allow(unused_unsafe)]
             impl Call for $row {
                 const NUMBER: c_long = $number;
@@ -89,6 +88,7 @@ macro_rules! table {
                 #[inline(always)]
                 unsafe fn is_ours(words: Words) -> bool {
                     unpack!(words => $($argument: $kind),*);
+                    // SAFETY: see the module.
                     unsafe { $guard }
                 }
 
@@ -96,6 +96,7 @@ macro_rules! table {
                 #[allow(unused_variables)]
                 unsafe fn handle(words: Words, $real: impl Fn() -> Result<usize, Errno>) -> Outcome<usize> {
                     unpack!(words => $($argument: $kind),*);
+                    // SAFETY: see the module.
                     unsafe { $handler }.map(Word::word).map_err(Stop::from)
                 }
             }
@@ -164,7 +165,7 @@ table! {
     Recvfrom(fd: c_int, start: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) = libc::SYS_recvfrom, cancels;
         if is_socket(fd) => recvfrom(fd, start, length, flags, name, name_length);
     Recvmsg(fd: c_int, header: *mut msghdr, flags: c_int) = libc::SYS_recvmsg, cancels;
-        if is_socket(fd) || may_bring_sockets(header, flags) => receive_message(fd, header, flags, real);
+        if is_socket(fd) || flags & libc::MSG_PEEK == 0 => receive_message(fd, header, flags, real);
     Recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) = libc::SYS_recvmmsg, cancels;
         if is_socket(fd) => recvmmsg(fd, messages, count, flags, timeout);
 

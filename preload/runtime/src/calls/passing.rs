@@ -10,11 +10,16 @@ use crate::outcome::Outcome;
 use crate::reason::Reason;
 use crate::{control, kernel, memory, process, section, table};
 
-/// Whether the message may pass a socket from one process to another.
+#[inline]
+pub(super) fn has_any_to_pass() -> bool {
+    !table::is_empty() || marks::has_passed()
+}
+
+/// Whether the message may be passing one of our sockets to another process.
 #[inline]
 pub unsafe fn has_control(header: *const msghdr) -> bool {
     // SAFETY: see the module.
-    memory::is_plausible(header, 1) && unsafe { (*header).msg_controllen } > 0
+    has_any_to_pass() && memory::is_plausible(header, 1) && unsafe { (*header).msg_controllen } > 0
 }
 
 /// `SCM_RIGHTS`: the receiver cannot reach our half of a socket.
@@ -38,13 +43,6 @@ pub(super) unsafe fn release_passed_sockets(header: &msghdr) -> Outcome<()> {
     Ok(())
 }
 
-/// Whether the message has room for descriptors, and takes them for good.
-#[inline]
-pub unsafe fn may_bring_sockets(header: *const msghdr, flags: c_int) -> bool {
-    // SAFETY: see the module.
-    flags & libc::MSG_PEEK == 0 && unsafe { has_control(header) }
-}
-
 /// `recvmsg` on any descriptor.
 pub unsafe fn receive_message(
     fd: c_int,
@@ -65,7 +63,7 @@ pub unsafe fn receive_message(
                 && marks::is_marked(new)
                 && may_track(new)
             {
-                let _ = section::run(|runtime| Ok(runtime.add_received(new, fd)));
+                section::visit(|runtime| runtime.add_received(new, fd));
             }
         }
         Ok(length)

@@ -123,5 +123,5 @@ pub unsafe fn poll(
     let entries = entries.ok_or(Stop::Kernel)?;
     // SAFETY: see the module.
     let patience = unsafe { Patience::of_poll(timeout.read()?, mask_at(mask)?) };
-    section::run(|section| section.poll(entries, Rules::Poll, patience))
+    section::run_hot(|section| section.poll(entries, Rules::Poll, patience))
 }

@@ -15,7 +15,7 @@ pub unsafe fn opened_ring(fd: c_int, parameters: *const io_uring_params) -> c_in
     if let Ok(parameters) = unsafe { memory::read(parameters) }
         && may_track(0)
     {
-        let _ = section::run(|runtime| Ok(runtime.add_ring(fd, &parameters)));
+        section::visit(|runtime| runtime.add_ring(fd, &parameters));
     }
     fd
 }
@@ -32,7 +32,7 @@ pub fn io_uring_enter(
         return Err(Stop::Kernel);
     }
     let result = real();
-    let _ = section::run(|runtime| Ok(runtime.restore_entries(fd)));
+    section::visit(|runtime| runtime.restore_entries(fd));
     Ok(result?)
 }
 

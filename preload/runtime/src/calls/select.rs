@@ -133,7 +133,7 @@ unsafe fn wait(
     let lists_ours = |sets: &Sets| sets.entries().any(|entry| table::is_tracked(entry.fd));
     let sets = sets.filter(|sets| real_count != count || tracks_any() && lists_ours(sets));
     let (mut sets, patience) = (sets.ok_or(Stop::Kernel)?, patience()?);
-    section::run(|section| {
+    section::run_hot(|section| {
         let mut entries = section.spare_lists.pop().unwrap_or_default();
         entries.clear();
         entries.extend(sets.entries());

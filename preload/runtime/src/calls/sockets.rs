@@ -6,7 +6,7 @@ use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, c_int, c_void, sockaddr, socklen_t};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 
-use super::{carrying, follow_loader, on_socket, opened};
+use super::{follow_loader, on_socket, opened, starting};
 use crate::address::{self, Family, Name};
 use crate::outcome::{Outcome, Stop};
 use crate::socket::Socket;
@@ -25,7 +25,10 @@ pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> 
     {
         follow_loader();
         let socket = || Socket::new(family, protocol, kind & SOCK_NONBLOCK != 0);
-        let _ = section::run(|runtime| Ok(runtime.add_socket(fd, socket())));
+        section::visit(|runtime| match runtime.check_memory() {
+            Err(reason) if !runtime.is_strict => runtime.record_reason(fd, reason),
+            _ => _ = runtime.add_socket(fd, socket()),
+        });
     }
     fd
 }
@@ -70,7 +73,7 @@ pub(super) unsafe fn give_name(
 pub unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outcome<()> {
     // SAFETY: see the module.
     let name = unsafe { name_at(name, length) }?;
-    carrying(
+    starting(
         fd,
         || None,
         |runtime, key| match &runtime.sockets[key] {
@@ -84,7 +87,7 @@ pub unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outco
 pub unsafe fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outcome<()> {
     // SAFETY: see the module.
     let name = unsafe { name_at(name, length) }?;
-    carrying(
+    starting(
         fd,
         || address::parse(name),
         |runtime, key| match runtime.sockets[key].protocol {

@@ -33,7 +33,7 @@ pub fn start() {
         HAS_STARTED.store(true, Relaxed);
         inline::strangers::note_inherited();
         if crate::start::settings().rewrite() == Rewrite::Start {
-            let _ = section::run(|runtime| Ok(runtime.scan_once()));
+            section::visit(|runtime| _ = runtime.scan_once());
         }
     }
 }

@@ -12,6 +12,7 @@ use std::ptr;
 use libc::{CLONE_VFORK, CLONE_VM, c_int, c_void};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, child_subreaper, getrlimit, set_child_subreaper};
+use sidewire_host::valgrind;
 
 use super::NAME;
 use crate::kernel::{self, syscall};
@@ -37,7 +38,8 @@ pub(super) fn orphan(executable: RawFd, given: [Option<RawFd>; DESCRIPTORS]) -> 
     let mut launch = Launch {
         descriptors: std::array::from_fn(|fd| *given.get(fd).unwrap_or(&Some(executable))),
         second_stack: top(second),
-        result: Err(Errno::CHILD),
+        // Under valgrind the steps have copies of this, and we do not learn how they fared.
+        result: valgrind::is_running().then_some(()).ok_or(Errno::CHILD),
     };
     let mask = kernel::signal_mask(libc::SIG_SETMASK, u64::MAX);
     // A subreaper would get the orphan back.
@@ -103,6 +105,8 @@ extern "C" fn first_step(launch: *mut c_void) -> c_int {
             Ok(_) => {}
             Err(errno) => (*launch).result = Err(errno),
         }
+        // Valgrind makes a `fork` of each step, and would write its closing report for this one.
+        let _ = valgrind::unobserved_call(libc::SYS_exit_group, [0; 6]);
     }
     0
 }
@@ -121,14 +125,15 @@ extern "C" fn second_step(launch: *mut c_void) -> c_int {
         let failure = arrange((*launch).descriptors).and_then(|()| {
             let (path, flags) = (c"".as_ptr(), libc::AT_EMPTY_PATH);
             let (arguments, environment) = (arguments.as_ptr(), environment.as_ptr());
-            syscall!(
-                SYS_execveat,
+            let words = [
                 EXECUTABLE,
-                path,
-                arguments,
-                environment,
-                flags
-            )
+                path as usize,
+                arguments as usize,
+                environment as usize,
+                flags as usize,
+                0,
+            ];
+            valgrind::unobserved_call(libc::SYS_execveat, words)
         });
         result.write_volatile(failure.map(drop));
     }
@@ -153,7 +158,12 @@ fn arrange(mut descriptors: [Option<RawFd>; DESCRIPTORS + 1]) -> Result<(), Errn
             }
         }
         // Linux before 5.9 has no such call.
-        if syscall!(SYS_close_range, beyond, u32::MAX, 0).is_err() {
+        if valgrind::unobserved_call(
+            libc::SYS_close_range,
+            kernel::padded([beyond, u32::MAX as usize]),
+        )
+        .is_err()
+        {
             let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(1 << 20);
             (beyond as u64..limit).for_each(|fd| _ = kernel::close(fd as RawFd));
         }

@@ -2,6 +2,8 @@
 //! that no program has a reason to lock. It belongs to the open file, and ends with it.
 
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::c_int;
 use rustix::io::Errno;
@@ -15,6 +17,14 @@ const KERNEL_ONLY: i64 = 0x7369_6465_7769_7265;
 const PID_BITS: u32 = 22;
 const ACCEPTED: i64 = 1 << 60;
 
+static HAS_PASSED: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process may hold a socket that it has marked as passed.
+#[inline]
+pub(crate) fn has_passed() -> bool {
+    HAS_PASSED.load(Relaxed)
+}
+
 /// Tells every process that has or gets this socket to leave it with the kernel.
 pub(crate) fn mark_kernel_only(fd: RawFd) {
     mark(fd, KERNEL_ONLY);
@@ -23,6 +33,7 @@ pub(crate) fn mark_kernel_only(fd: RawFd) {
 /// For a socket that no other process has ever held, and that is about to be passed to one. Only
 /// that one may adopt it, and only until it is passed again.
 pub(crate) fn mark_passed(fd: RawFd, accepted: bool) {
+    HAS_PASSED.store(true, Relaxed);
     let when_and_who = (processes::now() << PID_BITS) as i64 | i64::from(kernel::process_id());
     match is_marked(fd) {
         true => mark_kernel_only(fd),

@@ -65,30 +65,25 @@ fn then_finish<T>(real: impl FnOnce() -> T) -> T {
 
 /// Ends a call that held adoption back.
 pub(crate) fn finish() {
-    let _ = section::run(|runtime| {
+    section::visit(|runtime| {
         runtime.sharing.spawning = runtime.sharing.spawning.saturating_sub(1);
         note_birth();
-        Ok(())
     });
 }
 
 /// Notes that the file actions at `actions` will duplicate `fd` for a spawned program.
 pub fn offer_to_spawn(actions: usize, fd: c_int) {
     if table::is_socket(fd) {
-        let _ = section::run(|runtime| {
-            runtime.sharing.offered.push((actions, fd));
-            Ok(())
-        });
+        section::visit(|runtime| runtime.sharing.offered.push((actions, fd)));
     }
 }
 
 pub fn withdraw_from_spawn(actions: usize) {
-    let _ = section::run(|runtime| {
+    section::visit(|runtime| {
         runtime
             .sharing
             .offered
             .retain(|&(other, _)| other != actions);
-        Ok(())
     });
 }
 

@@ -17,6 +17,7 @@ use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::settings::Rewrite;
 use crate::thread::Inside;
+use crate::thread::stacks::on_large_stack;
 use crate::{Unavailable, start};
 
 type CatchUp = fn(&Rewriter, bool) -> Result<Vec<u64>, Failure>;
@@ -46,9 +47,9 @@ fn scan() -> Result<Vec<u64>, Failure> {
 pub fn follow_loader() {
     if has_scanned()
         && let Some(inside) = Inside::enter()
-        && let Err(failure) = scan()
+        && let Err(failure) = on_large_stack(scan)
     {
-        Section::lock(inside).rule_out(failure.into());
+        Section::lock(inside).with_room(|runtime| runtime.rule_out(failure.into()));
     }
 }
 

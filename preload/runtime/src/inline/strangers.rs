@@ -54,10 +54,9 @@ fn meet(fd: RawFd) -> bool {
         && crate::start::is_enabled()
         && process::is_owner()
     {
-        let _ = section::run(|runtime| {
+        section::visit(|runtime| {
             runtime.scan_once();
             runtime.review_now();
-            Ok(())
         });
     }
     note_opened(fd);

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use sidewire_host::RouteQuery;
 use sidewire_stack::{ConnectionId, Route, TcpError, TcpState};
 
-use super::{Connection, Role};
+use super::{Connection, Role, Socket};
 use crate::address::{self, Name};
 use crate::network::{Lease, Limit};
 use crate::outcome::{Outcome, Stop, errno_of};
@@ -29,12 +29,15 @@ impl Section {
     pub(crate) fn connect_stream(&mut self, key: SocketKey, name: &[u8]) -> Outcome<()> {
         self.drive();
         let socket = &self.sockets[key];
-        let patience = socket.patience(0, socket.options.send_timeout);
+        // Opening may find that an inline call has changed these.
+        let patience = |it: &Socket| it.patience(0, it.options.send_timeout);
         let disconnects = address::raw_family(name) == Some(libc::AF_UNSPEC);
         let unfinished = match socket.role {
             Role::Fresh => match self.open_connection(key, name)? {
                 Opener::Us => Errno::INPROGRESS,
-                Opener::Kernel => return self.connect_by_kernel(key, name, patience),
+                Opener::Kernel => {
+                    return self.connect_by_kernel(key, name, patience(&self.sockets[key]));
+                }
             },
             Role::Connection(_) if name.len() < 2 => return Err(Errno::INVAL.into()),
             Role::Connection(_) if disconnects => return self.disconnect(key),
@@ -50,9 +53,12 @@ impl Section {
             Role::Shared | Role::Pending(_) if socket.error.is_some() => {
                 return Ok(self.sockets[key].take_error()?);
             }
-            Role::Pending(_) if !disconnects => return self.connect_by_kernel(key, name, patience),
+            Role::Pending(_) if !disconnects => {
+                return self.connect_by_kernel(key, name, patience(&self.sockets[key]));
+            }
             _ => return Err(Stop::Kernel),
         };
+        let patience = patience(&self.sockets[key]);
         if unfinished == Errno::INPROGRESS && patience.is_none() {
             return Err(unfinished.into());
         }

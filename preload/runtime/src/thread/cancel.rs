@@ -128,17 +128,13 @@ pub fn point() {
 
 /// Wraps the C library's `pthread_cancel`, which does not wake a thread that waits in the runtime.
 pub fn pthread_cancel(target: pthread_t, real: impl FnOnce() -> c_int) -> c_int {
-    let _ = section::run(|_| {
-        IN_USE.store(true, Relaxed);
-        Ok(())
-    });
+    section::visit(|_| IN_USE.store(true, Relaxed));
     let result = real();
-    let _ = section::run(|runtime| {
+    section::visit(|runtime| {
         let request = REQUESTS.load(Relaxed);
         TARGETS[request % REMEMBERED].store(target, Relaxed);
         REQUESTS.store(request + 1, Release);
         runtime.sleepers.ring(u64::MAX);
-        Ok(())
     });
     result
 }

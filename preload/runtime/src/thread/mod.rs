@@ -2,7 +2,9 @@
 //! they are inside it: signal handlers, cancellation and changes to `errno`.
 
 pub(crate) mod cancel;
+pub(crate) mod checkers;
 pub(crate) mod signals;
+pub(crate) mod stacks;
 
 use std::cell::Cell;
 use std::ptr;

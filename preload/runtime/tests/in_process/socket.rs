@@ -11,7 +11,7 @@ use sidewire_runtime::{Outcome, Stop, calls};
 /// The runtime serves one network namespace, so a process has one lab.
 pub(crate) static LAB: LazyLock<Lab> = LazyLock::new(|| {
     // The library's constructor does this before a second thread can call.
-    sidewire_runtime::start();
+    calls::start();
     Lab::new().unwrap()
 });
 

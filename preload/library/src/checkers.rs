@@ -1,0 +1,9 @@
+//! What AddressSanitizer has to be told.
+
+use std::ffi::c_char;
+
+/// It refuses to start behind another library, for fear of one that replaces `malloc`.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}

@@ -1,0 +1,65 @@
+//! Programs under a sanitizer or valgrind, and programs with little stack or memory.
+
+use crate::scene::{Scene, ready};
+use sidewire_tests::{Program, stat};
+
+crate::tests![
+    address_sanitizer,
+    address_sanitizer_with_its_own_options,
+    thread_sanitizer,
+    valgrind,
+    smallest_stacks,
+    little_memory
+];
+
+fn is_quiet_and_accelerated(flags: &str, line: &str) {
+    let (scene, _server) = Scene::with_echo_server();
+    scene.write("checked_client.c", include_str!("checked_client.c"));
+    scene
+        .far(&format!("gcc {flags} -o client checked_client.c"))
+        .succeed();
+    let finished = scene.near(line).finish();
+    assert!(
+        finished.status.success() && finished.stderr.is_empty(),
+        "{finished:?}"
+    );
+    scene.assert_accelerated(1200);
+}
+
+fn address_sanitizer() {
+    is_quiet_and_accelerated("-fsanitize=address", "env ./client FAR 7000");
+}
+
+fn address_sanitizer_with_its_own_options() {
+    is_quiet_and_accelerated("-fsanitize=address -DOWN_OPTIONS", "./client FAR 7000");
+}
+
+fn thread_sanitizer() {
+    is_quiet_and_accelerated("-fsanitize=thread", "./client FAR 7000");
+}
+
+fn valgrind() {
+    is_quiet_and_accelerated("-g", "valgrind -q --leak-check=full ./client FAR 7000");
+}
+
+fn smallest_stacks() {
+    is_quiet_and_accelerated("-O2", "./client FAR 7000 16384");
+}
+
+/// First the connections outgrow the limit, and then the program takes all that is left.
+fn little_memory() {
+    let (scene, _server) = Scene::with_echo_server();
+    scene.write("hungry_client.c", include_str!("hungry_client.c"));
+    scene.far("gcc -o client hungry_client.c").succeed();
+    let mut command = scene.lenient("prlimit --as=100000000 --nofile=4000 ./client FAR 7000");
+    let client = ready(Program::start(&scene.lab.near, &mut command));
+    let report = stat(client.process.id());
+    let sockets = report["sockets"].as_array().unwrap();
+    let (first, last) = (&sockets[0], sockets.last().unwrap());
+    assert!(
+        first["accelerated"] == true && last["reason"].to_string().contains("memory"),
+        "{first} {last}"
+    );
+    client.tell("");
+    client.succeed();
+}
