@@ -19,6 +19,10 @@ pub struct Config {
     pub receive_buffer: usize,
     /// The third value of `net.ipv4.tcp_rmem`.
     pub max_receive_buffer: usize,
+    /// `net.ipv4.tcp_moderate_rcvbuf`
+    pub grows_receive_buffer: bool,
+    /// The second value of `net.ipv4.tcp_wmem`.
+    pub send_buffer: usize,
     /// The third value of `net.ipv4.tcp_wmem`.
     pub max_send_buffer: usize,
     /// `net.ipv4.tcp_syn_retries`
@@ -39,10 +43,53 @@ pub struct Config {
     pub max_time_wait: usize,
     /// `net.ipv4.tcp_slow_start_after_idle`
     pub slow_start_after_idle: bool,
+    /// `net.ipv4.tcp_notsent_lowat`
+    pub unsent_low_water: Option<usize>,
+    /// `net.ipv4.tcp_timestamps`
+    pub timestamps: bool,
+    /// `net.ipv4.tcp_window_scaling`
+    pub window_scaling: bool,
+    /// `net.ipv4.tcp_sack`
+    pub sack: bool,
+    /// `net.ipv4.tcp_dsack`
+    pub duplicate_sack: bool,
+    /// `net.ipv4.tcp_early_retrans` is 3 or 4.
+    pub tail_probes: bool,
+    /// `net.ipv4.tcp_syncookies`
+    pub syn_cookies: bool,
+    /// `net.ipv4.tcp_abort_on_overflow`
+    pub abort_on_overflow: bool,
+    /// `net.ipv4.tcp_rfc1337`
+    pub time_wait_ignores_resets: bool,
+    /// `net.ipv4.tcp_min_snd_mss`
+    pub min_mss: u16,
+    /// Set if `net.ipv4.tcp_mtu_probing` is 1.
+    pub black_holes: Option<BlackHoles>,
     /// Whether there is memory for this many more bytes of buffers, as under `net.ipv4.tcp_mem`.
     pub may_grow: fn(usize) -> bool,
     /// Probe for a lone segment without waiting out the peer's delayed ACK. Linux has no such setting.
     pub early_probes: bool,
+}
+
+/// How segments shrink on a path that may be dropping long ones without a word (RFC 4821).
+#[derive(Clone, Copy, Debug)]
+pub struct BlackHoles {
+    /// `net.ipv4.tcp_retries1`: the timeouts in a row after which one is suspected.
+    pub retries: u8,
+    /// `net.ipv4.tcp_base_mss`
+    pub base_mss: usize,
+    /// `net.ipv4.tcp_mtu_probe_floor`
+    pub min_mss: usize,
+}
+
+impl Default for BlackHoles {
+    fn default() -> Self {
+        Self {
+            retries: 3,
+            base_mss: 1024,
+            min_mss: 48,
+        }
+    }
 }
 
 impl Default for Config {
@@ -55,6 +102,8 @@ impl Default for Config {
             datagram_buffer: 212_992,
             receive_buffer: 131_072,
             max_receive_buffer: 32 << 20,
+            grows_receive_buffer: true,
+            send_buffer: 16_384,
             max_send_buffer: 4 << 20,
             syn_retries: 6,
             syn_linear_timeouts: 4,
@@ -65,6 +114,17 @@ impl Default for Config {
             min_retransmission_timeout: Duration::from_millis(200),
             max_time_wait: 32_768,
             slow_start_after_idle: true,
+            unsent_low_water: None,
+            timestamps: true,
+            window_scaling: true,
+            sack: true,
+            duplicate_sack: true,
+            tail_probes: true,
+            syn_cookies: true,
+            abort_on_overflow: false,
+            time_wait_ignores_resets: false,
+            min_mss: 48,
+            black_holes: None,
             may_grow: |_| true,
             early_probes: false,
         }

@@ -26,6 +26,8 @@ pub enum Event {
     /// Linux would wake those who wait on the socket for any of `edges`. A change of state wakes
     /// everyone, so `edges` is not the socket's readiness: ask for that.
     Ready { token: Token, edges: Readiness },
+    /// The peer has moved its urgent pointer, at which Linux sends the socket's owner `SIGURG`.
+    Urgent(Token),
     /// The program has closed this connection and its last segment has gone to the wire. The
     /// token is not used again.
     Finished(Token),
@@ -54,6 +56,10 @@ impl Events {
         footprint::queue(&self.0, visit);
     }
 
+    pub(crate) fn announce_urgent(&mut self, token: Token) {
+        self.0.push_back(Event::Urgent(token));
+    }
+
     pub(crate) fn finish(&mut self, token: Token) {
         self.0.push_back(Event::Finished(token));
     }
@@ -61,7 +67,7 @@ impl Events {
     /// Drops the news of a socket that is gone, whose token the caller may reuse at once.
     pub(crate) fn forget(&mut self, gone: Token) {
         self.0
-            .retain(|event| !matches!(event, Event::Ready { token, .. } if *token == gone));
+            .retain(|event| !matches!(event, Event::Ready { token, .. } | Event::Urgent(token) if *token == gone));
     }
 
     #[inline]

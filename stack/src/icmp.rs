@@ -20,6 +20,9 @@ pub(crate) struct Report {
     pub(crate) flow: Flow,
     pub(crate) seq: Seq,
     pub(crate) problem: Problem,
+    /// Whether Linux forgets a half-open request for it. After any other error the peer's ACK
+    /// still completes the connection (RFC 1122, section 4.2.3.9).
+    pub(crate) ends_request: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +50,8 @@ pub(crate) fn parse_v4(packet: &[u8]) -> Result<Option<Report>, DropReason> {
     }
     let segment = quoted.get(inner.header_len().into()..).unwrap_or_default();
     let (local, remote) = (inner.src_addr().into(), inner.dst_addr().into());
-    report(local, remote, segment, problem).map(Some)
+    let ends_request = matches!(header, [3, 0 | 1, ..] | [11 | 12, ..]);
+    report(local, remote, segment, problem, ends_request).map(Some)
 }
 
 /// Reads a bare ICMPv6 message, whose checksum the kernel has checked.
@@ -61,7 +65,8 @@ pub(crate) fn parse_v6(message: &[u8]) -> Result<Option<Report>, DropReason> {
         return Ok(None);
     };
     let (local, remote) = ip::v6_addresses(inner);
-    report(local.into(), remote.into(), segment, problem).map(Some)
+    let ends_request = matches!(header, [1, 1 | 4.., ..] | [4, ..]);
+    report(local.into(), remote.into(), segment, problem, ends_request).map(Some)
 }
 
 fn split<const N: usize>(bytes: &[u8]) -> Result<(&[u8; N], &[u8]), DropReason> {
@@ -73,6 +78,7 @@ fn report(
     remote: IpAddr,
     segment: &[u8],
     problem: Problem,
+    ends_request: bool,
 ) -> Result<Report, DropReason> {
     let (&[a, b, c, d, seq @ ..], _) = split::<8>(segment)?;
     let flow = Flow {
@@ -82,7 +88,12 @@ fn report(
         remote,
     };
     let seq = Seq(u32::from_be_bytes(seq));
-    Ok(Report { flow, seq, problem })
+    Ok(Report {
+        flow,
+        seq,
+        problem,
+        ends_request,
+    })
 }
 
 /// Types and codes are RFC 792's and RFC 1812's; the errors are those that Linux gives.

@@ -23,7 +23,7 @@ mod vectored;
 mod wire;
 
 pub use binding::Binding;
-pub use config::Config;
+pub use config::{BlackHoles, Config};
 pub use counters::{Counters, DropReason};
 pub use event::{Event, Readiness, Token};
 pub use footprint::Visit;
@@ -33,7 +33,7 @@ pub use tcp::connection::ReceiveMode;
 pub use tcp::error::TcpError;
 pub use tcp::info::{CongestionState, TcpInfo, TcpState};
 pub use tcp::options::TcpOptions;
-pub use tcp::snapshot::{FinState, Snapshot};
+pub use tcp::snapshot::{FinState, Snapshot, Urgent, UrgentByte};
 pub use time::Instant;
 pub use udp::express::DatagramTemplate;
 pub use udp::groups::{Channel, Overhearing, Sources};

@@ -27,3 +27,15 @@ hook! {
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int
         = Getsockopt(fd, level, name, value, length);
 }
+
+/// The C library's own makes its `ioctl` out of our sight.
+#[unsafe(no_mangle)]
+extern "C" fn sockatmark(fd: c_int) -> c_int {
+    const SIOCATMARK: libc::Ioctl = 0x8905;
+    let mut is_at_mark = 0;
+    // SAFETY: the request writes one integer.
+    match unsafe { libc::ioctl(fd, SIOCATMARK, &raw mut is_at_mark) } {
+        -1 => -1,
+        _ => is_at_mark,
+    }
+}

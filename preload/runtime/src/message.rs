@@ -127,6 +127,17 @@ impl Message {
         self.header.msg_flags = flags | if is_truncated { libc::MSG_CTRUNC } else { 0 };
     }
 
+    /// Adds to the ancillary data of a call that has succeeded, whose buffer had `room` bytes.
+    pub(crate) fn add_control(&mut self, room: usize, write: impl FnOnce(&mut control::Writer)) {
+        let start = std::mem::replace(&mut self.header.msg_controllen, room);
+        let mut writer =
+            control::Writer::new(self.control_mut().get_mut(start..).unwrap_or_default());
+        write(&mut writer);
+        let (used, is_truncated) = (writer.used(), writer.is_truncated());
+        self.header.msg_controllen = start + used;
+        self.header.msg_flags |= if is_truncated { libc::MSG_CTRUNC } else { 0 };
+    }
+
     #[inline]
     pub(crate) fn control_mut(&mut self) -> &mut [u8] {
         let header = &self.header;

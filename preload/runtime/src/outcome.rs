@@ -42,7 +42,7 @@ pub(crate) fn errno_of(error: TcpError) -> Errno {
         TcpError::NetworkUnreachable => Errno::NETUNREACH,
         TcpError::NotConnected => Errno::NOTCONN,
         TcpError::AddressInUse => Errno::ADDRNOTAVAIL,
-        TcpError::InvalidAddress => Errno::INVAL,
+        TcpError::InvalidAddress | TcpError::NoUrgentData => Errno::INVAL,
         TcpError::HostDown => Errno::HOSTDOWN,
         TcpError::ProtocolUnreachable => Errno::NOPROTOOPT,
         TcpError::Prohibited => Errno::ACCESS,

@@ -80,6 +80,8 @@ pub(crate) enum Reason {
     Option { level: i32, name: i32 },
     #[error("it uses {0}")]
     Feature(&'static str),
+    #[error("only the kernel can honour the host's value of net.ipv4.{0}")]
+    Sysctl(&'static str),
     #[error("it may have inherited a TCP option that only the kernel can honour")]
     Unreadable,
     #[error("it belongs to the parent process")]

@@ -212,6 +212,7 @@ impl Runtime {
                     self.wake(Key::Socket(owner), events::of(edges));
                 }
             }
+            Event::Urgent(token) => self.signal_urgent_data(token),
             Event::Finished(token) => self.remove_endpoint(token),
         }
     }

@@ -115,6 +115,17 @@ impl Stack {
         outcome
     }
 
+    /// `MSG_OOB`. `None` means that the stream has ended before the byte came.
+    pub fn receive_urgent(&mut self, id: ConnectionId, peek: bool) -> Result<Option<u8>, TcpError> {
+        let connection = self.tcp.connections.get_mut(id.0);
+        connection.map_or(Err(TcpError::NotConnected), |it| it.receive_urgent(peek))
+    }
+
+    /// `SIOCATMARK`
+    pub fn is_at_mark(&self, id: ConnectionId) -> bool {
+        self.connection(id).is_some_and(Connection::is_at_mark)
+    }
+
     pub fn shutdown(
         &mut self,
         now: Instant,
@@ -157,6 +168,12 @@ impl Stack {
             .update(now, id.0, |it, shared| it.set_options(now, options, shared));
     }
 
+    /// What setting `TCP_NODELAY` or clearing `TCP_CORK` does, even if that changes neither: ends
+    /// the wait that `MSG_MORE` began, and with `TCP_NODELAY` a cork's too.
+    pub fn push(&mut self, now: Instant, id: ConnectionId) {
+        self.tcp.update(now, id.0, |it, _| it.push());
+    }
+
     /// `TCP_QUICKACK`
     pub fn quick_ack(&mut self, now: Instant, id: ConnectionId, enabled: bool) {
         self.tcp
@@ -168,10 +185,26 @@ impl Stack {
         self.connection(id).is_none_or(Connection::is_quick_ack)
     }
 
-    /// `FIONREAD`
+    /// How many bytes one [`Self::receive`] could give.
+    pub fn readable(&self, id: ConnectionId) -> usize {
+        self.connection(id).map_or(0, Connection::readable)
+    }
+
+    /// `FIONREAD`, which stops at the mark of urgent data that is not inline.
+    pub fn readable_before_mark(&self, id: ConnectionId) -> usize {
+        self.connection(id)
+            .map_or(0, Connection::readable_before_mark)
+    }
+
+    /// All the bytes that wait for the program, an urgent one included.
     #[inline]
     pub fn unread(&self, id: ConnectionId) -> usize {
         self.connection(id).map_or(0, Connection::unread)
+    }
+
+    /// `TCP_INQ`: the same, and one more once the peer's FIN has come.
+    pub fn queued_input(&self, id: ConnectionId) -> usize {
+        self.connection(id).map_or(0, Connection::queued_input)
     }
 
     /// `SIOCOUTQ`: what was written and is not acknowledged, sent or not. A FIN counts as one.

@@ -49,6 +49,15 @@ impl Stack {
         }
     }
 
+    /// Changes every setting but the secret. A connection keeps what its handshake agreed.
+    pub fn reconfigure(&mut self, config: Config) {
+        let present = &mut self.tcp.shared.config;
+        *present = Config {
+            secret: present.secret,
+            ..config
+        };
+    }
+
     /// Takes an IP packet, which may end in padding.
     pub fn handle_packet(&mut self, now: Instant, packet: &[u8], arrival: Arrival) {
         // With a call for each family, the compiler knows which it is in all that follows.

@@ -36,6 +36,9 @@ pub enum TcpError {
     /// `EINVAL`
     #[error("the endpoints are not two unicast addresses of one family, with ports")]
     InvalidAddress,
+    /// `EINVAL`
+    #[error("there is no urgent byte to read")]
+    NoUrgentData,
     /// `EHOSTDOWN`
     #[error("the host is unknown to its router")]
     HostDown,

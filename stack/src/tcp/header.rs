@@ -62,12 +62,20 @@ impl OptionBytes {
     /// How many SACK blocks fit beside the timestamps.
     pub(super) const MAX_BLOCKS: usize = 3;
 
-    pub(super) fn of_syn(offer: &Offer) -> Self {
+    /// All the options of a SYN, in Linux's order.
+    pub(super) fn of_syn(offer: &Offer, timestamps: Option<Timestamps>) -> Self {
         let mut options = Self::default();
         options.push(&[option::MSS, 4]);
         options.push(&offer.mss.to_be_bytes());
+        if offer.sack != timestamps.is_some() {
+            options.push(&[option::NOP; 2]);
+        }
         if offer.sack {
-            options.push(&[option::NOP, option::NOP, option::SACK_PERMITTED, 2]);
+            options.push(&[option::SACK_PERMITTED, 2]);
+        }
+        if let Some(Timestamps { value, echo }) = timestamps {
+            options.push(&[option::TIMESTAMPS, 10]);
+            options.push([value, echo].map(u32::to_be_bytes).as_flattened());
         }
         if let Some(shift) = offer.window_shift {
             options.push(&[option::NOP, option::WINDOW_SCALE, 3, shift]);
@@ -147,6 +155,17 @@ impl Envelope {
         mtu.min(ip::MAX_PACKET)
             .saturating_sub(headers)
             .max(MIN_MSS as usize) as u16
+    }
+
+    pub(super) fn send_syn(
+        &mut self,
+        wire: &mut impl Wire,
+        path: Path,
+        mut header: Header,
+        offer: &Offer,
+    ) -> Result<(), Busy> {
+        let options = OptionBytes::of_syn(offer, header.timestamps.take());
+        self.send_bare(wire, path, header, options.as_slice())
     }
 
     /// Sends a segment without data.

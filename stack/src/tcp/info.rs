@@ -70,6 +70,8 @@ pub struct TcpInfo {
     pub send_window: u32,
     /// Our window, in bytes.
     pub receive_window: u32,
+    /// The largest that our window could be now, in bytes.
+    pub window_clamp: usize,
     /// What `SO_SNDBUF` reads now, in bytes.
     pub send_buffer: usize,
     /// What `SO_RCVBUF` reads now, in bytes.

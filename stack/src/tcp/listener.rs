@@ -54,7 +54,11 @@ impl Tcp {
             binding,
             token,
             backlog,
-            options: options.clone(),
+            // Linux forgets this one as it starts to listen.
+            options: TcpOptions {
+                delays_acks: false,
+                ..options.clone()
+            },
             requests: 0,
             is_paused: false,
             queue: VecDeque::new(),
@@ -150,8 +154,15 @@ impl Tcp {
         if listener.is_full() {
             return Err(DropReason::BacklogFull);
         }
-        let (flow, seq, offer) = (&segment.flow, segment.seq, segment.offer());
+        let (flow, seq, offer) = (
+            &segment.flow,
+            segment.seq,
+            segment.offer().within(&shared.config),
+        );
         let is_flooded = listener.requests > listener.backlog;
+        if is_flooded && !shared.config.syn_cookies {
+            return Err(DropReason::BacklogFull);
+        }
         let initial = match is_flooded {
             true => shared.secrets.cookie(now, flow, seq, &offer),
             false => initial.unwrap_or_else(|| shared.secrets.initial_sequence(now, flow)),
@@ -192,7 +203,7 @@ impl Tcp {
         offer.timestamp = segment.timestamps.map(|timestamps| timestamps.value);
         let syn = Syn {
             seq,
-            offer,
+            offer: offer.within(&shared.config),
             interface,
         };
         let listener = (key, &listener.options);
@@ -221,7 +232,13 @@ impl Tcp {
                 self.remove_request(key);
                 Ok(())
             }
-            Verdict::Confirmed if listener.is_full() => Err(DropReason::BacklogFull),
+            Verdict::Confirmed if listener.is_full() => {
+                if self.shared.config.abort_on_overflow {
+                    self.remove_request(key);
+                    let _ = self.shared.refuse(segment, interface);
+                }
+                Err(DropReason::BacklogFull)
+            }
             Verdict::Confirmed => match self.remove_request(key) {
                 Some(request) => self.establish(now, &request, segment),
                 None => Ok(()),

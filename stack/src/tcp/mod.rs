@@ -25,7 +25,7 @@ use crate::config::Config;
 use crate::counters::{Counters, DropReason};
 use crate::event::Events;
 use crate::flow::FlowTable;
-use crate::icmp::{Problem, Report};
+use crate::icmp::Report;
 use crate::ip::Packet;
 use crate::stack::Stamp;
 use crate::time::Instant;
@@ -170,7 +170,7 @@ impl Tcp {
                 })
                 .unwrap_or(Ok(())),
             Some(Entry::Request(key)) if self.requests[key].initial == report.seq => {
-                if let Problem::Undeliverable(_) = report.problem {
+                if report.ends_request {
                     self.remove_request(key);
                 }
                 Ok(())

@@ -1,5 +1,6 @@
 //! The socket options that change what a connection does.
 
+use crate::config::Config;
 use core::time::Duration;
 
 /// Options of a connection, or of a listener, whose connections inherit them.
@@ -9,6 +10,8 @@ pub struct TcpOptions {
     pub no_delay: bool,
     /// `TCP_CORK`
     pub cork: bool,
+    /// `TCP_QUICKACK` was cleared before the handshake.
+    pub delays_acks: bool,
     /// `SO_KEEPALIVE`
     pub keep_alive: bool,
     /// `TCP_KEEPIDLE`
@@ -37,6 +40,8 @@ pub struct TcpOptions {
     pub abort_on_close: bool,
     /// `SO_RCVLOWAT`
     pub receive_low_water: usize,
+    /// `SO_OOBINLINE`
+    pub urgent_inline: bool,
     /// `TCP_NOTSENT_LOWAT`
     pub unsent_low_water: Option<usize>,
     /// `TCP_SYNCNT`
@@ -51,6 +56,7 @@ impl TcpOptions {
     pub(crate) const DEFAULT: Self = Self {
         no_delay: false,
         cork: false,
+        delays_acks: false,
         keep_alive: false,
         keep_idle: Duration::from_secs(7200),
         keep_interval: Duration::from_secs(75),
@@ -65,11 +71,20 @@ impl TcpOptions {
         max_segment: None,
         abort_on_close: false,
         receive_low_water: 1,
+        urgent_inline: false,
         unsent_low_water: None,
         syn_retries: None,
         defer_accept: None,
         interface: None,
     };
+
+    /// These options, with the host's setting for one that the program has left alone.
+    pub(crate) fn under(&self, config: &Config) -> Self {
+        Self {
+            unsent_low_water: self.unsent_low_water.or(config.unsent_low_water),
+            ..self.clone()
+        }
+    }
 }
 
 impl Default for TcpOptions {

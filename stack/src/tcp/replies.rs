@@ -1,6 +1,6 @@
 //! Segments that belong to no connection: SYN-ACKs, resets, and ACKs from TIME-WAIT.
 
-use super::header::{Envelope, Header, OptionBytes};
+use super::header::{Envelope, Header};
 use super::options::TcpOptions;
 use super::segment::{Flags, Offer, Segment};
 use super::seq::Seq;
@@ -43,12 +43,11 @@ impl Reply {
 
     fn send(&mut self, wire: &mut impl Wire) -> Result<(), Busy> {
         let path = wire.path(&mut self.envelope.route);
-        let options = self.offer.map_or_else(OptionBytes::default, |offer| {
-            let mss = offer.mss.min(self.envelope.mss(path.mtu));
-            OptionBytes::of_syn(&Offer { mss, ..offer })
-        });
-        self.envelope
-            .send_bare(wire, path, self.header, options.as_slice())
+        let Some(mut offer) = self.offer else {
+            return self.envelope.send_bare(wire, path, self.header, &[]);
+        };
+        offer.mss = offer.mss.min(self.envelope.mss(path.mtu));
+        self.envelope.send_syn(wire, path, self.header, &offer)
     }
 }
 

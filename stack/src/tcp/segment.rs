@@ -1,13 +1,14 @@
 //! Reads a TCP segment.
 
 use super::seq::{Block, Seq};
+use crate::config::Config;
 use crate::counters::DropReason;
 use crate::flow::Flow;
 use crate::ip::{self, Packet};
 use smoltcp::wire::TcpPacket;
 
 pub(super) const HEADER: usize = 20;
-/// `net.ipv4.tcp_min_snd_mss`
+/// The least that `net.ipv4.tcp_min_snd_mss` can be.
 pub(super) const MIN_MSS: u16 = 48;
 pub(super) const MAX_WINDOW_SHIFT: u8 = 14;
 
@@ -34,6 +35,7 @@ bitflags::bitflags! {
         const RST = 0x04;
         const PSH = 0x08;
         const ACK = 0x10;
+        const URG = 0x20;
     }
 }
 
@@ -64,12 +66,26 @@ pub(crate) struct Offer {
     pub(crate) timestamp: Option<u32>,
 }
 
+impl Offer {
+    /// The part of the peer's offer that the host's settings let us take up.
+    pub(crate) fn within(self, config: &Config) -> Self {
+        Self {
+            mss: self.mss,
+            window_shift: self.window_shift.filter(|_| config.window_scaling),
+            sack: self.sack && config.sack,
+            timestamp: self.timestamp.filter(|_| config.timestamps),
+        }
+    }
+}
+
 pub(crate) struct Segment<'a> {
     pub(crate) flow: Flow,
     pub(crate) seq: Seq,
     pub(crate) ack: Seq,
     pub(crate) flags: Flags,
     pub(crate) window: u16,
+    /// As on the wire, since it is seldom read.
+    urgent_pointer: [u8; 2],
     pub(crate) timestamps: Option<Timestamps>,
     /// The options, less the timestamps if they came first.
     options: &'a [u8],
@@ -102,6 +118,7 @@ impl<'a> Segment<'a> {
             ack: Seq(header.ack_number().0 as u32),
             flags: Flags::from_bits_truncate(bytes[13]),
             window: header.window_len(),
+            urgent_pointer: [bytes[18], bytes[19]],
             timestamps,
             options,
             payload: &bytes[length..],
@@ -115,7 +132,13 @@ impl<'a> Segment<'a> {
 
     /// Whether this asks for a new connection.
     pub(crate) fn is_opening(&self) -> bool {
-        self.flags - Flags::PSH == Flags::SYN
+        self.flags - Flags::PSH - Flags::URG == Flags::SYN
+    }
+
+    /// The sequence number of the urgent byte, which is the one before where the pointer points.
+    pub(crate) fn urgent_mark(&self) -> Option<Seq> {
+        let offset = u16::from_be_bytes(self.urgent_pointer).saturating_sub(1);
+        self.has(Flags::URG).then(|| self.seq + usize::from(offset))
     }
 
     /// The sequence number after this segment's data and flags.

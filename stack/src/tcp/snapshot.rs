@@ -20,6 +20,24 @@ pub enum FinState {
     Acknowledged,
 }
 
+/// The peer's latest urgent byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Urgent {
+    /// Its sequence number.
+    pub mark: u32,
+    pub byte: UrgentByte,
+}
+
+/// How far an urgent byte has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UrgentByte {
+    /// Only a pointer to it has arrived.
+    Announced,
+    Arrived(u8),
+    /// The program has had it by `MSG_OOB`.
+    Read,
+}
+
 /// Everything that the peer or the program could miss.
 ///
 /// Data beyond a gap is left out. The peer keeps that until it is acknowledged, and sends it again.
@@ -39,6 +57,8 @@ pub struct Snapshot {
     pub unread: Vec<u8>,
     /// The sequence number of its first byte, or of the peer's FIN if it is empty.
     pub unread_start: u32,
+    /// If the program has yet to read past it.
+    pub urgent: Option<Urgent>,
     pub fin_received: bool,
     /// The program has shut the reading half, or the peer's stream has ended.
     pub receive_shut: bool,
@@ -71,14 +91,38 @@ impl Snapshot {
         (Seq(self.unread_start) + self.unread.len()).0
     }
 
+    /// `unread` in three: what lies before the urgent byte, that byte, and the rest. Only the first
+    /// has anything unless the byte is among them.
+    pub fn unread_around_mark(&self) -> [&[u8]; 3] {
+        let offset =
+            (self.urgent).map_or(usize::MAX, |it| Seq(it.mark).since(Seq(self.unread_start)));
+        let (before, rest) = self.unread.split_at(offset.min(self.unread.len()));
+        let (byte, after) = rest.split_at(rest.len().min(1));
+        [before, byte, after]
+    }
+
+    /// The IP packet from the peer that follows the first of those, and brings the second.
+    pub fn urgent_packet(&self) -> Vec<u8> {
+        let [before, byte, _] = self.unread_around_mark();
+        // It comes before our FIN is restored, and so must not acknowledge that.
+        let earlier = Self {
+            outgoing: Vec::new(),
+            unread: Vec::new(),
+            fin: FinState::Unwritten,
+            ..*self
+        };
+        earlier.packet_with(Seq(self.unread_start) + before.len(), Flags::ACK, &[], byte)
+    }
+
     /// The peer's SYN as an IP packet, less its timestamp, if the program has read nothing yet.
     pub fn opening_packet(&self) -> Vec<u8> {
-        let options = OptionBytes::of_syn(&Offer {
+        let offer = Offer {
             mss: self.mss,
             window_shift: self.window_scale.map(|(peer, _)| peer),
             sack: self.sack,
             timestamp: None,
-        });
+        };
+        let options = OptionBytes::of_syn(&offer, None);
         let seq = Seq(self.unread_start) - 1;
         self.packet_with(seq, Flags::SYN, options.as_slice(), &[])
     }
@@ -115,10 +159,14 @@ impl Snapshot {
 
     fn packet_with(&self, seq: Seq, flags: Flags, options: &[u8], data: &[u8]) -> Vec<u8> {
         let shift = self.window_scale.map_or(0, |(peer, _)| peer);
+        let pointer = self
+            .urgent
+            .filter(|it| flags == Flags::ACK && Seq(it.mark) >= seq);
+        let pointer = pointer.and_then(|it| u16::try_from(Seq(it.mark).since(seq) + 1).ok());
         let header = Header {
             seq,
             ack: Seq(self.outgoing_start) + usize::from(self.fin == FinState::Acknowledged),
-            flags,
+            flags: pointer.map_or(flags, |_| flags | Flags::URG),
             window: (self.send_window >> shift).try_into().unwrap_or(u16::MAX),
             timestamps: None,
         };
@@ -139,7 +187,9 @@ impl Snapshot {
         packet.extend(data);
         ip.write(&mut packet);
         let ports = [self.remote.port(), self.local.port()];
-        header.write(ports, options, &mut packet[ip.len()..]);
+        let segment = &mut packet[ip.len()..];
+        header.write(ports, options, segment);
+        segment[18..HEADER].copy_from_slice(&pointer.unwrap_or(0).to_be_bytes());
         ip::sealed(&packet).unwrap_or(packet)
     }
 }

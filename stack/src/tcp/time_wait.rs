@@ -39,7 +39,7 @@ impl TimeWait {
         let is_newer = stamps.is_some_and(|(clock, it)| clock.is_newer(it.value));
         let is_expected = segment.seq == self.last_ack.ack && segment.end() == segment.seq;
         if segment.has(Flags::RST) {
-            return if is_expected {
+            return if is_expected && !shared.config.time_wait_ignores_resets {
                 Verdict::End
             } else {
                 Verdict::Stay

@@ -1,6 +1,7 @@
 //! With segmentation offload, the same segments leave in fewer calls.
 
 use crate::harness::script::Script;
+use std::net::Shutdown;
 
 fn cutting(longest_burst: usize) -> Script {
     let mut script = Script::established();
@@ -12,7 +13,7 @@ fn cutting(longest_burst: usize) -> Script {
 fn whole_segments_go_together_and_the_rest_alone() {
     let mut script = cutting(65_000);
     script.write(2500);
-    script.expect(&[". 1:1001 ack 1", ". 1001:2001 ack 1", "P. 2001:2501 ack 1"]);
+    script.expect(&[". 1:1001 ack 1", "P. 1001:2001 ack 1", "P. 2001:2501 ack 1"]);
     assert_eq!(script.wire.bursts, [2]);
 }
 
@@ -36,4 +37,14 @@ fn one_segment_of_a_burst_is_resent_alone() {
     );
     script.wait(10);
     script.exchange(". 1 ack 1001 sack 2001:6001", &[". 1001:2001 ack 1"]);
+}
+
+#[test]
+fn a_fin_leaves_with_the_last_segment() {
+    let mut script = cutting(65_000);
+    script.write(13_000);
+    script.shutdown(Shutdown::Write).unwrap();
+    script.sent();
+    script.inject(". 1 ack 10001");
+    assert_eq!(script.sent()[2..], ["FP. 12001:13001 ack 1"]);
 }

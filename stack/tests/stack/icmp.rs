@@ -43,6 +43,28 @@ fn an_error_ends_a_connection_attempt() {
 }
 
 #[test]
+fn only_some_errors_end_a_half_open_request() {
+    for (script, kind, code, survives) in [
+        (Script::new(), 3, 0, false),
+        (Script::new(), 3, 1, false),
+        (Script::new(), 11, 0, false),
+        (Script::new(), 3, 3, true),
+        (Script::new(), 3, 13, true),
+        (ipv6(), 1, 1, false),
+        (ipv6(), 1, 4, false),
+        (ipv6(), 1, 0, true),
+        (ipv6(), 1, 3, true),
+        (ipv6(), 3, 0, true),
+    ] {
+        let mut script = script.listening(1, &TcpOptions::default());
+        script.exchange("S 0", &["S. 0 ack 1"]);
+        report(&mut script, kind, code, 0);
+        script.exchange(". 1 ack 1", if survives { &[] } else { &["R 1"] });
+        assert_eq!(script.accept(), survives, "type {kind}, code {code}");
+    }
+}
+
+#[test]
 fn an_established_connection_reports_the_error_only_if_it_times_out() {
     let mut script = Script::established();
     script.write(10);

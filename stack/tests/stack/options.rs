@@ -37,6 +37,33 @@ fn more_joins_one_write_to_the_next() {
     script.expect(&["P. 1:21 ack 1"]);
 }
 
+#[test]
+fn a_push_sends_what_more_or_a_cork_held() {
+    let mut script = Script::established_with(|it| it.no_delay = true);
+    assert_eq!(script.try_write(10, true), Ok(10));
+    script.stack.push(script.now, script.id());
+    script.expect(&["P. 1:11 ack 1"]);
+    script.set(|it| it.cork = true);
+    script.write(10);
+    script.expect(&[]);
+    script.stack.push(script.now, script.id());
+    script.expect(&["P. 11:21 ack 1"]);
+}
+
+#[test]
+fn the_last_ack_of_the_handshake_can_wait_for_the_first_write() {
+    let delaying = options(|it| it.delays_acks = true);
+    let deferring = options(|it| it.defer_accept = Some(Duration::from_secs(1)));
+    let [mut talker, mut silent] = [delaying, deferring].map(|options| {
+        let mut script = Script::new().connecting(&options);
+        script.exchange("S. 0 ack 1", &[]);
+        script
+    });
+    talker.write(10);
+    talker.expect(&["P. 1:11 ack 1"]);
+    silent.expect_after(200, &[". 1 ack 1"]);
+}
+
 fn keeping_alive() -> Script {
     Script::established_with(|it| {
         it.keep_alive = true;
@@ -64,12 +91,13 @@ fn the_user_timeout_replaces_every_count() {
     let mut idle = keeping_alive();
     limit(&mut idle);
     assert_eq!(idle.wait_for_end(), 20_000);
-    for window in [1000, 0] {
+    // It counts from the first timeout, which a tail probe puts off.
+    for (window, stalls_at) in [(1000, 280), (0, 210)] {
         let mut script = Script::established();
         limit(&mut script);
         script.inject(&format!(". 1 ack 1 win {window}"));
         script.write(10);
-        assert_eq!(script.wait_for_end(), 20_210);
+        assert_eq!(script.wait_for_end(), 20_000 + stalls_at);
         assert_eq!(script.error(), Some(TcpError::TimedOut));
     }
 }
@@ -126,11 +154,15 @@ fn the_receive_low_water_mark_holds_back_readiness_but_not_reading() {
 #[test]
 fn the_unsent_low_water_mark_holds_back_the_writer() {
     let mut script = Script::established_with(|it| it.unsent_low_water = Some(4000));
-    script.write(15_000);
+    // Ten segments leave, and one buffer of half the peer's window stays.
+    assert_eq!(script.try_write(80_000, false), Ok(10_000 + 32_000));
     assert_eq!(script.try_write(1, false), Err(TcpError::WouldBlock));
-    script.inject(". 1 ack 2001");
+    script.inject(". 1 ack 10001");
     script.sent();
-    assert_eq!(script.stack.unsent(script.id()), 1000);
+    assert_eq!(script.stack.unsent(script.id()), 12_000);
+    assert!(script.events().is_empty());
+    script.inject(". 1 ack 16001");
+    script.sent();
     assert_eq!(script.events(), ["OUT"]);
 }
 

@@ -186,3 +186,12 @@ fn the_timestamp_of_the_oldest_unacknowledged_segment_is_echoed() {
     script.exchange(". 21:31 ack 1 ts 90:0", &[". 1 ack 21"]);
     assert_eq!(script.dropped(DropReason::OldTimestamp), 1);
 }
+
+#[test]
+fn the_part_of_a_segment_that_was_held_beyond_a_gap_is_reported_as_a_duplicate() {
+    let mut script = Script::established();
+    script.exchange(". 101:201 ack 1", &[". 1 ack 1 sack 101:201"]);
+    script.exchange(". 1:251 ack 1", &[". 1 ack 251 sack 101:201"]);
+    script.exchange(". 401:501 ack 1", &[". 1 ack 251 sack 401:501"]);
+    script.exchange(". 351:451 ack 1", &[". 1 ack 251 sack 401:451 351:501"]);
+}

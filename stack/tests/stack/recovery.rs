@@ -220,3 +220,29 @@ fn timestamps_time_a_handshake_that_had_two_syn_acks_or_a_cookie() {
         script.expect_after(2 * RTT + 50, &["P. 1:11 ack 1"]);
     }
 }
+
+#[test]
+fn the_timeout_counts_from_the_first_probe() {
+    let mut script = Script::new().connecting(&Default::default());
+    script.wait(100 - RTT);
+    let mut script = script.answered(OFFER);
+    script.write(4000);
+    script.sent();
+    script.expect_after(202, &["P. 3001:4001 ack 1"]);
+    script.expect_after(300, &[". 1:1001 ack 1"]);
+}
+
+#[test]
+fn the_blocks_of_an_overtaken_ack_count() {
+    let mut script = Script::established();
+    script.write(6000);
+    script.sent();
+    script.wait(RTT);
+    script.exchange(". 1 ack 1001", &[]);
+    script.exchange(". 1 ack 1 sack 2001:5001", &[". 1001:2001 ack 1"]);
+    script.wait(RTT);
+    script.exchange(". 1 ack 6001", &[]);
+    assert!(script.info().congestion_window < 10);
+    script.exchange(". 1 ack 5001 sack 1001:2001", &[]);
+    assert!(script.info().congestion_window >= 10);
+}

@@ -110,13 +110,16 @@ fn unanswered_probes_end_the_connection() {
 }
 
 #[test]
-fn a_small_window_is_filled_only_when_nothing_is_in_flight() {
+fn a_small_window_is_filled_only_after_a_timeout() {
     let mut script = Script::established();
     script.inject(". 1 ack 1 win 0");
     script.inject(". 1 ack 1 win 10");
     script.write(3000);
     script.expect(&[". 1:1001 ack 1"]);
-    script.exchange(". 1 ack 1001 win 2", &[". 1001:1257 ack 1"]);
+    script.exchange(". 1 ack 1001 win 2", &[]);
+    script.expect_after(209, &[". 1001:1257 ack 1"]);
+    script.exchange(". 1 ack 1257 win 2", &[]);
+    script.exchange(". 1 ack 1257 win 8", &[". 1257:2257 ack 1"]);
 }
 
 #[test]

@@ -13,6 +13,7 @@ cases! {
         queued_datagrams_survive, registration_survives, fresh_socket_at_fork, sending_urgent_data,
         datagram_socket_under_stdio, datagram_socket_as_standard_output,
         spawning_leaves_sockets_alone,
+        end_of_record, stream_that_allows_fragments, stream_that_reports_errors,
         port_shared_with_another_process,
     ],
 }
@@ -216,6 +217,40 @@ fn sending_urgent_data() {
     see!(ours.send(b"ab!", MSG_OOB));
     peer.await_event(POLLPRI);
     see!((peer.recv(1, MSG_OOB), peer.read(9)));
+}
+
+fn end_of_record() {
+    let (ours, peer) = connection();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    let (ours, tap) = (ours.with(IPPROTO_TCP, TCP_CORK, 1), Tap::new());
+    see!((ours.send(b"record", MSG_EOR), ours.write(b"next")));
+    see!((tap.next_with_data().payload, peer.read_exactly(10)));
+}
+
+fn stream_that_allows_fragments() {
+    let (ours, peer) = connection();
+    let ours = ours.with(IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    let (ours, tap) = (
+        ours.with(IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DONT),
+        Tap::new(),
+    );
+    exchange(&ours, &peer);
+    see!(tap.next_with_data().dont_fragment);
+}
+
+fn stream_that_reports_errors() {
+    let (ours, peer) = connection();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    let ours = ours.with(IPPROTO_IP, IP_RECVERR, 1);
+    Host::Peer.firewall(
+        "input",
+        "ip protocol tcp reject with icmp type host-unreachable",
+    );
+    see!((ours.write(b"x"), ours.read(1), ours.state()));
 }
 
 fn datagram_socket_passed() {

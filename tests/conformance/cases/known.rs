@@ -7,7 +7,7 @@ cases! {
     IPV4: [
         killed_process, generated_code, wild_pointer,
         chosen_port_is_kept, last_ack_is_lost,
-        kernel_tables, thread_and_descriptors, urgent_data, congestion_control, tcp_info_rates,
+        kernel_tables, thread_and_descriptors, congestion_control, tcp_info_rates,
         time_wait, fragmented_segments, extra_edge, stamps_at_hand_over,
         later_sharer_of_a_port, fault_signal_from_another_thread,
     ],
@@ -92,16 +92,6 @@ fn thread_and_descriptors() {
     let _pair = connection();
     differs!(count("/proc/self/task"), "2");
     differs!(count("/proc/self/fd") > before + 2, "true");
-}
-
-fn urgent_data() {
-    let (ours, peer) = connection();
-    peer.send(b"ab!", MSG_OOB).unwrap();
-    peer.shutdown(SHUT_WR).unwrap();
-    ours.await_event(POLLRDHUP);
-    differs!(ours.poll(POLLPRI, 0), "Ok(0x0)");
-    differs!(ours.recv(1, MSG_OOB), "Err(EINVAL)");
-    differs!(ours.read_to_end(), r#"Ok("ab!")"#);
 }
 
 fn congestion_control() {

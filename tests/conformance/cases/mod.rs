@@ -19,6 +19,7 @@ mod listening;
 mod masks;
 mod multicast;
 mod option_effects;
+mod option_sweep;
 mod option_values;
 mod peers;
 mod repeats;
@@ -28,8 +29,10 @@ mod signal_masks;
 mod signals;
 mod splicing;
 mod streams;
+mod sysctls;
 mod timestamps;
 mod transitions;
+mod urgent;
 mod waiting;
 mod warming;
 
@@ -65,6 +68,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         multicast::receiving::CASES,
         multicast::sending::CASES,
         option_effects::CASES,
+        option_sweep::CASES,
         option_values::CASES,
         peers::CASES,
         repeats::CASES,
@@ -74,8 +78,10 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         signals::CASES,
         splicing::CASES,
         streams::CASES,
+        sysctls::CASES,
         timestamps::CASES,
         transitions::CASES,
+        urgent::CASES,
         waiting::CASES,
         warming::CASES,
     ]

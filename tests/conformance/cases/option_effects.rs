@@ -16,7 +16,8 @@ cases! {
     IPV4: [
         quick_ack, keep_alive_gives_up, user_timeout_on_a_closed_window, large_buffers_hold_much,
         not_sent_low_water_mark, control_buffer_too_small, dont_fragment, negative_timeout,
-        duplicates_share_options, original_destination,
+        duplicates_share_options, original_destination, setting_again_pushes, bytes_left_in_the_queue,
+        last_ack_of_the_handshake_waits, length_comes_before_an_earlier_error,
     ],
 }
 
@@ -477,4 +478,53 @@ fn listener_bound_to_a_device() {
     peer_udp().send_to(b"wrong", our_address()).unwrap();
     flush_link();
     see!(datagrams.recv_now());
+}
+
+fn setting_again_pushes() {
+    const SIOCOUTQNSD: Ioctl = 0x894b;
+    let (ours, peer) = join(tcp().with(IPPROTO_TCP, TCP_NODELAY, 1), peer_tcp());
+    for (option, value) in [(TCP_NODELAY, 1), (TCP_CORK, 0)] {
+        ours.send(b"held", MSG_MORE).unwrap();
+        ours.set(IPPROTO_TCP, option, value).unwrap();
+        see!(option, (ours.ioctl(SIOCOUTQNSD, -1), peer.read(9)));
+        await_acknowledged(&ours);
+    }
+}
+
+fn bytes_left_in_the_queue() {
+    let (ours, peer) = join(tcp().with(IPPROTO_TCP, TCP_INQ, 1), peer_tcp());
+    let read = |room, flags| see!(ours.recv_message(Message::room(&[room]), flags));
+    peer.deliver(b"0123456789", &ours);
+    read(3, MSG_PEEK);
+    read(3, 0);
+    see!(ours.recv_message(Message::room(&[1]).control_room(8), 0));
+    read(99, 0);
+    read(99, MSG_DONTWAIT);
+    ours.set(SOL_SOCKET, SO_TIMESTAMP, 1).unwrap();
+    peer.deliver(b"stamped", &ours);
+    see!(ours.recv_control().map(|mut all| all.pop()));
+    ours.set(SOL_SOCKET, SO_TIMESTAMP, 0).unwrap();
+    peer.write(b"last").unwrap();
+    peer.shutdown(SHUT_WR).unwrap();
+    ours.await_event(POLLRDHUP);
+    for room in [1, 99, 99] {
+        read(room, 0);
+    }
+}
+
+fn last_ack_of_the_handshake_waits() {
+    let (ours, listener) = (tcp().with(IPPROTO_TCP, TCP_QUICKACK, 0), peer_listener());
+    let connect = || (ours.connect(peer_address()), listener.accept().unwrap());
+    let ((connected, peer), was_delayed) = lasted(150, connect);
+    see!((connected, was_delayed, ours.get(IPPROTO_TCP, TCP_QUICKACK)));
+    exchange(&ours, &peer);
+}
+
+fn length_comes_before_an_earlier_error() {
+    let (ours, peer) = connected_datagram_pair();
+    exchange(&ours, &peer);
+    drop(peer);
+    see!(ours.write(b"x"));
+    ours.await_event(POLLERR);
+    see!((ours.write(&pattern(65_508)), ours.write(b"x")));
 }

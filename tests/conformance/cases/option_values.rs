@@ -27,12 +27,16 @@ const READ_ONLY: Options = options! {
 const EITHER_PROTOCOL: Options = options! {
     SOL_SOCKET: SO_REUSEADDR SO_KEEPALIVE SO_BROADCAST SO_OOBINLINE SO_RCVLOWAT SO_PRIORITY
         SO_BUSY_POLL;
-    IPPROTO_IP: IP_TOS IP_TTL IP_PKTINFO IP_RECVTOS IP_RECVTTL IP_FREEBIND IP_MTU_DISCOVER;
+    IPPROTO_IP: IP_TOS IP_TTL IP_PKTINFO IP_RECVTOS IP_RECVTTL IP_FREEBIND;
     IPPROTO_IPV6: IPV6_TCLASS IPV6_UNICAST_HOPS IPV6_RECVPKTINFO IPV6_RECVTCLASS IPV6_RECVHOPLIMIT;
+};
+const MTU_DISCOVERY: Options = options! {
+    IPPROTO_IP: IP_MTU_DISCOVER;
+    IPPROTO_IPV6: IPV6_MTU_DISCOVER;
 };
 const TCP: Options = options! {
     IPPROTO_TCP: TCP_NODELAY TCP_CORK TCP_KEEPIDLE TCP_KEEPINTVL TCP_KEEPCNT TCP_SYNCNT
-        TCP_USER_TIMEOUT TCP_NOTSENT_LOWAT;
+        TCP_USER_TIMEOUT TCP_NOTSENT_LOWAT TCP_INQ;
 };
 
 fn show(socket: &Descriptor, lists: &[Options]) {
@@ -53,7 +57,7 @@ fn try_values(socket: &Descriptor, lists: &[Options]) {
 
 fn stream_defaults() {
     let (ours, _peer) = connection();
-    show(&ours, &[READ_ONLY, EITHER_PROTOCOL, TCP]);
+    show(&ours, &[READ_ONLY, EITHER_PROTOCOL, MTU_DISCOVERY, TCP]);
     show(&listener(), &[READ_ONLY]);
     see!((
         ours.get(SOL_SOCKET, SO_RCVBUF),
@@ -64,7 +68,7 @@ fn stream_defaults() {
 fn datagram_defaults() {
     let (ours, peer) = connected_datagram_pair();
     exchange(&ours, &peer);
-    show(&ours, &[READ_ONLY, EITHER_PROTOCOL, TCP]);
+    show(&ours, &[READ_ONLY, EITHER_PROTOCOL, MTU_DISCOVERY, TCP]);
     see!((
         ours.get(SOL_SOCKET, SO_RCVBUF),
         ours.get(SOL_SOCKET, SO_SNDBUF)
@@ -87,7 +91,7 @@ fn set_before_connecting() {
 
 fn set_on_a_datagram_socket() {
     let (ours, peer) = connected_datagram_pair();
-    try_values(&ours, &[READ_ONLY, EITHER_PROTOCOL, TCP]);
+    try_values(&ours, &[READ_ONLY, EITHER_PROTOCOL, MTU_DISCOVERY, TCP]);
     exchange(&ours, &peer);
 }
 

@@ -317,13 +317,7 @@ fn no_error_queue() {
 
 fn harmless_flags() {
     let (ours, peer) = connection();
-    for flag in [
-        MSG_EOR,
-        MSG_CONFIRM,
-        MSG_DONTROUTE,
-        MSG_WAITALL,
-        MSG_ZEROCOPY,
-    ] {
+    for flag in [MSG_CONFIRM, MSG_DONTROUTE, MSG_WAITALL, MSG_ZEROCOPY] {
         see!(flag, (ours.send(b"x", flag), peer.read(1)));
     }
     peer.deliver(b"xy", &ours);

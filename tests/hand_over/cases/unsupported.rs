@@ -30,7 +30,6 @@ fn urgent_data_sent() {
     carries_on(&ours, &peer);
 }
 
-/// What arrives before the connection has gone to the kernel is `known::urgent_data`.
 fn urgent_data_answered() {
     let (ours, peer) = live_connection();
     see!(ours.send(b"?", MSG_OOB));

@@ -25,6 +25,8 @@ static UNREADABLE_OPTIONS: AtomicBool = AtomicBool::new(false);
 #[inline]
 pub fn note_option(level: c_int, name: c_int) {
     const TCP_AO_ADD_KEY: c_int = 38;
+    const TCP_RTO_MAX_MS: c_int = 44;
+    const TCP_DELACK_MAX_US: c_int = 46;
     if level == libc::SOL_TCP
         && matches!(
             name,
@@ -34,6 +36,7 @@ pub fn note_option(level: c_int, name: c_int) {
                 | libc::TCP_CONGESTION
                 | libc::TCP_LINGER2
                 | libc::TCP_WINDOW_CLAMP
+                | TCP_RTO_MAX_MS..=TCP_DELACK_MAX_US
         )
     {
         UNREADABLE_OPTIONS.store(true, Relaxed);

@@ -143,6 +143,8 @@ pub unsafe fn sendmmsg(
             }
             // SAFETY: see the module.
             let message = unsafe { Message::new(header) }?;
+            // Linux takes this one flag from each message.
+            let flags = flags | header.msg_flags & libc::MSG_EOR;
             let sent = match section.send(key, &message, flags) {
                 Err(Stop::Kernel) => {
                     section.unlocked(|| message.send_by_kernel(fd, flags | libc::MSG_NOSIGNAL))?

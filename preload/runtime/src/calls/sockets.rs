@@ -150,6 +150,9 @@ pub unsafe fn getsockopt(
     let room = unsafe { memory::room(length) }.map_err(|_| Stop::Kernel)?;
     on_socket(fd, |runtime, key| {
         let ours = runtime.option(key, level, name)?;
+        if (level, name) == (libc::SOL_SOCKET, libc::SO_PEERNAME) && room > ours.len() {
+            return Err(Errno::INVAL.into());
+        }
         // SAFETY: see the module.
         Ok(unsafe { memory::write(length, memory::fill(value, room, &ours)? as socklen_t) }?)
     })

@@ -225,7 +225,7 @@ impl Runtime {
         };
         let selection = crate::start::settings().selection();
         selection.check(Candidate::Connection { client, server })?;
-        self.join_network(fd)?;
+        self.join_network_for_tcp(fd)?;
         let network = &mut self.network;
         let query = connection_query(local, remote, &self.sockets[key].options.tcp);
         network.route(query)?;

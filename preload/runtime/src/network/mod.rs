@@ -28,7 +28,6 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use sidewire_drivers::{DeviceError, OpenError};
 use sidewire_host::{Host, Interface, Selectors};
-use sidewire_stack::Stack;
 use slab::Slab;
 
 pub(crate) use claims::{Claim, Lease};
@@ -82,6 +81,7 @@ pub(crate) struct Network {
     news: changes::News,
     /// Counts ICMP errors, any of which may have left an error on a kernel socket.
     pub(crate) icmp_errors: u64,
+    pub(crate) sysctls: sysctl::Sysctls,
     pub(crate) default_ttl: u8,
     pub(crate) default_hop_limit: u8,
 }
@@ -137,9 +137,7 @@ impl Runtime {
         let is_unused = network.raw.is_none() && self.endpoints.is_empty();
         if network.host.is_none() || network.namespace != namespace && is_unused {
             network.open()?;
-            let config = sysctl::stack_config();
-            (network.default_ttl, network.default_hop_limit) = (config.ttl, config.hop_limit);
-            self.stack = Stack::new(config, self.now);
+            self.start_stack();
         }
         self.follow_changes();
         if self.network.namespace != namespace {

@@ -1,39 +1,177 @@
-//! The host's TCP and UDP settings, which our stack follows as the kernel's would.
+//! The host's TCP and UDP settings. Our stack follows some as the kernel's would, and others leave
+//! TCP to the kernel.
 
+use std::os::fd::RawFd;
 use std::str::FromStr;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
-use sidewire_stack::Config;
+use sidewire_stack::{BlackHoles, Config, Instant, Stack};
 
-use crate::{kernel, start};
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::{clock, kernel, start};
 
-/// Sets `value` from a word of the file `/proc/sys/net/<name>`, if the kernel has it.
-fn read<T: FromStr>(value: &mut T, name: &str, word: usize) {
-    let text = std::fs::read_to_string(format!("/proc/sys/net/{name}")).unwrap_or_default();
-    if let Some(Ok(read)) = text.split_whitespace().nth(word).map(str::parse) {
+/// The kernel announces no change, so a new TCP socket has settings of this age read again.
+const LIFETIME: Duration = Duration::from_secs(1);
+
+/// Settings under `net.ipv4` that only the kernel can honour, unless they have one of these values.
+const FOREIGN: &[(&str, &[u64])] = &[
+    ("ip_no_pmtu_disc", &[0]),
+    // The others ask each peer for ECN. We may decline it when a peer asks.
+    ("tcp_ecn", &[0, 2, 5]),
+    ("tcp_fwmark_accept", &[0]),
+    ("tcp_invalid_ratelimit", &[500]),
+    ("tcp_mtu_probing", &[0, 1]),
+    ("tcp_reflect_tos", &[0]),
+    ("tcp_rto_max_ms", &[120_000]),
+    ("tcp_stdurg", &[0]),
+    ("tcp_syncookies", &[0, 1]),
+    ("tcp_thin_linear_timeouts", &[0]),
+    ("tcp_timestamps", &[0, 1]),
+    ("tcp_workaround_signed_windows", &[0]),
+];
+
+/// Whether CUBIC may stand in for this as the host's default. These algorithms seek a fair share of
+/// any path. Any other was chosen for what it does on a particular network, as DCTCP is.
+fn is_general(algorithm: &str) -> bool {
+    let without_version = algorithm.trim_end_matches(char::is_numeric);
+    matches!(without_version, "bbr" | "bic" | "cubic" | "htcp" | "reno")
+}
+
+/// The bits of `tcp_fastopen`.
+const FAST_OPEN_SERVER: u64 = 0x2;
+const FAST_OPEN_UNASKED: u64 = 0x400;
+
+/// What is kept of the settings outside the stack.
+#[derive(Default)]
+pub(crate) struct Sysctls {
+    expire: Instant,
+    /// The first that rules out our TCP.
+    foreign: Option<&'static str>,
+    fast_open: u64,
+    /// `ip_no_pmtu_disc`
+    pub(crate) allow_fragments: bool,
+}
+
+impl Sysctls {
+    fn read() -> Self {
+        let is_foreign = |(name, ours): &&(&str, &[u64])| {
+            number(&format!("ipv4/{name}")).is_some_and(|value| !ours.contains(&value))
+        };
+        let algorithm = word::<String>("ipv4/tcp_congestion_control", 0);
+        let has_general = algorithm.as_deref().is_none_or(is_general);
+        let foreign = FOREIGN.iter().find(is_foreign).map(|it| it.0);
+        Self {
+            expire: clock::now() + LIFETIME,
+            foreign: foreign.or((!has_general).then_some("tcp_congestion_control")),
+            fast_open: number("ipv4/tcp_fastopen").unwrap_or(0),
+            allow_fragments: number("ipv4/ip_no_pmtu_disc").is_some_and(|it| it != 0),
+        }
+    }
+
+    /// Fails if Linux would give this listener's clients Fast Open.
+    pub(crate) fn check_listener(&self, fd: RawFd) -> Result<(), Reason> {
+        let is_asked = || kernel::int_option(fd, libc::SOL_TCP, libc::TCP_FASTOPEN) > 0;
+        let is_unasked = self.fast_open & FAST_OPEN_UNASKED != 0;
+        match self.fast_open & FAST_OPEN_SERVER != 0 && (is_unasked || is_asked()) {
+            true => Err(Reason::Feature("Fast Open")),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Runtime {
+    /// Starts a stack under the settings of this thread's network namespace.
+    pub(super) fn start_stack(&mut self) {
+        let mut config = stack_config();
+        while getrandom(&mut config.secret, GetRandomFlags::empty()) == Err(Errno::INTR) {}
+        self.keep_sysctls(Sysctls::read(), &config);
+        self.stack = Stack::new(config, self.now);
+    }
+
+    fn keep_sysctls(&mut self, sysctls: Sysctls, config: &Config) {
+        let network = &mut self.network;
+        network.sysctls = sysctls;
+        (network.default_ttl, network.default_hop_limit) = (config.ttl, config.hop_limit);
+    }
+
+    /// [`Runtime::join_network`] for a TCP socket, which a setting may rule out.
+    pub(crate) fn join_network_for_tcp(&mut self, fd: RawFd) -> Result<(), Reason> {
+        self.join_network(fd)?;
+        if clock::now() >= self.network.sysctls.expire {
+            self.read_sysctls_again();
+        }
+        let foreign = self.network.sysctls.foreign;
+        foreign.map_or(Ok(()), |name| Err(Reason::Sysctl(name)))
+    }
+
+    /// The last reading stands if the thread has left the namespace, or has lost `/proc` or its
+    /// last free descriptor.
+    #[cold]
+    fn read_sysctls_again(&mut self) {
+        self.network.sysctls.expire = clock::now() + LIFETIME;
+        let namespace = Some(self.network.namespace);
+        let can_read =
+            || probe(super::namespace_of) == namespace && number("ipv4/tcp_retries2").is_some();
+        let reading = can_read().then(|| (Sysctls::read(), stack_config()));
+        if let Some((sysctls, config)) = reading.filter(|_| can_read()) {
+            self.keep_sysctls(sysctls, &config);
+            self.stack.reconfigure(config);
+        }
+    }
+}
+
+/// A word of the file `/proc/sys/net/<name>`, if the kernel has it.
+fn word<T: FromStr>(name: &str, position: usize) -> Option<T> {
+    let text = std::fs::read_to_string(format!("/proc/sys/net/{name}")).ok()?;
+    text.split_whitespace().nth(position)?.parse().ok()
+}
+
+pub(super) fn number(name: &str) -> Option<u64> {
+    word(name, 0)
+}
+
+fn read<T: FromStr>(value: &mut T, name: &str, position: usize) {
+    if let Some(read) = word(name, position) {
         *value = read;
     }
 }
 
-pub(super) fn stack_config() -> Config {
+fn stack_config() -> Config {
     let mut config = Config {
         may_grow: crate::heap::has_room,
+        early_probes: start::settings().early_probes(),
         ..Config::default()
     };
-    while getrandom(&mut config.secret, GetRandomFlags::empty()) == Err(rustix::io::Errno::INTR) {}
     read(&mut config.ttl, "ipv4/ip_default_ttl", 0);
     read(&mut config.hop_limit, "ipv6/conf/default/hop_limit", 0);
     read(&mut config.max_backlog, "core/somaxconn", 0);
+    read(&mut config.max_time_wait, "ipv4/tcp_max_tw_buckets", 0);
+    read(&mut config.min_mss, "ipv4/tcp_min_snd_mss", 0);
+    read_buffers(&mut config);
+    read_timeouts(&mut config);
+    read_switches(&mut config);
+    config
+}
+
+fn read_buffers(config: &mut Config) {
     read(&mut config.datagram_buffer, "core/rmem_default", 0);
     read(&mut config.receive_buffer, "ipv4/tcp_rmem", 1);
     read(&mut config.max_receive_buffer, "ipv4/tcp_rmem", 2);
+    read(&mut config.send_buffer, "ipv4/tcp_wmem", 1);
     read(&mut config.max_send_buffer, "ipv4/tcp_wmem", 2);
     // What we hold for a peer must fit a kernel socket's buffer at a hand-back.
     if !may_force_buffers() {
-        let limit = number("core/wmem_max").map_or(usize::MAX, |limit| limit as usize);
+        let limit = word("core/wmem_max", 0).unwrap_or(usize::MAX);
         config.max_send_buffer = config.max_send_buffer.min(limit);
     }
+    config.unsent_low_water =
+        word("ipv4/tcp_notsent_lowat", 0).filter(|&it| it < u32::MAX as usize);
+}
+
+fn read_timeouts(config: &mut Config) {
     read(&mut config.syn_retries, "ipv4/tcp_syn_retries", 0);
     read(
         &mut config.syn_linear_timeouts,
@@ -42,7 +180,6 @@ pub(super) fn stack_config() -> Config {
     );
     read(&mut config.syn_ack_retries, "ipv4/tcp_synack_retries", 0);
     read(&mut config.retries, "ipv4/tcp_retries2", 0);
-    read(&mut config.max_time_wait, "ipv4/tcp_max_tw_buckets", 0);
     if let Some(retries @ 1..) = number("ipv4/tcp_orphan_retries") {
         config.orphan_retries = retries.try_into().unwrap_or(u8::MAX);
     }
@@ -52,21 +189,58 @@ pub(super) fn stack_config() -> Config {
     if let Some(microseconds) = number("ipv4/tcp_rto_min_us") {
         config.min_retransmission_timeout = Duration::from_micros(microseconds);
     }
-    config.slow_start_after_idle = number("ipv4/tcp_slow_start_after_idle") != Some(0);
-    config.early_probes = start::settings().early_probes();
-    config
+    if number("ipv4/tcp_mtu_probing") == Some(1) {
+        let rules = config.black_holes.insert(BlackHoles::default());
+        read(&mut rules.retries, "ipv4/tcp_retries1", 0);
+        read(&mut rules.base_mss, "ipv4/tcp_base_mss", 0);
+        read(&mut rules.min_mss, "ipv4/tcp_mtu_probe_floor", 0);
+    }
+    config.tail_probes = matches!(number("ipv4/tcp_early_retrans"), None | Some(3 | 4));
 }
 
-pub(super) fn number(name: &str) -> Option<u64> {
-    let mut value = u64::MAX;
-    read(&mut value, name, 0);
-    (value != u64::MAX).then_some(value)
+fn read_switches(config: &mut Config) {
+    for (switch, name) in [
+        (&mut config.abort_on_overflow, "ipv4/tcp_abort_on_overflow"),
+        (&mut config.duplicate_sack, "ipv4/tcp_dsack"),
+        (&mut config.grows_receive_buffer, "ipv4/tcp_moderate_rcvbuf"),
+        (&mut config.time_wait_ignores_resets, "ipv4/tcp_rfc1337"),
+        (&mut config.sack, "ipv4/tcp_sack"),
+        (
+            &mut config.slow_start_after_idle,
+            "ipv4/tcp_slow_start_after_idle",
+        ),
+        (&mut config.syn_cookies, "ipv4/tcp_syncookies"),
+        (&mut config.timestamps, "ipv4/tcp_timestamps"),
+        (&mut config.window_scaling, "ipv4/tcp_window_scaling"),
+    ] {
+        *switch = number(name).map_or(*switch, |value| value != 0);
+    }
 }
 
 /// Not in a user namespace.
 fn may_force_buffers() -> bool {
-    kernel::socket(libc::AF_UNIX, libc::SOCK_DGRAM | libc::SOCK_CLOEXEC, 0).is_ok_and(|probe| {
-        let forced = kernel::set_option(probe, libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, &[0; 4]);
-        kernel::close(probe).and(forced).is_ok()
-    })
+    probe(|fd| kernel::set_int_option(fd, libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, 0))
+        == Some(Ok(()))
+}
+
+/// Asks something of a socket that is made for the purpose.
+fn probe<T>(ask: impl FnOnce(RawFd) -> T) -> Option<T> {
+    let fd = kernel::socket(libc::AF_UNIX, libc::SOCK_DGRAM | libc::SOCK_CLOEXEC, 0).ok()?;
+    let answer = ask(fd);
+    kernel::close(fd).ok().map(|()| answer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cubic_stands_in_only_for_general_algorithms() {
+        assert!(["reno", "cubic", "bbr", "bbr2"].into_iter().all(is_general));
+        assert!(
+            !["dctcp", "lp", "vegas", "bpf_cubic"]
+                .into_iter()
+                .any(is_general)
+        );
+    }
 }

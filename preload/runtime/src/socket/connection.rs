@@ -131,7 +131,7 @@ impl Runtime {
         }
         let selection = start::settings().selection();
         selection.check_server(remote)?;
-        self.join_network(fd)?;
+        self.join_network_for_tcp(fd)?;
         let query = self.sockets[key]
             .options
             .route_query(bound.address.ip(), remote.ip())?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use libc::{SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
 use sidewire_host::RouteQuery;
-use sidewire_stack::{DatagramHeader, Route, SendError};
+use sidewire_stack::{DatagramHeader, Route, SendError, Wire};
 
 use super::Role;
 use super::datagram::udp_ports;
@@ -54,6 +54,11 @@ impl Runtime {
         if to_group && self.must_loop(key, &route) {
             return Err(Stop::Kernel);
         }
+        // The kernel refuses a datagram for its length before it reports an earlier one's error.
+        if message.length > self.longest_payload(&mut route) {
+            self.sockets[key].take_error()?;
+            return Err(Stop::Kernel);
+        }
         self.check_datagram_errors(key)
             .inspect_err(|&errno| self.learn_from(errno.into()))?;
         let data = message.data()?;
@@ -74,6 +79,13 @@ impl Runtime {
         self.note_datagram_sent();
         self.keep_template(key, message, route, header);
         Ok(message.length)
+    }
+
+    #[inline]
+    fn longest_payload(&mut self, route: &mut Route) -> usize {
+        let headers = if route.destination.is_ipv4() { 28 } else { 48 };
+        let mtu = self.network.path(route).mtu.min(u16::MAX.into());
+        mtu.saturating_sub(headers)
     }
 
     #[inline]
@@ -182,7 +194,7 @@ impl Runtime {
                     .hop_limit
                     .unwrap_or(self.network.default_hop_limit),
             },
-            dont_fragment: options.dont_fragment,
+            dont_fragment: (options.dont_fragment).unwrap_or(!self.network.sysctls.allow_fragments),
         };
         for item in control::read(message.control().ok()?) {
             apply(item?, socket.family, &mut query, &mut header)?;

@@ -5,6 +5,7 @@ use rustix::io::Errno;
 use sidewire_stack::{TcpInfo, TcpState};
 
 use super::Role;
+use super::options::foreign;
 use super::timestamps::is_timestamping;
 use crate::address::Name;
 use crate::kernel;
@@ -14,10 +15,13 @@ use crate::table::SocketKey;
 
 /// Linux's name for the stack's congestion control.
 pub(super) const CONGESTION_CONTROL: &[u8] = b"cubic";
+/// On any but a raw socket, Linux answers this with the local port.
+const IP_PROTOCOL: c_int = 52;
 const TCP_CA_NAME_MAX: usize = 16;
 /// More than any kernel's `struct tcp_info`.
 const LONGEST_VALUE: usize = 512;
 
+pub(crate) const SIOCATMARK: libc::Ioctl = 0x8905;
 const SIOCOUTQNSD: libc::Ioctl = 0x894b;
 
 impl Runtime {
@@ -66,11 +70,22 @@ impl Runtime {
                 int(self.sockets[key].options.tcp.keep_alive.into())
             }
             (SOL_TCP, libc::TCP_REPAIR) => int(0),
+            (SOL_TCP, libc::TCP_REPAIR_QUEUE | libc::TCP_QUEUE_SEQ) => Err(Errno::INVAL.into()),
+            (SOL_TCP, libc::TCP_WINDOW_CLAMP) => int(info.window_clamp as c_int),
+            (SOL_TCP, libc::TCP_ZEROCOPY_RECEIVE) | (SOL_IP, libc::IP_PKTOPTIONS) => {
+                Err(self.ask_kernel(key, level, name))
+            }
+            (SOL_IPV6, libc::IPV6_2292PKTOPTIONS | libc::IPV6_PATHMTU | libc::IPV6_ADDRFORM)
+                if family.raw() == libc::AF_INET6 =>
+            {
+                Err(self.ask_kernel(key, level, name))
+            }
             (SOL_TCP, libc::TCP_MAXSEG) => int(info.send_mss as c_int),
             (SOL_TCP, libc::TCP_QUICKACK) => int(self.stack.is_quick_ack(id).into()),
             (SOL_TCP, libc::TCP_CONGESTION) => Ok([CONGESTION_CONTROL, &[0; TCP_CA_NAME_MAX]]
                 .concat()[..TCP_CA_NAME_MAX]
                 .to_vec()),
+            (SOL_IP, IP_PROTOCOL) => int(self.stack.endpoints(id).0.port().into()),
             (SOL_IP, libc::IP_MTU) if connected => int(info.path_mtu as c_int),
             (SOL_IPV6, libc::IPV6_MTU) if connected && family.raw() == libc::AF_INET6 => {
                 int(info.path_mtu as c_int)
@@ -87,7 +102,15 @@ impl Runtime {
         }
     }
 
-    /// The answer to an `ioctl` that asks for a number of bytes.
+    /// For a question that only a connection of the kernel's can answer.
+    fn ask_kernel(&mut self, key: SocketKey, level: c_int, name: c_int) -> Stop {
+        match self.leave_to_kernel(key, foreign::reason(level, name)) {
+            true => Stop::Kernel,
+            false => Errno::NOPROTOOPT.into(),
+        }
+    }
+
+    /// The answer to an `ioctl` that asks about its queues.
     pub(crate) fn queue_length(&mut self, key: SocketKey, request: libc::Ioctl) -> Outcome<usize> {
         let Some(id) = self.sockets[key].connection() else {
             return if request == libc::FIONREAD {
@@ -98,7 +121,8 @@ impl Runtime {
         };
         self.drive();
         match request {
-            libc::FIONREAD => Ok(self.stack.unread(id)),
+            libc::FIONREAD => Ok(self.stack.readable_before_mark(id)),
+            SIOCATMARK => Ok(self.stack.is_at_mark(id).into()),
             libc::TIOCOUTQ => Ok(self.stack.unacknowledged(id)),
             SIOCOUTQNSD => Ok(self.stack.unsent(id)),
             _ => Err(Stop::Kernel),

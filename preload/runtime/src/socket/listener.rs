@@ -185,7 +185,9 @@ impl Runtime {
         if self.sockets[key].options.reuse_port {
             return Ok(Some(Reason::ReusePort));
         }
-        self.join_network(self.sockets[key].file.fd())?;
+        let fd = self.sockets[key].file.fd();
+        self.join_network_for_tcp(fd)?;
+        self.network.sysctls.check_listener(fd)?;
         let obstacle = self.network.obstacle_to_handshakes();
         if obstacle.is_some() {
             // So that the first connection does not wait for a device to open.

@@ -24,6 +24,7 @@ mod stream;
 mod timestamps;
 mod transfer;
 mod unaccepted;
+mod urgent;
 mod warming;
 
 use std::collections::VecDeque;
@@ -37,11 +38,13 @@ use sidewire_stack::{ConnectionId, Token};
 
 pub(crate) use express::Plain;
 pub(crate) use frozen::FrozenSockets;
+pub(crate) use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
 pub(crate) use multicast::Senders;
 pub(crate) use options::Options;
 pub(crate) use splice::Pipe;
 pub(crate) use unaccepted::Unaccepted;
+pub(crate) use urgent::Owner;
 pub(crate) use warming::Warming;
 
 use crate::address::Family;

@@ -1,7 +1,7 @@
 //! The socket options that change what our half does. The kernel socket checks, rounds and keeps
 //! each one, and we read it back.
 
-mod foreign;
+pub(super) mod foreign;
 mod setting;
 
 use std::net::IpAddr;
@@ -13,6 +13,7 @@ use sidewire_drivers::Protocol;
 use sidewire_host::RouteQuery;
 use sidewire_stack::TcpOptions;
 
+use self::foreign::SO_BUF_LOCK;
 use super::timestamps::Request;
 use crate::address::Family;
 use crate::reason::Reason;
@@ -21,7 +22,6 @@ use crate::{address, kernel};
 const SO_RCVTIMEO_NEW: c_int = 66;
 const SO_SNDTIMEO_NEW: c_int = 67;
 pub(super) const SO_BINDTOIFINDEX: c_int = 62;
-const SO_BUF_LOCK: c_int = 72;
 
 /// What [`Options::read_all`] reads at each level. The buffer sizes and `TCP_MAXSEG` are apart.
 const KEPT: [(c_int, &[c_int]); 4] = [
@@ -31,6 +31,7 @@ const KEPT: [(c_int, &[c_int]); 4] = [
             SO_RCVTIMEO,
             SO_SNDTIMEO,
             SO_RCVLOWAT,
+            SO_OOBINLINE,
             SO_BINDTOIFINDEX,
             SO_LINGER,
             SO_RXQ_OVFL,
@@ -68,6 +69,7 @@ const KEPT: [(c_int, &[c_int]); 4] = [
             TCP_NOTSENT_LOWAT,
             TCP_SYNCNT,
             TCP_DEFER_ACCEPT,
+            TCP_INQ,
         ],
     ),
 ];
@@ -98,7 +100,10 @@ pub(crate) struct Options {
     pub(crate) linger: Option<Duration>,
     pub(super) reports: Reports,
     pub(crate) timestamps: Request,
-    pub(super) dont_fragment: bool,
+    /// `None` leaves it to the host's setting.
+    pub(super) dont_fragment: Option<bool>,
+    /// `TCP_INQ`
+    pub(super) reports_queue: bool,
     pub(super) reuse_port: bool,
     /// What has been set on a socket that listens, or may: the level, the name and the value.
     history: Vec<(c_int, c_int, Vec<u8>)>,
@@ -113,7 +118,8 @@ impl Default for Options {
             linger: None,
             reports: Reports::empty(),
             timestamps: Request::empty(),
-            dont_fragment: true,
+            dont_fragment: None,
+            reports_queue: false,
             reuse_port: false,
             history: Vec::new(),
         }
@@ -184,12 +190,15 @@ impl Options {
             (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX) => {
                 tcp.interface = positive(SO_BINDTOIFINDEX).map(|index| index as u32)
             }
+            (SOL_SOCKET, SO_OOBINLINE) => tcp.urgent_inline = int(name) != 0,
             (SOL_SOCKET, SO_REUSEPORT) => self.reuse_port = int(name) != 0,
             (SOL_SOCKET, SO_LINGER) => self.read_linger(fd),
             (SOL_SOCKET, SO_KEEPALIVE) | (SOL_TCP, TCP_KEEPIDLE | TCP_KEEPINTVL | TCP_KEEPCNT) => {
                 self.read_keep_alive(fd)
             }
             (SOL_TCP, TCP_NODELAY) => tcp.no_delay = int(name) != 0,
+            (SOL_TCP, TCP_QUICKACK) => tcp.delays_acks = given.starts_with(&[0; 4]),
+            (SOL_TCP, TCP_INQ) => self.reports_queue = int(name) != 0,
             (SOL_TCP, TCP_CORK) => tcp.cork = int(name) != 0,
             (SOL_TCP, TCP_USER_TIMEOUT) => {
                 tcp.user_timeout = positive(name).map(|time| Duration::from_millis(time as u64))
@@ -206,7 +215,7 @@ impl Options {
             (SOL_IP, IP_TOS) => tcp.tos = int(name) as u8,
             (SOL_IP, IP_TTL) => tcp.ttl = Some(int(name) as u8),
             (SOL_IP, IP_MTU_DISCOVER) => {
-                self.dont_fragment = matches!(int(name), IP_PMTUDISC_WANT..=IP_PMTUDISC_PROBE)
+                self.dont_fragment = Some(matches!(int(name), IP_PMTUDISC_WANT..=IP_PMTUDISC_PROBE))
             }
             (SOL_IPV6, IPV6_TCLASS) => tcp.traffic_class = int(name) as u8,
             (SOL_IPV6, IPV6_UNICAST_HOPS) => tcp.hop_limit = Some(int(name) as u8),

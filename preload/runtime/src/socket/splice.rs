@@ -121,6 +121,11 @@ impl Section {
             let patience = socket.patience(0, socket.options.receive_timeout);
             let moved = self.block_on(key, patience, Interest::Input, |runtime, _| {
                 runtime.check_connection(key, id)?;
+                if runtime.stack.is_at_mark(id) && runtime.stack.unread(id) > 0 {
+                    // Linux does not splice past urgent data, and does not wait at it.
+                    let is_shut = runtime.stack.readiness(id).contains(Readiness::RDHUP);
+                    return Ok((is_shut || !patience.is_none()).then_some(0));
+                }
                 runtime.fill_pipe(id, pipe.fd, count)
             });
             moved?.ok_or(Errno::AGAIN.into())

@@ -3,16 +3,21 @@
 
 use std::io::IoSlice;
 
-use libc::{MSG_ERRQUEUE, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, c_int};
+use libc::{
+    MSG_EOR, MSG_ERRQUEUE, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP,
+    TCP_CM_INQ, c_int,
+};
 use rustix::io::Errno;
 use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, TcpError};
 
+use super::info::SIOCATMARK;
+use crate::kernel;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop, progress_or};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::Section;
-use crate::table::SocketKey;
+use crate::table::{Key, SocketKey};
 use crate::wait::{Interest, Patience};
 
 impl Section {
@@ -25,10 +30,10 @@ impl Section {
     ) -> Outcome<usize> {
         let socket = &self.sockets[key];
         if flags & (MSG_OOB | MSG_ERRQUEUE) != 0 {
-            return match (socket.is_connection(), flags & MSG_ERRQUEUE) {
-                (false, _) => Err(Stop::Kernel),
-                (true, 0) => Err(Errno::INVAL.into()),
-                (true, _) => self.receive_notice(key, message, flags),
+            return match (socket.connection(), flags & MSG_ERRQUEUE) {
+                (None, _) => Err(Stop::Kernel),
+                (Some(id), 0) => self.receive_urgent(id, message, flags),
+                (Some(_), _) => self.receive_notice(key, message, flags),
             };
         }
         let patience = socket.patience(flags, socket.options.receive_timeout);
@@ -51,6 +56,28 @@ impl Section {
         progress_or(received, ending)
     }
 
+    /// Reads from a socket with `TCP_INQ`, and says how much is left.
+    #[inline(never)]
+    pub(super) fn receive_counted_stream(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
+        let room = message.header.msg_controllen;
+        self.pin(Key::Socket(key));
+        let outcome = match self.sockets[key].options.timestamps.is_on() {
+            true => self.receive_stamped_stream(key, message, flags),
+            false => self.receive_stream(key, message, flags),
+        };
+        if outcome.is_ok() && flags & MSG_ERRQUEUE == 0 {
+            let left = self.queued_input(key) as c_int;
+            message.add_control(room, |it| it.put(SOL_TCP, TCP_CM_INQ, &left.to_ne_bytes()));
+        }
+        self.unpin(Key::Socket(key));
+        outcome
+    }
+
     #[inline]
     pub(crate) fn send_stream(
         &mut self,
@@ -58,7 +85,9 @@ impl Section {
         message: &Message,
         flags: c_int,
     ) -> Outcome<usize> {
-        if flags & (MSG_OOB | libc::MSG_FASTOPEN) != 0 || message.header.msg_controllen != 0 {
+        if flags & (MSG_OOB | MSG_EOR | libc::MSG_FASTOPEN) != 0
+            || message.header.msg_controllen != 0
+        {
             return Err(self.send_unusual(key, flags));
         }
         let socket = &self.sockets[key];
@@ -79,6 +108,8 @@ impl Section {
         }
         let feature = if flags & MSG_OOB != 0 {
             "urgent data"
+        } else if flags & MSG_EOR != 0 {
+            "MSG_EOR"
         } else {
             "Fast Open or ancillary data on TCP"
         };
@@ -119,6 +150,17 @@ impl Runtime {
         if matches!(self.sockets[key].role, super::Role::Pending(it) if it.is_connecting) {
             self.reconsider(key);
         }
+    }
+
+    /// The unread bytes, and one for the peer's FIN, in whichever half has them.
+    fn queued_input(&self, key: SocketKey) -> usize {
+        let socket = &self.sockets[key];
+        let Some(id) = socket.connection() else {
+            let fd = socket.file.fd();
+            let has_ended = kernel::readiness(fd, libc::POLLRDHUP) & libc::POLLRDHUP != 0;
+            return kernel::queue_length(fd, libc::FIONREAD) as usize + usize::from(has_ended);
+        };
+        self.stack.queued_input(id)
     }
 
     /// Gives the stack what it has room for.
@@ -180,6 +222,12 @@ impl Runtime {
                 None if flags & MSG_PEEK != 0 && std::mem::take(received) > 0 => {
                     return Err(Stop::Restart);
                 }
+                // Nor does it know that a call which has read up to urgent data is over.
+                None if *received > 0
+                    && kernel::queue_length(socket.file.fd(), SIOCATMARK) == 1 =>
+                {
+                    return Ok(Some(()));
+                }
                 None => socket.receive_stream_from_kernel(message, *received, flags)?,
             };
             *received += more.unwrap_or(0);
@@ -201,10 +249,10 @@ impl Runtime {
         let wanted = message.length - skip;
         let mode = match (flags & MSG_PEEK != 0, flags & MSG_TRUNC != 0) {
             (false, true) => ReceiveMode::Discard(wanted),
-            (true, true) if self.stack.unread(id) > skip => {
-                return Ok(Some(wanted.min(self.stack.unread(id) - skip)));
+            (true, true) if self.stack.readable(id) > skip => {
+                return Ok(Some(wanted.min(self.stack.readable(id) - skip)));
             }
-            _ if message.is_faulty() && self.stack.unread(id) > 0 => {
+            _ if message.is_faulty() && self.stack.readable(id) > 0 => {
                 return Err(Errno::FAULT.into());
             }
             (true, _) => ReceiveMode::Peek,

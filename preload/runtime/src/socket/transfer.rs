@@ -23,6 +23,7 @@ impl Section {
             (Role::Fresh | Role::Listener(_), _) => {
                 Err(socket.error.take().map_or(Stop::Kernel, Stop::Errno))
             }
+            _ if socket.options.reports_queue => self.receive_counted_stream(key, message, flags),
             _ if socket.options.timestamps.is_on() => {
                 self.receive_stamped_stream(key, message, flags)
             }

@@ -116,9 +116,13 @@ impl SackReport {
         self.count == 0 && self.duplicate.is_none()
     }
 
-    pub(super) fn holds(&self, block: Block) -> bool {
-        let held = &self.blocks[..self.count];
-        held.iter().any(|held| held.covers(block))
+    /// The first part of `block` that we hold already.
+    pub(super) fn overlap(&self, block: Block) -> Option<Block> {
+        let common = self.blocks[..self.count].iter().map(|held| Block {
+            start: held.start.later(block.start),
+            end: held.end.earlier(block.end),
+        });
+        (common.filter(|it| it.len() > 0)).min_by_key(|it| it.start.since(block.start))
     }
 
     pub(super) fn add(&mut self, mut new: Block) {

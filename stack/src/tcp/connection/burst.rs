@@ -50,7 +50,9 @@ impl Connection {
         let longest = wire.longest_burst(&mut self.envelope.route);
         let room = longest.min(ip::MAX_PACKET).saturating_sub(LONGEST_HEADERS);
         let segment = self.size.mss;
-        let bytes = room.min(self.outbox.unsent).min(self.room_for_fresh());
+        // A FIN goes with the last segment, which therefore leaves by itself.
+        let unsent = self.outbox.unsent - usize::from(self.outbox.fin_pending);
+        let bytes = room.min(unsent).min(self.room_for_fresh());
         let count = (bytes / segment).min(self.recovery.room() as usize);
         if count < 2 {
             return Ok(false);

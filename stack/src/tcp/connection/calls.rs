@@ -13,8 +13,8 @@ use crate::vectored;
 use crate::wire::{Busy, Wire};
 use std::io::{IoSlice, IoSliceMut};
 
-/// The second value of `net.ipv4.tcp_wmem`.
-const OPENING_SEND_BUFFER: usize = 16_384;
+/// What a send buffer may hold, however short memory is.
+const ASSURED_SEND_BUFFER: usize = 16_384;
 /// What Linux adds to `SO_SNDBUF` for each segment of the congestion window, on Ethernet.
 const SEND_BUFFER_PER_SEGMENT: usize = 8704;
 
@@ -48,17 +48,45 @@ impl Connection {
         let outbox = &mut self.outbox;
         let taken = vectored::gather(data, skip, room, |bytes| outbox.bytes.push(bytes));
         let is_cut = taken == room && vectored::total_length(data) > skip + taken;
-        if is_cut {
-            outbox.awaited.set(true);
-        }
         outbox.unsent += taken;
         outbox.more = more && !is_cut;
         // What the wire has no room for waits for the next `transmit`.
         let (Ok(()) | Err(Busy)) = self.transmit(now, wire, shared);
-        match taken {
-            0 if is_cut => Err(TcpError::WouldBlock),
-            _ => Ok(taken),
+        if !is_cut {
+            return Ok(taken);
         }
+        match taken + self.send_rest(now, (data, skip + taken), more, wire, shared) {
+            0 => Err(TcpError::WouldBlock),
+            taken => Ok(taken),
+        }
+    }
+
+    /// Under `TCP_NOTSENT_LOWAT`, what has just left makes room for more of the same write.
+    #[inline(never)]
+    fn send_rest(
+        &mut self,
+        now: Instant,
+        (data, skip): (&[IoSlice<'_>], usize),
+        more: bool,
+        wire: &mut impl Wire,
+        shared: &mut Shared,
+    ) -> usize {
+        let (rest, mut taken) = (vectored::total_length(data) - skip, 0);
+        while taken < rest
+            && !self.has_ended()
+            && let room @ 1.. = self.send_room()
+        {
+            let outbox = &mut self.outbox;
+            let added = vectored::gather(data, skip + taken, room, |it| outbox.bytes.push(it));
+            taken += added;
+            outbox.unsent += added;
+            outbox.more = more && taken == rest;
+            let (Ok(()) | Err(Busy)) = self.transmit(now, wire, shared);
+        }
+        if taken < rest {
+            self.outbox.awaited.set(true);
+        }
+        taken
     }
 
     /// A call that has already moved bytes returns their count, and leaves the error for the next.
@@ -75,28 +103,34 @@ impl Connection {
 
     #[inline]
     pub(crate) fn send_room(&self) -> usize {
-        /// Linux checks `TCP_NOTSENT_LOWAT` only between buffers of this size.
-        const BATCH: usize = 64 << 10;
         let outbox = &self.outbox;
         let room = outbox.limit.saturating_sub(outbox.bytes.len());
         match self.options.unsent_low_water {
             None => room,
-            Some(limit) if outbox.unsent >= limit.max(1) => 0,
-            Some(limit) => room.min((limit.saturating_sub(outbox.unsent)).max(BATCH)),
+            Some(limit) => room.min(self.most_unsent(limit).saturating_sub(outbox.unsent)),
         }
+    }
+
+    /// Linux checks `TCP_NOTSENT_LOWAT` only when it needs another buffer. One holds whole
+    /// segments, up to 64 KiB or half of the peer's largest window.
+    #[inline(never)]
+    fn most_unsent(&self, low_water: usize) -> usize {
+        let segments = (self.send_window.largest / 2).min(64 << 10) / self.size.mss;
+        let buffer = segments.max(1) * self.size.mss;
+        low_water.max(1).div_ceil(buffer).saturating_mul(buffer)
     }
 
     #[inline]
     pub(super) fn size_send_buffer(&mut self, config: &Config) {
         let limit = match self.options.send_buffer {
             Some(limit) => limit,
-            None if self.is_opening() => OPENING_SEND_BUFFER,
+            None if self.is_opening() => config.send_buffer.min(ASSURED_SEND_BUFFER),
             None => {
                 let wanted = self.recovery.window() as usize * SEND_BUFFER_PER_SEGMENT;
-                match wanted.min(config.max_send_buffer) {
+                match wanted.max(config.send_buffer).min(config.max_send_buffer) {
                     wanted if wanted <= self.outbox.limit => self.outbox.limit,
                     wanted if (config.may_grow)(wanted) => wanted,
-                    wanted => self.outbox.limit.max(wanted.min(OPENING_SEND_BUFFER)),
+                    wanted => self.outbox.limit.max(wanted.min(ASSURED_SEND_BUFFER)),
                 }
             }
         };
@@ -120,26 +154,37 @@ impl Connection {
         skip: usize,
         mode: ReceiveMode,
     ) -> Result<usize, TcpError> {
+        if self.urgent.is_some() {
+            let unread = self.machine.unread();
+            let outcome = self.receive_to_mark(buffers, skip, mode);
+            self.note_read(now, unread - self.machine.unread());
+            return outcome;
+        }
         let seen = if mode == ReceiveMode::Peek { skip } else { 0 };
         if self.machine.unread() <= seen {
             return self.explain_emptiness(skip);
         }
         let mut count = 0;
-        match mode {
+        let count = match mode {
             ReceiveMode::Peek => return Ok(self.peek(buffers, skip)),
             ReceiveMode::Consume => self.machine.read(|bytes| {
                 let copied = vectored::scatter(buffers, skip + count, bytes);
                 count += copied;
                 copied
             }),
-            ReceiveMode::Discard(limit) => self.machine.read(|bytes| {
-                let dropped = bytes.len().min(limit - count);
-                count += dropped;
-                dropped
-            }),
+            ReceiveMode::Discard(limit) => self.discard(limit),
         };
         self.note_read(now, count);
         Ok(count)
+    }
+
+    /// Drops up to `limit` unread bytes, and says how many.
+    pub(super) fn discard(&mut self, mut limit: usize) -> usize {
+        self.machine.read(|bytes| {
+            let dropped = bytes.len().min(limit);
+            limit -= dropped;
+            dropped
+        })
     }
 
     fn peek(&mut self, buffers: &mut [IoSliceMut<'_>], skip: usize) -> usize {
@@ -151,7 +196,7 @@ impl Connection {
 
     /// The order is Linux's: the end of the stream hides an error that came after it.
     #[inline]
-    fn explain_emptiness(&mut self, moved: usize) -> Result<usize, TcpError> {
+    pub(super) fn explain_emptiness(&mut self, moved: usize) -> Result<usize, TcpError> {
         if self.fin_received {
             Ok(0)
         } else if let Some(error) = self.report_error(moved) {
@@ -197,11 +242,10 @@ impl Connection {
 
     pub(crate) fn set_options(&mut self, now: Instant, new: &TcpOptions, shared: &mut Shared) {
         let (was_readable, old) = (self.is_readable(), self.options.clone());
-        self.options = new.clone();
+        self.options = new.under(&shared.config);
         self.envelope = Envelope::new(&self.flow(), self.scope, new, &shared.config);
         if new.no_delay && !old.no_delay || old.cork && !new.cork {
-            self.outbox.more = false;
-            self.outbox.push = new.no_delay && self.outbox.unsent > 0;
+            self.push();
         }
         if new.keep_alive && !old.keep_alive {
             self.timers.keep_alive_from = now;
@@ -213,6 +257,11 @@ impl Connection {
         if self.is_readable() && !was_readable {
             self.wake(Readiness::IN | Readiness::PRI, shared);
         }
+    }
+
+    pub(crate) fn push(&mut self) {
+        self.outbox.more = false;
+        self.outbox.push = self.options.no_delay && self.outbox.unsent > 0;
     }
 
     pub(crate) fn set_quick_ack(&mut self, enabled: bool) {

@@ -53,7 +53,8 @@ impl Connection {
 
     /// What `connect` with `AF_UNSPEC` does: drops both queues, and leaves neither half shut.
     pub(crate) fn abort(&mut self, shared: &mut Shared) {
-        let discarded = self.machine.read(<[u8]>::len);
+        let discarded = self.discard(usize::MAX);
+        self.urgent = None;
         if self.has_ended() {
             return;
         }

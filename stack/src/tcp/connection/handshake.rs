@@ -2,11 +2,12 @@
 
 use super::window::ReceiveWindow;
 use super::{Connection, Errands, SendWindow};
+use crate::config::Config;
 use crate::counters::DropReason;
 use crate::flow::Flow;
 use crate::tcp::Shared;
 use crate::tcp::error::TcpError;
-use crate::tcp::header::{Envelope, Header, OptionBytes};
+use crate::tcp::header::{Envelope, Header};
 use crate::tcp::info::TcpState;
 use crate::tcp::machine::{Capacity, Machine};
 use crate::tcp::options::TcpOptions;
@@ -20,6 +21,8 @@ use crate::wire::{Busy, Path, Wire};
 
 /// How soon to try again after resetting what the peer remembered of an earlier connection.
 const QUICK_RETRY: Nanos = 10 * MILLISECOND;
+/// How long the handshake's last ACK waits to leave with data, if the program has asked for that.
+const FIRST_WRITE_WAIT: Nanos = 200 * MILLISECOND;
 
 impl Connection {
     pub(in crate::tcp) fn connect(
@@ -35,8 +38,9 @@ impl Connection {
         let window = ReceiveWindow::new(options, &shared.config);
         let mut connection = Self::new(now, machine, (envelope, scope), window, options, shared);
         let offset = shared.secrets.timestamp_offset(flow);
-        connection.clock = Some(TimestampClock::new(now, offset, 0));
+        connection.clock = (shared.config.timestamps).then(|| TimestampClock::new(now, offset, 0));
         connection.size.advertised = options.max_segment.unwrap_or(u16::MAX);
+        connection.acks.interactive = options.delays_acks;
         connection.errands = Errands::SYN;
         connection.timers.stalled_since = Some(now);
         connection.timers.retry_at = now.after(INITIAL_TIMEOUT);
@@ -56,6 +60,7 @@ impl Connection {
         let envelope = (request.envelope, syn.interface);
         let mut connection = Self::new(now, machine, envelope, request.window, options, shared);
         connection.clock = request.clock;
+        connection.acks.interactive = options.delays_acks;
         connection.size.advertised = request.max_segment;
         connection.errands = Errands::READ_PATH;
         connection.agree(syn.seq, &syn.offer, 0);
@@ -84,15 +89,16 @@ impl Connection {
         now: Instant,
         wire: &mut impl Wire,
         path: Path,
+        config: &Config,
     ) -> Result<(), Busy> {
         let is_first = self.machine.state() == TcpState::SynSent;
-        let is_scaled = is_first || self.send_window.shift.is_some();
-        let options = OptionBytes::of_syn(&Offer {
+        let is_scaled = is_first && config.window_scaling || self.send_window.shift.is_some();
+        let offer = Offer {
             mss: self.advertised_mss(),
             window_shift: is_scaled.then_some(self.receive_window.shift()),
-            sack: is_first || self.recovery.sack,
+            sack: is_first && config.sack || self.recovery.sack,
             timestamp: None,
-        });
+        };
         let mut header = Header {
             seq: self.machine.unacknowledged(),
             ack: self.machine.receive_next(),
@@ -101,8 +107,7 @@ impl Connection {
             timestamps: self.clock.map(|clock| clock.stamp(now)),
         };
         header.flags.set(Flags::ACK, !is_first);
-        self.envelope
-            .send_bare(wire, path, header, options.as_slice())?;
+        self.envelope.send_syn(wire, path, header, &offer)?;
         self.recovery.last_sent = now;
         Ok(())
     }
@@ -130,7 +135,10 @@ impl Connection {
     }
 
     fn receive_syn(&mut self, now: Instant, segment: &Segment<'_>, shared: &mut Shared) {
-        let (offer, acknowledges) = (segment.offer(), segment.has(Flags::ACK));
+        let (offer, acknowledges) = (
+            segment.offer().within(&shared.config),
+            segment.has(Flags::ACK),
+        );
         self.machine
             .receive_syn(&mut shared.engine, segment.seq, acknowledges);
         self.receive_window
@@ -141,7 +149,11 @@ impl Connection {
         });
         self.agree(segment.seq, &offer, segment.window.into());
         if acknowledges {
-            self.acks.send_now();
+            match core::mem::take(&mut self.acks.interactive) || self.options.defer_accept.is_some()
+            {
+                true => self.acks.deadline = now.after(FIRST_WRITE_WAIT),
+                false => self.acks.send_now(),
+            }
             self.finish_opening(now, segment, shared);
         } else {
             self.errands |= Errands::SYN;

@@ -123,6 +123,9 @@ impl Connection {
         shared: &mut Shared,
     ) -> Result<(), DropReason> {
         self.note_heard(now, segment);
+        if segment.has(Flags::URG) || self.urgent.is_some() {
+            self.handle_urgent(segment, shared);
+        }
         let (state, unacknowledged) = (self.machine.state(), self.machine.unacknowledged());
         let outcome = match segment.payload {
             [] => Ok(()),
@@ -136,6 +139,8 @@ impl Connection {
         }
         if segment.ack >= unacknowledged {
             self.handle_ack(now, segment, unacknowledged, shared);
+        } else {
+            self.handle_old_ack(now, segment);
         }
         if segment.has(Flags::FIN) || self.early_fin.is_some() {
             self.handle_fin(segment, shared);
@@ -183,6 +188,17 @@ impl Connection {
         if acknowledged > 0 {
             self.release(segment.ack, acknowledged, shared);
         }
+    }
+
+    #[cold]
+    fn handle_old_ack(&mut self, now: Instant, segment: &Segment<'_>) {
+        let ack = Ack {
+            number: segment.ack,
+            blocks: segment.sack_blocks(),
+            echo_age: None,
+            is_bare: false,
+        };
+        self.recovery.on_old_ack(now, &ack);
     }
 
     /// RFC 9293, section 3.10.7.4. Says whether the size changed.
@@ -247,6 +263,7 @@ impl Connection {
         let next = self.machine.receive_next();
         let is_plain = segment.seq == next
             && !self.receive_shut
+            && !self.machine.has_gaps()
             && next + segment.payload.len() <= self.receive_window.edge()
             && segment.payload.len() <= MAX_PAYLOAD;
         let (seq, payload) = match is_plain {
@@ -309,8 +326,8 @@ impl Connection {
         if start < next {
             let end = end.earlier(next);
             self.sacks.duplicate = Some(Block { start, end });
-        } else if self.sacks.holds(Block { start, end }) {
-            self.sacks.duplicate = Some(Block { start, end });
+        } else if let Some(held) = self.sacks.overlap(Block { start, end }) {
+            self.sacks.duplicate = Some(held);
         }
     }
 

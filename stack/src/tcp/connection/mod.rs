@@ -13,6 +13,7 @@ mod stamps;
 mod status;
 mod timers;
 mod transfer;
+mod urgent;
 pub(super) mod window;
 
 use super::Shared;
@@ -24,6 +25,7 @@ use super::options::TcpOptions;
 use super::recovery::Recovery;
 use super::replies::Throttle;
 use super::seq::Seq;
+use super::snapshot::Urgent;
 use super::timestamps::TimestampClock;
 use crate::event::{Readiness, Token};
 use crate::flow::Flow;
@@ -90,6 +92,8 @@ struct Outbox {
     more: bool,
     /// What is unsent must go, even in a short segment.
     push: bool,
+    /// From here a segment may go that is cut short by the peer's window, which has stayed small.
+    overdue: Option<Seq>,
     /// The end of the last short segment, while it is unacknowledged.
     short_segment: Option<Seq>,
     /// Someone has found no room, and is to be woken when there is.
@@ -145,6 +149,8 @@ pub(crate) struct Connection {
     /// Where the peer's stream ends, if its FIN has overtaken data.
     early_fin: Option<Seq>,
     fin_received: bool,
+    /// Until the program has read past its mark.
+    urgent: Option<Urgent>,
     receive_shut: bool,
     send_shut: bool,
     /// It has ended other than by an exchange of FINs.
@@ -174,7 +180,7 @@ impl Connection {
             holds_flow: true,
             envelope,
             scope,
-            options: options.clone(),
+            options: options.under(&shared.config),
             outbox: Outbox {
                 bytes: Ring::new(Outbox::SMALL),
                 unsent: 0,
@@ -182,10 +188,11 @@ impl Connection {
                 limit: 0,
                 more: false,
                 push: false,
+                overdue: None,
                 short_segment: None,
                 awaited: Cell::new(false),
             },
-            size: SegmentSize::new(),
+            size: SegmentSize::new(&shared.config),
             send_window: SendWindow::default(),
             receive_window,
             recovery: Recovery::new(now, machine.send_next(), &shared.config),
@@ -197,6 +204,7 @@ impl Connection {
             errands: Errands::empty(),
             early_fin: None,
             fin_received: false,
+            urgent: None,
             receive_shut: false,
             send_shut: false,
             was_aborted: false,

@@ -81,7 +81,7 @@ impl Connection {
         self.errands -= Errands::READ_PATH;
         for errand in self.errands {
             if errand == Errands::SYN {
-                self.send_syn(now, wire, path)?;
+                self.send_syn(now, wire, path, &shared.config)?;
                 self.count_segment(shared);
             } else {
                 // An old sequence number makes the peer answer (RFC 1122, section 4.2.3.6).
@@ -164,6 +164,9 @@ impl Connection {
         shared: &mut Shared,
     ) -> Result<(), Busy> {
         let header = self.header(now, self.bare_seq(), Flags::ACK);
+        self.sacks
+            .duplicate
+            .take_if(|_| !shared.config.duplicate_sack);
         let options = OptionBytes::of_sack(self.sacks.iter());
         self.envelope
             .send_bare(wire, path, header, options.as_slice())?;
@@ -198,9 +201,11 @@ impl Connection {
         let (window, room) = (self.window_room(), self.room_for_fresh());
         let length = outbox.unsent.min(self.size.mss);
         if length > room {
-            // While an ACK is on its way, it is better to wait for room for the whole segment.
+            // RFC 9293, section 3.8.6.2.1: a silly window is filled only after a timeout.
+            let is_due = length <= window || outbox.overdue == Some(self.machine.send_next());
             let (length, fin) = (room, false);
-            return (room > 0 && self.recovery.is_idle()).then_some(Fresh { length, fin });
+            return (is_due && room > 0 && self.recovery.is_idle())
+                .then_some(Fresh { length, fin });
         }
         let fin = outbox.fin_pending && length == outbox.unsent && window > length;
         let goes = match length {
@@ -232,11 +237,13 @@ impl Connection {
         if offset + length > self.machine.capacity().send {
             self.make_send_room(offset + length, shared);
         }
-        let flags = data_flags(length > 0 && length == self.outbox.unsent, fin);
+        let is_last = length > 0 && length == self.outbox.unsent;
+        // At the end of a burst, PSH tells the peer's GRO to wait for no more.
+        let flags = data_flags(is_last || length > self.size.mss, fin);
         let header = self.header(now, self.machine.send_next(), flags);
         let data = self.outbox.bytes.get(offset, length);
         self.envelope.send(wire, path, header, &[], data)?;
-        if flags.contains(Flags::PSH) {
+        if is_last {
             // Nothing follows it, so it need not wait for the bookkeeping.
             wire.flush();
         }

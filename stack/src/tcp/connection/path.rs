@@ -1,10 +1,12 @@
 //! How long a segment may be, and what ICMP says about the path.
 
 use super::{Connection, Errands};
+use crate::config::{BlackHoles, Config};
 use crate::counters::DropReason;
 use crate::icmp::{Problem, Report};
+use crate::ip;
 use crate::tcp::Shared;
-use crate::tcp::segment::{MIN_MSS, TIMESTAMPS_LENGTH};
+use crate::tcp::segment::{HEADER, MIN_MSS, TIMESTAMPS_LENGTH};
 use crate::time::{Instant, Nanos, SECOND};
 
 /// `net.ipv4.route.mtu_expires`
@@ -18,14 +20,17 @@ pub(super) struct SegmentSize {
     pub(super) peer: u16,
     /// `TCP_MAXSEG` at the time of the handshake.
     pub(super) advertised: u16,
-    /// An MTU that a router reported, and when to forget it. The kernel does not learn these for
+    /// `net.ipv4.tcp_min_snd_mss`
+    least: u16,
+    /// An MTU that a router reported, or that timeouts suggest, and when to forget it. The kernel does not learn these for
     /// us: it knows no such connection.
     learned: (usize, Instant),
 }
 
 impl SegmentSize {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(config: &Config) -> Self {
         Self {
+            least: config.min_mss.max(MIN_MSS),
             mss: 536,
             mtu: 1500,
             peer: 536,
@@ -61,7 +66,7 @@ impl Connection {
             tiny @ ..=536 => tiny,
             window => window / 2,
         };
-        self.size.mss = mss.min(bound).max(MIN_MSS as usize) - self.option_length();
+        self.size.mss = mss.min(bound).max(self.size.least.into()) - self.option_length();
     }
 
     pub(super) fn option_length(&self) -> usize {
@@ -70,6 +75,25 @@ impl Connection {
 
     pub(super) fn advertised_mss(&self) -> u16 {
         self.size.advertised.min(self.envelope.mss(self.size.mtu))
+    }
+
+    /// After a timeout, shrinks the segments if the path may be dropping them for their length.
+    pub(super) fn suspect_black_hole(&mut self, now: Instant, rules: BlackHoles) {
+        if self.recovery.timeouts <= rules.retries {
+            return;
+        }
+        let present = self.size.mss + self.option_length();
+        let mss = match now < self.size.learned.1 && present <= rules.base_mss {
+            true => (present / 2).max(rules.min_mss),
+            false => rules.base_mss,
+        };
+        let headers = ip::header_length(&self.envelope.route.destination) + HEADER;
+        self.learn_mtu(now, self.size.mtu.min(mss + headers));
+    }
+
+    fn learn_mtu(&mut self, now: Instant, mtu: usize) {
+        self.size.learned = (mtu, now.after(LEARNED_MTU_LIFETIME));
+        self.errands |= Errands::READ_PATH;
     }
 
     pub(in crate::tcp) fn handle_report(
@@ -84,10 +108,7 @@ impl Connection {
             return Err(DropReason::Unacceptable);
         }
         match report.problem {
-            Problem::TooBig { mtu } if mtu < self.size.mtu => {
-                self.size.learned = (mtu, now.after(LEARNED_MTU_LIFETIME));
-                self.errands |= Errands::READ_PATH;
-            }
+            Problem::TooBig { mtu } if mtu < self.size.mtu => self.learn_mtu(now, mtu),
             Problem::TooBig { .. } => {}
             Problem::Undeliverable(error) if self.is_opening() => self.fail(error, shared),
             Problem::Undeliverable(error) => self.soft_error = Some(error),

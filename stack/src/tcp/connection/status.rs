@@ -53,8 +53,10 @@ impl Connection {
         if self.is_opening() {
             return ready;
         }
-        if self.is_readable() {
-            ready |= Readiness::IN;
+        match self.urgent {
+            Some(urgent) => ready |= self.urgent_readiness(urgent),
+            None if self.is_readable() => ready |= Readiness::IN,
+            None => {}
         }
         match self.send_shut || self.is_writable() {
             true => ready |= Readiness::OUT,
@@ -63,10 +65,15 @@ impl Connection {
         ready
     }
 
-    /// Below `SO_RCVLOWAT`, data counts only if the window leaves no hope of more.
     #[inline]
     pub(super) fn is_readable(&self) -> bool {
-        let (unread, window) = (self.machine.unread(), &self.receive_window);
+        self.is_enough_to_read(self.machine.unread())
+    }
+
+    /// Below `SO_RCVLOWAT`, data counts only if the window leaves no hope of more.
+    #[inline]
+    pub(super) fn is_enough_to_read(&self, unread: usize) -> bool {
+        let window = &self.receive_window;
         let is_choked = || window.promised(self.machine.receive_next()) <= self.acks.peer_mss;
         unread >= window.low_water(&self.options) || unread > 0 && is_choked()
     }
@@ -83,6 +90,11 @@ impl Connection {
     #[inline]
     pub(crate) fn unread(&self) -> usize {
         self.machine.unread()
+    }
+
+    /// `TCP_INQ`, in which a FIN counts as a byte.
+    pub(crate) fn queued_input(&self) -> usize {
+        self.machine.unread() + usize::from(self.fin_received)
     }
 
     /// `SIOCOUTQ`, in which a FIN counts as a byte.
@@ -122,6 +134,7 @@ impl Connection {
             since_ack_received: now.saturating_duration_since(timers.last_heard),
             send_window: self.send_window.size as u32,
             receive_window: self.receive_window.promised(self.machine.receive_next()) as u32,
+            window_clamp: self.receive_window.space(),
             send_buffer: self.outbox.limit,
             receive_buffer: self.receive_window.buffer(),
             unsent_bytes: self.unsent(),

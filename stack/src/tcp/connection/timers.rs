@@ -126,6 +126,13 @@ impl Connection {
             Some(Alarm::Probe) => shared.counters.tail_probes += 1,
             Some(Alarm::Timeout) => {
                 shared.counters.retransmission_timeouts += 1;
+                if let Some(rules) = shared
+                    .config
+                    .black_holes
+                    .filter(|_| self.send_window.size > 0)
+                {
+                    self.suspect_black_hole(now, rules);
+                }
                 let stalled = *self.timers.stalled_since.get_or_insert(now);
                 // A peer that answers from behind a closed window is alive.
                 let since = match self.send_window.size {
@@ -164,7 +171,12 @@ impl Connection {
     fn persist(&mut self, now: Instant, shared: &mut Shared) {
         self.timers.retry_at = Instant::NEVER;
         if self.window_room() > 0 {
-            self.outbox.push = self.outbox.unsent > 0;
+            match self.outbox.unsent.min(self.size.mss) {
+                length if length > self.window_room() => {
+                    self.outbox.overdue = Some(self.machine.send_next());
+                }
+                length => self.outbox.push = length > 0,
+            }
             return;
         }
         let (retries, timeout) = (self.retries(shared), self.recovery.rtt.timeout());

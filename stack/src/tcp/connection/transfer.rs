@@ -32,6 +32,7 @@ impl Connection {
             fin,
             unread_start: (unread_end - unread.len()).0,
             unread,
+            urgent: self.urgent,
             fin_received: self.fin_received,
             receive_shut: self.receive_shut,
             aborted: self.was_aborted,
@@ -88,6 +89,7 @@ impl Connection {
         connection.import_agreement(now, snapshot);
         connection.import_outgoing(now, snapshot, shared);
         connection.import_closing(snapshot, shared);
+        connection.urgent = snapshot.urgent;
         if snapshot.owes_ack {
             connection.acks.send_now();
         }

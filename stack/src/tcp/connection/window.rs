@@ -18,6 +18,8 @@ pub(in crate::tcp) struct ReceiveWindow {
     buffer: usize,
     /// How far the buffer may grow.
     max_buffer: usize,
+    /// Whether it follows the rate of reading.
+    grows: bool,
     shift: u8,
     /// The last ACK that we sent, and its window in bytes.
     acknowledged: Seq,
@@ -34,6 +36,7 @@ impl ReceiveWindow {
         let mut window = Self {
             buffer: config.receive_buffer.clamp(MIN_BUFFER, MAX_BUFFER),
             max_buffer: 0,
+            grows: true,
             shift: 0,
             acknowledged: Seq(0),
             offered: 0,
@@ -49,6 +52,7 @@ impl ReceiveWindow {
 
     pub(super) fn configure(&mut self, options: &TcpOptions, config: &Config) {
         let most = options.receive_buffer.unwrap_or(config.max_receive_buffer);
+        self.grows = config.grows_receive_buffer;
         self.max_buffer = most.clamp(MIN_BUFFER, MAX_BUFFER);
         self.buffer = match options.receive_buffer {
             Some(_) => self.max_buffer,
@@ -128,7 +132,7 @@ impl ReceiveWindow {
         self.read += count;
         let period = rtt.max(MILLISECOND);
         let elapsed = now.since(self.period_start);
-        if elapsed >= period {
+        if elapsed >= period && self.grows {
             let per_period = self.read / (elapsed / period) as usize;
             let wanted = per_period.saturating_mul(6).min(self.max_buffer);
             self.buffer = self.buffer.max(wanted);

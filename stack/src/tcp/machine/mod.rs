@@ -99,12 +99,13 @@ impl Machine {
 
     /// Takes the peer's SYN. Unless that `acknowledges` ours, both ends opened at once.
     pub(super) fn receive_syn(&mut self, engine: &mut Engine, seq: Seq, acknowledges: bool) {
-        let options = OptionBytes::of_syn(&Offer {
+        let offer = Offer {
             mss: MAX_PAYLOAD as u16,
             window_shift: Some(MAX_WINDOW_SHIFT),
             sack: true,
             timestamp: None,
-        });
+        };
+        let options = OptionBytes::of_syn(&offer, None);
         let mut header = engine::header(seq, self.inner(self.send_next), Flags::SYN);
         header.flags.set(Flags::ACK, acknowledges);
         engine.feed(&mut self.sockets, header, options.as_slice(), &[]);

@@ -67,6 +67,7 @@ pub(super) struct Recovery {
     probes: u8,
     /// The end of the flight when a probe repeated a segment, until we learn if that was lost.
     probed: Option<Seq>,
+    max_probes: u8,
     early_probes: bool,
     /// The probe in `probed` did not wait for a delayed ACK.
     probed_early: bool,
@@ -101,6 +102,7 @@ impl Recovery {
             exempt: false,
             probes: 0,
             probed: None,
+            max_probes: if config.tail_probes { MAX_PROBES } else { 0 },
             early_probes: config.early_probes,
             probed_early: false,
             reports_duplicates: false,
@@ -226,7 +228,7 @@ impl Recovery {
             ),
             false => (PROBE_MARGIN, self.probes),
         };
-        (self.sack && self.probes < MAX_PROBES).then(|| (round_trips + margin) << doublings)
+        (self.sack && self.probes < self.max_probes).then(|| (round_trips + margin) << doublings)
     }
 
     #[inline]
@@ -264,6 +266,16 @@ impl Recovery {
             self.on_unusual_ack(now, ack, advanced, &mut delivery);
         }
         self.restart_timers(now, advanced, delivery.segments > 0);
+    }
+
+    /// Takes an ACK that a later one has overtaken. Its blocks may still be news.
+    #[cold]
+    pub(super) fn on_old_ack(&mut self, now: Instant, ack: &Ack<'_>) {
+        if self.sack && !ack.blocks.is_empty() {
+            let mut delivery = Delivery::default();
+            self.on_unusual_ack(now, ack, false, &mut delivery);
+            self.restart_timers(now, false, delivery.segments > 0);
+        }
     }
 
     #[inline]
@@ -336,7 +348,7 @@ impl Recovery {
             self.reduce_window(0);
             Some(Alarm::Reordering)
         } else if self.probe_at <= now {
-            self.probe(has_new_data);
+            self.probe(now, has_new_data);
             Some(Alarm::Probe)
         } else {
             None
@@ -344,8 +356,12 @@ impl Recovery {
     }
 
     /// RFC 8985, section 7.3.
-    fn probe(&mut self, has_new_data: bool) {
+    fn probe(&mut self, now: Instant, has_new_data: bool) {
         let is_early = self.probes_early();
+        // The probes that Linux would not send do not put the timeout off.
+        if self.probes == 0 && self.state == CongestionState::Open {
+            self.restart_timeout(now);
+        }
         self.probes += 1;
         self.probe_at = Instant::NEVER;
         self.exempt = true;

@@ -1,7 +1,7 @@
 //! Segments written much as tcpdump prints them: `P. 1:101 ack 1 sack 201:301`.
 //!
 //! The flags are `S`, `F`, `R`, `P` and `.` for ACK. Numbers count from each end's SYN. A segment
-//! from the peer may also have `win N`, `mss N`, `shift N`, `sackok` and `ts VALUE:ECHO`.
+//! from the peer may also have `win N`, `urg N`, `mss N`, `shift N`, `sackok` and `ts VALUE:ECHO`.
 
 use super::{byte_at, packet};
 use smoltcp::phy::ChecksumCapabilities;
@@ -37,11 +37,13 @@ pub(crate) fn build(text: &str, from: End, to: End) -> Vec<u8> {
     let mut words = text.split(' ');
     let (flags, (start, end)) = (words.next().unwrap(), pair(words.next().unwrap()));
     let (mut ack, mut window, mut options) = (0, 1000, Vec::new());
+    let mut urgent = None;
     while let Some(word) = words.next() {
         let mut value = || pair(words.next().unwrap());
         match word {
             "ack" => ack = to.absolute(value().0),
             "win" => window = value().0 as u16,
+            "urg" => urgent = Some(value().0 as u16),
             "mss" => options.extend([[2, 4], (value().0 as u16).to_be_bytes()].concat()),
             "shift" => options.extend([1, 3, 3, value().0 as u8]),
             "sackok" => options.extend([1, 1, 4, 2]),
@@ -75,6 +77,8 @@ pub(crate) fn build(text: &str, from: End, to: End) -> Vec<u8> {
     segment.set_ack_number(TcpSeqNumber(ack as i32));
     segment.set_header_len(20 + options.len() as u8);
     segment.set_window_len(window);
+    segment.set_urg(urgent.is_some());
+    segment.set_urgent_at(urgent.unwrap_or(0));
     let (source, destination) = (from.address.ip(), to.address.ip());
 
     packet::ip(source, destination, packet::TCP, &bytes)

@@ -61,6 +61,13 @@ impl Script {
         }
     }
 
+    pub(crate) fn configured(change: impl FnOnce(&mut Config)) -> Self {
+        let (mut script, mut config) = (Self::new(), Config::default());
+        change(&mut config);
+        script.stack.reconfigure(config);
+        script
+    }
+
     pub(crate) fn listening(mut self, backlog: usize, options: &TcpOptions) -> Self {
         let binding = binding("[::]:80");
         self.listener = Some(self.stack.listen(binding, backlog, options, LISTENER));
@@ -296,9 +303,10 @@ impl Script {
         names(self.stack.readiness(self.id()))
     }
 
-    /// Each is `"finished"`, `"accept"`, `"all"`, or the edges of the connection.
+    /// Each is `"finished"`, `"urgent"`, `"accept"`, `"all"`, or the edges of the connection.
     pub(crate) fn events(&mut self) -> Vec<String> {
         let describe = |event| match event {
+            Event::Urgent(CONNECTION) => "urgent".into(),
             Event::Finished(CONNECTION) => "finished".into(),
             Event::Ready {
                 token: LISTENER,

@@ -284,6 +284,7 @@ impl Host {
                     self.stack.close_listener(now, listener);
                 }
                 Event::Ready { edges, .. } => self.program.edges |= edges,
+                Event::Urgent(_) => panic!("neither end sends urgent data"),
                 Event::Finished(_) => self.finishes += 1,
             }
         }

@@ -71,6 +71,7 @@ fn predecessor(snapshot: &Snapshot) -> Snapshot {
         fin: FinState::Acknowledged,
         unread: Vec::new(),
         unread_start: fin_before(snapshot.unread_start),
+        urgent: None,
         fin_received: true,
         aborted: false,
         timestamp: None,

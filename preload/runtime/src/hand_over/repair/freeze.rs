@@ -156,6 +156,7 @@ fn read(
         fin: FinState::Unwritten,
         unread_start: unread_end.wrapping_sub(unread.len() as u32),
         unread,
+        urgent: None,
         fin_received: false,
         receive_shut: events & POLLRDHUP != 0,
         aborted: false,

@@ -46,7 +46,9 @@ impl Info {
     }
 
     pub(crate) fn check_portable(&self) -> Result<(), Reason> {
-        if !self.is(TcpState::Established) {
+        if self.is(TcpState::SynReceived) {
+            Err(Reason::Feature("Fast Open"))
+        } else if !self.is(TcpState::Established) {
             Err(Reason::Closing)
         } else if self.has(ECN) {
             Err(Reason::Feature("ECN"))

@@ -7,6 +7,7 @@ mod restore;
 mod room;
 #[cfg(test)]
 mod tests;
+mod urgent;
 
 pub(crate) use enqueue::{AcceptQueue, enqueue};
 pub(crate) use freeze::{SHORT_QUEUE, cover, freeze, freeze_empty, thaw};

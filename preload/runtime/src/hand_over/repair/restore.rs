@@ -35,7 +35,7 @@ pub(crate) fn restore(
     let incoming = snapshot.unread.len() + snapshot.receive_window as usize;
     let room = Room::make(fd, snapshot.outgoing.len(), incoming);
     connect(fd, family, snapshot)
-        .and_then(|()| fill(fd, snapshot))
+        .and_then(|()| fill(fd, snapshot, inject))
         .inspect_err(|_| thaw(fd))?;
     if is_frozen {
         sidewire_host::filter::detach(fd);
@@ -107,13 +107,18 @@ fn agree(fd: RawFd, snapshot: &Snapshot) -> Result<(), Errno> {
 }
 
 /// Queues every byte. The peer's window stays closed meanwhile, so that nothing leaves.
-fn fill(fd: RawFd, snapshot: &Snapshot) -> Result<(), Errno> {
+fn fill(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Result<(), Errno> {
     let (sent, unsent) = snapshot
         .outgoing
         .split_at_checked(snapshot.sent)
         .ok_or(Errno::INVAL)?;
     choose(fd, Queue::Receive)?;
-    queue(fd, &snapshot.unread)?;
+    let [before_mark, _, after_mark] = snapshot.unread_around_mark();
+    queue(fd, before_mark)?;
+    if let Some(urgent) = snapshot.urgent {
+        super::urgent::replay(fd, snapshot, urgent, inject)?;
+        queue(fd, after_mark)?;
+    }
     let windows = Windows {
         send_updated_by: snapshot.unread_end().wrapping_sub(1),
         send: snapshot.send_window,

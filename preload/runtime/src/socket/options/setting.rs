@@ -4,8 +4,10 @@
 use libc::*;
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
+use sidewire_stack::TcpOptions;
 
 use super::{Options, SO_BINDTOIFINDEX, foreign};
+use crate::address::Family;
 use crate::kernel;
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
@@ -22,28 +24,52 @@ const IPV6_RECVERR_RFC4884: c_int = 31;
 fn is_harmless(protocol: Protocol, level: c_int, name: c_int, value: &[u8]) -> bool {
     let tcp = protocol == Protocol::Tcp;
     match (level, name) {
-        (
-            SOL_SOCKET,
-            SO_REUSEADDR | SO_BROADCAST | SO_DEBUG | SO_PRIORITY | SO_OOBINLINE | SO_SNDLOWAT,
-        )
+        (SOL_SOCKET, SO_REUSEADDR | SO_BROADCAST | SO_DEBUG | SO_PRIORITY | SO_SNDLOWAT)
         | (
             SOL_SOCKET,
             SO_BUSY_POLL | SO_PREFER_BUSY_POLL | SO_BUSY_POLL_BUDGET | SO_INCOMING_CPU,
         )
         | (SOL_SOCKET, SO_BSDCOMPAT | SO_PASSCRED | SO_DETACH_FILTER | SO_LOCK_FILTER)
-        | (SOL_IP, IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT | IP_RECVERR | IP_RECVERR_RFC4884)
-        | (SOL_IPV6, IPV6_V6ONLY | IPV6_FREEBIND | IPV6_RECVERR | IPV6_RECVERR_RFC4884)
+        | (SOL_IP, IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT | IP_RECVERR_RFC4884)
+        | (SOL_IPV6, IPV6_V6ONLY | IPV6_FREEBIND | IPV6_RECVERR_RFC4884)
         | (SOL_IPV6, IPV6_MTU_DISCOVER | IPV6_DONTFRAG) => true,
+        (SOL_IP, IP_RECVERR) | (SOL_IPV6, IPV6_RECVERR) if !tcp => true,
         _ if multicast::is_option(level, name) => true,
-        // A client that finds no Fast Open does without.
-        (SOL_TCP, TCP_FASTOPEN | TCP_FASTOPEN_KEY | TCP_QUICKACK) => tcp,
+        // A listener is left to the kernel if the host's settings give these any effect.
+        (SOL_TCP, TCP_FASTOPEN | TCP_FASTOPEN_KEY) => tcp,
         (SOL_TCP, TCP_CONGESTION) => {
             value.split(|&byte| byte == 0).next() == Some(info::CONGESTION_CONTROL)
         }
         (SOL_SOCKET, SO_PEEK_OFF | SO_MAX_PACING_RATE) => value.iter().all(|&byte| byte == 0xff),
-        (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF) | (SOL_TCP, TCP_LINGER2) => false,
+        (SOL_IP, IP_OPTIONS) => value.is_empty(),
+        // Even zero does something with these, or would to a frozen socket.
+        (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF | foreign::SO_BUF_LOCK)
+        | (SOL_TCP, TCP_LINGER2 | TCP_REPAIR | TCP_REPAIR_QUEUE | TCP_QUEUE_SEQ)
+        | (SOL_TCP, TCP_REPAIR_OPTIONS | TCP_REPAIR_WINDOW | TCP_TIMESTAMP) => false,
         // The rest are off by default.
         _ => value.iter().all(|&byte| byte == 0) && value.len() <= size_of::<u64>(),
+    }
+}
+
+/// An option's value as a number. The IP level takes a single byte too.
+fn number(value: &[u8]) -> c_int {
+    let byte = value.first().map_or(0, |&byte| byte.into());
+    value
+        .first_chunk()
+        .map_or(byte, |int| c_int::from_ne_bytes(*int))
+}
+
+/// Fails as Linux does on a connection, where an unconnected placeholder would answer otherwise.
+fn check_on_connection(level: c_int, name: c_int, value: &[u8]) -> Result<(), Errno> {
+    match (level, name) {
+        (SOL_IPV6, IPV6_V6ONLY) | (SOL_TCP, TCP_FASTOPEN | TCP_FASTOPEN_NO_COOKIE) => {
+            Err(Errno::INVAL)
+        }
+        (SOL_TCP, TCP_FASTOPEN_CONNECT | TCP_WINDOW_CLAMP) if number(value) == 0 => {
+            Err(Errno::INVAL)
+        }
+        (SOL_TCP, TCP_QUEUE_SEQ) => Err(Errno::PERM),
+        _ => Ok(()),
     }
 }
 
@@ -66,12 +92,19 @@ impl Runtime {
         }
         let socket = &mut self.sockets[key];
         let connected = socket.is_connection();
+        let has_level = level != SOL_IPV6 || socket.family == Family::Ipv6;
+        if connected && has_level {
+            check_on_connection(level, name, value)?;
+        }
         let is_foreign = match (level, name) {
             // The port of a listener or UDP socket of ours is steered already.
             (SOL_SOCKET, SO_REUSEPORT) => {
                 socket.is_ours() && !connected && value.iter().any(|&byte| byte != 0)
             }
             (SOL_SOCKET, SO_LOCK_FILTER) if socket.is_frozen() => true,
+            (SOL_IP, IP_MTU_DISCOVER) | (SOL_IPV6, IPV6_MTU_DISCOVER) => {
+                socket.protocol == Protocol::Tcp && !foreign::follows_path_mtu(number(value))
+            }
             _ => {
                 !Options::default().read_back(-1, level, name, value)
                     && !is_harmless(socket.protocol, level, name, value)
@@ -79,14 +112,6 @@ impl Runtime {
         };
         if is_foreign {
             return self.set_foreign_option(key, level, name, value);
-        }
-        if connected
-            && matches!(
-                (level, name),
-                (SOL_IPV6, IPV6_V6ONLY) | (SOL_TCP, TCP_FASTOPEN)
-            )
-        {
-            return Err(Errno::INVAL.into());
         }
         socket.set_in_kernel(level, name, value)?;
         if socket.protocol == Protocol::Tcp && !connected {
@@ -141,15 +166,31 @@ impl Runtime {
         match &socket.role {
             Role::Connection(connection) if (level, name) == (SOL_TCP, TCP_QUICKACK) => {
                 self.stack
-                    .quick_ack(self.now, connection.id, !value.starts_with(&[0; 4]));
+                    .quick_ack(self.now, connection.id, number(value) != 0);
             }
             Role::Connection(connection) => {
-                self.stack.set_options(self.now, connection.id, options)
+                self.stack.set_options(self.now, connection.id, options);
+                if (level, name) == (SOL_TCP, TCP_NODELAY) && options.no_delay
+                    || (level, name) == (SOL_TCP, TCP_CORK) && !options.cork
+                {
+                    self.stack.push(self.now, connection.id);
+                }
             }
             Role::Listener(_) if rebinds => {
                 _ = self.leave_to_kernel(key, Reason::Feature("SO_BINDTODEVICE after listen"))
             }
-            Role::Listener(listener) => self.stack.set_listener_options(listener.id, options),
+            Role::Listener(listener) => {
+                let fd = socket.file.fd();
+                // `listen` has cleared what was set before it.
+                let options = TcpOptions {
+                    delays_acks: kernel::int_option(fd, SOL_TCP, TCP_QUICKACK) == 0,
+                    ..options.clone()
+                };
+                self.stack.set_listener_options(listener.id, &options);
+                if let Err(reason) = self.network.sysctls.check_listener(fd) {
+                    self.leave_to_kernel(key, reason);
+                }
+            }
             Role::Datagram(_) if rebinds => return self.name_datagram_socket(key, |_| Ok(())),
             Role::Datagram(datagram) => {
                 if let Some(size) = options.receive_buffer {
