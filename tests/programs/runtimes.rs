@@ -132,23 +132,27 @@ fn node_cluster() {
     assert_bypassed_since(near, converse(50_000), 8);
 }
 
-fn grpc(near: &str, far: &str) {
-    let scene = scene();
-    let line = |arguments| format!("{CURRENT_PYTHON} grpc_echo.py {arguments}");
-    let (_server, client) = match near.starts_with("server") {
-        true => (ready(scene.near(&line(near))), scene.far(&line(far))),
-        false => (ready(scene.far(&line(far))), scene.near(&line(near))),
-    };
-    client.succeed();
-    scene.assert_accelerated(1000);
+fn grpc(arguments: &str) -> String {
+    format!("{CURRENT_PYTHON} grpc_echo.py {arguments}")
 }
 
+/// Its listener has `SO_REUSEPORT`, so the kernel has each connection until it is accepted.
 fn grpc_server() {
-    grpc("server [::]:7000", "client NEAR:7000");
+    let scene = scene();
+    let _server = ready(scene.near(&grpc("server [::]:7000")));
+    scene.far(&grpc("client NEAR:7000")).succeed();
+    let seen = counters(&scene.lab.near);
+    assert!(
+        seen.tcp_data_out == 0 && seen.kernel_packets() < 20 && seen.frames() > 1000,
+        "{seen:?}"
+    );
 }
 
 fn grpc_client() {
-    grpc("client FAR:7000", "server [::]:7000");
+    let scene = scene();
+    let _server = ready(scene.far(&grpc("server [::]:7000")));
+    scene.near(&grpc("client FAR:7000")).succeed();
+    scene.assert_accelerated(1000);
 }
 
 fn smol_server() {

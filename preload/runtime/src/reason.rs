@@ -82,7 +82,7 @@ pub(crate) enum Reason {
     Feature(&'static str),
     #[error("only the kernel can honour the host's value of net.ipv4.{0}")]
     Sysctl(&'static str),
-    #[error("it may have inherited a TCP option that only the kernel can honour")]
+    #[error("it may have a TCP option that only the kernel can honour")]
     Unreadable,
     #[error("it belongs to the parent process")]
     Stranded,

@@ -11,7 +11,7 @@ cases! {
     FAMILIES: [whole_life, set_up_before_the_scan],
     WAITS: [asleep_before_the_scan],
     IPV4: [
-        high_epoll_set, closed_before_the_scan, connected_before_the_scan, signal_during_a_call,
+        high_epoll_set, kernels_option_before_the_scan, closed_before_the_scan, connected_before_the_scan, signal_during_a_call,
         timeouts_count_down, no_cancellation_point, looked_up_in_the_c_library, passing_a_batch,
         child_of_clone, child_that_shares_memory, unsharing_alone, unsharing_beside_a_thread,
         asynchronous_reads, deep_binding,
@@ -137,6 +137,21 @@ fn high_epoll_set() {
     see!((watch(&set, &ours), wait(&set, 0)));
     see!(blocked_until(|| wait(&set, -1), |_| peer.write(b"x")));
     see!(ours.read(1));
+}
+
+fn kernels_option_before_the_scan() {
+    carried_by(Carrier::Kernel);
+    let (ours, seconds) = (tcp(), 5);
+    see!(inline_call!(
+        SYS_setsockopt,
+        ours.fd,
+        IPPROTO_TCP,
+        TCP_LINGER2,
+        &raw const seconds,
+        4
+    ));
+    let (ours, peer) = join(ours, peer_tcp());
+    exchange(&ours, &peer);
 }
 
 fn closed_before_the_scan() {

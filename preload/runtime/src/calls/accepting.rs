@@ -14,7 +14,7 @@ use crate::address::{self, Family};
 use crate::hand_over::{self, Newcomer, spawning};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
-use crate::socket::{Accepted, Role, Socket};
+use crate::socket::{Accepted, Role, Socket, unreadable};
 use crate::{kernel, memory, section, strict};
 
 /// The process has given some socket an option that we cannot honour, and cannot tell from an
@@ -24,21 +24,7 @@ static UNREADABLE_OPTIONS: AtomicBool = AtomicBool::new(false);
 /// Sees every `setsockopt`, on any descriptor.
 #[inline]
 pub fn note_option(level: c_int, name: c_int) {
-    const TCP_AO_ADD_KEY: c_int = 38;
-    const TCP_RTO_MAX_MS: c_int = 44;
-    const TCP_DELACK_MAX_US: c_int = 46;
-    if level == libc::SOL_TCP
-        && matches!(
-            name,
-            libc::TCP_MD5SIG
-                | libc::TCP_MD5SIG_EXT
-                | TCP_AO_ADD_KEY
-                | libc::TCP_CONGESTION
-                | libc::TCP_LINGER2
-                | libc::TCP_WINDOW_CLAMP
-                | TCP_RTO_MAX_MS..=TCP_DELACK_MAX_US
-        )
-    {
+    if level == libc::SOL_TCP && unreadable::is_one(name) {
         UNREADABLE_OPTIONS.store(true, Relaxed);
     }
 }

@@ -14,7 +14,7 @@ use crate::network::{Claim, Lease, Pass, connection_query};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::settings::Candidate;
-use crate::socket::{Connection, Origin, Role, Socket};
+use crate::socket::{Connection, Origin, Role, Socket, unreadable};
 use crate::table::{Key, SocketKey};
 use crate::{address, events, kernel};
 
@@ -131,6 +131,8 @@ impl Runtime {
         } else if socket.protocol == Protocol::Tcp && self.sharing.is_untouched(socket.known_since)
         {
             return socket.options.timestamps.check_portable();
+        } else if (socket.protocol, socket.origin) == (Protocol::Tcp, Origin::Unknown) {
+            unreadable::check(fd, socket.family)?;
         }
         socket
             .options

@@ -13,7 +13,7 @@ use crate::hand_over::marks;
 use crate::hand_over::repair::Info;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
-use crate::socket::{Role, Socket};
+use crate::socket::{Origin, Role, Socket, unreadable};
 use crate::table::{self, Key, SocketKey};
 use crate::{Unavailable, kernel};
 
@@ -42,10 +42,14 @@ impl Runtime {
             self.import_members(fd);
         }
         for key in self.open_sockets() {
+            if self.sockets[key].origin == Origin::Received {
+                continue;
+            }
             if rings_hold_sockets {
                 marks::mark_kernel_only(self.sockets[key].file.fd());
             }
             if rings_hold_sockets || self.check_unchanged(key).is_err() {
+                self.sockets[key].origin = Origin::Unknown;
                 self.share_unknown(key);
             }
         }
@@ -60,6 +64,8 @@ impl Runtime {
         socket.known_since = None;
         if marks::is_marked(fd) {
             return Err(Reason::OutOfSight);
+        } else if socket.protocol == Protocol::Tcp {
+            unreadable::check(fd, socket.family)?;
         }
         let is_fresh = matches!(socket.role, Role::Fresh) && !socket.accepted;
         if is_fresh && socket.protocol == Protocol::Tcp {

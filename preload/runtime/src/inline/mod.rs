@@ -16,6 +16,7 @@ use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::settings::Rewrite;
+use crate::socket::Origin;
 use crate::thread::Inside;
 use crate::thread::stacks::on_large_stack;
 use crate::{Unavailable, start};
@@ -58,6 +59,7 @@ impl Runtime {
     pub(crate) fn check_calls_are_seen(&mut self, fd: RawFd) -> Result<(), Reason> {
         if self.scan_once()
             && let Some(key) = crate::table::socket(fd)
+            && self.sockets[key].origin != Origin::Received
         {
             self.check_unchanged(key)?;
         }

@@ -24,6 +24,7 @@ mod stream;
 mod timestamps;
 mod transfer;
 mod unaccepted;
+pub(crate) mod unreadable;
 mod urgent;
 mod warming;
 
@@ -38,7 +39,6 @@ use sidewire_stack::{ConnectionId, Token};
 
 pub(crate) use express::Plain;
 pub(crate) use frozen::FrozenSockets;
-pub(crate) use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
 pub(crate) use multicast::Senders;
 pub(crate) use options::Options;
@@ -98,6 +98,7 @@ pub(crate) enum Origin {
     Made(u64),
     /// In `SCM_RIGHTS`.
     Received,
+    /// Made or used by calls that we did not see.
     Unknown,
 }
 
