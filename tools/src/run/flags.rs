@@ -57,7 +57,7 @@ pub(super) struct Flags {
     /// Stop the buffers of connections growing once together they take this many MiB
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     memory_mb: Option<String>,
-    /// Fail rather than run on the kernel when acceleration is unavailable
+    /// Fail rather than run on the kernel when acceleration is unavailable, or when a socket that --only names is not accelerated
     #[arg(long)]
     strict: bool,
     /// Let a process that drops root keep the capabilities that acceleration needs
