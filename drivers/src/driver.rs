@@ -59,6 +59,9 @@ pub trait Driver: Send {
         None
     }
 
+    /// Undoes `start_timestamps`.
+    fn stop_timestamps(&mut self) {}
+
     /// `flush`, which then waits a moment for the timestamp of the last frame that was queued.
     fn flush_timed(&mut self) -> Result<Option<NonZeroU64>, DeviceError> {
         self.flush().map(|()| None)
@@ -70,6 +73,8 @@ pub trait Driver: Send {
     /// Of a multicast group's frames the kernel keeps a copy, or else this fails.
     /// A frame that arrives during the call, for a group or a flow with a remote
     /// end, may reach both us and the kernel, but never neither.
+    /// From a UDP flow's first datagram in fragments or with extension headers until
+    /// `release`, a driver may leave the whole flow to the kernel.
     fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError>;
 
     /// `steer` for a multicast group, of whose frames the kernel then gets none.

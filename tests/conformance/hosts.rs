@@ -13,10 +13,6 @@ const NOT_FIREWALLED: Table = &[
     ("multicast::firewall::", "each case chooses its own rules"),
     ("known::", "the differences are stated for a bare host"),
     (
-        "multicast::receiving::join_and_leave",
-        "a flow's first datagram overtakes another flow's",
-    ),
-    (
         "multicast::moving::unicast_backlog_keeps_its_order",
         "it awaits acceleration without reading",
     ),
@@ -29,10 +25,6 @@ const NOT_FIREWALLED: Table = &[
 /// Behind the firewall the kernel receives for a flow until the program has accepted it, or read
 /// its first datagram. In these cases more arrives before that, so only sending is proved.
 const READ_LATE: Table = &[
-    (
-        "datagrams::specific_beats_wildcard",
-        "a second socket takes the flow",
-    ),
     ("listening::backlog", "connections wait in the queue"),
     ("listening::close_resets_the_queue", "nothing is accepted"),
     ("listening::data_before_accept", "as its name says"),

@@ -49,7 +49,11 @@ fn run_each(runs: &[&str], accelerated_server: bool) {
             ["sum_sent", "sum_received"].map(|section| figure(&report, section, "bytes"));
         // iperf3 stops counting when the sender is done, whatever is still on its way.
         assert!(sent >= 500_000.0 && received > 0.0, "{options}: {report}");
-        scene.assert_accelerated(200);
+        // The server's UDP socket has `SO_REUSEADDR`, and connects to the first who calls.
+        match accelerated_server && options.starts_with("-u") {
+            true => scene.assert_accelerated_after_a_datagram(200),
+            false => scene.assert_accelerated(200),
+        }
     }
 }
 

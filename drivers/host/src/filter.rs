@@ -41,9 +41,28 @@ pub fn only_if(load: sock_filter, value: u32, body: Vec<sock_filter>) -> Vec<soc
 
 /// Skips `body` unless the packet comes from `source`, whose version of IP it must have.
 pub fn only_from(source: IpAddr, body: Vec<sock_filter>) -> Vec<sock_filter> {
-    let (start, octets) = match source {
-        IpAddr::V4(address) => (12, address.octets().to_vec()),
-        IpAddr::V6(address) => (8, address.octets().to_vec()),
+    only_with(source, [12, 8], body)
+}
+
+/// Skips `body` unless the packet, of either version of IP, is for `destination`.
+pub fn only_to(destination: IpAddr, body: Vec<sock_filter>) -> Vec<sock_filter> {
+    let ether_type = match destination {
+        IpAddr::V4(_) => libc::ETH_P_IP,
+        IpAddr::V6(_) => libc::ETH_P_IPV6,
+    };
+    let body = only_with(destination, [16, 24], body);
+    only_if(ancillary(libc::SKF_AD_PROTOCOL), ether_type as u32, body)
+}
+
+/// The address's place is given for each version's header.
+fn only_with(
+    address: IpAddr,
+    [ipv4, ipv6]: [c_int; 2],
+    body: Vec<sock_filter>,
+) -> Vec<sock_filter> {
+    let (start, octets) = match address {
+        IpAddr::V4(address) => (ipv4, address.octets().to_vec()),
+        IpAddr::V6(address) => (ipv6, address.octets().to_vec()),
     };
     let words = (start..).step_by(4).zip(octets.as_chunks().0);
     words.fold(body, |body, (offset, word)| {

@@ -105,6 +105,11 @@ impl Driver for RawPacketDriver {
         started.then_some(queues.device.verbs.clock)
     }
 
+    fn stop_timestamps(&mut self) {
+        self.queues.sender.completions.stop_timestamps();
+        self.queues.receiver.completions.stop_timestamps();
+    }
+
     fn flush_timed(&mut self) -> Result<Option<NonZeroU64>, DeviceError> {
         self.queues
             .guarded(|queues| queues.sender.flush_timed(&queues.pair))

@@ -1,15 +1,18 @@
 //! The XDP program. It builds a flow's key from each untagged, unfragmented TCP
 //! or UDP frame, gives those that are ours to their queue's socket, and passes
 //! everything else to the kernel untouched.
+//!
+//! A UDP flow's entry is marked by its first datagram that has to go to the kernel, and then all
+//! that follow go there too. Nothing else could tell which of ours came before that datagram.
 
 use std::os::fd::AsRawFd;
 
 use super::key;
 use crate::bpf::assembler::Condition::{Above, Below, Equal, NotEqual, SharesBits};
-use crate::bpf::assembler::Operation::{Add, And, Move, ShiftLeft};
+use crate::bpf::assembler::Operation::{Add, And, Move, Or, ShiftLeft};
 use crate::bpf::assembler::Size::{U8, U16, U32, U64};
 use crate::bpf::assembler::{Assembler, Instruction, Register, Size};
-use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, FRAGMENT_BITS, UDP};
+use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, FRAGMENT_BITS, IPV6_FRAGMENT, UDP};
 
 const RESULT: Register = Register(0);
 const ARGUMENT: [Register; 3] = [Register(1), Register(2), Register(3)];
@@ -27,6 +30,14 @@ const DATA: i16 = 0;
 const DATA_END: i16 = 4;
 const RX_QUEUE_INDEX: i16 = 16;
 
+/// In IPv4's flags and offset, and in those of IPv6's fragment header.
+const IPV4_OFFSET: u16 = 0x1fff;
+const IPV6_OFFSET: u16 = 0xfff8;
+/// Hop-by-hop options, routing, and destination options.
+const IPV6_EXTENSIONS: [i32; 3] = [0, 43, 60];
+/// Joins the protocol of a packet that the kernel has to have.
+const UNSTEERABLE: i32 = 0x100;
+
 const XDP_DROP: i32 = 1;
 const XDP_PASS: i32 = 2;
 const BPF_MAP_LOOKUP_ELEM: i32 = 1;
@@ -36,8 +47,12 @@ const BPF_XDP_GET_BUFF_LEN: i32 = 188;
 #[derive(PartialEq)]
 enum Label {
     Ipv6,
+    Ipv4Addresses,
+    Extension,
+    NextHeader,
     Transport,
     Ours,
+    Datagram,
     Redirect,
     Pass,
 }
@@ -84,8 +99,12 @@ fn read_ethernet(code: &mut Code) {
 fn read_ipv4(code: &mut Code) {
     require_bytes(code, 20);
     code.load(U16, SCRATCH, (HEADER, 6));
-    code.jump_if(SCRATCH, SharesBits, big_endian(FRAGMENT_BITS), Label::Pass);
     code.load(U8, PROTOCOL, (HEADER, 9));
+    code.compute(And, SCRATCH, big_endian(FRAGMENT_BITS));
+    code.jump_if(SCRATCH, Equal, 0, Label::Ipv4Addresses);
+    code.jump_if(SCRATCH, SharesBits, big_endian(IPV4_OFFSET), Label::Pass);
+    code.compute(Or, PROTOCOL, UNSTEERABLE);
+    code.place(Label::Ipv4Addresses);
     code.store(U8, key_field(key::IP_VERSION), 4);
     copy_to_key(code, U32, 12, key::REMOTE_ADDRESS);
     copy_to_key(code, U32, 16, key::LOCAL_ADDRESS);
@@ -99,7 +118,6 @@ fn read_ipv4(code: &mut Code) {
     code.jump(Label::Transport);
 }
 
-/// An extension header, such as a fragment's, is neither TCP nor UDP.
 fn read_ipv6(code: &mut Code) {
     code.place(Label::Ipv6);
     require_bytes(code, 40);
@@ -110,6 +128,33 @@ fn read_ipv6(code: &mut Code) {
         copy_to_key(code, U32, 24 + word, key::LOCAL_ADDRESS + word);
     }
     code.compute(Add, HEADER, 40);
+    skip_extension(code);
+}
+
+/// Only one. A second is neither TCP nor UDP.
+fn skip_extension(code: &mut Code) {
+    require_bytes(code, 8);
+    for extension in IPV6_EXTENSIONS {
+        code.jump_if(PROTOCOL, Equal, extension, Label::Extension);
+    }
+    code.jump_if(
+        PROTOCOL,
+        NotEqual,
+        i32::from(IPV6_FRAGMENT),
+        Label::Transport,
+    );
+    code.load(U16, SCRATCH, (HEADER, 2));
+    code.jump_if(SCRATCH, SharesBits, big_endian(IPV6_OFFSET), Label::Pass);
+    code.compute(Move, SCRATCH, 0);
+    code.jump(Label::NextHeader);
+    code.place(Label::Extension);
+    code.load(U8, SCRATCH, (HEADER, 1));
+    code.compute(ShiftLeft, SCRATCH, 3);
+    code.place(Label::NextHeader);
+    code.load(U8, PROTOCOL, (HEADER, 0));
+    code.compute(Or, PROTOCOL, UNSTEERABLE);
+    code.compute(Add, HEADER, 8);
+    code.compute(Add, HEADER, SCRATCH);
 }
 
 /// Another protocol's key is in no map.
@@ -137,7 +182,18 @@ fn match_flow(code: &mut Code, flows: &impl AsRawFd) {
 fn set_fallback(code: &mut Code, max_frame: usize, multi_buffer: bool) {
     code.place(Label::Ours);
     code.compute(Move, ARGUMENT[2], XDP_DROP);
-    code.jump_if(PROTOCOL, NotEqual, i32::from(UDP), Label::Redirect);
+    code.jump_if(PROTOCOL, Equal, i32::from(UDP), Label::Datagram);
+    code.jump_if(PROTOCOL, Below, UNSTEERABLE, Label::Redirect);
+    code.jump_if(
+        PROTOCOL,
+        NotEqual,
+        UNSTEERABLE | i32::from(UDP),
+        Label::Pass,
+    );
+    code.store(U32, (RESULT, 0), 1);
+    code.place(Label::Datagram);
+    code.load(U32, SCRATCH, (RESULT, 0));
+    code.jump_if(SCRATCH, NotEqual, 0, Label::Pass);
     pass_if_too_long(code, max_frame as i32, multi_buffer);
     code.compute(Move, ARGUMENT[2], XDP_PASS);
 }

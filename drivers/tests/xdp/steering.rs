@@ -114,6 +114,15 @@ fn fragments_stay_with_the_kernel() {
 }
 
 #[test]
+fn datagrams_follow_their_first_fragment_into_the_kernel() {
+    let mut bench = Bench::with_ports();
+    bench.passes(&overwritten(&datagram(0), 20, &[0x20, 1]));
+    bench.takes(&datagram(0));
+    bench.passes(&overwritten(&datagram(0), 20, &[0x20, 0]));
+    bench.passes(&datagram(0));
+}
+
+#[test]
 fn ports_are_found_behind_ip_options() {
     let mut bench = Bench::with_ports();
     let longest = overwritten(&datagram(0), 14, &[0x4f]);

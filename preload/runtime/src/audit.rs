@@ -47,8 +47,14 @@ impl Auditor {
     /// Does what is due, after a sleep on `list`. Says when to come again at the latest.
     pub(crate) fn attend(&mut self, runtime: &mut Section, list: &[pollfd]) -> Instant {
         let ready = |fd| list.iter().any(|it| it.fd == fd && it.revents != 0);
-        let next = (runtime.follow_firewall(ready))
+        let (unsteerable_due, udp_ports) = runtime.network.find_unsteerable(ready);
+        if !udp_ports.is_empty() {
+            runtime.follow_unsteerable_datagrams(&udp_ports);
+        }
+        let next = (runtime.follow_firewall(ready).min(unsteerable_due))
+            .min(runtime.network.end_last_acks(clock::now()))
             .min(runtime.network.find_detours(ready))
+            .min(runtime.review_mixed_sockets())
             .min(runtime.tend_frozen_sockets(ready));
         if self.due(&runtime.network.doubts) <= clock::now() {
             let mut doubts = mem::take(&mut runtime.network.doubts);
@@ -254,6 +260,7 @@ impl Runtime {
                     });
                 }
             },
+            Role::Listener(_) if doubts.everything => self.filter_listener(key),
             Role::Datagram(_) => self.audit_datagram_socket(key, doubts),
             Role::Pending(_) if doubts.everything => self.reconsider_afresh(key),
             _ => {}

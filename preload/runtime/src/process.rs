@@ -163,6 +163,8 @@ fn wind_up(section: &mut Section) {
     if let Some(capture) = section.network.capture.take() {
         capture.finish();
     }
+    // Its ring ends with this process, which the heir outlives.
+    mem::forget(mem::take(&mut section.network.doorbell));
     // SAFETY: the lock is kept, and the caller exits.
     if section.stack.is_flushed() || !unsafe { section.leave_the_rest_to_an_heir() } {
         section.deliver_the_rest();
@@ -277,6 +279,7 @@ impl Runtime {
         }
         self.senders = Default::default();
         self.frozen = Default::default();
+        self.mixed = Default::default();
         let mut keys = Vec::new();
         for (key, socket) in &mut self.sockets {
             socket.lent = 0;

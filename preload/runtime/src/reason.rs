@@ -66,6 +66,16 @@ pub(crate) enum Reason {
     UnreadStamps,
     #[error("its peer's packets come by {0}: {1}")]
     Detour(String, Box<Reason>),
+    #[error("TCP segments have lately come in IP fragments or with IPv6 extension headers")]
+    UnsteerableSegments,
+    #[error("datagrams have lately come in IP fragments or with IPv6 extension headers")]
+    UnsteerableDatagrams,
+    #[error(
+        "it also hears {0}, which it has not joined; bind it to its group, or turn IP_MULTICAST_ALL off"
+    )]
+    Overhears(IpAddr),
+    #[error("it is not connected and has SO_REUSEADDR, so any process may take its port over")]
+    ReuseAddress,
     #[error("the socket has {0} accelerated flows already, the most that it may behind a firewall")]
     TooManyFlows(usize),
     #[error("it is in another network namespace than the process's accelerated sockets")]
@@ -112,6 +122,7 @@ impl Reason {
                 | Self::PortRules
                 | Self::ReusePort
                 | Self::Detour(..)
+                | Self::UnsteerableSegments
                 | Self::UnreadStamps
                 | Self::Unavailable(Unavailable::Firewall(_))
         )
@@ -121,7 +132,10 @@ impl Reason {
     pub(crate) fn ends_unannounced(&self) -> bool {
         matches!(
             self,
-            Self::Firewall(Objection::Untracked) | Self::Detour(..) | Self::UnreadStamps
+            Self::Firewall(Objection::Untracked)
+                | Self::Detour(..)
+                | Self::UnsteerableSegments
+                | Self::UnreadStamps
         )
     }
 }

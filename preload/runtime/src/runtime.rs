@@ -20,7 +20,7 @@ use crate::epoll::Set;
 use crate::hand_over::Sharing;
 use crate::network::Network;
 use crate::service::Service;
-use crate::socket::{FrozenSockets, Senders, Socket, Warming};
+use crate::socket::{FrozenSockets, MixedSockets, Senders, Socket, Warming};
 use crate::table::{Key, SocketKey};
 use crate::uring::Rings;
 use crate::view::Reasons;
@@ -51,6 +51,7 @@ pub(crate) struct Runtime {
     pub(crate) sharing: Sharing,
     pub(crate) senders: Senders,
     pub(crate) frozen: FrozenSockets,
+    pub(crate) mixed: MixedSockets,
     pub(crate) reasons: Reasons,
     /// [`strict::applies`]
     pub(crate) is_strict: bool,
@@ -92,6 +93,7 @@ impl Runtime {
             sharing: Sharing::default(),
             senders: Senders::default(),
             frozen: FrozenSockets::default(),
+            mixed: MixedSockets::default(),
             reasons: Reasons::default(),
             is_strict: strict::applies(),
             stranded_by: None,
@@ -150,6 +152,10 @@ impl Runtime {
     #[inline]
     pub(crate) fn turn(&mut self) {
         self.notice_stop();
+        if self.network.doorbell.is_ringing() {
+            self.answer_doorbell();
+        }
+        self.network.note_turn();
         let now = self.now;
         let emptied = (0..MOST_BURSTS).any(|_| {
             let stack = &mut self.stack;

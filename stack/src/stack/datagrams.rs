@@ -50,6 +50,19 @@ impl Stack {
         self.udp.sockets.get(id.0)?.next_length()
     }
 
+    /// How many of the oldest datagrams came no later than `time`, or came with no stamp.
+    pub fn count_datagrams_until(&self, id: DatagramId, time: u64) -> usize {
+        let socket = self.udp.sockets.get(id.0);
+        socket.map_or(0, |socket| socket.count_until(time))
+    }
+
+    /// Has no queued datagram count as having come after `time`.
+    pub fn backdate_datagrams(&mut self, id: DatagramId, time: u64) {
+        if let Some(socket) = self.udp.sockets.get_mut(id.0) {
+            socket.backdate(time);
+        }
+    }
+
     /// Shows the memory that the socket's next datagram will touch.
     pub fn visit_datagram_socket(&self, id: DatagramId, visit: crate::Visit) {
         if let Some(socket) = self.udp.sockets.get(id.0) {

@@ -3,6 +3,7 @@
 use super::{ConnectionId, ListenerId, Stack};
 use crate::counters::DropReason;
 use crate::event::Token;
+use crate::flow::Flow;
 use crate::ip::{self, Packet};
 use crate::tcp::Tcp;
 use crate::tcp::error::TcpError;
@@ -10,6 +11,7 @@ use crate::tcp::options::TcpOptions;
 use crate::tcp::snapshot::Snapshot;
 use crate::time::Instant;
 use crate::wire::Arrival;
+use core::net::SocketAddr;
 
 impl Stack {
     /// Describes a connection, even one that has ended, and leaves it as it is. There is no
@@ -45,9 +47,9 @@ impl Stack {
             .collect()
     }
 
-    /// Whether the connection has ended, and yet has to answer the peer's FIN if that is repeated.
-    pub fn is_in_time_wait(&self, id: ConnectionId) -> bool {
-        self.tcp.connections[id.0].is_in_time_wait()
+    /// Whether a connection has ended, and yet has to answer the peer's FIN if that is repeated.
+    pub fn is_in_time_wait(&mut self, (local, remote): (SocketAddr, SocketAddr)) -> bool {
+        self.tcp.is_in_time_wait(&Flow::new(local, remote))
     }
 
     /// Whether one of [`Self::orphans`] is still there.
@@ -105,7 +107,10 @@ impl Stack {
         // Whoever else has joined a group gets its own copy.
         let diverts = self.strays.diverting && !ip::is_group(&packet.destination);
         let is_tcp = packet.protocol == ip::TCP;
-        if is_tcp && self.strays.diverts_openings && Tcp::is_opening(&packet) {
+        if is_tcp
+            && (self.strays.diverts_openings && Tcp::is_opening(&packet)
+                || self.tcp.answers_a_successor(&packet))
+        {
             return self.strays.push(bytes);
         }
         let listener = is_tcp.then(|| self.tcp.is_listener_paused(&packet, arrival.interface));

@@ -3,7 +3,7 @@
 use super::connection::{Connection, Owner};
 use super::error::TcpError;
 use super::options::TcpOptions;
-use super::segment::Segment;
+use super::segment::{Flags, Segment};
 use super::seq::Seq;
 use super::snapshot::{FinState, Snapshot};
 use super::time_wait::Verdict;
@@ -12,7 +12,7 @@ use crate::arena::Key;
 use crate::counters::DropReason;
 use crate::event::Token;
 use crate::flow::Flow;
-use crate::ip;
+use crate::ip::{self, Packet};
 use crate::time::Instant;
 use core::net::SocketAddr;
 
@@ -131,6 +131,16 @@ impl Tcp {
         }
     }
 
+    pub(crate) fn is_in_time_wait(&mut self, flow: &Flow) -> bool {
+        matches!(self.flows.get(flow), Some(Entry::TimeWait(_)))
+    }
+
+    /// Whether it is a SYN-ACK for a flow in TIME-WAIT, which another stack has then opened again.
+    pub(crate) fn answers_a_successor(&mut self, packet: &Packet<'_>) -> bool {
+        Segment::parse(packet, true)
+            .is_ok_and(|it| is_syn_ack(&it) && self.is_in_time_wait(&it.flow))
+    }
+
     pub(super) fn handle_time_wait(
         &mut self,
         now: Instant,
@@ -138,6 +148,9 @@ impl Tcp {
         segment: &Segment<'_>,
         interface: u32,
     ) -> Result<(), DropReason> {
+        if is_syn_ack(segment) {
+            return Err(DropReason::NoSocket);
+        }
         match self.time_waits[key].handle_segment(now, segment, &mut self.shared) {
             Verdict::Stay => Err(DropReason::OutOfWindow),
             Verdict::End => {
@@ -174,6 +187,10 @@ impl Tcp {
             }
         }
     }
+}
+
+fn is_syn_ack(segment: &Segment<'_>) -> bool {
+    segment.has(Flags::SYN) && segment.has(Flags::ACK)
 }
 
 /// The flow, and the interface of a link-local peer.

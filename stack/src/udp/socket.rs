@@ -157,6 +157,17 @@ impl Socket {
         }
     }
 
+    pub(crate) fn count_until(&self, time: u64) -> usize {
+        let datagrams = self.datagrams.iter();
+        (datagrams.take_while(|it| it.arrived.software <= time)).count()
+    }
+
+    pub(crate) fn backdate(&mut self, time: u64) {
+        for datagram in &mut self.datagrams {
+            datagram.arrived.software = datagram.arrived.software.min(time);
+        }
+    }
+
     pub(crate) fn next_drop_count(&self) -> u32 {
         self.datagrams.front().map_or(self.dropped, |it| it.dropped)
     }

@@ -1,15 +1,25 @@
-//! Datagrams that the kernel carries for an accelerated socket: fragmented and broadcast.
+//! What no flow rule matches: fragments, packets with IPv6 extension headers, and broadcast.
 
+use super::routing::carries_on;
 use crate::kit::*;
+use crate::proof::*;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 cases! {
     FAMILIES: [
         inbound, outbound, wake_every_wait, peeked_and_truncated, mixed_with_small_ones, forbidden,
+        large_then_small, small_then_large, small_ones_follow_into_the_kernel,
+        in_turn_with_loopback,
+    ],
+    IPV6: [
+        extension_headers, extension_headers_from_a_client, extension_headers_from_a_server,
+        datagrams_with_extension_headers,
     ],
     IPV4: [
         broadcast_needs_permission, broadcast_out, broadcast_in, batch_from_both_paths,
-        room_in_the_kernels_half,
+        room_in_the_kernels_half, listener_shows_no_filter, fragmented_segments,
+        fragmented_beside_the_listener, fragmented_after_the_listener, fragmented_before_accept,
+        fragmented_on_a_bound_port,
     ],
 }
 
@@ -21,19 +31,24 @@ fn sizes() -> [usize; 5] {
     [one_frame + 1, 3000, 9000, 32768, largest]
 }
 
-/// Runs `large` between two stretches that show the socket to be accelerated.
-fn between_small_datagrams(large: impl FnOnce(&Descriptor, &Descriptor)) {
+/// Runs `large` on a socket that is accelerated. From then on `then` must carry small datagrams.
+fn between_small_datagrams(then: Carrier, large: impl FnOnce(&Descriptor, &Descriptor)) {
     let (ours, peer) = connected_datagram_pair();
     exchange(&ours, &peer);
     carried_by(Carrier::Kernel);
     large(&ours, &peer);
-    carried_by(Carrier::Sidewire);
+    carried_by(then);
     exchange(&ours, &peer);
     see!("nothing came twice", (ours.recv_now(), peer.recv_now()));
 }
 
+/// The socket's small datagrams may have followed the large ones into the kernel.
+fn receiving_large(large: impl FnOnce(&Descriptor, &Descriptor)) {
+    between_small_datagrams(Carrier::Either, large);
+}
+
 fn inbound() {
-    between_small_datagrams(|ours, peer| {
+    receiving_large(|ours, peer| {
         for size in sizes() {
             peer.write(&pattern(size)).unwrap();
             see!(ours.recv_from(1 << 16));
@@ -42,7 +57,7 @@ fn inbound() {
 }
 
 fn outbound() {
-    between_small_datagrams(|ours, peer| {
+    between_small_datagrams(Carrier::Sidewire, |ours, peer| {
         for size in sizes() {
             see!((ours.write(&pattern(size)), peer.recv_from(1 << 16)));
         }
@@ -50,7 +65,7 @@ fn outbound() {
 }
 
 fn wake_every_wait() {
-    between_small_datagrams(|ours, peer| {
+    receiving_large(|ours, peer| {
         let (epoll, send) = (Epoll::watching(ours, EPOLLIN | EPOLLET), |_| {
             peer.write(&pattern(4000))
         });
@@ -71,7 +86,7 @@ fn wake_every_wait() {
 }
 
 fn peeked_and_truncated() {
-    between_small_datagrams(|ours, peer| {
+    receiving_large(|ours, peer| {
         peer.write(&pattern(5000)).unwrap();
         see!(ours.recv_message(Message::room(&[8]), MSG_PEEK | MSG_TRUNC));
         peer.write(b"small").unwrap();
@@ -86,28 +101,90 @@ fn peeked_and_truncated() {
 }
 
 fn mixed_with_small_ones() {
-    between_small_datagrams(|ours, peer| {
+    receiving_large(|ours, peer| {
         let sizes = [10, 2000, 20, 30, 8000, 3000, 40];
         for (from, to) in [(peer, ours), (ours, peer)] {
             for size in sizes {
                 from.write(&pattern(size)).unwrap();
             }
-            let mut received = sizes.map(|_| to.read(9000).unwrap());
-            received.sort_by_key(|data| data.0.len());
-            see!(received);
+            see!(sizes.map(|_| to.read(9000).unwrap()));
         }
     });
 }
 
 fn batch_from_both_paths() {
-    between_small_datagrams(|ours, peer| {
+    receiving_large(|ours, peer| {
         peer.write(b"small").unwrap();
         peer.write(&pattern(3000)).unwrap();
         see!(
             ours.recv_batch(2, 0, None)
-                .map(|batch| batch.iter().map(|one| one.length).sum::<i64>())
+                .map(|batch| batch.iter().map(|one| one.length).collect::<Vec<_>>())
         );
     });
+}
+
+fn in_this_order(sizes: [usize; 2]) {
+    receiving_large(|ours, peer| {
+        for size in sizes {
+            peer.write(&pattern(size)).unwrap();
+        }
+        flush_link();
+        see!(sizes.map(|_| (ours.unread(), ours.read(4000).unwrap().0.len())));
+    });
+}
+
+fn large_then_small() {
+    in_this_order([3000, 5]);
+}
+
+fn small_then_large() {
+    in_this_order([5, 3000]);
+}
+
+fn datagrams_with_extension_headers() {
+    receiving_large(|ours, peer| {
+        let padded = with_header_options(peer.duplicate());
+        padded.write(b"padded").unwrap();
+        padded.set_bytes(IPPROTO_IPV6, IPV6_DSTOPTS, &[]).unwrap();
+        padded.write(b"plain").unwrap();
+        flush_link();
+        see!((ours.read(9), ours.read(9)));
+        await_small_ones_in_the_kernel(ours, || peer.write(b"probe"));
+    });
+}
+
+/// Returns once the kernel's own socket gets what `send` sends.
+pub(super) fn await_small_ones_in_the_kernel(ours: &Descriptor, send: impl Fn() -> Outcome<i64>) {
+    let kernels = Descriptor::hidden_copy(ours.fd);
+    eventually(|| {
+        send().unwrap();
+        ours.await_event(POLLIN);
+        let is_there = kernels.poll(POLLIN, 0).unwrap().bits != 0;
+        ours.read(9).unwrap();
+        is_there
+    });
+}
+
+/// A NIC gives us a small one sooner than the kernel has put the large one before it together.
+fn small_ones_follow_into_the_kernel() {
+    between_small_datagrams(Carrier::Kernel, |ours, peer| {
+        see!((peer.write(&pattern(3000)), ours.read(4000)));
+        await_small_ones_in_the_kernel(ours, || peer.write(b"probe"));
+    });
+}
+
+fn in_turn_with_loopback() {
+    let (ours, peer) = datagram_pair();
+    let local = Host::Ours.udp().connected(our_address());
+    see!((peer.write(b"first"), ours.read(9)));
+    carried_by(Carrier::Kernel);
+    let senders = [&local, &peer, &peer, &local, &peer, &local, &local, &peer];
+    for (number, sender) in senders.iter().enumerate() {
+        sender.write(number.to_string().as_bytes()).unwrap();
+        flush_link();
+    }
+    see!(senders.map(|_| ours.read(9)));
+    is_accelerated(|| see!((peer.write(b"last"), ours.read(9))));
 }
 
 fn forbidden() {
@@ -151,8 +228,8 @@ fn broadcast_in() {
     let peer = peer_udp()
         .with(SOL_SOCKET, SO_BROADCAST, 1)
         .bound(peer_address());
-    see!((peer.send_to(b"unicast", our_address()), sockets[1].read(9)));
     carried_by(Carrier::Kernel);
+    see!((peer.send_to(b"unicast", our_address()), sockets[1].read(9)));
     for place in [SUBNET_BROADCAST, BROADCAST] {
         peer.send_to(b"everyone", place.port(OUR_PORT)).unwrap();
         see!(
@@ -166,7 +243,7 @@ fn broadcast_in() {
 /// Datagrams for a neighbour that does not answer wait in the kernel, and fill the send buffer.
 fn room_in_the_kernels_half() {
     Host::Ours.sysctl("ipv4/neigh/eth0/retrans_time_ms", "60000");
-    between_small_datagrams(|ours, _| {
+    between_small_datagrams(Carrier::Sidewire, |ours, _| {
         ours.set(SOL_SOCKET, SO_SNDBUF, 8192).unwrap();
         let epoll = Epoll::watching(ours, EPOLLOUT | EPOLLET);
         see!(epoll.now());
@@ -179,4 +256,108 @@ fn room_in_the_kernels_half() {
         ));
         see!((epoll.wait(), ours.events()));
     });
+}
+
+/// A socket of the remote host's that allows fragments, where the router's way back to us is narrow.
+fn fragmenting_remote() -> Descriptor {
+    add_remote_host(1500);
+    Host::Remote.ip("link set far gso_max_segs 1");
+    Host::Peer.ip(format!("route add {} dev eth0 mtu lock 1000", OURS.ip()));
+    (Host::Remote.tcp()).with(IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DONT)
+}
+
+fn reassembled() -> bool {
+    let counters = read_hidden("/proc/net/snmp");
+    let mut rows = counters.lines().map(str::split_whitespace);
+    let mut columns = rows.next().unwrap().zip(rows.next().unwrap());
+    columns.any(|(name, count)| name == "ReasmOKs" && count != "0")
+}
+
+fn survives_fragments(ours: &Descriptor, remote: &Descriptor) {
+    exchange(ours, remote);
+    carried_by(Carrier::Kernel);
+    carries_on(ours, remote);
+    assert!(reassembled());
+}
+
+fn fragmented_segments() {
+    let listener = fragmenting_remote().listening(REMOTE.port(PEER_PORT));
+    let ours = tcp().connected(REMOTE.port(PEER_PORT));
+    survives_fragments(&ours, &listener.accept().unwrap());
+}
+
+fn fragmented_after_the_listener() {
+    let (remote, listener) = (fragmenting_remote(), listener());
+    let (remote, ours) = (remote.connected(our_address()), listener.accept().unwrap());
+    drop(listener);
+    survives_fragments(&ours, &remote);
+}
+
+fn fragmented_on_a_bound_port() {
+    let listener = fragmenting_remote().listening(REMOTE.port(PEER_PORT));
+    let ours = tcp().bound(our_address()).connected(REMOTE.port(PEER_PORT));
+    survives_fragments(&ours, &listener.accept().unwrap());
+}
+
+/// Other peers' connections are accelerated as before.
+fn fragmented_beside_the_listener() {
+    let (remote, listener) = (fragmenting_remote(), listener());
+    let (remote, ours) = (remote.connected(our_address()), listener.accept().unwrap());
+    survives_fragments(&ours, &remote);
+    let (peer, other) = (peer_client(), listener.accept().unwrap());
+    becomes_accelerated(|| exchange(&other, &peer));
+}
+
+fn fragmented_before_accept() {
+    let (remote, listener) = (fragmenting_remote(), listener());
+    let remote = remote.connected(our_address());
+    carried_by(Carrier::Kernel);
+    remote.write(&pattern(5000)).unwrap();
+    await_acknowledged(&remote);
+    assert!(reassembled());
+    let ours = listener.accept().unwrap();
+    see!(ours.read_exactly(5000));
+    carries_on(&ours, &remote);
+}
+
+fn extension_headers() {
+    let (ours, peer) = connection();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    let peer = with_header_options(peer);
+    see!((peer.write(b"padded"), ours.read(9)));
+    see!((ours.write(b"plain"), peer.read(9)));
+    see!((ours.take_error(), peer.take_error()));
+}
+
+fn extension_headers_from_a_client() {
+    let listener = listener();
+    carried_by(Carrier::Kernel);
+    let peer = with_header_options(peer_tcp()).connected(our_address());
+    carries_on(&listener.accept().unwrap(), &peer);
+}
+
+fn extension_headers_from_a_server() {
+    let listener = with_header_options(peer_tcp()).listening(peer_address());
+    carried_by(Carrier::Kernel);
+    let ours = tcp().connected(peer_address());
+    carries_on(&ours, &listener.accept().unwrap());
+}
+
+/// A filter on its kernel socket keeps such segments from being reset.
+fn listener_shows_no_filter() {
+    let listener = listener();
+    let (peer, ours) = (peer_client(), listener.accept().unwrap());
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    let _local = Host::Ours.tcp().connected(our_address());
+    for socket in [&listener, &listener.accept().unwrap()] {
+        see!(socket.get_bytes(SOL_SOCKET, SO_GET_FILTER, 0));
+        see!(socket.set(SOL_SOCKET, SO_DETACH_FILTER, 0));
+    }
+    listener.deafen();
+    see!(super::flows::attempt(peer_tcp(), our_address()));
+    listener.hear_again();
+    let (peer, ours) = (peer_client(), listener.accept().unwrap());
+    exchange(&ours, &peer);
 }

@@ -5,15 +5,13 @@ use std::sync::OnceLock;
 
 cases! {
     IPV4: [
-        killed_process, generated_code, wild_pointer,
-        chosen_port_is_kept, last_ack_is_lost,
+        killed_process, generated_code, wild_pointer, chosen_port_is_kept,
         kernel_tables, thread_and_descriptors, congestion_control, tcp_info_rates,
-        time_wait, fragmented_segments, extra_edge, stamps_at_hand_over,
-        later_sharer_of_a_port, fault_signal_from_another_thread,
+        time_wait, extra_edge, stamps_at_hand_over,
+        later_sharer_of_a_flow, fault_signal_from_another_thread,
     ],
     SKIPPING: [hand_over_without_the_capability],
-    IPV6: [extension_headers],
-    FAMILIES: [fragments_are_overtaken, warm_up_flag],
+    FAMILIES: [warm_up_flag],
 }
 
 fn hand_over_without_the_capability() {
@@ -125,57 +123,11 @@ fn time_wait() {
 }
 
 fn chosen_port_is_kept() {
+    let (closed, _still_open) = connection();
+    drop(closed);
     let ours = tcp().bound(OURS.port(0));
     see!(ours.connect(PEER.port(CLOSED_PORT)));
     differs!(ours.bind(our_address()), "Err(EINVAL)");
-}
-
-fn last_ack_is_lost() {
-    let listener = peer_listener();
-    let ours = tcp().bound(our_address()).connected(peer_address());
-    let peer = listener.accept().unwrap();
-    drop(ours);
-    see!(peer.read(1));
-    carried_by(Carrier::Either);
-    peer.deafen();
-    peer.shutdown(SHUT_WR).unwrap();
-    flush_link();
-    peer.hear_again();
-    eventually(|| peer.state() == CLOSED);
-    differs!(peer.take_error(), "ECONNRESET");
-}
-
-fn fragments_are_overtaken() {
-    let (ours, peer) = connected_datagram_pair();
-    exchange(&ours, &peer);
-    carried_by(Carrier::Kernel);
-    peer.write(&pattern(3000)).unwrap();
-    peer.write(b"small").unwrap();
-    flush_link();
-    differs!(
-        [(); 2].map(|()| ours.read(4000).unwrap().0.len()),
-        "[5, 3000]"
-    );
-}
-
-/// The remote host allows fragments, and the router's way back to us is narrow.
-fn fragmented_segments() {
-    add_remote_host(1500);
-    Host::Remote.ip("link set far gso_max_segs 1");
-    Host::Peer.ip(format!("route add {} dev eth0 mtu lock 1000", OURS.ip()));
-    let listener = Host::Remote
-        .tcp()
-        .with(IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DONT)
-        .listening(REMOTE.port(PEER_PORT));
-    let (ours, remote) = (
-        tcp().connected(REMOTE.port(PEER_PORT)),
-        listener.accept().unwrap(),
-    );
-    exchange(&ours, &remote);
-    carried_by(Carrier::Either);
-    remote.write(&pattern(1400)).unwrap();
-    eventually(|| remote.unacknowledged() == Ok(0) || remote.state() == CLOSED);
-    differs!(remote.take_error(), "ECONNRESET");
 }
 
 fn extra_edge() {
@@ -187,24 +139,14 @@ fn extra_edge() {
     see!((peer.send_to(b"x", our_address()), ours.read(1)));
 }
 
-fn extension_headers() {
-    let (ours, peer) = connection();
-    exchange(&ours, &peer);
-    carried_by(Carrier::Either);
-    let peer = with_header_options(peer);
-    peer.write(b"padded").unwrap();
-    eventually(|| peer.unacknowledged() == Ok(0) || peer.state() == CLOSED);
-    differs!(peer.take_error(), "ECONNRESET");
-}
-
-fn later_sharer_of_a_port() {
+fn later_sharer_of_a_flow() {
     let reusing = |socket: Descriptor| {
-        socket
-            .with(SOL_SOCKET, SO_REUSEADDR, 1)
-            .bound(our_address())
+        let socket = socket.with(SOL_SOCKET, SO_REUSEADDR, 1);
+        socket.bound(our_address()).connected(peer_address())
     };
     let (ours, later) = (reusing(udp()), reusing(Host::Ours.udp()));
-    peer_udp().send_to(b"x", our_address()).unwrap();
+    let peer = peer_udp().bound(peer_address());
+    peer.send_to(b"x", our_address()).unwrap();
     flush_link();
     differs!(
         (ours.recv_now(), later.recv_now()),

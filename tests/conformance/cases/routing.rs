@@ -36,7 +36,7 @@ fn bridged_link() {
 }
 
 /// A reset from the kernel, which does not know the connection, would end this.
-fn carries_on(ours: &Descriptor, peer: &Descriptor) {
+pub(super) fn carries_on(ours: &Descriptor, peer: &Descriptor) {
     see!((transfer(peer, ours, 100_000), transfer(ours, peer, 100_000)));
     see!((ours.take_error(), peer.take_error()));
 }

@@ -232,6 +232,7 @@ impl Runtime {
         let query = connection_query(local, remote, &self.sockets[key].options.tcp);
         network.route(query)?;
         network.serve_detours(local.ip(), remote.ip())?;
+        network.check_frame_lengths()?;
         let flow = Flow::new(Transport::Tcp, (local, remote));
         network.check_late_translation(fd, &flow)?;
         let mut pass = (network.needs_pass(local.is_ipv6())).then(|| Pass::new(fd, flow));

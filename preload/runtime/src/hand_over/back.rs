@@ -194,6 +194,7 @@ impl Runtime {
     #[cold]
     pub(crate) fn pass_on_strays(&mut self, emptied: bool) {
         while let Some(packet) = self.stack.poll_stray() {
+            self.network.make_way_for(&packet);
             // Through loopback, a flow's start would escape the rules for its interface.
             let is_quiet = self.sharing.is_quiet;
             let passes = match Opening::of(&packet).filter(|_| self.network.screens()) {
@@ -223,6 +224,7 @@ impl Runtime {
         self.stack.pause_listener(id);
         let give_up = clock::now() + TO_BE_ACCEPTED;
         self.idle_until(give_up, |runtime| runtime.stack.half_open(id) == 0);
+        self.unfilter_listener(fd, token);
         let mut moved = Ok(());
         while fd >= 0 && self.stack.can_accept(id) {
             moved = moved.and(self.hand_back_next(key, id));

@@ -3,7 +3,9 @@
 use std::mem;
 use std::net::{IpAddr, SocketAddr};
 
+use libc::{SKF_AD_IFINDEX, sock_filter};
 use sidewire_drivers::{DeviceError, Flow, FlowId, Protocol};
+use sidewire_host::filter::{DISCARD, KEEP, ancillary, only_if, only_to};
 use sidewire_stack::{Binding, Token};
 
 use super::Network;
@@ -135,11 +137,57 @@ impl Network {
         self.claims.iter().any(|(_, it)| it.claim == claim)
     }
 
+    /// Whether some rule takes the flow's frames. Visits every claim.
+    pub(super) fn steers(&self, flow: &Flow) -> bool {
+        let mut rules = self.claims.iter().flat_map(|(_, it)| &it.rules);
+        rules.any(|rule| {
+            rule.flow == *flow
+                || rule.flow
+                    == Flow {
+                        remote: None,
+                        ..*flow
+                    }
+        })
+    }
+
+    /// Our end and the peer's, if the lease has to do with one connection alone.
+    pub(crate) fn ends_of(&self, lease: &Lease) -> Option<(SocketAddr, SocketAddr)> {
+        match *lease {
+            Lease::Claim(id) => {
+                let claim =
+                    Some(self.claims[id].claim).filter(|it| it.protocol == Protocol::Tcp)?;
+                Some((claim.binding.address, claim.remote?))
+            }
+            Lease::Accepted { local, remote, .. } => Some((local, remote)),
+            Lease::Port(_) | Lease::None => None,
+        }
+    }
+
+    /// For a socket on the lease's port: discards what has got past the flow rules.
+    pub(crate) fn filter_like(&self, lease: &Lease) -> Vec<sock_filter> {
+        let rules = match *lease {
+            Lease::Claim(id) => &self.claims[id].rules[..],
+            _ => &[],
+        };
+        let discard = |rule: &Rule| {
+            let by_address = only_to(rule.flow.local_address, vec![DISCARD]);
+            only_if(ancillary(SKF_AD_IFINDEX), rule.interface, by_address)
+        };
+        rules.iter().flat_map(discard).chain([KEEP]).collect()
+    }
+
     /// Keeps other processes' listeners from steering the claim's port while it lasts.
     pub(crate) fn mark_port(&mut self, id: usize) {
         self.claims[id].marked = true;
         self.markers
             .add(self.claims[id].claim.binding.address.port());
+    }
+
+    pub(super) fn unmark_port(&mut self, id: usize) {
+        let steered = &mut self.claims[id];
+        if mem::take(&mut steered.marked) {
+            self.markers.remove(steered.claim.binding.address.port());
+        }
     }
 
     /// Changes the interfaces on which a flow is steered.
@@ -175,16 +223,9 @@ impl Network {
     }
 
     pub(super) fn release(&mut self, id: usize) {
-        let Steered {
-            claim,
-            rules,
-            marked,
-            ..
-        } = self.claims.remove(id);
+        self.unmark_port(id);
+        let rules = self.claims.remove(id).rules;
         rules.into_iter().for_each(|rule| self.remove_rule(rule));
-        if marked {
-            self.markers.remove(claim.binding.address.port());
-        }
     }
 
     /// Succeeds if any interface that the claim covers has a link.

@@ -26,10 +26,10 @@ use crate::reason::Reason;
 /// The filter lists them, so that a busy kernel connection is reported once and not per packet.
 const MOST_KNOWN: usize = 48;
 /// A detour that is still in use is found again by its next packet.
-const MEMORY: Duration = Duration::from_secs(60);
+pub(super) const MEMORY: Duration = Duration::from_secs(60);
 /// After a batch of packets, so that a crowd of peers cannot keep the service thread busy.
-const REST: Duration = Duration::from_millis(20);
-const BATCH: usize = 64;
+pub(super) const REST: Duration = Duration::from_millis(20);
+pub(super) const BATCH: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Detours {
@@ -64,9 +64,10 @@ impl Network {
         (self.interfaces.iter().filter(is_open)).any(|it| !self.is_no_detour(it))
     }
 
-    /// Whether the kernel could get a connection's packets, by another way or past a flow rule.
+    /// Whether the kernel is likely to get a connection's packets, by another way or past a flow rule.
     pub(crate) fn needs_shelters(&self) -> bool {
         self.has_other_ways_in()
+            || self.unsteerable.has_tcp_peers()
             || self
                 .links
                 .iter()
@@ -102,8 +103,12 @@ impl Network {
         Ok(())
     }
 
-    /// Opens a link on each interface by which `remote` is known to reach `local`.
+    /// Opens a link on each interface by which `remote` is known to reach `local`. Fails if some
+    /// of its segments would still pass us by.
     pub(crate) fn serve_detours(&mut self, local: IpAddr, remote: IpAddr) -> Result<(), Reason> {
+        if self.unsteerable.has_tcp_peer(local, remote) {
+            return Err(Reason::UnsteerableSegments);
+        }
         let interfaces: Vec<u32> = self.detours.between(local, remote).collect();
         for interface in interfaces {
             if let Err(reason) = self.link(interface) {
@@ -140,8 +145,9 @@ impl Network {
         }
     }
 
-    /// Lists what becomes readable when [`Network::find_detours`] has work.
+    /// Lists what becomes readable when [`Network::find_detours`] or its like has work.
     pub(crate) fn watch_detours(&self, list: &mut Vec<pollfd>, now: Instant) {
+        self.watch_unsteerable(list, now);
         if now >= self.detours.rests_until {
             let watches = self.detours.watches.values();
             list.extend(watches.map(|it| kernel::poll_entry(it.as_raw_fd(), POLLIN)));

@@ -13,7 +13,7 @@ use sidewire_stack::{Arrival, Stamp};
 
 use super::incidents::Limit;
 use super::raw::RawSockets;
-use super::stamping::stamp;
+use super::unsteerable::Watches;
 use super::wire::ETHERNET_HEADER;
 use super::{Network, namespace_of, too_few_descriptors};
 use crate::guardian::Guardian;
@@ -38,6 +38,7 @@ pub(super) struct Link {
     pub(super) failure: Option<DeviceError>,
     /// Tried for the first group that it shares with the kernel.
     pub(super) fragment_marker: Option<Option<FragmentMarker>>,
+    pub(super) watches: Option<Watches>,
 }
 
 impl Link {
@@ -51,7 +52,16 @@ impl Link {
             tracing::info!("{} does not use the {better} driver: {why}", interface.name);
         }
         tracing::info!("{} uses the {kind} driver", interface.name);
-        Ok(Self::on(driver, kind, interface))
+        let unwatched = |errno: &_| {
+            log::say(format_args!(
+                "a connection will stall if its segments reach {} in IP fragments: a packet socket cannot be opened ({errno})",
+                interface.name
+            ));
+        };
+        Ok(Self {
+            watches: Watches::open(interface.index).inspect_err(unwatched).ok(),
+            ..Self::on(driver, kind, interface)
+        })
     }
 
     /// A link like this one, on another device.
@@ -69,6 +79,7 @@ impl Link {
             opened_for: interface.mtu,
             failure: None,
             fragment_marker: None,
+            watches: None,
         }
     }
 
@@ -136,6 +147,13 @@ impl Network {
         self.links
             .iter()
             .position(|link| link.interface.index == index)
+    }
+
+    /// A peer to which the kernel has offered the interface's MTU may send frames of that length.
+    pub(crate) fn check_frame_lengths(&self) -> Result<(), Reason> {
+        let fits = |it: &Link| it.interface.mtu as usize + ETHERNET_HEADER <= it.offloads.max_frame;
+        let outgrown = Reason::Feature("a larger MTU than its device was opened for");
+        self.links.iter().all(fits).then_some(()).ok_or(outgrown)
     }
 
     /// Opens the link on which traffic for `address` is expected. An address on the loopback
@@ -215,9 +233,7 @@ impl Network {
 
     fn add_link(&mut self, link: Link) -> usize {
         self.links.push(link);
-        if self.stamping.arrivals {
-            self.start_stamping();
-        }
+        self.restart_stamping();
         self.news().reshaped = true;
         self.resteer();
         self.links.len() - 1
@@ -284,7 +300,7 @@ impl Network {
         let mut more = false;
         for link in &mut self.links {
             let (interface, clock) = (link.interface.index, &link.clock);
-            let stamps = &self.stamping.arrivals;
+            let stamping = &self.stamping;
             let received = link.driver.receive(burst, &mut |frame| {
                 if let Some(capture) = &self.capture {
                     capture.record(Direction::Received, &link.interface.name, frame.bytes);
@@ -296,7 +312,7 @@ impl Network {
                 deliver(
                     frame.bytes.get(ETHERNET_HEADER..).unwrap_or_default(),
                     arrival,
-                    stamps.then(|| stamp(frame.timestamp, *clock)),
+                    (stamping.arrivals).then(|| stamping.of_arrival(frame.timestamp, *clock)),
                 );
             });
             more |= received.is_ok_and(|count| count >= burst);

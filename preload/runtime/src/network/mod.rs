@@ -5,10 +5,12 @@ mod changes;
 mod claims;
 mod description;
 mod detours;
+mod doorbell;
 mod doubts;
 mod firewall;
 mod groups;
 mod incidents;
+mod last_acks;
 mod links;
 mod markers;
 mod mirror;
@@ -18,6 +20,7 @@ mod ports;
 mod raw;
 mod stamping;
 mod sysctl;
+mod unsteerable;
 mod wire;
 
 use std::collections::HashMap;
@@ -58,7 +61,9 @@ pub(crate) struct Network {
     firewall: firewall::Firewall,
     udp_timeouts: passes::UdpTimeouts,
     detours: detours::Detours,
+    unsteerable: unsteerable::Unsteerable,
     pub(crate) doubts: Doubts,
+    pub(crate) doorbell: doorbell::Doorbell,
     links: Vec<links::Link>,
     /// Interfaces that gave us no device. They are tried again when the host's links change.
     refused: HashMap<u32, Reason>,
@@ -66,6 +71,7 @@ pub(crate) struct Network {
     raw: Option<raw::RawSockets>,
     guardian: Option<Guardian>,
     claims: Slab<claims::Steered>,
+    last_acks: last_acks::LastAcks,
     pub(crate) markers: markers::Markers,
     pools: HashMap<IpAddr, ports::Pool>,
     paths: paths::Paths,
@@ -130,7 +136,8 @@ impl Runtime {
         {
             return Err(Reason::NotPermitted);
         }
-        self.sharing.ruled_out.clone().map_or(Ok(()), Err)?;
+        self.check_calls_are_seen(fd)?;
+        self.check_memory()?;
         let namespace = namespace_of(fd);
         let network = &mut self.network;
         // A socket that is bound to a group is in the stack before any device is open.
@@ -208,7 +215,8 @@ impl Network {
     /// Why the kernel has to open every connection, if it has.
     pub(crate) fn obstacle_to_handshakes(&self) -> Option<Reason> {
         let by_port = self.routes_by_port().then_some(Reason::PortRules);
-        self.screens().then_some(Reason::Screened).or(by_port)
+        let unsteerable = (self.unsteerable.has_tcp_ports()).then_some(Reason::UnsteerableSegments);
+        (self.screens().then_some(Reason::Screened).or(by_port)).or(unsteerable)
     }
 
     pub(crate) fn guard(&mut self, local: SocketAddr, remote: SocketAddr) -> Option<Guarded> {

@@ -1,4 +1,5 @@
-//! When frames arrive and leave. Nothing here runs until a socket asks for timestamps.
+//! When frames arrive and leave. Nothing here runs until a socket asks for timestamps, or has to
+//! merge its datagrams with the kernel's.
 
 use std::num::NonZeroU64;
 
@@ -11,8 +12,11 @@ use crate::clock;
 
 #[derive(Default)]
 pub(super) struct Stamping {
-    /// Once on, it stays on for the life of the process.
     pub(super) arrivals: bool,
+    /// A socket has asked for them, so arrivals are stamped for the life of the process.
+    is_asked: bool,
+    /// When the last two turns began that took stamped frames, the earlier first.
+    turns: [u64; 2],
     /// The best clock that anyone wants the next flush timed by.
     pub(super) departures: Option<Clock>,
     departed: Option<Stamp>,
@@ -21,7 +25,7 @@ pub(super) struct Stamping {
 /// A device's timestamp counts as hardware's only if its clock is. Without a software one from the
 /// device, the frame arrived when we found it.
 #[inline(never)]
-pub(super) fn stamp(timestamp: Option<NonZeroU64>, clock: Option<Clock>) -> Stamp {
+fn stamp(timestamp: Option<NonZeroU64>, clock: Option<Clock>) -> Stamp {
     let by = |wanted| timestamp.filter(|_| clock == Some(wanted));
     Stamp {
         software: by(Clock::System).map_or_else(clock::wall, u64::from),
@@ -29,13 +33,75 @@ pub(super) fn stamp(timestamp: Option<NonZeroU64>, clock: Option<Clock>) -> Stam
     }
 }
 
+impl Stamping {
+    /// Unless the program sees it, a frame without a time of its own gets the earliest that it can
+    /// have come. In doubt it then goes before the kernel's, which is right within a flow.
+    #[inline(never)]
+    pub(super) fn of_arrival(&self, timestamp: Option<NonZeroU64>, clock: Option<Clock>) -> Stamp {
+        match self.is_asked || clock.is_some() {
+            true => stamp(timestamp, clock),
+            false => Stamp {
+                software: self.turns[0],
+                hardware: 0,
+            },
+        }
+    }
+}
+
 impl Network {
+    /// For just before the devices are emptied.
+    #[inline]
+    pub(crate) fn note_turn(&mut self) {
+        if self.stamping.arrivals {
+            self.stamping.turns = [self.stamping.turns[1], clock::wall()];
+        }
+    }
+
     /// Says whether this is news.
     pub(crate) fn start_stamping(&mut self) -> bool {
         for link in &mut self.links {
             link.clock = link.driver.start_timestamps();
         }
-        !std::mem::replace(&mut self.stamping.arrivals, true)
+        self.stamping.arrivals = true;
+        !std::mem::replace(&mut self.stamping.is_asked, true)
+    }
+
+    /// For when a link has been added.
+    pub(super) fn restart_stamping(&mut self) {
+        if self.stamping.is_asked {
+            self.start_stamping();
+        } else if std::mem::take(&mut self.stamping.arrivals) {
+            self.start_stamping_for_merging();
+        }
+    }
+
+    /// A NIC's own clock is of no use for that.
+    pub(crate) fn start_stamping_for_merging(&mut self) {
+        if !std::mem::replace(&mut self.stamping.arrivals, true) {
+            for link in &mut self.links {
+                link.clock = link.driver.start_timestamps();
+                if link.clock.take_if(|it| *it != Clock::System).is_some() {
+                    link.driver.stop_timestamps();
+                }
+            }
+        }
+    }
+
+    /// Says whether frames go unstamped from now on.
+    pub(crate) fn stop_stamping_for_merging(&mut self) -> bool {
+        if !self.stamping.is_asked {
+            self.stamping.arrivals = false;
+            for link in &mut self.links {
+                link.driver.stop_timestamps();
+                link.clock = None;
+            }
+        }
+        !self.stamping.is_asked
+    }
+
+    /// Whether each frame has the time at which it arrived, by the kernel's clock.
+    pub(crate) fn has_arrival_times(&self) -> bool {
+        self.stamping.arrivals && !self.stamps_by_polling()
     }
 
     /// Whether some arrivals are stamped only once we look.

@@ -38,7 +38,7 @@ impl Runtime {
     #[inline(always)]
     pub(crate) fn drive_eagerly(&mut self, pace: Pace, catcher: &mut impl Catcher) -> bool {
         self.now = clock::now();
-        if !mem::take(&mut self.was_empty) {
+        if !mem::take(&mut self.was_empty) || self.network.doorbell.is_ringing() {
             self.drive_now();
             return false;
         }

@@ -19,6 +19,8 @@ pub(crate) struct Endpoint {
     pub(crate) pass: Option<Box<Pass>>,
     /// Its frozen kernel socket, if the program has closed that with bytes still to deliver.
     pub(crate) frozen: Option<PrivateFd>,
+    /// It is a closed listener's, whose flow rule some connections cannot do without.
+    pub(crate) awaits_connections: bool,
     guarded: Option<Guarded>,
 }
 
@@ -29,6 +31,7 @@ impl Runtime {
             lease,
             pass: None,
             frozen: None,
+            awaits_connections: false,
             guarded: None,
         }) as u32)
     }
@@ -70,13 +73,42 @@ impl Runtime {
     pub(crate) fn take_endpoint(&mut self, token: Token) -> Lease {
         self.unguard(token);
         let endpoint = self.endpoints.try_remove(token.0 as usize);
-        endpoint.map_or(Lease::None, |endpoint| endpoint.lease)
+        let lease = endpoint.map_or(Lease::None, |endpoint| endpoint.lease);
+        if let Lease::Accepted { listener, .. } = lease
+            && self.endpoints[listener.0 as usize].awaits_connections
+            && self.accepted_by(listener).next().is_none()
+        {
+            self.remove_endpoint(listener);
+            return Lease::None;
+        }
+        lease
+    }
+
+    /// The connections that a listener's flow rule covers. Visits every endpoint.
+    pub(crate) fn accepted_by(&self, token: Token) -> impl Iterator<Item = Token> {
+        self.endpoints.iter().filter_map(move |(index, it)| {
+            matches!(it.lease, Lease::Accepted { listener, .. } if listener == token)
+                .then_some(Token(index as u32))
+        })
     }
 
     pub(crate) fn remove_endpoint(&mut self, token: Token) {
         // Once the flow rule has gone, the entry may come to be a new connection's.
         self.end_pass(token);
         let lease = self.take_endpoint(token);
-        self.network.end_lease(lease);
+        self.end_lease(lease);
+    }
+
+    /// Ends a lease, but not at once if its connection may yet have to acknowledge a FIN.
+    pub(crate) fn end_lease(&mut self, lease: Lease) {
+        match self.network.ends_of(&lease) {
+            Some(ends) if self.stack.is_in_time_wait(ends) => {
+                if matches!(lease, Lease::Claim(_)) {
+                    self.stack.divert_openings();
+                }
+                self.network.end_lease_after_last_ack(lease, ends, self.now);
+            }
+            _ => self.network.end_lease(lease),
+        }
     }
 }

@@ -12,10 +12,11 @@ use sidewire_host::firewall::Transport;
 use sidewire_host::{Ports, RouteQuery};
 use sidewire_stack::{DatagramHeader, DatagramId, Route, Stack, Token};
 
+use super::Role;
 use super::express::Repeat;
 use super::flows::Flows;
 use super::multicast::Channels;
-use super::{Role, Turns};
+use super::order::Order;
 use crate::network::{Claim, Lease, Reinjection};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
@@ -35,7 +36,7 @@ pub(crate) struct Datagram {
     pub(super) repeat: Box<Option<Repeat>>,
     pub(crate) channels: Box<Channels>,
     pub(super) flows: Box<Flows>,
-    pub(super) turns: Turns,
+    pub(super) order: Order,
     /// Whether the datagram that the program has looked at, and not yet taken, is the kernel's.
     pub(super) peeked_at_kernel: Option<bool>,
     /// The network's count when the kernel's half last had no error.
@@ -119,7 +120,8 @@ impl Runtime {
     fn claim_datagrams(&mut self, key: SocketKey, claim: Claim) -> Result<Lease, Reason> {
         let socket = &mut self.sockets[key];
         let (fd, local) = (socket.file.fd(), claim.binding.address.ip());
-        socket.unicast_obstacle = None;
+        // Whoever has bound the port meanwhile keeps it, even if the option is cleared.
+        let was_open_to_all = socket.unicast_obstacle.take() == Some(Reason::ReuseAddress);
         // No unicast can be for it.
         if local.is_multicast() || claim.remote.is_some_and(|it| it.ip().is_multicast()) {
             socket.multicast();
@@ -140,11 +142,13 @@ impl Runtime {
         let is_on = |name| kernel::int_option(fd, libc::SOL_SOCKET, name) != 0;
         let obstacle = if is_on(libc::SO_REUSEPORT) {
             Reason::Feature("SO_REUSEPORT")
-        } else if claim.remote.is_none()
-            && is_on(libc::SO_REUSEADDR)
-            && self.shares_udp_port(key, &claim)
+        } else if claim.remote.is_none() && (was_open_to_all || is_on(libc::SO_REUSEADDR)) {
+            // The last to bind gets the datagrams, and nothing announces a `bind`.
+            Reason::ReuseAddress
+        } else if (self.network.unsteerable_on(claim.binding.address.port()))
+            .any(|it| claim.covers(it))
         {
-            Reason::PortInUse
+            Reason::UnsteerableDatagrams
         } else if self.network.screens() {
             self.network.open_links_for(&claim)?;
             self.record_reason(fd, Reason::Screened);
@@ -172,10 +176,7 @@ impl Runtime {
             repeat: Box::new(None),
             channels: Box::default(),
             flows: Box::new(Flows::new(self.network.screens())),
-            turns: Turns {
-                kernel_is_older: true,
-                ..Turns::default()
-            },
+            order: Order::default(),
             peeked_at_kernel: None,
             may_be_full: false,
             icmp_errors: self.network.icmp_errors,
@@ -186,12 +187,16 @@ impl Runtime {
         let overlap = claim.remote.map(|_| self.begin_unicast_overlap(key));
         let lease = self.claim_datagrams(key, claim)?;
         let socket = &self.sockets[key];
-        if socket.unicast_obstacle.is_some() && socket.multicast.is_none() {
+        let obstacle = socket.unicast_obstacle.as_ref();
+        if obstacle.is_some_and(|it| *it != Reason::UnsteerableDatagrams)
+            && socket.multicast.is_none()
+        {
             // It stays fresh, since it may yet join a group.
             return Ok(());
         }
         let datagram = self.open_datagram(key, claim, lease);
         self.set_role(key, Role::Datagram(datagram));
+        self.start_ordering(key);
         if let Some(overlap) = overlap {
             self.end_unicast_overlap(key, &overlap);
         }
@@ -211,6 +216,7 @@ impl Runtime {
             self.switch_feeds(key, BTreeSet::new());
         }
         let overlap = claim.remote.map(|_| self.begin_unicast_overlap(key));
+        let was_obstructed = self.sockets[key].unicast_obstacle.is_some();
         let lease = match claim.binding.address.port() {
             0 => Lease::None,
             _ => self.claim_datagrams(key, claim).unwrap_or_else(|reason| {
@@ -243,11 +249,22 @@ impl Runtime {
             if let Some(overlap) = overlap.filter(|_| is_steered) {
                 self.end_unicast_overlap(key, &overlap);
             }
-            if is_steered && was_screened {
+            if is_steered && (was_screened || was_obstructed) {
                 self.let_kernel_go_first(key);
             }
         }
         self.follow_groups(key, None);
+    }
+
+    /// A datagram that no flow rule can match takes the slower way through the kernel, so the rest
+    /// of its socket's have to as well. For when these `ports` start or cease to get such datagrams.
+    pub(crate) fn follow_unsteerable_datagrams(&mut self, ports: &[u16]) {
+        for key in self.open_sockets() {
+            let claim = self.sockets[key].datagram().map(|it| it.claim);
+            if let Some(claim) = claim.filter(|it| ports.contains(&it.binding.address.port())) {
+                self.move_datagram_socket(key, claim);
+            }
+        }
     }
 
     #[cold]

@@ -95,14 +95,18 @@ impl Runtime {
     ) -> Outcome<Option<usize>> {
         self.check_datagram_errors(key)?;
         let (kernel_first, ours) = match &mut self.sockets[key].role {
-            Role::Datagram(datagram) if self.stack.next_datagram_length(datagram.id).is_some() => {
-                let peeked = datagram.peeked_at_kernel;
-                (
-                    peeked.unwrap_or_else(|| datagram.turns.kernel_goes_first()),
-                    Some(datagram.id),
-                )
+            Role::Datagram(datagram) => {
+                let id = datagram.id;
+                let has_ours = self.stack.next_datagram_length(id).is_some();
+                let kernel_first = match datagram.peeked_at_kernel {
+                    _ if !has_ours && !ask_kernel => return Ok(None),
+                    None if has_ours && datagram.order.is_plain() => false,
+                    Some(at_kernel) if has_ours || at_kernel => at_kernel,
+                    _ => self.kernel_goes_first(key)?,
+                };
+                (kernel_first, Some(id))
             }
-            Role::Datagram(_) | Role::Fresh => (ask_kernel, None),
+            Role::Fresh => (ask_kernel, None),
             Role::Shared => match self.take_leftover(key, message, flags)? {
                 None => (ask_kernel, None),
                 length => return Ok(length),
@@ -150,16 +154,17 @@ impl Runtime {
         let Role::Datagram(datagram) = &mut socket.role else {
             return socket.next_leftover_length().ok_or(Stop::Kernel);
         };
+        let id = datagram.id;
+        let kernel_first = datagram.peeked_at_kernel.unwrap_or_else(|| {
+            (self.kernel_goes_first(key)).unwrap_or_else(|errno| self.keep_error(key, errno))
+        });
+        let ours = self.stack.next_datagram_length(id);
         let kernel_has_one = || crate::kernel::readiness(fd, libc::POLLIN) & libc::POLLIN != 0;
-        let kernel_first = datagram
-            .peeked_at_kernel
-            .unwrap_or(datagram.turns.kernel_is_older);
-        let ours = self.stack.next_datagram_length(datagram.id);
         if (kernel_first || ours.is_none()) && kernel_has_one() {
-            datagram.peeked_at_kernel = Some(true);
+            self.sockets[key].note_peek(Some(true));
             return Err(Stop::Kernel);
         }
-        datagram.peeked_at_kernel = ours.map(|_| false);
+        self.sockets[key].note_peek(ours.map(|_| false));
         Ok(ours.unwrap_or(0))
     }
 
@@ -186,7 +191,8 @@ impl Runtime {
 impl Socket {
     pub(super) fn note_empty_kernel_queue(&mut self) {
         if let Role::Datagram(datagram) = &mut self.role {
-            datagram.turns.kernel_is_older = false;
+            datagram.order.note_empty_kernel_queue();
+            datagram.peeked_at_kernel = None;
         }
     }
 

@@ -131,6 +131,13 @@ impl Runtime {
     /// A socket without a port gets one at its first datagram.
     #[cold]
     fn bind_for(&mut self, key: SocketKey, destination: SocketAddr) -> Outcome<()> {
+        // It stays fresh, since it may yet connect or join a group.
+        let is_open_to_all = |it: &super::Socket| {
+            it.unicast_obstacle == Some(Reason::ReuseAddress) && it.multicast.is_none()
+        };
+        if is_open_to_all(&self.sockets[key]) {
+            return Err(Stop::Kernel);
+        }
         self.choose_datagram_socket(key, Some(destination))?;
         let socket = &self.sockets[key];
         let (fd, family) = (socket.file.fd(), socket.family);
@@ -159,6 +166,7 @@ impl Runtime {
         self.follow_kernel_names(key)?;
         let socket = &self.sockets[key];
         match (&socket.role, socket.unicast_obstacle.clone()) {
+            (Role::Fresh, _) if is_open_to_all(socket) => Err(Stop::Kernel),
             (Role::Fresh, Some(reason)) => Err(self.decline(key, reason)),
             _ => Ok(()),
         }

@@ -160,7 +160,7 @@ impl Runtime {
                 || memory::is_plausible(header.msg_name.cast::<Name>(), 1));
         let family = socket.family;
         let datagram = socket.untroubled(self.network.icmp_errors)?;
-        let is_first = !datagram.turns.kernel_is_older && datagram.peeked_at_kernel.is_none();
+        let is_first = !datagram.order.is_mixed && datagram.peeked_at_kernel.is_none();
         (is_plain && is_first).then_some((datagram.id, family))
     }
 }

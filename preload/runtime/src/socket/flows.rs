@@ -244,7 +244,7 @@ impl Runtime {
         let overlap = self.begin_unicast_overlap(key);
         let lease = self.network.claim_on(claim, Some(entrances));
         self.end_unicast_overlap(key, &overlap);
-        self.let_kernel_go_first(key);
+        self.order_after_taking(key, &overlap);
         lease.map(Lease::Claim)
     }
 
@@ -253,7 +253,7 @@ impl Runtime {
         let overlap = self.begin_unicast_overlap(key);
         self.network.end_lease(lease);
         self.end_unicast_overlap(key, &overlap);
-        self.let_ours_go_first(key, &overlap);
+        self.order_after_returning(key, &overlap);
     }
 
     /// Whether the rules might drop some of the unicast in our half, if it were given to the kernel.

@@ -21,14 +21,11 @@ use crate::table::{self, SocketKey};
 
 /// By then no segment from before the flow rule is still inside the kernel.
 const GRACE: Duration = Duration::from_millis(100);
-/// How long a flow rule stays for a connection in TIME-WAIT. A peer whose FIN we have answered in
-/// vain repeats it twice by then, and one that reuses the ports has yet to repeat its SYN.
-const LAST_ACK: Duration = Duration::from_millis(800);
 
 /// What the service thread does for frozen sockets.
 #[derive(Default)]
 pub(crate) struct FrozenSockets {
-    /// When to empty each, or to remove its flow rule if its connection has ended by then.
+    /// When to empty each.
     due: BTreeMap<(Instant, SocketKey), ConnectionId>,
     /// An epoll set in which an adopted connection's socket reports that it was killed.
     kills: Option<PrivateFd>,
@@ -70,7 +67,8 @@ impl Socket {
         value: &[u8],
     ) -> Result<(), Errno> {
         let (fd, frozen) = (self.file.fd(), self.is_frozen());
-        if frozen && (level, name) == (SOL_SOCKET, SO_DETACH_FILTER) {
+        let is_filtered = frozen || matches!(self.role, Role::Listener(_));
+        if is_filtered && (level, name) == (SOL_SOCKET, SO_DETACH_FILTER) {
             return Err(Errno::NOENT);
         }
         kernel::set_option(fd, level, name, value)?;
@@ -105,13 +103,13 @@ impl Socket {
 }
 
 impl Runtime {
-    /// Where the connection's packets could reach the kernel, sees to it
-    /// that the kernel does not reset them, and that we learn of them.
+    /// Sees to it that the kernel does not reset the connection's packets that get past our flow
+    /// rules, and that we learn of them.
     pub(crate) fn shelter(&mut self, key: SocketKey) {
         let Role::Connection(connection) = self.sockets[key].role else {
             return;
         };
-        if !self.network.needs_shelters() || self.stack.state(connection.id) == TcpState::Closed {
+        if self.stack.state(connection.id) == TcpState::Closed {
             return;
         }
         let (local, _) = self.stack.endpoints(connection.id);
@@ -120,6 +118,8 @@ impl Runtime {
         }
         match &mut self.endpoints[connection.token.0 as usize].lease {
             Lease::Port(port) => port.deafen(),
+            // The listener's filter is enough.
+            Lease::Accepted { .. } if !self.network.needs_shelters() => {}
             _ if !connection.frozen => self.freeze_empty(key),
             _ => {}
         }
@@ -157,18 +157,11 @@ impl Runtime {
         {
             socket.thaw();
             self.end_pass(token);
-            match self.stack.is_in_time_wait(id) {
-                true => self.plan_visit(key, LAST_ACK),
-                false => self.release_flow_rule(token),
+            let lease = &mut self.endpoints[token.0 as usize].lease;
+            if matches!(lease, Lease::Claim(_)) {
+                let lease = std::mem::replace(lease, Lease::None);
+                self.end_lease(lease);
             }
-        }
-    }
-
-    fn release_flow_rule(&mut self, token: Token) {
-        let lease = &mut self.endpoints[token.0 as usize].lease;
-        if matches!(lease, Lease::Claim(_)) {
-            self.network
-                .end_lease(std::mem::replace(lease, Lease::None));
         }
     }
 
@@ -214,11 +207,7 @@ impl Runtime {
 
     /// For a socket that was frozen with bytes in its queues, which it would keep and send again.
     pub(crate) fn plan_to_empty(&mut self, key: SocketKey) {
-        self.plan_visit(key, GRACE);
-    }
-
-    fn plan_visit(&mut self, key: SocketKey, delay: Duration) {
-        let (time, first) = (self.now + delay, self.frozen.due.first_key_value());
+        let (time, first) = (self.now + GRACE, self.frozen.due.first_key_value());
         if first.is_none_or(|(&(first, _), _)| time < first) {
             self.service.nudge();
         }
@@ -255,13 +244,10 @@ impl Runtime {
                 return time;
             }
             first.remove();
-            match self.sockets.get(key).map(|it| &it.role) {
-                Some(Role::Connection(it)) if it.id != id => {}
-                Some(Role::Connection(it)) if it.frozen => self.freeze_empty(key),
-                Some(Role::Connection(it)) if self.stack.state(id) == TcpState::Closed => {
-                    self.release_flow_rule(it.token);
-                }
-                _ => {}
+            if (self.sockets.get(key))
+                .is_some_and(|it| it.is_frozen() && it.connection() == Some(id))
+            {
+                self.freeze_empty(key);
             }
         }
         NEVER

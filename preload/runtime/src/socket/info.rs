@@ -47,7 +47,9 @@ impl Runtime {
             return int(error);
         }
         if (level, name) == (SOL_SOCKET, libc::SO_GET_FILTER)
-            && (socket.has_our_filter() || socket.is_frozen())
+            && (socket.has_our_filter()
+                || socket.is_frozen()
+                || matches!(socket.role, Role::Listener(_)))
         {
             return Ok(Vec::new());
         }

@@ -7,9 +7,10 @@ use std::os::fd::RawFd;
 use libc::{IPV6_V6ONLY, SO_REUSEADDR, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_IPV6, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
+use sidewire_host::filter;
 use sidewire_stack::{Binding, ListenerId, TcpState, Token};
 
-use super::{Connection, Options, Role, Socket, Turns};
+use super::{Connection, Options, Role, Socket};
 use crate::address::{self, Family, Name};
 use crate::guardian;
 use crate::hand_over::repair::{AcceptQueue, Info, hold_port};
@@ -23,10 +24,14 @@ use crate::settings::Candidate;
 use crate::table::{self, SocketKey};
 use crate::wait::Interest;
 
+/// Our connections are accepted first, but only so many in a row.
+const LONGEST_RUN: u8 = 64;
+
 pub(crate) struct Listener {
     pub(crate) id: ListenerId,
     pub(crate) token: Token,
-    turns: Turns,
+    /// Calls that have found a connection of ours.
+    calls: u8,
     /// Runs beside the stack's queue, since those peers believe that they are connected.
     guarded: VecDeque<Option<guardian::Guarded>>,
 }
@@ -229,10 +234,11 @@ impl Runtime {
         let listener = Listener {
             id,
             token,
-            turns: Turns::default(),
+            calls: 0,
             guarded: VecDeque::new(),
         };
         self.set_role(key, Role::Listener(listener));
+        self.filter_listener(key);
         tracing::debug!("listening on {}, accelerated", binding.address);
     }
 
@@ -241,6 +247,7 @@ impl Runtime {
         kernel::shut_down(self.sockets[key].file.fd())?;
         self.sockets[key].has_listened = true;
         if let Role::Listener(listener) = self.set_role(key, Role::Fresh) {
+            filter::detach(self.sockets[key].file.fd());
             let lease = self.end_listener(listener);
             self.network.end_lease(lease);
         }
@@ -259,31 +266,79 @@ impl Runtime {
         for place in guarded {
             self.network.unguard(place);
         }
-        for (_, endpoint) in &mut self.endpoints {
-            let (local, remote) = match endpoint.lease {
-                Lease::Accepted {
-                    listener,
-                    local,
-                    remote,
-                } if listener == token => (local, remote),
-                _ => continue,
-            };
-            let socket = endpoint.owner.map(|owner| &self.sockets[owner]);
-            if let Some(socket) = socket.filter(|socket| !socket.is_frozen()) {
-                hold_port(socket.file.fd(), socket.family, local);
-            }
-            match self.network.claim_connection(local, remote, true) {
-                Ok(lease) => endpoint.lease = lease,
-                Err(reason) => {
-                    tracing::info!(
-                        "keeping port {} for its connections: {reason}",
-                        local.port()
-                    );
-                    return Lease::None;
-                }
+        if self.network.keep_last_acks_of(token, self.now) {
+            self.stack.divert_openings();
+        }
+        for connection in self.accepted_by(token).collect::<Vec<_>>() {
+            if let Err(reason) = self.outlive_listener(connection, token) {
+                tracing::info!("a connection cannot be steered without its listener: {reason}");
+                self.hand_back_endpoint(connection);
             }
         }
+        if self.accepted_by(token).next().is_some() {
+            self.endpoints[token.0 as usize].awaits_connections = true;
+            return Lease::None;
+        }
         self.take_endpoint(token)
+    }
+
+    /// Gives a connection what its listener has done for it: a flow rule, a shelter and its port.
+    fn outlive_listener(&mut self, token: Token, of: Token) -> Result<(), Reason> {
+        // It may have ended while an earlier one was handed back.
+        let Some(endpoint) = self.endpoints.get_mut(token.0 as usize) else {
+            return Ok(());
+        };
+        let (local, remote) = match endpoint.lease {
+            Lease::Accepted {
+                listener,
+                local,
+                remote,
+            } if listener == of => (local, remote),
+            _ => return Ok(()),
+        };
+        endpoint.lease = self.network.claim_connection(local, remote, true)?;
+        if let Some(owner) = endpoint.owner {
+            self.shelter(owner);
+            let socket = &self.sockets[owner];
+            if !socket.is_frozen() {
+                hold_port(socket.file.fd(), socket.family, local);
+            }
+        }
+        Ok(())
+    }
+
+    /// The connection stays as it is if the kernel cannot take it.
+    fn hand_back_endpoint(&mut self, token: Token) {
+        match self.endpoints[token.0 as usize].owner {
+            Some(owner) => _ = self.hand_back(&[owner]),
+            None => {
+                let orphan = self.stack.orphans().into_iter().find(|it| it.1 == token);
+                let _ = orphan.map(|(id, _)| self.hand_back_orphan(id, token));
+            }
+        }
+    }
+
+    /// Has a listener's kernel socket drop the segments that get past its flow rules, as those in
+    /// IP fragments do. It would answer them with resets.
+    pub(crate) fn filter_listener(&self, key: SocketKey) {
+        let socket = &self.sockets[key];
+        if let Role::Listener(listener) = &socket.role {
+            let lease = &self.endpoints[listener.token.0 as usize].lease;
+            if let Err(errno) = filter::attach(socket.file.fd(), &self.network.filter_like(lease)) {
+                tracing::warn!("the kernel will reset segments that come in IP fragments: {errno}");
+                filter::detach(socket.file.fd());
+            }
+        }
+    }
+
+    /// For before a listener's kernel socket is given connections, which would inherit its filter.
+    pub(crate) fn unfilter_listener(&mut self, fd: RawFd, token: Token) {
+        if self.network.needs_shelters() {
+            let endpoints = self.accepted_by(token);
+            let owners = endpoints.filter_map(|it| self.endpoints[it.0 as usize].owner);
+            (owners.collect::<Vec<_>>().into_iter()).for_each(|key| self.shelter(key));
+        }
+        filter::detach(fd);
     }
 
     /// Guards the connections that have joined the socket's queue, if it is a listener.
@@ -307,7 +362,8 @@ impl Runtime {
         let (id, token) = (listener.id, listener.token);
         let ours = self.stack.can_accept(id);
         let kernel_first = if ours {
-            listener.turns.kernel_goes_first()
+            listener.calls = listener.calls.wrapping_add(1);
+            listener.calls.is_multiple_of(LONGEST_RUN)
         } else {
             ask_kernel
         };
@@ -315,6 +371,7 @@ impl Runtime {
         // Nobody else in the process can take it in between, so this does not block.
         if kernel_first && kernel::readiness(fd, libc::POLLIN) & libc::POLLIN != 0 {
             let (new, name) = kernel::accept(fd, flags)?;
+            filter::detach(new);
             self.detach(new);
             return Ok(Some(Accepted::Kernels(new, name)));
         }

@@ -16,6 +16,7 @@ mod listener;
 mod multicast;
 mod occupancy;
 mod options;
+mod order;
 mod overlap;
 mod pending;
 mod sighting;
@@ -42,6 +43,7 @@ pub(crate) use frozen::FrozenSockets;
 pub(crate) use listener::{Accepted, Listener};
 pub(crate) use multicast::Senders;
 pub(crate) use options::Options;
+pub(crate) use order::MixedSockets;
 pub(crate) use splice::Pipe;
 pub(crate) use unaccepted::Unaccepted;
 pub(crate) use urgent::Owner;
@@ -102,6 +104,10 @@ pub(crate) enum Origin {
     Unknown,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would cost each datagram a load"
+)]
 pub(crate) enum Role {
     /// The kernel's, but nothing yet rules out acceleration.
     Fresh,
@@ -401,29 +407,5 @@ impl Runtime {
             }
         }
         self.pump();
-    }
-}
-
-/// Takes turns between the halves of a socket. Ours goes first, but never starves the kernel's.
-#[derive(Default)]
-struct Turns {
-    /// The kernel's half holds what came before ours existed.
-    kernel_is_older: bool,
-    /// The older half may hold this many datagrams of a feed, which must not be overtaken.
-    backlog: u32,
-    calls: u8,
-}
-
-impl Turns {
-    const LONGEST_RUN: u8 = 64;
-
-    #[inline]
-    fn kernel_goes_first(&mut self) -> bool {
-        if self.backlog > 0 {
-            self.backlog -= 1;
-            return self.kernel_is_older;
-        }
-        self.calls = self.calls.wrapping_add(1);
-        self.kernel_is_older != self.calls.is_multiple_of(Self::LONGEST_RUN)
     }
 }

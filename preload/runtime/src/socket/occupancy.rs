@@ -7,32 +7,11 @@ use std::os::fd::RawFd;
 
 use sidewire_stack::TcpState;
 
-use super::Role;
 use crate::kernel;
 use crate::network::Claim;
 use crate::runtime::Runtime;
-use crate::table::SocketKey;
 
 impl Runtime {
-    /// Whether a UDP socket that is not accelerated here has the port too.
-    pub(super) fn shares_udp_port(&self, key: SocketKey, claim: &Claim) -> bool {
-        let port = claim.binding.address.port();
-        let mut ours = vec![self.sockets[key].file.fd()];
-        for (_, socket) in &self.sockets {
-            match &socket.role {
-                Role::Datagram(other) if other.claim.binding.address.port() == port => {
-                    // The port is taken from the others already, and a long table is slow to read.
-                    if other.claim == *claim && socket.unicast_obstacle.is_none() {
-                        return false;
-                    }
-                    ours.push(socket.file.fd());
-                }
-                _ => {}
-            }
-        }
-        has_others(port, &ours, |address| claim.covers(address))
-    }
-
     /// A connection that is changing hands shows in both places for a moment, so looking at the
     /// markers before and after the kernel's table cannot miss it.
     pub(super) fn are_in_use<'a>(

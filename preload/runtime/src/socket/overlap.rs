@@ -29,6 +29,10 @@ pub(super) struct Overlap {
     kernels_memory: u32,
     /// Those that are known to be no copies, whatever they hold.
     kernels_datagrams: usize,
+    /// Their times of arrival put the datagrams in order, whichever half gets them.
+    is_timed: bool,
+    /// By the time of day.
+    began: u64,
 }
 
 impl Runtime {
@@ -41,6 +45,8 @@ impl Runtime {
             our_datagrams: id.map_or(0, |id| self.stack.datagram_queue(id).datagrams),
             kernels_memory,
             kernels_datagrams: 0,
+            is_timed: self.merges_by_time(key),
+            began: clock::wall(),
         }
     }
 
@@ -117,18 +123,28 @@ impl Runtime {
     /// What the kernel's half holds of traffic that we have just taken is older than ours.
     pub(super) fn let_kernel_go_first(&mut self, key: SocketKey) {
         let most = queued_memory(self.sockets[key].file.fd()) / LEAST_CHARGE;
-        if let Some(datagram) = self.sockets[key].datagram().filter(|_| most > 0) {
-            datagram.turns.kernel_is_older = true;
-            datagram.turns.backlog = most;
+        if most > 0 {
+            self.plan_order(key, 0, most as usize);
+        }
+    }
+
+    /// The same, for traffic that we have taken during `overlap`.
+    pub(super) fn order_after_taking(&mut self, key: SocketKey, overlap: &Overlap) {
+        match overlap.is_timed {
+            true => self.plan_order(key, 0, 0),
+            false => self.let_kernel_go_first(key),
         }
     }
 
     /// And the other way round, unless the kernel's had some that are older still.
-    pub(super) fn let_ours_go_first(&mut self, key: SocketKey, overlap: &Overlap) {
-        let datagram = self.sockets[key].datagram();
-        if let Some(datagram) = datagram.filter(|_| overlap.kernels_memory == 0) {
-            datagram.turns.kernel_is_older = false;
-            datagram.turns.backlog = self.stack.datagram_queue(datagram.id).datagrams as u32;
+    pub(super) fn order_after_returning(&mut self, key: SocketKey, overlap: &Overlap) {
+        if overlap.kernels_memory == 0 {
+            self.plan_order(key, self.count_ours(key), 0);
+        } else if let Some(datagram) = self.sockets[key].datagram()
+            && !self.network.has_arrival_times()
+        {
+            // Our last may bear the time at which they were found, after the kernel's first.
+            self.stack.backdate_datagrams(datagram.id, overlap.began);
         }
     }
 }

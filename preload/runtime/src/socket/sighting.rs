@@ -47,7 +47,7 @@ impl Sightings {
 
 impl Socket {
     /// The destination of the next datagram in the kernel's half.
-    fn peek_at_destination(&self) -> Result<Option<IpAddr>, Errno> {
+    pub(super) fn peek_at_destination(&self) -> Result<Option<IpAddr>, Errno> {
         let fd = self.file.fd();
         let (level, name, report) = match self.family {
             Family::Ipv4 => (SOL_IP, libc::IP_PKTINFO, Reports::PACKET_INFO),

@@ -243,7 +243,7 @@ impl Section {
         socket.options.timestamps = timestamps;
         if let Role::Datagram(datagram) = &mut socket.role {
             // It has no kernel half to give a turn to.
-            datagram.turns = super::Turns::default();
+            datagram.order = Default::default();
         }
         if timestamps.is_on() {
             self.network.start_stamping();

@@ -38,10 +38,6 @@ impl Connection {
         }
     }
 
-    pub(crate) fn is_in_time_wait(&self) -> bool {
-        self.machine.state() == TcpState::TimeWait
-    }
-
     /// Follows Linux's `tcp_poll`.
     #[inline]
     pub(crate) fn readiness(&self) -> Readiness {

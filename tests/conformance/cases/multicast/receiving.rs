@@ -6,7 +6,7 @@ cases! {
     GROUPS: [
         join_and_leave, source_specific, blocked_sources, whole_source_lists, groups_on_one_port,
         overhearing, two_interfaces, overflow, what_no_flow_rule_matches, reusing_the_port,
-        connected_to_the_source,
+        connected_to_the_source, overheard_in_turn, large_and_small_in_turn,
     ],
     GROUPS_BY_VERSION: [
         bound_to_the_group, wakes_every_wait, a_thousand_sockets, a_thousand_groups_on_one_socket,
@@ -29,6 +29,7 @@ fn join_and_leave() {
     see!(ours.recv_message(Message::room(&[8]), 0));
     peer.publish(GROUP, "before");
     peer.publish(group(1), "not joined");
+    flush_link();
     peer.send_to(b"unicast", our_address()).unwrap();
     flush_link();
     see!((ours.leave(GROUP), ours.leave(GROUP), ours.join(PEER)));
@@ -179,6 +180,46 @@ fn overhearing() {
     }
 }
 
+/// Has `ours` read the `texts` only when all have come.
+fn read_in_turn(ours: &Descriptor, peer: &Descriptor, texts: &[(Place, &str)]) {
+    carried_by(Carrier::Kernel);
+    for &(group, text) in texts {
+        peer.publish(group, text);
+        flush_link();
+    }
+    see!(ours.take_all());
+    let probe = || peer.send_to(b"probe", GROUP.port(OUR_PORT));
+    crate::cases::fragments::await_small_ones_in_the_kernel(ours, probe);
+}
+
+fn overheard_in_turn() {
+    let (ours, peer) = (subscriber().overhearing(true), publisher());
+    let _other = Host::Ours.udp().joined(group(1));
+    moving::await_acceleration(&ours, &peer);
+    let texts = [
+        (GROUP, "1"),
+        (group(1), "2"),
+        (GROUP, "3"),
+        (group(1), "4"),
+        (GROUP, "5"),
+    ];
+    read_in_turn(&ours, &peer, &texts);
+    let ours = ours.overhearing(false);
+    moving::await_acceleration(&ours, &peer);
+    peer.publish(GROUP, "6");
+    see!(ours.read(9));
+}
+
+fn large_and_small_in_turn() {
+    let (ours, peer, large) = (subscriber(), publisher(), "x".repeat(3000));
+    moving::await_acceleration(&ours, &peer);
+    read_in_turn(
+        &ours,
+        &peer,
+        &["1", &large, "3", &large, "5"].map(|it| (GROUP, it)),
+    );
+}
+
 /// The A and B feeds of an exchange.
 fn two_interfaces() {
     add_link();
@@ -209,21 +250,22 @@ fn overflow() {
     let ours = udp().with(SOL_SOCKET, SO_RCVBUF, 8192);
     let ours = ours.with(SOL_SOCKET, SO_RXQ_OVFL, 1);
     let (ours, peer) = (ours.bound(wildcard(OUR_PORT)).joined(GROUP), publisher());
-    let large = "x".repeat(3000);
+    let local = Host::Ours.udp().sending_by(index_of(Host::Ours, "eth0"));
     let drops_reported_with = |text: &str| {
-        peer.publish(GROUP, text);
+        let sender = if text == "looped" { &local } else { &peer };
+        sender.publish(GROUP, text);
         let control = ours.recv_control().unwrap();
         let count = |it: &Control| u32::from_ne_bytes(it.2.0[..].try_into().unwrap()) as usize;
         control.first().map(count)
     };
     carried_by(Carrier::Either);
-    see!([drops_reported_with("small"), drops_reported_with(&large)]);
+    see!([drops_reported_with("small"), drops_reported_with("looped")]);
     accelerated();
     (0..100).for_each(|_| peer.publish(GROUP, "tick"));
     let lost = 100 - ours.take_all().len();
     see!((lost > 0, drops_reported_with("next") == Some(lost)));
     carried_by(Carrier::Either);
-    see!("by the kernel", drops_reported_with(&large) == Some(lost));
+    see!("by the kernel", drops_reported_with("looped") == Some(lost));
     forked(|| see!(drops_reported_with("shared") == Some(lost)), || ());
     moving::await_acceleration(&ours, &peer);
     see!(drops_reported_with("adopted") == Some(lost));

@@ -81,8 +81,8 @@ impl Runtime {
         if !has_groups && !keeps_unicast {
             return socket.carry_drops(self.stack.datagram_queue(id).dropped);
         }
-        if datagram.turns.kernel_is_older {
-            socket.each_in_kernel(|_, _| kernels += 1);
+        if (self.is_kernels_next(key)).unwrap_or_else(|errno| self.keep_error(key, errno)) {
+            self.sockets[key].each_in_kernel(|_, _| kernels += 1);
         }
         self.switch_feeds(key, BTreeSet::new());
         if exclusive {

@@ -6,6 +6,7 @@ mod drops;
 mod filter;
 mod leftovers;
 mod memberships;
+mod overhearing;
 mod senders;
 mod sending;
 mod switch;
@@ -13,7 +14,7 @@ mod switch;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use libc::{SO_REUSEPORT, SOL_IP, SOL_IPV6, SOL_SOCKET, c_int};
+use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_IP, SOL_IPV6, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_stack::{Binding, Channel, Overhearing, Sources};
@@ -58,6 +59,7 @@ pub(crate) struct Channels {
     refused: BTreeMap<Channel, Reason>,
     /// The kernel socket has a filter of ours.
     filtered: bool,
+    overheard: overhearing::Overheard,
 }
 
 impl Channels {
@@ -72,6 +74,10 @@ impl Channels {
         from_there
             .next()
             .is_some_and(|(feed, _)| feed.channel == channel)
+    }
+
+    pub(super) fn has_feeds(&self) -> bool {
+        !self.leases.is_empty()
     }
 
     pub(super) fn into_leases(self) -> impl Iterator<Item = Lease> {
@@ -156,9 +162,14 @@ impl Runtime {
                     outcome => outcome?,
                 }
                 self.follow_option(key, level, name, value)?;
+                self.reconsider_overhearing(key);
             }
-            // It shares out unicast only, which is then left to the kernel.
-            (SOL_SOCKET, SO_REUSEPORT) if !socket.is_ours() || socket.multicast.is_some() => {
+            // They share out unicast only, which is then left to the kernel.
+            (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT)
+                if name == SO_REUSEADDR && socket.is_ours()
+                    || name == SO_REUSEPORT
+                        && (!socket.is_ours() || socket.multicast.is_some()) =>
+            {
                 kernel::set_option(fd, level, name, value)?;
                 if let Some(claim) = self.sockets[key].datagram().map(|it| it.claim) {
                     self.move_datagram_socket(key, claim);
@@ -295,10 +306,16 @@ impl Runtime {
         let (port, remote) = (claim.binding.address.port(), claim.remote);
         let mut joined: Vec<Channel> = channels.joined.keys().copied().collect();
         joined.retain(|it| hears(&claim.binding, it) && !channels.refused.contains_key(it));
+        let unsteerable: Vec<IpAddr> = self.network.unsteerable_on(port).collect();
         for channel in joined {
             let local = SocketAddr::new(channel.group, port);
             let chosen =
                 (start::settings().selection()).check(Candidate::Datagram { local, remote });
+            let chosen = match channels.overheard.group {
+                Some(group) => Err(Reason::Overhears(group)),
+                None if unsteerable.contains(&channel.group) => Err(Reason::UnsteerableDatagrams),
+                None => chosen,
+            };
             match chosen.and_then(|()| self.network.open_link_on(channel.interface)) {
                 Err(reason) => channels.refuse(channel, reason),
                 Ok(()) if self.network.screens() => {

@@ -95,9 +95,9 @@ impl Runtime {
                     .any(|feed| moved.contains(&feed))
             });
             if !new.is_subset(&old) {
-                self.let_kernel_go_first(key);
+                self.order_after_taking(key, &overlap);
             } else if new != old {
-                self.let_ours_go_first(key, &overlap);
+                self.order_after_returning(key, &overlap);
             }
         }
     }

@@ -90,6 +90,14 @@ impl Runtime {
         if self.set_multicast_option(key, level, name, value)? {
             return Ok(());
         }
+        if level == SOL_SOCKET
+            && matches!(name, SO_ATTACH_FILTER | SO_ATTACH_BPF | SO_LOCK_FILTER)
+            && matches!(self.sockets[key].role, Role::Listener(_))
+        {
+            // Its kernel socket has a filter of ours, which has to go first.
+            self.leave_to_kernel(key, foreign::reason(level, name));
+            return Err(Stop::Kernel);
+        }
         let socket = &mut self.sockets[key];
         let connected = socket.is_connection();
         let has_level = level != SOL_IPV6 || socket.family == Family::Ipv6;
