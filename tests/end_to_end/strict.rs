@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use sidewire_tests::{Lab, assert_bypassed, lab, run, wait_until};
 
 use crate::puppet::Puppet;
-use crate::rig::address;
+use crate::rig::{address, dial_datagrams};
 use crate::{Cases, cases};
 
 pub(crate) const CASES: Cases<fn()> = cases![
@@ -15,6 +15,8 @@ pub(crate) const CASES: Cases<fn()> = cases![
     on_the_loopback_interface,
     kept_by_a_firewall_rule,
     held_by_a_child,
+    datagrams_that_the_kernel_receives,
+    exclusive_ports,
     other_sockets_are_free,
 ];
 
@@ -97,6 +99,32 @@ fn held_by_a_child() {
     // SAFETY: the call takes no pointer, and the process is the puppet's child.
     unsafe { libc::kill(child, libc::SIGKILL) };
     assert_fails(puppet, "another process");
+}
+
+/// The subject's `bind` is inline. The function has it receive a datagram.
+fn reusing(lab: &Lab, flags: &str) -> (Puppet, impl Fn(&Puppet) -> i32 + use<>) {
+    let puppet = Puppet::start(&lab.near, &format!("--only udp --rewrite start {flags}"));
+    let fd = puppet.order(format_args!("bind-reusing {}", address(&lab.near)));
+    let peer = dial_datagrams(&lab.far, address(&lab.near));
+    let receive = move |puppet: &Puppet| {
+        peer.send(b"x").unwrap();
+        puppet.order(format_args!("try receive {fd}"))
+    };
+    (puppet, receive)
+}
+
+fn datagrams_that_the_kernel_receives() {
+    let lab = lab();
+    let (puppet, receive) = reusing(&lab, "");
+    wait_until("the refusal", || receive(&puppet) == -libc::ENODEV);
+    assert_fails(puppet, "--exclusive-ports");
+}
+
+fn exclusive_ports() {
+    let lab = lab();
+    let (puppet, receive) = reusing(&lab, "--exclusive-ports");
+    assert_eq!([(); 3].map(|()| receive(&puppet)), [1; 3]);
+    assert_bypassed(&lab.near, 3);
 }
 
 fn other_sockets_are_free() {

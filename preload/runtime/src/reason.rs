@@ -74,7 +74,9 @@ pub(crate) enum Reason {
         "it also hears {0}, which it has not joined; bind it to its group, or turn IP_MULTICAST_ALL off"
     )]
     Overhears(IpAddr),
-    #[error("it is not connected and has SO_REUSEADDR, so any process may take its port over")]
+    #[error(
+        "it is not connected and has SO_REUSEADDR, so any process may take its port over; use --exclusive-ports if none will"
+    )]
     ReuseAddress,
     #[error("the socket has {0} accelerated flows already, the most that it may behind a firewall")]
     TooManyFlows(usize),
@@ -113,6 +115,21 @@ pub(crate) enum Reason {
 }
 
 impl Reason {
+    /// Whether it is the user's choice, or a step on the way to acceleration.
+    pub(crate) fn is_excused(&self) -> bool {
+        matches!(
+            self,
+            Self::NotSelected
+                | Self::Excepted(_)
+                | Self::ChosenByPeer(_)
+                | Self::Screened
+                | Self::PortRules
+                | Self::ReusePort
+                | Self::Handshake
+                | Self::Unused
+        )
+    }
+
     /// Whether a TCP socket that is refused for this is worth following, in case it ceases to hold.
     pub(crate) fn may_end(&self) -> bool {
         matches!(

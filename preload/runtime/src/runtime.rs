@@ -25,7 +25,7 @@ use crate::table::{Key, SocketKey};
 use crate::uring::Rings;
 use crate::view::Reasons;
 use crate::wait::Sleepers;
-use crate::{events, start, strict};
+use crate::{events, start};
 
 /// Frames taken from a device before our answers to them go out.
 const BURST: usize = 64;
@@ -53,7 +53,7 @@ pub(crate) struct Runtime {
     pub(crate) frozen: FrozenSockets,
     pub(crate) mixed: MixedSockets,
     pub(crate) reasons: Reasons,
-    /// [`strict::applies`]
+    /// `--strict` with `--only`
     pub(crate) is_strict: bool,
     /// Why the last `fork` could not hand every connection back.
     pub(crate) stranded_by: Option<Errno>,
@@ -95,7 +95,7 @@ impl Runtime {
             frozen: FrozenSockets::default(),
             mixed: MixedSockets::default(),
             reasons: Reasons::default(),
-            is_strict: strict::applies(),
+            is_strict: start::settings().insists_on_sockets(),
             stranded_by: None,
             wake_ups: 0,
             drives: 0,

@@ -40,6 +40,7 @@ pub enum Setting {
     Firewall,
     Rewrite,
     ExclusiveMulticast,
+    ExclusivePorts,
     LingerMs,
     MemoryMb,
     Strict,
@@ -61,6 +62,7 @@ impl Setting {
         Self::Firewall,
         Self::Rewrite,
         Self::ExclusiveMulticast,
+        Self::ExclusivePorts,
         Self::LingerMs,
         Self::MemoryMb,
         Self::Strict,
@@ -82,6 +84,7 @@ impl Setting {
             Self::Firewall => "SIDEWIRE_FIREWALL",
             Self::Rewrite => "SIDEWIRE_REWRITE",
             Self::ExclusiveMulticast => "SIDEWIRE_EXCLUSIVE_MULTICAST",
+            Self::ExclusivePorts => "SIDEWIRE_EXCLUSIVE_PORTS",
             Self::LingerMs => "SIDEWIRE_LINGER_MS",
             Self::MemoryMb => "SIDEWIRE_MEMORY_MB",
             Self::Strict => "SIDEWIRE_STRICT",
@@ -115,7 +118,9 @@ impl Setting {
             Self::Rewrite => "auto, start or off".into(),
             Self::LingerMs => "a whole number of milliseconds, from 0 to 4294967295".into(),
             Self::MemoryMb => "a whole number of MiB, from 0 to 4294967295".into(),
-            Self::ExclusiveMulticast | Self::Strict | Self::KeepCaps => "1 or 0".into(),
+            Self::ExclusiveMulticast | Self::ExclusivePorts | Self::Strict | Self::KeepCaps => {
+                "1 or 0".into()
+            }
             Self::Log => "one of off, error, warn, info, debug, trace".into(),
         }
     }
@@ -160,6 +165,7 @@ pub struct Settings {
     obeys_firewall: bool,
     rewrite: Rewrite,
     exclusive_multicast: bool,
+    exclusive_ports: bool,
     linger: Option<Duration>,
     memory: Option<usize>,
     strict: bool,
@@ -181,6 +187,7 @@ impl Default for Settings {
             obeys_firewall: true,
             rewrite: Rewrite::Auto,
             exclusive_multicast: false,
+            exclusive_ports: false,
             linger: None,
             memory: None,
             strict: false,
@@ -224,6 +231,7 @@ impl Settings {
             Setting::Firewall => self.obeys_firewall = obedience(value)?,
             Setting::Rewrite => self.rewrite = rewrite(value)?,
             Setting::ExclusiveMulticast => self.exclusive_multicast = switch(value)?,
+            Setting::ExclusivePorts => self.exclusive_ports = switch(value)?,
             Setting::LingerMs => self.linger = Some(milliseconds(value)?),
             Setting::MemoryMb => self.memory = Some((value.parse::<u32>().ok()? as usize) << 20),
             Setting::Strict => self.strict = switch(value)?,
@@ -245,6 +253,11 @@ impl Settings {
     /// Whether having no acceleration is an error.
     pub fn strict(&self) -> bool {
         self.strict
+    }
+
+    /// Whether it is also one for a socket that `--only` names, whatever the cause.
+    pub(crate) fn insists_on_sockets(&self) -> bool {
+        self.strict && self.selection.names_any()
     }
 
     /// Whether a process that drops root keeps the capabilities that acceleration needs.
@@ -297,6 +310,11 @@ impl Settings {
     /// Whether the groups that the program joins are kept from the kernel.
     pub(crate) fn exclusive_multicast(&self) -> bool {
         self.exclusive_multicast
+    }
+
+    /// Whether the user vouches that no other process will bind one of the program's UDP ports.
+    pub(crate) fn exclusive_ports(&self) -> bool {
+        self.exclusive_ports
     }
 
     /// How many bytes the buffers of all connections may grow to.

@@ -1,6 +1,7 @@
 //! `--strict` with `--only`: a socket that the rules name must be accelerated. One that is not is
 //! reported, carries no more traffic, and makes the process end in failure.
 
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
@@ -14,7 +15,7 @@ use sidewire_stack::Instant;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::settings::Candidate;
-use crate::socket::Role;
+use crate::socket::{Role, Socket};
 use crate::table::{self, Key, SocketKey};
 use crate::{clock, kernel, log, start};
 
@@ -30,6 +31,8 @@ pub(crate) struct Standing {
     destination: Option<SocketAddr>,
     /// When it last changed hands.
     pub(crate) since: Instant,
+    /// For a UDP socket that is ours: since when the kernel may be carrying all its traffic.
+    doubted: Option<Instant>,
     is_refused: bool,
     /// It is known to be none that the rules name.
     is_exempt: bool,
@@ -47,9 +50,8 @@ impl Standing {
     }
 }
 
-#[inline]
-pub(crate) fn applies() -> bool {
-    start::settings().strict() && start::settings().selection().names_any()
+fn applies() -> bool {
+    start::settings().insists_on_sockets()
 }
 
 /// The status with which the process ends, if the program gives `status`.
@@ -65,23 +67,6 @@ pub(crate) fn forget_parent() {
     HAS_FAILED.store(false, Relaxed);
 }
 
-impl Reason {
-    /// Whether it is the user's choice, or a step on the way to acceleration.
-    fn is_excused(&self) -> bool {
-        matches!(
-            self,
-            Self::NotSelected
-                | Self::Excepted(_)
-                | Self::ChosenByPeer(_)
-                | Self::Screened
-                | Self::PortRules
-                | Self::ReusePort
-                | Self::Handshake
-                | Self::Unused
-        )
-    }
-}
-
 impl Runtime {
     /// For each reason that is recorded.
     pub(crate) fn judge_reason(&mut self, fd: RawFd, reason: &Reason) {
@@ -90,8 +75,9 @@ impl Runtime {
         };
         let socket = &mut self.sockets[key];
         socket.standing.is_exempt |= matches!(reason, Reason::NotSelected | Reason::Excepted(_));
-        // A UDP socket that is ours may have other traffic that is accelerated.
-        if !socket.is_ours() && !reason.is_excused() && !reason.ends_unannounced() {
+        if socket.is_ours() {
+            socket.standing.doubted.get_or_insert_with(clock::now);
+        } else if !reason.is_excused() && !reason.ends_unannounced() {
             self.refuse_if_named(key, reason);
         }
     }
@@ -103,8 +89,12 @@ impl Runtime {
         fd: RawFd,
         destination: impl Fn() -> Option<SocketAddr>,
     ) -> Result<(), Errno> {
+        let is_in_order = |it: &Socket| {
+            let is_due = |since: Instant| self.now > since + GRACE;
+            it.is_ours() && !it.standing.is_refused && !it.standing.doubted.is_some_and(is_due)
+        };
         match table::socket(fd) {
-            Some(key) if self.sockets[key].standing.is_refused || !self.sockets[key].is_ours() => {
+            Some(key) if !is_in_order(&self.sockets[key]) => {
                 self.check_kernels(fd, key, destination())
             }
             _ => Ok(()),
@@ -133,6 +123,13 @@ impl Runtime {
             Role::Kernel => recorded,
             Role::Pending(_) if is_overdue => recorded,
             Role::Shared if is_overdue => Some(Reason::Shared),
+            Role::Datagram(_) => {
+                socket.standing.doubted = Some(clock::now());
+                if let Some(cause) = self.why_not_accelerated(key, recorded.as_ref()) {
+                    self.refuse_if_named(key, &cause);
+                }
+                None
+            }
             _ => None,
         };
         if let Some(reason) = reason.filter(|reason| !reason.is_excused()) {
@@ -147,7 +144,7 @@ impl Runtime {
         }
     }
 
-    pub(crate) fn refuse_if_named(&mut self, key: SocketKey, reason: &Reason) {
+    fn refuse_if_named(&mut self, key: SocketKey, reason: &dyn Display) {
         let socket = &mut self.sockets[key];
         let (fd, standing) = (socket.file.fd(), &mut socket.standing);
         let Some(local) = kernel::local_address(fd)

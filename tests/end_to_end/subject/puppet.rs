@@ -3,11 +3,9 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::mem::ManuallyDrop;
-use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::thread;
-
-static MARK: i32 = 7;
 
 pub(super) fn obey() -> io::Result<()> {
     for line in io::stdin().lines() {
@@ -48,11 +46,14 @@ fn perform(order: &[&str]) -> io::Result<i32> {
             let refusal = held::<TcpListener>(listener).accept().unwrap_err();
             refusal.raw_os_error().unwrap()
         }
-        ["mark", fd] => {
-            let value = (&raw const MARK).cast();
-            // SAFETY: the value is as long as we say.
-            unsafe { libc::setsockopt(number(fd), libc::SOL_SOCKET, libc::SO_MARK, value, 4) }
+        ["mark", fd] => switch_on(number(fd), libc::SO_MARK),
+        ["bind-reusing", address] => {
+            let fd = perform(&["unbound"])?;
+            switch_on(fd, libc::SO_REUSEADDR);
+            let socket = held::<UdpSocket>(&fd.to_string());
+            rustix::net::bind(&*socket, &address.parse::<SocketAddr>().unwrap()).map(|()| fd)?
         }
+        ["receive", fd] => held::<UdpSocket>(fd).recv(&mut [0; 9])? as i32,
         ["congestion-control", fd] => {
             let (level, name) = (libc::SOL_TCP, libc::TCP_CONGESTION);
             // SAFETY: the value is as long as we say.
@@ -74,6 +75,11 @@ fn perform(order: &[&str]) -> io::Result<i32> {
         ["pid"] => std::process::id() as i32,
         _ => panic!("unknown order {order:?}"),
     })
+}
+
+fn switch_on(fd: i32, option: i32) -> i32 {
+    // SAFETY: the value is as long as we say.
+    unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, option, [1].as_ptr().cast(), 4) }
 }
 
 fn in_background<T: Send + 'static>(

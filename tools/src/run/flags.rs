@@ -51,6 +51,9 @@ pub(super) struct Flags {
     /// Keep the multicast groups that the program joins from the kernel and its other subscribers
     #[arg(long)]
     exclusive_multicast: bool,
+    /// Accelerate UDP unicast in spite of SO_REUSEADDR: no other process will bind the same port
+    #[arg(long)]
+    exclusive_ports: bool,
     /// At exit, wait up to this many milliseconds for connections to finish closing
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     linger_ms: Option<String>,
@@ -99,6 +102,7 @@ impl Flags {
             Setting::Firewall => self.firewall.clone(),
             Setting::Rewrite => self.rewrite.clone(),
             Setting::ExclusiveMulticast => switch(self.exclusive_multicast),
+            Setting::ExclusivePorts => switch(self.exclusive_ports),
             Setting::LingerMs => self.linger_ms.clone(),
             Setting::MemoryMb => self.memory_mb.clone(),
             Setting::Strict => switch(self.strict),

@@ -15,7 +15,7 @@ use crate::hand_over::{self, Newcomer, spawning};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::socket::{Accepted, Role, Socket, unreadable};
-use crate::{kernel, memory, section, strict};
+use crate::{kernel, memory, section, start};
 
 /// The process has given some socket an option that we cannot honour, and cannot tell from an
 /// accepted connection.
@@ -94,14 +94,14 @@ fn examine(fd: c_int) -> Option<Result<Family, Reason>> {
 fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
     let peer = kernel::peer_address(fd);
     let is_remote = peer.is_some_and(|peer| address::is_routable(peer.ip()));
-    let ends = peer.filter(|_| is_remote || strict::applies());
+    let ends = peer.filter(|_| is_remote || start::settings().insists_on_sockets());
     let Some(ends) = ends.and_then(|peer| Some((kernel::local_address(fd).ok()?, peer))) else {
         return;
     };
     if is_standard_stream(fd) || !may_track(fd) {
         return;
     } else if !is_remote || ends.0.ip() == ends.1.ip() {
-        if strict::applies() {
+        if start::settings().insists_on_sockets() {
             section::visit(|runtime| runtime.leave_accepted(fd, Reason::Route(ends.1.ip())));
         }
         return;

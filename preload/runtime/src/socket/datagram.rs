@@ -142,7 +142,10 @@ impl Runtime {
         let is_on = |name| kernel::int_option(fd, libc::SOL_SOCKET, name) != 0;
         let obstacle = if is_on(libc::SO_REUSEPORT) {
             Reason::Feature("SO_REUSEPORT")
-        } else if claim.remote.is_none() && (was_open_to_all || is_on(libc::SO_REUSEADDR)) {
+        } else if claim.remote.is_none()
+            && (was_open_to_all || is_on(libc::SO_REUSEADDR))
+            && !crate::start::settings().exclusive_ports()
+        {
             // The last to bind gets the datagrams, and nothing announces a `bind`.
             Reason::ReuseAddress
         } else if (self.network.unsteerable_on(claim.binding.address.port()))

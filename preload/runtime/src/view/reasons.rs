@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use sidewire_host::PrivateFd;
 
 use crate::reason::Reason;
-use crate::{guardian, kernel, service, strict};
+use crate::{guardian, kernel, service, start};
 
 pub const REASONS_FILE: &CStr = c"sidewire-reasons";
 const PLACE: usize = 512;
@@ -32,7 +32,8 @@ impl Reasons {
     #[cold]
     pub(crate) fn record(&mut self, fd: RawFd, reason: &Reason) {
         // The address tells as much, and a program that stays on the host is spared the cost.
-        if matches!(reason, Reason::Address(address) if address.is_loopback()) && !strict::applies()
+        if matches!(reason, Reason::Address(address) if address.is_loopback())
+            && !start::settings().insists_on_sockets()
         {
             return;
         }

@@ -95,6 +95,19 @@ pub(super) fn orphans(runtime: &Runtime, from: u32) -> Page {
 }
 
 impl Runtime {
+    /// What `stat` says against the socket, unless that is excused.
+    pub(crate) fn why_not_accelerated(
+        &self,
+        key: SocketKey,
+        recorded: Option<&Reason>,
+    ) -> Option<String> {
+        let mut socket = Socket::default();
+        let reason = self.describe(key, recorded, &mut socket).err()?;
+        let flow = socket.kernel_flows.into_iter().next();
+        (flow.map(|flow| flow.reason))
+            .or_else(|| (!reason.is_excused()).then(|| reason.to_string()))
+    }
+
     /// Fails with the reason if the socket is not accelerated.
     fn describe(
         &self,
