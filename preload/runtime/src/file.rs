@@ -87,8 +87,8 @@ impl Runtime {
 
     #[inline]
     pub(crate) fn end_if_unused(&mut self, key: Key) {
-        let has_left = |it: &Socket| matches!(it.role, Role::Kernel) && !it.standing.is_followed();
-        let left = matches!(key, Key::Socket(key) if has_left(&self.sockets[key]));
+        let left =
+            matches!(key, Key::Socket(key) if matches!(self.sockets[key].role, Role::Kernel));
         let file = self.file(key);
         if file.pins == 0 && (left || file.descriptors.is_empty()) {
             self.end(key);
@@ -96,7 +96,12 @@ impl Runtime {
     }
 
     #[cold]
+    #[inline(never)]
     fn end(&mut self, key: Key) {
+        let is_followed = |it: &Socket| it.file.fd() >= 0 && it.standing.is_followed();
+        if matches!(key, Key::Socket(key) if is_followed(&self.sockets[key])) {
+            return;
+        }
         self.drop_memberships(key);
         for fd in mem::take(&mut self.file(key).descriptors) {
             table::set(fd, None);

@@ -86,7 +86,7 @@ pub(crate) fn is_exhausted() -> bool {
 #[cold]
 fn last_resort(allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
     IS_EXHAUSTED.store(true, Relaxed);
-    stacks::note_cramped();
+    stacks::ask_for_care();
     let reserve = RESERVE.swap(ptr::null_mut(), Relaxed);
     if !reserve.is_null() {
         // SAFETY: nothing uses it.

@@ -1,7 +1,7 @@
 //! The only way to the runtime: a thread that is inside, and holds the lock.
 
 use std::cell::UnsafeCell;
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 
 use crate::lock::Lock;
@@ -31,14 +31,23 @@ pub(crate) fn visit(work: impl FnOnce(&mut Section)) {
     }
 }
 
-/// [`run`] for the hot path, which stays on the caller's stack unless there is cause not to.
+/// [`run`] for the hot path, which stays on the caller's stack and tells no checker, unless there is
+/// cause for care.
 #[inline(always)]
 pub(crate) fn run_hot<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
-    if stacks::is_cramped() {
+    if stacks::needs_care() {
         std::hint::cold_path();
         return run(work);
     }
-    work(&mut Section::enter().ok_or(Stop::Kernel)?)
+    let inside = Inside::enter().ok_or(Stop::Kernel)?;
+    acquire_unwatched(inside.thread);
+    let mut section = ManuallyDrop::new(Section::holding(inside));
+    let outcome = work(&mut section);
+    section.tidy();
+    LOCK.release();
+    // SAFETY: the section is not used again.
+    unsafe { std::ptr::drop_in_place(&raw mut (*section).inside) };
+    outcome
 }
 
 pub(crate) struct Section {
@@ -54,6 +63,11 @@ impl Section {
     #[inline(always)]
     pub(crate) fn lock(inside: Inside) -> Self {
         acquire(inside.thread);
+        Self::holding(inside)
+    }
+
+    #[inline(always)]
+    fn holding(inside: Inside) -> Self {
         // SAFETY: we hold the lock.
         let runtime = unsafe { &mut *RUNTIME.0.get() };
         if runtime.is_none() {
@@ -121,7 +135,7 @@ impl Section {
         LOCK.forget_waiters();
     }
 
-    #[inline]
+    #[inline(always)]
     fn tidy(&mut self) {
         self.note_traffic();
         self.settle();
@@ -136,8 +150,13 @@ fn create(runtime: &mut Option<Runtime>) {
 
 #[inline]
 fn acquire(thread: &Thread) {
-    LOCK.acquire();
+    acquire_unwatched(thread);
     checkers::note_lock(true);
+}
+
+#[inline(always)]
+fn acquire_unwatched(thread: &Thread) {
+    LOCK.acquire();
     thread.shield_from_cancellation();
 }
 

@@ -30,6 +30,7 @@ pub(crate) fn find() {
     let preloaded = || std::env::var("LD_PRELOAD").unwrap_or_default();
     let valgrind = valgrind::is_running() && preloaded().matches("vgpreload_").count() > 1;
     if sanitizer.is_some() || valgrind {
+        super::stacks::ask_for_care();
         CHECKERS.get_or_init(|| Checkers {
             sanitizer,
             valgrind,

@@ -14,23 +14,23 @@ const GUARD: usize = 64 << 10;
 
 static SPARES: [AtomicPtr<u8>; 16] = [const { AtomicPtr::new(ptr::null_mut()) }; 16];
 
-static IS_CRAMPED: AtomicBool = AtomicBool::new(false);
+static NEEDS_CARE: AtomicBool = AtomicBool::new(false);
 
-/// Whether some thread may have too little stack for us, or memory has run out. Even the hot path
-/// then takes the careful way.
+/// Whether some thread may have too little stack for us, memory has run out, or a checker watches.
+/// Even the hot path then takes the careful way.
 #[inline]
-pub(crate) fn is_cramped() -> bool {
-    IS_CRAMPED.load(Relaxed)
+pub(crate) fn needs_care() -> bool {
+    NEEDS_CARE.load(Relaxed)
 }
 
-pub(crate) fn note_cramped() {
-    IS_CRAMPED.store(true, Relaxed);
+pub(crate) fn ask_for_care() {
+    NEEDS_CARE.store(true, Relaxed);
 }
 
 /// Hears of each stack that the program asks the C library for.
 pub fn note_stack(size: usize) {
     if size < SIZE {
-        note_cramped();
+        ask_for_care();
     }
 }
 
