@@ -212,7 +212,7 @@ pub(crate) fn finish<C: Call, R: Returned>(
 ) -> R {
     match attempt::<C>(&ours) {
         Ok(word) => R::from_word(word),
-        Err(stop) => finish_stopped::<C, R>(stop, ours, next),
+        Err(stop) => finish_stopped::<C, R>(stop, (ours, next)),
     }
 }
 
@@ -228,8 +228,7 @@ fn attempt<C: Call>(ours: &impl Fn() -> Outcome<usize>) -> Outcome<usize> {
 #[inline(never)]
 fn finish_stopped<C: Call, R: Returned>(
     mut stop: Stop,
-    ours: impl Fn() -> Outcome<usize>,
-    next: impl FnOnce() -> R,
+    (ours, next): (impl Fn() -> Outcome<usize>, impl FnOnce() -> R),
 ) -> R {
     loop {
         match stop {

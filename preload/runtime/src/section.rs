@@ -37,7 +37,9 @@ pub(crate) fn visit(work: impl FnOnce(&mut Section)) {
 pub(crate) fn run_hot<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
     if stacks::needs_care() {
         std::hint::cold_path();
-        return run(work);
+        // Passed as it is, `work` would be put together in memory ahead of the branch.
+        let mut work = Some(work);
+        return run(|section| work.take().ok_or(Stop::Kernel)?(section));
     }
     let inside = Inside::enter().ok_or(Stop::Kernel)?;
     acquire_unwatched(inside.thread);

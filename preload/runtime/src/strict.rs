@@ -83,7 +83,7 @@ impl Runtime {
     }
 
     /// Before and after a call that starts or carries traffic.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn check_strictly(
         &mut self,
         fd: RawFd,

@@ -69,10 +69,10 @@ fn on_socket<T: Copy>(
 /// [`on_socket`], for a call that starts traffic, which `--strict` may refuse.
 fn starting<T: Copy>(
     fd: RawFd,
-    destination: impl Fn() -> Option<SocketAddr>,
+    destination: impl Fn() -> Option<SocketAddr> + Copy,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    let check = |section: &mut Section| section.check_strictly(fd, &destination);
+    let check = |section: &mut Section| section.check_strictly(fd, destination);
     section::run(|section| on_socket_checked(section, fd, check, work))
 }
 
@@ -80,10 +80,10 @@ fn starting<T: Copy>(
 #[inline(always)]
 fn carrying<T: Copy>(
     fd: RawFd,
-    destination: impl Fn() -> Option<SocketAddr>,
+    destination: impl Fn() -> Option<SocketAddr> + Copy,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    let check = move |section: &mut Section| section.check_strictly(fd, &destination);
+    let check = move |section: &mut Section| section.check_strictly(fd, destination);
     section::run_hot(
         #[inline(always)]
         move |section| on_socket_checked(section, fd, check, work),

@@ -146,7 +146,6 @@ pub unsafe fn recvfrom(
     name: *mut sockaddr,
     name_length: *mut socklen_t,
 ) -> Outcome<usize> {
-    let buffer = buffer(start, length);
     // SAFETY: see the module.
     unsafe {
         let room = if name.is_null() {
@@ -154,10 +153,20 @@ pub unsafe fn recvfrom(
         } else {
             memory::read(name_length)?
         };
-        let mut header = header(&buffer, 1, name, room);
-        let length = receive(fd, &mut header, flags)?;
+        // The header is made inside, so that it need not be in memory for the careful way.
+        let (length, name_filled) = carrying(
+            fd,
+            || None,
+            #[inline(always)]
+            move |section, key| {
+                let buffer = buffer(start, length);
+                let mut message = Message::new(header(&buffer, 1, name, room))?;
+                let length = section.receive(key, &mut message, flags)?;
+                Ok((length, message.header.msg_namelen))
+            },
+        )?;
         if !name.is_null() {
-            memory::write(name_length, header.msg_namelen)?;
+            memory::write(name_length, name_filled)?;
         }
         Ok(length)
     }
@@ -191,7 +200,7 @@ pub unsafe fn sendto(
     if !name.is_null() && name_length as usize > size_of::<libc::sockaddr_storage>() {
         return Err(Stop::Kernel);
     }
-    let header = |buffer: &iovec| header(buffer, 1, name, name_length);
+    let header = move |buffer: &iovec| header(buffer, 1, name, name_length);
     if is_dummy(fd, flags) {
         // SAFETY: see the module.
         return unsafe { rehearse(fd, &header(&buffer(start, length))) };
@@ -201,7 +210,7 @@ pub unsafe fn sendto(
         // SAFETY: see the module.
         move || unsafe { destination(name, name_length) },
         #[inline(always)]
-        |section, key| {
+        move |section, key| {
             // SAFETY: see the module.
             let sent = section.send_like_last(
                 key,
