@@ -1,12 +1,18 @@
 // Three threads each check an echo server, and hand their result on through the connection alone,
-// which a race detector must accept. usage: checked_client ADDRESS PORT [STACK_BYTES]
+// which a race detector must accept. First a child does, and a timer's signal comes throughout.
+// usage: checked_client ADDRESS PORT [STACK_BYTES]
 
 #include <arpa/inet.h>
+#include <errno.h>
 #include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/time.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { THREADS = 3, ROUNDS = 100, LENGTH = 1000 };
@@ -39,7 +45,8 @@ static void echo(int fd) {
     for (int round = 0; round < ROUNDS; round++) {
         memset(sent, round, LENGTH);
         check(write(fd, sent, LENGTH) == LENGTH, "write");
-        check(epoll_wait(set, &event, 1, -1) == 1, "epoll_wait");
+        while (epoll_wait(set, &event, 1, -1) != 1)
+            check(errno == EINTR, "epoll_wait");
         check(recv(fd, received, LENGTH, MSG_WAITALL) == LENGTH, "recv");
         check(memcmp(sent, received, LENGTH) == 0, "the echo");
     }
@@ -74,16 +81,34 @@ static void *work(void *unused) {
     return unused;
 }
 
+static atomic_int signals;
+
+static void count_signal(int number) { signals += number == SIGALRM; }
+
+static void in_a_child(void) {
+    int status, fd = connected(SOCK_DGRAM);
+    echo(fd);
+    close(fd);
+    if (fork() == 0) {
+        echo(connected(SOCK_STREAM));
+        exit(0);
+    }
+    check(wait(&status) > 0 && status == 0, "the child");
+}
+
 int main(int count, char **arguments) {
     inet_pton(AF_INET, arguments[1], &server.sin_addr);
     server.sin_port = htons(atoi(arguments[2]));
     pthread_attr_init(&attributes);
     if (count > 3)
         check(pthread_attr_setstacksize(&attributes, atoi(arguments[3])) == 0, "the stack");
+    in_a_child();
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_signal, .sa_flags = SA_RESTART}, NULL);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 2000}, {0, 1}}, NULL);
     pthread_t threads[THREADS];
     for (int index = 0; index < THREADS; index++)
         check(pthread_create(&threads[index], &attributes, work, NULL) == 0, "pthread_create");
     for (int index = 0; index < THREADS; index++)
         pthread_join(threads[index], NULL);
-    return 0;
+    return signals == 0;
 }

@@ -1,4 +1,4 @@
-//! What AddressSanitizer has to be told.
+//! What the sanitizers have to be told.
 
 use std::ffi::c_char;
 
@@ -6,4 +6,10 @@ use std::ffi::c_char;
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
+}
+
+/// Our thread makes every `fork` a threaded one, after which it would allow the child none.
+#[unsafe(no_mangle)]
+extern "C" fn __tsan_default_options() -> *const c_char {
+    c"die_after_fork=0".as_ptr()
 }

@@ -22,6 +22,12 @@ hook! {
         = Fcntl(fd, command, argument);
     fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int [SYS_fcntl]
         = Fcntl(fd, command, argument);
+    fn __fcntl(fd: c_int, command: c_int, argument: usize) -> c_int [SYS_fcntl]
+        = Fcntl(fd, command, argument);
+    fn __close(fd: c_int) -> c_int [SYS_close]
+        = Close(fd);
+    fn __dup2(old: c_int, new: c_int) -> c_int
+        = Dup2(old, new);
     fn ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) -> c_int
         = Ioctl(fd, request, argument);
 }

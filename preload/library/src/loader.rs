@@ -23,6 +23,7 @@ jump!(dlsym, |handle, _name| match handle as *mut c_void {
 });
 
 fn before_dlopen(flags: c_int) {
+    calls::note_opening_library();
     if flags & libc::RTLD_DEEPBIND != 0 {
         calls::before_unfollowed("RTLD_DEEPBIND, which binds a library straight to the C library");
     }
@@ -55,7 +56,7 @@ pub(crate) fn real_dlsym() -> LookUp {
 /// `dlsym` in a library of the caller's choice, as ctypes, JNA and P/Invoke use it. Where that
 /// finds a function which one of ours passes its calls on to, the caller gets ours.
 unsafe extern "C" fn look_up(handle: *mut c_void, name: *const c_char) -> *mut c_void {
-    calls::follow_loader();
+    calls::follow_opened_libraries();
     // SAFETY: these are the program's arguments.
     let (found, name) = unsafe { (real_dlsym()(handle, name), CStr::from_ptr(name)) };
     if found.is_null() {

@@ -5,16 +5,8 @@ use sidewire_runtime::calls;
 
 use crate::hook::fail;
 
-unsafe extern "C" {
-    /// The C library's `signal`, by a name that nobody interposes.
-    fn ssignal(number: c_int, handler: sighandler_t) -> sighandler_t;
-}
-
 wrap! {
-    fn signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || {
-        // It would put the handler off until the next call that it sees.
-        if calls::has_thread_sanitizer() { ssignal(number, handler) } else { real!() }
-    });
+    fn signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
     fn bsd_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
     fn sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
     fn __sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| calls::signal(number, || real!());
@@ -32,14 +24,16 @@ after!(|context, _| {
     calls::note_stack(unsafe { (*(context as *const libc::ucontext_t)).uc_stack.ss_size });
 } => makecontext);
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn sigaction(
-    number: c_int,
-    new: *const libc::sigaction,
-    old: *mut libc::sigaction,
-) -> c_int {
-    // SAFETY: the program keeps the C function's contract.
-    unsafe { calls::sigaction(number, new, old) }
+wrap! {
+    fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int = |real| {
+        if !calls::has_thread_sanitizer() {
+            return calls::sigaction(number, new, old);
+        }
+        // It installs a handler of its own, which has to come between ours and the program's.
+        let mut result = 0;
+        calls::signal(number, || (result = real!(), libc::SIG_DFL).1);
+        result
+    };
 }
 
 /// Never uses the next library: allocators and std's locks call this before anything is resolved.

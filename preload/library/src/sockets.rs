@@ -13,6 +13,8 @@ hook! {
         = Bind(fd, name, length);
     fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int
         = Connect(fd, name, length);
+    fn __connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int
+        = Connect(fd, name, length);
     fn listen(fd: c_int, backlog: c_int) -> c_int
         = Listen(fd, backlog);
 

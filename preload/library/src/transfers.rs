@@ -43,6 +43,14 @@ hook! {
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int
         = Sendmmsg(fd, messages, count, flags);
 
+    // The C library's second names for some of them.
+    fn __read(fd: c_int, start: *mut c_void, length: usize) -> isize [SYS_read]
+        = Read(fd, start, length);
+    fn __write(fd: c_int, start: *const c_void, length: usize) -> isize [SYS_write]
+        = Write(fd, start, length);
+    fn __send(fd: c_int, start: *const c_void, length: usize, flags: c_int) -> isize
+        = Sendto(fd, start, length, flags);
+
     fn sendfile(output: c_int, input: c_int, offset: *mut off_t, count: usize) -> isize
         = Sendfile(output, input, offset, count);
     fn sendfile64(output: c_int, input: c_int, offset: *mut off_t, count: usize) -> isize

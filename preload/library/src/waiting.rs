@@ -47,6 +47,10 @@ hook! {
 
     fn select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int
         = Select(count, read, write, except, timeout);
+    fn __select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int
+        = Select(count, read, write, except, timeout);
+    fn __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int
+        = Poll(entries, count, timeout);
     fn pselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int
         = Pselect6(count, read, write, except, address(&mut copy(timeout)), ptr::from_ref::<SizedMask>(&SizedMask(mask, MASK_SIZE)));
 }

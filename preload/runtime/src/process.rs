@@ -19,7 +19,7 @@ use crate::section::{self, Section};
 use crate::socket::Role;
 use crate::table::{Key, SocketKey};
 use crate::thread::checkers;
-use crate::{kernel, log, start, strict};
+use crate::{inline, kernel, log, start, strict};
 
 /// A peer that takes nothing for this long is left to the kernel.
 const STALL: Duration = Duration::from_millis(30);
@@ -37,6 +37,7 @@ static OWNER: AtomicI32 = AtomicI32::new(0);
 static FORKING: AtomicU64 = AtomicU64::new(0);
 
 unsafe extern "C" {
+    fn fcloseall() -> c_int;
     fn __cxa_atexit(
         run: extern "C" fn(*mut c_void, c_int),
         argument: *mut c_void,
@@ -91,40 +92,42 @@ extern "C" fn before_fork() {
             section.stranded_by = section.hand_back(&keys).err();
         }
     });
+    inline::hold_scans();
     FORKING.store(this_thread(), Relaxed);
     mem::forget(section);
 }
 
-fn after_fork() -> Option<Section> {
+fn after_fork(is_child: bool) -> Option<Section> {
     FORKING
         .compare_exchange(this_thread(), 0, Relaxed, Relaxed)
         .ok()?;
+    inline::resume_scans(is_child);
     // SAFETY: `before_fork` forgot a section on this thread.
     Some(unsafe { Section::resume() })
 }
 
 extern "C" fn in_parent() {
-    let _section = after_fork();
+    let _section = after_fork(false);
     spawning::note_birth();
 }
 
 /// For a child that [`fork_unannounced`] does not return to.
 pub extern "C" fn in_child() {
-    if let Some(mut section) = after_fork() {
+    if let Some(mut section) = after_fork(true) {
         OWNER.store(kernel::process_id(), Relaxed);
         section.forget_other_threads();
         sidewire_host::private::close_all_in_child();
         section.with_room(|section| section.start_afresh());
         strict::forget_parent();
-        crate::inline::strangers::note_inherited();
+        inline::strangers::note_inherited();
     }
 }
 
 /// The C library also passes the status.
 extern "C" fn at_exit(_: *mut c_void, status: c_int) {
     if strict::exit_status(status) != status {
-        // SAFETY: null stands for every stream, which `exit` would flush next.
-        unsafe { libc::fflush(ptr::null_mut()) };
+        // SAFETY: it is what `exit` would do next. Unlike `fflush`, it waits for no stream's lock.
+        unsafe { fcloseall() };
     }
     exiting(status);
 }

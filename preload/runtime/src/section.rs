@@ -48,7 +48,7 @@ pub(crate) fn run_hot<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) ->
     section.tidy();
     LOCK.release();
     // SAFETY: the section is not used again.
-    unsafe { std::ptr::drop_in_place(&raw mut (*section).inside) };
+    unsafe { std::ptr::drop_in_place(&raw mut section.inside) };
     outcome
 }
 

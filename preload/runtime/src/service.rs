@@ -19,6 +19,7 @@ use crate::audit::Auditor;
 use crate::clock::{self, NEVER};
 use crate::kernel;
 use crate::section::Section;
+use crate::thread::checkers;
 use crate::view::Window;
 use crate::wait::{Bell, doze};
 
@@ -154,7 +155,8 @@ fn spawn(stack_size: Option<usize>, window: *mut Window) -> Result<(), Errno> {
         if let Some(size) = stack_size {
             libc::pthread_attr_setstacksize(attributes, size);
         }
-        let error = libc::pthread_create(thread.as_mut_ptr(), attributes, main, window.cast());
+        let error =
+            checkers::thread_creator()(thread.as_mut_ptr(), attributes, main, window.cast());
         libc::pthread_attr_destroy(attributes);
         error
     };
@@ -170,7 +172,7 @@ extern "C" fn main(window: *mut c_void) -> *mut c_void {
     let window = unsafe { &mut *window.cast::<Window>() };
     let _ = rustix::thread::set_name(c"sidewire");
     crate::placement::place_service_thread();
-    crate::thread::checkers::keep_this_thread_reachable();
+    checkers::keep_this_thread_reachable();
     if let Some(section) = Section::enter() {
         serve(section, window);
     }

@@ -71,7 +71,7 @@ pub(crate) fn warn_unavailable(cause: impl Display, refusing: bool) {
     }
 }
 
-fn refuse(cause: impl Display) -> ! {
+pub(crate) fn refuse(cause: impl Display) -> ! {
     log::say(cause);
     loop {
         // SAFETY: the call takes no pointer.

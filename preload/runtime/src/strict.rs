@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
-use sidewire_stack::Instant;
+use sidewire_stack::{Instant, TcpState};
 
+use crate::hand_over::repair::Info;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::settings::Candidate;
@@ -33,6 +34,8 @@ pub(crate) struct Standing {
     pub(crate) since: Instant,
     /// For a UDP socket that is ours: since when the kernel may be carrying all its traffic.
     doubted: Option<Instant>,
+    /// If it listens, we shall not see its connections.
+    pub(crate) is_out_of_sight: bool,
     is_refused: bool,
     /// It is known to be none that the rules name.
     is_exempt: bool,
@@ -157,6 +160,11 @@ impl Runtime {
         let candidate = match (socket.protocol, peer.or(standing.destination)) {
             (Protocol::Udp, None) if local.port() == 0 => return,
             (Protocol::Udp, remote) => Candidate::Datagram { local, remote },
+            (Protocol::Tcp, None)
+                if standing.is_out_of_sight && Info::get(fd).is(TcpState::Listen) =>
+            {
+                Candidate::Listener(local)
+            }
             // A listener's connections are judged one by one.
             (Protocol::Tcp, None) => return,
             (Protocol::Tcp, Some(client)) if socket.accepted => Candidate::Connection {

@@ -35,6 +35,7 @@ impl<'a> Segment<'a> {
     }
 }
 
+#[derive(Clone)]
 pub struct Image<'a> {
     pub(crate) machine: Machine,
     pub(crate) segments: Vec<Segment<'a>>,

@@ -2,6 +2,7 @@
 //! to a function of ours. It knows nothing of sockets: its user says which calls matter.
 
 mod aarch64;
+mod breakpoints;
 #[cfg(target_arch = "x86_64")]
 mod entry;
 mod image;
@@ -59,9 +60,13 @@ pub enum Obstacle {
     NoUnwindTables,
     #[error("its code cannot be read")]
     Unreadable,
+    #[error("a debugger has a breakpoint on one; set it later")]
+    Breakpoint,
+    #[error("it may change its own code")]
+    Writable,
     #[error("they cannot be redirected on this processor")]
     Processor,
-    #[error("one has no free memory within its reach")]
+    #[error("one cannot be redirected, since the addresses that it can jump to are taken")]
     NoRoom,
     #[error("its code may not be changed ({0})")]
     Refused(Errno),

@@ -1,5 +1,6 @@
 //! Going through the objects of this process, each once.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use libc::dl_phdr_info;
 use crate::image::Segment;
 use crate::pages::{self, Stubs};
 use crate::x86::Patches;
-use crate::{Handler, Image, Machine, Obstacle, Site};
+use crate::{Handler, Image, Machine, Obstacle, Site, breakpoints};
 
 /// The C library's calls come through the exports, and the others make none that matters.
 const EXEMPT: [&str; 5] = [
@@ -32,8 +33,8 @@ pub struct Failure {
 
 /// An object that has been changed.
 struct Rewritten {
-    /// A site, whose first byte tells the object from a later one at the same address.
-    witness: (u64, u8),
+    /// They tell the object from a later one at the same address.
+    changes: BTreeMap<u64, u8>,
     _stubs: Stubs,
 }
 
@@ -91,10 +92,10 @@ impl Progress {
             true
         });
         self.rewritten
-            .retain(|it| objects.iter().any(|object| object.has(it.witness)));
+            .retain(|it| objects.iter().any(|object| object.has(&it.changes)));
         let mut redirected = Vec::new();
         for object in &objects[objects.len().saturating_sub(count)..] {
-            if !object.is_exempt() && !self.rewritten.iter().any(|it| object.has(it.witness)) {
+            if !object.is_exempt() && !self.rewritten.iter().any(|it| object.has(&it.changes)) {
                 let sites = self
                     .visit::<H>(object, may_rewrite)
                     .map_err(|obstacle| Failure {
@@ -115,15 +116,29 @@ impl Progress {
         if object.has_hidden_code {
             return Err(Obstacle::Unreadable);
         }
-        let image = &object.image;
-        let sites = crate::find(image, H::matters);
-        let Some(first) = sites.first() else {
-            return Ok(sites);
-        };
-        if !may_rewrite {
-            return Err(Obstacle::Off);
+        let originals: Vec<_> = (object.image.segments.iter())
+            .map(|it| {
+                it.is_code
+                    .then(|| breakpoints::original(it, object.file()))?
+            })
+            .collect();
+        let (mut image, mut breakpoints) = (object.image.clone(), BTreeSet::new());
+        for (segment, original) in image.segments.iter_mut().zip(&originals) {
+            if let Some(original) = original {
+                segment.bytes = &original.bytes;
+                breakpoints.extend(&original.breakpoints);
+            }
         }
-        let mut patches = Patches::new(entry::<H>().ok_or(Obstacle::Processor)?);
+        let image = &image;
+        let sites = crate::find(image, H::matters);
+        if sites.is_empty() {
+            return Ok(sites);
+        } else if !may_rewrite {
+            return Err(Obstacle::Off);
+        } else if object.has_writable_code {
+            return Err(Obstacle::Writable);
+        }
+        let mut patches = Patches::new(entry::<H>().ok_or(Obstacle::Processor)?, breakpoints);
         for site in sites.iter().rev() {
             let code = image.segment_at(site.address).ok_or(Obstacle::Unreadable)?;
             patches.redirect(code, site)?;
@@ -133,7 +148,7 @@ impl Progress {
         let replaced = unsafe { pages::replace(image, object.path, &patches.bytes) };
         match replaced {
             Ok(()) => self.rewritten.push(Rewritten {
-                witness: (first.address, patches.bytes[&first.address]),
+                changes: patches.bytes,
                 _stubs: patches.stubs,
             }),
             // Some sites may lead to them all the same.
@@ -155,6 +170,7 @@ struct Object<'a> {
     path: &'a CStr,
     image: Image<'a>,
     has_hidden_code: bool,
+    has_writable_code: bool,
 }
 
 impl Object<'_> {
@@ -180,6 +196,7 @@ impl Object<'_> {
             },
             image: Image::new(machine),
             has_hidden_code: false,
+            has_writable_code: false,
         };
         for header in headers {
             let address = info.dlpi_addr.wrapping_add(header.p_vaddr);
@@ -190,6 +207,7 @@ impl Object<'_> {
                     object.has_hidden_code |= is_code
                 }
                 libc::PT_LOAD if is_code || header.p_flags & libc::PF_W == 0 => {
+                    object.has_writable_code |= header.p_flags & libc::PF_W != 0;
                     let start = ptr::with_exposed_provenance(address as usize);
                     object.image.segments.push(Segment {
                         address,
@@ -228,8 +246,11 @@ impl Object<'_> {
             || self.image.segment_at(own_code).is_some()
     }
 
-    fn has(&self, (address, byte): (u64, u8)) -> bool {
-        self.image.from(address).and_then(<[u8]>::first) == Some(&byte)
+    fn has(&self, changes: &BTreeMap<u64, u8>) -> bool {
+        let byte_at = |address| self.image.from(address)?.first();
+        changes
+            .iter()
+            .all(|(&address, byte)| byte_at(address) == Some(byte))
     }
 }
 

@@ -13,7 +13,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::Image;
 
-const PAGE: u64 = 4096;
+pub(crate) const PAGE: u64 = 4096;
 /// Linux's usual `vm.mmap_min_addr`. Root may map below it, and null pointers must still fault.
 const LOWEST: u64 = 1 << 16;
 /// What Linux leaves for the main stack, whatever its limit.

@@ -4,6 +4,7 @@
 mod garbage;
 
 use std::ffi::{CStr, CString, c_long, c_void};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::AtomicBool;
@@ -15,11 +16,12 @@ use libc::{SYS_getpid, SYS_getppid};
 use rustix::io::Errno;
 use sidewire_sites::{Handler, Image, Obstacle, Rewriter, find};
 
-const SHAPES: [&CStr; 7] = [
+const SHAPES: [&CStr; 8] = [
     c"padded",
     c"relative",
     c"branching",
     c"crowded",
+    c"short_neighbour",
     c"across_pages",
     c"preserving",
     c"either",
@@ -109,7 +111,7 @@ fn each_shape_is_redirected_under_a_running_thread_and_again_after_a_reload() {
             scope.spawn(|| {
                 while !is_done.load(Relaxed) {
                     assert!(
-                        functions[..6]
+                        functions[..7]
                             .iter()
                             .all(|function| function(SYS_getpid) == pid)
                     );
@@ -122,7 +124,7 @@ fn each_shape_is_redirected_under_a_running_thread_and_again_after_a_reload() {
                 .0
         });
         assert_eq!(redirected.map(|sites| sites.len()), Ok(SHAPES.len()));
-        assert_eq!(functions.map(|function| function(SYS_getppid)), [ANSWER; 7]);
+        assert_eq!(functions.map(|function| function(SYS_getppid)), [ANSWER; 8]);
         assert_eq!(
             library.function(c"padded")(9999),
             -c_long::from(libc::ENOSYS)
@@ -145,6 +147,38 @@ fn without_rewriting_the_object_is_named_and_unchanged() {
     assert_eq!((&failure.object, failure.obstacle), (&*PATH, Obstacle::Off));
     assert_ne!(library.function(c"padded")(SYS_getppid), ANSWER);
     drop(library);
+}
+
+/// Writes a byte as a debugger does, and gives the one that was there.
+fn poke(address: usize, byte: u8) -> u8 {
+    let memory = fs::File::options()
+        .read(true)
+        .write(true)
+        .open("/proc/self/mem")
+        .unwrap();
+    let mut old = [0];
+    memory.read_exact_at(&mut old, address as u64).unwrap();
+    memory.write_all_at(&[byte], address as u64).unwrap();
+    old[0]
+}
+
+#[test]
+fn a_breakpoint_is_left_alone_and_hides_no_site() {
+    let _alone = LOADER.lock();
+    // `branching` starts with two instructions of 2 bytes, and `padded` has its site after one.
+    let breaking_at = |name, offset| {
+        let (library, rewriter) = (Library::open(), Rewriter::new());
+        let function = library.function(name);
+        let old = poke(function as usize + offset, 0xcc);
+        let outcome = rewriter.catch_up::<Parent>(true);
+        assert_eq!(poke(function as usize + offset, old), 0xcc);
+        outcome
+            .map(|_| function(SYS_getppid))
+            .map_err(|it| it.obstacle)
+    };
+    assert_eq!(breaking_at(c"branching", 0), Ok(ANSWER));
+    assert_eq!(breaking_at(c"branching", 2), Ok(ANSWER));
+    assert_eq!(breaking_at(c"padded", 2), Err(Obstacle::Breakpoint));
 }
 
 #[test]

@@ -57,6 +57,15 @@ function crowded
     jnz 1b
 end_without_padding
 
+# The instruction that has to move borrows a byte from the site.
+function short_neighbour
+    mov eax, edi
+    mov edx, 1
+    syscall
+    nop
+    nop
+end_without_padding
+
 function across_pages
     mov eax, edi
     jmp 1f

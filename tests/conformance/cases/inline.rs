@@ -5,13 +5,15 @@
 
 use crate::kit::*;
 use std::ffi::CStr;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 cases! {
     CONNECTIONS: [on_a_connection],
     FAMILIES: [whole_life, set_up_before_the_scan],
     WAITS: [asleep_before_the_scan],
     IPV4: [
-        high_epoll_set, kernels_option_before_the_scan, closed_before_the_scan, connected_before_the_scan, signal_during_a_call,
+        high_epoll_set, kernels_option_before_the_scan, closed_before_the_scan, connected_before_the_scan,
+        unnamed_socket_is_left_alone, waited_on_before_the_scan, forking_beside_look_ups, signal_during_a_call,
         timeouts_count_down, no_cancellation_point, looked_up_in_the_c_library, passing_a_batch,
         child_of_clone, child_that_shares_memory, unsharing_alone, unsharing_beside_a_thread,
         asynchronous_reads, deep_binding,
@@ -170,11 +172,53 @@ fn closed_before_the_scan() {
 /// As smol connects: its first call in the C library asks for the socket's error.
 fn connected_before_the_scan() {
     carried_by(Carrier::Either);
-    let (listener, ours) = (peer_listener(), new_socket(SOCK_STREAM));
+    let (listener, _low) = (peer_listener(), [(); 40].map(|()| new_pipe()));
+    let ours = new_socket(SOCK_STREAM);
     see!((connect(&ours), ours.take_error()));
     let peer = listener.accept().unwrap();
     carried_by(Carrier::Sidewire);
     exchange(&ours, &peer);
+}
+
+/// It stands for the resolver's, which the C library makes and uses out of our sight.
+fn unnamed_socket_is_left_alone() {
+    carried_by(Carrier::Either);
+    let (listener, unnamed) = (peer_listener(), new_socket(SOCK_STREAM));
+    connect(&unnamed).unwrap();
+    let (peer, (ours, other_peer)) = (listener.accept().unwrap(), connection());
+    see!((ours.poll(POLLIN, SHORT_MS), peer.write(b"answer")));
+    see!(Descriptor::hidden_copy(unnamed.fd).read(9));
+    carried_by(Carrier::Sidewire);
+    exchange(&ours, &other_peer);
+    carried_by(Carrier::Either);
+}
+
+fn waited_on_before_the_scan() {
+    carried_by(Carrier::Kernel);
+    let (listener, ours) = (peer_listener(), new_socket(SOCK_STREAM));
+    connect(&ours).unwrap();
+    let peer = listener.accept().unwrap();
+    see!(blocked_until(
+        || ours.read(9),
+        |_| (ours.take_error(), peer.write(b"answer"))
+    ));
+}
+
+fn forking_beside_look_ups() {
+    let (_scan, is_done) = (connection(), AtomicBool::new(false));
+    carried_by(Carrier::Either);
+    let look_up = || in_the_c_library(c"send").is_null();
+    let forks = || {
+        let failures = (0..50)
+            .filter(|_| forked(|| drop(udp()), || ()).1 != 0)
+            .count();
+        (failures, is_done.store(true, SeqCst)).0
+    };
+    see!(together(forks, || {
+        while !is_done.load(SeqCst) && !look_up() {
+            std::hint::spin_loop()
+        }
+    }));
 }
 
 fn signal_during_a_call() {
@@ -245,6 +289,12 @@ fn looked_up_in_the_c_library() {
     let send = unsafe { std::mem::transmute::<*mut c_void, Send>(in_the_c_library(c"send")) };
     see!((
         call!(send(ours.fd, c"order".as_ptr(), 5, MSG_NOSIGNAL)),
+        peer.read(9)
+    ));
+    // SAFETY: it is another name of `send`.
+    let send = unsafe { std::mem::transmute::<*mut c_void, Send>(in_the_c_library(c"__send")) };
+    see!((
+        call!(send(ours.fd, c"again".as_ptr(), 5, MSG_NOSIGNAL)),
         peer.read(9)
     ));
     for name in [c"strlen", c"sendmsg", c"nothing"] {

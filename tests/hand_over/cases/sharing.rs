@@ -7,7 +7,7 @@ use crate::proof::*;
 
 cases! {
     CONNECTIONS: [parent_and_child_take_turns, child_outlives_the_parents_copy, child_shuts_down,
-        passed_to_another_process, adopted_by_its_recipient, passed_to_two, passed_and_closed_in_flight, lines_through_fdopen,
+        passed_to_another_process, adopted_by_its_recipient, passed_to_two, peeked_at_by_its_recipient, passed_and_closed_in_flight, lines_through_fdopen,
         as_standard_input_and_output, duplicates_follow],
     FAMILIES: [child_accepts_what_was_queued, child_reads_queued_datagrams, child_finishes_connecting,
         child_reads_a_half_closed_connection, child_learns_of_a_reset, listener_passed_with_its_queue,
@@ -228,6 +228,25 @@ fn passed_to_two() {
         .for_each(|recipient| recipient.pass(&ours));
     drop(ours);
     see!((recipients.map(Recipient::run), peer.read_to_end()));
+}
+
+fn peeked_at_by_its_recipient() {
+    let (channel, its_end) = socket_pair();
+    let child = Child::fork(|| {
+        let peeked = its_end.recv_message(Message::room(&[1]).control_room(64), MSG_PEEK);
+        let number = peeked.unwrap().control.remove(0).2.0;
+        let peeked = Descriptor::own(c_int::from_ne_bytes(number.try_into().unwrap()).into());
+        let ours = its_end.recv_descriptor();
+        see!((ours.poll(POLLIN, 150), peeked.write(b"peeked")));
+    });
+    let (ours, peer) = connection();
+    pause_ms(CLOCK_TICK_MS);
+    carried_by(Carrier::Kernel);
+    see!((
+        channel.send_descriptor(&ours).and(ours.close()),
+        child.wait(),
+        peer.read_to_end()
+    ));
 }
 
 fn passed_and_closed_in_flight() {

@@ -11,6 +11,8 @@ use crate::{Unavailable, kernel, section, service};
 /// Gives the whole process to the kernel, before it does what we cannot follow.
 #[cold]
 pub fn before_unfollowed(what: &'static str) {
+    // Other libraries' constructors run before ours.
+    super::start();
     if process::is_owner() {
         section::visit(|runtime| runtime.rule_out(Unavailable::Unfollowed(what)));
     }

@@ -41,7 +41,7 @@ pub use transfers::*;
 pub use warm_up::has_warm_up_flag;
 
 pub use crate::hand_over::spawning::{offer_to_spawn, spawn, withdraw_from_spawn};
-pub use crate::inline::follow_loader;
+pub use crate::inline::{follow_loader, follow_opened_libraries, note_opening_library};
 pub use crate::privileges::{set_capabilities, set_user};
 pub use crate::process::{
     before_exec_by_list, before_exit, exec, exiting, fork_unannounced, in_child,

@@ -165,7 +165,7 @@ table! {
     Recvfrom(fd: c_int, start: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) = libc::SYS_recvfrom, cancels;
         if is_socket(fd) => recvfrom(fd, start, length, flags, name, name_length);
     Recvmsg(fd: c_int, header: *mut msghdr, flags: c_int) = libc::SYS_recvmsg, cancels;
-        if is_socket(fd) || flags & libc::MSG_PEEK == 0 => receive_message(fd, header, flags, real);
+        if true => receive_message(fd, header, flags, real);
     Recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) = libc::SYS_recvmmsg, cancels;
         if is_socket(fd) => recvmmsg(fd, messages, count, flags, timeout);
 

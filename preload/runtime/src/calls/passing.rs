@@ -58,11 +58,12 @@ pub unsafe fn receive_message(
         let (length, header) = (real()?, memory::read(header)?);
         let control = memory::slice(header.msg_control.cast(), header.msg_controllen);
         for new in control::passed(control.unwrap_or_default()).map(opened) {
-            if !is_standard_stream(new)
-                && kernel::socket_inode(new).is_some()
-                && marks::is_marked(new)
-                && may_track(new)
-            {
+            if kernel::socket_inode(new).is_none() || !marks::is_marked(new) {
+                continue;
+            } else if flags & libc::MSG_PEEK != 0 {
+                // The message will bring a second descriptor for it.
+                marks::mark_kernel_only(new);
+            } else if !is_standard_stream(new) && may_track(new) {
                 section::visit(|runtime| runtime.add_received(new, fd));
             }
         }

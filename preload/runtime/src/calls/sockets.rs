@@ -6,7 +6,7 @@ use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, c_int, c_void, sockaddr, socklen_t};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 
-use super::{follow_loader, on_socket, opened, starting};
+use super::{follow_opened_libraries, on_socket, opened, starting};
 use crate::address::{self, Family, Name};
 use crate::outcome::{Outcome, Stop};
 use crate::socket::Socket;
@@ -23,7 +23,7 @@ pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> 
     if let Some(family) =
         Family::from_raw(family).filter(|_| !is_standard_stream(fd) && may_track(fd))
     {
-        follow_loader();
+        follow_opened_libraries();
         let socket = || Socket::new(family, protocol, kind & SOCK_NONBLOCK != 0);
         section::visit(|runtime| match runtime.check_memory() {
             Err(reason) if !runtime.is_strict => runtime.record_reason(fd, reason),

@@ -32,8 +32,15 @@ pub fn start() {
         inline::redirect_to::<Table>();
         HAS_STARTED.store(true, Relaxed);
         inline::strangers::note_inherited();
-        if crate::start::settings().rewrite() == Rewrite::Start {
-            section::visit(|runtime| _ = runtime.scan_once());
+        // A socket that we do not see being made could not be judged.
+        let insists = crate::start::settings().insists_on_sockets();
+        if insists || crate::start::settings().rewrite() == Rewrite::Start {
+            section::visit(|runtime| {
+                runtime.scan_once();
+                if let Some(cause) = runtime.sharing.ruled_out.as_ref().filter(|_| insists) {
+                    crate::start::refuse(cause);
+                }
+            });
         }
     }
 }

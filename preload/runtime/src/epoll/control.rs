@@ -68,8 +68,8 @@ impl Runtime {
         }
     }
 
-    /// Makes the members of a set those that the kernel has. None is accelerated.
-    pub(crate) fn import_members(&mut self, set_fd: RawFd) {
+    /// For a set none of whose members is accelerated.
+    pub(crate) fn forget_members(&mut self, set_fd: RawFd) {
         let Some(Key::Set(set)) = table::get(set_fd) else {
             return;
         };
@@ -81,9 +81,19 @@ impl Runtime {
         for index in indices {
             self.remove_member(Membership { set, index });
         }
+    }
+
+    /// Adds the members that only the kernel knows of, if we track their files.
+    pub(crate) fn import_members(&mut self, set_fd: RawFd) {
+        let Some(Key::Set(set)) = table::get(set_fd) else {
+            return;
+        };
         for entry in super::listing::entries(set_fd) {
             let is_same = kernel::socket_inode(entry.fd).is_none_or(|inode| inode == entry.inode);
-            if let Some(key) = table::get(entry.fd).filter(|_| is_same) {
+            if let Some(key) = table::get(entry.fd).filter(|_| is_same)
+                && self.place_of(key) == Place::Kernel
+                && self.membership(set, key, entry.fd).is_none()
+            {
                 let index = self.sets[set].members.insert(Member {
                     key,
                     fd: entry.fd,

@@ -13,6 +13,7 @@ impl Runtime {
     /// [`Runtime::leave_to_kernel`], for a use that `/proc` does not show to other holders.
     pub(crate) fn leave_out_of_sight(&mut self, key: SocketKey, feature: &'static str) -> bool {
         marks::mark_kernel_only(self.sockets[key].file.fd());
+        self.sockets[key].standing.is_out_of_sight = true;
         self.leave_to_kernel(key, Reason::Feature(feature))
     }
 

@@ -7,8 +7,7 @@ use sidewire_drivers::Protocol;
 use sidewire_host::private;
 use sidewire_stack::TcpState;
 
-use super::{strangers, waiters};
-use crate::hand_over::holders::Holders;
+use super::waiters;
 use crate::hand_over::marks;
 use crate::hand_over::repair::Info;
 use crate::reason::Reason;
@@ -32,13 +31,13 @@ impl Runtime {
         let (sets, rings) = (of_kind("[eventpoll]"), of_kind("[io_uring]"));
         let rings_hold_sockets = self.add_unseen_rings(&rings, !sets.is_empty())?;
         self.find_duplicates(&open);
-        self.take_in_strangers();
         let mut new_sets = sets.clone();
         new_sets.retain(|&fd| !table::is_tracked(fd) && table::has_room_for(fd));
         for &fd in &new_sets {
             self.add_set(fd);
         }
         for fd in sets {
+            self.forget_members(fd);
             self.import_members(fd);
         }
         for key in self.open_sockets() {
@@ -93,7 +92,7 @@ impl Runtime {
         }
     }
 
-    fn find_duplicates(&mut self, open: &[RawFd]) {
+    pub(super) fn find_duplicates(&mut self, open: &[RawFd]) {
         let inode_and_key = |&fd: &RawFd| Some((kernel::socket_inode(fd)?, table::get(fd)?));
         let known: HashMap<u64, Key> = open.iter().filter_map(inode_and_key).collect();
         for &fd in open.iter().filter(|&&fd| !table::is_tracked(fd)) {
@@ -103,20 +102,6 @@ impl Runtime {
                 }
                 Some(_) => marks::mark_kernel_only(fd),
                 None => {}
-            }
-        }
-    }
-
-    /// One may have been passed to us unseen, by any process.
-    fn take_in_strangers(&mut self) {
-        let strangers = strangers::take();
-        let numbers: Vec<RawFd> = strangers.iter().map(|&(fd, _)| fd).collect();
-        let alone = Holders::of_anyone().alone(&numbers);
-        for (fd, socket) in strangers {
-            if alone.contains(&fd) && !table::is_tracked(fd) {
-                let key = self.add_socket(fd, socket);
-                self.find_duplicates(&kernel::open_descriptors().unwrap_or_default());
-                self.share_unknown(key);
             }
         }
     }

@@ -7,24 +7,28 @@ mod waiters;
 
 use std::os::fd::RawFd;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use sidewire_sites::{Failure, Handler, Rewriter};
 
+use crate::lock::Lock;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::settings::Rewrite;
 use crate::socket::Origin;
-use crate::thread::Inside;
 use crate::thread::stacks::on_large_stack;
+use crate::thread::{Inside, Thread};
 use crate::{Unavailable, start};
 
 type CatchUp = fn(&Rewriter, bool) -> Result<Vec<u64>, Failure>;
 
 static REWRITER: Rewriter = Rewriter::new();
 static CATCH_UP: OnceLock<CatchUp> = OnceLock::new();
+static SCANNING: Lock = Lock::new();
+/// Threads that have called `dlopen` since their last scan.
+static OPENERS: AtomicUsize = AtomicUsize::new(0);
 static HAS_SCANNED: AtomicBool = AtomicBool::new(false);
 
 /// Names the table, which lies a layer above.
@@ -42,16 +46,49 @@ fn scan() -> Result<Vec<u64>, Failure> {
     (CATCH_UP.get()).map_or(Ok(Vec::new()), |catch_up| catch_up(&REWRITER, may_rewrite))
 }
 
-/// For whenever an object may have been loaded. Takes the runtime's lock only if that object keeps
-/// the process with the kernel, since its holder may be waiting for the loader's.
-#[inline]
+/// For an object that is about to run its constructors. Takes the runtime's lock only if that
+/// object keeps the process with the kernel, since its holder may be waiting for the loader's.
 pub fn follow_loader() {
+    if Thread::current().has_opened_library.replace(false) {
+        OPENERS.fetch_sub(1, Relaxed);
+    }
     if has_scanned()
         && let Some(inside) = Inside::enter()
-        && let Err(failure) = on_large_stack(scan)
     {
-        Section::lock(inside).with_room(|runtime| runtime.rule_out(failure.into()));
+        SCANNING.acquire();
+        let outcome = on_large_stack(scan);
+        SCANNING.release();
+        if let Err(failure) = outcome {
+            Section::lock(inside).with_room(|runtime| runtime.rule_out(failure.into()));
+        }
     }
+}
+
+/// Before `dlopen`, whose return we cannot see. A few objects have no start-up code to tell us.
+pub fn note_opening_library() {
+    if !Thread::current().has_opened_library.replace(true) {
+        OPENERS.fetch_add(1, Relaxed);
+    }
+}
+
+/// For a call that may come between such an object's loading and its use of a socket.
+#[inline]
+pub fn follow_opened_libraries() {
+    if OPENERS.load(Relaxed) > 0 {
+        follow_loader();
+    }
+}
+
+/// A scan holds the loader's lock, which the child of a `fork` would find taken for ever.
+pub(crate) fn hold_scans() {
+    SCANNING.acquire();
+}
+
+pub(crate) fn resume_scans(is_child: bool) {
+    if is_child {
+        SCANNING.forget_waiters();
+    }
+    SCANNING.release();
 }
 
 impl Runtime {
@@ -78,16 +115,11 @@ impl Runtime {
         // Another thread may have loaded an object just then.
         let sites = first.and_then(|sites| scan().map(|later| [sites, later].concat()));
         let caught_up = match sites {
-            Ok(sites) if sites.is_empty() => Ok(false),
+            Ok(sites) if sites.is_empty() => (strangers::expect_none(), Ok(false)).1,
             Ok(sites) => self.catch_up(&sites).map(|()| true),
             Err(failure) => Err(Unavailable::from(failure)),
         };
-        let strangers = strangers::take();
         caught_up.unwrap_or_else(|cause| {
-            for (fd, _) in strangers {
-                start::warn_unavailable(&cause, false);
-                self.record_reason(fd, cause.clone().into());
-            }
             self.sharing.ruled_out = Some(cause.into());
             false
         })

@@ -1,78 +1,111 @@
 //! Sockets that were made inline before the first scan. A client on smol makes all of its sockets
-//! so, and only asks the C library about one afterwards. That question is the cue for the scan.
+//! so, and only asks the C library about one afterwards. That question is the cue for the scan, and
+//! tells the program's socket from those that the C library has for itself.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::socket::Socket;
-use crate::{kernel, process, section, table};
+use sidewire_host::private;
 
-/// A bit for each low number whose file, if it has one, came neither through us nor from a parent.
-static UNEXPLAINED: AtomicU64 = AtomicU64::new(0);
+use super::waiters;
+use crate::hand_over::holders::Holders;
+use crate::runtime::Runtime;
+use crate::socket::Socket;
+use crate::{kernel, process, section, start, table};
+
+/// A bit for each low number whose file, if it has one, came neither through us nor, as far as we
+/// know, from a parent.
+static UNEXPLAINED: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
 
 #[inline]
-fn bit(fd: RawFd) -> u64 {
-    1_u64.checked_shl(fd as u32).unwrap_or(0)
+fn word_and_bit(fd: RawFd) -> Option<(&'static AtomicU64, u64)> {
+    Some((UNEXPLAINED.get(fd as u32 as usize / 64)?, 1 << (fd & 63)))
 }
 
-/// For a new process. Other processes may hold whatever it has open.
+/// For a new process. Other processes may hold whatever it has open, which is seldom beyond the
+/// numbers that one cheap call can ask about.
 pub(crate) fn note_inherited() {
-    if !super::has_scanned() {
-        let mut all: [_; 64] = std::array::from_fn(|fd| kernel::poll_entry(fd as RawFd, 0));
-        let _ = kernel::poll(&mut all, Some(Duration::ZERO));
-        let free = all[3..].iter().filter(|it| it.revents == libc::POLLNVAL);
-        UNEXPLAINED.store(free.fold(0, |all, it| all | bit(it.fd)), Relaxed);
+    if super::has_scanned() {
+        return expect_none();
     }
+    let mut low: [_; 64] = std::array::from_fn(|fd| kernel::poll_entry(fd as RawFd, 0));
+    let _ = kernel::poll(&mut low, Some(Duration::ZERO));
+    UNEXPLAINED
+        .iter()
+        .for_each(|word| word.store(u64::MAX, Relaxed));
+    let open = low
+        .iter()
+        .filter(|it| it.revents != libc::POLLNVAL || it.fd <= libc::STDERR_FILENO);
+    open.for_each(|it| note_opened(it.fd));
+}
+
+/// For a process that has no inline calls.
+pub(super) fn expect_none() {
+    UNEXPLAINED.iter().for_each(|word| word.store(0, Relaxed));
 }
 
 #[inline]
 pub(crate) fn note_opened(fd: RawFd) {
-    if UNEXPLAINED.load(Relaxed) & bit(fd) != 0 {
-        UNEXPLAINED.fetch_and(!bit(fd), Relaxed);
+    if let Some((word, bit)) = word_and_bit(fd).filter(|_| is_unexplained(fd)) {
+        word.fetch_and(!bit, Relaxed);
     }
 }
 
 #[inline]
 pub(crate) fn note_closed(fd: RawFd) {
-    if fd > libc::STDERR_FILENO && !super::has_scanned() {
-        UNEXPLAINED.fetch_or(bit(fd), Relaxed);
+    if let Some((word, bit)) =
+        word_and_bit(fd).filter(|_| fd > libc::STDERR_FILENO && !super::has_scanned())
+    {
+        word.fetch_or(bit, Relaxed);
     }
+}
+
+#[inline]
+fn is_unexplained(fd: RawFd) -> bool {
+    word_and_bit(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
 }
 
 /// [`table::is_socket`], for a call that only sockets take.
 #[inline]
 pub(crate) fn is_or_becomes_socket(fd: RawFd) -> bool {
-    table::is_socket(fd) || UNEXPLAINED.load(Relaxed) & bit(fd) != 0 && meet(fd)
+    table::is_socket(fd) || is_unexplained(fd) && meet(fd)
 }
 
 #[cold]
 fn meet(fd: RawFd) -> bool {
-    if !super::has_scanned()
-        && examine(fd).is_some()
-        && crate::start::is_enabled()
-        && process::is_owner()
-    {
-        section::visit(|runtime| {
-            runtime.scan_once();
-            runtime.review_now();
-        });
+    let is_remote = !private::contains(fd)
+        && kernel::local_address(fd).is_ok_and(|local| !local.ip().is_loopback());
+    if is_remote && start::is_enabled() && process::is_owner() {
+        section::visit(|runtime| runtime.take_in(fd));
     }
     note_opened(fd);
     table::is_socket(fd)
 }
 
-fn examine(fd: RawFd) -> Option<Socket> {
-    let socket = Socket::of_kernel(fd)?;
-    let local = kernel::local_address(fd).ok()?;
-    (!local.ip().is_loopback()).then_some(socket)
-}
-
-/// All of them. From now on the program's sockets are made in our sight, or not at all ours.
-pub(super) fn take() -> Vec<(RawFd, Socket)> {
-    let numbers = UNEXPLAINED.swap(0, Relaxed);
-    let numbers =
-        (0..u64::BITS as RawFd).filter(|&fd| numbers & bit(fd) != 0 && !table::is_tracked(fd));
-    numbers.filter_map(|fd| Some((fd, examine(fd)?))).collect()
+impl Runtime {
+    fn take_in(&mut self, fd: RawFd) {
+        let Some(socket) = Socket::of_kernel(fd) else {
+            return;
+        };
+        self.scan_once();
+        if !is_unexplained(fd) || table::is_tracked(fd) {
+            return;
+        }
+        // It may have been passed to us unseen, or be in a ring, or in a call that we do not know of.
+        let is_free = || {
+            self.rings.descriptors().next().is_none()
+                && !waiters::may_wait_on(fd)
+                && Holders::of_anyone().alone(&[fd]) == [fd]
+        };
+        if self.sharing.ruled_out.is_some() || is_free() {
+            let key = self.add_socket(fd, socket);
+            self.find_duplicates(&kernel::open_descriptors().unwrap_or_default());
+            let sets: Vec<RawFd> = self.sets.iter().map(|(_, set)| set.file.fd()).collect();
+            sets.into_iter().for_each(|set| self.import_members(set));
+            self.share_unknown(key);
+            self.review_now();
+        }
+    }
 }

@@ -1,37 +1,80 @@
-//! A thread that went to sleep at a site before it was redirected would never hear of accelerated
-//! traffic. A signal makes it call again.
+//! Threads that went to sleep in the kernel before we could see their call. They would never hear
+//! of accelerated traffic.
 
 use std::os::fd::RawFd;
 
 use libc::c_long;
 
 use crate::kernel::{self, syscall};
+use crate::memory;
 
 /// The C library sends it to every thread at `setuid`, and lets none block it. Its handler restarts
 /// calls, and does nothing unless the signal came by `tgkill`.
 const SIGSETXID: usize = 33;
 
-fn is_epoll_wait(number: c_long) -> bool {
-    matches!(number, libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2)
-        || cfg!(target_arch = "x86_64") && number == 232
+/// What a thread is doing, as `/proc/PID/syscall` has it.
+enum Activity {
+    Running,
+    Asleep(Call),
+    Unknown,
 }
 
-/// Goes by the line of `/proc/PID/syscall`: the number, six arguments, the stack and the address.
-fn is_elsewhere(line: &str, sites: &[u64], new_sets: &[RawFd]) -> Option<bool> {
-    let mut words = line.split_whitespace();
-    let number: c_long = words.next()?.parse().ok()?;
-    let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
-    let (first, address) = (hex(words.next()?)?, hex(words.last()?)?);
-    let is_at_a_site = sites.contains(&address.wrapping_sub(2));
-    let is_harmless = matches!(number, libc::SYS_io_uring_enter | libc::SYS_futex);
-    Some(
-        !(is_at_a_site && !is_harmless
-            || is_epoll_wait(number) && new_sets.contains(&(first as RawFd))),
-    )
+struct Call {
+    number: c_long,
+    arguments: [u64; 2],
+    /// Of the instruction that made it.
+    address: u64,
 }
 
-/// Interrupts each thread that is not known to be asleep elsewhere than at one of the `sites`, or
-/// in one of the epoll sets that we did not know of.
+impl Call {
+    /// The line has the number, six arguments, the stack, and the next instruction's address.
+    fn parse(line: &str) -> Option<Self> {
+        let mut words = line.split_whitespace();
+        let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
+        Some(Self {
+            number: words.next()?.parse().ok()?,
+            arguments: [hex(words.next()?)?, hex(words.next()?)?],
+            address: hex(words.last()?)?.wrapping_sub(2),
+        })
+    }
+
+    /// `older` is the number of the call's first form, which only x86-64 has.
+    fn is(&self, numbers: &[c_long], older: c_long) -> bool {
+        numbers.contains(&self.number) || cfg!(target_arch = "x86_64") && self.number == older
+    }
+}
+
+fn other_threads() -> impl Iterator<Item = (i32, Activity)> {
+    let this = kernel::thread_id();
+    let others = kernel::threads().into_iter().filter(move |&it| it != this);
+    others.map(|thread| {
+        let line = std::fs::read_to_string(format!("/proc/self/task/{thread}/syscall"));
+        let activity = match line {
+            Ok(line) => Call::parse(&line).map_or(Activity::Running, Activity::Asleep),
+            Err(_) => Activity::Unknown,
+        };
+        (thread, activity)
+    })
+}
+
+/// Whether some thread may be asleep in the kernel on the descriptor.
+pub(super) fn may_wait_on(fd: RawFd) -> bool {
+    other_threads().any(|(_, activity)| match activity {
+        Activity::Running => false,
+        Activity::Asleep(call) if call.is(&[libc::SYS_ppoll], 7) => {
+            let [start, count] = call.arguments.map(|it| it as usize);
+            (memory::copy_of::<[RawFd; 2]>(start, count).iter()).any(|entry| entry[0] == fd)
+        }
+        Activity::Asleep(call) if call.is(&[libc::SYS_pselect6], 23) => {
+            call.arguments[0] > fd as u64
+        }
+        Activity::Asleep(call) => call.arguments[0] == fd as u64,
+        Activity::Unknown => true,
+    })
+}
+
+/// Makes each thread call again that may be asleep at one of the `sites`, or in one of the epoll
+/// sets that we did not know of.
 pub(super) fn interrupt(sites: &[u64], new_sets: &[RawFd]) {
     let mut action = [0_usize; 4];
     // SAFETY: the kernel writes one of its own actions, which is this long.
@@ -40,25 +83,21 @@ pub(super) fn interrupt(sites: &[u64], new_sets: &[RawFd]) {
     if action[0] <= libc::SIG_IGN {
         return;
     }
-    let (process, this) = (kernel::process_id(), kernel::thread_id());
-    for thread in kernel::threads()
-        .into_iter()
-        .filter(|&thread| thread != this)
-    {
-        let line = std::fs::read_to_string(format!("/proc/self/task/{thread}/syscall"));
-        if is_elsewhere(&line.unwrap_or_default(), sites, new_sets) != Some(true) {
+    let is_unseen = |call: &Call| match call.number {
+        libc::SYS_io_uring_enter | libc::SYS_futex => false,
+        _ if sites.contains(&call.address) => true,
+        _ => {
+            call.is(&[libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2], 232)
+                && new_sets.contains(&(call.arguments[0] as RawFd))
+        }
+    };
+    for (thread, activity) in other_threads() {
+        if !matches!(activity, Activity::Asleep(call) if !is_unseen(&call)) {
             let mut info = [0; size_of::<libc::siginfo_t>() / 4];
             (info[0], info[2]) = (SIGSETXID as i32, libc::SI_QUEUE);
+            let (process, info) = (kernel::process_id(), &raw const info);
             // SAFETY: the kernel reads the info.
-            let _ = unsafe {
-                syscall!(
-                    SYS_rt_tgsigqueueinfo,
-                    process,
-                    thread,
-                    SIGSETXID,
-                    &raw const info
-                )
-            };
+            let _ = unsafe { syscall!(SYS_rt_tgsigqueueinfo, process, thread, SIGSETXID, info) };
         }
     }
 }

@@ -12,8 +12,9 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLIN, EPOLLONESHOT, epoll_event};
 use rustix::event::epoll;
 use rustix::io::Errno;
 use sidewire_host::PrivateFd;
+use sidewire_host::valgrind::unobserved_call;
 
-use crate::kernel::{self, syscall};
+use crate::kernel::{self, padded, syscall};
 
 const IOCB_CMD_POLL: u16 = 5;
 /// Where `struct aio_ring` has its tail. A context is named by the address of its ring.
@@ -75,7 +76,13 @@ impl Parts {
         };
         let requests = [&raw mut request];
         // SAFETY: the kernel uses the request during this call only.
-        unsafe { syscall!(SYS_io_submit, self.context, 1, requests.as_ptr()) }.map(drop)
+        unsafe {
+            unobserved_call(
+                libc::SYS_io_submit,
+                padded([self.context, 1, requests.as_ptr() as usize]),
+            )
+        }
+        .map(drop)
     }
 }
 
@@ -133,7 +140,12 @@ impl Doorbell {
         if let Some(parts) = self.parts() {
             let mut event = [0_u64; 4];
             // SAFETY: the kernel writes one `struct io_event`, and waits for none.
-            let _ = unsafe { syscall!(SYS_io_getevents, parts.context, 0, 1, &raw mut event) };
+            let _ = unsafe {
+                unobserved_call(
+                    libc::SYS_io_getevents,
+                    padded([parts.context, 0, 1, &raw mut event as usize]),
+                )
+            };
         }
         self.answered = self.tail.load(Relaxed);
     }

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
+use libc::{c_int, pthread_attr_t, pthread_t};
 use sidewire_host::valgrind;
 
 type Annotation = unsafe extern "C" fn(*const c_void);
@@ -18,6 +19,8 @@ struct Checkers {
 static CHECKERS: OnceLock<Checkers> = OnceLock::new();
 
 pub(crate) fn find() {
+    // Later it would take the loader's lock under ours.
+    thread_creator();
     // SAFETY: the names are C strings, and functions of that type if they are found.
     let annotation = |name: &std::ffi::CStr| unsafe {
         let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
@@ -40,6 +43,40 @@ pub(crate) fn find() {
 
 pub fn has_thread_sanitizer() -> bool {
     CHECKERS.get().is_some_and(|it| it.sanitizer.is_some())
+}
+
+/// ThreadSanitizer puts a handler off until the end of the next C function that it intercepts.
+pub(super) fn run_pending_handlers() {
+    if has_thread_sanitizer() {
+        // SAFETY: it is a C string.
+        std::hint::black_box(unsafe { libc::strlen(std::hint::black_box(c"".as_ptr())) });
+    }
+}
+
+type Start = extern "C" fn(*mut c_void) -> *mut c_void;
+type Create =
+    unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Start, *mut c_void) -> c_int;
+
+/// LeakSanitizer warns in the child of a `fork` of each thread that it knew in the parent, so it
+/// must not hear of ours.
+pub(crate) fn thread_creator() -> Create {
+    static CREATE: OnceLock<Create> = OnceLock::new();
+    *CREATE.get_or_init(find_thread_creator)
+}
+
+fn find_thread_creator() -> Create {
+    // SAFETY: the names are C strings, and the function has that type.
+    unsafe {
+        let has_leak_check =
+            !libc::dlsym(libc::RTLD_DEFAULT, c"__lsan_do_leak_check".as_ptr()).is_null();
+        let own = has_leak_check.then(|| {
+            let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            libc::dlsym(library, c"pthread_create".as_ptr())
+        });
+        libc::dlerror();
+        std::mem::transmute::<*mut c_void, Option<Create>>(own.unwrap_or_default())
+            .unwrap_or(libc::pthread_create)
+    }
 }
 
 /// For just after the lock is taken, and just before it is given up.

@@ -25,6 +25,7 @@ pub(crate) struct Thread {
     cancellation: cancel::State,
     /// The child of a `vfork` has run on this thread's memory, and may be running still.
     pub(crate) may_be_vfork_child: Cell<bool>,
+    pub(crate) has_opened_library: Cell<bool>,
     /// When it last moved accelerated traffic. Its spinning is counted from here.
     pub(crate) last_traffic: Cell<Instant>,
 }
@@ -39,6 +40,7 @@ thread_local! {
             borrowed_mask: Cell::new(None),
             cancellation: cancel::State::new(),
             may_be_vfork_child: Cell::new(false),
+            has_opened_library: Cell::new(false),
             last_traffic: Cell::new(Instant::from_nanos(0)),
         }
     };

@@ -4,13 +4,14 @@
 
 use std::mem::{self, MaybeUninit};
 use std::ptr;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use libc::{
     SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_BLOCK, SIG_DFL, SIG_IGN, SIG_SETMASK, SIG_UNBLOCK,
     c_int, c_void, sighandler_t, siginfo_t,
 };
+use sidewire_host::valgrind;
 
 use super::Thread;
 use crate::kernel::{self, syscall};
@@ -28,6 +29,9 @@ const SYNCHRONOUS: [c_int; 7] = [
 ];
 
 static HANDLERS: [AtomicUsize; 64] = [const { AtomicUsize::new(0) }; 64];
+const INFO_WORDS: usize = size_of::<siginfo_t>() / 8;
+static KEPT: [[AtomicU64; INFO_WORDS]; 64] =
+    [const { [const { AtomicU64::new(0) }; INFO_WORDS] }; 64];
 
 unsafe extern "C" {
     /// The C library's `sigaction`, by a name that we do not export.
@@ -189,15 +193,40 @@ unsafe fn defer(
     context: *mut libc::ucontext_t,
 ) {
     let bit = 1 << (signal - 1);
-    kernel::signal_mask(SIG_BLOCK, bit);
-    // SAFETY: the kernel restores the mask from the first word of this field, and reads the info.
-    unsafe {
-        *(&raw mut (*context).uc_sigmask).cast::<u64>() |= bit;
-        let (process, this) = (kernel::process_id(), kernel::thread_id());
-        let _ = syscall!(SYS_rt_tgsigqueueinfo, process, this, signal, info);
+    if valgrind::is_running() {
+        // SAFETY: the info has that size.
+        let words = unsafe { info.cast::<[u64; INFO_WORDS]>().read() };
+        let kept = KEPT[signal as usize - 1].iter().zip(words);
+        kept.for_each(|(place, word)| place.store(word, Relaxed));
+    } else {
+        kernel::signal_mask(SIG_BLOCK, bit);
+        // SAFETY: the kernel restores the mask from the first word of this field.
+        unsafe { *(&raw mut (*context).uc_sigmask).cast::<u64>() |= bit };
+        queue(signal, info);
     }
     thread.deferred.fetch_or(bit, Relaxed);
     Bell::ring_number(thread.bell.load(Relaxed));
+}
+
+fn queue(signal: c_int, info: *const siginfo_t) {
+    let (process, this) = (kernel::process_id(), kernel::thread_id());
+    // SAFETY: the kernel only reads the info.
+    let _ = unsafe { syscall!(SYS_rt_tgsigqueueinfo, process, this, signal, info) };
+}
+
+/// Valgrind ignores a change to the mask that a handler returns to, so a signal that was queued
+/// again would come at once, for ever. There it waits in [`KEPT`] until this is called.
+fn queue_kept(deferred: u64) -> u64 {
+    if valgrind::is_running() {
+        for (index, kept) in KEPT
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| deferred >> index & 1 != 0)
+        {
+            queue(index as c_int + 1, kept.as_ptr().cast());
+        }
+    }
+    deferred
 }
 
 /// The thread's own mask, while it waits under that of `ppoll` or a relative.
@@ -228,7 +257,8 @@ impl Thread {
 
     /// Sets the signal mask until the thread leaves.
     pub(crate) fn borrow_mask(&self, mask: u64) {
-        let own = kernel::signal_mask(SIG_SETMASK, u64::MAX) & !self.deferred.swap(0, Relaxed);
+        let own = kernel::signal_mask(SIG_SETMASK, u64::MAX)
+            & !queue_kept(self.deferred.swap(0, Relaxed));
         self.borrowed_mask.set(Some(BorrowedMask {
             own,
             interrupted: false,
@@ -241,9 +271,10 @@ impl Thread {
 /// if the call ends with `EINTR`.
 #[cold]
 pub(super) fn deliver(thread: &Thread, borrowed: Option<BorrowedMask>) {
-    let deferred = thread.deferred.swap(0, Relaxed);
+    let deferred = queue_kept(thread.deferred.swap(0, Relaxed));
     if borrowed.is_none_or(|mask| mask.interrupted) {
         kernel::signal_mask(SIG_UNBLOCK, deferred);
+        super::checkers::run_pending_handlers();
     }
     if let Some(mask) = borrowed {
         kernel::signal_mask(SIG_SETMASK, mask.own);

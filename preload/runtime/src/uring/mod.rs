@@ -209,7 +209,12 @@ impl Runtime {
             match table::get(fd) {
                 Some(Key::Set(_)) if entry.opcode == CLOSE => self.detach(fd),
                 Some(Key::Set(_)) => return Err(WAITS_ON_A_SET),
-                Some(Key::Socket(key)) => _ = self.leave_out_of_sight(key, "io_uring"),
+                Some(Key::Socket(key)) => {
+                    if entry.opcode == CLOSE {
+                        self.sockets[key].standing.exempt();
+                    }
+                    self.leave_out_of_sight(key, "io_uring");
+                }
                 None if entry.opcode == CLOSE => self.rings.remove(fd),
                 None => {}
             }

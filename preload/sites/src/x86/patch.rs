@@ -1,7 +1,7 @@
 //! Turning sites into jumps to their stubs. No instruction boundary moves, so any branch into the
 //! function, and any thread that is stopped in it, goes on as before.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 
 use super::SYSCALL;
@@ -43,14 +43,17 @@ pub(crate) struct Patches {
     pub(crate) stubs: Stubs,
     /// The bytes that jumps consist of, whether we wrote them or found them there.
     pub(crate) bytes: BTreeMap<u64, u8>,
+    /// Their owner will write the old bytes back.
+    breakpoints: BTreeSet<u64>,
 }
 
 impl Patches {
-    pub(crate) fn new(entry: u64) -> Self {
+    pub(crate) fn new(entry: u64, breakpoints: BTreeSet<u64>) -> Self {
         Self {
             entry,
             stubs: Stubs::new(),
             bytes: BTreeMap::new(),
+            breakpoints,
         }
     }
 
@@ -58,6 +61,9 @@ impl Patches {
     pub(crate) fn redirect(&mut self, code: &Segment<'_>, site: &Site) -> Result<(), Obstacle> {
         let spares = site.spares.as_ref().ok_or(Obstacle::NoUnwindTables)?;
         let site = site.address;
+        if self.breakpoints.contains(&site) {
+            return Err(Obstacle::Breakpoint);
+        }
         let long_jump = spares.iter().find_map(|spare| match spare {
             &Spare::Padding(start) => self.by_padding(site, start),
             Spare::Movable { place, relative } => self.by_moving(code, site, place, *relative),
@@ -74,7 +80,18 @@ impl Patches {
     }
 
     fn is_unused(&self, place: Range<u64>) -> bool {
-        self.bytes.range(place).next().is_none()
+        self.bytes.range(place.clone()).next().is_none()
+            && self.breakpoints.range(place).next().is_none()
+    }
+
+    /// The byte that will be at an address, if a jump can count on that.
+    fn borrowable(&self, code: &Segment<'_>, address: u64) -> Option<u8> {
+        let is_unpatched_site = || code.get(address..address + 2) == Some(&SYSCALL);
+        match self.bytes.get(&address) {
+            Some(&byte) => Some(byte),
+            None if self.breakpoints.contains(&address) || is_unpatched_site() => None,
+            None => code.get(address..address + 1)?.first().copied(),
+        }
     }
 
     fn by_padding(&mut self, site: u64, start: u64) -> Option<u64> {
@@ -96,6 +113,11 @@ impl Patches {
         relative: Option<usize>,
     ) -> Option<u64> {
         self.is_unused(place.clone()).then_some(())?;
+        let borrowed = match place.end - place.start {
+            LONG_JUMP if place.end == site => Some(SHORT_JUMP),
+            LONG_JUMP => Some(self.borrowable(code, place.end)?),
+            _ => None,
+        };
         let mut moved = code.get(place.clone())?.to_vec();
         let room = self.reserve_near(site, 256 + moved.len() + LONG_JUMP as usize)?;
         let [low, ..] = offset(place.start + LONG_JUMP, room)?;
@@ -110,7 +132,10 @@ impl Patches {
             *field = offset(copy_end, target)?;
         }
         moved.extend(jump(copy_end, place.end)?);
-        let d = top_bytes().map(|it| it as u8).find(|&d| {
+        let mut choices = top_bytes()
+            .map(|it| it as u8)
+            .filter(|&d| borrowed.is_none_or(|it| it == d));
+        let d = choices.find(|&d| {
             let stub = target_of(place.start + 1, [a, b, c, d]);
             self.reserve_stub(stub..=stub, site).is_some()
         })?;
@@ -122,10 +147,7 @@ impl Patches {
     /// The site becomes the start of a long jump, whose other three bytes are those that follow it.
     /// This comes last, since a debugger's breakpoint in them would send the jump astray.
     fn by_borrowing(&mut self, code: &Segment<'_>, site: u64) -> Option<()> {
-        let byte = |address| {
-            let found = || code.get(address..address + 1)?.first();
-            self.bytes.get(&address).or_else(found).copied()
-        };
+        let byte = |address| self.borrowable(code, address);
         let [b, c, d] = [byte(site + 2)?, byte(site + 3)?, byte(site + 4)?];
         let first = target_of(site, [0, b, c, d]);
         let stub = self.reserve_stub(first..=first.checked_add(255)?, site)?;

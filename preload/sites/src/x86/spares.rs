@@ -21,7 +21,8 @@ const NEIGHBOURS: usize = 128;
 pub(crate) enum Spare {
     /// Bytes that are never executed.
     Padding(u64),
-    /// An instruction that runs as well elsewhere, and is long enough for two jumps that overlap.
+    /// An instruction that runs as well elsewhere, and is long enough for two jumps that overlap. If
+    /// it has only five bytes, the second borrows one.
     Movable {
         place: Range<u64>,
         /// Where in it there are 32 bits that count from its end.
@@ -74,7 +75,7 @@ pub(super) fn near(
     .filter_map(|function| padding_after(code, functions, function));
     let neighbours = &body[site.saturating_sub(NEIGHBOURS)..body.len().min(site + NEIGHBOURS)];
     let mut movable: Vec<_> = (neighbours.iter())
-        .filter(|it| it.len() as u64 > LONG_JUMP && reaches(it.ip() + 1))
+        .filter(|it| it.len() as u64 >= LONG_JUMP && reaches(it.ip() + 1))
         .filter(|it| it.flow_control() == FlowControl::Next || it.is_jcc_near() || it.is_jmp_near())
         .collect();
     // A fault in a moved instruction would be reported at an address that no symbol has.
@@ -85,6 +86,7 @@ pub(super) fn near(
     };
     movable.sort_by_key(|it| {
         (
+            it.len() as u64 == LONG_JUMP,
             !is_filler(it),
             may_fault(it),
             it.ip().abs_diff(body[site].ip()),
