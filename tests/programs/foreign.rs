@@ -88,7 +88,13 @@ fn asio_on_io_uring() {
     scene
         .far("g++ -o asio_client asio_client.cpp -luring")
         .succeed();
-    scene.near("./asio_client FAR 7000").succeed();
+    // Without random addresses there is no free memory above the libraries, as under a debugger.
+    for line in [
+        "./asio_client FAR 7000",
+        "setarch -R ./asio_client FAR 7000",
+    ] {
+        scene.near(line).succeed();
+    }
     assert_on_the_kernel(&scene);
 }
 

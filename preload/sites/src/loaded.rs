@@ -138,11 +138,16 @@ impl Progress {
         } else if object.has_writable_code {
             return Err(Obstacle::Writable);
         }
-        let mut patches = Patches::new(entry::<H>().ok_or(Obstacle::Processor)?, breakpoints);
-        for site in sites.iter().rev() {
-            let code = image.segment_at(site.address).ok_or(Obstacle::Unreadable)?;
-            patches.redirect(code, site)?;
-        }
+        let entry = entry::<H>().ok_or(Obstacle::Processor)?;
+        let plan = |is_thrifty| {
+            let mut patches = Patches::new(entry, breakpoints.clone());
+            for site in sites.iter().rev() {
+                let code = image.segment_at(site.address).ok_or(Obstacle::Unreadable)?;
+                patches.redirect(code, site, is_thrifty)?;
+            }
+            Ok(patches)
+        };
+        let mut patches = plan(false).or_else(|_: Obstacle| plan(true))?;
         patches.stubs.seal().map_err(Obstacle::Refused)?;
         // SAFETY: a site and its spare are neighbours, and so in one run of pages.
         let replaced = unsafe { pages::replace(image, object.path, &patches.bytes) };

@@ -57,12 +57,20 @@ impl Patches {
         }
     }
 
-    /// Sites must come last first, since one may borrow the bytes of the next.
-    pub(crate) fn redirect(&mut self, code: &Segment<'_>, site: &Site) -> Result<(), Obstacle> {
+    /// Sites must come last first, since one may borrow the bytes of the next. A site that
+    /// `is_thrifty` borrows if it can, and so leaves the spares to neighbours that cannot.
+    pub(crate) fn redirect(
+        &mut self,
+        code: &Segment<'_>,
+        site: &Site,
+        is_thrifty: bool,
+    ) -> Result<(), Obstacle> {
         let spares = site.spares.as_ref().ok_or(Obstacle::NoUnwindTables)?;
         let site = site.address;
         if self.breakpoints.contains(&site) {
             return Err(Obstacle::Breakpoint);
+        } else if is_thrifty && self.by_borrowing(code, site).is_some() {
+            return Ok(());
         }
         let long_jump = spares.iter().find_map(|spare| match spare {
             &Spare::Padding(start) => self.by_padding(site, start),
