@@ -7,11 +7,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use libc::c_int;
-use rustix::net::SendFlags;
 use sidewire_tests::PATIENCE;
 
 use super::*;
-use crate::c_library::{check, mark, reset_on_close, set_option};
+use crate::c_library::{check, mark, reset_on_close, send_nothing_unseen, set_option};
 
 #[derive(clap::Args)]
 pub(crate) struct Subject {
@@ -107,10 +106,10 @@ fn timed<T>(row: &str, call: impl FnOnce() -> T) -> T {
     result
 }
 
-/// rustix makes the system call itself, past the preload. The kernel's socket of an adopted
-/// connection may still have its peer's name, but it refuses to send even nothing.
+/// The kernel's socket of an adopted connection may still have its peer's name, but it refuses to
+/// send even nothing.
 fn is_with_kernel(connection: &TcpStream) -> bool {
-    rustix::net::send(connection, &[], SendFlags::NOSIGNAL | SendFlags::DONTWAIT).is_ok()
+    send_nothing_unseen(connection).is_ok()
 }
 
 fn expect_with_kernel(connection: &TcpStream) -> Result<()> {

@@ -63,7 +63,6 @@ fn echo_with_epoll(streams: Vec<TcpStream>) -> io::Result<()> {
     Ok(())
 }
 
-/// Through the C library: rustix would make the system calls itself, unseen by a preload.
 pub(super) struct Epoll(OwnedFd);
 
 impl Epoll {

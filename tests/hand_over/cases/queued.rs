@@ -21,10 +21,7 @@ fn hand_back(listener: &Descriptor) {
 
 /// A system call that the library does not see, as a static program makes it.
 fn accept_unseen(listener: &Descriptor) -> Descriptor {
-    use std::os::fd::{BorrowedFd, IntoRawFd};
-    // SAFETY: the caller keeps the descriptor open during this call.
-    let accepted = rustix::net::accept(unsafe { BorrowedFd::borrow_raw(listener.fd) });
-    Descriptor::own(accepted.unwrap().into_raw_fd().into())
+    Descriptor::own(raw::system_call!(SYS_accept4, listener.fd).unwrap())
 }
 
 /// The shifts in `tcp_info`: the one for the windows that a socket reads, and for those it offers.
