@@ -111,6 +111,8 @@ fn start_as(
     driver: Option<&str>,
     flags: &[&str],
 ) -> Result<(Program, TcpListener)> {
+    // The subject has inline calls. A later scan would distrust the connections that are queued.
+    command.env("SIDEWIRE_REWRITE", "start");
     let far = &bench.lab.far;
     // Its queue holds every connection, so that nothing runs here while the subject is timed.
     let listener = far.run(|| TcpListener::bind((far.ipv4(), 0)))?;
