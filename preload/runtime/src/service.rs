@@ -212,6 +212,7 @@ fn serve(mut runtime: Section, window: &mut Window) {
         runtime.network.watch_host(&mut list);
         runtime.network.watch_firewall(&mut list);
         runtime.frozen.watch(&mut list);
+        runtime.network.watch_unsteerable(&mut list, runtime.now);
         runtime.network.watch_detours(&mut list, runtime.now);
         let limit = add_bell(&mut runtime, &mut list)
             .min(host_due)

@@ -38,7 +38,6 @@ struct Rewritten {
     _stubs: Stubs,
 }
 
-#[derive(Default)]
 struct Progress {
     /// The loader's count of the objects that it has loaded, as of the last look.
     loads: u64,
@@ -48,14 +47,17 @@ struct Progress {
 /// Remembers which objects it has seen.
 pub struct Rewriter {
     /// Taken only under the loader's lock, so nobody waits for it.
-    progress: Mutex<Option<Progress>>,
+    progress: Mutex<Progress>,
 }
 
 impl Rewriter {
     #[allow(clippy::new_without_default, reason = "it is only ever a static")]
     pub const fn new() -> Self {
         Self {
-            progress: Mutex::new(None),
+            progress: Mutex::new(Progress {
+                loads: 0,
+                rewritten: Vec::new(),
+            }),
         }
     }
 
@@ -67,7 +69,6 @@ impl Rewriter {
         // The loader's lock, which is recursive, keeps every object loaded meanwhile.
         each_object(|first| {
             let mut progress = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
-            let progress = progress.get_or_insert_default();
             let loads = first.dlpi_adds - std::mem::replace(&mut progress.loads, first.dlpi_adds);
             if loads > 0 {
                 outcome = progress.visit_last::<H>(loads as usize, may_rewrite);

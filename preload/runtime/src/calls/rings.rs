@@ -56,17 +56,16 @@ pub fn io_uring_register(
             FILES_UPDATE if let [_, list] = words(2)[..] => (list, count),
             FILES2 if let [count, _, list] = words(3)[..] => (list, count as c_uint),
             FILES_UPDATE2 if let [_, list, _, count] = words(4)[..] => (list, count as c_uint),
-            RING_FDS => (runtime.note_ring_index(), (0, 0)).1,
-            RESIZE_RINGS if opcode & BY_INDEX == 0 => (runtime.detach(fd), (0, 0)).1,
-            RESIZE_RINGS => {
-                (
-                    runtime.rule_out(Unavailable::Unfollowed("an io_uring that is resized")),
-                    (0, 0),
-                )
-                    .1
-            }
             _ => (0, 0),
         };
+        match opcode & !BY_INDEX {
+            RING_FDS => runtime.note_ring_index(),
+            RESIZE_RINGS if opcode & BY_INDEX == 0 => runtime.detach(fd),
+            RESIZE_RINGS => {
+                runtime.rule_out(Unavailable::Unfollowed("an io_uring that is resized"))
+            }
+            _ => {}
+        }
         for fd in memory::copy_of::<c_int>(list, count as usize) {
             match table::get(fd) {
                 Some(Key::Socket(key)) => _ = runtime.leave_out_of_sight(key, "io_uring"),

@@ -145,9 +145,8 @@ impl Network {
         }
     }
 
-    /// Lists what becomes readable when [`Network::find_detours`] or its like has work.
+    /// Lists what becomes readable when [`Network::find_detours`] has work.
     pub(crate) fn watch_detours(&self, list: &mut Vec<pollfd>, now: Instant) {
-        self.watch_unsteerable(list, now);
         if now >= self.detours.rests_until {
             let watches = self.detours.watches.values();
             list.extend(watches.map(|it| kernel::poll_entry(it.as_raw_fd(), POLLIN)));

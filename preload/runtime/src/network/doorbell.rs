@@ -108,9 +108,7 @@ impl Doorbell {
             }
             Err(Errno::MFILE | Errno::NFILE) => {}
             Err(errno) => {
-                tracing::warn!(
-                    "datagrams that the kernel carries may be overtaken: AIO says {errno}"
-                );
+                warn_of_overtaking(errno);
                 self.parts = Some(None);
             }
         }
@@ -161,11 +159,13 @@ impl Doorbell {
                 }
             }
             if let Err(errno) = parts.submit() {
-                tracing::warn!(
-                    "datagrams that the kernel carries may be overtaken: AIO says {errno}"
-                );
+                warn_of_overtaking(errno);
             }
         }
         keys
     }
+}
+
+fn warn_of_overtaking(errno: Errno) {
+    tracing::warn!("datagrams that the kernel carries may be overtaken: AIO says {errno}");
 }

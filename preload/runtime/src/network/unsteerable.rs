@@ -89,7 +89,7 @@ impl Network {
     }
 
     /// Lists what becomes readable when [`Network::find_unsteerable`] has work.
-    pub(super) fn watch_unsteerable(&self, list: &mut Vec<pollfd>, now: Instant) {
+    pub(crate) fn watch_unsteerable(&self, list: &mut Vec<pollfd>, now: Instant) {
         if now >= self.unsteerable.rests_until {
             let watches = self.unsteerable_watches();
             list.extend(watches.map(|it| kernel::poll_entry(it.as_raw_fd(), POLLIN)));

@@ -56,17 +56,13 @@ impl Runtime {
     }
 }
 
-/// Whether a UDP socket that is none of `ours` has the port, on every address or on one that
-/// `concerns` us.
-pub(super) fn has_others(port: u16, ours: &[RawFd], concerns: impl Fn(IpAddr) -> bool) -> bool {
-    let ours: Vec<u64> = ours
-        .iter()
-        .copied()
-        .filter_map(kernel::socket_inode)
-        .collect();
+/// Whether a UDP socket other than `ours` has the port, on every address or on one that `concerns`
+/// us.
+pub(super) fn has_others(port: u16, ours: RawFd, concerns: impl Fn(IpAddr) -> bool) -> bool {
+    let ours = kernel::socket_inode(ours);
     any_row(["udp", "udp6"], |row| {
         let overlaps = row.local.ip().is_unspecified() || concerns(row.local.ip());
-        row.local.port() == port && overlaps && !ours.contains(&row.inode)
+        row.local.port() == port && overlaps && ours != Some(row.inode)
     })
 }
 

@@ -40,9 +40,8 @@ impl Runtime {
     pub(super) fn begin_overlap(&mut self, key: SocketKey) -> Overlap {
         let kernels_memory = queued_memory(self.sockets[key].file.fd());
         self.drive();
-        let id = self.sockets[key].datagram().map(|datagram| datagram.id);
         Overlap {
-            our_datagrams: id.map_or(0, |id| self.stack.datagram_queue(id).datagrams),
+            our_datagrams: self.count_ours(key),
             kernels_memory,
             kernels_datagrams: 0,
             is_timed: self.merges_by_time(key),

@@ -3,9 +3,11 @@
 
 use std::os::fd::RawFd;
 
-use libc::{SOL_SOCKET, SOL_TCP, TCP_WINDOW_CLAMP, c_int};
+use libc::{SOL_TCP, TCP_WINDOW_CLAMP, c_int};
 use sidewire_stack::TcpState;
 
+use super::options::foreign::{TCP_DELACK_MAX_US, TCP_RTO_MAX_MS, TCP_RTO_MIN_US};
+use super::overlap::memory_info;
 use crate::address::Family;
 use crate::hand_over::repair::Info;
 use crate::kernel;
@@ -13,14 +15,13 @@ use crate::reason::Reason;
 
 /// Signing keys, with `TCP_AO_ADD_KEY` last. They cannot be read at all.
 const KEYS: [c_int; 3] = [libc::TCP_MD5SIG, libc::TCP_MD5SIG_EXT, 38];
-/// The last three are `TCP_RTO_MAX_MS`, `TCP_RTO_MIN_US` and `TCP_DELACK_MAX_US`.
 const VALUES: [c_int; 6] = [
     libc::TCP_CONGESTION,
     libc::TCP_LINGER2,
     TCP_WINDOW_CLAMP,
-    44,
-    45,
-    46,
+    TCP_RTO_MAX_MS,
+    TCP_RTO_MIN_US,
+    TCP_DELACK_MAX_US,
 ];
 
 #[inline]
@@ -31,8 +32,7 @@ pub(crate) fn is_one(name: c_int) -> bool {
 /// For a socket whose calls we have not all seen. Keys take memory for options, and a value that
 /// was set differs from a new socket's. A handshake sets the clamp by itself.
 pub(crate) fn check(fd: RawFd, family: Family) -> Result<(), Reason> {
-    let memory: [u8; 28] = kernel::option_bytes(fd, SOL_SOCKET, libc::SO_MEMINFO);
-    let has_keys = memory[4 * libc::SK_MEMINFO_OPTMEM as usize..] != [0; 4];
+    let has_keys = memory_info(fd, libc::SK_MEMINFO_OPTMEM) != 0;
     let new = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)
         .map_err(|errno| Reason::System("socket", errno))?;
     let differs = |name| {

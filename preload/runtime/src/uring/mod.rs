@@ -82,11 +82,10 @@ impl Rings {
         Ok(())
     }
 
-    fn add_unseen(&mut self, fd: RawFd) -> Result<(), Unavailable> {
-        let listing = Listing::of(fd);
+    fn add_unseen(&mut self, fd: RawFd, listing: &Listing) -> Result<(), Unavailable> {
         match listing.may_have_kernel_thread() {
             true => Err(KERNEL_THREAD),
-            false => self.add(fd, Layout::guess(&listing)),
+            false => self.add(fd, Layout::guess(listing)),
         }
     }
 }
@@ -109,7 +108,7 @@ impl Runtime {
             .zip(listings)
             .filter(|&(&fd, _)| !table::is_tracked(fd))
         {
-            self.rings.add_unseen(fd)?;
+            self.rings.add_unseen(fd, &listing)?;
             if has_sets
                 && listing
                     .waiting()
@@ -151,7 +150,8 @@ impl Runtime {
         let changed = match ring {
             Some(fd) if table::is_tracked(fd) => self.read_submissions(fd, count, true),
             Some(fd) if kernel::is_anonymous(fd, "[io_uring]") => {
-                (self.rings.add_unseen(fd)).and_then(|()| self.read_submissions(fd, count, true))
+                (self.rings.add_unseen(fd, &Listing::of(fd)))
+                    .and_then(|()| self.read_submissions(fd, count, true))
             }
             Some(_) => Ok(false),
             None if self.rings.has_lost_one => Err(UNREADABLE),
@@ -185,7 +185,7 @@ impl Runtime {
                         ring.stand_ins.put(queue, position, slot, stand_in);
                         outcome = outcome.and(Ok(true));
                     }
-                } else if names_ours(&entry)
+                } else if named(&entry).any(table::is_tracked)
                     && (is_exact || Listing::of(fd).may_have_queued(entry.fd))
                 {
                     outcome = self.release_named(&entry).and(outcome);
@@ -204,8 +204,7 @@ impl Runtime {
 
     fn release_named(&mut self, entry: &Entry) -> Result<(), Unavailable> {
         const CLOSE: u8 = 19;
-        let (direct, listed) = (descriptors(entry), listed(entry));
-        for fd in direct.into_iter().flatten().chain(listed) {
+        for fd in named(entry) {
             match table::get(fd) {
                 Some(Key::Set(_)) if entry.opcode == CLOSE => self.detach(fd),
                 Some(Key::Set(_)) => return Err(WAITS_ON_A_SET),
@@ -223,13 +222,12 @@ impl Runtime {
     }
 }
 
-fn names_ours(entry: &Entry) -> bool {
+/// Every descriptor that the entry gives the kernel.
+fn named(entry: &Entry) -> impl Iterator<Item = RawFd> {
     descriptors(entry)
         .into_iter()
         .flatten()
-        .any(table::is_tracked)
-        || matches!(entry.opcode, FILES_UPDATE | SENDMSG | SENDMSG_ZC)
-            && listed(entry).into_iter().any(table::is_tracked)
+        .chain(listed(entry))
 }
 
 fn descriptors(entry: &Entry) -> [Option<RawFd>; 2] {

@@ -45,13 +45,7 @@ impl Connection {
             return Err(TcpError::WouldBlock);
         }
         let room = self.send_room();
-        let outbox = &mut self.outbox;
-        let taken = vectored::gather(data, skip, room, |bytes| outbox.bytes.push(bytes));
-        let is_cut = taken == room && vectored::total_length(data) > skip + taken;
-        outbox.unsent += taken;
-        outbox.more = more && !is_cut;
-        // What the wire has no room for waits for the next `transmit`.
-        let (Ok(()) | Err(Busy)) = self.transmit(now, wire, shared);
+        let (taken, is_cut) = self.send_up_to(room, now, (data, skip), more, wire, shared);
         if !is_cut {
             return Ok(taken);
         }
@@ -59,6 +53,27 @@ impl Connection {
             0 => Err(TcpError::WouldBlock),
             taken => Ok(taken),
         }
+    }
+
+    /// Takes at most `room` bytes of a write. Says how many, and whether any are left.
+    #[inline(always)]
+    fn send_up_to(
+        &mut self,
+        room: usize,
+        now: Instant,
+        (data, skip): (&[IoSlice<'_>], usize),
+        more: bool,
+        wire: &mut impl Wire,
+        shared: &mut Shared,
+    ) -> (usize, bool) {
+        let outbox = &mut self.outbox;
+        let taken = vectored::gather(data, skip, room, |bytes| outbox.bytes.push(bytes));
+        let is_cut = taken == room && vectored::total_length(data) > skip + taken;
+        outbox.unsent += taken;
+        outbox.more = more && !is_cut;
+        // What the wire has no room for waits for the next `transmit`.
+        let (Ok(()) | Err(Busy)) = self.transmit(now, wire, shared);
+        (taken, is_cut)
     }
 
     /// Under `TCP_NOTSENT_LOWAT`, what has just left makes room for more of the same write.
@@ -71,21 +86,18 @@ impl Connection {
         wire: &mut impl Wire,
         shared: &mut Shared,
     ) -> usize {
-        let (rest, mut taken) = (vectored::total_length(data) - skip, 0);
-        while taken < rest
-            && !self.has_ended()
+        let mut taken = 0;
+        while !self.has_ended()
             && let room @ 1.. = self.send_room()
         {
-            let outbox = &mut self.outbox;
-            let added = vectored::gather(data, skip + taken, room, |it| outbox.bytes.push(it));
+            let rest = (data, skip + taken);
+            let (added, is_cut) = self.send_up_to(room, now, rest, more, wire, shared);
             taken += added;
-            outbox.unsent += added;
-            outbox.more = more && taken == rest;
-            let (Ok(()) | Err(Busy)) = self.transmit(now, wire, shared);
+            if !is_cut {
+                return taken;
+            }
         }
-        if taken < rest {
-            self.outbox.awaited.set(true);
-        }
+        self.outbox.awaited.set(true);
         taken
     }
 

@@ -22,8 +22,8 @@ pub(super) struct SegmentSize {
     pub(super) advertised: u16,
     /// `net.ipv4.tcp_min_snd_mss`
     least: u16,
-    /// An MTU that a router reported, or that timeouts suggest, and when to forget it. The kernel does not learn these for
-    /// us: it knows no such connection.
+    /// An MTU that a router reported, or that timeouts suggest, and when to forget it. The kernel
+    /// does not learn these for us: it knows no such connection.
     learned: (usize, Instant),
 }
 

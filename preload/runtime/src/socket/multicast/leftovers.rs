@@ -165,7 +165,7 @@ impl Runtime {
             return;
         };
         let is_theirs = |bound| leftovers.ours.iter().any(|it| it.0.destination == bound);
-        if occupancy::has_others(local.port(), &[fd], is_theirs) {
+        if occupancy::has_others(local.port(), fd, is_theirs) {
             return tracing::info!("{local} loses the multicast datagrams that it had not read");
         }
         while let Some(position) = leftovers.next(false) {

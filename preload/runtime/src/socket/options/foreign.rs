@@ -13,9 +13,9 @@ const SO_RCVMARK: c_int = 75;
 const SO_RCVPRIORITY: c_int = 82;
 const IP_LOCAL_PORT_RANGE: c_int = 51;
 const TCP_TX_DELAY: c_int = 37;
-const TCP_RTO_MAX_MS: c_int = 44;
-const TCP_RTO_MIN_US: c_int = 45;
-const TCP_DELACK_MAX_US: c_int = 46;
+pub(in crate::socket) const TCP_RTO_MAX_MS: c_int = 44;
+pub(in crate::socket) const TCP_RTO_MIN_US: c_int = 45;
+pub(in crate::socket) const TCP_DELACK_MAX_US: c_int = 46;
 
 /// Each option's level, number and name.
 type Named = &'static [(c_int, c_int, &'static str)];
