@@ -10,10 +10,8 @@ cases! {
         shutdown, also_serves_loopback, bound_address_only, closed_port_is_unreachable, more,
     ],
     IPV4: [
-        order_is_kept, short_name_buffers, specific_beats_wildcard, connected_beats_unconnected,
-        every_small_size, many_sockets, bad_checksum, no_checksum, flags,
-        later_sharer_of_the_port, address_is_reusable_after_bind, port_is_reusable_after_bind,
-        sharer_outlasts_the_option, reusable_socket_connects,
+        order_is_kept, short_name_buffers, every_small_size, many_sockets, bad_checksum,
+        no_checksum, flags, length_comes_before_an_earlier_error,
     ],
 }
 
@@ -381,95 +379,13 @@ fn short_name_buffers() {
     }
 }
 
-fn reusable(address: Address) -> Descriptor {
-    udp().with(SOL_SOCKET, SO_REUSEADDR, 1).bound(address)
-}
-
-/// The last to bind gets the datagrams, until it closes.
-fn is_taken_over(ours: &Descriptor, option: c_int, meanwhile: impl FnOnce()) {
-    carried_by(Carrier::Kernel);
-    let later = Host::Ours.udp().with(SOL_SOCKET, option, 1);
-    let (later, peer) = (
-        later.bound(our_address()),
-        peer_udp().connected(our_address()),
-    );
-    meanwhile();
-    peer.write(b"the later one's").unwrap();
-    see!((later.read(99), ours.recv_now()));
-    drop(later);
-    see!((peer.write(b"ours again"), ours.read(99)));
-}
-
-fn later_sharer_of_the_port() {
-    for option in [SO_REUSEADDR, SO_REUSEPORT] {
-        let ours = udp().with(SOL_SOCKET, option, 1).bound(wildcard(OUR_PORT));
-        is_taken_over(&ours, option, || ());
-    }
-}
-
-fn opened_after_bind(option: c_int) {
-    let (ours, peer) = datagram_pair();
-    see!((peer.write(b"alone"), ours.read(9)));
-    carried_by(Carrier::Either);
-    see!(ours.set(SOL_SOCKET, option, 1));
-    is_taken_over(&ours, option, || ());
-}
-
-fn address_is_reusable_after_bind() {
-    opened_after_bind(SO_REUSEADDR);
-}
-
-fn port_is_reusable_after_bind() {
-    opened_after_bind(SO_REUSEPORT);
-}
-
-fn sharer_outlasts_the_option() {
-    let ours = udp().bound(wildcard(OUR_PORT));
-    see!(ours.set(SOL_SOCKET, SO_REUSEADDR, 1));
-    is_taken_over(&ours, SO_REUSEADDR, || {
-        see!(ours.set(SOL_SOCKET, SO_REUSEADDR, 0))
-    });
-}
-
-fn reusable_socket_connects() {
-    let (ours, peer) = (reusable(our_address()), peer_udp().bound(peer_address()));
-    carried_by(Carrier::Kernel);
-    see!((ours.send_to(b"hello", peer_address()), peer.read(9)));
-    let (ours, peer) = (
-        ours.connected(peer_address()),
-        peer.connected(our_address()),
-    );
-    crate::proof::becomes_accelerated(|| exchange(&ours, &peer));
-}
-
-fn specific_beats_wildcard() {
-    carried_by(Carrier::Kernel);
-    let (specific, any) = (reusable(our_address()), reusable(wildcard(OUR_PORT)));
-    let peer = peer_udp().connected(our_address());
-    peer.write(b"one").unwrap();
-    see!((specific.read(9), any.recv_now()));
-    let latest = reusable(our_address());
-    peer.write(b"two").unwrap();
-    see!((latest.read(9), specific.recv_now()));
-    drop((specific, latest));
-    peer.write(b"three").unwrap();
-    see!(any.read(9));
-}
-
-/// Servers for QUIC and DTLS give each client a connected socket on the shared port.
-fn connected_beats_unconnected() {
-    let (connected, any) = (
-        reusable(our_address()).connected(peer_address()),
-        reusable(our_address()),
-    );
-    peer_udp()
-        .bound(peer_address())
-        .send_to(b"known", our_address())
-        .unwrap();
-    see!(connected.read(9));
-    carried_by(Carrier::Kernel);
-    peer_udp().send_to(b"new", our_address()).unwrap();
-    see!((any.read(9), connected.recv_now(), any.recv_now()));
+fn length_comes_before_an_earlier_error() {
+    let (ours, peer) = connected_datagram_pair();
+    exchange(&ours, &peer);
+    drop(peer);
+    see!(ours.write(b"x"));
+    ours.await_event(POLLERR);
+    see!((ours.write(&pattern(65_508)), ours.write(b"x")));
 }
 
 fn many_sockets() {

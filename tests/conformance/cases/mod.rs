@@ -25,6 +25,7 @@ mod peers;
 mod repeats;
 mod rings;
 mod routing;
+mod shared_ports;
 mod signal_masks;
 mod signals;
 mod splicing;
@@ -74,6 +75,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         repeats::CASES,
         rings::CASES,
         routing::CASES,
+        shared_ports::CASES,
         signal_masks::CASES,
         signals::CASES,
         splicing::CASES,

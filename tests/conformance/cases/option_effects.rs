@@ -10,14 +10,13 @@ cases! {
     FAMILIES: [
         datagram_timeout, datagram_header_fields, header_fields_by_control_message,
         received_header_fields, packet_info, source_by_packet_info, datagram_overflow,
-        reuse_address_after_close, reuse_address_rules, bound_to_a_device,
-        listener_bound_to_a_device,
+        bound_to_a_device, listener_bound_to_a_device,
     ],
     IPV4: [
         quick_ack, keep_alive_gives_up, user_timeout_on_a_closed_window, large_buffers_hold_much,
         not_sent_low_water_mark, control_buffer_too_small, dont_fragment, negative_timeout,
         duplicates_share_options, original_destination, setting_again_pushes, bytes_left_in_the_queue,
-        last_ack_of_the_handshake_waits, length_comes_before_an_earlier_error,
+        last_ack_of_the_handshake_waits,
     ],
 }
 
@@ -383,35 +382,6 @@ fn datagram_overflow() {
     see!((peer.write(b"room again"), ours.read(99)));
 }
 
-/// A server closes first, so its port is in TIME-WAIT when it starts again.
-fn reuse_address_after_close() {
-    let reusing = || tcp().with(SOL_SOCKET, SO_REUSEADDR, 1);
-    for _ in 0..2 {
-        let listener = reusing().listening(wildcard(OUR_PORT));
-        let peer = peer_client();
-        drop((listener.accept(), listener));
-        see!(peer.read(1));
-    }
-}
-
-fn reuse_address_rules() {
-    let reusing = || tcp().with(SOL_SOCKET, SO_REUSEADDR, 1);
-    let (first, second) = (reusing().bound(our_address()), reusing());
-    see!((second.bind(our_address()), tcp().bind(our_address())));
-    see!((
-        first.listen(1),
-        second.listen(1),
-        reusing().bind(our_address())
-    ));
-    let (peer, ours) = (peer_client(), first.accept().unwrap());
-    drop((first, second));
-    see!("a connection holds the port", tcp().bind(our_address()));
-    let again = reusing().listening(our_address());
-    let other = peer_client();
-    exchange(&again.accept().unwrap(), &other);
-    exchange(&ours, &peer);
-}
-
 fn duplicates_share_options() {
     let (ours, _peer) = connection();
     let copy = ours
@@ -481,7 +451,6 @@ fn listener_bound_to_a_device() {
 }
 
 fn setting_again_pushes() {
-    const SIOCOUTQNSD: Ioctl = 0x894b;
     let (ours, peer) = join(tcp().with(IPPROTO_TCP, TCP_NODELAY, 1), peer_tcp());
     for (option, value) in [(TCP_NODELAY, 1), (TCP_CORK, 0)] {
         ours.send(b"held", MSG_MORE).unwrap();
@@ -518,13 +487,4 @@ fn last_ack_of_the_handshake_waits() {
     let ((connected, peer), was_delayed) = lasted(150, connect);
     see!((connected, was_delayed, ours.get(IPPROTO_TCP, TCP_QUICKACK)));
     exchange(&ours, &peer);
-}
-
-fn length_comes_before_an_earlier_error() {
-    let (ours, peer) = connected_datagram_pair();
-    exchange(&ours, &peer);
-    drop(peer);
-    see!(ours.write(b"x"));
-    ours.await_event(POLLERR);
-    see!((ours.write(&pattern(65_508)), ours.write(b"x")));
 }
