@@ -20,7 +20,7 @@ pub use driver::{
 pub use error::OpenError;
 pub use headers::group_mac;
 pub use kind::{DriverKind, UnknownDriver};
-pub use open::{Opened, open, probe, survey};
+pub use open::{Opened, load_libraries, open, probe, survey};
 pub use softnic::FragmentMarker;
 pub use ud::{Gateway, GatewayCounters, GatewayError, GatewayOptions};
 pub use verbs::{AsyncEvent, EntryPoints, PortDrops, PortOverruns};

@@ -30,6 +30,15 @@ pub fn open(kind: DriverKind, interface: &Interface) -> Result<Opened, OpenError
     })
 }
 
+/// Loads whatever a driver of this kind may need here, so that no later call takes the dynamic
+/// loader's lock. An error is kept for that call.
+pub fn load_libraries(kind: DriverKind) {
+    let may_use_verbs = matches!(kind, DriverKind::Auto | DriverKind::Verbs | DriverKind::Ud);
+    if may_use_verbs && !verbs::discovery::devices().is_empty() {
+        let _ = verbs::library::load();
+    }
+}
+
 /// The driver that `open` is expected to take. Quick: it opens no queue.
 pub fn probe(kind: DriverKind, interface: &Interface) -> Result<DriverKind, OpenError> {
     choose(kind, &mut Vec::new(), |kind, modes| {

@@ -204,13 +204,12 @@ fn a_device_opens_once_there_are_descriptors_for_it(setup: &Setup) {
     lenient.args(strict.get_args().filter(|&word| word != "--strict"));
     let puppet = Puppet::start_as(&lab.near, lenient);
     let pid = Pid::from_raw(puppet.order("pid"));
-    let open = fs::read_dir(format!("/proc/{}/fd", puppet.pid()))
-        .unwrap()
-        .count() as u64;
+    let is_open = |fd: &u64| fs::read_link(format!("/proc/{}/fd/{fd}", puppet.pid())).is_ok();
+    let free: Vec<u64> = (0..).filter(|fd| !is_open(fd)).take(300).collect();
     let server = address(&lab.far);
     let listener = lab.far.run(|| TcpListener::bind(server)).unwrap();
-    let connect_with = |spare: u64| {
-        let current = Some(open + 1 + 2 * spare);
+    let connect_with = |spare: usize| {
+        let current = Some(free[2 * spare] + 1);
         prlimit(
             pid,
             Resource::Nofile,

@@ -1,7 +1,8 @@
 //! libibverbs, loaded when first needed so that sidewire runs on hosts without it.
 
 use std::ffi::CStr;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
 
 use rdma_sys::ibv_context;
 
@@ -11,6 +12,23 @@ use crate::OpenError;
 
 /// The library is never unloaded: its providers register destructors.
 pub(crate) fn load() -> Result<EntryPoints, OpenError> {
+    static LOADED: OnceLock<Result<EntryPoints, OpenError>> = OnceLock::new();
+    LOADED
+        .get_or_init(|| open().inspect(load_providers))
+        .clone()
+}
+
+/// The library loads them when it first lists the devices.
+fn load_providers(verbs: &EntryPoints) {
+    // SAFETY: the count is optional, and a list is freed once.
+    unsafe {
+        if let Some(list) = NonNull::new((verbs.get_device_list)(ptr::null_mut())) {
+            (verbs.free_device_list)(list.as_ptr());
+        }
+    }
+}
+
+fn open() -> Result<EntryPoints, OpenError> {
     // SAFETY: libibverbs' constructors only read the environment.
     let library = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW) };
     if library.is_null() {

@@ -19,6 +19,7 @@ mod headroom;
 mod heap;
 mod inline;
 mod kernel;
+mod loader;
 mod lock;
 mod log;
 mod memory;

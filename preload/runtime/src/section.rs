@@ -4,6 +4,7 @@ use std::cell::UnsafeCell;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 
+use crate::loader;
 use crate::lock::Lock;
 use crate::outcome::{Outcome, Stop};
 use crate::runtime::Runtime;
@@ -21,14 +22,17 @@ static RUNTIME: Locked = Locked(UnsafeCell::new(None));
 /// result is `Copy` because signal handlers run before this returns, and may never come back.
 #[inline(never)]
 pub(crate) fn run<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
-    Section::enter().ok_or(Stop::Kernel)?.with_room(work)
+    let inside = enter_for_call().ok_or(Stop::Kernel)?;
+    checkers::note_lock(true);
+    Section::holding(inside).with_room(work)
 }
 
 /// [`run`], for work that has no result.
 pub(crate) fn visit(work: impl FnOnce(&mut Section)) {
-    if let Some(mut section) = Section::enter() {
-        section.with_room(work);
-    }
+    let _ = run(|section| {
+        work(section);
+        Ok(())
+    });
 }
 
 /// [`run`] for the hot path, which stays on the caller's stack and tells no checker, unless there is
@@ -41,8 +45,7 @@ pub(crate) fn run_hot<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) ->
         let mut work = Some(work);
         return run(|section| work.take().ok_or(Stop::Kernel)?(section));
     }
-    let inside = Inside::enter().ok_or(Stop::Kernel)?;
-    acquire_unwatched(inside.thread);
+    let inside = enter_for_call().ok_or(Stop::Kernel)?;
     let mut section = ManuallyDrop::new(Section::holding(inside));
     let outcome = work(&mut section);
     section.tidy();
@@ -152,14 +155,20 @@ fn create(runtime: &mut Option<Runtime>) {
 
 #[inline]
 fn acquire(thread: &Thread) {
-    acquire_unwatched(thread);
+    LOCK.acquire();
+    thread.shield_from_cancellation();
     checkers::note_lock(true);
 }
 
+/// Takes the lock, and tells no checker. `None` if the call has to be the kernel's.
 #[inline(always)]
-fn acquire_unwatched(thread: &Thread) {
-    LOCK.acquire();
-    thread.shield_from_cancellation();
+fn enter_for_call() -> Option<Inside> {
+    let inside = Inside::enter()?;
+    if !LOCK.acquire_unless(loader::longest_sleep, loader::is_deadlocked) {
+        return None;
+    }
+    inside.thread.shield_from_cancellation();
+    Some(inside)
 }
 
 #[inline]

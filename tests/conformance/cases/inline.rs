@@ -16,7 +16,7 @@ cases! {
         unnamed_socket_is_left_alone, waited_on_before_the_scan, forking_beside_look_ups, signal_during_a_call,
         timeouts_count_down, no_cancellation_point, looked_up_in_the_c_library, passing_a_batch,
         child_of_clone, child_that_shares_memory, unsharing_alone, unsharing_beside_a_thread,
-        asynchronous_reads, deep_binding,
+        asynchronous_reads, deep_binding, socket_under_the_loaders_lock,
     ],
 }
 
@@ -438,4 +438,27 @@ fn asynchronous_reads() {
         ))?;
         Ok(event[2])
     }));
+}
+
+/// The scan waits for the loader's lock, whose holder waits for ours.
+fn socket_under_the_loaders_lock() {
+    static IS_HELD: AtomicBool = AtomicBool::new(false);
+    unsafe extern "C" fn visit(_: *mut dl_phdr_info, _: usize, scanner: *mut c_void) -> c_int {
+        IS_HELD.store(true, SeqCst);
+        Waiter(scanner as pid_t).await_blocked();
+        see!(udp().get(SOL_SOCKET, SO_TYPE));
+        1
+    }
+    carried_by(Carrier::Kernel);
+    expect_warning("holds the loader's lock");
+    let (ours, listener, scanner) = (tcp(), peer_listener(), Waiter::current().0);
+    let (connected, _) = together(
+        || {
+            while !IS_HELD.load(SeqCst) {}
+            ours.connect(peer_address())
+        },
+        || call!(dl_iterate_phdr(Some(visit), scanner as *mut c_void)),
+    );
+    see!(connected);
+    exchange(&ours, &listener.accept().unwrap());
 }

@@ -20,7 +20,7 @@ use crate::settings::Rewrite;
 use crate::socket::Origin;
 use crate::thread::stacks::on_large_stack;
 use crate::thread::{Inside, Thread};
-use crate::{Unavailable, start};
+use crate::{Unavailable, loader, network, start};
 
 type CatchUp = fn(&Rewriter, bool) -> Result<Vec<u64>, Failure>;
 
@@ -94,6 +94,7 @@ pub(crate) fn resume_scans(is_child: bool) {
 impl Runtime {
     /// Fails unless every call that the program makes on the socket `fd` will reach us.
     pub(crate) fn check_calls_are_seen(&mut self, fd: RawFd) -> Result<(), Reason> {
+        self.check_room_to_scan(fd)?;
         if self.scan_once()
             && let Some(key) = crate::table::socket(fd)
             && self.sockets[key].origin != Origin::Received
@@ -103,6 +104,14 @@ impl Runtime {
         self.sharing.ruled_out.clone().map_or(Ok(()), Err)
     }
 
+    /// A scan that fails for want of descriptors would keep the process with the kernel for good.
+    fn check_room_to_scan(&self, fd: RawFd) -> Result<(), Unavailable> {
+        match has_scanned() || self.sharing.ruled_out.is_some() {
+            true => Ok(()),
+            false => network::check_descriptors(fd),
+        }
+    }
+
     /// Says whether this was the first scan, and the program may have made calls that we missed.
     /// Nothing is accelerated yet, and no socket leaves the table unless it was closed unseen.
     #[cold]
@@ -110,14 +119,17 @@ impl Runtime {
         if has_scanned() || self.sharing.ruled_out.is_some() {
             return false;
         }
-        let first = scan();
-        HAS_SCANNED.store(true, Release);
-        // Another thread may have loaded an object just then.
-        let sites = first.and_then(|sites| scan().map(|later| [sites, later].concat()));
-        let caught_up = match sites {
+        let sites = loader::call(|| {
+            sidewire_drivers::load_libraries(start::settings().driver());
+            let first = scan();
+            HAS_SCANNED.store(true, Release);
+            // Another thread may have loaded an object just then.
+            Ok([first?, scan()?].concat())
+        });
+        let caught_up = match sites.flatten() {
             Ok(sites) if sites.is_empty() => (strangers::expect_none(), Ok(false)).1,
             Ok(sites) => self.catch_up(&sites).map(|()| true),
-            Err(failure) => Err(Unavailable::from(failure)),
+            Err(cause) => Err(cause),
         };
         caught_up.unwrap_or_else(|cause| {
             self.sharing.ruled_out = Some(cause.into());

@@ -86,7 +86,8 @@ fn meet(fd: RawFd) -> bool {
 
 impl Runtime {
     fn take_in(&mut self, fd: RawFd) {
-        let Some(socket) = Socket::of_kernel(fd) else {
+        let Some(socket) = Socket::of_kernel(fd).filter(|_| self.check_room_to_scan(fd).is_ok())
+        else {
             return;
         };
         self.scan_once();

@@ -1,7 +1,7 @@
 //! The interfaces on which we have a device open. Each is opened when a socket first needs it.
 
 use std::net::IpAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use libc::{POLLIN, pollfd};
 use rustix::io::fcntl_dupfd_cloexec;
@@ -123,6 +123,17 @@ impl Link {
     }
 }
 
+/// Fails unless there is room for more descriptors like the `open` one. Running out halfway would
+/// pass for a missing driver, or leave the process for good without its guardian or its answers to
+/// `sidewire stat`.
+pub(crate) fn check_descriptors(open: RawFd) -> Result<(), Unavailable> {
+    // SAFETY: it is only duplicated, which fails if the program has closed it.
+    let open = unsafe { BorrowedFd::borrow_raw(open) };
+    let take = |_| fcntl_dupfd_cloexec(open, 0).and_then(PrivateFd::new);
+    let taken: Result<Vec<_>, _> = (0..SPARE_DESCRIPTORS).map(take).collect();
+    taken.map(drop).map_err(too_few_descriptors)
+}
+
 impl Network {
     /// The position of the interface's link, which is opened if need be.
     pub(super) fn link(&mut self, index: u32) -> Result<usize, Reason> {
@@ -133,7 +144,9 @@ impl Network {
             return Err(reason.clone());
         }
         let interface = self.usable_interface(index)?.clone();
-        self.check_descriptors()?;
+        if let Some(host) = &self.host {
+            check_descriptors(host.changes_descriptor().as_raw_fd())?;
+        }
         self.check_namespace()?;
         let link = self.open_link(&interface).inspect_err(|reason| {
             if !Limit::is_descriptors(reason) {
@@ -202,17 +215,6 @@ impl Network {
         (namespace == self.namespace)
             .then_some(())
             .ok_or(Reason::Namespace)
-    }
-
-    /// Running out halfway would pass for a missing driver, or leave the process for good without
-    /// its guardian or its answers to `sidewire stat`.
-    fn check_descriptors(&self) -> Result<(), Unavailable> {
-        let Some(host) = &self.host else {
-            return Ok(());
-        };
-        let take = |_| fcntl_dupfd_cloexec(host.changes_descriptor(), 0).and_then(PrivateFd::new);
-        let taken: Result<Vec<_>, _> = (0..SPARE_DESCRIPTORS).map(take).collect();
-        taken.map(drop).map_err(too_few_descriptors)
     }
 
     fn open_link(&mut self, interface: &Interface) -> Result<Link, Reason> {
