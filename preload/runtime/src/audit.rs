@@ -52,7 +52,7 @@ impl Auditor {
             runtime.follow_unsteerable_datagrams(&udp_ports);
         }
         let next = (runtime.follow_firewall(ready).min(unsteerable_due))
-            .min(runtime.network.end_last_acks(clock::now()))
+            .min(runtime.end_last_acks())
             .min(runtime.network.find_detours(ready))
             .min(runtime.review_mixed_sockets())
             .min(runtime.tend_frozen_sockets(ready));

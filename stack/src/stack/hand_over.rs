@@ -47,9 +47,12 @@ impl Stack {
             .collect()
     }
 
-    /// Whether a connection has ended, and yet has to answer the peer's FIN if that is repeated.
-    pub fn is_in_time_wait(&mut self, (local, remote): (SocketAddr, SocketAddr)) -> bool {
-        self.tcp.is_in_time_wait(&Flow::new(local, remote))
+    /// When the peer's FIN last came, if the connection has ended and has yet to answer a repeat.
+    pub fn in_time_wait_since(
+        &mut self,
+        (local, remote): (SocketAddr, SocketAddr),
+    ) -> Option<Instant> {
+        self.tcp.in_time_wait_since(&Flow::new(local, remote))
     }
 
     /// Whether one of [`Self::orphans`] is still there.

@@ -131,14 +131,17 @@ impl Tcp {
         }
     }
 
-    pub(crate) fn is_in_time_wait(&mut self, flow: &Flow) -> bool {
-        matches!(self.flows.get(flow), Some(Entry::TimeWait(_)))
+    pub(crate) fn in_time_wait_since(&mut self, flow: &Flow) -> Option<Instant> {
+        match self.flows.get(flow)? {
+            Entry::TimeWait(key) => Some(self.time_waits[key].last_fin()),
+            _ => None,
+        }
     }
 
     /// Whether it is a SYN-ACK for a flow in TIME-WAIT, which another stack has then opened again.
     pub(crate) fn answers_a_successor(&mut self, packet: &Packet<'_>) -> bool {
         Segment::parse(packet, true)
-            .is_ok_and(|it| is_syn_ack(&it) && self.is_in_time_wait(&it.flow))
+            .is_ok_and(|it| is_syn_ack(&it) && self.in_time_wait_since(&it.flow).is_some())
     }
 
     pub(super) fn handle_time_wait(

@@ -69,6 +69,10 @@ impl TimeWait {
         });
     }
 
+    pub(super) fn last_fin(&self) -> Instant {
+        Instant::from_nanos(self.expires.as_nanos().saturating_sub(DURATION))
+    }
+
     /// Whether we may connect again at once: timestamps tell the new segments from the old.
     pub(super) fn is_reusable(&self) -> bool {
         self.clock.is_some()

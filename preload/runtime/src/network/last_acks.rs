@@ -5,11 +5,12 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use sidewire_stack::{Instant, Token};
+use sidewire_stack::{Instant, Stack, Token};
 
 use super::unsteerable::flow_of_packet;
 use super::{Lease, Network};
-use crate::clock::NEVER;
+use crate::clock::{self, NEVER};
+use crate::runtime::Runtime;
 
 /// A peer has repeated its FIN twice by then. One whose SYN for the same ports we could not pass
 /// on has yet to repeat that.
@@ -20,48 +21,87 @@ const MOST_ACCEPTED: usize = 64;
 /// Our end and the peer's.
 type Ends = (SocketAddr, SocketAddr);
 
-/// Oldest first, each with its time to go.
 #[derive(Default)]
 pub(super) struct LastAcks {
-    claims: VecDeque<(Instant, Ends, usize)>,
-    /// Those that a listener's rule covers.
-    accepted: VecDeque<(Instant, Ends, Token)>,
+    /// In the order of their times to go, which come first.
+    claims: VecDeque<(Instant, Closed, usize)>,
+    /// Those that a listener's rule covers, oldest first.
+    accepted: VecDeque<(Closed, Token)>,
+}
+
+#[derive(Clone, Copy)]
+struct Closed {
+    ends: Ends,
+    at: Instant,
+}
+
+impl Closed {
+    /// Its time to go, unless that has come. A peer doubles its pause at each repeat.
+    fn needed_until(self, stack: &mut Stack, now: Instant) -> Option<Instant> {
+        let last_fin = stack.in_time_wait_since(self.ends)?.max(self.at);
+        let until = last_fin + 2 * last_fin.saturating_duration_since(self.at) + LAST_ACK;
+        (now < until).then_some(until)
+    }
+}
+
+impl Runtime {
+    /// Says when to come again.
+    pub(crate) fn end_last_acks(&mut self) -> Instant {
+        let (network, now) = (&mut self.network, clock::now());
+        while let Some((_, closed, id)) = network.last_acks.claims.pop_front_if(|it| it.0 <= now) {
+            match closed.needed_until(&mut self.stack, now) {
+                Some(until) => network.keep_for_last_ack(id, closed, until),
+                None => network.release(id),
+            }
+        }
+        network.last_acks.claims.front().map_or(NEVER, |it| it.0)
+    }
 }
 
 impl Network {
     /// [`Network::end_lease`] for a connection that has just entered TIME-WAIT.
     pub(crate) fn end_lease_after_last_ack(&mut self, lease: Lease, ends: Ends, now: Instant) {
+        let closed = Closed { ends, at: now };
         match lease {
-            Lease::Claim(id) => self.keep_for_last_ack(id, ends, now),
+            Lease::Claim(id) => self.keep_for_last_ack(id, closed, now + LAST_ACK),
             Lease::Accepted { listener, .. } => {
                 let accepted = &mut self.last_acks.accepted;
                 if accepted.len() == MOST_ACCEPTED {
                     accepted.pop_front();
                 }
-                accepted.push_back((now + LAST_ACK, ends, listener));
+                accepted.push_back((closed, listener));
             }
             Lease::Port(_) | Lease::None => self.end_lease(lease),
         }
     }
 
-    fn keep_for_last_ack(&mut self, claim: usize, ends: Ends, now: Instant) {
+    fn keep_for_last_ack(&mut self, claim: usize, closed: Closed, until: Instant) {
         self.unmark_port(claim);
-        if self.last_acks.claims.is_empty() {
+        let position = self.last_acks.claims.partition_point(|it| it.0 <= until);
+        if position == 0 {
             self.news().needs_service = true;
         }
-        (self.last_acks.claims).push_back((now + LAST_ACK, ends, claim));
+        (self.last_acks.claims).insert(position, (until, closed, claim));
     }
 
     /// For a listener whose flow rule is about to go. Says whether it had any such connection.
-    pub(crate) fn keep_last_acks_of(&mut self, listener: Token, now: Instant) -> bool {
+    pub(crate) fn keep_last_acks_of(
+        &mut self,
+        listener: Token,
+        stack: &mut Stack,
+        now: Instant,
+    ) -> bool {
         let mut recent = Vec::new();
-        self.last_acks.accepted.retain(|&(until, ends, of)| {
-            recent.extend((of == listener && now < until).then_some(ends));
+        self.last_acks.accepted.retain(|&(closed, of)| {
+            if of == listener {
+                recent.extend(closed.needed_until(stack, now).map(|until| (closed, until)));
+            }
             of != listener
         });
-        for &(local, remote) in &recent {
+        for &(closed, until) in &recent {
+            let (local, remote) = closed.ends;
             if let Ok(Lease::Claim(id)) = self.claim_connection(local, remote, false) {
-                self.keep_for_last_ack(id, (local, remote), now);
+                self.keep_for_last_ack(id, closed, until);
             }
         }
         !recent.is_empty()
@@ -73,18 +113,10 @@ impl Network {
             return;
         };
         let ends = ((flow.local_address, flow.local_port).into(), flow.remote);
-        let is_old = |it: &(_, Ends, _)| (it.1.0, Some(it.1.1)) == ends;
+        let is_old = |(_, it, _): &(_, Closed, _)| (it.ends.0, Some(it.ends.1)) == ends;
         while let Some(position) = self.last_acks.claims.iter().position(is_old) {
             let old = self.last_acks.claims.remove(position);
             old.into_iter().for_each(|it| self.release(it.2));
         }
-    }
-
-    /// Says when to come again.
-    pub(crate) fn end_last_acks(&mut self, now: Instant) -> Instant {
-        while let Some((.., id)) = self.last_acks.claims.pop_front_if(|it| it.0 <= now) {
-            self.release(id);
-        }
-        self.last_acks.claims.front().map_or(NEVER, |it| it.0)
     }
 }

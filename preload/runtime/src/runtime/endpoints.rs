@@ -102,7 +102,7 @@ impl Runtime {
     /// Ends a lease, but not at once if its connection may yet have to acknowledge a FIN.
     pub(crate) fn end_lease(&mut self, lease: Lease) {
         match self.network.ends_of(&lease) {
-            Some(ends) if self.stack.is_in_time_wait(ends) => {
+            Some(ends) if self.stack.in_time_wait_since(ends).is_some() => {
                 if matches!(lease, Lease::Claim(_)) {
                     self.stack.divert_openings();
                 }

@@ -266,7 +266,10 @@ impl Runtime {
         for place in guarded {
             self.network.unguard(place);
         }
-        if self.network.keep_last_acks_of(token, self.now) {
+        if self
+            .network
+            .keep_last_acks_of(token, &mut self.stack, self.now)
+        {
             self.stack.divert_openings();
         }
         for connection in self.accepted_by(token).collect::<Vec<_>>() {
