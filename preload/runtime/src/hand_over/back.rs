@@ -116,25 +116,25 @@ impl Runtime {
         fd: RawFd,
         family: Family,
     ) -> Result<(), Errno> {
-        let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
         if let Some(pass) = &self.endpoints[token.0 as usize].pass {
             self.network.return_entry(pass);
         }
         let quietly = self.sharing.is_quiet;
-        self.replaying(&snapshot, |inject| {
-            repair::restore(fd, family, &snapshot, quietly, inject)
+        self.with_snapshot(id, |snapshot, inject| {
+            repair::restore(fd, family, snapshot, quietly, inject)
         })
     }
 
     /// Lets `work` give the kernel packets in the peer's name, each of which takes effect at once.
-    fn replaying<T>(
+    fn with_snapshot(
         &mut self,
-        snapshot: &Snapshot,
-        work: impl FnOnce(&mut dyn FnMut(&[u8])) -> T,
-    ) -> T {
+        id: ConnectionId,
+        work: impl FnOnce(&Snapshot, &mut dyn FnMut(&[u8])) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
         let flow = Flow::new(Transport::Tcp, (snapshot.local, snapshot.remote));
         let mut is_lent = None;
-        let result = work(&mut |packet| {
+        let result = work(&snapshot, &mut |packet| {
             is_lent.get_or_insert_with(|| self.network.lend_entry(&flow));
             self.network.inject(packet);
             loopback::await_delivery();
@@ -224,10 +224,14 @@ impl Runtime {
         self.stack.pause_listener(id);
         let give_up = clock::now() + TO_BE_ACCEPTED;
         self.idle_until(give_up, |runtime| runtime.stack.half_open(id) == 0);
-        self.unfilter_listener(fd, token);
-        let mut moved = Ok(());
+        let (mut moved, mut prepared) = (Ok(()), Vec::new());
         while fd >= 0 && self.stack.can_accept(id) {
-            moved = moved.and(self.hand_back_next(key, id));
+            moved = moved.and(self.hand_back_next(key, id).map(|it| prepared.extend(it)));
+        }
+        self.unfilter_listener(fd, token);
+        for (id, token) in prepared {
+            let enqueued = self.with_snapshot(id, |it, inject| repair::enqueue(fd, it, inject));
+            moved = moved.and(self.conclude_move(id, token, enqueued));
         }
         if let Err(errno) = moved {
             log::say(format_args!(
@@ -243,35 +247,42 @@ impl Runtime {
         }
     }
 
-    /// Moves the oldest queued connection to the kernel.
-    fn hand_back_next(&mut self, key: SocketKey, listener: ListenerId) -> Result<(), Errno> {
+    /// Moves the oldest queued connection to the kernel, or gives it ready for the kernel's queue.
+    fn hand_back_next(
+        &mut self,
+        key: SocketKey,
+        listener: ListenerId,
+    ) -> Result<Option<(ConnectionId, Token)>, Errno> {
         let token = self.add_endpoint(None, Lease::None);
         let Some(id) = self.stack.accept(listener, token) else {
             self.take_endpoint(token);
-            return Ok(());
+            return Ok(None);
         };
         let moved = match self.socket_for_unaccepted(key, id) {
             Some(socket) => self.keep_unaccepted(key, socket, id, token),
-            None => self.enqueue(key, id),
+            None => match self.with_snapshot(id, repair::prepare_to_enqueue) {
+                Ok(()) => return Ok(Some((id, token))),
+                failure => failure,
+            },
         };
-        match moved {
-            Ok(()) => {
-                self.let_go(id, token);
-                Ok(())
-            }
-            Err(errno) => {
-                self.stack.abort(self.now, id);
-                self.stack.close(self.now, id);
-                self.pump();
-                Err(errno)
-            }
-        }
+        self.conclude_move(id, token, moved).map(|()| None)
     }
 
-    fn enqueue(&mut self, listener: SocketKey, id: ConnectionId) -> Result<(), Errno> {
-        let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
-        let fd = self.sockets[listener].file.fd();
-        self.replaying(&snapshot, |inject| repair::enqueue(fd, &snapshot, inject))
+    /// An unaccepted connection that has not moved is reset.
+    fn conclude_move(
+        &mut self,
+        id: ConnectionId,
+        token: Token,
+        moved: Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        if moved.is_ok() {
+            self.let_go(id, token);
+        } else {
+            self.stack.abort(self.now, id);
+            self.stack.close(self.now, id);
+            self.pump();
+        }
+        moved
     }
 
     /// `None` if the kernel's queue can take the connection, or has to for want of descriptors.

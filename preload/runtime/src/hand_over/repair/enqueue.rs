@@ -42,13 +42,12 @@ impl AcceptQueue {
 }
 
 /// Makes `listener` give out the connection of `snapshot`, even from a full queue. Nothing has
-/// been written to it, and its packets do not reach the kernel yet. `inject` is as for [`restore`].
+/// been written to it, and it has had [`prepare_to_enqueue`]. `inject` is as for [`restore`].
 pub(crate) fn enqueue(
     listener: RawFd,
     snapshot: &Snapshot,
     inject: &mut dyn FnMut(&[u8]),
 ) -> Result<(), Errno> {
-    leave_in_time_wait(&predecessor(snapshot), inject)?;
     let queue = AcceptQueue::of(listener);
     let deferral = kernel::int_option(listener, SOL_TCP, TCP_DEFER_ACCEPT);
     kernel::listen(listener, queue.backlog.max(queue.length))?;
@@ -79,10 +78,15 @@ fn predecessor(snapshot: &Snapshot) -> Snapshot {
     }
 }
 
-fn leave_in_time_wait(closed: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Result<(), Errno> {
-    let family = Family::of(closed.local.ip());
+/// Leaves the predecessor in TIME-WAIT. That also takes any of the peer's segments that get past
+/// our flow rule, which the listener would reset.
+pub(crate) fn prepare_to_enqueue(
+    snapshot: &Snapshot,
+    inject: &mut dyn FnMut(&[u8]),
+) -> Result<(), Errno> {
+    let (closed, family) = (predecessor(snapshot), Family::of(snapshot.local.ip()));
     let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
-    restore(fd, family, closed, true, inject).and(kernel::close(fd))
+    restore(fd, family, &closed, true, inject).and(kernel::close(fd))
 }
 
 /// The connection gets a copy of the listener's settings when the handshake ends.

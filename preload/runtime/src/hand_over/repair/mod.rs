@@ -9,7 +9,7 @@ mod room;
 mod tests;
 mod urgent;
 
-pub(crate) use enqueue::{AcceptQueue, enqueue};
+pub(crate) use enqueue::{AcceptQueue, enqueue, prepare_to_enqueue};
 pub(crate) use freeze::{SHORT_QUEUE, cover, freeze, freeze_empty, thaw};
 pub(crate) use info::Info;
 pub(crate) use restore::restore;
