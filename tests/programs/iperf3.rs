@@ -1,5 +1,7 @@
 //! iperf3 as server and as client, over TCP and UDP, in both directions.
 
+use sidewire_tests::Program;
+
 use crate::scene::{Scene, listening};
 
 crate::tests![tcp_server, tcp_client, udp_server, udp_client];
@@ -34,10 +36,13 @@ fn run_each(runs: &[&str], accelerated_server: bool) {
         let server = "iperf3 --server --one-off";
         let client = |host| format!("iperf3 --json --client {host}{six} {options}");
         let (server, client) = match accelerated_server {
-            true => (
-                listening(scene.near(server), PORT),
-                scene.far(&client("NEAR")),
-            ),
+            true => {
+                // Its UDP socket has `SO_REUSEADDR`.
+                let mut server = scene.accelerated(server);
+                server.env("SIDEWIRE_EXCLUSIVE_PORTS", "1");
+                let server = Program::start(&scene.lab.near, &mut server);
+                (listening(server, PORT), scene.far(&client("NEAR")))
+            }
             false => (
                 listening(scene.far(server), PORT),
                 scene.near(&client("FAR")),
@@ -49,11 +54,7 @@ fn run_each(runs: &[&str], accelerated_server: bool) {
             ["sum_sent", "sum_received"].map(|section| figure(&report, section, "bytes"));
         // iperf3 stops counting when the sender is done, whatever is still on its way.
         assert!(sent >= 500_000.0 && received > 0.0, "{options}: {report}");
-        // The server's UDP socket has `SO_REUSEADDR`, and connects to the first who calls.
-        match accelerated_server && options.starts_with("-u") {
-            true => scene.assert_accelerated_after_a_datagram(200),
-            false => scene.assert_accelerated(200),
-        }
+        scene.assert_accelerated(200);
     }
 }
 

@@ -111,19 +111,6 @@ impl Scene {
         Program::start(&self.lab.far, &mut self.plain(line))
     }
 
-    /// [`Scene::assert_accelerated`], but for one datagram that the kernel has delivered.
-    #[track_caller]
-    pub(crate) fn assert_accelerated_after_a_datagram(&self, frames: u64) {
-        let first = sidewire_lab::Counters {
-            udp_in: 1,
-            ..Default::default()
-        };
-        match self.firewalled {
-            true => self.assert_accelerated(frames),
-            false => sidewire_tests::assert_bypassed_since(&self.lab.near, first, frames),
-        }
-    }
-
     /// The near host's kernel has carried nothing but what a firewall must see, and its link at
     /// least this many frames.
     #[track_caller]

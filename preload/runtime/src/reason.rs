@@ -75,7 +75,7 @@ pub(crate) enum Reason {
     )]
     Overhears(IpAddr),
     #[error(
-        "it is not connected and has SO_REUSEADDR, so any process may take its port over; use --exclusive-ports if none will"
+        "it has SO_REUSEADDR, so any process may take its port over; use --exclusive-ports if none will"
     )]
     ReuseAddress,
     #[error("the socket has {0} accelerated flows already, the most that it may behind a firewall")]

@@ -13,11 +13,11 @@ cases! {
     ],
     IPV6: [
         extension_headers, extension_headers_from_a_client, extension_headers_from_a_server,
-        datagrams_with_extension_headers,
+        datagrams_with_extension_headers, extension_headers_as_the_queue_moves,
     ],
     IPV4: [
         broadcast_needs_permission, broadcast_out, broadcast_in, batch_from_both_paths,
-        room_in_the_kernels_half, listener_shows_no_filter, fragmented_segments,
+        room_in_the_kernels_half, small_one_waits_its_turn, listener_shows_no_filter, fragmented_segments,
         fragmented_beside_the_listener, fragmented_after_the_listener, fragmented_before_accept,
         fragmented_on_a_bound_port,
     ],
@@ -250,11 +250,28 @@ fn room_in_the_kernels_half() {
         let send = || ours.send_to_raw(&[0; 1000], MSG_DONTWAIT, VACANT.port(PEER_PORT).encode());
         see!((0..100).find_map(|_| send().err()));
         see!((ours.events(), epoll.now()));
-        Host::Ours.ip(format!(
-            "neighbour replace {} lladdr 02:00:00:00:00:77 dev eth0",
-            VACANT.ip()
-        ));
+        fill_the_vacancy();
         see!((epoll.wait(), ours.events()));
+    });
+}
+
+fn fill_the_vacancy() {
+    Host::Ours.ip(format!(
+        "neighbour replace {} lladdr 02:00:00:00:00:77 dev eth0",
+        VACANT.ip()
+    ));
+}
+
+/// A veth holds nothing back, so a datagram for an absent neighbour stands in for fragments that a
+/// NIC has yet to send.
+fn small_one_waits_its_turn() {
+    Host::Ours.sysctl("ipv4/neigh/eth0/retrans_time_ms", "60000");
+    between_small_datagrams(Carrier::Sidewire, |ours, peer| {
+        see!(ours.send_to(b"held", VACANT.port(PEER_PORT)));
+        see!((ours.write(&pattern(3000)), peer.read(4000)));
+        carried_by(Carrier::Kernel);
+        see!((ours.write(b"small"), peer.read(9)));
+        fill_the_vacancy();
     });
 }
 
@@ -335,6 +352,24 @@ fn extension_headers_from_a_client() {
     carried_by(Carrier::Kernel);
     let peer = with_header_options(peer_tcp()).connected(our_address());
     carries_on(&listener.accept().unwrap(), &peer);
+}
+
+/// The first of them has the listener handed back, and the rest come while its queue is moving.
+fn extension_headers_as_the_queue_moves() {
+    const ROUNDS: usize = 8;
+    let listener = tcp().bound(our_address());
+    listener.listen(64).unwrap();
+    let peers = [(); 60].map(|()| peer_client().with(IPPROTO_TCP, TCP_NODELAY, 1));
+    carried_by(Carrier::Either);
+    let peers = peers.map(with_header_options);
+    for peer in (0..ROUNDS).flat_map(|_| &peers) {
+        peer.write(b"x").unwrap();
+        std::thread::sleep(std::time::Duration::from_micros(100));
+    }
+    for peer in &peers {
+        let ours = listener.accept().unwrap();
+        see!((ours.read_exactly(ROUNDS), peer.take_error()));
+    }
 }
 
 fn extension_headers_from_a_server() {

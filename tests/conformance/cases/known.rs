@@ -8,7 +8,7 @@ cases! {
         killed_process, generated_code, wild_pointer, chosen_port_is_kept,
         kernel_tables, thread_and_descriptors, congestion_control, tcp_info_rates,
         time_wait, extra_edge, stamps_at_hand_over,
-        later_sharer_of_a_flow, fault_signal_from_another_thread,
+        fault_signal_from_another_thread,
     ],
     SKIPPING: [hand_over_without_the_capability],
     FAMILIES: [warm_up_flag],
@@ -137,21 +137,6 @@ fn extra_edge() {
     let (ours, peer) = (ours.bound(our_address()), peer_udp());
     differs!(epoll.now(), "[(0, OUT)]");
     see!((peer.send_to(b"x", our_address()), ours.read(1)));
-}
-
-fn later_sharer_of_a_flow() {
-    let reusing = |socket: Descriptor| {
-        let socket = socket.with(SOL_SOCKET, SO_REUSEADDR, 1);
-        socket.bound(our_address()).connected(peer_address())
-    };
-    let (ours, later) = (reusing(udp()), reusing(Host::Ours.udp()));
-    let peer = peer_udp().bound(peer_address());
-    peer.send_to(b"x", our_address()).unwrap();
-    flush_link();
-    differs!(
-        (ours.recv_now(), later.recv_now()),
-        r#"(Ok("x"), Err(EAGAIN))"#
-    );
 }
 
 fn fault_signal_from_another_thread() {

@@ -7,7 +7,7 @@ cases! {
     IPV4: [
         specific_beats_wildcard, connected_beats_unconnected, later_sharer_of_the_port,
         address_is_reusable_after_bind, port_is_reusable_after_bind, sharer_outlasts_the_option,
-        reusable_socket_connects,
+        later_sharer_of_a_flow,
     ],
 }
 
@@ -90,15 +90,14 @@ fn sharer_outlasts_the_option() {
     });
 }
 
-fn reusable_socket_connects() {
-    let (ours, peer) = (reusable(our_address()), peer_udp().bound(peer_address()));
+fn later_sharer_of_a_flow() {
     carried_by(Carrier::Kernel);
-    see!((ours.send_to(b"hello", peer_address()), peer.read(9)));
-    let (ours, peer) = (
-        ours.connected(peer_address()),
-        peer.connected(our_address()),
-    );
-    crate::proof::becomes_accelerated(|| exchange(&ours, &peer));
+    let ours = reusable(our_address()).connected(peer_address());
+    let peer = peer_udp().bound(peer_address()).connected(our_address());
+    exchange(&ours, &peer);
+    let later = Host::Ours.udp().with(SOL_SOCKET, SO_REUSEADDR, 1);
+    let later = later.bound(our_address()).connected(peer_address());
+    see!((peer.write(b"x"), later.read(1), ours.recv_now()));
 }
 
 fn specific_beats_wildcard() {
@@ -117,6 +116,7 @@ fn specific_beats_wildcard() {
 
 /// Servers for QUIC and DTLS give each client a connected socket on the shared port.
 fn connected_beats_unconnected() {
+    carried_by(Carrier::Kernel);
     let (connected, any) = (
         reusable(our_address()).connected(peer_address()),
         reusable(our_address()),
@@ -126,7 +126,6 @@ fn connected_beats_unconnected() {
         .send_to(b"known", our_address())
         .unwrap();
     see!(connected.read(9));
-    carried_by(Carrier::Kernel);
     peer_udp().send_to(b"new", our_address()).unwrap();
     see!((any.read(9), connected.recv_now(), any.recv_now()));
 }

@@ -43,6 +43,8 @@ pub(crate) struct Datagram {
     pub(super) icmp_errors: u64,
     /// The kernel's half has sent, and may have no room for more.
     pub(crate) may_be_full: bool,
+    /// The kernel's half has sent to a peer of ours, and that may not have left yet.
+    pub(super) is_behind_kernel: bool,
 }
 
 impl Datagram {
@@ -142,11 +144,10 @@ impl Runtime {
         let is_on = |name| kernel::int_option(fd, libc::SOL_SOCKET, name) != 0;
         let obstacle = if is_on(libc::SO_REUSEPORT) {
             Reason::Feature("SO_REUSEPORT")
-        } else if claim.remote.is_none()
-            && (was_open_to_all || is_on(libc::SO_REUSEADDR))
+        } else if (was_open_to_all || is_on(libc::SO_REUSEADDR))
             && !crate::start::settings().exclusive_ports()
         {
-            // The last to bind gets the datagrams, and nothing announces a `bind`.
+            // The last to bind or connect gets the datagrams, and nothing announces either call.
             Reason::ReuseAddress
         } else if (self.network.unsteerable_on(claim.binding.address.port()))
             .any(|it| claim.covers(it))
@@ -182,6 +183,7 @@ impl Runtime {
             order: Order::default(),
             peeked_at_kernel: None,
             may_be_full: false,
+            is_behind_kernel: false,
             icmp_errors: self.network.icmp_errors,
         }
     }

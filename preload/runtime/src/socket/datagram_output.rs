@@ -11,6 +11,7 @@ use sidewire_stack::{DatagramHeader, Route, SendError, Wire};
 
 use super::Role;
 use super::datagram::udp_ports;
+use super::overlap::memory_info;
 use crate::address::{self, Family, Name};
 use crate::control::{self, PacketInfo};
 use crate::message::Message;
@@ -57,6 +58,9 @@ impl Runtime {
         // The kernel refuses a datagram for its length before it reports an earlier one's error.
         if message.length > self.longest_payload(&mut route) {
             self.sockets[key].take_error()?;
+            return Err(self.send_ahead_by_kernel(key));
+        } else if self.would_overtake_kernel(key) {
+            self.sockets[key].take_error()?;
             return Err(Stop::Kernel);
         }
         self.check_datagram_errors(key)
@@ -73,12 +77,35 @@ impl Runtime {
                 Err(SendError::Busy)
                     if clock::now()
                         < *give_up.get_or_insert_with(|| clock::now() + LONGEST_WAIT) => {}
-                Err(SendError::Busy | SendError::TooLong) => return Err(Stop::Kernel),
+                Err(SendError::Busy | SendError::TooLong) => {
+                    return Err(self.send_ahead_by_kernel(key));
+                }
             }
         }
         self.note_datagram_sent();
         self.keep_template(key, message, route, header);
         Ok(message.length)
+    }
+
+    /// For a datagram that the kernel has to send, although the next to that peer may be ours.
+    #[cold]
+    fn send_ahead_by_kernel(&mut self, key: SocketKey) -> Stop {
+        if let Some(datagram) = self.sockets[key].datagram() {
+            (datagram.is_behind_kernel, *datagram.repeat) = (true, None);
+        }
+        Stop::Kernel
+    }
+
+    /// A NIC serves the kernel's queue and ours in turn. A socket is charged for a datagram until
+    /// the NIC has sent it.
+    #[inline]
+    fn would_overtake_kernel(&mut self, key: SocketKey) -> bool {
+        let fd = self.sockets[key].file.fd();
+        self.sockets[key].datagram().is_some_and(|it| {
+            it.is_behind_kernel =
+                it.is_behind_kernel && memory_info(fd, libc::SK_MEMINFO_WMEM_ALLOC) > 0;
+            it.is_behind_kernel
+        })
     }
 
     #[inline]
@@ -131,7 +158,7 @@ impl Runtime {
     /// A socket without a port gets one at its first datagram.
     #[cold]
     fn bind_for(&mut self, key: SocketKey, destination: SocketAddr) -> Outcome<()> {
-        // It stays fresh, since it may yet connect or join a group.
+        // It stays fresh, since it may yet join a group.
         let is_open_to_all = |it: &super::Socket| {
             it.unicast_obstacle == Some(Reason::ReuseAddress) && it.multicast.is_none()
         };
@@ -234,6 +261,7 @@ impl Runtime {
         let (route, ports) = (self.network.route(query).ok()?, query.ports?);
         if self.network.screens() && !self.may_send(key, &route, [ports.source, ports.destination])
         {
+            self.send_ahead_by_kernel(key);
             return None;
         }
         self.sockets[key].datagram()?.route = Some((query, route));
