@@ -98,7 +98,9 @@ impl Runtime {
     #[cold]
     #[inline(never)]
     fn end(&mut self, key: Key) {
-        let is_followed = |it: &Socket| it.file.fd() >= 0 && it.standing.is_followed();
+        let is_followed = |it: &Socket| {
+            it.file.fd() >= 0 && (it.standing.is_followed() || it.has_own_error_queue())
+        };
         if matches!(key, Key::Socket(key) if is_followed(&self.sockets[key])) {
             return;
         }

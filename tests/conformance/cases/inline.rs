@@ -454,7 +454,9 @@ fn socket_under_the_loaders_lock() {
     let (ours, listener, scanner) = (tcp(), peer_listener(), Waiter::current().0);
     let (connected, _) = together(
         || {
-            while !IS_HELD.load(SeqCst) {}
+            while !IS_HELD.load(SeqCst) {
+                std::hint::spin_loop();
+            }
             ours.connect(peer_address())
         },
         || call!(dl_iterate_phdr(Some(visit), scanner as *mut c_void)),

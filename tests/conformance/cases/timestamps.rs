@@ -15,7 +15,8 @@ cases! {
     IPV4: [
         combinations, no_room, in_batches, set_before_connecting, asked_by_one_send,
         numbering_starts, held_writes, a_write_that_is_cut_short, a_full_error_queue,
-        after_a_fork, left_to_the_kernel,
+        after_a_fork, left_to_the_kernel, notices_outlast_a_hand_over, notices_outlast_a_fork,
+        owed_notices_come_from_the_kernel, numbering_starts_again_in_the_kernel,
     ],
     WAITS: [a_notice_wakes_a_waiter],
 }
@@ -440,5 +441,71 @@ fn left_to_the_kernel() {
             ours.get(SOL_SOCKET, SO_TIMESTAMPING),
             next_notice(&ours, 0).control.len()
         ));
+    }
+}
+
+/// A socket of each kind that has two unread notices.
+fn with_unread_notices() -> [(Descriptor, Descriptor); 2] {
+    [connected_datagram_pair(), connection()].map(|(ours, peer)| {
+        let ours = stamping(ours, TRANSMIT | NUMBERED);
+        (0..2).for_each(|_| exchange(&ours, &peer));
+        (ours, peer)
+    })
+}
+
+fn notices_outlast_a_hand_over() {
+    let pairs = with_unread_notices();
+    carried_by(Carrier::Kernel);
+    for (ours, peer) in &pairs {
+        let epoll = Epoll::watching(ours, EPOLLIN | EPOLLOUT);
+        ours.set(SOL_SOCKET, SO_MARK, 7).unwrap();
+        peer.deliver(b"x", ours);
+        see!((epoll.now(), ours.read(1), epoll.now()));
+        exchange(ours, peer);
+        see!(ours.recv(1, MSG_ERRQUEUE));
+        see!(ours.recv_batch(2, MSG_ERRQUEUE, None).map(|it| it.len()));
+        see!(epoll.now());
+        exchange(ours, peer);
+        see_notices(ours, 1, 0);
+    }
+}
+
+fn notices_outlast_a_fork() {
+    let pairs = with_unread_notices();
+    carried_by(Carrier::Kernel);
+    see!(forked(|| (), || ()));
+    for (ours, peer) in &pairs {
+        for pause in [0, 100] {
+            pause_ms(pause);
+            exchange(ours, peer);
+        }
+        see_notices(ours, 4, 0);
+    }
+}
+
+/// One write is in flight, and one has yet to leave.
+fn owed_notices_come_from_the_kernel() {
+    let (ours, peer) = connection();
+    let ours = stamping(ours, ACKNOWLEDGE | NUMBERED).with(IPPROTO_TCP, TCP_NODELAY, 1);
+    see_notices(&ours, 1, *during(|| exchange(&ours, &peer)).start());
+    peer.deafen();
+    see!(ours.write(b"lost"));
+    see!((ours.set(IPPROTO_TCP, TCP_CORK, 1), ours.write(b"held")));
+    carried_by(Carrier::Kernel);
+    ours.set(SOL_SOCKET, SO_MARK, 7).unwrap();
+    peer.hear_again();
+    see!(peer.read_exactly(8));
+    await_acknowledged(&ours);
+    see_notices(&ours, 2, 0);
+}
+
+fn numbering_starts_again_in_the_kernel() {
+    let pairs = with_unread_notices();
+    carried_by(Carrier::Kernel);
+    for (ours, peer) in pairs {
+        let ours = stamping(ours.with(SOL_SOCKET, SO_MARK, 7), TRANSMIT);
+        let ours = stamping(ours, TRANSMIT | NUMBERED);
+        exchange(&ours, &peer);
+        see_notices(&ours, 3, 0);
     }
 }

@@ -10,7 +10,7 @@ use super::poll::{duration_of, timespec_of};
 use super::sockets::destination;
 use super::transfers::{copy_results, signal_broken_pipe};
 use super::warm_up::{is_dummy, rehearse_each};
-use super::{carrying, has_control};
+use super::{carrying, has_control, receiving};
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
 use crate::section::Section;
@@ -62,33 +62,29 @@ pub unsafe fn recvmmsg(
         .transpose()?
         .map(|limit| clock::now() + limit);
     let mut each_flags = flags & !libc::MSG_WAITFORONE;
-    let received = carrying(
-        fd,
-        || None,
-        |section, key| {
-            section.pin(Key::Socket(key));
-            let (count, ending) = section.in_turn(key, messages, |section, entry| {
-                // SAFETY: see the module.
-                let mut message = unsafe { Message::new(entry.msg_hdr) }?;
-                entry.msg_len = section.receive(key, &mut message, each_flags)? as c_uint;
-                copy_results(&message.header, &mut entry.msg_hdr, flags);
-                if flags & libc::MSG_WAITFORONE != 0 {
-                    each_flags |= libc::MSG_DONTWAIT;
-                }
-                Ok(deadline.is_none_or(|deadline| clock::now() < deadline))
-            });
-            if let (1.., Err(Stop::Errno(errno))) = (count, ending) {
-                section.sockets[key].error =
-                    Some(errno).filter(|&errno| !matches!(errno, Errno::AGAIN | Errno::INTR));
+    let received = receiving(fd, flags, |section, key| {
+        section.pin(Key::Socket(key));
+        let (count, ending) = section.in_turn(key, messages, |section, entry| {
+            // SAFETY: see the module.
+            let mut message = unsafe { Message::new(entry.msg_hdr) }?;
+            entry.msg_len = section.receive(key, &mut message, each_flags)? as c_uint;
+            copy_results(&message.header, &mut entry.msg_hdr, flags);
+            if flags & libc::MSG_WAITFORONE != 0 {
+                each_flags |= libc::MSG_DONTWAIT;
             }
-            section.unpin(Key::Socket(key));
-            if count > 0 {
-                Ok(count)
-            } else {
-                ending.map(|()| 0)
-            }
-        },
-    )?;
+            Ok(deadline.is_none_or(|deadline| clock::now() < deadline))
+        });
+        if let (1.., Err(Stop::Errno(errno))) = (count, ending) {
+            section.sockets[key].error =
+                Some(errno).filter(|&errno| !matches!(errno, Errno::AGAIN | Errno::INTR));
+        }
+        section.unpin(Key::Socket(key));
+        if count > 0 {
+            Ok(count)
+        } else {
+            ending.map(|()| 0)
+        }
+    })?;
     if let Some(deadline) = deadline.filter(|_| received > 0) {
         // SAFETY: see the module.
         unsafe {

@@ -63,7 +63,17 @@ fn on_socket<T: Copy>(
     fd: RawFd,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    section::run(|section| on_socket_checked(section, fd, |_| Ok(()), work))
+    on_socket_or_error_queue(fd, false, work)
+}
+
+/// [`on_socket`], and if the call `concerns_it`, also on what is left of one that has gone to the kernel.
+#[inline(always)]
+fn on_socket_or_error_queue<T: Copy>(
+    fd: RawFd,
+    concerns_it: bool,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
+    section::run(|section| on_socket_checked(section, (fd, concerns_it), |_| Ok(()), work))
 }
 
 /// [`on_socket`], for a call that starts traffic, which `--strict` may refuse.
@@ -73,7 +83,7 @@ fn starting<T: Copy>(
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
     let check = |section: &mut Section| section.check_strictly(fd, destination);
-    section::run(|section| on_socket_checked(section, fd, check, work))
+    section::run(|section| on_socket_checked(section, (fd, false), check, work))
 }
 
 /// The same for one that carries traffic.
@@ -86,14 +96,30 @@ fn carrying<T: Copy>(
     let check = move |section: &mut Section| section.check_strictly(fd, destination);
     section::run_hot(
         #[inline(always)]
-        move |section| on_socket_checked(section, fd, check, work),
+        move |section| on_socket_checked(section, (fd, false), check, work),
+    )
+}
+
+/// And for one that receives, with these flags.
+#[inline(always)]
+fn receiving<T: Copy>(
+    fd: RawFd,
+    flags: libc::c_int,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
+    let check = move |section: &mut Section| section.check_strictly(fd, || None);
+    section::run_hot(
+        #[inline(always)]
+        move |section| {
+            on_socket_checked(section, (fd, flags & libc::MSG_ERRQUEUE != 0), check, work)
+        },
     )
 }
 
 #[inline(always)]
 fn on_socket_checked<T: Copy>(
     section: &mut Section,
-    fd: RawFd,
+    (fd, concerns_error_queue): (RawFd, bool),
     check: impl Fn(&mut Section) -> Result<(), Errno>,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
@@ -104,7 +130,7 @@ fn on_socket_checked<T: Copy>(
     if section.is_strict {
         check(section)?;
     }
-    let key = section.socket_at(fd)?;
+    let key = section.socket_or_error_queue_at(fd, concerns_error_queue)?;
     match work(section, key) {
         Err(Stop::Kernel) if section.is_strict && check(section).is_err() => {
             Err(Errno::NODEV.into())

@@ -74,8 +74,12 @@ pub unsafe fn receive_message(
 /// Gives a socket to the kernel, before a use that we cannot follow.
 pub(super) fn release(fd: c_int, feature: &'static str) -> Result<(), Errno> {
     let released = section::run(|runtime| {
-        let key = runtime.socket_at(fd)?;
-        Ok(runtime.leave_to_kernel(key, Reason::Feature(feature)))
+        let key = runtime.socket_or_error_queue_at(fd, true)?;
+        let has_left = runtime.leave_to_kernel(key, Reason::Feature(feature));
+        if let Some(key) = table::socket(fd).filter(|_| has_left) {
+            runtime.abandon_error_queue(key);
+        }
+        Ok(has_left)
     });
     if released == Ok(false) {
         Err(Errno::OPNOTSUPP)

@@ -6,10 +6,10 @@ use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, c_int, c_void, sockaddr, socklen_t};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 
-use super::{follow_opened_libraries, on_socket, opened, starting};
+use super::{follow_opened_libraries, on_socket, on_socket_or_error_queue, opened, starting};
 use crate::address::{self, Family, Name};
 use crate::outcome::{Outcome, Stop};
-use crate::socket::Socket;
+use crate::socket::{Socket, is_timestamp_option};
 use crate::{kernel, memory, process, section, start, table};
 
 /// Starts following a socket that the kernel has made, if it is TCP or UDP.
@@ -133,7 +133,7 @@ pub unsafe fn setsockopt(
     let length = usize::try_from(length as c_int).map_err(|_| Stop::Kernel)?;
     // SAFETY: see the module.
     let value = unsafe { memory::slice(value.cast(), length) }.map_err(|_| Stop::Kernel)?;
-    on_socket(fd, |runtime, key| {
+    on_socket_or_error_queue(fd, is_timestamp_option(level, name), |runtime, key| {
         runtime.forget_template(key);
         runtime.set_option(key, level, name, value)
     })

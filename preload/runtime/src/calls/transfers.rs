@@ -5,10 +5,10 @@ use std::ptr;
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, c_void, iovec, msghdr, off_t, sockaddr, socklen_t};
 use rustix::io::Errno;
 
-use super::carrying;
 use super::passing::release_passed_sockets;
 use super::sockets::destination;
 use super::warm_up::{is_dummy, rehearse};
+use super::{carrying, receiving};
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
 use crate::socket::Plain;
@@ -53,9 +53,9 @@ fn buffer(start: *const c_void, length: usize) -> iovec {
 /// Updates the header's lengths and flags if it succeeds.
 #[inline(always)]
 unsafe fn receive(fd: c_int, header: &mut msghdr, flags: c_int) -> Outcome<usize> {
-    carrying(
+    receiving(
         fd,
-        || None,
+        flags,
         #[inline(always)]
         |section, key| {
             // SAFETY: see the module.
@@ -154,9 +154,9 @@ pub unsafe fn recvfrom(
             memory::read(name_length)?
         };
         // The header is made inside, so that it need not be in memory for the careful way.
-        let (length, name_filled) = carrying(
+        let (length, name_filled) = receiving(
             fd,
-            || None,
+            flags,
             #[inline(always)]
             move |section, key| {
                 let buffer = buffer(start, length);

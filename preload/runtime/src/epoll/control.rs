@@ -127,6 +127,7 @@ impl Runtime {
                 Role::Connection(_) => Place::Ours,
                 Role::Listener(_) | Role::Datagram(_) => Place::Both,
                 Role::Shared if self.sockets[socket].has_leftovers() => Place::Both,
+                _ if self.sockets[socket].has_notices() => Place::Both,
                 Role::Fresh | Role::Shared | Role::Pending(_) | Role::Kernel | Role::Stranded => {
                     Place::Kernel
                 }

@@ -120,8 +120,12 @@ impl Runtime {
             self.network.return_entry(pass);
         }
         let quietly = self.sharing.is_quiet;
+        let owner = self.endpoints[token.0 as usize].owner;
+        let stamps = owner
+            .map(|key| self.owed_stamps(key, id))
+            .unwrap_or_default();
         self.with_snapshot(id, |snapshot, inject| {
-            repair::restore(fd, family, snapshot, quietly, inject)
+            repair::restore(fd, family, snapshot, &stamps, quietly, inject)
         })
     }
 

@@ -1,6 +1,6 @@
 //! Receiving a datagram from either half of a UDP socket.
 
-use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_PEEK, MSG_TRUNC, SOL_IP, SOL_IPV6, c_int};
+use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
 use sidewire_stack::Datagram;
 
@@ -24,9 +24,6 @@ impl Section {
         message: &mut Message,
         flags: c_int,
     ) -> Outcome<usize> {
-        if flags & MSG_ERRQUEUE != 0 {
-            return self.receive_notice(key, message, flags);
-        }
         // What is queued is older than anything in the device.
         if let Some(length) = self.try_receive(key, message, flags, false)? {
             return Ok(length);

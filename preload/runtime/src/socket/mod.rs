@@ -45,6 +45,7 @@ pub(crate) use multicast::Senders;
 pub(crate) use options::Options;
 pub(crate) use order::MixedSockets;
 pub(crate) use splice::Pipe;
+pub(crate) use timestamps::is_option as is_timestamp_option;
 pub(crate) use unaccepted::Unaccepted;
 pub(crate) use urgent::Owner;
 pub(crate) use warming::Warming;
@@ -261,6 +262,19 @@ impl Runtime {
         }
     }
 
+    /// The same for a call that may concern the error queue, which can outlast the rest of our half.
+    #[inline]
+    pub(crate) fn socket_or_error_queue_at(
+        &mut self,
+        fd: RawFd,
+        concerns_it: bool,
+    ) -> Outcome<SocketKey> {
+        self.socket_at(fd).or_else(|stop| {
+            let is_left = |&key: &SocketKey| concerns_it && self.sockets[key].has_own_error_queue();
+            table::socket(fd).filter(is_left).ok_or(stop)
+        })
+    }
+
     #[cold]
     fn pending_socket_at(&mut self, fd: RawFd, key: SocketKey) -> Outcome<SocketKey> {
         self.reconsider(key);
@@ -381,7 +395,11 @@ impl Runtime {
             {
                 events::READABLE | events::WRITABLE | events::BAND_WRITABLE
             }
-            Role::Fresh | Role::Shared | Role::Pending(_) | Role::Kernel | Role::Stranded => 0,
+            Role::Fresh | Role::Shared | Role::Pending(_) | Role::Kernel | Role::Stranded => {
+                // Notices keep it on our ready lists, which then stand for the whole of it.
+                let kernels = || kernel::readiness(socket.file.fd(), !0) as u32;
+                if socket.has_notices() { kernels() } else { 0 }
+            }
         };
         ready
             | if socket.error.is_some() || socket.has_notices() {

@@ -4,8 +4,7 @@
 use std::io::IoSlice;
 
 use libc::{
-    MSG_EOR, MSG_ERRQUEUE, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP,
-    TCP_CM_INQ, c_int,
+    MSG_EOR, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP, TCP_CM_INQ, c_int,
 };
 use rustix::io::Errno;
 use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, TcpError};
@@ -29,12 +28,9 @@ impl Section {
         flags: c_int,
     ) -> Outcome<usize> {
         let socket = &self.sockets[key];
-        if flags & (MSG_OOB | MSG_ERRQUEUE) != 0 {
-            return match (socket.connection(), flags & MSG_ERRQUEUE) {
-                (None, _) => Err(Stop::Kernel),
-                (Some(id), 0) => self.receive_urgent(id, message, flags),
-                (Some(_), _) => self.receive_notice(key, message, flags),
-            };
+        if flags & MSG_OOB != 0 {
+            let id = socket.connection().ok_or(Stop::Kernel)?;
+            return self.receive_urgent(id, message, flags);
         }
         let patience = socket.patience(flags, socket.options.receive_timeout);
         let enough = if flags & MSG_WAITALL != 0 {
@@ -70,7 +66,7 @@ impl Section {
             true => self.receive_stamped_stream(key, message, flags),
             false => self.receive_stream(key, message, flags),
         };
-        if outcome.is_ok() && flags & MSG_ERRQUEUE == 0 {
+        if outcome.is_ok() {
             let left = self.queued_input(key) as c_int;
             message.add_control(room, |it| it.put(SOL_TCP, TCP_CM_INQ, &left.to_ne_bytes()));
         }

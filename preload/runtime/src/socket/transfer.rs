@@ -19,6 +19,7 @@ impl Section {
     ) -> Outcome<usize> {
         let socket = &mut self.sockets[key];
         match (&socket.role, socket.protocol) {
+            _ if flags & libc::MSG_ERRQUEUE != 0 => self.receive_notice(key, message, flags),
             (_, Protocol::Udp) => self.receive_datagram(key, message, flags),
             (Role::Fresh | Role::Listener(_), _) => {
                 Err(socket.error.take().map_or(Stop::Kernel, Stop::Errno))

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use sidewire_stack::{FinState, Snapshot};
 
 use super::room::{Room, SO_BUF_LOCK};
-use super::{restore, set_int};
+use super::{Stamps, restore, set_int};
 use crate::address::Family;
 use crate::kernel;
 
@@ -86,7 +86,7 @@ pub(crate) fn prepare_to_enqueue(
 ) -> Result<(), Errno> {
     let (closed, family) = (predecessor(snapshot), Family::of(snapshot.local.ip()));
     let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
-    restore(fd, family, &closed, true, inject).and(kernel::close(fd))
+    restore(fd, family, &closed, &Stamps::default(), true, inject).and(kernel::close(fd))
 }
 
 /// The connection gets a copy of the listener's settings when the handshake ends.

@@ -5,6 +5,7 @@ mod freeze;
 mod info;
 mod restore;
 mod room;
+mod stamps;
 #[cfg(test)]
 mod tests;
 mod urgent;
@@ -13,6 +14,7 @@ pub(crate) use enqueue::{AcceptQueue, enqueue, prepare_to_enqueue};
 pub(crate) use freeze::{SHORT_QUEUE, cover, freeze, freeze_empty, thaw};
 pub(crate) use info::Info;
 pub(crate) use restore::restore;
+pub(crate) use stamps::{Numbering, Stamps};
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;

@@ -3,13 +3,14 @@
 use std::os::fd::RawFd;
 
 use libc::{
-    MSG_DONTWAIT, MSG_NOSIGNAL, SHUT_RD, SHUT_WR, SO_ERROR, SOL_SOCKET, SOL_TCP, TCP_CORK,
-    TCP_MAXSEG, TCP_QUEUE_SEQ, TCP_REPAIR_OPTIONS, TCP_TIMESTAMP, c_int,
+    SHUT_RD, SHUT_WR, SO_ERROR, SOL_SOCKET, SOL_TCP, TCP_CORK, TCP_MAXSEG, TCP_QUEUE_SEQ,
+    TCP_REPAIR_OPTIONS, TCP_TIMESTAMP, c_int,
 };
 use rustix::io::Errno;
 use sidewire_stack::{FinState, Snapshot, TcpState};
 
 use super::room::Room;
+use super::stamps::{Numbering, Stamps, queue};
 use super::{Info, Mode, Queue, Windows, bind_by_force, choose, set_int, set_mode, thaw, vacate};
 use crate::address::{Family, Name};
 use crate::clock;
@@ -25,6 +26,7 @@ pub(crate) fn restore(
     fd: RawFd,
     family: Family,
     snapshot: &Snapshot,
+    stamps: &Stamps,
     quietly: bool,
     inject: &mut dyn FnMut(&[u8]),
 ) -> Result<(), Errno> {
@@ -34,8 +36,10 @@ pub(crate) fn restore(
     }
     let incoming = snapshot.unread.len() + snapshot.receive_window as usize;
     let room = Room::make(fd, snapshot.outgoing.len(), incoming);
-    connect(fd, family, snapshot)
-        .and_then(|()| fill(fd, snapshot, inject))
+    (stamps.numbering)
+        .map_or(Ok(()), |it| start_numbering(fd, family, snapshot, it))
+        .and_then(|()| connect(fd, family, snapshot, snapshot.outgoing_start))
+        .and_then(|()| fill(fd, snapshot, stamps, inject))
         .inspect_err(|_| thaw(fd))?;
     if is_frozen {
         sidewire_host::filter::detach(fd);
@@ -54,10 +58,37 @@ pub(crate) fn restore(
     resume(fd, snapshot, inject)
 }
 
-fn connect(fd: RawFd, family: Family, snapshot: &Snapshot) -> Result<(), Errno> {
+/// The kernel numbers from where the connection stands when the option is set, and remembers that
+/// place through a disconnection.
+fn start_numbering(
+    fd: RawFd,
+    family: Family,
+    snapshot: &Snapshot,
+    Numbering {
+        option: (name, flags),
+        number,
+    }: Numbering,
+) -> Result<(), Errno> {
+    connect(
+        fd,
+        family,
+        snapshot,
+        snapshot.outgoing_start.wrapping_sub(number),
+    )?;
+    set_int(fd, SOL_SOCKET, name, flags)?;
+    vacate(fd);
+    Ok(())
+}
+
+fn connect(
+    fd: RawFd,
+    family: Family,
+    snapshot: &Snapshot,
+    outgoing_start: u32,
+) -> Result<(), Errno> {
     bind_by_force(fd, Name::new(family, snapshot.local))?;
     for (queue, start) in [
-        (Queue::Send, snapshot.outgoing_start),
+        (Queue::Send, outgoing_start),
         (Queue::Receive, snapshot.unread_start),
     ] {
         choose(fd, queue)?;
@@ -107,17 +138,22 @@ fn agree(fd: RawFd, snapshot: &Snapshot) -> Result<(), Errno> {
 }
 
 /// Queues every byte. The peer's window stays closed meanwhile, so that nothing leaves.
-fn fill(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Result<(), Errno> {
+fn fill(
+    fd: RawFd,
+    snapshot: &Snapshot,
+    stamps: &Stamps,
+    inject: &mut dyn FnMut(&[u8]),
+) -> Result<(), Errno> {
     let (sent, unsent) = snapshot
         .outgoing
         .split_at_checked(snapshot.sent)
         .ok_or(Errno::INVAL)?;
     choose(fd, Queue::Receive)?;
     let [before_mark, _, after_mark] = snapshot.unread_around_mark();
-    queue(fd, before_mark)?;
+    queue(fd, before_mark, 0)?;
     if let Some(urgent) = snapshot.urgent {
         super::urgent::replay(fd, snapshot, urgent, inject)?;
-        queue(fd, after_mark)?;
+        queue(fd, after_mark, 0)?;
     }
     let windows = Windows {
         send_updated_by: snapshot.unread_end().wrapping_sub(1),
@@ -129,14 +165,14 @@ fn fill(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Result
     };
     Windows { send: 0, ..windows }.set(fd)?;
     choose(fd, Queue::Send)?;
-    queue(fd, sent)?;
+    stamps.queue(fd, sent, 0)?;
     if snapshot.fin >= FinState::Sent {
         shut_down(fd, SHUT_WR)?;
     }
     choose(fd, Queue::Neither)?;
     if !unsent.is_empty() {
         set_mode(fd, Mode::OffSilently)?;
-        queue(fd, unsent)?;
+        stamps.queue(fd, unsent, sent.len())?;
         set_mode(fd, Mode::On)?;
     }
     windows.set(fd)
@@ -174,19 +210,6 @@ fn resume(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Resu
 pub(super) fn push(fd: RawFd) {
     let cork = kernel::int_option(fd, SOL_TCP, TCP_CORK);
     let _ = set_int(fd, SOL_TCP, TCP_CORK, 0).and_then(|()| set_int(fd, SOL_TCP, TCP_CORK, cork));
-}
-
-fn queue(fd: RawFd, mut bytes: &[u8]) -> Result<(), Errno> {
-    while !bytes.is_empty() {
-        let flags = MSG_DONTWAIT | MSG_NOSIGNAL;
-        // SAFETY: the kernel reads the slice.
-        match unsafe { syscall!(SYS_sendto, fd, bytes.as_ptr(), bytes.len(), flags) } {
-            Ok(0) | Err(Errno::AGAIN | Errno::NOMEM) => return Err(Errno::NOBUFS),
-            Ok(taken) => bytes = &bytes[taken..],
-            Err(errno) => return Err(errno),
-        }
-    }
-    Ok(())
 }
 
 fn shut_down(fd: RawFd, how: c_int) -> Result<(), Errno> {

@@ -10,6 +10,7 @@ use sidewire_stack::{ConnectionId, Stamp, TcpState};
 
 use super::Request;
 use super::error_queue::ErrorQueue;
+use crate::hand_over::repair::{Numbering, Stamps};
 use crate::message::Message;
 use crate::network::Copier;
 use crate::outcome::{Outcome, Stop};
@@ -48,6 +49,15 @@ struct Order {
 }
 
 impl Departures {
+    /// For a socket whose sends are all the kernel's from now on. That numbers a stream's as we did,
+    /// but cannot be told how many datagrams we have numbered.
+    pub(super) fn leave_to_kernel(&mut self, numbers_datagrams: bool) {
+        if numbers_datagrams {
+            self.queue.shift_kernel_numbers(self.origin as u32);
+        }
+        (self.marks, self.left) = (VecDeque::new(), 0);
+    }
+
     /// Takes the last mark back, unless it has left.
     fn take_held(&mut self, is_wanted: impl FnOnce(&Mark) -> bool) -> Option<Mark> {
         let is_held = self.marks.len() > self.left;
@@ -156,7 +166,10 @@ impl Section {
         };
         let departures = self.sockets[key].departures();
         let number = order.number.unwrap_or(departures.origin as u32);
-        departures.origin += u64::from(order.number.is_none());
+        match order.number {
+            Some(_) => departures.queue.note_given_number(),
+            None => departures.origin += 1,
+        }
         if by_kernel {
             departures
                 .queue
@@ -228,6 +241,30 @@ impl Runtime {
             }
         });
         departures.queue.restart_kernel_numbers();
+    }
+
+    /// For a connection that is about to go to the kernel.
+    pub(crate) fn owed_stamps(&mut self, key: SocketKey, id: ConnectionId) -> Stamps {
+        let (socket, progress) = (&self.sockets[key], self.stack.progress(id));
+        let Some(departures) = &socket.departures else {
+            return Stamps::default();
+        };
+        let owed = departures.marks.iter().map(|mark| {
+            let wanted = match mark.bytes.end <= progress.sent {
+                true => mark.wanted & Request::TX_ACK,
+                false => mark.wanted,
+            };
+            let end = mark.bytes.end.saturating_sub(progress.acknowledged);
+            (end as usize, wanted.bits())
+        });
+        let request = socket.options.timestamps;
+        Stamps {
+            numbering: request.contains(Request::ID).then(|| Numbering {
+                option: request.as_option(),
+                number: progress.acknowledged.wrapping_sub(departures.origin) as u32,
+            }),
+            owed: owed.collect(),
+        }
     }
 
     fn add_mark(&mut self, key: SocketKey, mark: Mark) {

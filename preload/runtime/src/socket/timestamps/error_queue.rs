@@ -55,6 +55,9 @@ pub(super) struct ErrorQueue {
     /// The kernel numbers only the datagrams that it sends. These pair its numbers with ours.
     kernel_numbers: VecDeque<(u32, u32)>,
     next_kernel_number: u32,
+    /// What to add to its later numbers, once it sends everything.
+    shift: u32,
+    has_given_numbers: bool,
 }
 
 impl ErrorQueue {
@@ -73,9 +76,20 @@ impl ErrorQueue {
         self.kernel_sends += 1;
     }
 
+    pub(super) fn note_given_number(&mut self) {
+        self.has_given_numbers = true;
+    }
+
+    /// A number that the program has chosen could not be told from one of the kernel's.
+    pub(super) fn shift_kernel_numbers(&mut self, next_number: u32) {
+        if !self.has_given_numbers {
+            self.shift = next_number.wrapping_sub(self.next_kernel_number);
+        }
+    }
+
     pub(super) fn restart_kernel_numbers(&mut self) {
         self.kernel_numbers.clear();
-        self.next_kernel_number = 0;
+        (self.next_kernel_number, self.shift) = (0, 0);
     }
 
     fn kernel_goes_first(&self) -> bool {
@@ -90,11 +104,13 @@ impl ErrorQueue {
                 (level, kind),
                 (SOL_IP, libc::IP_RECVERR) | (SOL_IPV6, libc::IPV6_RECVERR)
             ) && data.get(ORIGIN) == Some(&libc::SO_EE_ORIGIN_TIMESTAMPING)
-                && let Some(place) = data.get_mut(NUMBER..NUMBER + 4)
-                && let Some((_, ours)) = (self.kernel_numbers.iter())
-                    .rfind(|(kernels, _)| *place == kernels.to_ne_bytes())
+                && let Some(place) = data.get_mut(NUMBER..).and_then(<[u8]>::first_chunk_mut)
             {
-                place.copy_from_slice(&ours.to_ne_bytes());
+                let kernels = u32::from_ne_bytes(*place);
+                let pair = self.kernel_numbers.iter().rfind(|it| it.0 == kernels);
+                *place = pair
+                    .map_or(kernels.wrapping_add(self.shift), |it| it.1)
+                    .to_ne_bytes();
             }
         });
     }
@@ -141,6 +157,11 @@ impl Socket {
     #[inline]
     pub(crate) fn has_notices(&self) -> bool {
         (self.departures.as_ref()).is_some_and(|it| !it.queue.notices.is_empty())
+    }
+
+    /// Whether reading its error queue needs us, even if the kernel has all the rest of it.
+    pub(crate) fn has_own_error_queue(&self) -> bool {
+        self.has_notices() || (self.departures.as_ref()).is_some_and(|it| it.queue.shift != 0)
     }
 }
 
@@ -206,6 +227,14 @@ impl Runtime {
         self.wake(Key::Socket(key), events::ERROR);
     }
 
+    /// For a socket of the kernel's whose `close` we may not see.
+    pub(crate) fn abandon_error_queue(&mut self, key: SocketKey) {
+        if self.sockets[key].departures.take().is_some() {
+            self.replace_memberships(Key::Socket(key));
+            self.end_if_unused(Key::Socket(key));
+        }
+    }
+
     /// `MSG_ERRQUEUE`, which never waits.
     #[inline(never)]
     pub(crate) fn receive_notice(
@@ -239,6 +268,10 @@ impl Runtime {
         }
         let notice = queue.notices.pop_front().ok_or(Errno::AGAIN)?;
         queue.charged -= CHARGE + notice.packet.len();
+        if queue.notices.is_empty() && !socket.is_ours() {
+            self.replace_memberships(Key::Socket(key));
+            self.end_if_unused(Key::Socket(key));
+        }
         let copied = message.fill(&notice.packet)?;
         let truncated = if copied < notice.packet.len() {
             MSG_TRUNC

@@ -11,7 +11,8 @@ use sidewire_stack::TcpState;
 
 pub(crate) use departures::Departures;
 pub(crate) use request::Request;
-pub(super) use request::{is_option, is_timestamping};
+pub(crate) use request::is_option;
+pub(super) use request::is_timestamping;
 
 use super::Role;
 use crate::kernel;
@@ -45,7 +46,8 @@ impl Runtime {
         if given.is_some() {
             value[..4].copy_from_slice(&(asked - withheld).bits().to_ne_bytes());
         }
-        if given.is_some_and(|flags| !Request::can_serve(flags)) {
+        let is_foreign = given.is_some_and(|flags| !Request::can_serve(flags));
+        if is_foreign && id.is_some() {
             return self.set_foreign_option(key, SOL_SOCKET, name, &value);
         }
         let starts_numbering = asked.contains(Request::ID) && !old.contains(Request::ID);
@@ -61,6 +63,9 @@ impl Runtime {
         }
         if starts_numbering {
             self.start_numbering(key);
+        }
+        if is_foreign && !matches!(self.sockets[key].role, Role::Kernel) {
+            return self.set_foreign_option(key, SOL_SOCKET, name, &value);
         }
         self.start_stamping_for(key);
         Ok(())
@@ -78,10 +83,12 @@ impl Runtime {
         self.start_stamping_for(key);
         let socket = &mut self.sockets[key];
         let was_connection = matches!(old, Role::Connection(_));
-        if was_connection || matches!(socket.role, Role::Shared | Role::Kernel) {
-            socket.departures = None;
-        }
         let (fd, request) = (socket.file.fd(), socket.options.timestamps);
+        let has_left = was_connection || matches!(socket.role, Role::Shared | Role::Kernel);
+        if let Some(departures) = socket.departures.as_mut().filter(|_| has_left) {
+            departures
+                .leave_to_kernel(socket.protocol == Protocol::Udp && request.contains(Request::ID));
+        }
         if was_connection && request.contains(Request::ID) {
             socket.options.timestamps = request.give_to_kernel(fd);
         }
@@ -105,9 +112,7 @@ impl Section {
         self.pin(Key::Socket(key));
         let outcome = self.receive_stream(key, message, flags);
         let socket = &self.sockets[key];
-        if let (Ok(length @ 1..), Some(id)) = (outcome, socket.connection())
-            && flags & libc::MSG_ERRQUEUE == 0
-        {
+        if let (Ok(length @ 1..), Some(id)) = (outcome, socket.connection()) {
             let peeked = if flags & MSG_PEEK != 0 { length } else { 0 };
             let (request, stamp) = (socket.options.timestamps, self.stack.arrival(id, peeked));
             message.header.msg_controllen = if stamp.software == 0 { 0 } else { room };

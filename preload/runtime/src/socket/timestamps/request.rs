@@ -109,10 +109,15 @@ impl Request {
 
     /// Gives what the kernel has then.
     pub(super) fn give_to_kernel(self, fd: RawFd) -> Self {
-        let flags = (self - Self::OTHER_OPTIONS).bits().to_ne_bytes();
-        let name = self.name(SO_TIMESTAMPING, SO_TIMESTAMPING_NEW);
-        let _ = kernel::set_option(fd, SOL_SOCKET, name, &flags);
+        let (name, flags) = self.as_option();
+        let _ = kernel::set_int_option(fd, SOL_SOCKET, name, flags);
         Self::of_kernel(fd)
+    }
+
+    /// The name and value of `SO_TIMESTAMPING`.
+    pub(super) fn as_option(self) -> (c_int, c_int) {
+        let flags = (self - Self::OTHER_OPTIONS).bits().cast_signed();
+        (self.name(SO_TIMESTAMPING, SO_TIMESTAMPING_NEW), flags)
     }
 
     pub(super) fn numbering(self) -> Self {

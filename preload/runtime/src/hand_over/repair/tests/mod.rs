@@ -281,6 +281,7 @@ fn a_failed_restore_leaves_the_connection_with_the_stack() {
         ours.socket.as_raw_fd(),
         ours.family,
         &snapshot,
+        &Default::default(),
         false,
         &mut |_| panic!(),
     );

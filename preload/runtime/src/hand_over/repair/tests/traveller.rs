@@ -149,6 +149,7 @@ impl Traveller {
             self.socket.as_raw_fd(),
             self.family,
             &snapshot,
+            &Default::default(),
             false,
             inject,
         )
