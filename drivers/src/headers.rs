@@ -17,9 +17,14 @@ pub(crate) const ETHER_TYPE_IPV4: u16 = 0x0800;
 pub(crate) const ETHER_TYPE_IPV6: u16 = 0x86dd;
 pub(crate) const TCP: u8 = 6;
 pub(crate) const UDP: u8 = 17;
-pub(crate) const IPV6_FRAGMENT: u8 = 44;
-/// In IPv4's flags and offset: "more fragments", and the offset.
-pub(crate) const FRAGMENT_BITS: u16 = 0x3fff;
+pub const IPV6_FRAGMENT: u8 = 44;
+/// Hop-by-hop options, routing, and destination options.
+pub const IPV6_EXTENSIONS: [u8; 3] = [0, 43, 60];
+/// In the flags and offset of IPv4, and of IPv6's fragment header.
+pub const IPV4_OFFSET: u16 = 0x1fff;
+pub const IPV4_MORE_FRAGMENTS: u16 = 0x2000;
+pub const IPV6_OFFSET: u16 = 0xfff8;
+pub(crate) const FRAGMENT_BITS: u16 = IPV4_MORE_FRAGMENTS | IPV4_OFFSET;
 
 const IPV4_HEADER: usize = 20;
 const IPV6_HEADER: usize = 40;

@@ -18,7 +18,9 @@ pub use driver::{
     Protocol, TransmitError,
 };
 pub use error::OpenError;
-pub use headers::group_mac;
+pub use headers::{
+    IPV4_MORE_FRAGMENTS, IPV4_OFFSET, IPV6_EXTENSIONS, IPV6_FRAGMENT, IPV6_OFFSET, group_mac,
+};
 pub use kind::{DriverKind, UnknownDriver};
 pub use open::{Opened, load_libraries, open, probe, survey};
 pub use softnic::FragmentMarker;

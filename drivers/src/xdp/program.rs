@@ -12,7 +12,10 @@ use crate::bpf::assembler::Condition::{Above, Below, Equal, NotEqual, SharesBits
 use crate::bpf::assembler::Operation::{Add, And, Move, Or, ShiftLeft};
 use crate::bpf::assembler::Size::{U8, U16, U32, U64};
 use crate::bpf::assembler::{Assembler, Instruction, Register, Size};
-use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, FRAGMENT_BITS, IPV6_FRAGMENT, UDP};
+use crate::headers::{
+    ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, FRAGMENT_BITS, IPV4_OFFSET, IPV6_EXTENSIONS, IPV6_FRAGMENT,
+    IPV6_OFFSET, UDP,
+};
 
 const RESULT: Register = Register(0);
 const ARGUMENT: [Register; 3] = [Register(1), Register(2), Register(3)];
@@ -30,11 +33,6 @@ const DATA: i16 = 0;
 const DATA_END: i16 = 4;
 const RX_QUEUE_INDEX: i16 = 16;
 
-/// In IPv4's flags and offset, and in those of IPv6's fragment header.
-const IPV4_OFFSET: u16 = 0x1fff;
-const IPV6_OFFSET: u16 = 0xfff8;
-/// Hop-by-hop options, routing, and destination options.
-const IPV6_EXTENSIONS: [i32; 3] = [0, 43, 60];
 /// Joins the protocol of a packet that the kernel has to have.
 const UNSTEERABLE: i32 = 0x100;
 
@@ -135,7 +133,7 @@ fn read_ipv6(code: &mut Code) {
 fn skip_extension(code: &mut Code) {
     require_bytes(code, 8);
     for extension in IPV6_EXTENSIONS {
-        code.jump_if(PROTOCOL, Equal, extension, Label::Extension);
+        code.jump_if(PROTOCOL, Equal, i32::from(extension), Label::Extension);
     }
     code.jump_if(
         PROTOCOL,

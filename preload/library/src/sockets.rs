@@ -33,10 +33,9 @@ hook! {
 /// The C library's own makes its `ioctl` out of our sight.
 #[unsafe(no_mangle)]
 extern "C" fn sockatmark(fd: c_int) -> c_int {
-    const SIOCATMARK: libc::Ioctl = 0x8905;
     let mut is_at_mark = 0;
     // SAFETY: the request writes one integer.
-    match unsafe { libc::ioctl(fd, SIOCATMARK, &raw mut is_at_mark) } {
+    match unsafe { libc::ioctl(fd, sidewire_runtime::calls::SIOCATMARK, &raw mut is_at_mark) } {
         -1 => -1,
         _ => is_at_mark,
     }

@@ -47,6 +47,7 @@ pub use crate::process::{
     before_exec_by_list, before_exit, exec, exiting, fork_unannounced, in_child,
 };
 pub use crate::service::before_thread_exit;
+pub use crate::socket::SIOCATMARK;
 pub use crate::table::{is_socket, is_tracked};
 pub use crate::thread::cancel::{point as cancellation_point, pthread_cancel, set_cancel_type};
 pub use crate::thread::checkers::has_thread_sanitizer;

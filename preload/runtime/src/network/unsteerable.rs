@@ -15,7 +15,9 @@ use libc::{
 };
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
-use sidewire_drivers::{Flow, Protocol};
+use sidewire_drivers::{
+    Flow, IPV4_MORE_FRAGMENTS, IPV4_OFFSET, IPV6_EXTENSIONS, IPV6_FRAGMENT, IPV6_OFFSET, Protocol,
+};
 use sidewire_host::PrivateFd;
 use sidewire_host::filter::{self, DISCARD, KEEP, ancillary, jump, load, only_if};
 use sidewire_stack::Instant;
@@ -25,17 +27,11 @@ use super::detours::{BATCH, MEMORY, REST};
 use crate::clock::{self, NEVER};
 use crate::kernel;
 
-/// Hop-by-hop options, routing, and destination options.
-const EXTENSIONS: [u8; 3] = [0, 43, 60];
-const IPV6_FRAGMENT: u8 = 44;
-const IPV4_OFFSET: u16 = 0x1fff;
-const IPV4_MORE_FRAGMENTS: u16 = 0x2000;
-const IPV6_OFFSET: u16 = 0xfff8;
 const TCP: u8 = libc::IPPROTO_TCP as u8;
 const UDP: u8 = libc::IPPROTO_UDP as u8;
 
-/// A TCP peer's flight has passed by then, and it has yet to time out. A connection that waits in a
-/// listener's queue is open to a reset for a moment while it is handed back, so that is the time.
+/// A TCP peer's flight has passed by then, and it has yet to time out. So none of its segments meets
+/// a socket that is halfway to the kernel.
 const LULL: Duration = Duration::from_millis(50);
 const MOST_PEERS: usize = 1024;
 
@@ -221,7 +217,7 @@ fn ipv6_with_extensions() -> Vec<sock_filter> {
     let icmp = only_if(load(BPF_B, 40), libc::IPPROTO_ICMPV6 as u32, vec![DISCARD]);
     let is_first = jump(BPF_JSET, IPV6_OFFSET.into(), [1, 0]);
     let first_fragments = starts_with(IPV6_FRAGMENT, vec![load(BPF_H, 42), is_first, KEEP]);
-    let others = EXTENSIONS.map(|it| starts_with(it, [&icmp[..], &[KEEP]].concat()));
+    let others = IPV6_EXTENSIONS.map(|it| starts_with(it, [&icmp[..], &[KEEP]].concat()));
     [first_fragments, others.concat()].concat()
 }
 
@@ -237,7 +233,7 @@ pub(super) fn flow_of_packet(packet: &[u8]) -> Option<Flow> {
         6 => {
             let address = |at: usize| Some(IpAddr::from(*packet.get(at..)?.first_chunk::<16>()?));
             let (mut header, mut at) = (*packet.get(6)?, 40);
-            while header == IPV6_FRAGMENT || EXTENSIONS.contains(&header) {
+            while header == IPV6_FRAGMENT || IPV6_EXTENSIONS.contains(&header) {
                 let &[next, units] = packet.get(at..)?.first_chunk()?;
                 at += match header {
                     IPV6_FRAGMENT => (number(at + 2)? & IPV6_OFFSET == 0).then_some(8)?,

@@ -21,7 +21,7 @@ const TCP_CA_NAME_MAX: usize = 16;
 /// More than any kernel's `struct tcp_info`.
 const LONGEST_VALUE: usize = 512;
 
-pub(super) const SIOCATMARK: libc::Ioctl = 0x8905;
+pub const SIOCATMARK: libc::Ioctl = 0x8905;
 const SIOCOUTQNSD: libc::Ioctl = 0x894b;
 
 impl Runtime {

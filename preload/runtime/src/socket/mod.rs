@@ -40,6 +40,7 @@ use sidewire_stack::{ConnectionId, Token};
 
 pub(crate) use express::Plain;
 pub(crate) use frozen::FrozenSockets;
+pub use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
 pub(crate) use multicast::Senders;
 pub(crate) use options::Options;
