@@ -11,12 +11,18 @@ use crate::Handler;
 
 /// The SSE, AVX and AVX-512 registers. Nothing of ours touches the others.
 const VECTOR_STATE: u64 = 0xe6;
+/// Of those, the upper parts of the first sixteen, which compilers leave clear between loops.
+const UPPER_PARTS: u32 = 0x44;
+const AVX512_STATE: u32 = 0xe0;
 /// Where they end in the standard layout of `xsave`.
 const AREA: u32 = 2688;
 
 static COMPONENTS: AtomicU32 = AtomicU32::new(0);
 /// Whether there is `xsavec`, which leaves out the registers that are not in use.
 static IS_COMPACT: AtomicU32 = AtomicU32::new(0);
+/// Whether plain moves may save the registers while the upper parts are clear. They are several
+/// times as fast.
+static MAY_MOVE: AtomicU32 = AtomicU32::new(0);
 
 /// `None` if the processor cannot save its registers by `xsave`.
 pub(crate) fn address<H: Handler>() -> Option<u64> {
@@ -24,7 +30,15 @@ pub(crate) fn address<H: Handler>() -> Option<u64> {
         // SAFETY: the processor has the instruction.
         let enabled = unsafe { _xgetbv(0) };
         COMPONENTS.store((enabled & VECTOR_STATE) as u32, Relaxed);
-        IS_COMPACT.store(__cpuid_count(0xd, 1).eax & 2, Relaxed);
+        let features = __cpuid_count(0xd, 1).eax;
+        IS_COMPACT.store(features & 2, Relaxed);
+        // Processors from before VBMI2 slow down at any instruction of 512 bits.
+        let has_cheap_moves = match enabled as u32 & AVX512_STATE {
+            0 => is_x86_feature_detected!("avx"),
+            _ => is_x86_feature_detected!("avx512vbmi2"),
+        };
+        let tells_what_is_in_use = features & 4 != 0;
+        MAY_MOVE.store((has_cheap_moves && tells_what_is_in_use).into(), Relaxed);
         entry::<H> as *const () as u64
     })
 }
@@ -76,8 +90,39 @@ unsafe extern "C" fn entry<H: Handler>() {
         "cld",
         "mov rdi, rsp",
         "sub rsp, {area}", "and rsp, -64",
+        "mov ecx, [rip + {may_move}]",
+        "test ecx, ecx",
+        "jz 4f",
+        // With 1 in `ecx`, this tells which registers are in use.
+        "xgetbv",
+        "test al, {upper_parts}",
+        "jnz 4f",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        "movaps [rsp + \\n * 16], xmm\\n",
+        ".endr",
+        "stmxcsr [rsp + 256]",
+        "test byte ptr [rip + {components}], {avx512}",
+        "jz 5f",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7", "kmovq [rsp + 512 + \\n * 8], k\\n", ".endr",
+        ".irp n, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31",
+        "vmovdqa64 [rsp + \\n * 64], zmm\\n",
+        ".endr",
+        "5:", "call {dispatch}",
+        "mov ecx, eax",
+        "test byte ptr [rip + {components}], {avx512}",
+        "jz 6f",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7", "kmovq k\\n, [rsp + 512 + \\n * 8]", ".endr",
+        ".irp n, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31",
+        "vmovdqa64 zmm\\n, [rsp + \\n * 64]",
+        ".endr",
+        "6:", "vzeroupper",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        "movaps xmm\\n, [rsp + \\n * 16]",
+        ".endr",
+        "ldmxcsr [rsp + 256]",
+        "jmp 7f",
         // The header of the area must be clear.
-        "xor edx, edx",
+        "4:", "xor edx, edx",
         ".irp offset, 512, 520, 528, 536, 544, 552, 560, 568",
         "mov [rsp + \\offset], rdx",
         ".endr",
@@ -88,12 +133,13 @@ unsafe extern "C" fn entry<H: Handler>() {
         "jmp 3f",
         "2:", "xsave64 [rsp]",
         "3:", "call {dispatch}",
-        "mov r11, [rbp - 16]",
-        "test al, al",
-        "cmovnz r11, [rbp + 8]",
+        "mov ecx, eax",
         "xor edx, edx",
         "mov eax, [rip + {components}]",
         "xrstor64 [rsp]",
+        "7:", "mov r11, [rbp - 16]",
+        "test cl, cl",
+        "cmovnz r11, [rbp + 8]",
         "lea rsp, [rbp - 72]",
         "pop rdi", "pop rsi", "pop rdx", "pop r10", "pop r8", "pop r9", "pop rax",
         "pop rcx", "popfq",
@@ -103,6 +149,9 @@ unsafe extern "C" fn entry<H: Handler>() {
         "jmp r11",
         ".cfi_endproc",
         area = const AREA,
+        upper_parts = const UPPER_PARTS,
+        avx512 = const AVX512_STATE,
+        may_move = sym MAY_MOVE,
         components = sym COMPONENTS,
         is_compact = sym IS_COMPACT,
         dispatch = sym dispatch::<H>,

@@ -2,6 +2,7 @@
 #![cfg(target_arch = "x86_64")]
 
 mod garbage;
+mod vectors;
 
 use std::ffi::{CStr, CString, c_long, c_void};
 use std::os::unix::fs::FileExt;
@@ -28,7 +29,7 @@ const SHAPES: [&CStr; 8] = [
 ];
 const ANSWER: c_long = 1 << 40;
 
-/// Answers `getppid` itself, and spoils a vector register meanwhile.
+/// Answers `getppid` itself, and spoils the vector registers meanwhile.
 struct Parent;
 
 impl Handler for Parent {
@@ -37,8 +38,7 @@ impl Handler for Parent {
     }
 
     unsafe fn handle(number: c_long, _: [usize; 6]) -> Option<Result<usize, Errno>> {
-        // SAFETY: the register is declared as changed.
-        unsafe { std::arch::asm!("pcmpeqd xmm7, xmm7", out("xmm7") _) };
+        vectors::spoil();
         Self::matters(number).then_some(Ok(ANSWER as usize))
     }
 }
