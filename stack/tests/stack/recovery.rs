@@ -246,3 +246,18 @@ fn the_blocks_of_an_overtaken_ack_count() {
     script.exchange(". 1 ack 5001 sack 1001:2001", &[]);
     assert!(script.info().congestion_window >= 10);
 }
+
+#[test]
+fn a_probe_does_not_put_off_the_repair_of_what_the_peer_has_dropped() {
+    let mut script = Script::new().connecting(&Default::default());
+    script.sent();
+    script.wait(1);
+    script.exchange("S. 0 ack 1 win 60000 mss 1000 sackok", &[". 1 ack 1"]);
+    script.write(4000);
+    script.sent();
+    script.wait(1);
+    script.exchange(". 1 ack 1 win 60000 sack 1001:2001", &[]);
+    script.exchange(". 1 ack 1001 win 60000", &[]);
+    script.expect_after(4, &["P. 3001:4001 ack 1"]);
+    script.expect_after(6, &[". 1001:2001 ack 1"]);
+}

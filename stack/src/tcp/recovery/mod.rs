@@ -359,7 +359,8 @@ impl Recovery {
     fn probe(&mut self, now: Instant, has_new_data: bool) {
         let is_early = self.probes_early();
         // The probes that Linux would not send do not put the timeout off.
-        if self.probes == 0 && self.state == CongestionState::Open {
+        if self.probes == 0 && self.state == CongestionState::Open && !self.scoreboard.has_reneged()
+        {
             self.restart_timeout(now);
         }
         self.probes += 1;
