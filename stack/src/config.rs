@@ -74,7 +74,7 @@ pub struct Config {
 /// How segments shrink on a path that may be dropping long ones without a word (RFC 4821).
 #[derive(Clone, Copy, Debug)]
 pub struct BlackHoles {
-    /// `net.ipv4.tcp_retries1`: the timeouts in a row after which one is suspected.
+    /// `net.ipv4.tcp_retries1`: one is suspected after the time that so many retries nominally take.
     pub retries: u8,
     /// `net.ipv4.tcp_base_mss`
     pub base_mss: usize,

@@ -2,7 +2,8 @@
 
 use crate::harness::packet;
 use crate::harness::script::{OFFER, Script};
-use sidewire_stack::{BlackHoles, Config, TcpOptions};
+use sidewire_stack::{BlackHoles, Config, TcpError, TcpOptions};
+use std::time::Duration;
 
 const EVERY_OPTION: &str = "mss 1000 sackok shift 7 ts 1:0";
 
@@ -125,7 +126,7 @@ fn segments_shrink_until_they_pass_a_black_hole() {
         .answered("mss 1400");
     script.write(1400);
     script.sent();
-    for (doublings, end) in [1401, 1401, 1401, 1025, 513].into_iter().enumerate() {
+    for (doublings, end) in [1401, 1401, 1401, 1401, 1025, 513].into_iter().enumerate() {
         let push = if end == 1401 { "P" } else { "" };
         script.expect_after(210 << doublings, &[&format!("{push}. 1:{end} ack 1")]);
     }
@@ -133,4 +134,46 @@ fn segments_shrink_until_they_pass_a_black_hole() {
         ". 1 ack 513 win 9000",
         &[". 513:1025 ack 1", "P. 1025:1401 ack 1"],
     );
+}
+
+fn with_short_timeouts(change: impl FnOnce(&mut Config)) -> Script {
+    established(|config| {
+        config.min_retransmission_timeout = Duration::from_millis(5);
+        change(config);
+    })
+}
+
+#[test]
+fn a_shorter_timeout_does_not_make_a_connection_give_up_sooner() {
+    let mut script = with_short_timeouts(|it| it.retries = 5);
+    script.write(1000);
+    script.wait(12_600);
+    assert_eq!(script.error(), None);
+    script.wait(30_000);
+    assert_eq!(script.error(), Some(TcpError::TimedOut));
+}
+
+#[test]
+fn a_shorter_timeout_does_not_make_a_black_hole_of_a_pause() {
+    let mut script = with_short_timeouts(|it| it.black_holes = Some(BlackHoles::default()));
+    script.write(1000);
+    script.wait(3000);
+    assert_eq!(script.info().send_mss, 1000);
+}
+
+#[test]
+fn an_ack_is_not_delayed_for_as_long_as_the_least_timeout() {
+    let mut script = with_short_timeouts(|_| {});
+    script.stack.quick_ack(script.now, script.id(), false);
+    script.exchange("P. 1:11 ack 1", &[]);
+    script.expect_after(4, &[". 1 ack 11"]);
+}
+
+#[test]
+fn segments_fit_a_window_that_is_below_the_least_size() {
+    let mut script = Script::configured(|it| it.min_mss = 536).connecting(&TcpOptions::default());
+    script.exchange("S. 0 ack 1 win 300 mss 1000", &[". 1 ack 1"]);
+    script.write(900);
+    script.expect(&[". 1:301 ack 1"]);
+    script.exchange(". 1 ack 301 win 300", &[". 301:601 ack 1"]);
 }

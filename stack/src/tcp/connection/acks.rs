@@ -1,5 +1,6 @@
 //! When to acknowledge, by Linux's rules, and which SACK blocks to send.
 
+use crate::tcp::recovery::rtt::Rtt;
 use crate::tcp::seq::{Block, Seq};
 use crate::time::{Instant, MILLISECOND, Nanos};
 
@@ -64,17 +65,19 @@ impl Acks {
         now: Instant,
         length: usize,
         unacknowledged: usize,
-        idle: Nanos,
+        rtt: &Rtt,
     ) {
         self.peer_mss = self.peer_mss.max(length);
         let last = self.last_data.replace(now);
-        if last.is_none_or(|last| now.since(last) > idle) {
+        if last.is_none_or(|last| now.since(last) > rtt.timeout()) {
             self.quick = QUICK_ACKS;
         }
         if unacknowledged > self.peer_mss || self.quick > 0 && !self.interactive {
             self.send_now();
         }
-        self.deadline = self.deadline.min(now.after(ACK_DELAY));
+        // A peer with the same least timeout must not reach it while we wait.
+        let delay = (rtt.floor.saturating_sub(MILLISECOND)).clamp(MILLISECOND, ACK_DELAY);
+        self.deadline = self.deadline.min(now.after(delay));
     }
 
     #[inline]

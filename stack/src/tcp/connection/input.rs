@@ -341,7 +341,7 @@ impl Connection {
         let unacknowledged = next.since(self.receive_window.acknowledged());
         let length = length.min(self.size.mtu);
         self.acks
-            .on_data(now, length, unacknowledged, self.recovery.rtt.timeout());
+            .on_data(now, length, unacknowledged, &self.recovery.rtt);
         if self.is_readable() {
             self.wake(Readiness::IN | Readiness::PRI, shared);
         }

@@ -59,14 +59,15 @@ impl Connection {
     }
 
     pub(super) fn size_segments(&mut self) {
-        let mss = usize::from(self.size.peer.min(self.envelope.mss(self.size.mtu)));
+        let longest = self.size.peer.min(self.envelope.mss(self.size.mtu));
+        let mss = usize::from(longest.max(self.size.least));
         // Two segments must fit in the peer's window, or each would wait for a delayed ACK.
         let bound = match self.send_window.largest {
             0 => mss,
             tiny @ ..=536 => tiny,
             window => window / 2,
         };
-        self.size.mss = mss.min(bound).max(self.size.least.into()) - self.option_length();
+        self.size.mss = mss.min(bound).max(MIN_MSS.into()) - self.option_length();
     }
 
     pub(super) fn option_length(&self) -> usize {
@@ -77,11 +78,8 @@ impl Connection {
         self.size.advertised.min(self.envelope.mss(self.size.mtu))
     }
 
-    /// After a timeout, shrinks the segments if the path may be dropping them for their length.
+    /// Shrinks the segments after a long silence, since the path may be dropping them for their length.
     pub(super) fn suspect_black_hole(&mut self, now: Instant, rules: BlackHoles) {
-        if self.recovery.timeouts <= rules.retries {
-            return;
-        }
         let present = self.size.mss + self.option_length();
         let mss = match now < self.size.learned.1 && present <= rules.base_mss {
             true => (present / 2).max(rules.min_mss),

@@ -126,20 +126,19 @@ impl Connection {
             Some(Alarm::Probe) => shared.counters.tail_probes += 1,
             Some(Alarm::Timeout) => {
                 shared.counters.retransmission_timeouts += 1;
-                if let Some(rules) = shared
-                    .config
-                    .black_holes
-                    .filter(|_| self.send_window.size > 0)
+                let stalled = *self.timers.stalled_since.get_or_insert(now);
+                if let Some(rules) = shared.config.black_holes
+                    && self.send_window.size > 0
+                    && now.since(stalled) >= rtt::patience(rtt::NOMINAL_TIMEOUT, rules.retries)
                 {
                     self.suspect_black_hole(now, rules);
                 }
-                let stalled = *self.timers.stalled_since.get_or_insert(now);
                 // A peer that answers from behind a closed window is alive.
                 let since = match self.send_window.size {
                     0 if !self.is_orphan() => stalled.max(self.timers.last_heard),
                     _ => stalled,
                 };
-                let patience = rtt::patience(self.recovery.rtt.floor, self.retries(shared));
+                let patience = rtt::patience(rtt::NOMINAL_TIMEOUT, self.retries(shared));
                 if self.options.user_timeout.is_none() && now.since(since) >= patience {
                     self.time_out(shared);
                 }

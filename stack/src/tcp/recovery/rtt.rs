@@ -1,9 +1,11 @@
 //! The round-trip time, and the retransmission timeout that follows from it (RFC 6298).
 
-use crate::time::{Instant, Nanos, SECOND};
+use crate::time::{Instant, MILLISECOND, Nanos, SECOND};
 
 pub(crate) const INITIAL_TIMEOUT: Nanos = SECOND;
 pub(crate) const MAX_TIMEOUT: Nanos = 120 * SECOND;
+/// What [`patience`] starts from after the handshake, whatever `net.ipv4.tcp_rto_min_us` is.
+pub(crate) const NOMINAL_TIMEOUT: Nanos = 200 * MILLISECOND;
 /// `net.ipv4.tcp_min_rtt_wlen`
 const MINIMUM_LIFETIME: Nanos = 300 * SECOND;
 
