@@ -13,6 +13,7 @@ use rustix::io::Errno;
 
 use crate::neighbour::{self, Neighbour};
 use crate::netlink::{Message, Socket};
+use crate::route::{self, TunedRoute};
 
 const RTM_NEWNEXTHOP: u16 = 104;
 const RTM_DELNEXTHOP: u16 = 105;
@@ -38,6 +39,8 @@ pub enum Change {
     Addresses,
     /// Routes, policy rules or next hops.
     Routes,
+    /// The same, where the change is a new route with metrics.
+    TunedRoute(TunedRoute),
     Neighbour {
         interface: u32,
         address: IpAddr,
@@ -75,7 +78,10 @@ pub(crate) fn parse(message: Message<'_>) -> Option<Change> {
     match message.kind {
         RTM_NEWLINK | RTM_DELLINK => Some(Change::Links),
         RTM_NEWADDR | RTM_DELADDR => Some(Change::Addresses),
-        RTM_NEWROUTE | RTM_DELROUTE | RTM_NEWRULE | RTM_DELRULE => Some(Change::Routes),
+        RTM_NEWROUTE => {
+            Some(route::parse_tuned(message).map_or(Change::Routes, Change::TunedRoute))
+        }
+        RTM_DELROUTE | RTM_NEWRULE | RTM_DELRULE => Some(Change::Routes),
         RTM_NEWNEXTHOP | RTM_DELNEXTHOP => Some(Change::Routes),
         RTM_NEWNEIGH | RTM_DELNEIGH => neighbour::parse(message).map(|entry| Change::Neighbour {
             interface: entry.interface,

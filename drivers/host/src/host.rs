@@ -1,5 +1,6 @@
 //! One network namespace's tables, asked of the kernel each time.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -7,8 +8,8 @@ use rustix::io::Errno;
 
 use crate::netlink::{Request, Socket};
 use crate::{
-    Change, Interface, Neighbour, Route, RouteQuery, Selectors, changes, interface, neighbour,
-    route,
+    Change, Interface, Neighbour, Route, RouteQuery, Selectors, TunedRoute, changes, interface,
+    neighbour, route,
 };
 
 const XFRM_MSG_GETSPDINFO: u16 = 0x25;
@@ -47,6 +48,11 @@ impl Host {
     /// Whether the query's route has several next hops, among which ports may choose.
     pub fn is_multipath(&self, query: &RouteQuery) -> Result<bool, Errno> {
         route::is_multipath(&self.queries, query, self.user)
+    }
+
+    /// Reads every route of every table.
+    pub fn tuned_routes(&self) -> Result<HashSet<TunedRoute>, Errno> {
+        route::list_tuned(&self.queries)
     }
 
     /// Routes are those of this user's sockets: the effective one when the tables were opened.

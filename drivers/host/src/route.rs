@@ -1,5 +1,6 @@
 //! Where the kernel would send a packet.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use libc::{
@@ -10,6 +11,7 @@ use netlink_packet_core::parse_ip;
 use rustix::io::Errno;
 
 use crate::firewall::Transport;
+use crate::metrics::{self, Metrics};
 use crate::netlink::{Attributes, Message, Request, Socket};
 
 /// The size of `struct rtmsg` and of `struct fib_rule_hdr`.
@@ -21,9 +23,6 @@ const RTA_IP_PROTO: u16 = 27;
 const RTA_SPORT: u16 = 28;
 const RTA_DPORT: u16 = 29;
 const RTM_F_FIB_MATCH: u32 = 0x2000;
-const RTAX_MTU: u16 = 2;
-const RTAX_ADVMSS: u16 = 8;
-const RTAX_HOPLIMIT: u16 = 10;
 const FRA_UID_RANGE: u16 = 20;
 const FRA_IP_PROTO: u16 = 22;
 const FRA_SPORT_RANGE: u16 = 23;
@@ -67,8 +66,15 @@ pub struct Route {
     pub gateway: Option<IpAddr>,
     /// The route's metric or a learned path MTU. Otherwise the interface's holds.
     pub mtu: Option<u32>,
-    pub hop_limit: Option<u8>,
-    pub advertised_mss: Option<u32>,
+    pub metrics: Metrics,
+}
+
+/// A unicast route of any table that has metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TunedRoute {
+    /// `None` if it has several next hops.
+    pub interface: Option<u32>,
+    pub metrics: Metrics,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -173,12 +179,6 @@ pub(crate) fn selectors(socket: &Socket) -> Result<Selectors, Errno> {
 
 pub(crate) fn parse(message: Message<'_>) -> Option<Route> {
     let (header, attributes) = message.split::<HEADER>()?;
-    let metric = |kind| {
-        attributes
-            .nested(RTA_METRICS)?
-            .u32(kind)
-            .filter(|&value| value != 0)
-    };
     let gateway = attributes
         .address(RTA_GATEWAY)
         .or_else(|| foreign_gateway(attributes));
@@ -195,10 +195,33 @@ pub(crate) fn parse(message: Message<'_>) -> Option<Route> {
         interface: attributes.u32(RTA_OIF)?,
         source: attributes.address(RTA_PREFSRC),
         gateway,
-        mtu: metric(RTAX_MTU),
-        advertised_mss: metric(RTAX_ADVMSS),
-        hop_limit: metric(RTAX_HOPLIMIT).and_then(|limit| limit.try_into().ok()),
+        mtu: (attributes.nested(RTA_METRICS))
+            .and_then(|it| it.u32(metrics::MTU))
+            .filter(|&mtu| mtu != 0),
+        metrics: metrics_of(header, attributes),
     })
+}
+
+fn metrics_of(header: &[u8; HEADER], attributes: Attributes<'_>) -> Metrics {
+    let ipv6 = i32::from(header[0]) == AF_INET6;
+    (attributes.nested(RTA_METRICS)).map_or_else(Metrics::default, |it| Metrics::parse(it, ipv6))
+}
+
+pub(crate) fn parse_tuned(message: Message<'_>) -> Option<TunedRoute> {
+    let (header, attributes) = message.split::<HEADER>()?;
+    let metrics = metrics_of(header, attributes);
+    (header[7] == RTN_UNICAST && metrics != Metrics::default()).then(|| TunedRoute {
+        interface: attributes.u32(RTA_OIF),
+        metrics,
+    })
+}
+
+/// A change that interrupts the dump is announced, so it need not start again.
+pub(crate) fn list_tuned(socket: &Socket) -> Result<HashSet<TunedRoute>, Errno> {
+    let (request, mut routes) = (Request::dump(RTM_GETROUTE, &[0; HEADER]), HashSet::new());
+    let mut add = |message: Message<'_>| routes.extend(parse_tuned(message));
+    socket.dump_within(&request, &mut { usize::MAX }, &mut add)?;
+    Ok(routes)
 }
 
 /// `struct rtvia`: a two-byte family, then the address.

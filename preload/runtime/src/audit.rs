@@ -180,7 +180,7 @@ impl Runtime {
 
     /// Hands back the listeners and connections from before the firewall, all in one go.
     fn suspend_the_unjudged(&mut self) {
-        let (mut keys, obstacle) = (self.open_sockets(), self.network.obstacle_to_handshakes());
+        let (mut keys, obstacle) = (self.open_sockets(), self.network.obstacle_to_listeners());
         keys.retain(|&key| match &self.sockets[key].role {
             Role::Listener(_) => obstacle.is_some(),
             Role::Connection(it) => self.lacks_pass(it.id, it.token),
@@ -290,6 +290,7 @@ impl Runtime {
         }
         self.network.serve_detours(local.ip(), remote.ip())?;
         let query = connection_query(local, remote, self.stack.options(id));
+        self.network.check_metrics(query)?;
         match &mut endpoint.pass {
             Some(pass) => {
                 let entrances = self.network.judge_connection(pass, query);

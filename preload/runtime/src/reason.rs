@@ -20,6 +20,12 @@ pub(crate) enum Reason {
     NotLocal(IpAddr),
     #[error("the route to {0} does not lead to one other host")]
     Route(IpAddr),
+    #[error("its route has {0}, which only the kernel can honour")]
+    Metric(&'static str),
+    #[error(
+        "a route of the host has {0}, so each connection is judged by its own route once the kernel has opened it"
+    )]
+    MetricOnHost(&'static str),
     #[error("there is no route: {0}")]
     NoRoute(Errno),
     #[error("its two addresses are of different families")]
@@ -124,6 +130,7 @@ impl Reason {
                 | Self::ChosenByPeer(_)
                 | Self::Screened
                 | Self::PortRules
+                | Self::MetricOnHost(_)
                 | Self::ReusePort
                 | Self::Handshake
                 | Self::Unused
@@ -137,6 +144,7 @@ impl Reason {
             Self::Firewall(_)
                 | Self::Screened
                 | Self::PortRules
+                | Self::MetricOnHost(_)
                 | Self::ReusePort
                 | Self::Detour(..)
                 | Self::UnsteerableSegments

@@ -17,6 +17,7 @@ mod known;
 mod library;
 mod listening;
 mod masks;
+mod metrics;
 mod multicast;
 mod option_effects;
 mod option_sweep;
@@ -63,6 +64,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         library::CASES,
         listening::CASES,
         masks::CASES,
+        metrics::CASES,
         multicast::changes::CASES,
         multicast::firewall::CASES,
         multicast::moving::CASES,

@@ -6,8 +6,7 @@ cases! {
     CONNECTIONS: [no_tcp_options, tiny_window, congestion_notification],
     FAMILIES: [
         simultaneous_open, datagram_with_header_options, error_on_an_unconnected_socket,
-        hop_limit_runs_out, route_advertises_a_segment_size, route_sets_a_hop_limit,
-        listener_before_its_address,
+        hop_limit_runs_out, listener_before_its_address,
     ],
     IPV4: [
         headers_with_options, peer_has_forgotten_the_connection, soft_error, fast_open_client,
@@ -129,24 +128,6 @@ fn hop_limit_runs_out() {
     see!(ours.send_to(b"probe", REMOTE.port(PEER_PORT)));
     ours.await_event(POLLERR);
     see!(ours.recv_message(Message::room(&[9]), MSG_ERRQUEUE));
-}
-
-fn route_with(attribute: &str) {
-    Host::Ours.ip(format!("route add {} dev eth0 {attribute}", PEER.ip()));
-}
-
-fn route_advertises_a_segment_size() {
-    route_with("advmss 1000");
-    carried_by(Carrier::Kernel);
-    see!(connection().1.get(IPPROTO_TCP, TCP_MAXSEG));
-}
-
-fn route_sets_a_hop_limit() {
-    route_with("hoplimit 5");
-    carried_by(Carrier::Kernel);
-    let ((ours, peer), tap) = (connection(), Tap::new());
-    exchange(&ours, &peer);
-    see!(tap.next_with_data().hop_limit);
 }
 
 fn exchange_once() {

@@ -1,9 +1,10 @@
 use std::net::{IpAddr, UdpSocket};
 
 use rustix::io::Errno;
-use sidewire_host::{Host, Route, RouteKind, RouteQuery};
+use sidewire_host::firewall::Transport;
+use sidewire_host::{Change, Host, Metrics, Route, RouteKind, RouteQuery, TunedRoute};
 
-use crate::{address, ip, near_host, wait_until};
+use crate::{address, drain, ip, near_host, wait_until};
 
 fn query(destination: &str) -> RouteQuery {
     RouteQuery::to(address(destination))
@@ -35,8 +36,7 @@ fn a_neighbour_is_reached_directly() {
             source: Some(address(source)),
             gateway: None,
             mtu: None,
-            hop_limit: None,
-            advertised_mss: None,
+            metrics: Metrics::default(),
         };
         assert_eq!(route(&host, destination), expected);
     }
@@ -55,7 +55,56 @@ fn gateways_and_metrics_are_reported() {
         ));
         let route = route(&host, destination);
         assert_eq!(route.gateway, via.split(' ').nth(1).map(address));
-        assert_eq!((route.mtu, route.hop_limit), (Some(1400), Some(7)));
+        assert_eq!(route.mtu, Some(1400));
+        let foreign = |limits| route.metrics.foreign(Transport::Udp, limits);
+        assert_eq!(
+            [foreign([64; 2]), foreign([7; 2])],
+            [Some("hoplimit"), None]
+        );
+    }
+}
+
+#[test]
+fn each_foreign_metric_is_named_in_a_lookup_a_listing_and_a_notice() {
+    let (_lab, host) = near_host();
+    let of_tcp = [
+        "window 9000",
+        "rtt 9ms",
+        "rttvar 9ms",
+        "ssthresh 9",
+        "cwnd 9",
+        "advmss 900",
+        "reordering 9",
+        "initcwnd 9",
+        "features ecn",
+        "rto_min 9ms",
+        "initrwnd 9",
+        "quickack 1",
+        "congctl reno",
+        "congctl lock cubic",
+    ];
+    for destination in ["198.19.0.1", "2001:db8:99::1"] {
+        let lock = address(destination).is_ipv4().then_some("mtu lock");
+        let others = [
+            ("mtu lock 1400", [lock; 2]),
+            ("congctl cubic fastopen_no_cookie 1 mtu 1400", [None; 2]),
+        ];
+        let table = of_tcp.map(|words| (words, [words.split(' ').next(), None]));
+        for (words, expected) in table.into_iter().chain(others) {
+            ip(&format!("route add {destination} dev eth0 {words}"));
+            let Route {
+                metrics, interface, ..
+            } = route(&host, destination);
+            let names = [Transport::Tcp, Transport::Udp].map(|it| metrics.foreign(it, [64; 2]));
+            assert_eq!(names, expected, "{words}");
+            let tuned = expected[0].map(|_| TunedRoute {
+                interface: Some(interface),
+                metrics,
+            });
+            assert_eq!(host.tuned_routes(), Ok(tuned.into_iter().collect()));
+            assert!(drain(&host).contains(&tuned.map_or(Change::Routes, Change::TunedRoute)));
+            ip(&format!("route delete {destination}"));
+        }
     }
 }
 

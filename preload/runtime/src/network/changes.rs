@@ -156,6 +156,7 @@ impl Network {
         let host = self.host.as_ref()?;
         let before = self.policy.selectors;
         let (mut routes, mut interfaces) = (false, false);
+        let (mut tuned, mut overflowed) = (Vec::new(), false);
         host.changes(&mut |change| match change {
             Change::Neighbour {
                 interface,
@@ -165,8 +166,11 @@ impl Network {
                 self.paths.learn(NextHop { interface, address }, neighbour);
             }
             Change::Routes => routes = true,
-            Change::Links | Change::Addresses | Change::Overflow => interfaces = true,
+            Change::TunedRoute(route) => tuned.push(route),
+            Change::Links | Change::Addresses => interfaces = true,
+            Change::Overflow => (interfaces, overflowed) = (true, true),
         });
+        routes |= !tuned.is_empty();
         if routes || interfaces {
             (self.policy).revise(host.has_ipsec_policies(), host.routing_selectors());
             self.paths.clear();
@@ -177,6 +181,9 @@ impl Network {
             && (self.screens() || selectors != [Default::default(); 2])
         {
             self.doubt_everything();
+        }
+        if overflowed || !tuned.is_empty() {
+            self.add_tuned_routes(tuned, overflowed);
         }
         let interfaces = interfaces?.ok()?;
         (interfaces != self.interfaces).then_some(interfaces)

@@ -142,6 +142,7 @@ impl Network {
                 mtu,
                 source,
                 is_multipath: false,
+                tcp_metric: None,
             },
         );
     }

@@ -13,6 +13,7 @@ mod incidents;
 mod last_acks;
 mod links;
 mod markers;
+mod metrics;
 mod mirror;
 mod passes;
 mod paths;
@@ -76,6 +77,7 @@ pub(crate) struct Network {
     pub(crate) markers: markers::Markers,
     pools: HashMap<IpAddr, ports::Pool>,
     paths: paths::Paths,
+    tuned: metrics::TunedRoutes,
     pub(crate) incidents: incidents::Incidents,
     /// Set while `sidewire dump` runs.
     pub(crate) capture: Option<Arc<Capture>>,

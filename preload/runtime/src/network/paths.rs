@@ -38,6 +38,8 @@ pub(crate) struct Path {
     pub(super) source: Option<IpAddr>,
     /// The route has several next hops, of which this is one.
     pub(super) is_multipath: bool,
+    /// A metric of the route that keeps connections with the kernel.
+    pub(super) tcp_metric: Option<&'static str>,
 }
 
 impl Path {
@@ -47,6 +49,7 @@ impl Path {
             mtu: USUAL_MTU,
             source: None,
             is_multipath: false,
+            tcp_metric: None,
         }
     }
 }
@@ -194,6 +197,10 @@ impl Network {
         let position = self.find_path(query);
         let path = &self.paths.entries[position];
         let way = path.way.as_ref().map_err(Reason::clone)?;
+        let is_tcp = query.ports.is_some_and(|it| it.transport == Transport::Tcp);
+        if let Some(name) = path.tcp_metric.filter(|_| is_tcp) {
+            return Err(Reason::Metric(name));
+        }
         // Asked again with a source, the kernel would send multicast by that address's interface.
         let pinned = Some(way.next_hop.interface).filter(|_| query.destination.is_multicast());
         let source = path.source.ok_or(Reason::NoRoute(Errno::ADDRNOTAVAIL))?;
@@ -299,7 +306,7 @@ impl Network {
     }
 
     #[cold]
-    fn find_path(&mut self, query: RouteQuery) -> usize {
+    pub(super) fn find_path(&mut self, query: RouteQuery) -> usize {
         if query.ports.is_none() || !self.routes_by_port() {
             let general = self.find_general_path(without_ports(&query));
             if query.ports.is_none() || !self.paths.entries[general].is_multipath {
@@ -395,6 +402,10 @@ impl Network {
         is_multipath: bool,
     ) -> Path {
         let way = self.direct_way(destination, route);
+        let tcp_metric = self.foreign_metric(&route.metrics, Transport::Tcp);
+        if tcp_metric.is_some() {
+            self.note_tuned_path(route.source, destination);
+        }
         let limits = [
             route.mtu.map(|mtu| mtu as usize),
             self.interface(route.interface)
@@ -412,6 +423,7 @@ impl Network {
                 .min(LONGEST_PACKET),
             source: route.source,
             is_multipath,
+            tcp_metric,
         }
     }
 
@@ -421,12 +433,10 @@ impl Network {
         route: &sidewire_host::Route,
     ) -> Result<Direct, Reason> {
         self.policy.check()?;
-        match route.kind {
-            _ if route.hop_limit.is_some() || route.advertised_mss.is_some() => {
-                return Err(Reason::Feature("a route with a hoplimit or an advmss"));
-            }
-            RouteKind::Unicast | RouteKind::Multicast => {}
-            _ => return Err(Reason::Route(destination)),
+        if !matches!(route.kind, RouteKind::Unicast | RouteKind::Multicast) {
+            return Err(Reason::Route(destination));
+        } else if let Some(name) = self.foreign_metric(&route.metrics, Transport::Udp) {
+            return Err(Reason::Metric(name));
         }
         let link = self.link(route.interface)?;
         Ok(Direct {

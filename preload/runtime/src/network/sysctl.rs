@@ -87,6 +87,7 @@ impl Runtime {
     pub(super) fn start_stack(&mut self) {
         let mut config = stack_config();
         while getrandom(&mut config.secret, GetRandomFlags::empty()) == Err(Errno::INTR) {}
+        self.network.tuned = Default::default();
         self.keep_sysctls(Sysctls::read(), &config);
         self.stack = Stack::new(config, self.now);
     }
@@ -94,7 +95,7 @@ impl Runtime {
     fn keep_sysctls(&mut self, sysctls: Sysctls, config: &Config) {
         let network = &mut self.network;
         network.sysctls = sysctls;
-        (network.default_ttl, network.default_hop_limit) = (config.ttl, config.hop_limit);
+        network.set_hop_limits(config.ttl, config.hop_limit);
     }
 
     /// [`Runtime::join_network`] for a TCP socket, which a setting may rule out.

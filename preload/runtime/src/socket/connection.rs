@@ -152,6 +152,7 @@ impl Runtime {
             // The next hop depends on the port, and the source address on the next hop.
             return Ok(None);
         }
+        self.network.check_metrics(query)?;
         let mut local = SocketAddr::new(route.source, bound.address.port());
         let (client, server) = (local.ip(), remote);
         selection.check(Candidate::Connection { client, server })?;

@@ -193,7 +193,8 @@ impl Runtime {
         let fd = self.sockets[key].file.fd();
         self.join_network_for_tcp(fd)?;
         self.network.sysctls.check_listener(fd)?;
-        let obstacle = self.network.obstacle_to_handshakes();
+        self.network.look_for_metrics()?;
+        let obstacle = self.network.obstacle_to_listeners();
         if obstacle.is_some() {
             // So that the first connection does not wait for a device to open.
             self.network.open_links_for(claim)?;
