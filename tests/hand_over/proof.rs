@@ -22,7 +22,7 @@ pub(crate) fn kernel_has_connection(fd: c_int) -> bool {
 }
 
 /// Every TCP segment and UDP datagram that our host's kernel has handled so far.
-fn kernel_packets() -> u64 {
+pub(crate) fn kernel_packets() -> u64 {
     let snmp = read_hidden("/proc/thread-self/net/snmp");
     let snmp6 = read_hidden("/proc/thread-self/net/snmp6");
     let lines: Vec<_> = snmp.lines().collect();

@@ -243,7 +243,8 @@ impl Runtime {
         let socket = &self.sockets[key];
         if doubts.everything
             && socket.is_ours()
-            && let Err(reason) = self.network.check_owner(socket.file.fd())
+            && let Err(reason) = (self.network.check_owner(socket.file.fd()))
+                .and_then(|()| self.network.check_priority(socket.file.fd()))
         {
             self.leave_to_kernel(key, reason);
             return None;

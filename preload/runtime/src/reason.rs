@@ -64,6 +64,8 @@ pub(crate) enum Reason {
     Handshake,
     #[error(transparent)]
     Firewall(#[from] Objection),
+    #[error("it has a priority, from SO_PRIORITY or IP_TOS, and {0}")]
+    Priority(Objection),
     #[error("the host translates its addresses or ports (NAT)")]
     Translated,
     #[error("a conntrack helper of the host's reads its data")]

@@ -23,6 +23,7 @@ mod option_effects;
 mod option_sweep;
 mod option_values;
 mod peers;
+mod priority;
 mod repeats;
 mod rings;
 mod routing;
@@ -74,6 +75,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         option_sweep::CASES,
         option_values::CASES,
         peers::CASES,
+        priority::CASES,
         repeats::CASES,
         rings::CASES,
         routing::CASES,

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::ruleset::{Hook, Ruleset};
 use super::tcx::{Hooks, Owner};
 use super::xtables::Structure;
-use super::{Direction, Objection, Packets, WayBack};
+use super::{Direction, Objection, Packets, WayBack, priority};
 use crate::interface::parse_link;
 use crate::netlink::{Attributes, Message, Request, Socket};
 use crate::{Interface, InterfaceKind};
@@ -41,6 +41,7 @@ pub(super) struct Links {
     /// By interface, what objects to every inbound packet and to every outbound one.
     obstacles: BTreeMap<u32, [Option<Arc<str>>; 2]>,
     rp_filter: BTreeMap<u32, u32>,
+    effects_of_priority: BTreeMap<u32, Arc<str>>,
 }
 
 /// An interface that we could accelerate, or the one below such a macvlan.
@@ -97,6 +98,9 @@ impl Links {
                     format!("{} has a tcx program{doubt}", interface.name),
                 );
             }
+            if let Some(effect) = priority::effect_on(interface, below(all[&index])) {
+                links.effects_of_priority.insert(index, effect.into());
+            }
             watched.push(Watched { index, up, tcx });
         }
         for link in usable() {
@@ -124,6 +128,11 @@ impl Links {
                 self.add(on.index, OUTBOUND, cause);
                 &[]
             }
+            "mqprio" => {
+                let effect = format!("{} has an mqprio qdisc", on.name);
+                self.effects_of_priority.insert(on.index, effect.into());
+                &[]
+            }
             "ingress" => &[(INBOUND, CLSACT_PARENTS[0])],
             "clsact" => &[(INBOUND, CLSACT_PARENTS[0]), (OUTBOUND, CLSACT_PARENTS[1])],
             // Zero names the root, so a child without a handle cannot be given a filter.
@@ -149,6 +158,9 @@ impl Links {
 
     /// A macvlan's frames also cross the interface below it.
     fn inherit(&mut self, index: u32, lower: &Interface, ruleset: &Ruleset) {
+        if let Some(effect) = self.effects_of_priority.get(&lower.index).cloned() {
+            self.effects_of_priority.insert(index, effect);
+        }
         let causes = self
             .obstacles
             .get(&lower.index)
@@ -175,6 +187,11 @@ impl Links {
     pub(super) fn obstacle_on(&self, interface: &Interface) -> Option<Objection> {
         let mut causes = self.obstacles.get(&interface.index)?.iter().flatten();
         causes.next().cloned().map(Objection::Rule)
+    }
+
+    pub(super) fn effect_of_priority(&self, interface: &Interface) -> Option<Objection> {
+        let effect = self.effects_of_priority.get(&interface.index);
+        effect.cloned().map(Objection::Rule)
     }
 
     pub(super) fn judge(&self, packets: &Packets<'_>) -> Result<(), Objection> {
@@ -265,4 +282,27 @@ pub(super) fn parse_qdisc(message: Message<'_>) -> Option<Qdisc> {
         kind,
         is_plain,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mqprio_gives_priority_an_effect_and_is_no_obstacle() {
+        let socket = Socket::open(None).unwrap();
+        let interface = crate::interface::look_up(&socket, 1).unwrap();
+        let qdisc = Qdisc {
+            interface: 1,
+            handle: 1 << 16,
+            is_root: true,
+            kind: "mqprio".into(),
+            is_plain: true,
+        };
+        let mut links = Links::default();
+        links.add_qdisc(&socket, &interface, &qdisc).unwrap();
+        let effect = links.effect_of_priority(&interface).unwrap();
+        assert_eq!(effect.to_string(), "lo has an mqprio qdisc");
+        assert!(!links.apply_to(&interface));
+    }
 }

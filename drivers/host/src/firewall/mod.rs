@@ -12,6 +12,7 @@ mod legacy;
 mod links;
 mod nftables;
 mod packet;
+mod priority;
 mod ruleset;
 mod set;
 mod system;
@@ -84,6 +85,12 @@ impl Rules {
     /// or in both, with the kernel.
     pub fn obstacle_on(&self, interface: &Interface) -> Option<Objection> {
         (self.cgroup.objection()).or_else(|| self.links.obstacle_on(interface))
+    }
+
+    /// How a socket's priority may choose a frame's hardware queue or tag on the interface. A rule
+    /// that reads the priority is judged as one that may or may not match.
+    pub fn effect_of_priority(&self, interface: &Interface) -> Option<Objection> {
+        self.links.effect_of_priority(interface)
     }
 
     /// Succeeds only if every such packet is sure to pass unchanged, unlogged and unpaced.

@@ -89,6 +89,20 @@ fn a_macvlan_inherits_from_the_interface_below() {
     );
 }
 
+#[test]
+fn priority_may_have_an_effect_below_a_macvlan_that_is_not_on_a_plain_interface() {
+    let mut fixture = Fixture::new();
+    run("ip link add br0 type bridge");
+    run("ip link add link br0 name bridged type macvlan");
+    run("ip link add link eth0 name plain type macvlan");
+    let rules = fixture.rules();
+    let has_effect = |name| rules.effect_of_priority(&interface(name)).is_some();
+    assert_eq!(
+        ["eth0", "plain", "bridged"].map(has_effect),
+        [false, false, true]
+    );
+}
+
 /// Makes a `bpf` call that returns a descriptor.
 fn bpf(command: i32, attributes: &[u64]) -> std::io::Result<OwnedFd> {
     let (address, size) = (attributes.as_ptr(), size_of_val(attributes));

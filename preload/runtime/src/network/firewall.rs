@@ -1,7 +1,7 @@
 //! The host's firewall as we last read it, and whether flows are *screened*: started by the kernel,
 //! and taken from it one by one once the rules are sure to pass the rest of their packets.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use libc::{POLLIN, pollfd};
 use rustix::io::Errno;
 use sidewire_host::Interface;
 use sidewire_host::conntrack::Conntrack;
-use sidewire_host::firewall::{Rules, Watcher};
+use sidewire_host::firewall::{Objection, Rules, Watcher};
 use sidewire_stack::Instant;
 
 use super::{Network, too_few_descriptors};
@@ -39,6 +39,8 @@ pub(super) struct Firewall {
     /// Opened for the first rule that has flows tracked.
     pub(super) conntrack: Result<Conntrack, Errno>,
     screening: Screening,
+    /// On the first interface that we may serve and where it has one.
+    effect_of_priority: Option<Objection>,
     next_poll: Instant,
     /// If the service thread has not come by then, the process has been stopped.
     overdue_at: Instant,
@@ -59,6 +61,7 @@ impl Default for Firewall {
             rules: Ok(Rules::default()),
             conntrack: Err(Errno::NOTCONN),
             screening: Screening::Off,
+            effect_of_priority: None,
             next_poll: Instant::default(),
             overdue_at: NEVER,
         }
@@ -176,6 +179,9 @@ impl Network {
                 || self.position_of(interface.index).is_some()
         };
         let mut served = self.interfaces.iter().filter(may_serve);
+        let obeyed = (self.firewall.rules.as_ref().ok()).filter(|_| settings.obeys_firewall());
+        let effect =
+            (served.clone().filter(|it| it.up)).find_map(|it| obeyed?.effect_of_priority(it));
         let applies = settings.obeys_firewall()
             && match &self.firewall.rules {
                 Ok(rules) => served.any(|interface| rules.apply_to(interface)),
@@ -193,6 +199,24 @@ impl Network {
             self.doubt_everything();
         }
         self.firewall.screening = screening;
+        if effect.is_some() && !self.heeds_priority() {
+            self.doubt_everything();
+        }
+        self.firewall.effect_of_priority = effect;
+    }
+
+    pub(crate) fn heeds_priority(&self) -> bool {
+        self.firewall.effect_of_priority.is_some()
+    }
+
+    /// Our frames leave as those of priority 0 do.
+    pub(crate) fn check_priority(&self, fd: RawFd) -> Result<(), Reason> {
+        match &self.firewall.effect_of_priority {
+            Some(effect) if kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_PRIORITY) != 0 => {
+                Err(Reason::Priority(effect.clone()))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Lists what becomes readable when the rules change, or someone changes a conntrack entry.

@@ -155,7 +155,8 @@ impl Runtime {
         }
         self.network.policy.check()?;
         self.network.check_owner(fd)?;
-        self.network.check_firewall()
+        self.network.check_firewall()?;
+        self.network.check_priority(fd)
     }
 }
 

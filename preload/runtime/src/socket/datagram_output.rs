@@ -232,6 +232,10 @@ impl Runtime {
             dont_fragment: (options.dont_fragment).unwrap_or(!self.network.sysctls.allow_fragments),
         };
         for item in control::read(message.control().ok()?) {
+            // It gives the datagram a priority too.
+            if matches!(item, Some((SOL_IP, libc::IP_TOS, _))) && self.network.heeds_priority() {
+                return None;
+            }
             apply(item?, socket.family, &mut query, &mut header)?;
             if destination.ip().is_multicast() {
                 socket.aim_at_group(&mut query)?;

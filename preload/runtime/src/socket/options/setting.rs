@@ -24,7 +24,7 @@ const IPV6_RECVERR_RFC4884: c_int = 31;
 fn is_harmless(protocol: Protocol, level: c_int, name: c_int, value: &[u8]) -> bool {
     let tcp = protocol == Protocol::Tcp;
     match (level, name) {
-        (SOL_SOCKET, SO_REUSEADDR | SO_BROADCAST | SO_DEBUG | SO_PRIORITY | SO_SNDLOWAT)
+        (SOL_SOCKET, SO_REUSEADDR | SO_BROADCAST | SO_DEBUG | SO_SNDLOWAT)
         | (
             SOL_SOCKET,
             SO_BUSY_POLL | SO_PREFER_BUSY_POLL | SO_BUSY_POLL_BUDGET | SO_INCOMING_CPU,
@@ -33,6 +33,8 @@ fn is_harmless(protocol: Protocol, level: c_int, name: c_int, value: &[u8]) -> b
         | (SOL_IP, IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT | IP_RECVERR_RFC4884)
         | (SOL_IPV6, IPV6_V6ONLY | IPV6_FREEBIND | IPV6_RECVERR_RFC4884)
         | (SOL_IPV6, IPV6_MTU_DISCOVER | IPV6_DONTFRAG) => true,
+        // Where it has an effect, the socket leaves once its kernel half has the value.
+        (SOL_SOCKET, SO_PRIORITY) => true,
         (SOL_IP, IP_RECVERR) | (SOL_IPV6, IPV6_RECVERR) if !tcp => true,
         _ if multicast::is_option(level, name) => true,
         // A listener is left to the kernel if the host's settings give these any effect.
@@ -125,6 +127,13 @@ impl Runtime {
         if socket.protocol == Protocol::Tcp && !connected {
             socket.options.remember(level, name, value);
             socket.note_new_options();
+        }
+        if let (SOL_SOCKET, SO_PRIORITY) | (SOL_IP, IP_TOS) = (level, name)
+            && socket.is_ours()
+            && let Err(reason) = self.network.check_priority(socket.file.fd())
+        {
+            let has_left = self.leave_to_kernel(key, reason);
+            return has_left.then_some(()).ok_or(Errno::NOPROTOOPT.into());
         }
         self.apply_options(key, level, name, value)
     }
