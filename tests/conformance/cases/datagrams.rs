@@ -8,6 +8,7 @@ cases! {
         size_limits, next_length, connected_hears_one_peer, connected_sends_anywhere, reconnect,
         disconnect, port_unreachable, error_precedes_data, unconnected_ignores_errors, error_queue,
         shutdown, also_serves_loopback, bound_address_only, closed_port_is_unreachable, more,
+        confirming,
     ],
     IPV4: [
         order_is_kept, short_name_buffers, every_small_size, many_sockets, bad_checksum,
@@ -129,12 +130,21 @@ fn send_errors() {
 fn flags() {
     let (ours, peer) = connected_datagram_pair();
     see!(ours.send(b"x", MSG_OOB));
-    for flag in [MSG_DONTWAIT, MSG_NOSIGNAL, MSG_EOR, MSG_CONFIRM] {
+    for flag in [MSG_DONTWAIT, MSG_NOSIGNAL, MSG_EOR] {
         see!(flag, (ours.send(b"x", flag), peer.read(9)));
     }
     peer.write(b"plain").unwrap();
     ours.await_event(POLLIN);
     see!((ours.recv(9, MSG_ERRQUEUE), ours.recv(9, MSG_OOB)));
+}
+
+fn confirming() {
+    let (ours, peer) = connected_datagram_pair();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    see!((ours.send(b"x", MSG_CONFIRM), peer.read(9)));
+    carried_by(Carrier::Sidewire);
+    exchange(&ours, &peer);
 }
 
 fn size_limits() {

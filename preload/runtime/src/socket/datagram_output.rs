@@ -55,8 +55,10 @@ impl Runtime {
         if to_group && self.must_loop(key, &route) {
             return Err(Stop::Kernel);
         }
+        // Only a packet of the kernel's can confirm a neighbour. A group has none.
+        let confirms = flags & libc::MSG_CONFIRM != 0 && !to_group;
         // The kernel refuses a datagram for its length before it reports an earlier one's error.
-        if message.length > self.longest_payload(&mut route) {
+        if confirms || message.length > self.longest_payload(&mut route) {
             self.sockets[key].take_error()?;
             return Err(self.send_ahead_by_kernel(key));
         } else if self.would_overtake_kernel(key) {
