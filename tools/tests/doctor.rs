@@ -283,3 +283,28 @@ fn the_text_has_every_cause_and_fix_of_the_json() {
         .iter()
         .for_each(|words| assert_mentions(&text, words));
 }
+
+#[test]
+fn sysctls_that_keep_tcp_with_the_kernel_are_named_and_the_fix_works() {
+    let _lab = lab();
+    let set = |setting: &str| {
+        let (name, value) = setting.split_once('=').unwrap();
+        std::fs::write(format!("/proc/sys/{}", name.replace('.', "/")), value).unwrap();
+    };
+    assert_eq!(check("sysctls")["status"], "ok");
+    for (setting, sockets) in [
+        ("net.ipv4.tcp_fastopen=1027", "TCP listeners stay"),
+        ("net.ipv4.tcp_ecn=1", "TCP stays"),
+        ("net.ipv4.tcp_stdurg=1", "TCP stays"),
+    ] {
+        set(setting);
+        let finding = check("sysctls");
+        assert_eq!(finding["status"], "warning");
+        assert_mentions(&finding["detail"], setting);
+        assert_mentions(&finding["detail"], sockets);
+    }
+    let fix = "sysctl net.ipv4.tcp_ecn=2 net.ipv4.tcp_stdurg=0 net.ipv4.tcp_fastopen=3";
+    assert_eq!(check("sysctls")["fix"], fix);
+    fix.split(' ').skip(1).for_each(set);
+    assert_eq!(check("sysctls")["status"], "ok");
+}

@@ -47,6 +47,7 @@ mod wait;
 
 pub use heap::Heap;
 pub use kernel::system_call;
+pub use network::ForeignSysctl;
 pub use outcome::{Outcome, Stop};
 pub use preflight::{Unavailable, preflight};
 pub use rustix::io::Errno;

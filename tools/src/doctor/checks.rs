@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketType};
 use rustix::process::{Resource, getrlimit};
 use sidewire_host::{Capabilities, Host, Interface, capabilities};
+use sidewire_runtime::ForeignSysctl;
 
 use super::firewall;
 use super::report::{Check, Finding};
@@ -35,6 +36,7 @@ pub(super) fn all(host: &Host, interfaces: &[Interface]) -> Vec<Check> {
         ("firewall", firewall::check(interfaces)),
         ("ipsec", ipsec(host)),
         ("routing_rules", routing_rules(host)),
+        ("sysctls", sysctls(&ForeignSysctl::all())),
     ];
     findings
         .map(|(name, finding)| Check { name, finding })
@@ -165,6 +167,29 @@ fn routing_rules(host: &Host) -> Finding {
         Ok(true) => Finding::ok("some look at ports or protocols, and each flow follows them"),
         Err(errno) => unreadable("the rules", errno),
     }
+}
+
+fn sysctls(foreign: &[ForeignSysctl]) -> Finding {
+    if foreign.is_empty() {
+        return Finding::ok("none keeps TCP with the kernel");
+    }
+    let list = |value: fn(&ForeignSysctl) -> &str, separator| {
+        let settings = foreign
+            .iter()
+            .map(|it| format!("net.ipv4.{}={}", it.name, value(it)));
+        settings.collect::<Vec<_>>().join(separator)
+    };
+    let sockets = match foreign.iter().all(|it| it.is_for_listeners_only) {
+        true => "TCP listeners stay",
+        false => "TCP stays",
+    };
+    Finding::warning(
+        format!(
+            "{sockets} with the kernel, which alone can honour {}",
+            list(|it| &it.value, ", ")
+        ),
+        format!("sysctl {}", list(|it| &it.remedy, " ")),
+    )
 }
 
 fn unreadable(what: &str, errno: Errno) -> Finding {

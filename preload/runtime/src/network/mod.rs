@@ -44,6 +44,7 @@ pub(crate) use paths::connection_query;
 pub(crate) use ports::reserve_any_port;
 pub(crate) use raw::Reinjection;
 pub(crate) use stamping::Copier;
+pub use sysctl::ForeignSysctl;
 
 use crate::guardian::{Guarded, Guardian};
 use crate::reason::Reason;

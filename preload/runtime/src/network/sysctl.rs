@@ -17,19 +17,20 @@ use crate::{clock, kernel, start};
 const LIFETIME: Duration = Duration::from_secs(1);
 
 /// Settings under `net.ipv4` that only the kernel can honour, unless they have one of these values.
+/// The first is Linux's default.
 const FOREIGN: &[(&str, &[u64])] = &[
     ("ip_no_pmtu_disc", &[0]),
     // The others ask each peer for ECN. We may decline it when a peer asks.
-    ("tcp_ecn", &[0, 2, 5]),
+    ("tcp_ecn", &[2, 0, 5]),
     ("tcp_fwmark_accept", &[0]),
     ("tcp_invalid_ratelimit", &[500]),
     ("tcp_mtu_probing", &[0, 1]),
     ("tcp_reflect_tos", &[0]),
     ("tcp_rto_max_ms", &[120_000]),
     ("tcp_stdurg", &[0]),
-    ("tcp_syncookies", &[0, 1]),
+    ("tcp_syncookies", &[1, 0]),
     ("tcp_thin_linear_timeouts", &[0]),
-    ("tcp_timestamps", &[0, 1]),
+    ("tcp_timestamps", &[1, 0]),
     ("tcp_workaround_signed_windows", &[0]),
 ];
 
@@ -44,6 +45,48 @@ fn is_general(algorithm: &str) -> bool {
 const FAST_OPEN_SERVER: u64 = 0x2;
 const FAST_OPEN_UNASKED: u64 = 0x400;
 
+/// A setting under `net.ipv4` whose present value keeps TCP sockets with the kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ForeignSysctl {
+    pub name: &'static str,
+    pub value: String,
+    /// A value that would not.
+    pub remedy: String,
+    pub is_for_listeners_only: bool,
+}
+
+impl ForeignSysctl {
+    /// Those of the calling thread's network namespace.
+    pub fn all() -> Vec<Self> {
+        let unasked = FAST_OPEN_SERVER | FAST_OPEN_UNASKED;
+        let fast_open = number("ipv4/tcp_fastopen").filter(|it| it & unasked == unasked);
+        let fast_open = fast_open.map(|value| Self {
+            is_for_listeners_only: true,
+            ..Self::new("tcp_fastopen", value, value & !FAST_OPEN_UNASKED)
+        });
+        Self::for_all_sockets().chain(fast_open).collect()
+    }
+
+    fn for_all_sockets() -> impl Iterator<Item = Self> {
+        let numbers = FOREIGN.iter().filter_map(|&(name, ours)| {
+            let value = number(&format!("ipv4/{name}")).filter(|it| !ours.contains(it))?;
+            Some(Self::new(name, value, ours[0]))
+        });
+        let algorithm = word::<String>("ipv4/tcp_congestion_control", 0);
+        let special = algorithm.filter(|it| !is_general(it));
+        numbers.chain(special.map(|it| Self::new("tcp_congestion_control", it, "cubic")))
+    }
+
+    fn new(name: &'static str, value: impl ToString, remedy: impl ToString) -> Self {
+        Self {
+            name,
+            value: value.to_string(),
+            remedy: remedy.to_string(),
+            is_for_listeners_only: false,
+        }
+    }
+}
+
 /// What is kept of the settings outside the stack.
 #[derive(Default)]
 pub(crate) struct Sysctls {
@@ -57,15 +100,9 @@ pub(crate) struct Sysctls {
 
 impl Sysctls {
     fn read() -> Self {
-        let is_foreign = |(name, ours): &&(&str, &[u64])| {
-            number(&format!("ipv4/{name}")).is_some_and(|value| !ours.contains(&value))
-        };
-        let algorithm = word::<String>("ipv4/tcp_congestion_control", 0);
-        let has_general = algorithm.as_deref().is_none_or(is_general);
-        let foreign = FOREIGN.iter().find(is_foreign).map(|it| it.0);
         Self {
             expire: clock::now() + LIFETIME,
-            foreign: foreign.or((!has_general).then_some("tcp_congestion_control")),
+            foreign: ForeignSysctl::for_all_sockets().next().map(|it| it.name),
             fast_open: number("ipv4/tcp_fastopen").unwrap_or(0),
             allow_fragments: number("ipv4/ip_no_pmtu_disc").is_some_and(|it| it != 0),
         }
