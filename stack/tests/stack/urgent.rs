@@ -107,3 +107,59 @@ fn the_mark_moves_with_the_connection() {
     assert_eq!(read(&mut script), Ok(vec![1, 2]));
     assert_eq!(read(&mut script), Ok(vec![4, 5]));
 }
+
+/// Reads and peeks of any size, between segments that overlap, come out of order and point anywhere.
+fn read_under_random_marks(seed: u64, inline: bool) {
+    const LENGTH: usize = 20_000;
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut script = Script::established_with(|it| it.urgent_inline = inline);
+    let mut position = 0;
+    for _ in 0..5000 {
+        let id = script.id();
+        // Of the urgent bytes that arrive, only one at which the reader stands may be left out.
+        let may_skip = !inline && script.stack.is_at_mark(id);
+        let unread = script.stack.unread(id);
+        let arrived = position + unread;
+        if random.bool() && arrived < LENGTH {
+            let start = (arrived + random.usize(..600)).saturating_sub(400);
+            let end = (start + random.usize(..900)).min(LENGTH);
+            let pointer = match random.u8(..4) {
+                0 => format!(" urg {}", random.u16(..1200)),
+                _ => String::new(),
+            };
+            let before = script.info().bytes_received;
+            script.inject(&format!(
+                ". {}:{} ack 1{pointer}",
+                start.min(end) + 1,
+                end + 1
+            ));
+            let added = (script.info().bytes_received - before) as usize;
+            let skipped = unread + added - script.stack.unread(id);
+            assert!(skipped <= may_skip.into(), "seed {seed}");
+            position += skipped;
+            script.sent();
+            continue;
+        }
+        let mode = [ReceiveMode::Consume, ReceiveMode::Peek][random.usize(..2)];
+        let (mut bytes, readiness) = (vec![0; random.usize(1..700)], script.readiness());
+        let outcome = script.receive(&mut [IoSliceMut::new(&mut bytes)], 0, mode);
+        assert_eq!(outcome.is_ok(), readiness.contains("IN"), "seed {seed}");
+        assert_ne!(outcome, Ok(0), "seed {seed}");
+        let start = position + usize::from(may_skip && unread > 0);
+        let count = outcome.unwrap_or(0);
+        let expected: Vec<_> = (start..start + count).map(byte_at).collect();
+        assert_eq!(bytes[..count], expected, "seed {seed}");
+        if mode == ReceiveMode::Consume {
+            position = start + count;
+        }
+        if position == LENGTH {
+            return;
+        }
+    }
+    panic!("seed {seed} stalls at {position}");
+}
+
+#[test]
+fn no_pointer_costs_the_stream_more_than_its_own_byte() {
+    (0..200).for_each(|seed| read_under_random_marks(seed, seed % 2 == 0));
+}
