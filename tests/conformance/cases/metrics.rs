@@ -11,6 +11,7 @@ cases! {
         appears_under_a_listener, appears_under_a_connection, datagrams_ignore_those_of_tcp,
         datagram_hop_limit,
     ],
+    IPV6: [hop_limit_of_the_interface],
     IPV4: [handshake, locked_mtu, goes_away],
 }
 
@@ -122,5 +123,13 @@ fn locked_mtu() {
         let tap = Tap::new();
         exchange(ours, peer);
         see!(tap.next_with_data().dont_fragment);
+    }
+}
+
+fn hop_limit_of_the_interface() {
+    Host::Ours.sysctl("ipv6/conf/eth0/hop_limit", "9");
+    carried_by(Carrier::Kernel);
+    for (ours, peer) in &Flows::to(PEER).0 {
+        see!(next_hop_limit(ours, peer));
     }
 }

@@ -7,9 +7,9 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use sidewire_host::firewall::Transport;
-use sidewire_host::{Metrics, RouteQuery, TunedRoute};
+use sidewire_host::{Metrics, Route, RouteQuery, TunedRoute};
 
-use super::Network;
+use super::{Network, sysctl};
 use crate::reason::Reason;
 
 #[derive(Default)]
@@ -21,8 +21,24 @@ pub(super) struct TunedRoutes {
 }
 
 impl Network {
-    pub(super) fn foreign_metric(&self, metrics: &Metrics, of: Transport) -> Option<&'static str> {
+    fn foreign_metric(&self, metrics: &Metrics, of: Transport) -> Option<&'static str> {
         metrics.foreign(of, [self.default_ttl, self.default_hop_limit])
+    }
+
+    /// The same for one destination, to which IPv6 also applies a setting of the route's interface.
+    pub(super) fn foreign_metric_to(
+        &self,
+        destination: IpAddr,
+        route: &Route,
+        of: Transport,
+    ) -> Option<&'static str> {
+        self.foreign_metric(&route.metrics, of).or_else(|| {
+            let applies = destination.is_ipv6() && !destination.is_multicast();
+            let name = &self.interface(route.interface).filter(|_| applies)?.name;
+            let limit = sysctl::number(&format!("ipv6/conf/{name}/hop_limit"))?;
+            (limit != u64::from(self.default_hop_limit))
+                .then_some("an interface with a hop_limit of its own")
+        })
     }
 
     /// For a new path. A connection that has come to take it is found by the next audit.

@@ -402,7 +402,7 @@ impl Network {
         is_multipath: bool,
     ) -> Path {
         let way = self.direct_way(destination, route);
-        let tcp_metric = self.foreign_metric(&route.metrics, Transport::Tcp);
+        let tcp_metric = self.foreign_metric_to(destination, route, Transport::Tcp);
         if tcp_metric.is_some() {
             self.note_tuned_path(route.source, destination);
         }
@@ -435,7 +435,7 @@ impl Network {
         self.policy.check()?;
         if !matches!(route.kind, RouteKind::Unicast | RouteKind::Multicast) {
             return Err(Reason::Route(destination));
-        } else if let Some(name) = self.foreign_metric(&route.metrics, Transport::Udp) {
+        } else if let Some(name) = self.foreign_metric_to(destination, route, Transport::Udp) {
             return Err(Reason::Metric(name));
         }
         let link = self.link(route.interface)?;

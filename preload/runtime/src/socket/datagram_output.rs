@@ -38,10 +38,10 @@ impl Runtime {
         if flags & libc::MSG_MORE != 0 {
             return Err(self.decline(key, Reason::Feature("MSG_MORE")));
         }
-        let destination = self
-            .destination(key, message)
-            .filter(|_| flags & UNUSUAL == 0 && !message.is_faulty());
-        let destination = destination.ok_or(Stop::Kernel)?;
+        let destination = self.destination(key, message).ok_or(Stop::Kernel)?;
+        if flags & UNUSUAL != 0 || message.is_faulty() {
+            return Err(self.send_ahead_by_kernel(key));
+        }
         let to_group = destination.ip().is_multicast();
         if to_group {
             self.sockets[key].multicast();
@@ -50,7 +50,9 @@ impl Runtime {
         {
             self.bind_for(key, destination)?;
         }
-        let (query, header) = self.plan(key, destination, message).ok_or(Stop::Kernel)?;
+        let Some((query, header)) = self.plan(key, destination, message) else {
+            return Err(self.send_ahead_by_kernel(key));
+        };
         let mut route = self.route_of(key, query).ok_or(Stop::Kernel)?;
         if to_group && self.must_loop(key, &route) {
             return Err(Stop::Kernel);
