@@ -13,9 +13,10 @@ use crate::OpenError;
 /// The library is never unloaded: its providers register destructors.
 pub(crate) fn load() -> Result<EntryPoints, OpenError> {
     static LOADED: OnceLock<Result<EntryPoints, OpenError>> = OnceLock::new();
-    LOADED
-        .get_or_init(|| open().inspect(load_providers))
-        .clone()
+    // No thread waits for another here, since that may be waiting for the loader's lock.
+    let loaded = LOADED.get().cloned();
+    let loaded = loaded.unwrap_or_else(|| open().inspect(load_providers));
+    LOADED.get_or_init(|| loaded).clone()
 }
 
 /// The library loads them when it first lists the devices.

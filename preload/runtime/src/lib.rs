@@ -19,7 +19,6 @@ mod headroom;
 mod heap;
 mod inline;
 mod kernel;
-mod loader;
 mod lock;
 mod log;
 mod memory;

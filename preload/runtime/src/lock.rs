@@ -4,9 +4,7 @@
 use std::hint::spin_loop;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
 
-use rustix::io::Errno;
 use rustix::thread::{futex, sched_yield};
 
 const FREE: u32 = 0;
@@ -33,18 +31,8 @@ impl Lock {
     #[inline]
     pub(crate) fn acquire(&self) {
         if !self.try_acquire() {
-            self.contend(|| None, || false);
+            self.contend();
         }
-    }
-
-    /// Fails if it `gives_up`, which is asked after each sleep that has lasted the `longest`.
-    #[inline]
-    pub(crate) fn acquire_unless(
-        &self,
-        longest: fn() -> Option<Duration>,
-        gives_up: fn() -> bool,
-    ) -> bool {
-        self.try_acquire() || self.contend(longest, gives_up)
     }
 
     #[inline]
@@ -87,21 +75,16 @@ impl Lock {
     }
 
     #[cold]
-    fn contend(&self, longest: fn() -> Option<Duration>, gives_up: fn() -> bool) -> bool {
+    fn contend(&self) {
         self.waiting.fetch_add(1, Relaxed);
         let acquired = (0..SPINS).any(|_| {
             spin_loop();
             self.state.load(Relaxed) == FREE && self.try_acquire()
         });
-        let mut has_given_up = false;
-        while !acquired && !has_given_up && self.state.swap(HELD_WITH_SLEEPERS, Acquire) != FREE {
-            let limit = longest().and_then(|it| it.try_into().ok());
-            let private = futex::Flags::PRIVATE;
-            let slept = futex::wait(&self.state, private, HELD_WITH_SLEEPERS, limit.as_ref());
-            has_given_up = slept == Err(Errno::TIMEDOUT) && gives_up();
+        while !acquired && self.state.swap(HELD_WITH_SLEEPERS, Acquire) != FREE {
+            let _ = futex::wait(&self.state, futex::Flags::PRIVATE, HELD_WITH_SLEEPERS, None);
         }
         self.waiting.fetch_sub(1, Relaxed);
-        !has_given_up
     }
 }
 

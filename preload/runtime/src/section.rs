@@ -4,7 +4,6 @@ use std::cell::UnsafeCell;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 
-use crate::loader;
 use crate::lock::Lock;
 use crate::outcome::{Outcome, Stop};
 use crate::runtime::Runtime;
@@ -22,17 +21,14 @@ static RUNTIME: Locked = Locked(UnsafeCell::new(None));
 /// result is `Copy` because signal handlers run before this returns, and may never come back.
 #[inline(never)]
 pub(crate) fn run<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
-    let inside = enter_for_call().ok_or(Stop::Kernel)?;
-    checkers::note_lock(true);
-    Section::holding(inside).with_room(work)
+    Section::enter().ok_or(Stop::Kernel)?.with_room(work)
 }
 
 /// [`run`], for work that has no result.
 pub(crate) fn visit(work: impl FnOnce(&mut Section)) {
-    let _ = run(|section| {
-        work(section);
-        Ok(())
-    });
+    if let Some(mut section) = Section::enter() {
+        section.with_room(work);
+    }
 }
 
 /// [`run`] for the hot path, which stays on the caller's stack and tells no checker, unless there is
@@ -45,7 +41,8 @@ pub(crate) fn run_hot<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) ->
         let mut work = Some(work);
         return run(|section| work.take().ok_or(Stop::Kernel)?(section));
     }
-    let inside = enter_for_call().ok_or(Stop::Kernel)?;
+    let inside = Inside::enter().ok_or(Stop::Kernel)?;
+    acquire_unwatched(inside.thread);
     let mut section = ManuallyDrop::new(Section::holding(inside));
     let outcome = work(&mut section);
     section.tidy();
@@ -53,6 +50,11 @@ pub(crate) fn run_hot<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) ->
     // SAFETY: the section is not used again.
     unsafe { std::ptr::drop_in_place(&raw mut section.inside) };
     outcome
+}
+
+/// Whether some thread is waiting to enter.
+pub(crate) fn is_wanted() -> bool {
+    LOCK.is_wanted()
 }
 
 pub(crate) struct Section {
@@ -155,20 +157,14 @@ fn create(runtime: &mut Option<Runtime>) {
 
 #[inline]
 fn acquire(thread: &Thread) {
-    LOCK.acquire();
-    thread.shield_from_cancellation();
+    acquire_unwatched(thread);
     checkers::note_lock(true);
 }
 
-/// Takes the lock, and tells no checker. `None` if the call has to be the kernel's.
 #[inline(always)]
-fn enter_for_call() -> Option<Inside> {
-    let inside = Inside::enter()?;
-    if !LOCK.acquire_unless(loader::longest_sleep, loader::is_deadlocked) {
-        return None;
-    }
-    inside.thread.shield_from_cancellation();
-    Some(inside)
+fn acquire_unwatched(thread: &Thread) {
+    LOCK.acquire();
+    thread.shield_from_cancellation();
 }
 
 #[inline]

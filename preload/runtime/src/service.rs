@@ -4,7 +4,7 @@
 //! While the program drives the stack, the thread only ticks, ever more slowly, and takes no lock.
 //! Once the program stops, it *parks*: it sleeps on the devices until the stack's next deadline.
 
-use std::mem::{self, MaybeUninit};
+use std::mem;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -19,7 +19,7 @@ use crate::audit::Auditor;
 use crate::clock::{self, NEVER};
 use crate::kernel;
 use crate::section::Section;
-use crate::thread::checkers;
+use crate::thread::{checkers, own};
 use crate::view::Window;
 use crate::wait::{Bell, doze};
 
@@ -36,7 +36,6 @@ const JUST_NOW: Duration = Duration::from_micros(250);
 const LULL: Duration = Duration::from_millis(50);
 /// A parked thread is woken by every frame, so this many drives send it back to ticking.
 const DRIVES_TO_UNPARK: u64 = 32;
-const STACK_SIZE: usize = 512 << 10;
 
 static MAIN_HAS_ENDED: AtomicBool = AtomicBool::new(false);
 static RUNNING: AtomicBool = AtomicBool::new(false);
@@ -122,49 +121,17 @@ pub(crate) fn is_running() -> bool {
     RUNNING.load(Relaxed)
 }
 
-/// Starts the thread, with every signal blocked, unless it is running.
+/// Starts the thread, unless it is running.
 pub(crate) fn start() -> Result<(), Errno> {
     if RUNNING.load(Relaxed) {
         return Ok(());
     }
     // Opened here, since a new descriptor briefly takes a number that this thread may count on.
     let window = Box::into_raw(Box::new(Window::open()));
-    let (mut all, mut own) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each value is initialised by the first call that names it. The C library's
-    // functions leave its own signals unblocked, without which `setuid` would hang.
-    let result = unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), own.as_mut_ptr());
-        // The C library refuses a stack that the program's thread-locals would fill.
-        let result = spawn(Some(STACK_SIZE), window).or_else(|_| spawn(None, window));
-        libc::pthread_sigmask(libc::SIG_SETMASK, own.as_ptr(), ptr::null_mut());
-        result
-    };
+    let result = own::spawn(main, window.cast());
     RUNNING.store(result.is_ok(), Relaxed);
     // SAFETY: no thread has taken the box.
     result.inspect_err(|_| drop(unsafe { Box::from_raw(window) }))
-}
-
-fn spawn(stack_size: Option<usize>, window: *mut Window) -> Result<(), Errno> {
-    let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    let attributes = attributes.as_mut_ptr();
-    // SAFETY: the attributes are initialised first and destroyed last; `main` takes a window.
-    let error = unsafe {
-        libc::pthread_attr_init(attributes);
-        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
-        if let Some(size) = stack_size {
-            libc::pthread_attr_setstacksize(attributes, size);
-        }
-        let error =
-            checkers::thread_creator()(thread.as_mut_ptr(), attributes, main, window.cast());
-        libc::pthread_attr_destroy(attributes);
-        error
-    };
-    if error == 0 {
-        Ok(())
-    } else {
-        Err(Errno::from_raw_os_error(error))
-    }
 }
 
 extern "C" fn main(window: *mut c_void) -> *mut c_void {

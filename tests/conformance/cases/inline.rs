@@ -17,6 +17,7 @@ cases! {
         timeouts_count_down, no_cancellation_point, looked_up_in_the_c_library, passing_a_batch,
         child_of_clone, child_that_shares_memory, unsharing_alone, unsharing_beside_a_thread,
         asynchronous_reads, deep_binding, socket_under_the_loaders_lock,
+        first_socket_under_the_loaders_lock,
     ],
 }
 
@@ -440,27 +441,48 @@ fn asynchronous_reads() {
     }));
 }
 
-/// The scan waits for the loader's lock, whose holder waits for ours.
-fn socket_under_the_loaders_lock() {
-    static IS_HELD: AtomicBool = AtomicBool::new(false);
-    unsafe extern "C" fn visit(_: *mut dl_phdr_info, _: usize, scanner: *mut c_void) -> c_int {
-        IS_HELD.store(true, SeqCst);
-        Waiter(scanner as pid_t).await_blocked();
-        see!(udp().get(SOL_SOCKET, SO_TYPE));
+/// Runs `work` in a `dl_iterate_phdr` callback.
+fn under_the_loaders_lock(mut work: &mut dyn FnMut()) {
+    unsafe extern "C" fn visit(_: *mut dl_phdr_info, _: usize, work: *mut c_void) -> c_int {
+        // SAFETY: it is the pointer below.
+        unsafe { (*work.cast::<&mut dyn FnMut()>())() };
         1
     }
+    call!(dl_iterate_phdr(Some(visit), (&raw mut work).cast())).unwrap();
+}
+
+/// The scan waits for the loader's lock, whose holder waits for ours.
+fn socket_under_the_loaders_lock() {
     carried_by(Carrier::Kernel);
     expect_warning("holds the loader's lock");
-    let (ours, listener, scanner) = (tcp(), peer_listener(), Waiter::current().0);
-    let (connected, _) = together(
-        || {
-            while !IS_HELD.load(SeqCst) {
-                std::hint::spin_loop();
-            }
-            ours.connect(peer_address())
-        },
-        || call!(dl_iterate_phdr(Some(visit), scanner as *mut c_void)),
-    );
-    see!(connected);
+    let (ours, other, listener) = (tcp(), udp(), peer_listener());
+    let (scanner, is_held) = (Waiter::current(), AtomicBool::new(false));
+    let connect = || {
+        while !is_held.load(SeqCst) {
+            std::hint::spin_loop();
+        }
+        ours.connect(peer_address())
+    };
+    let interfere = || {
+        under_the_loaders_lock(&mut || {
+            is_held.store(true, SeqCst);
+            scanner.await_blocked();
+            call!(fcntl(other.fd, F_SETFL, O_NONBLOCK)).unwrap();
+            forked(|| (), || ());
+        })
+    };
+    see!((together(connect, interfere).0, other.read(1)));
     exchange(&ours, &listener.accept().unwrap());
+}
+
+fn first_socket_under_the_loaders_lock() {
+    let is_done = AtomicBool::new(false);
+    let converse = || {
+        under_the_loaders_lock(&mut || {
+            let (ours, peer) = connection();
+            see!((ours.write(b"order"), peer.read(9)));
+        });
+        is_done.store(true, SeqCst);
+    };
+    together(converse, || eventually(|| is_done.load(SeqCst)));
 }

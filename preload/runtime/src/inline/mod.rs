@@ -2,6 +2,7 @@
 //! redirected into the table of calls, and after that those of each object as it is loaded.
 
 mod catching_up;
+mod loader;
 pub(crate) mod strangers;
 mod waiters;
 
@@ -15,12 +16,12 @@ use sidewire_sites::{Failure, Handler, Rewriter};
 use crate::lock::Lock;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
-use crate::section::Section;
+use crate::section::{self, Section};
 use crate::settings::Rewrite;
 use crate::socket::Origin;
 use crate::thread::stacks::on_large_stack;
 use crate::thread::{Inside, Thread};
-use crate::{Unavailable, loader, network, start};
+use crate::{Unavailable, network, start};
 
 type CatchUp = fn(&Rewriter, bool) -> Result<Vec<u64>, Failure>;
 
@@ -44,6 +45,19 @@ fn has_scanned() -> bool {
 fn scan() -> Result<Vec<u64>, Failure> {
     let may_rewrite = start::settings().rewrite() != Rewrite::Off;
     (CATCH_UP.get()).map_or(Ok(Vec::new()), |catch_up| catch_up(&REWRITER, may_rewrite))
+}
+
+/// All that needs the loader's lock before the first socket is accelerated.
+fn load_and_scan() -> Result<Vec<u64>, Unavailable> {
+    sidewire_drivers::load_libraries(start::settings().driver());
+    // If it comes this late, the thread that had been waiting for it has done it.
+    if has_scanned() {
+        return Ok(Vec::new());
+    }
+    let first = scan();
+    HAS_SCANNED.store(true, Release);
+    // Another thread may have loaded an object just then.
+    Ok([first?, scan()?].concat())
 }
 
 /// For an object that is about to run its constructors. Takes the runtime's lock only if that
@@ -119,13 +133,7 @@ impl Runtime {
         if has_scanned() || self.sharing.ruled_out.is_some() {
             return false;
         }
-        let sites = loader::call(|| {
-            sidewire_drivers::load_libraries(start::settings().driver());
-            let first = scan();
-            HAS_SCANNED.store(true, Release);
-            // Another thread may have loaded an object just then.
-            Ok([first?, scan()?].concat())
-        });
+        let sites = loader::call(load_and_scan, section::is_wanted);
         let caught_up = match sites.flatten() {
             Ok(sites) if sites.is_empty() => (strangers::expect_none(), Ok(false)).1,
             Ok(sites) => self.catch_up(&sites).map(|()| true),

@@ -47,14 +47,35 @@ impl Call {
 fn other_threads() -> impl Iterator<Item = (i32, Activity)> {
     let this = kernel::thread_id();
     let others = kernel::threads().into_iter().filter(move |&it| it != this);
-    others.map(|thread| {
-        let line = std::fs::read_to_string(format!("/proc/self/task/{thread}/syscall"));
-        let activity = match line {
-            Ok(line) => Call::parse(&line).map_or(Activity::Running, Activity::Asleep),
-            Err(_) => Activity::Unknown,
-        };
-        (thread, activity)
-    })
+    others.map(|thread| (thread, activity_of(thread)))
+}
+
+fn activity_of(thread: i32) -> Activity {
+    match std::fs::read_to_string(format!("/proc/self/task/{thread}/syscall")) {
+        Ok(line) => Call::parse(&line).map_or(Activity::Running, Activity::Asleep),
+        Err(_) => Activity::Unknown,
+    }
+}
+
+/// Whom a thread is waiting for.
+pub(super) enum Blocker {
+    Nobody,
+    Holder(i32),
+    Unknown,
+}
+
+/// For a thread that waits on no futex but a `pthread_mutex_t`, whose third word is its owner.
+pub(super) fn blocker_of(thread: i32) -> Blocker {
+    match activity_of(thread) {
+        Activity::Asleep(call) if call.number == libc::SYS_futex => {
+            let words = memory::copy_of::<i32>(call.arguments[0] as usize, 3);
+            words
+                .get(2)
+                .map_or(Blocker::Unknown, |&it| Blocker::Holder(it))
+        }
+        Activity::Asleep(_) | Activity::Running => Blocker::Nobody,
+        Activity::Unknown => Blocker::Unknown,
+    }
 }
 
 /// Whether some thread may be asleep in the kernel on the descriptor.

@@ -53,7 +53,7 @@ pub(super) fn run_pending_handlers() {
     }
 }
 
-type Start = extern "C" fn(*mut c_void) -> *mut c_void;
+pub(super) type Start = extern "C" fn(*mut c_void) -> *mut c_void;
 type Create =
     unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Start, *mut c_void) -> c_int;
 

@@ -3,6 +3,7 @@
 
 pub(crate) mod cancel;
 pub(crate) mod checkers;
+pub(crate) mod own;
 pub(crate) mod signals;
 pub(crate) mod stacks;
 

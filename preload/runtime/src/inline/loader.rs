@@ -1,0 +1,96 @@
+//! Calling the dynamic loader with our lock held, which happens once, before anything is accelerated.
+//!
+//! Another thread may hold the loader's lock, in a constructor or a `dl_iterate_phdr` callback, and
+//! want ours. A wait for the loader's lock cannot be given up, so a thread of our own does the work.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicU32};
+use std::sync::{Mutex, PoisonError};
+
+use rustix::io::Errno;
+use rustix::thread::{Timespec, futex};
+
+use super::waiters::{self, Blocker};
+use crate::thread::{Inside, checkers, own};
+use crate::{Unavailable, kernel};
+
+const TICK: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 50_000_000,
+};
+/// How long another thread may hold the loader's lock while some thread waits for ours.
+const MOST_TICKS: u32 = 20;
+/// And while none does. It may be loading something large, or waiting for a lock of the program's.
+const MOST_TICKS_ALONE: u32 = 200;
+
+const DEADLOCK: Unavailable =
+    Unavailable::Unfollowed("a socket in a thread that holds the loader's lock");
+
+struct Job<T> {
+    work: fn() -> T,
+    thread: AtomicI32,
+    result: Mutex<Option<T>>,
+    is_done: AtomicU32,
+}
+
+/// Fails if the work is stuck. It may then still be done later.
+pub(super) fn call<T: Send + 'static>(
+    work: fn() -> T,
+    is_lock_wanted: fn() -> bool,
+) -> Result<T, Unavailable> {
+    if kernel::threads().len() <= 1 {
+        return Ok(work());
+    }
+    // It has to outlast a thread that we may give up on.
+    let job: &Job<T> = Box::leak(Box::new(Job {
+        work,
+        thread: AtomicI32::new(0),
+        result: Mutex::new(None),
+        is_done: AtomicU32::new(0),
+    }));
+    if own::spawn(main::<T>, ptr::from_ref(job).cast_mut().cast()).is_err() {
+        return Ok(work());
+    }
+    let mut stuck_for = 0;
+    while job.is_done.load(Acquire) == 0 {
+        if futex::wait(&job.is_done, futex::Flags::PRIVATE, 0, Some(&TICK)) != Err(Errno::TIMEDOUT)
+        {
+            continue;
+        }
+        stuck_for = match waiters::blocker_of(job.thread.load(Relaxed)) {
+            // The loader's locks are recursive.
+            Blocker::Holder(thread) if thread == kernel::thread_id() => return Ok(work()),
+            Blocker::Holder(_) | Blocker::Unknown => stuck_for + 1,
+            // A scan that waits for the disk is only slow.
+            Blocker::Nobody => 0,
+        };
+        if stuck_for >= MOST_TICKS && is_lock_wanted() || stuck_for == MOST_TICKS_ALONE {
+            return Err(DEADLOCK);
+        }
+    }
+    // A checker learns of the other thread's writes as it does of a former holder's.
+    checkers::note_lock(false);
+    checkers::note_lock(true);
+    let result = job
+        .result
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .take();
+    result.ok_or(DEADLOCK)
+}
+
+extern "C" fn main<T>(job: *mut c_void) -> *mut c_void {
+    // SAFETY: `call` has leaked the job.
+    let job = unsafe { &*job.cast::<Job<T>>() };
+    let _inside = Inside::enter();
+    job.thread.store(kernel::thread_id(), Relaxed);
+    checkers::note_lock(true);
+    let result = (job.work)();
+    *job.result.lock().unwrap_or_else(PoisonError::into_inner) = Some(result);
+    checkers::note_lock(false);
+    job.is_done.store(1, Release);
+    let _ = futex::wake(&job.is_done, futex::Flags::PRIVATE, 1);
+    ptr::null_mut()
+}
