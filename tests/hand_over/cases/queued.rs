@@ -10,7 +10,8 @@ cases! {
     FAMILIES: [accepted_without_the_library, with_a_full_buffer, with_a_small_full_buffer,
         half_closed_or_reset, bound_to_the_device_and_deferred],
     IPV4: [with_a_large_full_buffer, in_a_full_queue, accepted_with_the_last_descriptor,
-        passed_by_a_process_that_has_gone, with_a_slow_loopback],
+        passed_by_a_process_that_has_gone, with_a_slow_loopback, twice_from_one_port,
+        with_little_room_in_time_wait],
 }
 
 /// Has the kernel hold the listener, and carry its connections, from here on.
@@ -159,4 +160,29 @@ fn passed_by_a_process_that_has_gone() {
     let ours = listener.accept().unwrap();
     see!(ours.read(9));
     carries_on(&ours, &peer);
+}
+
+fn twice_from_one_port() {
+    let listener = listener();
+    let client = || {
+        peer_tcp()
+            .with(SOL_SOCKET, SO_REUSEADDR, 1)
+            .bound(peer_address())
+            .connected(our_address())
+    };
+    client().reset();
+    flush_link();
+    let peer = client();
+    hand_back(&listener);
+    let _reset = listener.accept().unwrap();
+    carries_on(&listener.accept().unwrap(), &peer);
+}
+
+fn with_little_room_in_time_wait() {
+    Host::Ours.sysctl("ipv4/tcp_max_tw_buckets", "2");
+    let listener = listener();
+    let peers = [(); 5].map(|()| peer_client());
+    hand_back(&listener);
+    let accepted = peers.each_ref().map(|_| listener.accept().unwrap());
+    (accepted.iter().zip(&peers)).for_each(|(ours, peer)| see!((ours.write(b"x"), peer.read(1))));
 }

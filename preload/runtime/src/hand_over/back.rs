@@ -264,10 +264,10 @@ impl Runtime {
         };
         let moved = match self.socket_for_unaccepted(key, id) {
             Some(socket) => self.keep_unaccepted(key, socket, id, token),
-            None => match self.with_snapshot(id, repair::prepare_to_enqueue) {
-                Ok(()) => return Ok(Some((id, token))),
-                failure => failure,
-            },
+            None => {
+                let _ = self.with_snapshot(id, repair::prepare_to_enqueue);
+                return Ok(Some((id, token)));
+            }
         };
         self.conclude_move(id, token, moved).map(|()| None)
     }

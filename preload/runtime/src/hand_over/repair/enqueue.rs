@@ -42,12 +42,17 @@ impl AcceptQueue {
 }
 
 /// Makes `listener` give out the connection of `snapshot`, even from a full queue. Nothing has
-/// been written to it, and it has had [`prepare_to_enqueue`]. `inject` is as for [`restore`].
+/// been written to it, and its packets do not reach the kernel yet. `inject` is as for [`restore`].
 pub(crate) fn enqueue(
     listener: RawFd,
     snapshot: &Snapshot,
     inject: &mut dyn FnMut(&[u8]),
 ) -> Result<(), Errno> {
+    match prepare_to_enqueue(snapshot, inject) {
+        // It has been prepared already.
+        Ok(()) | Err(Errno::ADDRNOTAVAIL) => {}
+        failure => return failure,
+    }
     let queue = AcceptQueue::of(listener);
     let deferral = kernel::int_option(listener, SOL_TCP, TCP_DEFER_ACCEPT);
     kernel::listen(listener, queue.backlog.max(queue.length))?;
@@ -79,7 +84,8 @@ fn predecessor(snapshot: &Snapshot) -> Snapshot {
 }
 
 /// Leaves the predecessor in TIME-WAIT. That also takes any of the peer's segments that get past
-/// our flow rule, which the listener would reset.
+/// our flow rule, which the listener would reset. It is worth trying early for that, although the
+/// ports or the kernel's table may be taken until those ahead in the queue have moved.
 pub(crate) fn prepare_to_enqueue(
     snapshot: &Snapshot,
     inject: &mut dyn FnMut(&[u8]),
