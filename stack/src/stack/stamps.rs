@@ -12,6 +12,9 @@ use std::io::IoSlice;
 pub struct Stamp {
     pub software: u64,
     pub hardware: u64,
+    /// The earliest that an arrival can have been, by the clock of `software`, which may be only when
+    /// it was noticed.
+    pub earliest: u64,
 }
 
 /// Positions in a connection's outgoing stream, each just past a byte.

@@ -159,12 +159,12 @@ impl Socket {
 
     pub(crate) fn count_until(&self, time: u64) -> usize {
         let datagrams = self.datagrams.iter();
-        (datagrams.take_while(|it| it.arrived.software <= time)).count()
+        (datagrams.take_while(|it| it.arrived.earliest <= time)).count()
     }
 
     pub(crate) fn backdate(&mut self, time: u64) {
         for datagram in &mut self.datagrams {
-            datagram.arrived.software = datagram.arrived.software.min(time);
+            datagram.arrived.earliest = datagram.arrived.earliest.min(time);
         }
     }
 

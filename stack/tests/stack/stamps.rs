@@ -7,6 +7,7 @@ fn at(time: u64) -> Stamp {
     Stamp {
         software: time,
         hardware: 1000 * time,
+        earliest: time,
     }
 }
 

@@ -8,7 +8,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 cases! {
     FAMILIES: [
         inbound, outbound, wake_every_wait, peeked_and_truncated, mixed_with_small_ones, forbidden,
-        large_then_small, small_then_large, small_ones_follow_into_the_kernel,
+        large_then_small, small_then_large, in_order_with_timestamps, small_ones_follow_into_the_kernel,
         in_turn_with_loopback,
     ],
     IPV6: [
@@ -139,6 +139,18 @@ fn large_then_small() {
 
 fn small_then_large() {
     in_this_order([5, 3000]);
+}
+
+fn in_order_with_timestamps() {
+    receiving_large(|ours, peer| {
+        ours.set(SOL_SOCKET, SO_TIMESTAMPNS, 1).unwrap();
+        let sizes = [1, 2, 3, 4000, 5, 6];
+        for size in sizes {
+            peer.write(&pattern(size)).unwrap();
+        }
+        flush_link();
+        see!(sizes.map(|_| ours.read(4000).unwrap().0.len()));
+    });
 }
 
 fn datagrams_with_extension_headers() {

@@ -16,7 +16,8 @@ cases! {
         combinations, no_room, in_batches, set_before_connecting, asked_by_one_send,
         numbering_starts, held_writes, a_write_that_is_cut_short, a_full_error_queue,
         after_a_fork, left_to_the_kernel, notices_outlast_a_hand_over, notices_outlast_a_fork,
-        owed_notices_come_from_the_kernel, numbering_starts_again_in_the_kernel,
+        owed_notices_come_from_the_kernel, owed_for_one_send_through_a_fork,
+        numbering_starts_again_in_the_kernel,
     ],
     WAITS: [a_notice_wakes_a_waiter],
 }
@@ -497,6 +498,26 @@ fn owed_notices_come_from_the_kernel() {
     see!(peer.read_exactly(8));
     await_acknowledged(&ours);
     see_notices(&ours, 2, 0);
+}
+
+fn owed_for_one_send_through_a_fork() {
+    let (ours, peer) = connection();
+    let ours = stamping(
+        ours,
+        SOF_TIMESTAMPING_SOFTWARE | SOF_TIMESTAMPING_OPT_TSONLY,
+    );
+    peer.deafen();
+    let asking = control(
+        SOL_SOCKET,
+        SO_TIMESTAMPING,
+        &SOF_TIMESTAMPING_TX_ACK.to_ne_bytes(),
+    );
+    see!(ours.send_message(Message::of(&[b"order"]).with(asking), 0));
+    carried_by(Carrier::Kernel);
+    see!(forked(|| (), || ()));
+    pause_ms(100);
+    peer.hear_again();
+    see_notices(&ours, 1, 0);
 }
 
 fn numbering_starts_again_in_the_kernel() {

@@ -7,7 +7,6 @@ use super::sockets::{is_standard_stream, may_track};
 use super::{opened, recvmsg};
 use crate::hand_over::marks;
 use crate::outcome::Outcome;
-use crate::reason::Reason;
 use crate::{control, kernel, memory, process, section, table};
 
 #[inline]
@@ -75,11 +74,7 @@ pub unsafe fn receive_message(
 pub(super) fn release(fd: c_int, feature: &'static str) -> Result<(), Errno> {
     let released = section::run(|runtime| {
         let key = runtime.socket_or_error_queue_at(fd, true)?;
-        let has_left = runtime.leave_to_kernel(key, Reason::Feature(feature));
-        if let Some(key) = table::socket(fd).filter(|_| has_left) {
-            runtime.abandon_error_queue(key);
-        }
-        Ok(has_left)
+        Ok(runtime.leave_for_good(key, feature))
     });
     if released == Ok(false) {
         Err(Errno::OPNOTSUPP)

@@ -68,6 +68,7 @@ impl Runtime {
         if socket.has_leftovers() {
             return Ok(());
         }
+        socket.check_departures()?;
         self.read_settings(key)?;
         let info = (protocol == Protocol::Tcp).then(|| Info::get(fd));
         if let Some(info) = info.filter(|info| !info.is(TcpState::Closed)) {
@@ -91,6 +92,7 @@ impl Runtime {
             return Ok(());
         } else if info.has_written() || info.is(TcpState::Listen) {
             socket.options.timestamps.check_portable()?;
+            socket.check_departures()?;
         }
         self.adopt_stream(key, &info)
     }

@@ -6,7 +6,7 @@ use super::{marks, spawning};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::socket::{Origin, Role, Socket};
-use crate::table::SocketKey;
+use crate::table::{self, SocketKey};
 use crate::{Unavailable, start};
 
 impl Runtime {
@@ -14,7 +14,17 @@ impl Runtime {
     pub(crate) fn leave_out_of_sight(&mut self, key: SocketKey, feature: &'static str) -> bool {
         marks::mark_kernel_only(self.sockets[key].file.fd());
         self.sockets[key].standing.is_out_of_sight = true;
-        self.leave_to_kernel(key, Reason::Feature(feature))
+        self.leave_for_good(key, feature)
+    }
+
+    /// [`Runtime::leave_to_kernel`], for a socket whose `close` we may not see.
+    pub(crate) fn leave_for_good(&mut self, key: SocketKey, feature: &'static str) -> bool {
+        let fd = self.sockets[key].file.fd();
+        let has_left = self.leave_to_kernel(key, Reason::Feature(feature));
+        if let Some(key) = table::socket(fd).filter(|_| has_left) {
+            self.abandon_error_queue(key);
+        }
+        has_left
     }
 
     /// For a connection from a kernel listener that cannot be adopted.

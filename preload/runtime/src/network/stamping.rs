@@ -30,21 +30,23 @@ fn stamp(timestamp: Option<NonZeroU64>, clock: Option<Clock>) -> Stamp {
     Stamp {
         software: by(Clock::System).map_or_else(clock::wall, u64::from),
         hardware: by(Clock::Hardware).map_or(0, u64::from),
+        earliest: by(Clock::System).map_or(0, u64::from),
     }
 }
 
 impl Stamping {
-    /// Unless the program sees it, a frame without a time of its own gets the earliest that it can
-    /// have come. In doubt it then goes before the kernel's, which is right within a flow.
+    /// A frame without a time of its own is merged by the earliest that it can have come. In doubt
+    /// it then goes before the kernel's, which is right within a flow.
     #[inline(never)]
     pub(super) fn of_arrival(&self, timestamp: Option<NonZeroU64>, clock: Option<Clock>) -> Stamp {
-        match self.is_asked || clock.is_some() {
+        let mut stamp = match self.is_asked || clock.is_some() {
             true => stamp(timestamp, clock),
-            false => Stamp {
-                software: self.turns[0],
-                hardware: 0,
-            },
+            false => Stamp::default(),
+        };
+        if stamp.earliest == 0 {
+            stamp.earliest = self.turns[0];
         }
+        stamp
     }
 }
 

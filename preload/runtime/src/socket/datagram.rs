@@ -222,6 +222,11 @@ impl Runtime {
         }
         let overlap = claim.remote.map(|_| self.begin_unicast_overlap(key));
         let was_obstructed = self.sockets[key].unicast_obstacle.is_some();
+        let older_still = if was_obstructed {
+            self.count_ours(key)
+        } else {
+            0
+        };
         let lease = match claim.binding.address.port() {
             0 => Lease::None,
             _ => self.claim_datagrams(key, claim).unwrap_or_else(|reason| {
@@ -255,7 +260,7 @@ impl Runtime {
                 self.end_unicast_overlap(key, &overlap);
             }
             if is_steered && (was_screened || was_obstructed) {
-                self.let_kernel_go_first(key);
+                self.let_kernel_go_first(key, older_still);
             }
         }
         self.follow_groups(key, None);

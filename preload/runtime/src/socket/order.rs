@@ -252,7 +252,8 @@ fn peek(fd: RawFd) -> Result<Option<Head>, Errno> {
                 _ => return None,
             };
             let [seconds, fraction] = data.as_chunks().0.first_chunk()?.map(u64::from_ne_bytes);
-            Some(seconds * 1_000_000_000 + fraction * unit)
+            // The end of its microsecond, so that it overtakes none of ours.
+            Some(seconds * 1_000_000_000 + (fraction + 1) * unit - 1)
         });
     Ok(Some(Head(reported)))
 }

@@ -27,7 +27,8 @@ const LONG_QUEUE: u32 = 512 << 10;
 pub(super) struct Overlap {
     our_datagrams: usize,
     kernels_memory: u32,
-    /// Those that are known to be no copies, whatever they hold.
+    /// Those that are known to be no copies, whatever they hold. Linux shows an empty one only once,
+    /// so those are not counted.
     kernels_datagrams: usize,
     /// Their times of arrival put the datagrams in order, whichever half gets them.
     is_timed: bool,
@@ -61,7 +62,8 @@ impl Runtime {
         let (mut overlap, mut count) = (self.begin_overlap(key), 0);
         if self.network.steers_with_overlap() && (1..=LONG_QUEUE).contains(&overlap.kernels_memory)
         {
-            self.sockets[key].each_in_kernel(|_, _| count += 1);
+            self.sockets[key]
+                .each_in_kernel(|_, payload| count += usize::from(!payload.is_empty()));
         }
         overlap.kernels_datagrams = count;
         overlap
@@ -110,7 +112,7 @@ impl Runtime {
         let mut older = 0..overlap.kernels_datagrams;
         socket.each_in_kernel(|source, payload| {
             let is_copy = |it: &mut (bool, _, Vec<u8>)| it.0 && it.1 == source && it.2 == payload;
-            if older.next().is_none() {
+            if payload.is_empty() || older.next().is_none() {
                 ours.iter_mut().find_map(|entry| entry.take_if(is_copy));
             }
         });
@@ -119,11 +121,12 @@ impl Runtime {
             .sift_datagrams(id, first, |_, _| verdicts.next().unwrap_or(true));
     }
 
-    /// What the kernel's half holds of traffic that we have just taken is older than ours.
-    pub(super) fn let_kernel_go_first(&mut self, key: SocketKey) {
+    /// What the kernel's half holds of traffic that we have just taken is older than ours, but for
+    /// so many of ours that are `older_still`.
+    pub(super) fn let_kernel_go_first(&mut self, key: SocketKey, older_still: usize) {
         let most = queued_memory(self.sockets[key].file.fd()) / LEAST_CHARGE;
         if most > 0 {
-            self.plan_order(key, 0, most as usize);
+            self.plan_order(key, older_still, most as usize);
         }
     }
 
@@ -131,7 +134,7 @@ impl Runtime {
     pub(super) fn order_after_taking(&mut self, key: SocketKey, overlap: &Overlap) {
         match overlap.is_timed {
             true => self.plan_order(key, 0, 0),
-            false => self.let_kernel_go_first(key),
+            false => self.let_kernel_go_first(key, 0),
         }
     }
 

@@ -240,7 +240,7 @@ impl Runtime {
             multicast.sending.read(socket.file.fd());
         }
         self.take_over_kernel_drops(key);
-        self.let_kernel_go_first(key);
+        self.let_kernel_go_first(key, 0);
         self.follow_groups(key, None);
     }
 

@@ -14,6 +14,7 @@ use crate::hand_over::repair::{Numbering, Stamps};
 use crate::message::Message;
 use crate::network::Copier;
 use crate::outcome::{Outcome, Stop};
+use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::socket::{Role, Socket};
@@ -111,6 +112,12 @@ fn tcp_payload(frame: &[u8]) -> Option<&[u8]> {
 }
 
 impl Socket {
+    /// Fails if the kernel may owe notices for single sends, or hold them.
+    pub(crate) fn check_departures(&self) -> Result<(), Reason> {
+        let asked = self.departures.as_ref().map(|_| Request::TRANSMIT);
+        asked.unwrap_or_default().check_portable()
+    }
+
     fn departures(&mut self) -> &mut Departures {
         self.departures.get_or_insert_default()
     }
@@ -126,11 +133,14 @@ impl Section {
         flags: c_int,
     ) -> Outcome<usize> {
         let socket = &mut self.sockets[key];
+        let order = Order::of(socket, message);
         if socket.awaits_adoption() {
+            if !order.wanted.is_empty() {
+                socket.departures();
+            }
             socket.take_error()?;
             return Err(Stop::Kernel);
         }
-        let order = Order::of(socket, message);
         let (protocol, id) = (socket.protocol, socket.connection());
         self.pin(Key::Socket(key));
         let outcome = message.with_control(!order.is_all, |ours| match (protocol, id) {
@@ -327,7 +337,7 @@ impl Runtime {
             if mark.wanted.contains(Request::TX_ACK) {
                 let stamp = Stamp {
                     software: clock::wall(),
-                    hardware: 0,
+                    ..Stamp::default()
                 };
                 self.announce_acknowledgment(key, number(&mark), stamp, &mark.payload);
             }

@@ -172,7 +172,9 @@ impl Runtime {
         key: SocketKey,
         wanted: Request,
         number: u32,
-        Stamp { software, hardware }: Stamp,
+        Stamp {
+            software, hardware, ..
+        }: Stamp,
         frame: &[u8],
     ) {
         let both = self.sockets[key]
@@ -192,7 +194,17 @@ impl Runtime {
             (by_hardware, Stage::Sent, 0, hardware),
         ] {
             if is_due {
-                self.announce(key, stage, number, Stamp { software, hardware }, frame);
+                self.announce(
+                    key,
+                    stage,
+                    number,
+                    Stamp {
+                        software,
+                        hardware,
+                        earliest: 0,
+                    },
+                    frame,
+                );
             }
         }
     }
@@ -227,7 +239,6 @@ impl Runtime {
         self.wake(Key::Socket(key), events::ERROR);
     }
 
-    /// For a socket of the kernel's whose `close` we may not see.
     pub(crate) fn abandon_error_queue(&mut self, key: SocketKey) {
         if self.sockets[key].departures.take().is_some() {
             self.replace_memberships(Key::Socket(key));

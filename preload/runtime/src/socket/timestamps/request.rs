@@ -193,6 +193,7 @@ mod tests {
         let stamp = Stamp {
             software: software * NANOSECONDS,
             hardware: hardware * NANOSECONDS,
+            earliest: 0,
         };
         request.report_arrival(stamp, &mut Writer::new(&mut room));
         let (_, _, data) = control::read(&room).next()??;
