@@ -96,6 +96,23 @@ static void in_a_child(void) {
     check(wait(&status) > 0 && status == 0, "the child");
 }
 
+// Threads that share nothing but the numbers of their descriptors.
+static void *churn(void *unused) {
+    for (int round = 0; round < 200; round++) {
+        close(epoll_create1(0));
+        usleep(50);
+    }
+    return unused;
+}
+
+static void in_threads(void *(*job)(void *)) {
+    pthread_t threads[THREADS];
+    for (int index = 0; index < THREADS; index++)
+        check(pthread_create(&threads[index], &attributes, job, NULL) == 0, "pthread_create");
+    for (int index = 0; index < THREADS; index++)
+        pthread_join(threads[index], NULL);
+}
+
 int main(int count, char **arguments) {
     inet_pton(AF_INET, arguments[1], &server.sin_addr);
     server.sin_port = htons(atoi(arguments[2]));
@@ -103,12 +120,9 @@ int main(int count, char **arguments) {
     if (count > 3)
         check(pthread_attr_setstacksize(&attributes, atoi(arguments[3])) == 0, "the stack");
     in_a_child();
+    in_threads(churn);
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_signal, .sa_flags = SA_RESTART}, NULL);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 2000}, {0, 1}}, NULL);
-    pthread_t threads[THREADS];
-    for (int index = 0; index < THREADS; index++)
-        check(pthread_create(&threads[index], &attributes, work, NULL) == 0, "pthread_create");
-    for (int index = 0; index < THREADS; index++)
-        pthread_join(threads[index], NULL);
+    in_threads(work);
     return signals == 0;
 }

@@ -12,7 +12,7 @@ use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::section::{self, Section};
 use crate::table::{self, Key};
-use crate::thread::Thread;
+use crate::thread::{Thread, checkers};
 use crate::{hand_over, memory, process};
 
 /// Changes the table. The child of a `vfork` has descriptors of its own, and must leave it alone.
@@ -69,6 +69,7 @@ impl Section {
         let file = self.file(key);
         let last = file.descriptors.len() == 1 && file.pins == 0;
         self.keep_shelter(fd);
+        checkers::note_closing(fd);
         let lingering = match key {
             Key::Socket(socket) if last => self.sockets[socket]
                 .options

@@ -11,6 +11,8 @@ type Annotation = unsafe extern "C" fn(*const c_void);
 struct Checkers {
     /// ThreadSanitizer's `acquire` and `release`. It sees our copies, but not the lock around them.
     sanitizer: Option<[Annotation; 2]>,
+    /// Its hook for a `close` that it does not intercept, which takes the number as a word.
+    closing: Option<Annotation>,
     /// Memcheck takes whatever the kernel writes by a call that it does not know for uninitialised.
     valgrind: bool,
 }
@@ -36,6 +38,7 @@ pub(crate) fn find() {
         super::stacks::ask_for_care();
         CHECKERS.get_or_init(|| Checkers {
             sanitizer,
+            closing: sanitizer.and(annotation(c"__sanitizer_syscall_pre_impl_close")),
             valgrind,
         });
     }
@@ -84,6 +87,14 @@ fn find_thread_creator() -> Create {
 pub(crate) fn note_lock(is_taken: bool) {
     if let Some(checkers) = CHECKERS.get() {
         checkers.tell(is_taken);
+    }
+}
+
+/// ThreadSanitizer would take the next descriptor of that number for a race with this one.
+pub(crate) fn note_closing(fd: c_int) {
+    if let Some(closing) = CHECKERS.get().and_then(|it| it.closing) {
+        // SAFETY: it only notes the number.
+        unsafe { closing(std::ptr::without_provenance(fd as usize)) };
     }
 }
 
