@@ -69,7 +69,7 @@ pub enum OpenError {
         error: DeviceError,
     },
     #[error(
-        "the XDP hook of {interface} is taken by another program; \
+        "the XDP hook of {interface} is taken by another program, which may be this one's parent; \
          stop the one that `ip link show {interface}` names, or use --driver softnic"
     )]
     XdpHookTaken { interface: String },

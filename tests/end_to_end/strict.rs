@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::net::TcpListener;
 
-use sidewire_tests::{Lab, assert_bypassed, lab, run, wait_until};
+use sidewire_tests::{Lab, Program, accelerated, assert_bypassed, lab, run, wait_until};
 
 use crate::puppet::Puppet;
 use crate::rig::{address, dial_datagrams};
@@ -18,6 +18,7 @@ pub(crate) const CASES: Cases<fn()> = cases![
     datagrams_that_the_kernel_receives,
     exclusive_ports,
     other_sockets_are_free,
+    a_child_needs_no_device,
 ];
 
 fn assert_fails(puppet: Puppet, cause: &str) {
@@ -143,4 +144,19 @@ fn other_sockets_are_free() {
         finished.status.success() && finished.stderr.is_empty(),
         "{finished:?}"
     );
+}
+
+/// The shell holds the interface's only XDP hook.
+fn a_child_needs_no_device() {
+    let lab = lab();
+    let server = address(&lab.far);
+    let _listener = lab.far.run(|| TcpListener::bind(server)).unwrap();
+    let script = format!(
+        "exec 5<>/dev/tcp/{}/{} && /bin/echo ran",
+        server.ip(),
+        server.port()
+    );
+    let mut shell = accelerated("xdp", "bash");
+    let output = Program::start(&lab.near, shell.args(["-c", &format!("{script} && :")])).succeed();
+    assert_eq!(output, "ran\n");
 }

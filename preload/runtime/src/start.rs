@@ -5,9 +5,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use sidewire_drivers::OpenError;
+
 use crate::settings::{Settings, WARNED_VARIABLE};
 use crate::thread::{Inside, checkers};
-use crate::{kernel, log, placement, preflight, process};
+use crate::{Unavailable, kernel, log, placement, preflight, process};
 
 /// The launcher's status when it refuses to start a program.
 pub(crate) const REFUSED: i32 = 125;
@@ -37,7 +39,11 @@ pub(crate) fn start() {
     match error {
         Some(error) if settings.strict() => refuse(error),
         Some(error) => return log::say(format_args!("running on the kernel: {error}")),
-        None if settings.strict() => preflight(settings).unwrap_or_else(|error| refuse(error)),
+        None if settings.strict() => match preflight(settings) {
+            // It may be our parent that has it, and we may need no socket.
+            Ok(()) | Err(Unavailable::Driver(OpenError::XdpHookTaken { .. })) => {}
+            Err(error) => refuse(error),
+        },
         None => {}
     }
     match placement::place_program() {
