@@ -110,8 +110,12 @@ fn only_the_chosen_sockets_are_accelerated() {
     puppet.order(format_args!("associate {resolver} {far}:53"));
     let sender = puppet.order("unbound");
     puppet.order(format_args!("send {sender} {far}:5000"));
+    let [caller, talker, idler] = [(); 3].map(|()| puppet.order("bind 0.0.0.0:0"));
+    puppet.order(format_args!("associate {caller} {far}:5000"));
+    puppet.order(format_args!("send {talker} {far}:5000"));
     let report = puppet.stat();
-    for fd in [order, feed, sender] {
+    assert_reason(&report, idler, "fits no rule of --only");
+    for fd in [order, feed, sender, caller, talker] {
         assert_accelerated(&report, fd);
     }
     assert_reason(&report, other, "fits no rule of --only");

@@ -9,7 +9,8 @@ cases! {
     FAMILIES: [
         inbound, outbound, wake_every_wait, peeked_and_truncated, mixed_with_small_ones, forbidden,
         large_then_small, small_then_large, in_order_with_timestamps, small_ones_follow_into_the_kernel,
-        in_turn_with_loopback,
+        in_turn_with_loopback, in_order_through_a_fork, in_order_through_an_option,
+        unread_through_a_connect_and_a_fork,
     ],
     IPV6: [
         extension_headers, extension_headers_from_a_client, extension_headers_from_a_server,
@@ -197,6 +198,40 @@ fn in_turn_with_loopback() {
     }
     see!(senders.map(|_| ours.read(9)));
     is_accelerated(|| see!((peer.write(b"last"), ours.read(9))));
+}
+
+fn in_order_through(cause: impl FnOnce(&Descriptor)) {
+    let (ours, peer) = datagram_pair();
+    see!((peer.write(b"first"), ours.read(9)));
+    carried_by(Carrier::Kernel);
+    let local = Host::Ours.udp().connected(our_address());
+    let senders = [&peer, &peer, &local, &local, &peer, &local];
+    for (number, sender) in senders.iter().enumerate() {
+        sender.write(number.to_string().as_bytes()).unwrap();
+        flush_link();
+        // Where frames have no times, a look tells which came first.
+        ours.events();
+    }
+    cause(&ours);
+    peer.write(b"last").unwrap();
+    see!((senders.map(|_| (ours.unread(), ours.read(9))), ours.read(9)));
+}
+
+fn in_order_through_a_fork() {
+    in_order_through(|_| see!(forked(|| (), || ())));
+}
+
+fn in_order_through_an_option() {
+    in_order_through(|ours| see!(ours.set(SOL_SOCKET, SO_MARK, 7)));
+}
+
+fn unread_through_a_connect_and_a_fork() {
+    let (ours, peer) = datagram_pair();
+    see!((peer.write(b"first"), ours.read(9)));
+    peer.deliver(b"unread", &ours);
+    carried_by(Carrier::Either);
+    see!(ours.connect(PEER.port(CLOSED_PORT)));
+    see!((forked(|| (), || ()), ours.recv_now()));
 }
 
 fn forbidden() {

@@ -203,7 +203,7 @@ fn datagrams_at_hand_over() {
     peer.deliver(b"first", &ours);
     carried_by(Carrier::Kernel);
     Host::Ours.udp().send_to(b"second", our_address()).unwrap();
-    ours.set(SOL_SOCKET, SO_MARK, 7).unwrap();
+    passed_to_ourselves(&ours).unwrap();
     differs!(ours.read(9), r#"Ok("second")"#);
 }
 

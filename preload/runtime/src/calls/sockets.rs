@@ -79,7 +79,12 @@ pub unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outco
         |runtime, key| match &runtime.sockets[key] {
             socket if socket.is_connection() => Err(Errno::INVAL.into()),
             socket if socket.protocol == Protocol::Tcp => runtime.bind_stream(key, name),
-            _ => runtime.name_datagram_socket(key, |fd| kernel::bind(fd, name)),
+            socket => {
+                kernel::bind(socket.file.fd(), name)?;
+                let names_port = address::parse(name).is_some_and(|it| it.port() != 0);
+                runtime.sockets[key].has_named_port = names_port;
+                runtime.name_datagram_socket(key, |_| Ok(()))
+            }
         },
     )
 }

@@ -67,6 +67,8 @@ impl Runtime {
         }
         if socket.has_leftovers() {
             return Ok(());
+        } else if let Some(reason) = &socket.parting_reason {
+            return Err(Reason::clone(reason));
         }
         socket.check_departures()?;
         self.read_settings(key)?;

@@ -2,6 +2,8 @@
 
 use std::os::fd::RawFd;
 
+use sidewire_drivers::Protocol;
+
 use super::{marks, spawning};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
@@ -25,6 +27,21 @@ impl Runtime {
             self.abandon_error_queue(key);
         }
         has_left
+    }
+
+    /// [`Runtime::leave_to_kernel`], for a socket whose reads we go on seeing. It stays shared until
+    /// the datagrams that only we can give it are read.
+    pub(crate) fn leave_after_leftovers(&mut self, key: SocketKey, reason: Reason) {
+        if matches!(self.sockets[key].role, Role::Datagram(_)) {
+            let _ = self.hand_back(&[key]);
+        }
+        let socket = &mut self.sockets[key];
+        if socket.protocol == Protocol::Udp && socket.has_leftovers() {
+            socket.parting_reason = Some(Box::new(reason));
+            self.sharing.note_change();
+        } else {
+            self.leave_to_kernel(key, reason);
+        }
     }
 
     /// For a connection from a kernel listener that cannot be adopted.

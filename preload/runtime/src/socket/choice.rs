@@ -2,7 +2,9 @@
 
 use std::net::SocketAddr;
 
-use crate::outcome::Outcome;
+use super::Role;
+use crate::outcome::{Outcome, Stop};
+use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::settings::Candidate;
 use crate::table::SocketKey;
@@ -26,7 +28,16 @@ impl Runtime {
         if local.port() == 0 && remote.is_none() {
             return Ok(());
         }
-        let verdict = selection.check(Candidate::Datagram { local, remote });
-        verdict.map_err(|reason| self.decline(key, reason))
+        // A port that the kernel has chosen says nothing of the socket, so its peer decides.
+        let socket = &self.sockets[key];
+        let awaits_peer =
+            remote.is_none() && !socket.has_named_port && matches!(socket.role, Role::Fresh);
+        match selection.check(Candidate::Datagram { local, remote }) {
+            Err(reason @ Reason::NotSelected) if awaits_peer => {
+                self.reasons.record(fd, &reason);
+                Err(Stop::Kernel)
+            }
+            verdict => verdict.map_err(|reason| self.decline(key, reason)),
+        }
     }
 }

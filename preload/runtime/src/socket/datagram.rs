@@ -25,6 +25,7 @@ use crate::table::SocketKey;
 use crate::{address, events, kernel};
 
 pub(super) const LONGEST_DATAGRAM: usize = 65_535;
+const MOST_ROUNDS: usize = 8;
 
 pub(crate) struct Datagram {
     pub(crate) id: DatagramId,
@@ -309,7 +310,8 @@ impl Runtime {
             Lease::None,
         );
         let leases: Vec<Lease> = datagram.flows.take_leases().chain([lease]).collect();
-        self.reinject(id, &claim);
+        // More come while a backlog moves, and the last would go behind those that follow them.
+        let _ = (0..MOST_ROUNDS).any(|_| self.reinject(id, &claim) == 0);
         let has_peers = claim.remote.is_some() || leases.len() > 1;
         let overlap = has_peers.then(|| self.begin_unicast_overlap(key));
         leases.into_iter().for_each(|lease| self.surrender(lease));
@@ -319,8 +321,10 @@ impl Runtime {
         self.reinject(id, &claim);
     }
 
-    fn reinject(&mut self, id: DatagramId, claim: &Claim) {
+    /// Gives their number.
+    fn reinject(&mut self, id: DatagramId, claim: &Claim) -> usize {
         self.drive();
+        let count = self.stack.datagram_queue(id).datagrams;
         let mut buffer = vec![0; LONGEST_DATAGRAM];
         while let Some(queued) =
             self.stack
@@ -335,6 +339,7 @@ impl Runtime {
                 &mut Reinjection(&mut self.network),
             );
         }
+        count
     }
 
     /// Reports an error that ICMP has left on the kernel's half, as Linux's next call would.

@@ -10,6 +10,7 @@ use sidewire_host::firewall::{self, Objection, Transport};
 use sidewire_stack::Route;
 
 use super::Role;
+use super::overlap::queued_memory;
 use super::sighting::Sightings;
 use crate::network::{Claim, Doubts, Lease, Limit, Pass};
 use crate::reason::Reason;
@@ -256,21 +257,29 @@ impl Runtime {
         self.order_after_returning(key, &overlap);
     }
 
-    /// Whether the rules might drop some of the unicast in our half, if it were given to the kernel.
+    /// Whether some of the unicast in our half might be dropped or overtaken, if it were given to the
+    /// kernel.
     pub(super) fn has_unreturnable_unicast(&mut self, key: SocketKey) -> bool {
         let socket = &mut self.sockets[key];
         let fd = socket.file.fd();
-        let Some(datagram) = socket.datagram().filter(|_| self.network.screens()) else {
+        let Some(datagram) = socket.datagram() else {
             return false;
         };
-        let (port, mut flows) = (datagram.claim.binding.address.port(), HashSet::new());
+        let claim = datagram.claim;
+        let (port, mut flows) = (claim.binding.address.port(), HashSet::new());
         self.stack.sift_datagrams(datagram.id, 0, |unread, _| {
             let ends = ((unread.destination, port).into(), unread.source);
             flows.insert(firewall::Flow::new(Transport::Udp, ends));
             true
         });
         flows.retain(|flow| !flow.local.ip().is_multicast());
-        !(flows.into_iter()).all(|flow| self.network.passes_loopback(Pass::new(fd, flow)))
+        let is_behind = !flows.is_empty() && queued_memory(fd) > 0;
+        is_behind
+            || !flows.into_iter().all(|flow| {
+                takes(&claim, (flow.local, flow.remote))
+                    && (!self.network.screens()
+                        || self.network.passes_loopback(Pass::new(fd, flow)))
+            })
     }
 
     pub(crate) fn audit_datagram_socket(&mut self, key: SocketKey, doubts: &Doubts) {

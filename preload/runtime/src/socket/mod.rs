@@ -80,6 +80,10 @@ pub(crate) struct Socket {
     pub(crate) standing: Standing,
     /// It has been a connection of ours, which its kernel socket does not know.
     was_connected: bool,
+    /// It is a UDP socket that the program has bound to a port of its own choice.
+    pub(crate) has_named_port: bool,
+    /// Why it is the kernel's for good, once its leftovers are read.
+    pub(crate) parting_reason: Option<Box<Reason>>,
     /// It has been a listener. Only some kernels let such a socket connect.
     has_listened: bool,
     /// Calls on it that are running in the kernel.
@@ -155,6 +159,8 @@ impl Socket {
             origin: Origin::Made(spawning::births()),
             standing: Standing::default(),
             was_connected: false,
+            has_named_port: false,
+            parting_reason: None,
             has_listened: false,
             lent: 0,
             known_since: None,

@@ -4,13 +4,13 @@
 //! something. The socket is then *mixed*: frames are stamped, and the halves are merged by time of
 //! arrival. Where the device has no such times, a frame came no earlier than our last look there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use libc::{MSG_PEEK, SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS, SOL_SOCKET};
+use libc::{MSG_PEEK, MSG_TRUNC, SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS, SOL_SOCKET};
 use rustix::io::Errno;
-use sidewire_stack::{Instant, Stamp};
+use sidewire_stack::{Datagram, Instant, Stamp};
 
 use super::{Role, Socket};
 use crate::clock::NEVER;
@@ -161,7 +161,7 @@ impl Runtime {
     }
 
     /// The same, and leaves the turn untaken.
-    pub(super) fn is_kernels_next(&mut self, key: SocketKey) -> Result<bool, Errno> {
+    fn is_kernels_next(&mut self, key: SocketKey) -> Result<bool, Errno> {
         let queued = self.count_ours(key);
         if let Some(order) = self.sockets[key].order() {
             order.ours = order.ours.min(queued);
@@ -202,6 +202,21 @@ impl Runtime {
         self.notice_overhearing(key)
     }
 
+    /// For putting all that both halves now hold in order.
+    pub(super) fn begin_merge(&mut self, key: SocketKey) -> Merge {
+        let (has_ours, socket) = (self.count_ours(key) > 0, &mut self.sockets[key]);
+        let (ours, kernels) = socket.order().map_or((0, 0), |it| (it.ours, it.kernels));
+        let mut arrivals = VecDeque::new();
+        if has_ours {
+            socket.look_through_kernel(|fd| {
+                let time = peek(fd)?.ok_or(Errno::AGAIN)?.arrival(fd);
+                arrivals.push_back(if arrivals.len() < kernels { 0 } else { time });
+                Ok(())
+            });
+        }
+        Merge { ours, arrivals }
+    }
+
     /// Stops stamping once no socket is mixed. Says when to come again.
     pub(crate) fn review_mixed_sockets(&mut self) -> Instant {
         let now = self.now;
@@ -223,6 +238,26 @@ impl Runtime {
     }
 }
 
+/// The kernel's datagrams that have yet to be placed among ours.
+pub(super) struct Merge {
+    /// So many of ours go first in any case.
+    ours: usize,
+    /// Zero for those that go next in any case.
+    arrivals: VecDeque<u64>,
+}
+
+impl Merge {
+    /// Is asked of each of ours in turn.
+    pub(super) fn kernels_before(&mut self, datagram: &Datagram) -> usize {
+        if self.ours > 0 {
+            self.ours -= 1;
+            return 0;
+        }
+        let is_older = |time: &mut u64| *time < datagram.arrived.earliest.max(1);
+        std::iter::from_fn(|| self.arrivals.pop_front_if(is_older)).count()
+    }
+}
+
 /// The oldest datagram of a kernel socket, with its time if the program has that reported.
 #[derive(Clone, Copy)]
 struct Head(Option<u64>);
@@ -236,7 +271,7 @@ impl Head {
 
 fn peek(fd: RawFd) -> Result<Option<Head>, Errno> {
     let mut control = [0; 256];
-    let used = match kernel::receive_envelope(fd, &mut control, MSG_PEEK) {
+    let used = match kernel::receive_envelope(fd, &mut control, MSG_PEEK | MSG_TRUNC) {
         // Another thread has closed it.
         Err(Errno::AGAIN | Errno::BADF) => return Ok(None),
         envelope => envelope?.1,

@@ -167,33 +167,41 @@ fn sender(source: SocketAddr) -> (IpAddr, u16) {
 
 impl Socket {
     /// Shows each datagram that waits in the kernel's half, and leaves it there.
-    pub(super) fn each_in_kernel(&mut self, mut visit: impl FnMut((IpAddr, u16), &[u8])) {
+    fn each_in_kernel(&mut self, mut visit: impl FnMut((IpAddr, u16), &[u8])) {
+        let mut buffer = vec![0; LONGEST_DATAGRAM];
+        self.look_through_kernel(|fd| {
+            // SAFETY: the descriptor is open, and the lock keeps it so.
+            let socket = unsafe { BorrowedFd::borrow_raw(fd) };
+            let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
+            let (length, _, source) = recvfrom(socket, &mut buffer[..], flags)?;
+            if let Some(source) = source.and_then(|it| SocketAddr::try_from(it).ok()) {
+                visit(sender(source), &buffer[..length]);
+            }
+            Ok(())
+        });
+    }
+
+    /// Calls `peek` until it fails with `EAGAIN`. Each peek finds the next datagram.
+    pub(super) fn look_through_kernel(&mut self, mut peek: impl FnMut(RawFd) -> Result<(), Errno>) {
         let fd = self.file.fd();
-        let peek_from =
-            |at: c_int| kernel::set_option(fd, SOL_SOCKET, SO_PEEK_OFF, &at.to_ne_bytes());
-        if queued_memory(fd) == 0 || peek_from(0).is_err() {
+        let peek_from = |at| kernel::set_int_option(fd, SOL_SOCKET, SO_PEEK_OFF, at);
+        if queued_memory(fd) == 0 {
             return;
         }
-        // SAFETY: the option was set, so the descriptor is open, and the lock keeps it so.
-        let socket = unsafe { BorrowedFd::borrow_raw(fd) };
-        let mut buffer = vec![0; LONGEST_DATAGRAM];
+        // The program may have just set it, and so be sending the socket to the kernel.
+        let offset = kernel::int_option(fd, SOL_SOCKET, SO_PEEK_OFF);
+        if peek_from(0).is_err() {
+            return;
+        }
         loop {
-            match recvfrom(
-                socket,
-                &mut buffer[..],
-                RecvFlags::PEEK | RecvFlags::DONTWAIT,
-            ) {
-                Ok((length, _, source)) => {
-                    if let Some(source) = source.and_then(|it| SocketAddr::try_from(it).ok()) {
-                        visit(sender(source), &buffer[..length]);
-                    }
-                }
+            match peek(fd) {
+                Ok(()) => {}
                 Err(Errno::AGAIN) => break,
                 // It has taken an error that was waiting for the program.
                 Err(errno) if self.error.is_none() => self.error = Some(errno),
                 Err(_) => break,
             }
         }
-        let _ = peek_from(-1);
+        let _ = peek_from(offset);
     }
 }

@@ -1,7 +1,7 @@
 //! The multicast datagrams that our half still held at a hand-back. The kernel could give them to
 //! its socket only by giving them to every subscriber again, so we keep them, and they are read
 //! first. After a `fork` both processes have them, and one count of those that are taken. Unicast
-//! is kept with them where the firewall would drop it on its way through loopback.
+//! is kept with them where it would be dropped or overtaken on its way through loopback.
 
 use std::collections::BTreeSet;
 use std::io::IoSlice;
@@ -23,27 +23,21 @@ use crate::table::{Key, SocketKey};
 use crate::{kernel, start};
 
 pub(super) struct Leftovers {
-    /// How many datagrams in the kernel's half are older still.
-    kernels: usize,
-    ours: Vec<(Datagram, Vec<u8>)>,
-    /// Counts the kernel's, and then ours.
+    /// In the order of their arrival. `None` stands for the next in the kernel's half.
+    all: Vec<Option<(Datagram, Vec<u8>)>>,
     taken: SharedCount,
     process: i32,
 }
 
 impl Leftovers {
-    fn end(&self) -> usize {
-        self.kernels + self.ours.len()
-    }
-
     /// The position of the next, which is then this caller's unless it only peeks.
     fn next(&self, peek: bool) -> Option<usize> {
         let position = self.taken.get().fetch_add(usize::from(!peek), Relaxed);
-        (position < self.end()).then_some(position)
+        (position < self.all.len()).then_some(position)
     }
 
     fn get(&self, position: usize) -> Option<&(Datagram, Vec<u8>)> {
-        self.ours.get(position.checked_sub(self.kernels)?)
+        self.all.get(position)?.as_ref()
     }
 }
 
@@ -77,29 +71,29 @@ impl Runtime {
         let Some(datagram) = socket.datagram() else {
             return;
         };
-        let (id, mut kernels) = (datagram.id, 0);
+        let id = datagram.id;
         if !has_groups && !keeps_unicast {
             return socket.carry_drops(self.stack.datagram_queue(id).dropped);
         }
-        if (self.is_kernels_next(key)).unwrap_or_else(|errno| self.keep_error(key, errno)) {
-            self.sockets[key].each_in_kernel(|_, _| kernels += 1);
-        }
+        let mut merge = self.begin_merge(key);
         self.switch_feeds(key, BTreeSet::new());
         if exclusive {
             self.stack.overhear(id, Overhearing::default());
         }
-        let mut ours = Vec::new();
+        let mut all = Vec::new();
         self.stack.sift_datagrams(id, 0, |datagram, payload| {
             let is_kept = keeps_unicast || datagram.destination.is_multicast();
-            ours.extend(is_kept.then(|| (*datagram, payload.to_vec())));
+            if is_kept {
+                all.resize(all.len() + merge.kernels_before(datagram), None);
+                all.push(Some((*datagram, payload.to_vec())));
+            }
             !is_kept
         });
         self.sockets[key].carry_drops(self.stack.datagram_queue(id).dropped);
         let multicast = self.sockets[key].multicast();
-        let taken = (!ours.is_empty()).then(SharedCount::new).flatten();
+        let taken = (!all.is_empty()).then(SharedCount::new).flatten();
         multicast.leftovers = taken.map(|taken| Leftovers {
-            kernels,
-            ours,
+            all,
             taken,
             process: kernel::process_id(),
         });
@@ -147,7 +141,7 @@ impl Runtime {
             }
             // A program that we do not see has read the kernel's.
             if let Some(leftovers) = self.sockets[key].leftovers() {
-                leftovers.taken.get().fetch_max(leftovers.kernels, Relaxed);
+                leftovers.taken.get().fetch_max(position + 1, Relaxed);
             }
         }
     }
@@ -164,9 +158,15 @@ impl Runtime {
         else {
             return;
         };
-        let is_theirs = |bound| leftovers.ours.iter().any(|it| it.0.destination == bound);
+        let is_theirs = |bound| {
+            leftovers
+                .all
+                .iter()
+                .flatten()
+                .any(|it| it.0.destination == bound)
+        };
         if occupancy::has_others(local.port(), fd, is_theirs) {
-            return tracing::info!("{local} loses the multicast datagrams that it had not read");
+            return tracing::info!("{local} loses the datagrams that it had not read");
         }
         while let Some(position) = leftovers.next(false) {
             let Some((datagram, payload)) = leftovers.get(position) else {

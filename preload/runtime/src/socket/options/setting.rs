@@ -150,15 +150,16 @@ impl Runtime {
         let reason = foreign::reason(level, name);
         if !socket.is_connection() {
             kernel::set_option(socket.file.fd(), level, name, value)?;
-            self.leave_to_kernel(key, reason);
+            self.leave_after_leftovers(key, reason);
             return Ok(());
         }
         // A mistake must not cost a connection its acceleration, so another socket tries first.
-        let trial = kernel::socket(socket.family.raw(), SOCK_STREAM | SOCK_CLOEXEC, 0)?;
-        let accepted = kernel::set_option(trial, level, name, value);
-        kernel::close(trial)?;
-        if accepted != Err(Errno::NOTCONN) {
-            accepted?;
+        if let Ok(trial) = kernel::socket(socket.family.raw(), SOCK_STREAM | SOCK_CLOEXEC, 0) {
+            let accepted = kernel::set_option(trial, level, name, value);
+            kernel::close(trial)?;
+            if accepted != Err(Errno::NOTCONN) {
+                accepted?;
+            }
         }
         match self.leave_to_kernel(key, reason) {
             true => Err(Stop::Kernel),
