@@ -25,10 +25,13 @@ const READ_ONLY: Options = options! {
     SOL_SOCKET: SO_TYPE SO_DOMAIN SO_PROTOCOL SO_ACCEPTCONN SO_ERROR SO_SNDLOWAT;
 };
 const EITHER_PROTOCOL: Options = options! {
-    SOL_SOCKET: SO_REUSEADDR SO_KEEPALIVE SO_BROADCAST SO_OOBINLINE SO_RCVLOWAT SO_PRIORITY
-        SO_BUSY_POLL;
+    SOL_SOCKET: SO_KEEPALIVE SO_BROADCAST SO_OOBINLINE SO_RCVLOWAT SO_PRIORITY SO_BUSY_POLL;
     IPPROTO_IP: IP_TOS IP_TTL IP_PKTINFO IP_RECVTOS IP_RECVTTL IP_FREEBIND;
     IPPROTO_IPV6: IPV6_TCLASS IPV6_UNICAST_HOPS IPV6_RECVPKTINFO IPV6_RECVTCLASS IPV6_RECVHOPLIMIT;
+};
+/// It has the kernel receive for a UDP socket.
+const REUSE: Options = options! {
+    SOL_SOCKET: SO_REUSEADDR;
 };
 const MTU_DISCOVERY: Options = options! {
     IPPROTO_IP: IP_MTU_DISCOVER;
@@ -57,7 +60,10 @@ fn try_values(socket: &Descriptor, lists: &[Options]) {
 
 fn stream_defaults() {
     let (ours, _peer) = connection();
-    show(&ours, &[READ_ONLY, EITHER_PROTOCOL, MTU_DISCOVERY, TCP]);
+    show(
+        &ours,
+        &[READ_ONLY, EITHER_PROTOCOL, REUSE, MTU_DISCOVERY, TCP],
+    );
     show(&listener(), &[READ_ONLY]);
     see!((
         ours.get(SOL_SOCKET, SO_RCVBUF),
@@ -68,7 +74,10 @@ fn stream_defaults() {
 fn datagram_defaults() {
     let (ours, peer) = connected_datagram_pair();
     exchange(&ours, &peer);
-    show(&ours, &[READ_ONLY, EITHER_PROTOCOL, MTU_DISCOVERY, TCP]);
+    show(
+        &ours,
+        &[READ_ONLY, EITHER_PROTOCOL, REUSE, MTU_DISCOVERY, TCP],
+    );
     see!((
         ours.get(SOL_SOCKET, SO_RCVBUF),
         ours.get(SOL_SOCKET, SO_SNDBUF)
@@ -77,21 +86,24 @@ fn datagram_defaults() {
 
 fn set_on_a_connection() {
     let (ours, peer) = connection();
-    try_values(&ours, &[READ_ONLY, EITHER_PROTOCOL, TCP]);
+    try_values(&ours, &[READ_ONLY, EITHER_PROTOCOL, REUSE, TCP]);
     exchange(&ours.with(IPPROTO_TCP, TCP_CORK, 0), &peer);
 }
 
 fn set_before_connecting() {
     let ours = tcp();
-    try_values(&ours, &[EITHER_PROTOCOL, TCP]);
+    try_values(&ours, &[EITHER_PROTOCOL, REUSE, TCP]);
     let (ours, peer) = join(ours.with(IPPROTO_TCP, TCP_CORK, 0), peer_tcp());
-    show(&ours, &[EITHER_PROTOCOL, TCP]);
+    show(&ours, &[EITHER_PROTOCOL, REUSE, TCP]);
     exchange(&ours, &peer);
 }
 
 fn set_on_a_datagram_socket() {
     let (ours, peer) = connected_datagram_pair();
     try_values(&ours, &[READ_ONLY, EITHER_PROTOCOL, MTU_DISCOVERY, TCP]);
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    try_values(&ours, &[REUSE]);
     exchange(&ours, &peer);
 }
 
