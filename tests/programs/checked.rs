@@ -6,18 +6,28 @@ use sidewire_tests::{Program, stat};
 crate::tests![
     address_sanitizer,
     address_sanitizer_with_its_own_options,
+    address_sanitizer_linked_in,
+    leak_sanitizer,
     thread_sanitizer,
+    thread_sanitizer_linked_in,
+    thread_sanitizer_that_would_end_a_child,
+    stripped_sanitizers,
     valgrind,
     smallest_stacks,
     little_memory
 ];
 
-fn is_quiet_and_accelerated(flags: &str, line: &str) {
-    let (scene, _server) = Scene::with_echo_server();
+fn with_client(flags: &str) -> (Scene, Program) {
+    let (scene, server) = Scene::with_echo_server();
     scene.write("checked_client.c", include_str!("checked_client.c"));
     scene
         .far(&format!("gcc {flags} -o client checked_client.c"))
         .succeed();
+    (scene, server)
+}
+
+fn is_quiet_and_accelerated(flags: &str, line: &str) {
+    let (scene, _server) = with_client(flags);
     let finished = scene.near(line).finish();
     assert!(
         finished.status.success() && finished.stderr.is_empty(),
@@ -34,8 +44,50 @@ fn address_sanitizer_with_its_own_options() {
     is_quiet_and_accelerated("-fsanitize=address -DOWN_OPTIONS", "./client FAR 7000");
 }
 
+fn address_sanitizer_linked_in() {
+    is_quiet_and_accelerated("-fsanitize=address -static-libasan", "./client FAR 7000");
+}
+
+fn leak_sanitizer() {
+    is_quiet_and_accelerated("-fsanitize=leak", "./client FAR 7000");
+}
+
+fn thread_sanitizer_linked_in() {
+    is_quiet_and_accelerated("-fsanitize=thread -static-libtsan", "./client FAR 7000");
+}
+
 fn thread_sanitizer() {
     is_quiet_and_accelerated("-fsanitize=thread", "./client FAR 7000");
+}
+
+fn only_advises(flags: &str, line: &str, advice: &str) {
+    let (scene, _server) = with_client(flags);
+    let finished = Program::start(&scene.lab.near, &mut scene.lenient(line)).finish();
+    assert!(
+        finished.status.success()
+            && !finished.stderr.is_empty()
+            && finished.stderr.lines().all(|line| line.ends_with(advice)),
+        "{finished:?}"
+    );
+}
+
+/// Behind `env`, the command does not see what the program needs.
+fn thread_sanitizer_that_would_end_a_child() {
+    let advice = "add die_after_fork=0 to TSAN_OPTIONS";
+    only_advises(
+        "-fsanitize=thread -static-libtsan",
+        "env ./client FAR 7000",
+        advice,
+    );
+}
+
+fn stripped_sanitizers() {
+    for flags in [
+        "-s -fsanitize=thread -static-libtsan",
+        "-s -fsanitize=address -static-libasan",
+    ] {
+        only_advises(flags, "./client FAR 7000", "keep the program's symbols");
+    }
 }
 
 fn valgrind() {

@@ -27,6 +27,14 @@ pub enum Unavailable {
     RawSocket(Errno),
     #[error("the service thread cannot start ({0}); raise the limit on threads (`ulimit -u`)")]
     Thread(Errno),
+    #[error(
+        "ThreadSanitizer would end a forked child for sidewire's thread; add die_after_fork=0 to TSAN_OPTIONS"
+    )]
+    ThreadSanitizer,
+    #[error(
+        "the program's sanitizer cannot be told of sidewire's lock and thread; keep the program's symbols"
+    )]
+    StrippedSanitizer,
     #[error("the process has run out of memory; raise `ulimit -v` or `ulimit -d`")]
     Memory,
     #[error(transparent)]

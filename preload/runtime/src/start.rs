@@ -50,7 +50,11 @@ pub(crate) fn start() {
         Err(error) if settings.strict() => refuse(error),
         placed => placed.unwrap_or_else(log::say),
     }
-    checkers::find();
+    match checkers::find() {
+        Err(error) if settings.strict() => refuse(error),
+        Err(error) => return log::say(format_args!("running on the kernel: {error}")),
+        Ok(()) => {}
+    }
     process::follow();
     ENABLED.store(true, Release);
 }

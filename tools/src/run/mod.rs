@@ -6,6 +6,7 @@ mod inherited;
 mod library;
 mod obstacle;
 mod pinning;
+mod sanitizers;
 
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
@@ -81,12 +82,7 @@ fn exec(arguments: Arguments) -> Result<Infallible, Error> {
     report(&ignored, &mut command);
     pinning::apply(&settings, &mut command)?;
     library::preload(&mut command)?;
-    if obstacle::has_address_sanitizer(&program) == Some(true) {
-        // The library says so too, but not to a program that has default options of its own.
-        let mut options = OsString::from("verify_asan_link_order=0:");
-        options.extend(std::env::var_os("ASAN_OPTIONS"));
-        command.env("ASAN_OPTIONS", options);
-    }
+    sanitizers::prepare(&program, &mut command);
     command.env_remove(WARNED_VARIABLE);
     if let Err(hindrance) = check(&program, &settings) {
         if settings.strict() {

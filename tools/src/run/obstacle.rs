@@ -50,20 +50,8 @@ pub(super) fn find(program: &OsStr) -> Option<Obstacle> {
     Some(Obstacle { executable, kind })
 }
 
-/// Whether the program is linked to AddressSanitizer's library.
-pub(super) fn has_address_sanitizer(program: &OsStr) -> Option<bool> {
-    let mut elf =
-        ElfStream::<AnyEndian, _>::open_stream(File::open(resolve(program)?).ok()?).ok()?;
-    let (symbols, names) = elf.dynamic_symbol_table().ok()??;
-    Some(symbols.iter().any(|it| {
-        names
-            .get(it.st_name as usize)
-            .is_ok_and(|name| name == "__asan_init")
-    }))
-}
-
 /// The file that `execvp` would take.
-fn resolve(program: &OsStr) -> Option<PathBuf> {
+pub(super) fn resolve(program: &OsStr) -> Option<PathBuf> {
     let runnable = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();
     if program.as_bytes().contains(&b'/') {
         return Some(program.into()).filter(runnable);

@@ -1,10 +1,14 @@
-//! Living under ThreadSanitizer and valgrind, which see some of what we do and not the rest.
+//! Living under the sanitizers and valgrind, which see some of what we do and not the rest.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_void};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use libc::{c_int, pthread_attr_t, pthread_t};
 use sidewire_host::valgrind;
+
+use crate::Unavailable;
+use crate::sanitizer_symbols::{REPLACED, SanitizerSymbols};
 
 type Annotation = unsafe extern "C" fn(*const c_void);
 
@@ -20,14 +24,67 @@ struct Checkers {
 /// Set only if there are any.
 static CHECKERS: OnceLock<Checkers> = OnceLock::new();
 
-pub(crate) fn find() {
-    // Later it would take the loader's lock under ours.
-    thread_creator();
-    // SAFETY: the names are C strings, and functions of that type if they are found.
-    let annotation = |name: &std::ffi::CStr| unsafe {
-        let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+/// Finds a sanitizer's functions, be it a library or a part of the program.
+struct Finder(SanitizerSymbols);
+
+impl Finder {
+    fn new() -> Self {
+        let is_replaced =
+            look_up(libc::RTLD_NEXT, c"pthread_create") != libc::pthread_create as *mut c_void;
+        let read = || SanitizerSymbols::read(Path::new("/proc/self/exe"));
+        Self(is_replaced.then(read).flatten().unwrap_or_default())
+    }
+
+    /// Null if there is none.
+    fn function(&self, name: &CStr) -> *mut c_void {
+        match (self.0.address(&name.to_string_lossy())).zip(self.0.address(REPLACED)) {
+            Some((wanted, known)) => (libc::pthread_create as *mut c_void)
+                .wrapping_byte_add(wanted.wrapping_sub(known) as usize),
+            // It would not use a library's function of that name, such as our default options.
+            None if self.0.is_linked_in() => std::ptr::null_mut(),
+            None => look_up(libc::RTLD_DEFAULT, name),
+        }
+    }
+
+    /// ThreadSanitizer ends the child of a threaded `fork` if it starts a thread, and our thread
+    /// makes every `fork` a threaded one.
+    fn dies_after_fork(&self) -> bool {
+        let function = self.function(c"__tsan_default_options");
+        // SAFETY: the function has that type, and gives a C string or null.
+        let defaults = unsafe {
+            std::mem::transmute::<*mut c_void, Option<extern "C" fn() -> *const c_char>>(function)
+                .map(|function| function())
+                .filter(|text| !text.is_null())
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        let chosen = std::env::var("TSAN_OPTIONS").unwrap_or_default();
+        let last = ([&*defaults.unwrap_or_default(), &chosen].iter())
+            .flat_map(|options| options.split([' ', ',', ':', '\t', '\r', '\n']))
+            .filter_map(|option| option.strip_prefix("die_after_fork="))
+            .map(|value| !matches!(value, "0" | "no" | "false"))
+            .next_back();
+        last.unwrap_or(true)
+    }
+}
+
+fn look_up(library: *mut c_void, name: &CStr) -> *mut c_void {
+    // SAFETY: the name is a C string, and the callers pass valid handles.
+    unsafe {
+        let address = libc::dlsym(library, name.as_ptr());
         libc::dlerror();
-        std::mem::transmute::<*mut c_void, Option<Annotation>>(address)
+        address
+    }
+}
+
+/// Fails if a sanitizer would object to us. For the start, since it takes the loader's lock.
+pub(crate) fn find() -> Result<(), Unavailable> {
+    let finder = Finder::new();
+    if !finder.function(c"__lsan_do_leak_check").is_null() {
+        UNWATCHED_CREATE.get_or_init(plain_thread_creator);
+    }
+    // SAFETY: the names are of functions of that type.
+    let annotation = |name| unsafe {
+        std::mem::transmute::<*mut c_void, Option<Annotation>>(finder.function(name))
     };
     let sanitizer =
         annotation(c"__tsan_acquire").and_then(|it| Some([it, annotation(c"__tsan_release")?]));
@@ -42,6 +99,12 @@ pub(crate) fn find() {
             valgrind,
         });
     }
+    if finder.0.is_stripped() {
+        return Err(Unavailable::StrippedSanitizer);
+    } else if sanitizer.is_some() && finder.dies_after_fork() {
+        return Err(Unavailable::ThreadSanitizer);
+    }
+    Ok(())
 }
 
 pub fn has_thread_sanitizer() -> bool {
@@ -62,22 +125,17 @@ type Create =
 
 /// LeakSanitizer warns in the child of a `fork` of each thread that it knew in the parent, so it
 /// must not hear of ours.
-pub(crate) fn thread_creator() -> Create {
-    static CREATE: OnceLock<Create> = OnceLock::new();
-    *CREATE.get_or_init(find_thread_creator)
+static UNWATCHED_CREATE: OnceLock<Create> = OnceLock::new();
+
+pub(super) fn thread_creator() -> Create {
+    (UNWATCHED_CREATE.get().copied()).unwrap_or(libc::pthread_create)
 }
 
-fn find_thread_creator() -> Create {
-    // SAFETY: the names are C strings, and the function has that type.
+fn plain_thread_creator() -> Create {
+    // SAFETY: the name is a C string, and the function has that type.
     unsafe {
-        let has_leak_check =
-            !libc::dlsym(libc::RTLD_DEFAULT, c"__lsan_do_leak_check".as_ptr()).is_null();
-        let own = has_leak_check.then(|| {
-            let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            libc::dlsym(library, c"pthread_create".as_ptr())
-        });
-        libc::dlerror();
-        std::mem::transmute::<*mut c_void, Option<Create>>(own.unwrap_or_default())
+        let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        std::mem::transmute::<*mut c_void, Option<Create>>(look_up(library, c"pthread_create"))
             .unwrap_or(libc::pthread_create)
     }
 }
