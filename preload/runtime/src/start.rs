@@ -37,8 +37,7 @@ pub(crate) fn start() {
     log::trace_from(settings.log());
     ignored.into_iter().for_each(log::say);
     match error {
-        Some(error) if settings.strict() => refuse(error),
-        Some(error) => return log::say(format_args!("running on the kernel: {error}")),
+        Some(error) => return stay_disabled(error),
         None if settings.strict() => match preflight(settings) {
             // It may be our parent that has it, and we may need no socket.
             Ok(()) | Err(Unavailable::Driver(OpenError::XdpHookTaken { .. })) => {}
@@ -50,13 +49,18 @@ pub(crate) fn start() {
         Err(error) if settings.strict() => refuse(error),
         placed => placed.unwrap_or_else(log::say),
     }
-    match checkers::find() {
-        Err(error) if settings.strict() => refuse(error),
-        Err(error) => return log::say(format_args!("running on the kernel: {error}")),
-        Ok(()) => {}
+    if let Err(error) = checkers::find() {
+        return stay_disabled(error);
     }
     process::follow();
     ENABLED.store(true, Release);
+}
+
+fn stay_disabled(cause: impl Display) {
+    match settings().strict() {
+        true => refuse(cause),
+        false => log::say(format_args!("running on the kernel: {cause}")),
+    }
 }
 
 pub(crate) fn is_enabled() -> bool {
