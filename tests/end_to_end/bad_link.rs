@@ -62,12 +62,17 @@ fn echo_stream(mut peer: &TcpStream, length: usize) {
     });
 }
 
-fn with_loss(setup: &Setup, side: Side, percent: u32, talk: impl FnOnce(&TcpStream)) {
+fn with_loss(setup: &Setup, side: Side, percent: u32, talk: impl Fn(&TcpStream)) {
     let lab = setup.lab();
     let (subject, peer) = setup.connect_one(&lab, side, "echo");
     let loss = Loss::start(&lab.far, percent, percent);
-    talk(&peer);
-    assert!(loss.end(), "nothing was lost");
+    // With offloads a stream is so few packets that all may get through.
+    let has_lost = (0..20).any(|_| {
+        talk(&peer);
+        loss.has_struck()
+    });
+    assert!(has_lost, "nothing was lost");
+    loss.end();
     finish(&lab, subject, &peer);
 }
 

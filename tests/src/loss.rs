@@ -29,9 +29,11 @@ impl<'a> Loss<'a> {
     }
 
     /// Says whether some segment was lost in each direction that loses any.
-    pub fn end(self) -> bool {
-        let rules = run(self.0, "nft list table netdev loss");
+    pub fn has_struck(&self) -> bool {
+        !run(self.0, "nft list table netdev loss").contains("packets 0 ")
+    }
+
+    pub fn end(self) {
         run(self.0, "nft delete table netdev loss");
-        !rules.contains("packets 0 ")
     }
 }
