@@ -4,8 +4,6 @@ mod death;
 mod discretion;
 mod privileges;
 mod scene;
-#[path = "../hand_over/seccomp.rs"]
-mod seccomp;
 mod subject;
 
 use std::env;

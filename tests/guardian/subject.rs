@@ -72,7 +72,7 @@ fn echo(mut stream: &TcpStream) -> io::Result<()> {
 /// Hands every connection back. The kernel kills the process half-way through adopting one again.
 fn die_adopting() {
     let death = libc::SECCOMP_RET_KILL_PROCESS;
-    crate::seccomp::intercept(libc::SYS_getsockopt, libc::TCP_QUEUE_SEQ, death);
+    sidewire_tests::seccomp::intercept(libc::SYS_getsockopt, libc::TCP_QUEUE_SEQ, death);
     // SAFETY: the child only exits.
     unsafe {
         if libc::fork() == 0 {

@@ -20,7 +20,6 @@ mod cases;
 mod causes;
 mod children;
 mod proof;
-mod seccomp;
 mod servers;
 mod stress;
 

@@ -20,6 +20,7 @@ mod loss;
 mod phantom;
 mod product;
 mod program;
+pub mod seccomp;
 mod stat;
 mod wiring;
 

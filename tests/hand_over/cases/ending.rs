@@ -177,7 +177,7 @@ fn exit_when_only_some_can_move() {
         let open = [(); 2].map(|()| listener.accept().unwrap());
         let sent = open.each_ref().map(fill_with_pattern);
         let refusal = SECCOMP_RET_ERRNO | ENOBUFS as u32;
-        crate::seccomp::intercept(SYS_setsockopt, TCP_TIMESTAMP, refusal);
+        sidewire_tests::seccomp::intercept(SYS_setsockopt, TCP_TIMESTAMP, refusal);
         carried_by(Carrier::Either);
         telling
             .write(sent.map(usize::to_ne_bytes).as_flattened())

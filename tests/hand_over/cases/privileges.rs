@@ -32,7 +32,7 @@ pub(super) fn unprivileged() {
 /// No driver of the lab runs on so little. Instead, `TCP_REPAIR` is made to fail as it then would.
 fn without_repair(sequel: &str) {
     let refusal = SECCOMP_RET_ERRNO | EPERM as u32;
-    crate::seccomp::intercept(SYS_setsockopt, TCP_REPAIR, refusal);
+    sidewire_tests::seccomp::intercept(SYS_setsockopt, TCP_REPAIR, refusal);
     panic!("{:?}", Arguments::sequel(sequel).exec());
 }
 

@@ -125,23 +125,7 @@ fn bursts_arrive_in_order() {
 
 /// softnic then steers with nftables, which lets a datagram reach both halves of the socket.
 fn bursts_arrive_in_order_without_bpf() {
-    let statement = |code: u32, k: u32, jf: u8| sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf,
-        k,
-    };
-    let mut filter = [
-        statement(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        statement(BPF_JMP | BPF_JEQ | BPF_K, SYS_bpf as u32, 1),
-        statement(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM as u32, 0),
-        statement(BPF_RET | BPF_K, SECCOMP_RET_ALLOW, 0),
-    ];
-    let program = sock_fprog {
-        len: filter.len() as u16,
-        filter: filter.as_mut_ptr(),
-    };
-    call!(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program)).unwrap();
+    sidewire_tests::seccomp::refuse(SYS_bpf, EPERM);
     bursts_arrive_in_order();
 }
 
