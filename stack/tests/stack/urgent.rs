@@ -64,7 +64,8 @@ fn a_pointer_may_come_before_its_byte_and_the_byte_before_the_data() {
     assert_eq!(script.events(), ["urgent"]);
     assert_eq!(out_of_band(&mut script), Err(TcpError::WouldBlock));
     script.inject("P. 3:4 ack 1");
-    assert_eq!(script.readiness(), "PRI OUT");
+    assert_eq!(script.readiness(), "OUT");
+    assert_eq!(out_of_band(&mut script), Err(TcpError::WouldBlock));
     script.events();
     script.inject("P. 1:3 ack 1 urg 3");
     assert_eq!(script.events(), ["IN PRI"]);
@@ -72,6 +73,17 @@ fn a_pointer_may_come_before_its_byte_and_the_byte_before_the_data() {
     assert_eq!(script.readiness(), "PRI OUT");
     assert_eq!(read(&mut script), Err(TcpError::WouldBlock));
     assert_eq!(out_of_band(&mut script), Err(TcpError::NoUrgentData));
+}
+
+#[test]
+fn filling_the_gap_announces_the_byte_whatever_the_low_water_mark() {
+    let mut script = Script::established();
+    script.set(|it| it.receive_low_water = 100);
+    script.inject("P. 3:4 ack 1 urg 1");
+    script.events();
+    script.inject("P. 1:3 ack 1");
+    assert_eq!(script.events(), ["PRI"]);
+    assert_eq!(out_of_band(&mut script), Ok(Some(byte_at(2))));
 }
 
 #[test]

@@ -32,6 +32,12 @@ impl Connection {
         self.is_at_mark() && !self.options.urgent_inline && self.machine.unread() > 0
     }
 
+    /// The byte is not offered across a gap. A hand-over would leave it for the peer to send again,
+    /// and the program would get it twice.
+    fn is_mark_beyond_gap(&self) -> bool {
+        (self.urgent).is_some_and(|urgent| Seq(urgent.mark) > self.machine.receive_next())
+    }
+
     /// Takes an acceptable segment's urgent pointer and byte, before its data.
     #[cold]
     pub(super) fn handle_urgent(&mut self, segment: &Segment<'_>, shared: &mut Shared) {
@@ -49,6 +55,9 @@ impl Connection {
         {
             urgent.byte = UrgentByte::Arrived(byte);
             self.wake(Readiness::IN | Readiness::PRI, shared);
+        } else if self.is_mark_beyond_gap() && self.machine.has_gaps() {
+            // This segment may fill it.
+            self.wake(Readiness::PRI, shared);
         }
     }
 
@@ -122,19 +131,20 @@ impl Connection {
     /// `MSG_OOB`. `None` means that the stream has ended before the byte came.
     pub(crate) fn receive_urgent(&mut self, peek: bool) -> Result<Option<u8>, TcpError> {
         let is_lost = self.has_ended() && !self.fin_received;
+        let is_beyond_gap = self.is_mark_beyond_gap();
         let urgent = self.urgent.as_mut().filter(|_| !self.options.urgent_inline);
         let state = &mut urgent.ok_or(TcpError::NoUrgentData)?.byte;
         match *state {
             UrgentByte::Read => Err(TcpError::NoUrgentData),
             _ if is_lost => Err(TcpError::NotConnected),
-            UrgentByte::Arrived(byte) => {
+            UrgentByte::Arrived(byte) if !is_beyond_gap => {
                 if !peek {
                     *state = UrgentByte::Read;
                 }
                 Ok(Some(byte))
             }
-            UrgentByte::Announced if self.receive_shut => Ok(None),
-            UrgentByte::Announced => Err(TcpError::WouldBlock),
+            _ if self.receive_shut => Ok(None),
+            _ => Err(TcpError::WouldBlock),
         }
     }
 
@@ -146,7 +156,7 @@ impl Connection {
         ready.set(Readiness::IN, self.is_enough_to_read(unread));
         ready.set(
             Readiness::PRI,
-            matches!(urgent.byte, UrgentByte::Arrived(_)),
+            matches!(urgent.byte, UrgentByte::Arrived(_)) && !self.is_mark_beyond_gap(),
         );
         ready
     }
