@@ -15,6 +15,7 @@ cases! {
         blocked_sigpipe_stays_pending, linger_on_a_nonblocking_socket, calls_after_close,
         no_sigpipe_after_a_partial_write, shutdown_twice_sends_one_fin,
         last_ack_is_lost_on_a_bound_port, last_ack_is_lost_thrice, last_ack_is_lost_and_the_listener_closes,
+        last_ack_is_lost_to_a_slow_peer,
         kernel_connects_again_from_time_wait, peer_connects_again_to_time_wait,
         listener_closes_without_a_new_flow_rule, listener_closes_without_capabilities, chosen_port_is_given_up,
     ],
@@ -345,6 +346,11 @@ fn last_ack_is_lost_thrice() {
     let listener = peer_listener();
     let ours = tcp().bound(our_address()).connected(peer_address());
     lose_the_last_ack(ours, listener.accept().unwrap(), || pause_ms(1000));
+}
+
+fn last_ack_is_lost_to_a_slow_peer() {
+    Host::Peer.ip(format!("route add {} dev eth0 rto_min 2s", OURS.ip()));
+    last_ack_is_lost_on_a_bound_port();
 }
 
 fn last_ack_is_lost_and_the_listener_closes() {

@@ -1,4 +1,4 @@
-//! Connections in TIME-WAIT keep their flow rules for a moment. The kernel does not know them, and
+//! Connections in TIME-WAIT keep their flow rules. The kernel does not know them, and
 //! would reset a peer that has missed our last ACK and repeats its FIN.
 
 use std::collections::VecDeque;
@@ -12,9 +12,12 @@ use super::{Lease, Network};
 use crate::clock::{self, NEVER};
 use crate::runtime::Runtime;
 
-/// A peer has repeated its FIN twice by then. One whose SYN for the same ports we could not pass
-/// on has yet to repeat that.
+/// The least that a rule stays. A peer on Linux has repeated its FIN twice by then.
 const LAST_ACK: Duration = Duration::from_millis(800);
+/// So many stay until TIME-WAIT ends, for peers that are slower. Each rule can delay the handshake of
+/// a new connection on its ports, so a process that closes many must not keep them all.
+const MOST_LASTING: usize = 64;
+const TIME_WAIT: Duration = Duration::from_secs(60);
 /// Each takes a flow rule if its listener closes, which the program waits for.
 const MOST_ACCEPTED: usize = 64;
 
@@ -25,6 +28,8 @@ type Ends = (SocketAddr, SocketAddr);
 pub(super) struct LastAcks {
     /// In the order of their times to go, which come first.
     claims: VecDeque<(Instant, Closed, usize)>,
+    /// Those that have outstayed that time, oldest first. Each is to go at about its own.
+    lasting: VecDeque<(Instant, Closed, usize)>,
     /// Those that a listener's rule covers, oldest first.
     accepted: VecDeque<(Closed, Token)>,
 }
@@ -42,6 +47,10 @@ impl Closed {
         let until = last_fin + 2 * last_fin.saturating_duration_since(self.at) + LAST_ACK;
         (now < until).then_some(until)
     }
+
+    fn end(self, stack: &mut Stack) -> Option<Instant> {
+        Some(stack.in_time_wait_since(self.ends)? + TIME_WAIT)
+    }
 }
 
 impl Runtime {
@@ -51,10 +60,20 @@ impl Runtime {
         while let Some((_, closed, id)) = network.last_acks.claims.pop_front_if(|it| it.0 <= now) {
             match closed.needed_until(&mut self.stack, now) {
                 Some(until) => network.keep_for_last_ack(id, closed, until),
-                None => network.release(id),
+                None => network.keep_through_time_wait(id, closed, &mut self.stack),
             }
         }
-        network.last_acks.claims.front().map_or(NEVER, |it| it.0)
+        while let Some((_, closed, id)) = network.last_acks.lasting.pop_front_if(|it| it.0 <= now) {
+            match closed.end(&mut self.stack).is_some_and(|end| end > now) {
+                true => network.keep_through_time_wait(id, closed, &mut self.stack),
+                false => network.release(id),
+            }
+        }
+        let LastAcks {
+            claims, lasting, ..
+        } = &network.last_acks;
+        let next = claims.front().into_iter().chain(lasting.front());
+        next.map(|it| it.0).min().unwrap_or(NEVER)
     }
 }
 
@@ -82,6 +101,19 @@ impl Network {
             self.news().needs_service = true;
         }
         (self.last_acks.claims).insert(position, (until, closed, claim));
+    }
+
+    fn keep_through_time_wait(&mut self, claim: usize, closed: Closed, stack: &mut Stack) {
+        let Some(end) = closed.end(stack) else {
+            return self.release(claim);
+        };
+        let lasting = &mut self.last_acks.lasting;
+        lasting.push_back((end, closed, claim));
+        if lasting.len() > MOST_LASTING
+            && let Some((.., oldest)) = lasting.pop_front()
+        {
+            self.release(oldest);
+        }
     }
 
     /// For a listener whose flow rule is about to go. Says whether it had any such connection.
@@ -114,9 +146,11 @@ impl Network {
         };
         let ends = ((flow.local_address, flow.local_port).into(), flow.remote);
         let is_old = |(_, it, _): &(_, Closed, _)| (it.ends.0, Some(it.ends.1)) == ends;
-        while let Some(position) = self.last_acks.claims.iter().position(is_old) {
-            let old = self.last_acks.claims.remove(position);
-            old.into_iter().for_each(|it| self.release(it.2));
+        let mut old = Vec::new();
+        for held in [&mut self.last_acks.claims, &mut self.last_acks.lasting] {
+            old.extend(held.iter().filter(|it| is_old(it)).map(|it| it.2));
+            held.retain(|it| !is_old(it));
         }
+        old.into_iter().for_each(|claim| self.release(claim));
     }
 }
