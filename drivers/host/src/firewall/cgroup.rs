@@ -67,13 +67,20 @@ fn own_folder() -> Option<PathBuf> {
     let mount = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
         .into_iter()
         .find(is_unified)?;
+    Some(format!("{mount}{}", own_path("")?).into())
+}
+
+/// The process's place in the hierarchy that has this controller. The unified one names none.
+pub(super) fn own_path(controller: &str) -> Option<String> {
     let mut text = [0; 4096];
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
     let file = rustix::fs::open(c"/proc/self/cgroup", flags, Mode::empty()).ok()?;
     let length = rustix::io::read(file, &mut text).ok()?;
-    let text = String::from_utf8_lossy(&text[..length]);
-    let path = text.lines().find_map(|line| line.strip_prefix("0::"))?;
-    Some(format!("{mount}{path}").into())
+    String::from_utf8_lossy(&text[..length])
+        .lines()
+        .filter_map(|line| line.split_once(':')?.1.split_once(':'))
+        .find(|(controllers, _)| controllers.split(',').any(|it| it == controller))
+        .map(|(_, path)| path.to_owned())
 }
 
 #[cfg(test)]

@@ -304,5 +304,13 @@ mod tests {
         let effect = links.effect_of_priority(&interface).unwrap();
         assert_eq!(effect.to_string(), "lo has an mqprio qdisc");
         assert!(!links.apply_to(&interface));
+
+        let rules = super::super::Rules {
+            links,
+            has_priority: true,
+            ..Default::default()
+        };
+        let obstacle = rules.obstacle_on(&interface).unwrap().to_string();
+        assert!(obstacle.contains("net_prio") && rules.apply_to(&interface));
     }
 }

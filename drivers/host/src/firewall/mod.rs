@@ -40,6 +40,8 @@ pub struct Rules {
     ruleset: Ruleset,
     links: Links,
     cgroup: cgroup::Programs,
+    /// The process's `net_prio` cgroup gives its packets one.
+    has_priority: bool,
     hidden_translation: Option<Objection>,
 }
 
@@ -51,6 +53,7 @@ impl Rules {
             ruleset,
             links: Links::default(),
             cgroup: cgroup::Programs::default(),
+            has_priority: false,
             hidden_translation: cause.map(|cause| Objection::Rule(cause.into())),
         }
     }
@@ -60,7 +63,7 @@ impl Rules {
     pub fn apply_to(&self, interface: &Interface) -> bool {
         let mut bases = self.ruleset.bases.iter();
         self.links.apply_to(interface)
-            || self.cgroup != cgroup::Programs::default()
+            || self.cgroup_objection(interface).is_some()
             || bases.any(|base| base.is_on(interface.index, &interface.name))
     }
 
@@ -84,7 +87,15 @@ impl Rules {
     /// A qdisc, tc filter or BPF program that keeps all of an interface's flows, in one direction
     /// or in both, with the kernel.
     pub fn obstacle_on(&self, interface: &Interface) -> Option<Objection> {
-        (self.cgroup.objection()).or_else(|| self.links.obstacle_on(interface))
+        (self.cgroup_objection(interface)).or_else(|| self.links.obstacle_on(interface))
+    }
+
+    fn cgroup_objection(&self, interface: &Interface) -> Option<Objection> {
+        self.cgroup.objection().or_else(|| {
+            let effect = (self.effect_of_priority(interface)).filter(|_| self.has_priority)?;
+            let cause = format!("the process's net_prio cgroup gives it a priority, and {effect}");
+            Some(Objection::Rule(cause.into()))
+        })
     }
 
     /// How a socket's priority may choose a frame's hardware queue or tag on the interface. A rule
@@ -108,7 +119,7 @@ impl Rules {
         if packets.source_and_destination().0.ip().is_multicast() {
             return Ok(());
         }
-        self.cgroup.objection().map_or(Ok(()), Err)?;
+        (self.cgroup_objection(packets.interface)).map_or(Ok(()), Err)?;
         self.links.judge(packets)?;
         judge::judge(&self.ruleset, packets, is_first)
     }

@@ -11,6 +11,7 @@ use super::cgroup::{Cgroup, Programs};
 use super::legacy::{Legacy, Table};
 use super::links::{self, Links, Watched};
 use super::nftables::{self, Nftables};
+use super::priority::PriorityMap;
 use crate::netlink::{Message, Socket};
 
 /// Reads one network namespace's rules, and tells when they have changed.
@@ -30,6 +31,8 @@ pub struct Watcher {
     links: Vec<Watched>,
     /// With its programs as they were last read.
     cgroup: Option<(Cgroup, Programs)>,
+    /// With whether it was set when last read.
+    priorities: Option<(PriorityMap, bool)>,
 }
 
 impl Watcher {
@@ -48,6 +51,7 @@ impl Watcher {
             link_notices,
             links: Vec::new(),
             cgroup: Cgroup::open().map(|cgroup| (cgroup, Programs::default())),
+            priorities: PriorityMap::open().map(|map| (map, false)),
         })
     }
 
@@ -87,6 +91,7 @@ impl Watcher {
                 .cgroup
                 .as_ref()
                 .is_some_and(|(cgroup, last)| cgroup.programs() != *last)
+            || (self.priorities.as_ref()).is_some_and(|(map, last)| map.is_set() != *last)
     }
 
     /// The rules as they are now.
@@ -96,6 +101,9 @@ impl Watcher {
     pub fn read(&mut self) -> Result<Rules, Errno> {
         if let Some((cgroup, last)) = &mut self.cgroup {
             *last = cgroup.programs();
+        }
+        if let Some((map, last)) = &mut self.priorities {
+            *last = map.is_set();
         }
         self.legacy_tables = self.legacy.read();
         let legacy_tables = self.legacy_tables.as_ref().map_err(|errno| *errno)?;
@@ -109,6 +117,7 @@ impl Watcher {
         let mut rules = Rules::new(ruleset);
         (rules.links, self.links) = Links::read(&self.link_queries, &rules.ruleset)?;
         rules.cgroup = self.cgroup.as_ref().map(|it| it.1).unwrap_or_default();
+        rules.has_priority = self.priorities.as_ref().is_some_and(|it| it.1);
         Ok(rules)
     }
 }
