@@ -59,8 +59,10 @@ pub trait Driver: Send {
         None
     }
 
-    /// Undoes `start_timestamps`.
-    fn stop_timestamps(&mut self) {}
+    /// Whether received frames are stamped by [`Clock::System`] even before that.
+    fn always_stamps(&self) -> bool {
+        false
+    }
 
     /// `flush`, which then waits a moment for the timestamp of the last frame that was queued.
     fn flush_timed(&mut self) -> Result<Option<NonZeroU64>, DeviceError> {
@@ -71,7 +73,7 @@ pub trait Driver: Send {
     /// ends with `release`, with the driver, or with the process. The same flow
     /// may be steered twice, and a connection's rule wins over a port's.
     /// Of a multicast group's frames the kernel keeps a copy, or else this fails.
-    /// A frame that arrives during the call, for a group or a flow with a remote
+    /// A frame that arrives during the call, for UDP or a flow with a remote
     /// end, may reach both us and the kernel, but never neither.
     /// From a UDP flow's first datagram in fragments or with extension headers until
     /// `release`, a driver may leave the whole flow to the kernel.
@@ -130,7 +132,7 @@ pub struct Offloads {
 /// The moments at which the kernel may get a steered flow's frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Gaps {
-    /// During `steer` and `release` of a flow with a remote end, a frame may reach both it and us.
+    /// During `steer` and `release` of UDP or a connection, a frame may reach both it and us.
     pub while_steering: bool,
     /// From the renaming of the interface until `follow_rename`, every frame does.
     pub after_rename: bool,
@@ -149,7 +151,7 @@ pub struct Frame<'a> {
     pub bytes: &'a [u8],
     /// The device vouches for the IP and transport checksums.
     pub checksums_verified: bool,
-    /// When it reached the device, in nanoseconds, after `start_timestamps`.
+    /// When it reached the device, in nanoseconds, if frames are being stamped.
     pub timestamp: Option<NonZeroU64>,
 }
 

@@ -148,10 +148,6 @@ impl CompletionQueue {
         self.reads_timestamps
     }
 
-    pub(super) fn stop_timestamps(&mut self) {
-        self.reads_timestamps = false;
-    }
-
     pub(super) fn reads_timestamps(&self) -> bool {
         self.reads_timestamps
     }

@@ -27,6 +27,7 @@ pub(crate) struct RawPacketDriver {
     queues: Queues,
     mac: [u8; 6],
     offloads: Offloads,
+    always_stamps: bool,
 }
 
 impl RawPacketDriver {
@@ -42,14 +43,17 @@ impl RawPacketDriver {
             max_frame: ETHERNET_HEADER + interface.mtu as usize,
         };
         let unsupported = DeviceError::of("ibv_create_qp")(Errno::OPNOTSUPP);
-        let queues =
+        let mut queues =
             Queues::open(device, Transport::RawPacket, offloads.max_frame).map_err(|error| {
                 match error == unsupported.into() {
                     true => OpenError::NoRawPacket { device: name },
                     false => error,
                 }
             })?;
+        let always_stamps =
+            verbs.clock == Clock::System && queues.receiver.completions.start_timestamps();
         Ok(Self {
+            always_stamps,
             flows: Steered::new(),
             queues,
             mac: interface.mac,
@@ -105,9 +109,8 @@ impl Driver for RawPacketDriver {
         started.then_some(queues.device.verbs.clock)
     }
 
-    fn stop_timestamps(&mut self) {
-        self.queues.sender.completions.stop_timestamps();
-        self.queues.receiver.completions.stop_timestamps();
+    fn always_stamps(&self) -> bool {
+        self.always_stamps
     }
 
     fn flush_timed(&mut self) -> Result<Option<NonZeroU64>, DeviceError> {

@@ -36,6 +36,9 @@ const RX_QUEUE_INDEX: i16 = 16;
 /// Joins the protocol of a packet that the kernel has to have.
 const UNSTEERABLE: i32 = 0x100;
 
+/// Each that RFC 8200, section 4.1, allows outside IPsec.
+const MOST_EXTENSIONS: usize = 5;
+
 const XDP_DROP: i32 = 1;
 const XDP_PASS: i32 = 2;
 const BPF_MAP_LOOKUP_ELEM: i32 = 1;
@@ -126,19 +129,25 @@ fn read_ipv6(code: &mut Code) {
         copy_to_key(code, U32, 24 + word, key::LOCAL_ADDRESS + word);
     }
     code.compute(Add, HEADER, 40);
-    skip_extension(code);
+    skip_extension(code, 0);
+    (1..MOST_EXTENSIONS).for_each(|_| skip_extension(code, UNSTEERABLE));
 }
 
-/// Only one. A second is neither TCP nor UDP.
-fn skip_extension(code: &mut Code) {
+/// `flags` are those that the protocol is known to have.
+fn skip_extension(code: &mut Code, flags: i32) {
     require_bytes(code, 8);
     for extension in IPV6_EXTENSIONS {
-        code.jump_if(PROTOCOL, Equal, i32::from(extension), Label::Extension);
+        code.jump_if(
+            PROTOCOL,
+            Equal,
+            flags | i32::from(extension),
+            Label::Extension,
+        );
     }
     code.jump_if(
         PROTOCOL,
         NotEqual,
-        i32::from(IPV6_FRAGMENT),
+        flags | i32::from(IPV6_FRAGMENT),
         Label::Transport,
     );
     code.load(U16, SCRATCH, (HEADER, 2));

@@ -36,7 +36,10 @@ pub(crate) fn a_frame_has_the_time_of_its_arrival_once_that_is_asked_for(mut rig
     rig.steer_udp(rig.ipv4(), PORT);
     let peer = rig.peer(rig.ipv4(), PORT);
     peer.send(b"early").unwrap();
-    assert_eq!(next_timestamp(&mut rig), None);
+    assert_eq!(
+        next_timestamp(&mut rig).is_some(),
+        rig.driver.always_stamps()
+    );
     let clock = start(&mut rig);
     settle(&mut rig);
     let before = now();

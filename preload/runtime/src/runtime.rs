@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use libc::pollfd;
 use rustix::io::Errno;
-use sidewire_stack::{Arrival, Config, Event, Instant, Readiness, Stack, Stamp};
+use sidewire_stack::{Config, Event, Instant, Readiness, Stack};
 use slab::Slab;
 
 pub(crate) use eager::{Catcher, Pace};
@@ -18,7 +18,7 @@ pub(crate) use endpoints::Endpoint;
 use crate::clock::{self, NEVER};
 use crate::epoll::Set;
 use crate::hand_over::Sharing;
-use crate::network::Network;
+use crate::network::{Network, Received};
 use crate::service::Service;
 use crate::socket::{FrozenSockets, MixedSockets, Senders, Socket, Warming};
 use crate::table::{Key, SocketKey};
@@ -159,9 +159,7 @@ impl Runtime {
         let now = self.now;
         let emptied = (0..MOST_BURSTS).any(|_| {
             let stack = &mut self.stack;
-            let more = self.network.receive(BURST, |packet, arrival, stamp| {
-                deliver(stack, now, packet, arrival, stamp)
-            });
+            let more = self.network.receive(BURST, |it| deliver(stack, now, it));
             if more {
                 self.pump();
             }
@@ -244,9 +242,9 @@ impl Runtime {
 }
 
 #[inline(always)]
-fn deliver(stack: &mut Stack, now: Instant, packet: &[u8], arrival: Arrival, stamp: Option<Stamp>) {
-    if let Some(stamp) = stamp {
+fn deliver(stack: &mut Stack, now: Instant, received: Received<'_>) {
+    if let Some(stamp) = received.stamp {
         stack.stamp_arrivals(stamp);
     }
-    stack.handle_packet(now, packet, arrival);
+    stack.handle_packet(now, received.packet, received.arrival);
 }

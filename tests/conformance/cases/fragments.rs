@@ -14,13 +14,14 @@ cases! {
     ],
     IPV6: [
         extension_headers, extension_headers_from_a_client, extension_headers_from_a_server,
-        datagrams_with_extension_headers, extension_headers_as_the_queue_moves,
+        datagrams_with_extension_headers, datagrams_with_several_extension_headers,
+        extension_headers_as_the_queue_moves,
     ],
     IPV4: [
         broadcast_needs_permission, broadcast_out, broadcast_in, batch_from_both_paths,
         room_in_the_kernels_half, small_one_waits_its_turn, listener_shows_no_filter, fragmented_segments,
         fragmented_beside_the_listener, fragmented_after_the_listener, fragmented_before_accept,
-        fragmented_on_a_bound_port,
+        fragmented_on_a_bound_port, in_order_while_descheduled, in_order_without_aio,
     ],
 }
 
@@ -166,6 +167,21 @@ fn datagrams_with_extension_headers() {
     });
 }
 
+fn datagrams_with_several_extension_headers() {
+    receiving_large(|ours, peer| {
+        let padded = with_header_options(peer.duplicate());
+        let padding = [0, 0, 1, 4, 0, 0, 0, 0];
+        see!(padded.set_bytes(IPPROTO_IPV6, IPV6_HOPOPTS, &padding));
+        padded.write(&pattern(3000)).unwrap();
+        for option in [IPV6_HOPOPTS, IPV6_DSTOPTS] {
+            padded.set_bytes(IPPROTO_IPV6, option, &[]).unwrap();
+        }
+        padded.write(b"plain").unwrap();
+        flush_link();
+        see!((ours.read(9), ours.read(9)));
+    });
+}
+
 /// Returns once the kernel's own socket gets what `send` sends.
 pub(super) fn await_small_ones_in_the_kernel(ours: &Descriptor, send: impl Fn() -> Outcome<i64>) {
     let kernels = Descriptor::hidden_copy(ours.fd);
@@ -198,6 +214,40 @@ fn in_turn_with_loopback() {
     }
     see!(senders.map(|_| ours.read(9)));
     is_accelerated(|| see!((peer.write(b"last"), ours.read(9))));
+}
+
+/// Both datagrams come between any two of the reader's instructions. Each round has a new reader,
+/// which has yet to get anything from the kernel.
+fn in_order_while_descheduled() {
+    carried_by(Carrier::Either);
+    for _ in 0..16 {
+        let (ready, says_ready) = new_pipe();
+        let child = || {
+            let (ours, peer) = datagram_pair();
+            becomes_accelerated(|| _ = (peer.write(b"first"), ours.read(9)));
+            drop(peer);
+            says_ready.write(&std::process::id().to_ne_bytes()).unwrap();
+            let next = || std::iter::repeat_with(|| ours.recv_now()).find(Result::is_ok);
+            see!((next(), next()));
+        };
+        let parent = || {
+            let child = i32::from_ne_bytes(ready.read(4).unwrap().0.try_into().unwrap());
+            pause_ms(2);
+            call!(kill(child, SIGSTOP)).unwrap();
+            call!(waitpid(child, &mut 0, WUNTRACED)).unwrap();
+            let peer = peer_udp().bound(peer_address());
+            peer.send_to(&pattern(3000), our_address()).unwrap();
+            peer.send_to(b"small", our_address()).unwrap();
+            flush_link();
+            call!(kill(child, SIGCONT)).unwrap();
+        };
+        see!(forked(child, parent));
+    }
+}
+
+fn in_order_without_aio() {
+    sidewire_tests::seccomp::refuse(SYS_io_setup, ENOSYS);
+    in_turn_with_loopback();
 }
 
 fn in_order_through(cause: impl FnOnce(&Descriptor)) {

@@ -32,7 +32,9 @@ use self::socket::PacketSocket;
 use super::flow_table::FlowTable;
 use super::pattern::{Field, Key, OWN_MAC, Pattern};
 use crate::Gaps;
-use crate::headers::{ETHERNET_HEADER, Headers, MAC_ADDRESSES, SHORTEST_FRAME, VLAN_TAG, write};
+use crate::headers::{
+    ETHERNET_HEADER, Headers, MAC_ADDRESSES, SHORTEST_FRAME, UDP, VLAN_TAG, write,
+};
 use crate::verbs::PortDrops;
 
 /// The kernel's `GSO_MAX_SIZE`. Pages that no frame reaches cost nothing.
@@ -48,7 +50,8 @@ pub(super) struct Rule {
 impl Rule {
     /// Its frames may be flowing already, and nobody need send a lost one again.
     fn takes_a_running_flow(&self) -> bool {
-        self.trap && (self.pattern.is_for_a_group() || self.pattern.names_a_remote_end())
+        let is_udp = self.pattern.value.get(Field::Protocol) == [UDP];
+        self.trap && (is_udp || self.pattern.is_for_a_group() || self.pattern.names_a_remote_end())
     }
 
     /// The local port, if the rule is for one remote end.
@@ -141,8 +144,8 @@ impl Wire {
         !self.flows.is_empty()
     }
 
-    /// A frame for a port that arrives meanwhile may be lost, but never goes to both us and the
-    /// kernel. For a group or a remote end it is the other way round.
+    /// A frame for a TCP port that arrives meanwhile may be lost, but never goes to both us and the
+    /// kernel. For UDP or a remote end it is the other way round.
     pub(super) fn attach(&mut self, rule: &Rule) -> Result<(), Errno> {
         self.judge_waiting();
         if let Some(classifier) = self.classifier.as_mut().filter(|_| Classifier::takes(rule)) {

@@ -107,10 +107,7 @@ impl Doorbell {
                 self.parts = Some(Some(parts));
             }
             Err(Errno::MFILE | Errno::NFILE) => {}
-            Err(errno) => {
-                warn_of_overtaking(errno);
-                self.parts = Some(None);
-            }
+            Err(errno) => self.do_without(errno),
         }
     }
 
@@ -123,14 +120,14 @@ impl Doorbell {
         self.tail.load(Relaxed) != self.answered
     }
 
-    /// Has it ring once, as soon as the socket is readable or has an error.
-    pub(crate) fn watch(&self, socket: RawFd, key: usize) {
-        if let Some(Parts { set, .. }) = self.parts() {
+    /// Has it ring once, as soon as the socket is readable or has an error. False if it will not.
+    pub(crate) fn watch(&self, socket: RawFd, key: usize) -> bool {
+        self.parts().is_some_and(|Parts { set, .. }| {
             let events = (EPOLLIN | EPOLLONESHOT) as u32;
             let control =
                 |it| kernel::epoll_control(set.as_raw_fd(), it, socket, events, key as u64);
-            let _ = control(EPOLL_CTL_MOD).or_else(|_| control(EPOLL_CTL_ADD));
-        }
+            (control(EPOLL_CTL_MOD).or_else(|_| control(EPOLL_CTL_ADD))).is_ok()
+        })
     }
 
     /// It does not ring again before [`Doorbell::take_callers`].
@@ -148,24 +145,24 @@ impl Doorbell {
         self.answered = self.tail.load(Relaxed);
     }
 
-    /// The keys that it has rung for. One may since have come to name another socket.
-    pub(crate) fn take_callers(&self) -> Vec<usize> {
+    /// The keys that it has rung for. One may since have come to name another socket. `None` if it
+    /// will never ring again.
+    pub(crate) fn take_callers(&mut self) -> Option<Vec<usize>> {
         let (mut keys, mut room) = (Vec::new(), [epoll_event { events: 0, u64: 0 }; 64]);
-        if let Some(parts) = self.parts() {
-            while let count @ 1.. = kernel::epoll_events(parts.set.as_raw_fd(), &mut room) {
-                keys.extend(room[..count].iter().map(|event| event.u64 as usize));
-                if count < room.len() {
-                    break;
-                }
-            }
-            if let Err(errno) = parts.submit() {
-                warn_of_overtaking(errno);
+        let parts = self.parts()?;
+        while let count @ 1.. = kernel::epoll_events(parts.set.as_raw_fd(), &mut room) {
+            keys.extend(room[..count].iter().map(|event| event.u64 as usize));
+            if count < room.len() {
+                break;
             }
         }
-        keys
+        let outcome = parts.submit().inspect_err(|&errno| self.do_without(errno));
+        outcome.ok().map(|()| keys)
     }
-}
 
-fn warn_of_overtaking(errno: Errno) {
-    tracing::warn!("datagrams that the kernel carries may be overtaken: AIO says {errno}");
+    fn do_without(&mut self, errno: Errno) {
+        tracing::warn!("each accelerated datagram costs a system call, since AIO says {errno}");
+        (self.tail, self.answered) = (&SILENT, 0);
+        self.parts = Some(None);
+    }
 }

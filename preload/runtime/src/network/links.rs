@@ -24,6 +24,16 @@ use crate::{Unavailable, kernel, log, service, start};
 /// Enough for a device, the raw sockets, the service thread and the guardian.
 const SPARE_DESCRIPTORS: usize = 32;
 
+/// An IP packet from a device.
+#[derive(Clone, Copy)]
+pub(crate) struct Received<'a> {
+    pub(crate) packet: &'a [u8],
+    pub(crate) arrival: Arrival,
+    pub(crate) stamp: Option<Stamp>,
+    /// The kernel has a datagram for one of our sockets that we have yet to place among ours.
+    pub(crate) may_be_overtaking: bool,
+}
+
 pub(super) struct Link {
     /// As it was when last seen.
     pub(super) interface: Interface,
@@ -73,8 +83,8 @@ impl Link {
         Self {
             interface: interface.clone(),
             offloads: driver.offloads(),
+            clock: driver.always_stamps().then_some(Clock::System),
             driver,
-            clock: None,
             kind,
             opened_for: interface.mtu,
             failure: None,
@@ -294,11 +304,7 @@ impl Network {
 
     /// Delivers a burst of IP packets from each link, and says whether more may be waiting.
     #[inline(always)]
-    pub(crate) fn receive(
-        &mut self,
-        burst: usize,
-        mut deliver: impl FnMut(&[u8], Arrival, Option<Stamp>),
-    ) -> bool {
+    pub(crate) fn receive(&mut self, burst: usize, mut deliver: impl FnMut(Received<'_>)) -> bool {
         let mut more = false;
         for link in &mut self.links {
             let (interface, clock) = (link.interface.index, &link.clock);
@@ -311,11 +317,14 @@ impl Network {
                     interface,
                     checksums_verified: frame.checksums_verified,
                 };
-                deliver(
-                    frame.bytes.get(ETHERNET_HEADER..).unwrap_or_default(),
+                let may_be_overtaking = self.doorbell.is_ringing();
+                deliver(Received {
+                    packet: frame.bytes.get(ETHERNET_HEADER..).unwrap_or_default(),
                     arrival,
-                    (stamping.arrivals).then(|| stamping.of_arrival(frame.timestamp, *clock)),
-                );
+                    stamp: (stamping.arrivals || may_be_overtaking)
+                        .then(|| stamping.of_arrival(frame.timestamp, *clock)),
+                    may_be_overtaking,
+                });
             });
             more |= received.is_ok_and(|count| count >= burst);
             self.has_news |= link.check(received);

@@ -72,33 +72,18 @@ impl Network {
     pub(super) fn restart_stamping(&mut self) {
         if self.stamping.is_asked {
             self.start_stamping();
-        } else if std::mem::take(&mut self.stamping.arrivals) {
-            self.start_stamping_for_merging();
         }
     }
 
-    /// A NIC's own clock is of no use for that.
+    /// The device is asked for nothing, since a NIC's own clock is of no use for that.
     pub(crate) fn start_stamping_for_merging(&mut self) {
-        if !std::mem::replace(&mut self.stamping.arrivals, true) {
-            for link in &mut self.links {
-                link.clock = link.driver.start_timestamps();
-                if link.clock.take_if(|it| *it != Clock::System).is_some() {
-                    link.driver.stop_timestamps();
-                }
-            }
-        }
+        self.stamping.arrivals = true;
     }
 
     /// Says whether frames go unstamped from now on.
     pub(crate) fn stop_stamping_for_merging(&mut self) -> bool {
-        if !self.stamping.is_asked {
-            self.stamping.arrivals = false;
-            for link in &mut self.links {
-                link.driver.stop_timestamps();
-                link.clock = None;
-            }
-        }
-        !self.stamping.is_asked
+        self.stamping.arrivals = self.stamping.is_asked;
+        !self.stamping.arrivals
     }
 
     /// Whether each frame has the time at which it arrived, by the kernel's clock.

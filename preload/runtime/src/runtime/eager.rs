@@ -52,12 +52,13 @@ impl Runtime {
         };
         let (now, stack) = (self.now, &mut self.stack);
         let (mut caught, mut longest) = (false, None);
-        self.network.receive(1, |packet, arrival, stamp| {
-            if !caught && catcher.catch(stack, packet, arrival) {
+        self.network.receive(1, |received| {
+            let (packet, arrival) = (received.packet, received.arrival);
+            if !caught && !received.may_be_overtaking && catcher.catch(stack, packet, arrival) {
                 caught = true;
                 return;
             }
-            super::deliver(stack, now, packet, arrival, stamp);
+            super::deliver(stack, now, received);
             catcher.missed(stack, packet, arrival);
             longest = longest.max(Some(packet.len()));
         });

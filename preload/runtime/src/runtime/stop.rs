@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use sidewire_stack::Opening;
 
 use super::{Runtime, deliver};
-use crate::network::flow_of;
+use crate::network::{Received, flow_of};
 
 /// More than any device holds, yet a flood cannot keep us for ever.
 const MOST_FRAMES: usize = 1 << 16;
@@ -25,16 +25,21 @@ impl Runtime {
     fn sift_waiting_frames(&mut self) {
         let mut datagrams = Vec::new();
         (0..MOST_FRAMES).all(|_| {
-            self.network.receive(1, |packet, arrival, stamp| {
-                let flow = Opening::of(packet).filter(|it| !it.is_tcp).map(flow_of);
-                datagrams.extend(flow.map(|flow| (flow, packet.to_vec(), arrival, stamp)));
+            self.network.receive(1, |received| {
+                let opening = Opening::of(received.packet).filter(|it| !it.is_tcp);
+                let rest = Received {
+                    packet: &[],
+                    ..received
+                };
+                datagrams.extend(opening.map(|it| (flow_of(it), received.packet.to_vec(), rest)));
             })
         });
         let mut verdicts = HashMap::new();
-        for (flow, packet, arrival, stamp) in datagrams {
-            let verdict = verdicts.entry((flow, arrival.interface));
-            if *verdict.or_insert_with(|| self.network.admits(flow, arrival.interface)) {
-                deliver(&mut self.stack, self.now, &packet, arrival, stamp);
+        for (flow, packet, rest) in &datagrams {
+            let interface = rest.arrival.interface;
+            let verdict = verdicts.entry((*flow, interface));
+            if *verdict.or_insert_with(|| self.network.admits(*flow, interface)) {
+                deliver(&mut self.stack, self.now, Received { packet, ..*rest });
             }
         }
     }

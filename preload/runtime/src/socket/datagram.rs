@@ -190,7 +190,7 @@ impl Runtime {
     }
 
     fn accelerate_datagrams(&mut self, key: SocketKey, claim: Claim) -> Result<(), Reason> {
-        let overlap = claim.remote.map(|_| self.begin_unicast_overlap(key));
+        let overlap = self.begin_unicast_overlap(key);
         let lease = self.claim_datagrams(key, claim)?;
         let socket = &self.sockets[key];
         let obstacle = socket.unicast_obstacle.as_ref();
@@ -203,9 +203,7 @@ impl Runtime {
         let datagram = self.open_datagram(key, claim, lease);
         self.set_role(key, Role::Datagram(datagram));
         self.start_ordering(key);
-        if let Some(overlap) = overlap {
-            self.end_unicast_overlap(key, &overlap);
-        }
+        self.end_unicast_overlap(key, &overlap);
         tracing::debug!(
             "receiving datagrams on {}, accelerated",
             claim.binding.address
@@ -221,7 +219,7 @@ impl Runtime {
         {
             self.switch_feeds(key, BTreeSet::new());
         }
-        let overlap = claim.remote.map(|_| self.begin_unicast_overlap(key));
+        let overlap = self.begin_unicast_overlap(key);
         let was_obstructed = self.sockets[key].unicast_obstacle.is_some();
         let older_still = if was_obstructed {
             self.count_ours(key)
@@ -257,7 +255,7 @@ impl Runtime {
                     _ => self.network.end_lease(lease),
                 }
             }
-            if let Some(overlap) = overlap.filter(|_| is_steered) {
+            if is_steered {
                 self.end_unicast_overlap(key, &overlap);
             }
             if is_steered && (was_screened || was_obstructed) {
@@ -310,15 +308,17 @@ impl Runtime {
             Lease::None,
         );
         let leases: Vec<Lease> = datagram.flows.take_leases().chain([lease]).collect();
-        // More come while a backlog moves, and the last would go behind those that follow them.
+        // More come while a backlog moves.
         let _ = (0..MOST_ROUNDS).any(|_| self.reinject(id, &claim) == 0);
-        let has_peers = claim.remote.is_some() || leases.len() > 1;
-        let overlap = has_peers.then(|| self.begin_unicast_overlap(key));
+        let overlap = self.begin_unicast_overlap(key);
+        let last_queued = crate::clock::wall();
         leases.into_iter().for_each(|lease| self.surrender(lease));
-        if let Some(overlap) = overlap {
-            self.end_unicast_overlap(key, &overlap);
+        self.end_unicast_overlap(key, &overlap);
+        match self.sharing.spawning {
+            0 => self.keep_latecomers(key, last_queued),
+            // A new program could not read them there.
+            _ => _ = self.reinject(id, &claim),
         }
-        self.reinject(id, &claim);
     }
 
     /// Gives their number.

@@ -95,9 +95,10 @@ impl Runtime {
             Role::Datagram(datagram) => {
                 let id = datagram.id;
                 let has_ours = self.stack.next_datagram_length(id).is_some();
+                let is_ringing = self.network.doorbell.is_ringing();
                 let kernel_first = match datagram.peeked_at_kernel {
                     _ if !has_ours && !ask_kernel => return Ok(None),
-                    None if has_ours && datagram.order.is_plain() => false,
+                    None if has_ours && !datagram.order.is_mixed && !is_ringing => false,
                     Some(at_kernel) if has_ours || at_kernel => at_kernel,
                     _ => self.kernel_goes_first(key)?,
                 };

@@ -3,6 +3,7 @@
 //! Ours is read without a look at the kernel's, until the doorbell says that the kernel's has got
 //! something. The socket is then *mixed*: frames are stamped, and the halves are merged by time of
 //! arrival. Where the device has no such times, a frame came no earlier than our last look there.
+//! A socket that the doorbell cannot watch is always mixed.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::RawFd;
@@ -19,8 +20,6 @@ use crate::kernel::{self, syscall};
 use crate::runtime::Runtime;
 use crate::table::SocketKey;
 
-/// Without a doorbell, the kernel's half is still looked at after so many of ours.
-const LONGEST_RUN: u8 = 64;
 /// Answering the doorbell costs more than a look, so a socket stays mixed at least this long.
 const STILL_MIXED: Duration = Duration::from_millis(1);
 /// How often the service thread looks for mixed sockets that the program has left alone.
@@ -30,7 +29,6 @@ const SIOCGSTAMPNS: usize = 0x8907;
 #[derive(Default)]
 pub(super) struct Order {
     pub(super) is_mixed: bool,
-    calls: u8,
     /// So many of ours go next, and then so many of the kernel's.
     ours: usize,
     kernels: usize,
@@ -45,13 +43,6 @@ pub(crate) struct MixedSockets {
 }
 
 impl Order {
-    /// Whether the next of ours may be read without more ado.
-    #[inline]
-    pub(super) fn is_plain(&mut self) -> bool {
-        self.calls = self.calls.wrapping_add(1);
-        !self.is_mixed && !self.calls.is_multiple_of(LONGEST_RUN)
-    }
-
     pub(super) fn note_empty_kernel_queue(&mut self) {
         self.kernels = 0;
     }
@@ -60,6 +51,16 @@ impl Order {
 impl Socket {
     pub(super) fn order(&mut self) -> Option<&mut Order> {
         Some(&mut self.datagram()?.order)
+    }
+
+    /// When each datagram came that waits in the kernel's half.
+    pub(super) fn arrivals_in_kernel(&mut self) -> VecDeque<u64> {
+        let mut arrivals = VecDeque::new();
+        self.look_through_kernel(|fd| {
+            arrivals.push_back(peek(fd)?.ok_or(Errno::AGAIN)?.arrival(fd));
+            Ok(())
+        });
+        arrivals
     }
 }
 
@@ -70,7 +71,9 @@ impl Runtime {
         // From the first time that it is asked, the kernel keeps the times of arrival.
         last_arrival(fd);
         self.network.doorbell.open();
-        self.network.doorbell.watch(fd, key);
+        if !self.network.doorbell.watch(fd, key) {
+            self.mix(key);
+        }
     }
 
     #[cold]
@@ -79,7 +82,8 @@ impl Runtime {
         self.stamp_for_merging();
         // A socket is then known to be mixed before any frame of this turn is read.
         self.turn();
-        for key in self.network.doorbell.take_callers() {
+        let callers = self.network.doorbell.take_callers();
+        for key in callers.unwrap_or_else(|| self.open_sockets()) {
             if self.sockets.contains(key) {
                 self.mix(key);
             }
@@ -105,13 +109,16 @@ impl Runtime {
     }
 
     fn unmix(&mut self, key: SocketKey) {
-        self.mixed.keys.remove(&key);
-        if let Some(socket) = self.sockets.get_mut(key)
-            && let Some(order) = socket.order()
-        {
-            *order = Order::default();
-            self.network.doorbell.watch(socket.file.fd(), key);
+        if let Some(socket) = self.sockets.get_mut(key) {
+            let fd = socket.file.fd();
+            if let Some(order) = socket.order() {
+                if !self.network.doorbell.watch(fd, key) {
+                    return;
+                }
+                *order = Order::default();
+            }
         }
+        self.mixed.keys.remove(&key);
     }
 
     /// Has so many of `ours` read next, and then so many of the kernel's.
@@ -152,6 +159,9 @@ impl Runtime {
     /// Chooses the half for the next datagram. Fails with an error that was waiting for the program.
     #[inline(never)]
     pub(super) fn kernel_goes_first(&mut self, key: SocketKey) -> Result<bool, Errno> {
+        if self.network.doorbell.is_ringing() {
+            self.drive();
+        }
         let is_kernels = self.is_kernels_next(key)?;
         if let Some(order) = self.sockets[key].order() {
             order.ours = order.ours.saturating_sub(1);
@@ -206,14 +216,11 @@ impl Runtime {
     pub(super) fn begin_merge(&mut self, key: SocketKey) -> Merge {
         let (has_ours, socket) = (self.count_ours(key) > 0, &mut self.sockets[key]);
         let (ours, kernels) = socket.order().map_or((0, 0), |it| (it.ours, it.kernels));
-        let mut arrivals = VecDeque::new();
-        if has_ours {
-            socket.look_through_kernel(|fd| {
-                let time = peek(fd)?.ok_or(Errno::AGAIN)?.arrival(fd);
-                arrivals.push_back(if arrivals.len() < kernels { 0 } else { time });
-                Ok(())
-            });
-        }
+        let mut arrivals = match has_ours {
+            true => socket.arrivals_in_kernel(),
+            false => VecDeque::new(),
+        };
+        arrivals.iter_mut().take(kernels).for_each(|time| *time = 0);
         Merge { ours, arrivals }
     }
 

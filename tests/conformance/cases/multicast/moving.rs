@@ -1,6 +1,7 @@
 //! Subscribers that go to the kernel and come back.
 
 use super::*;
+use crate::proof::becomes_accelerated;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 cases! {
@@ -11,6 +12,7 @@ cases! {
     VERSIONS: [
         inherited_with_its_queue, others_get_nothing_twice, backlog_keeps_its_order,
         unicast_backlog_keeps_its_order, joining_a_running_feed, joining_beside_a_subscriber,
+        unicast_runs_through_forks, unicast_runs_through_forks_without_bpf,
     ],
 }
 
@@ -206,7 +208,7 @@ fn number_in(Bytes(text): Bytes) -> u32 {
 
 /// Runs `work` while numbers are published. On one processor the two interleave anywhere, yet the
 /// kernel is never halfway through a datagram, for a time that a busy machine could stretch.
-fn during_a_feed<T>(peer: &Descriptor, work: impl FnOnce() -> T) -> T {
+fn during_a_feed<T>(to: Place, peer: &Descriptor, work: impl FnOnce() -> T) -> T {
     // SAFETY: the set is plain bits, and the calls change only this thread's affinity.
     unsafe {
         let mut only: cpu_set_t = std::mem::zeroed();
@@ -216,7 +218,7 @@ fn during_a_feed<T>(peer: &Descriptor, work: impl FnOnce() -> T) -> T {
     let done = AtomicBool::new(false);
     let feed = || {
         for number in (0u32..).take_while(|_| !done.load(SeqCst)) {
-            peer.publish(GROUP, &number.to_string());
+            peer.publish(to, &number.to_string());
             std::thread::sleep(std::time::Duration::from_micros(50));
         }
     };
@@ -248,9 +250,32 @@ fn feed_runs_through_forks() {
         forked(|| (), || ());
         breaks(&ours, &mut last, 300)
     };
-    see!(during_a_feed(&peer, || (0..5)
+    see!(during_a_feed(GROUP, &peer, || (0..5)
         .flat_map(fork_and_read)
         .collect::<Vec<_>>()));
+}
+
+/// Each round ends with the socket accelerated again, and leaves a backlog for the next.
+fn unicast_runs_through_forks() {
+    let (ours, peer) = (roomy(udp()).bound(wildcard(OUR_PORT)), publisher());
+    let mut last = None;
+    carried_by(Carrier::Kernel);
+    let fork_and_read = |round: u64| {
+        forked(|| (), || ());
+        let found = breaks(&ours, &mut last, 200);
+        pause_ms(round % 3);
+        found
+    };
+    see!(during_a_feed(OURS, &peer, || (0..30)
+        .flat_map(fork_and_read)
+        .collect::<Vec<_>>()));
+    ours.take_all();
+    becomes_accelerated(|| _ = (peer.publish(OURS, "last"), ours.read(9)));
+}
+
+fn unicast_runs_through_forks_without_bpf() {
+    sidewire_tests::seccomp::refuse(SYS_bpf, EPERM);
+    unicast_runs_through_forks();
 }
 
 fn joining_a_running_feed() {
@@ -276,7 +301,7 @@ fn join_and_leave_beside(member: Descriptor) {
         }
         found
     };
-    see!(during_a_feed(&peer, || (0..20)
+    see!(during_a_feed(GROUP, &peer, || (0..20)
         .flat_map(change_and_read)
         .collect::<Vec<_>>()));
 }

@@ -30,6 +30,14 @@ pub(super) struct Leftovers {
 }
 
 impl Leftovers {
+    fn of(all: Vec<Option<(Datagram, Vec<u8>)>>) -> Option<Self> {
+        Some(Self {
+            taken: (!all.is_empty()).then(SharedCount::new)??,
+            all,
+            process: kernel::process_id(),
+        })
+    }
+
     /// The position of the next, which is then this caller's unless it only peeks.
     fn next(&self, peek: bool) -> Option<usize> {
         let position = self.taken.get().fetch_add(usize::from(!peek), Relaxed);
@@ -90,13 +98,31 @@ impl Runtime {
             !is_kept
         });
         self.sockets[key].carry_drops(self.stack.datagram_queue(id).dropped);
-        let multicast = self.sockets[key].multicast();
-        let taken = (!all.is_empty()).then(SharedCount::new).flatten();
-        multicast.leftovers = taken.map(|taken| Leftovers {
-            all,
-            taken,
-            process: kernel::process_id(),
-        });
+        self.sockets[key].multicast().leftovers = Leftovers::of(all);
+    }
+
+    /// Keeps the unicast that came while its flow rule was being removed. It goes behind what the
+    /// kernel's half had by the time of day `since`, and before what that has got since.
+    pub(in crate::socket) fn keep_latecomers(&mut self, key: SocketKey, since: u64) {
+        let (socket, mut late) = (&mut self.sockets[key], Vec::new());
+        if let Some(datagram) = socket.datagram() {
+            self.stack
+                .sift_datagrams(datagram.id, 0, |datagram, payload| {
+                    late.push(Some((*datagram, payload.to_vec())));
+                    false
+                });
+        }
+        if late.is_empty() {
+            return;
+        }
+        let arrivals = socket.arrivals_in_kernel().into_iter();
+        let older = arrivals.take_while(|&time| time < since).count();
+        let leftovers = &mut socket.multicast().leftovers;
+        let mut all = leftovers.take().map(|it| it.all).unwrap_or_default();
+        let placed = all.iter().filter(|it| it.is_none()).count();
+        all.resize(all.len() + older.saturating_sub(placed), None);
+        all.extend(late);
+        *leftovers = Leftovers::of(all);
     }
 
     /// Receives on a shared socket, if it has leftovers.
