@@ -11,6 +11,7 @@ crate::tests![
     thread_sanitizer,
     thread_sanitizer_linked_in,
     thread_sanitizer_that_would_end_a_child,
+    sanitizer_started_by_the_loader,
     stripped_sanitizers,
     valgrind,
     smallest_stacks,
@@ -78,6 +79,13 @@ fn thread_sanitizer_that_would_end_a_child() {
         "-fsanitize=thread -static-libtsan",
         "env ./client FAR 7000",
         advice,
+    );
+}
+
+fn sanitizer_started_by_the_loader() {
+    is_quiet_and_accelerated(
+        "-fsanitize=thread -static-libtsan",
+        "env TSAN_OPTIONS=die_after_fork=0 ld.so ./client FAR 7000",
     );
 }
 

@@ -5,6 +5,7 @@ mod cpython;
 mod foreign;
 mod harmless;
 mod iperf3;
+mod loading;
 mod quickfix;
 mod redis;
 mod runtimes;
@@ -31,10 +32,11 @@ type Test = (&'static str, fn());
 /// CPython's tests come first: they take longest, and mostly sleep.
 const BARE_ONLY: [&[Test]; 2] = [cpython::TESTS, foreign::TESTS];
 /// These run behind the firewall too.
-const ON_THE_LINK: [&[Test]; 7] = [
+const ON_THE_LINK: [&[Test]; 8] = [
     checked::TESTS,
     harmless::TESTS,
     iperf3::TESTS,
+    loading::TESTS,
     quickfix::TESTS,
     redis::TESTS,
     runtimes::TESTS,

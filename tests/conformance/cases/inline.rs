@@ -471,7 +471,12 @@ fn socket_under_the_loaders_lock() {
             forked(|| (), || ());
         })
     };
-    see!((together(connect, interfere).0, other.read(1)));
+    let connected = together(connect, interfere).0;
+    let load = || {
+        // SAFETY: the name is a C string.
+        see!(unsafe { dlopen(c"libz.so.1".as_ptr(), RTLD_NOW) }.is_null());
+    };
+    see!((connected, forked(load, || ()), other.read(1)));
     exchange(&ours, &listener.accept().unwrap());
 }
 

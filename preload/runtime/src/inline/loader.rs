@@ -6,7 +6,7 @@
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::{Mutex, PoisonError};
 
 use rustix::io::Errno;
@@ -28,11 +28,15 @@ const MOST_TICKS_ALONE: u32 = 200;
 const DEADLOCK: Unavailable =
     Unavailable::Unfollowed("a socket in a thread that holds the loader's lock");
 
+/// 1 while our thread lives, which may be long after it was given up on.
+static IS_HELPING: AtomicU32 = AtomicU32::new(0);
+
 struct Job<T> {
     work: fn() -> T,
     thread: AtomicI32,
     result: Mutex<Option<T>>,
     is_done: AtomicU32,
+    is_abandoned: AtomicBool,
 }
 
 /// Fails if the work is stuck. It may then still be done later.
@@ -49,10 +53,14 @@ pub(super) fn call<T: Send + 'static>(
         thread: AtomicI32::new(0),
         result: Mutex::new(None),
         is_done: AtomicU32::new(0),
+        is_abandoned: AtomicBool::new(false),
     }));
+    IS_HELPING.store(1, Relaxed);
     if own::spawn(main::<T>, ptr::from_ref(job).cast_mut().cast()).is_err() {
+        IS_HELPING.store(0, Relaxed);
         return Ok(work());
     }
+    let abandon = || job.is_abandoned.store(true, Relaxed);
     let mut stuck_for = 0;
     while job.is_done.load(Acquire) == 0 {
         if futex::wait(&job.is_done, futex::Flags::PRIVATE, 0, Some(&TICK)) != Err(Errno::TIMEDOUT)
@@ -61,12 +69,16 @@ pub(super) fn call<T: Send + 'static>(
         }
         stuck_for = match waiters::blocker_of(job.thread.load(Relaxed)) {
             // The loader's locks are recursive.
-            Blocker::Holder(thread) if thread == kernel::thread_id() => return Ok(work()),
+            Blocker::Holder(thread) if thread == kernel::thread_id() => {
+                abandon();
+                return Ok(work());
+            }
             Blocker::Holder(_) | Blocker::Unknown => stuck_for + 1,
             // A scan that waits for the disk is only slow.
             Blocker::Nobody => 0,
         };
         if stuck_for >= MOST_TICKS && is_lock_wanted() || stuck_for == MOST_TICKS_ALONE {
+            abandon();
             return Err(DEADLOCK);
         }
     }
@@ -81,15 +93,40 @@ pub(super) fn call<T: Send + 'static>(
     result.ok_or(DEADLOCK)
 }
 
+/// For a `fork`, whose child would find taken for ever a lock that our thread holds. The wait is
+/// bounded, since the caller may be what that thread is waiting for.
+pub(super) fn await_helper() {
+    if IS_HELPING.load(Acquire) == 1 {
+        let _ = futex::wait(&IS_HELPING, futex::Flags::PRIVATE, 1, Some(&TICK));
+    }
+}
+
+pub(super) fn forget_helper() {
+    IS_HELPING.store(0, Relaxed);
+}
+
+/// Waits for the lock of the list of objects, holding nothing. `dlopen` would wait for it with the
+/// loader's other lock held, and so stop that list's holder from doing the work itself.
+fn await_list_of_objects() {
+    extern "C" fn stop(_: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> libc::c_int {
+        1
+    }
+    // SAFETY: the callback uses none of its arguments.
+    unsafe { libc::dl_iterate_phdr(Some(stop), ptr::null_mut()) };
+}
+
 extern "C" fn main<T>(job: *mut c_void) -> *mut c_void {
     // SAFETY: `call` has leaked the job.
     let job = unsafe { &*job.cast::<Job<T>>() };
     let _inside = Inside::enter();
     job.thread.store(kernel::thread_id(), Relaxed);
     checkers::note_lock(true);
-    let result = (job.work)();
-    *job.result.lock().unwrap_or_else(PoisonError::into_inner) = Some(result);
+    await_list_of_objects();
+    let result = (!job.is_abandoned.load(Relaxed)).then(job.work);
+    *job.result.lock().unwrap_or_else(PoisonError::into_inner) = result;
     checkers::note_lock(false);
+    IS_HELPING.store(0, Release);
+    let _ = futex::wake(&IS_HELPING, futex::Flags::PRIVATE, 1);
     job.is_done.store(1, Release);
     let _ = futex::wake(&job.is_done, futex::Flags::PRIVATE, 1);
     ptr::null_mut()

@@ -95,12 +95,14 @@ pub fn follow_opened_libraries() {
 
 /// A scan holds the loader's lock, which the child of a `fork` would find taken for ever.
 pub(crate) fn hold_scans() {
+    loader::await_helper();
     SCANNING.acquire();
 }
 
 pub(crate) fn resume_scans(is_child: bool) {
     if is_child {
         SCANNING.forget_waiters();
+        loader::forget_helper();
     }
     SCANNING.release();
 }

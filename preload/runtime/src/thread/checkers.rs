@@ -1,6 +1,7 @@
 //! Living under the sanitizers and valgrind, which see some of what we do and not the rest.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -31,7 +32,7 @@ impl Finder {
     fn new() -> Self {
         let is_replaced =
             look_up(libc::RTLD_NEXT, c"pthread_create") != libc::pthread_create as *mut c_void;
-        let read = || SanitizerSymbols::read(Path::new("/proc/self/exe"));
+        let read = || SanitizerSymbols::read(program());
         Self(is_replaced.then(read).flatten().unwrap_or_default())
     }
 
@@ -64,6 +65,18 @@ impl Finder {
             .map(|value| !matches!(value, "0" | "no" | "false"))
             .next_back();
         last.unwrap_or(true)
+    }
+}
+
+/// `/proc` names the loader, if that was given the program as its argument.
+fn program() -> &'static Path {
+    // SAFETY: the loader has then made this entry the program's path, which lasts.
+    unsafe {
+        let name = libc::getauxval(libc::AT_EXECFN) as *const c_char;
+        match libc::getauxval(libc::AT_BASE) == 0 && !name.is_null() {
+            true => OsStr::from_bytes(CStr::from_ptr(name).to_bytes()).as_ref(),
+            false => "/proc/self/exe".as_ref(),
+        }
     }
 }
 
