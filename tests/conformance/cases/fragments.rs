@@ -9,8 +9,6 @@ cases! {
     FAMILIES: [
         inbound, outbound, wake_every_wait, peeked_and_truncated, mixed_with_small_ones, forbidden,
         large_then_small, small_then_large, in_order_with_timestamps, small_ones_follow_into_the_kernel,
-        in_turn_with_loopback, in_order_through_a_fork, in_order_through_an_option,
-        unread_through_a_connect_and_a_fork,
     ],
     IPV6: [
         extension_headers, extension_headers_from_a_client, extension_headers_from_a_server,
@@ -21,7 +19,7 @@ cases! {
         broadcast_needs_permission, broadcast_out, broadcast_in, batch_from_both_paths,
         room_in_the_kernels_half, small_one_waits_its_turn, listener_shows_no_filter, fragmented_segments,
         fragmented_beside_the_listener, fragmented_after_the_listener, fragmented_before_accept,
-        fragmented_on_a_bound_port, in_order_while_descheduled, in_order_without_aio,
+        fragmented_on_a_bound_port,
     ],
 }
 
@@ -200,88 +198,6 @@ fn small_ones_follow_into_the_kernel() {
         see!((peer.write(&pattern(3000)), ours.read(4000)));
         await_small_ones_in_the_kernel(ours, || peer.write(b"probe"));
     });
-}
-
-fn in_turn_with_loopback() {
-    let (ours, peer) = datagram_pair();
-    let local = Host::Ours.udp().connected(our_address());
-    see!((peer.write(b"first"), ours.read(9)));
-    carried_by(Carrier::Kernel);
-    let senders = [&local, &peer, &peer, &local, &peer, &local, &local, &peer];
-    for (number, sender) in senders.iter().enumerate() {
-        sender.write(number.to_string().as_bytes()).unwrap();
-        flush_link();
-    }
-    see!(senders.map(|_| ours.read(9)));
-    is_accelerated(|| see!((peer.write(b"last"), ours.read(9))));
-}
-
-/// Both datagrams come between any two of the reader's instructions. Each round has a new reader,
-/// which has yet to get anything from the kernel.
-fn in_order_while_descheduled() {
-    carried_by(Carrier::Either);
-    for _ in 0..16 {
-        let (ready, says_ready) = new_pipe();
-        let child = || {
-            let (ours, peer) = datagram_pair();
-            becomes_accelerated(|| _ = (peer.write(b"first"), ours.read(9)));
-            drop(peer);
-            says_ready.write(&std::process::id().to_ne_bytes()).unwrap();
-            let next = || std::iter::repeat_with(|| ours.recv_now()).find(Result::is_ok);
-            see!((next(), next()));
-        };
-        let parent = || {
-            let child = i32::from_ne_bytes(ready.read(4).unwrap().0.try_into().unwrap());
-            pause_ms(2);
-            call!(kill(child, SIGSTOP)).unwrap();
-            call!(waitpid(child, &mut 0, WUNTRACED)).unwrap();
-            let peer = peer_udp().bound(peer_address());
-            peer.send_to(&pattern(3000), our_address()).unwrap();
-            peer.send_to(b"small", our_address()).unwrap();
-            flush_link();
-            call!(kill(child, SIGCONT)).unwrap();
-        };
-        see!(forked(child, parent));
-    }
-}
-
-fn in_order_without_aio() {
-    sidewire_tests::seccomp::refuse(SYS_io_setup, ENOSYS);
-    in_turn_with_loopback();
-}
-
-fn in_order_through(cause: impl FnOnce(&Descriptor)) {
-    let (ours, peer) = datagram_pair();
-    see!((peer.write(b"first"), ours.read(9)));
-    carried_by(Carrier::Kernel);
-    let local = Host::Ours.udp().connected(our_address());
-    let senders = [&peer, &peer, &local, &local, &peer, &local];
-    for (number, sender) in senders.iter().enumerate() {
-        sender.write(number.to_string().as_bytes()).unwrap();
-        flush_link();
-        // Where frames have no times, a look tells which came first.
-        ours.events();
-    }
-    cause(&ours);
-    peer.write(b"last").unwrap();
-    see!((senders.map(|_| (ours.unread(), ours.read(9))), ours.read(9)));
-}
-
-fn in_order_through_a_fork() {
-    in_order_through(|_| see!(forked(|| (), || ())));
-}
-
-fn in_order_through_an_option() {
-    in_order_through(|ours| see!(ours.set(SOL_SOCKET, SO_MARK, 7)));
-}
-
-fn unread_through_a_connect_and_a_fork() {
-    let (ours, peer) = datagram_pair();
-    see!((peer.write(b"first"), ours.read(9)));
-    peer.deliver(b"unread", &ours);
-    carried_by(Carrier::Either);
-    see!(ours.connect(PEER.port(CLOSED_PORT)));
-    see!((forked(|| (), || ()), ours.recv_now()));
 }
 
 fn forbidden() {

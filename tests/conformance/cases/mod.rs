@@ -17,6 +17,7 @@ mod known;
 mod library;
 mod listening;
 mod masks;
+mod merging;
 mod metrics;
 mod multicast;
 mod option_effects;
@@ -65,6 +66,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         library::CASES,
         listening::CASES,
         masks::CASES,
+        merging::CASES,
         metrics::CASES,
         multicast::changes::CASES,
         multicast::firewall::CASES,

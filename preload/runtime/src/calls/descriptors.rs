@@ -102,7 +102,7 @@ impl Section {
         }
         // The C library's streams use these numbers by calls that cannot be interposed.
         if let (Key::Socket(socket), ..=libc::STDERR_FILENO) = (key, new)
-            && self.leave_to_kernel(socket, Reason::Feature("a standard stream"))
+            && self.leave_to_other_readers(socket, Reason::Feature("a standard stream"))
         {
             return Ok(new);
         }

@@ -32,7 +32,7 @@ fn on_connection(
         || None,
         |section, key| {
             if section.sockets[key].protocol == Protocol::Udp {
-                section.leave_to_kernel(key, Reason::Feature("sendfile or splice"));
+                section.leave_to_other_readers(key, Reason::Feature("sendfile or splice"));
                 return Err(Stop::Kernel);
             }
             let id = section.sockets[key].connection().ok_or(Stop::Kernel)?;

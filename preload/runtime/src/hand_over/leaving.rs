@@ -2,8 +2,6 @@
 
 use std::os::fd::RawFd;
 
-use sidewire_drivers::Protocol;
-
 use super::{marks, spawning};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
@@ -22,25 +20,24 @@ impl Runtime {
     /// [`Runtime::leave_to_kernel`], for a socket whose `close` we may not see.
     pub(crate) fn leave_for_good(&mut self, key: SocketKey, feature: &'static str) -> bool {
         let fd = self.sockets[key].file.fd();
-        let has_left = self.leave_to_kernel(key, Reason::Feature(feature));
+        let has_left = self.leave_to_other_readers(key, Reason::Feature(feature));
         if let Some(key) = table::socket(fd).filter(|_| has_left) {
             self.abandon_error_queue(key);
         }
         has_left
     }
 
-    /// [`Runtime::leave_to_kernel`], for a socket whose reads we go on seeing. It stays shared until
-    /// the datagrams that only we can give it are read.
-    pub(crate) fn leave_after_leftovers(&mut self, key: SocketKey, reason: Reason) {
+    /// [`Runtime::leave_to_kernel`], for a socket that may be read without us.
+    pub(crate) fn leave_to_other_readers(&mut self, key: SocketKey, reason: Reason) -> bool {
+        self.hand_back_datagrams(key);
+        self.give_up_leftovers(key);
+        self.leave_to_kernel(key, reason)
+    }
+
+    /// Does nothing unless it is an accelerated UDP socket.
+    pub(crate) fn hand_back_datagrams(&mut self, key: SocketKey) {
         if matches!(self.sockets[key].role, Role::Datagram(_)) {
             let _ = self.hand_back(&[key]);
-        }
-        let socket = &mut self.sockets[key];
-        if socket.protocol == Protocol::Udp && socket.has_leftovers() {
-            socket.parting_reason = Some(Box::new(reason));
-            self.sharing.note_change();
-        } else {
-            self.leave_to_kernel(key, reason);
         }
     }
 
@@ -65,7 +62,7 @@ impl Runtime {
         } else {
             marks::mark_kernel_only(fd);
         }
-        self.leave_to_kernel(key, Reason::Feature("descriptor passing"))
+        self.leave_to_other_readers(key, Reason::Feature("descriptor passing"))
     }
 
     /// Nothing in this process is accelerated from now on.
@@ -84,7 +81,7 @@ impl Runtime {
             let _ = self.hand_back(&keys);
         }
         for key in keys {
-            self.leave_to_kernel(key, cause.clone().into());
+            self.leave_to_other_readers(key, cause.clone().into());
         }
     }
 }

@@ -16,7 +16,7 @@ use super::Role;
 use super::express::Repeat;
 use super::flows::Flows;
 use super::multicast::Channels;
-use super::order::Order;
+use super::order::{Merge, Order};
 use crate::network::{Claim, Lease, Reinjection};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
@@ -311,11 +311,12 @@ impl Runtime {
         // More come while a backlog moves.
         let _ = (0..MOST_ROUNDS).any(|_| self.reinject(id, &claim) == 0);
         let overlap = self.begin_unicast_overlap(key);
-        let last_queued = crate::clock::wall();
+        let merge = Merge::behind(crate::clock::wall());
         leases.into_iter().for_each(|lease| self.surrender(lease));
         self.end_unicast_overlap(key, &overlap);
         match self.sharing.spawning {
-            0 => self.keep_latecomers(key, last_queued),
+            // The kernel's half may already have some that follow these.
+            0 => self.keep_leftovers(key, merge, |_| true),
             // A new program could not read them there.
             _ => _ = self.reinject(id, &claim),
         }

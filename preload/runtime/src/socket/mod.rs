@@ -337,13 +337,13 @@ impl Runtime {
             ));
             return false;
         }
-        if !self.sockets[key].unaccepted.is_empty() {
-            // It stays shared until they are accepted. Adoption then meets the same obstacle.
+        if self.sockets[key].has_leftovers() {
+            // It stays shared until they are taken, since only we can give them.
+            self.sockets[key].parting_reason = Some(Box::new(reason));
             self.sharing.note_change();
             return true;
         }
         self.warn_if_stranded(key);
-        self.return_leftovers(key);
         self.set_role(key, Role::Kernel);
         self.record_reason(fd, reason);
         self.end_if_unused(Key::Socket(key));

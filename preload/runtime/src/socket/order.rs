@@ -5,7 +5,7 @@
 //! arrival. Where the device has no such times, a frame came no earlier than our last look there.
 //! A socket that the doorbell cannot watch is always mixed.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -32,6 +32,8 @@ pub(super) struct Order {
     /// So many of ours go next, and then so many of the kernel's.
     ours: usize,
     kernels: usize,
+    /// What the kernel's half had got by this time of day is older than ours, but for `ours`.
+    pub(super) taken_over_at: u64,
     last_mixed: Instant,
 }
 
@@ -51,16 +53,6 @@ impl Order {
 impl Socket {
     pub(super) fn order(&mut self) -> Option<&mut Order> {
         Some(&mut self.datagram()?.order)
-    }
-
-    /// When each datagram came that waits in the kernel's half.
-    pub(super) fn arrivals_in_kernel(&mut self) -> VecDeque<u64> {
-        let mut arrivals = VecDeque::new();
-        self.look_through_kernel(|fd| {
-            arrivals.push_back(peek(fd)?.ok_or(Errno::AGAIN)?.arrival(fd));
-            Ok(())
-        });
-        arrivals
     }
 }
 
@@ -212,16 +204,26 @@ impl Runtime {
         self.notice_overhearing(key)
     }
 
-    /// For putting all that both halves now hold in order.
+    /// For placing all that our half holds among the kernel's datagrams.
     pub(super) fn begin_merge(&mut self, key: SocketKey) -> Merge {
-        let (has_ours, socket) = (self.count_ours(key) > 0, &mut self.sockets[key]);
-        let (ours, kernels) = socket.order().map_or((0, 0), |it| (it.ours, it.kernels));
-        let mut arrivals = match has_ours {
-            true => socket.arrivals_in_kernel(),
-            false => VecDeque::new(),
+        let fd = self.sockets[key].file.fd();
+        let Some(datagram) = self.sockets[key].datagram() else {
+            return Merge::default();
         };
-        arrivals.iter_mut().take(kernels).for_each(|time| *time = 0);
-        Merge { ours, arrivals }
+        let mut merge = Merge {
+            ours: datagram.order.ours,
+            taken_over_at: datagram.order.taken_over_at,
+        };
+        // The one that the program has peeked at has taken its turn already.
+        match datagram.peeked_at_kernel.map(|it| it.then(|| peek(fd))) {
+            Some(None) => merge.ours += 1,
+            Some(Some(Ok(Some(head)))) => {
+                merge.taken_over_at = merge.taken_over_at.max(head.arrival(fd) + 1);
+            }
+            Some(Some(Err(errno))) => _ = self.keep_error(key, errno),
+            Some(Some(Ok(None))) | None => {}
+        }
+        merge
     }
 
     /// Stops stamping once no socket is mixed. Says when to come again.
@@ -245,23 +247,52 @@ impl Runtime {
     }
 }
 
-/// The kernel's datagrams that have yet to be placed among ours.
+/// What is known of the order beside the times of arrival. See [`Order`].
+#[derive(Default)]
 pub(super) struct Merge {
-    /// So many of ours go first in any case.
     ours: usize,
-    /// Zero for those that go next in any case.
-    arrivals: VecDeque<u64>,
+    taken_over_at: u64,
 }
 
 impl Merge {
+    /// For datagrams that follow all that the kernel's half had got by this time of day.
+    pub(super) fn behind(time: u64) -> Self {
+        Self {
+            ours: 0,
+            taken_over_at: time,
+        }
+    }
+
     /// Is asked of each of ours in turn.
-    pub(super) fn kernels_before(&mut self, datagram: &Datagram) -> usize {
+    pub(super) fn place(&mut self, datagram: &Datagram) -> Place {
         if self.ours > 0 {
             self.ours -= 1;
-            return 0;
+            return Place::default();
         }
-        let is_older = |time: &mut u64| *time < datagram.arrived.earliest.max(1);
-        std::iter::from_fn(|| self.arrivals.pop_front_if(is_older)).count()
+        Place {
+            time: datagram.arrived.earliest.max(self.taken_over_at),
+            follows_untimed: self.taken_over_at > 0,
+        }
+    }
+}
+
+/// Where one of our datagrams stands among the kernel's. The default is before them all.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Place {
+    time: u64,
+    /// It follows those that came before the kernel began to keep times.
+    follows_untimed: bool,
+}
+
+impl Place {
+    /// Whether the socket's oldest goes first. Fails with an error that was waiting for the program.
+    pub(super) fn is_behind_next_of(self, fd: RawFd) -> Result<bool, Errno> {
+        let arrival = || Ok(peek(fd)?.map(|head| head.arrival(fd)));
+        let Some(time) = arrival()? else {
+            return Ok(false);
+        };
+        // One without a time is given the present one at each look.
+        Ok(time < self.time || self.follows_untimed && arrival()? > Some(time))
     }
 }
 

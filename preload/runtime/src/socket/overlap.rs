@@ -127,6 +127,9 @@ impl Runtime {
         let most = queued_memory(self.sockets[key].file.fd()) / LEAST_CHARGE;
         if most > 0 {
             self.plan_order(key, older_still, most as usize);
+            if let Some(order) = self.sockets[key].order() {
+                order.taken_over_at = clock::wall();
+            }
         }
     }
 
@@ -168,21 +171,6 @@ fn sender(source: SocketAddr) -> (IpAddr, u16) {
 impl Socket {
     /// Shows each datagram that waits in the kernel's half, and leaves it there.
     fn each_in_kernel(&mut self, mut visit: impl FnMut((IpAddr, u16), &[u8])) {
-        let mut buffer = vec![0; LONGEST_DATAGRAM];
-        self.look_through_kernel(|fd| {
-            // SAFETY: the descriptor is open, and the lock keeps it so.
-            let socket = unsafe { BorrowedFd::borrow_raw(fd) };
-            let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
-            let (length, _, source) = recvfrom(socket, &mut buffer[..], flags)?;
-            if let Some(source) = source.and_then(|it| SocketAddr::try_from(it).ok()) {
-                visit(sender(source), &buffer[..length]);
-            }
-            Ok(())
-        });
-    }
-
-    /// Calls `peek` until it fails with `EAGAIN`. Each peek finds the next datagram.
-    pub(super) fn look_through_kernel(&mut self, mut peek: impl FnMut(RawFd) -> Result<(), Errno>) {
         let fd = self.file.fd();
         let peek_from = |at| kernel::set_int_option(fd, SOL_SOCKET, SO_PEEK_OFF, at);
         if queued_memory(fd) == 0 {
@@ -193,9 +181,20 @@ impl Socket {
         if peek_from(0).is_err() {
             return;
         }
+        let mut buffer = vec![0; LONGEST_DATAGRAM];
+        // SAFETY: the descriptor is open, and the lock keeps it so.
+        let socket = unsafe { BorrowedFd::borrow_raw(fd) };
         loop {
-            match peek(fd) {
-                Ok(()) => {}
+            match recvfrom(
+                socket,
+                &mut buffer[..],
+                RecvFlags::PEEK | RecvFlags::DONTWAIT,
+            ) {
+                Ok((length, _, source)) => {
+                    if let Some(source) = source.and_then(|it| SocketAddr::try_from(it).ok()) {
+                        visit(sender(source), &buffer[..length]);
+                    }
+                }
                 Err(Errno::AGAIN) => break,
                 // It has taken an error that was waiting for the program.
                 Err(errno) if self.error.is_none() => self.error = Some(errno),

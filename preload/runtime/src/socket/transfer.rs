@@ -70,7 +70,7 @@ impl Section {
             (Role::Fresh | Role::Datagram(_), Protocol::Udp) => self
                 .send_datagram(key, message, flags)
                 .inspect_err(|_| self.note_kernel_send(key)),
-            (_, Protocol::Udp) => Err(Stop::Kernel),
+            (_, Protocol::Udp) => Err(socket.error.take().map_or(Stop::Kernel, Stop::Errno)),
             (Role::Fresh | Role::Listener(_), _) if flags & libc::MSG_FASTOPEN == 0 => {
                 Err(socket.error.take().map_or(Stop::Kernel, Stop::Errno))
             }

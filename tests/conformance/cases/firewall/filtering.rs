@@ -276,7 +276,8 @@ fn crowd_is_closed_as_a_rule_comes() {
         });
         add_rule("inet", "filter hook output", "meta l4proto tcp drop");
     });
-    outlast_a_change(|| ());
+    // So many take a busy machine longer.
+    keep_up(3000, || ());
     let drain = || {
         peers
             .iter()

@@ -1,6 +1,6 @@
 //! The multicast datagrams that our half still held at a hand-back. The kernel could give them to
-//! its socket only by giving them to every subscriber again, so we keep them, and they are read
-//! first. After a `fork` both processes have them, and one count of those that are taken. Unicast
+//! its socket only by giving them to every subscriber again, so we keep them, and merge them
+//! with the kernel's as they are read. After a `fork` both processes have them, and one count of those that are taken. Unicast
 //! is kept with them where it would be dropped or overtaken on its way through loopback.
 
 use std::collections::BTreeSet;
@@ -18,34 +18,29 @@ use crate::network::Reinjection;
 use crate::outcome::Outcome;
 use crate::runtime::Runtime;
 use crate::shared_count::SharedCount;
+use crate::socket::order::{Merge, Place};
 use crate::socket::{Socket, occupancy};
 use crate::table::{Key, SocketKey};
 use crate::{kernel, start};
 
+struct Leftover {
+    datagram: Datagram,
+    payload: Vec<u8>,
+    place: Place,
+}
+
 pub(super) struct Leftovers {
-    /// In the order of their arrival. `None` stands for the next in the kernel's half.
-    all: Vec<Option<(Datagram, Vec<u8>)>>,
+    /// In the order of their arrival.
+    all: Vec<Leftover>,
     taken: SharedCount,
     process: i32,
 }
 
 impl Leftovers {
-    fn of(all: Vec<Option<(Datagram, Vec<u8>)>>) -> Option<Self> {
-        Some(Self {
-            taken: (!all.is_empty()).then(SharedCount::new)??,
-            all,
-            process: kernel::process_id(),
-        })
-    }
-
-    /// The position of the next, which is then this caller's unless it only peeks.
-    fn next(&self, peek: bool) -> Option<usize> {
+    /// The next, which is then this caller's unless it only peeks.
+    fn next(&self, peek: bool) -> Option<&Leftover> {
         let position = self.taken.get().fetch_add(usize::from(!peek), Relaxed);
-        (position < self.all.len()).then_some(position)
-    }
-
-    fn get(&self, position: usize) -> Option<&(Datagram, Vec<u8>)> {
-        self.all.get(position)?.as_ref()
+        self.all.get(position)
     }
 }
 
@@ -61,10 +56,22 @@ impl Socket {
         self.multicast.as_ref()?.leftovers.as_ref()
     }
 
+    /// Whether a leftover is next, and not one of the kernel's. Fails with an error that was waiting.
+    fn is_leftover_next(&self) -> Result<bool, Errno> {
+        match self.leftovers().and_then(|it| it.next(true)) {
+            Some(next) => Ok(!next.place.is_behind_next_of(self.file.fd())?),
+            None => Ok(false),
+        }
+    }
+
     /// `FIONREAD`, if the next datagram is one of ours.
-    pub(crate) fn next_leftover_length(&self) -> Option<usize> {
-        let leftovers = self.leftovers()?;
-        Some(leftovers.get(leftovers.next(true)?)?.0.length)
+    pub(crate) fn next_leftover_length(&mut self) -> Option<usize> {
+        let is_next = self.is_leftover_next().or_else(|errno| {
+            self.error.get_or_insert(errno);
+            self.is_leftover_next()
+        });
+        let next = self.leftovers()?.next(true)?;
+        (is_next != Ok(false)).then_some(next.datagram.length)
     }
 }
 
@@ -83,46 +90,50 @@ impl Runtime {
         if !has_groups && !keeps_unicast {
             return socket.carry_drops(self.stack.datagram_queue(id).dropped);
         }
-        let mut merge = self.begin_merge(key);
+        let merge = self.begin_merge(key);
         self.switch_feeds(key, BTreeSet::new());
         if exclusive {
             self.stack.overhear(id, Overhearing::default());
         }
-        let mut all = Vec::new();
-        self.stack.sift_datagrams(id, 0, |datagram, payload| {
-            let is_kept = keeps_unicast || datagram.destination.is_multicast();
-            if is_kept {
-                all.resize(all.len() + merge.kernels_before(datagram), None);
-                all.push(Some((*datagram, payload.to_vec())));
-            }
-            !is_kept
+        self.keep_leftovers(key, merge, |it| {
+            keeps_unicast || it.destination.is_multicast()
         });
         self.sockets[key].carry_drops(self.stack.datagram_queue(id).dropped);
-        self.sockets[key].multicast().leftovers = Leftovers::of(all);
     }
 
-    /// Keeps the unicast that came while its flow rule was being removed. It goes behind what the
-    /// kernel's half had by the time of day `since`, and before what that has got since.
-    pub(in crate::socket) fn keep_latecomers(&mut self, key: SocketKey, since: u64) {
-        let (socket, mut late) = (&mut self.sockets[key], Vec::new());
-        if let Some(datagram) = socket.datagram() {
-            self.stack
-                .sift_datagrams(datagram.id, 0, |datagram, payload| {
-                    late.push(Some((*datagram, payload.to_vec())));
-                    false
-                });
-        }
-        if late.is_empty() {
+    /// Moves the `chosen` datagrams out of our half, behind any that this hand-back has kept.
+    pub(in crate::socket) fn keep_leftovers(
+        &mut self,
+        key: SocketKey,
+        mut merge: Merge,
+        chosen: impl Fn(&Datagram) -> bool,
+    ) {
+        let (socket, mut all) = (&mut self.sockets[key], Vec::new());
+        let Some(id) = socket.datagram().map(|it| it.id) else {
+            return;
+        };
+        self.stack.sift_datagrams(id, 0, |datagram, payload| {
+            let place = merge.place(datagram);
+            all.extend(chosen(datagram).then(|| Leftover {
+                datagram: *datagram,
+                payload: payload.to_vec(),
+                place,
+            }));
+            !chosen(datagram)
+        });
+        if all.is_empty() {
             return;
         }
-        let arrivals = socket.arrivals_in_kernel().into_iter();
-        let older = arrivals.take_while(|&time| time < since).count();
-        let leftovers = &mut socket.multicast().leftovers;
-        let mut all = leftovers.take().map(|it| it.all).unwrap_or_default();
-        let placed = all.iter().filter(|it| it.is_none()).count();
-        all.resize(all.len() + older.saturating_sub(placed), None);
-        all.extend(late);
-        *leftovers = Leftovers::of(all);
+        match &mut socket.multicast().leftovers {
+            Some(earlier) if earlier.next(true).is_some() => earlier.all.append(&mut all),
+            leftovers => {
+                *leftovers = SharedCount::new().map(|taken| Leftovers {
+                    all,
+                    taken,
+                    process: kernel::process_id(),
+                });
+            }
+        }
     }
 
     /// Receives on a shared socket, if it has leftovers.
@@ -148,32 +159,29 @@ impl Runtime {
         message: &mut Message,
         flags: c_int,
     ) -> Result<Option<usize>, Errno> {
-        loop {
-            let socket = &self.sockets[key];
-            let Some(leftovers) = socket.leftovers() else {
-                return Ok(None);
-            };
-            let Some(position) = leftovers.next(flags & MSG_PEEK != 0) else {
-                return Ok(None);
-            };
-            if let Some((datagram, payload)) = leftovers.get(position) {
-                message.fill(payload)?;
-                return socket
-                    .describe(datagram, &self.network, message, flags)
-                    .map(Some);
-            }
-            if let Some(length) = self.receive_from_kernel(key, message, flags)? {
-                return Ok(Some(length));
-            }
-            // A program that we do not see has read the kernel's.
-            if let Some(leftovers) = self.sockets[key].leftovers() {
-                leftovers.taken.get().fetch_max(position + 1, Relaxed);
-            }
+        if self.sockets[key].leftovers().is_some()
+            && !self.sockets[key].is_leftover_next()?
+            && let Some(length) = self.receive_from_kernel(key, message, flags)?
+        {
+            return Ok(Some(length));
+        }
+        let socket = &self.sockets[key];
+        let Some(next) = (socket.leftovers()).and_then(|it| it.next(flags & MSG_PEEK != 0)) else {
+            return Ok(None);
+        };
+        message.fill(&next.payload)?;
+        (socket.describe(&next.datagram, &self.network, message, flags)).map(Some)
+    }
+
+    /// [`Runtime::return_leftovers`], for a socket whose reads we are about to see no more.
+    pub(crate) fn give_up_leftovers(&mut self, key: SocketKey) {
+        self.return_leftovers(key);
+        if let Some(multicast) = &mut self.sockets[key].multicast {
+            multicast.leftovers = None;
         }
     }
 
-    /// For a socket that this process will serve no more. If no other socket has its port, the
-    /// kernel can loop the leftovers back to it. Otherwise they are lost.
+    /// Has the kernel loop the leftovers back to its socket, unless another has the port too.
     #[cold]
     pub(crate) fn return_leftovers(&mut self, key: SocketKey) {
         let socket = &self.sockets[key];
@@ -184,20 +192,14 @@ impl Runtime {
         else {
             return;
         };
-        let is_theirs = |bound| {
-            leftovers
-                .all
-                .iter()
-                .flatten()
-                .any(|it| it.0.destination == bound)
-        };
+        let is_theirs = |bound| (leftovers.all.iter()).any(|it| it.datagram.destination == bound);
         if occupancy::has_others(local.port(), fd, is_theirs) {
-            return tracing::info!("{local} loses the datagrams that it had not read");
+            return tracing::info!("the kernel cannot be given the unread datagrams of {local}");
         }
-        while let Some(position) = leftovers.next(false) {
-            let Some((datagram, payload)) = leftovers.get(position) else {
-                continue;
-            };
+        while let Some(Leftover {
+            datagram, payload, ..
+        }) = leftovers.next(false)
+        {
             // Only what the interface takes is looped back. The rest would leave by the wire.
             let sources = memberships::sources(fd, channel_of(datagram));
             if !datagram.destination.is_multicast()

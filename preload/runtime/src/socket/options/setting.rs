@@ -149,8 +149,19 @@ impl Runtime {
         let socket = &self.sockets[key];
         let reason = foreign::reason(level, name);
         if !socket.is_connection() {
-            kernel::set_option(socket.file.fd(), level, name, value)?;
-            self.leave_after_leftovers(key, reason);
+            let fd = socket.file.fd();
+            let changes_reads = foreign::changes_reads(level, name);
+            // A filter must not judge what is queued already, nor our peeks move `SO_PEEK_OFF`.
+            if changes_reads
+                || level == SOL_SOCKET && matches!(name, SO_ATTACH_FILTER | SO_ATTACH_BPF)
+            {
+                self.hand_back_datagrams(key);
+            }
+            kernel::set_option(fd, level, name, value)?;
+            if changes_reads {
+                self.return_leftovers(key);
+            }
+            self.leave_to_kernel(key, reason);
             return Ok(());
         }
         // A mistake must not cost a connection its acceleration, so another socket tries first.
