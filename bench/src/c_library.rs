@@ -1,9 +1,8 @@
 //! Calls that go through the C library, where a preloaded one sees them.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::LazyLock;
 
 /// The function of the C library, and the system call, that [`mark`] uses.
 pub(crate) const MARK: &str = "getppid";
@@ -38,29 +37,4 @@ pub(crate) fn reset_on_close(connection: &impl AsRawFd) -> io::Result<()> {
         l_linger: 0,
     };
     set_option(connection, libc::SOL_SOCKET, libc::SO_LINGER, at_once)
-}
-
-/// Sends no bytes by the C library's own function, past a preloaded one, which `dlvsym` leaves out.
-pub(crate) fn send_nothing_unseen(socket: &impl AsRawFd) -> io::Result<()> {
-    type Send = unsafe extern "C" fn(c_int, *const c_void, usize, c_int) -> isize;
-    // SAFETY: the names are C strings, and that is the function's type.
-    static SEND: LazyLock<Option<Send>> = LazyLock::new(|| unsafe {
-        let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY);
-        let version = if cfg!(target_arch = "x86_64") {
-            c"GLIBC_2.2.5"
-        } else {
-            c"GLIBC_2.17"
-        };
-        std::mem::transmute::<*mut c_void, Option<Send>>(libc::dlvsym(
-            library,
-            c"send".as_ptr(),
-            version.as_ptr(),
-        ))
-    });
-    let (send, flags) = (
-        SEND.expect("glibc has it"),
-        libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT,
-    );
-    // SAFETY: it reads no byte.
-    check(unsafe { send(socket.as_raw_fd(), c"".as_ptr().cast(), 0, flags) } as c_int).map(drop)
 }

@@ -22,6 +22,7 @@ mod product;
 mod program;
 pub mod seccomp;
 mod stat;
+mod unseen;
 mod wiring;
 
 use std::thread::sleep;
@@ -42,6 +43,7 @@ pub use program::{Finished, Program, run};
 pub use sidewire_lab::echo::Protocol;
 pub use sidewire_lab::{Counters, Host, Lab, Process};
 pub use stat::stat;
+pub use unseen::unseen_call;
 pub use wiring::{drivers, lab, uses_real_ports};
 
 /// How long anything may take. It is generous, for a busy machine's sake: it

@@ -7,10 +7,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use libc::c_int;
-use sidewire_tests::PATIENCE;
+use sidewire_tests::{PATIENCE, unseen_call};
 
 use super::*;
-use crate::c_library::{check, mark, reset_on_close, send_nothing_unseen, set_option};
+use crate::c_library::{check, mark, reset_on_close, set_option};
 
 #[derive(clap::Args)]
 pub(crate) struct Subject {
@@ -109,7 +109,12 @@ fn timed<T>(row: &str, call: impl FnOnce() -> T) -> T {
 /// The kernel's socket of an adopted connection may still have its peer's name, but it refuses to
 /// send even nothing.
 fn is_with_kernel(connection: &TcpStream) -> bool {
-    send_nothing_unseen(connection).is_ok()
+    let (fd, flags) = (
+        connection.as_raw_fd(),
+        libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT,
+    );
+    // SAFETY: it reads no byte.
+    unsafe { unseen_call(libc::SYS_sendto, &[fd as usize, 0, 0, flags as usize]) == 0 }
 }
 
 fn expect_with_kernel(connection: &TcpStream) -> Result<()> {
