@@ -2,7 +2,7 @@
 //! on the kernel.
 
 use crate::scene::{PYTHON, Scene, ready};
-use sidewire_tests::{Program, counters, stat};
+use sidewire_tests::{Program, stat};
 
 crate::tests![
     ctypes,
@@ -55,15 +55,10 @@ fn library_without_start_up_code() {
     scene.assert_accelerated(600);
 }
 
-fn assert_on_the_kernel(scene: &Scene) {
-    let seen = counters(&scene.lab.near);
-    assert!(seen.tcp_data_out >= 100, "{seen:?}");
-}
-
 fn names_the_library(flags: &str, rewrite: &str, cause: &str) {
     let (scene, _server) = Scene::with_echo_server();
     let program = talk_inline(&scene, flags, rewrite);
-    assert_on_the_kernel(&scene);
+    scene.assert_on_the_kernel();
     let reason = stat(program.process.id())["sockets"][0]["reason"].to_string();
     for text in [reason, program.stderr()] {
         assert!(text.contains("inline.so") && text.contains(cause), "{text}");
@@ -95,7 +90,7 @@ fn asio_on_io_uring() {
     ] {
         scene.near(line).succeed();
     }
-    assert_on_the_kernel(&scene);
+    scene.assert_on_the_kernel();
 }
 
 fn go() {
@@ -108,5 +103,5 @@ fn go() {
         finished.status.success() && finished.stderr.contains("Go"),
         "{finished:?}"
     );
-    assert_on_the_kernel(&scene);
+    scene.assert_on_the_kernel();
 }

@@ -10,6 +10,7 @@ mod quickfix;
 mod redis;
 mod runtimes;
 mod scene;
+mod shared_inline;
 mod smol_echo;
 mod tokio_echo;
 mod web;
@@ -30,7 +31,11 @@ use tests;
 type Test = (&'static str, fn());
 
 /// CPython's tests come first: they take longest, and mostly sleep.
-const BARE_ONLY: [&[Test]; 2] = [cpython::TESTS, foreign::TESTS];
+const BARE_ONLY: [&[Test]; 3] = [
+    cpython::TESTS,
+    foreign::TESTS,
+    shared_inline::TESTS,
+];
 /// These run behind the firewall too.
 const ON_THE_LINK: [&[Test]; 8] = [
     checked::TESTS,

@@ -1,8 +1,8 @@
 //! Two hosts and a scratch folder: sidewire runs on the near host, plain Linux on the far one.
 
 use sidewire_tests::{
-    Firewall, Lab, Program, Protocol, accelerated, assert_bypassed, drivers, lingering, product,
-    sidewire, target_folder,
+    Firewall, Lab, Program, Protocol, accelerated, assert_bypassed, counters, drivers, lingering,
+    product, sidewire, target_folder,
 };
 use std::cell::Cell;
 use std::fs;
@@ -119,6 +119,12 @@ impl Scene {
             true => Firewall::of(&self.lab.near).assert_bypassed(frames),
             false => assert_bypassed(&self.lab.near, frames),
         }
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_on_the_kernel(&self) {
+        let seen = counters(&self.lab.near);
+        assert!(seen.tcp_data_out >= 100, "{seen:?}");
     }
 }
 

@@ -14,11 +14,14 @@ mod x86;
 use std::ffi::c_long;
 
 pub use image::{Image, Machine};
-pub use loaded::{Failure, Rewriter};
+pub use loaded::{Failure, Redirected, Rewriter, with_objects_loaded};
 use rustix::io::Errno;
 
 /// What the call sites are redirected to.
 pub trait Handler {
+    /// The calls for which [`Redirected`] says whether a site can make them.
+    const NOTABLE: &[c_long] = &[];
+
     /// Whether a site that makes only this call has to be redirected.
     fn matters(number: c_long) -> bool;
 

@@ -1,7 +1,7 @@
 //! Going through the objects of this process, each once.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_int, c_long, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -12,7 +12,7 @@ use libc::dl_phdr_info;
 use crate::image::Segment;
 use crate::pages::{self, Stubs};
 use crate::x86::Patches;
-use crate::{Handler, Image, Machine, Obstacle, Site, breakpoints};
+use crate::{Handler, Image, Machine, Obstacle, breakpoints, x86};
 
 /// The C library's calls come through the exports, and the others make none that matters.
 const EXEMPT: [&str; 5] = [
@@ -29,6 +29,23 @@ const EXEMPT: [&str; 5] = [
 pub struct Failure {
     pub object: PathBuf,
     pub obstacle: Obstacle,
+}
+
+/// What a look at the new objects has changed.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Redirected {
+    /// Their addresses.
+    pub sites: Vec<u64>,
+    /// Those of [`Handler::NOTABLE`] that one of them can make.
+    pub notable_calls: Vec<c_long>,
+}
+
+impl Redirected {
+    pub fn and(mut self, more: Self) -> Self {
+        self.sites.extend(more.sites);
+        self.notable_calls.extend(more.notable_calls);
+        self
+    }
 }
 
 /// An object that has been changed.
@@ -61,21 +78,17 @@ impl Rewriter {
         }
     }
 
-    /// Redirects the sites of the objects that are new since the last call, and gives their
-    /// addresses. Unless it `may_rewrite`, any site is a failure. The caller's own object is left
-    /// alone.
-    pub fn catch_up<H: Handler>(&self, may_rewrite: bool) -> Result<Vec<u64>, Failure> {
-        let mut outcome = Ok(Vec::new());
-        // The loader's lock, which is recursive, keeps every object loaded meanwhile.
-        each_object(|first| {
+    /// Redirects the sites of the objects that are new since the last call. Unless it
+    /// `may_rewrite`, any site is a failure. The caller's own object is left alone.
+    pub fn catch_up<H: Handler>(&self, may_rewrite: bool) -> Result<Redirected, Failure> {
+        with_objects_loaded(|loads| {
             let mut progress = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
-            let loads = first.dlpi_adds - std::mem::replace(&mut progress.loads, first.dlpi_adds);
-            if loads > 0 {
-                outcome = progress.visit_last::<H>(loads as usize, may_rewrite);
+            match loads - std::mem::replace(&mut progress.loads, loads) {
+                0 => Ok(Redirected::default()),
+                new => progress.visit_last::<H>(new as usize, may_rewrite),
             }
-            false
-        });
-        outcome
+        })
+        .unwrap_or(Ok(Redirected::default()))
     }
 }
 
@@ -85,7 +98,7 @@ impl Progress {
         &mut self,
         count: usize,
         may_rewrite: bool,
-    ) -> Result<Vec<u64>, Failure> {
+    ) -> Result<Redirected, Failure> {
         let mut objects = Vec::new();
         each_object(|info| {
             // SAFETY: our caller holds the loader's lock for longer than the list lives.
@@ -94,16 +107,16 @@ impl Progress {
         });
         self.rewritten
             .retain(|it| objects.iter().any(|object| object.has(&it.changes)));
-        let mut redirected = Vec::new();
+        let mut redirected = Redirected::default();
         for object in &objects[objects.len().saturating_sub(count)..] {
             if !object.is_exempt() && !self.rewritten.iter().any(|it| object.has(&it.changes)) {
-                let sites = self
+                let more = self
                     .visit::<H>(object, may_rewrite)
                     .map_err(|obstacle| Failure {
                         object: object.name(),
                         obstacle,
                     })?;
-                redirected.extend(sites.iter().map(|site| site.address));
+                redirected = redirected.and(more);
             }
         }
         Ok(redirected)
@@ -113,7 +126,7 @@ impl Progress {
         &mut self,
         object: &Object<'_>,
         may_rewrite: bool,
-    ) -> Result<Vec<Site>, Obstacle> {
+    ) -> Result<Redirected, Obstacle> {
         if object.has_hidden_code {
             return Err(Obstacle::Unreadable);
         }
@@ -133,13 +146,17 @@ impl Progress {
         let image = &image;
         let sites = crate::find(image, H::matters);
         if sites.is_empty() {
-            return Ok(sites);
+            return Ok(Redirected::default());
         } else if !may_rewrite {
             return Err(Obstacle::Off);
         } else if object.has_writable_code {
             return Err(Obstacle::Writable);
         }
         let entry = entry::<H>().ok_or(Obstacle::Processor)?;
+        let redirected = Redirected {
+            sites: sites.iter().map(|site| site.address).collect(),
+            notable_calls: x86::possible_calls(image, &sites, H::NOTABLE),
+        };
         let plan = |is_thrifty| {
             let mut patches = Patches::new(entry, breakpoints.clone());
             for site in sites.iter().rev() {
@@ -160,7 +177,7 @@ impl Progress {
             // Some sites may lead to them all the same.
             Err(_) => std::mem::forget(patches.stubs),
         }
-        replaced.map(|()| sites).map_err(Obstacle::Refused)
+        replaced.map(|()| redirected).map_err(Obstacle::Refused)
     }
 }
 
@@ -258,6 +275,17 @@ impl Object<'_> {
             .iter()
             .all(|(&address, byte)| byte_at(address) == Some(byte))
     }
+}
+
+/// Does `work` under the loader's lock, which is recursive and keeps every object loaded. It is
+/// told how many the loader has ever loaded.
+pub fn with_objects_loaded<T>(work: impl FnOnce(u64) -> T) -> Option<T> {
+    let (mut work, mut result) = (Some(work), None);
+    each_object(|first| {
+        result = work.take().map(|work| work(first.dlpi_adds));
+        false
+    });
+    result
 }
 
 /// Goes on for as long as `visit` says so.

@@ -123,7 +123,7 @@ fn each_shape_is_redirected_under_a_running_thread_and_again_after_a_reload() {
             )
                 .0
         });
-        assert_eq!(redirected.map(|sites| sites.len()), Ok(SHAPES.len()));
+        assert_eq!(redirected.map(|it| it.sites.len()), Ok(SHAPES.len()));
         assert_eq!(functions.map(|function| function(SYS_getppid)), [ANSWER; 8]);
         assert_eq!(
             library.function(c"padded")(9999),
@@ -131,7 +131,7 @@ fn each_shape_is_redirected_under_a_running_thread_and_again_after_a_reload() {
         );
         assert_eq!(library.function(c"harmless_loop")(0), pid);
         assert_eq!(library.function(c"constant")(0), 0x050f);
-        assert_eq!(rewriter.catch_up::<Parent>(true), Ok(Vec::new()));
+        assert_eq!(rewriter.catch_up::<Parent>(true), Ok(Default::default()));
         counts.push(mappings());
     }
     assert!(

@@ -6,16 +6,14 @@ use rustix::io::Errno;
 
 use crate::outcome::{Outcome, Stop};
 use crate::process::{self, fork_unannounced};
-use crate::{Unavailable, kernel, section, service};
+use crate::{kernel, section, service};
 
 /// Gives the whole process to the kernel, before it does what we cannot follow.
 #[cold]
 pub fn before_unfollowed(what: &'static str) {
     // Other libraries' constructors run before ours.
     super::start();
-    if process::is_owner() {
-        section::visit(|runtime| runtime.rule_out(Unavailable::Unfollowed(what)));
-    }
+    super::note_unfollowed(what);
 }
 
 /// Says whether the call amounts to a `fork`, and prepares for any other.

@@ -36,12 +36,14 @@ pub use poll::*;
 pub use rings::*;
 pub use select::*;
 pub use sockets::*;
-pub use starting::start;
+pub use starting::{note_unfollowed, start};
 pub use transfers::*;
 pub use warm_up::has_warm_up_flag;
 
 pub use crate::hand_over::spawning::{offer_to_spawn, spawn, withdraw_from_spawn};
-pub use crate::inline::{follow_loader, follow_opened_libraries, note_opening_library};
+pub use crate::inline::{
+    follow_loader, follow_opened_libraries, note_opening_library, with_objects_loaded,
+};
 pub use crate::privileges::{set_capabilities, set_user};
 pub use crate::process::{
     before_exec_by_list, before_exit, exec, exiting, fork_unannounced, in_child,

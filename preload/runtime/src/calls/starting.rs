@@ -1,18 +1,24 @@
 //! Starting the runtime, with the table of calls as the target of rewritten sites.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
 
 use libc::c_long;
 use rustix::io::Errno;
 
 use super::numbered::{self, Words};
 use crate::settings::Rewrite;
-use crate::{inline, section};
+use crate::{Unavailable, inline, process, section};
+
+/// What the program did before the start that we cannot follow.
+static UNFOLLOWED: OnceLock<&str> = OnceLock::new();
 
 struct Table;
 
 impl sidewire_sites::Handler for Table {
+    const NOTABLE: &[c_long] = inline::unseen_sharing::CALLS;
+
     fn matters(number: c_long) -> bool {
         numbered::concerns_us(number)
     }
@@ -32,6 +38,10 @@ pub fn start() {
         inline::redirect_to::<Table>();
         HAS_STARTED.store(true, Relaxed);
         inline::strangers::note_inherited();
+        fence(SeqCst);
+        if let Some(what) = UNFOLLOWED.get() {
+            note_unfollowed(what);
+        }
         // A socket that we do not see being made could not be judged.
         let insists = crate::start::settings().insists_on_sockets();
         if insists || crate::start::settings().rewrite() == Rewrite::Start {
@@ -42,5 +52,19 @@ pub fn start() {
                 }
             });
         }
+    }
+}
+
+/// Gives the whole process to the kernel, now or at the start. The caller may be an allocator or a
+/// sanitizer that is itself starting, so this does not start the runtime.
+#[cold]
+pub fn note_unfollowed(what: &'static str) {
+    if !crate::start::is_enabled() {
+        UNFOLLOWED.get_or_init(|| what);
+        // Another thread may be starting it, and one of us must see the other.
+        fence(SeqCst);
+    }
+    if process::is_owner() {
+        section::visit(|runtime| runtime.rule_out(Unavailable::Unfollowed(what)));
     }
 }

@@ -25,8 +25,8 @@ pub(crate) struct Holders {
     turn: RawFd,
     /// Processes known to be older than the founder.
     elders: BTreeSet<(Pid, Inode)>,
-    /// Processes that have passed us a socket, and so count whatever their age.
-    senders: BTreeSet<Pid>,
+    /// Processes that have passed us a socket or may have got one, and so count whatever their age.
+    partners: BTreeSet<Pid>,
 }
 
 /// Why a socket counts as shared.
@@ -57,13 +57,13 @@ impl Holders {
             witnesses: BTreeMap::new(),
             turn: 0,
             elders: BTreeSet::new(),
-            senders: BTreeSet::new(),
+            partners: BTreeSet::new(),
         }
     }
 
-    pub(super) fn add_sender(&mut self, sender: Pid) {
-        if self.senders.insert(sender) {
-            self.elders.retain(|&(pid, _)| pid != sender);
+    pub(super) fn add_partner(&mut self, partner: Pid) {
+        if self.partners.insert(partner) {
+            self.elders.retain(|&(pid, _)| pid != partner);
         }
     }
 
@@ -153,7 +153,7 @@ impl Holders {
             Err(Errno::NOENT | Errno::SRCH) => return Ok(()),
             process => process?,
         };
-        if !self.is_young(&process) && !self.senders.contains(&process.pid) {
+        if !self.is_young(&process) && !self.partners.contains(&process.pid) {
             self.elders.insert(entry);
             return Ok(());
         } else if process.inert {
@@ -166,7 +166,8 @@ impl Holders {
         });
         match listed {
             Err(Errno::ACCESS | Errno::PERM)
-                if self.senders.contains(&process.pid) || self.may_have_inherited(&process, us) =>
+                if self.partners.contains(&process.pid)
+                    || self.may_have_inherited(&process, us) =>
             {
                 let ours = std::mem::take(wanted).into_values().flatten();
                 let witness = Witness::Unreadable(process.pid);

@@ -7,6 +7,7 @@ mod adoption;
 mod back;
 pub(crate) mod heir;
 pub(crate) mod holders;
+pub(crate) mod in_flight;
 mod leaving;
 mod loopback;
 pub(crate) mod marks;

@@ -186,7 +186,7 @@ impl Runtime {
             self.sharing
                 .holders
                 .get_or_insert_default()
-                .add_sender(sender);
+                .add_partner(sender);
             self.share_unknown(key);
         }
     }

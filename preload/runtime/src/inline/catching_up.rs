@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 
 use sidewire_drivers::Protocol;
 use sidewire_host::private;
+use sidewire_sites::Redirected;
 use sidewire_stack::TcpState;
 
 use super::waiters;
@@ -17,7 +18,7 @@ use crate::table::{self, Key, SocketKey};
 use crate::{Unavailable, kernel};
 
 impl Runtime {
-    pub(super) fn catch_up(&mut self, sites: &[u64]) -> Result<(), Unavailable> {
+    pub(super) fn catch_up(&mut self, redirected: &Redirected) -> Result<(), Unavailable> {
         let mut open = kernel::open_descriptors().ok_or(Unavailable::NoProc)?;
         open.retain(|&fd| !private::contains(fd));
         let of_kind = |kind| -> Vec<RawFd> {
@@ -31,6 +32,7 @@ impl Runtime {
         let (sets, rings) = (of_kind("[eventpoll]"), of_kind("[io_uring]"));
         let rings_hold_sockets = self.add_unseen_rings(&rings, !sets.is_empty())?;
         self.find_duplicates(&open);
+        self.mark_shared_unseen(&redirected.notable_calls, &open);
         let mut new_sets = sets.clone();
         new_sets.retain(|&fd| !table::is_tracked(fd) && table::has_room_for(fd));
         for &fd in &new_sets {
@@ -52,7 +54,7 @@ impl Runtime {
                 self.share_unknown(key);
             }
         }
-        waiters::interrupt(sites, &new_sets);
+        waiters::interrupt(&redirected.sites, &new_sets);
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 mod catching_up;
 mod loader;
 pub(crate) mod strangers;
+pub(crate) mod unseen_sharing;
 mod waiters;
 
 use std::os::fd::RawFd;
@@ -11,7 +12,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use sidewire_sites::{Failure, Handler, Rewriter};
+use sidewire_sites::{Failure, Handler, Redirected, Rewriter};
 
 use crate::lock::Lock;
 use crate::reason::Reason;
@@ -21,9 +22,9 @@ use crate::settings::Rewrite;
 use crate::socket::Origin;
 use crate::thread::stacks::on_large_stack;
 use crate::thread::{Inside, Thread};
-use crate::{Unavailable, network, start};
+use crate::{Unavailable, network, process, start};
 
-type CatchUp = fn(&Rewriter, bool) -> Result<Vec<u64>, Failure>;
+type CatchUp = fn(&Rewriter, bool) -> Result<Redirected, Failure>;
 
 static REWRITER: Rewriter = Rewriter::new();
 static CATCH_UP: OnceLock<CatchUp> = OnceLock::new();
@@ -41,23 +42,24 @@ fn has_scanned() -> bool {
     HAS_SCANNED.load(Acquire)
 }
 
-/// Gives the sites that it has redirected.
-fn scan() -> Result<Vec<u64>, Failure> {
+fn scan() -> Result<Redirected, Failure> {
     let may_rewrite = start::settings().rewrite() != Rewrite::Off;
-    (CATCH_UP.get()).map_or(Ok(Vec::new()), |catch_up| catch_up(&REWRITER, may_rewrite))
+    (CATCH_UP.get()).map_or(Ok(Redirected::default()), |catch_up| {
+        catch_up(&REWRITER, may_rewrite)
+    })
 }
 
 /// All that needs the loader's lock before the first socket is accelerated.
-fn load_and_scan() -> Result<Vec<u64>, Unavailable> {
+fn load_and_scan() -> Result<Redirected, Unavailable> {
     sidewire_drivers::load_libraries(start::settings().driver());
     // If it comes this late, the thread that had been waiting for it has done it.
     if has_scanned() {
-        return Ok(Vec::new());
+        return Ok(Redirected::default());
     }
     let first = scan();
     HAS_SCANNED.store(true, Release);
     // Another thread may have loaded an object just then.
-    Ok([first?, scan()?].concat())
+    Ok(first?.and(scan()?))
 }
 
 /// For an object that is about to run its constructors. Takes the runtime's lock only if that
@@ -68,14 +70,23 @@ pub fn follow_loader() {
     }
     if has_scanned()
         && let Some(inside) = Inside::enter()
+        && let Err(failure) = between_forks(scan)
     {
-        SCANNING.acquire();
-        let outcome = on_large_stack(scan);
-        SCANNING.release();
-        if let Err(failure) = outcome {
-            Section::lock(inside).with_room(|runtime| runtime.rule_out(failure.into()));
-        }
+        Section::lock(inside).with_room(|runtime| runtime.rule_out(failure.into()));
     }
+}
+
+/// Does `work` while no object can be loaded or unloaded. `None` for a call from inside the runtime.
+pub fn with_objects_loaded<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let _inside = Inside::enter()?;
+    between_forks(|| sidewire_sites::with_objects_loaded(|_| work()))
+}
+
+fn between_forks<T>(work: impl FnOnce() -> T) -> T {
+    SCANNING.acquire();
+    let result = on_large_stack(work);
+    SCANNING.release();
+    result
 }
 
 /// Before `dlopen`, whose return we cannot see. A few objects have no start-up code to tell us.
@@ -110,6 +121,10 @@ pub(crate) fn resume_scans(is_child: bool) {
 impl Runtime {
     /// Fails unless every call that the program makes on the socket `fd` will reach us.
     pub(crate) fn check_calls_are_seen(&mut self, fd: RawFd) -> Result<(), Reason> {
+        // The child of a `fork` that we did not see.
+        if !has_scanned() && !process::is_owner() {
+            return Err(Reason::Stranded);
+        }
         self.check_room_to_scan(fd)?;
         if self.scan_once()
             && let Some(key) = crate::table::socket(fd)
@@ -135,10 +150,10 @@ impl Runtime {
         if has_scanned() || self.sharing.ruled_out.is_some() {
             return false;
         }
-        let sites = loader::call(load_and_scan, section::is_wanted);
-        let caught_up = match sites.flatten() {
-            Ok(sites) if sites.is_empty() => (strangers::expect_none(), Ok(false)).1,
-            Ok(sites) => self.catch_up(&sites).map(|()| true),
+        let found = loader::call(load_and_scan, section::is_wanted);
+        let caught_up = match found.flatten() {
+            Ok(found) if found.sites.is_empty() => (strangers::expect_none(), Ok(false)).1,
+            Ok(found) => self.catch_up(&found).map(|()| true),
             Err(cause) => Err(cause),
         };
         caught_up.unwrap_or_else(|cause| {

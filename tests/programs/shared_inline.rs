@@ -1,0 +1,94 @@
+//! Sockets that an inline call shares with another process before the first scan.
+
+use crate::scene::Scene;
+use sidewire_tests::{Program, stat};
+
+crate::tests![
+    by_fork,
+    by_fork_to_a_child_that_connects,
+    passed,
+    in_flight,
+    in_flight_to_a_listener,
+    in_flight_in_a_datagram,
+    not_at_all
+];
+
+const FORKS: [&str; 2] = ["-DFORK=SYS_fork", "-DFORK=SYS_clone"];
+const STREAM: &str = "-DCHANNEL=SOCK_STREAM";
+/// What the receiver prints, each time before it waits for a line.
+const STEPS: [&str; 3] = ["listening", "accepted", "received"];
+
+fn with_client(flag: &str) -> (Scene, Program) {
+    let (scene, server) = Scene::with_echo_server();
+    scene.write("inline_calls.c", include_str!("inline_calls.c"));
+    scene.write("sharing_client.c", include_str!("sharing_client.c"));
+    let line = format!("gcc -O2 {flag} -o client sharing_client.c");
+    scene.far(&line).succeed();
+    (scene, server)
+}
+
+fn start(scene: &Scene, way: &str) -> Program {
+    let mut command = scene.lenient(&format!("./client FAR {way}"));
+    Program::start(&scene.lab.near, &mut command)
+}
+
+fn forks(way: &str) {
+    for flag in FORKS {
+        let (scene, _server) = with_client(flag);
+        start(&scene, way).succeed();
+        scene.assert_on_the_kernel();
+    }
+}
+
+fn by_fork() {
+    forks("parent_connects");
+}
+
+fn by_fork_to_a_child_that_connects() {
+    forks("child_connects");
+}
+
+/// The receiver is older than the sender, and in another network namespace. The sender connects
+/// the socket once the receiver has taken so many of its steps.
+fn passes(flag: &str, ways: &[&str], steps_first: usize) {
+    for way in ways {
+        let (scene, _server) = with_client(flag);
+        let receiver = scene.far("./client receive");
+        receiver.wait_for_output(STEPS[0]);
+        let sender = start(&scene, way);
+        let advance = |program: &Program, step| (program.tell(""), program.wait_for_output(step)).1;
+        sender.wait_for_output("sent");
+        let (first, rest) = STEPS[1..].split_at(steps_first);
+        first.iter().for_each(|step| advance(&receiver, step));
+        advance(&sender, "connected");
+        let reason = stat(sender.process.id())["sockets"][0]["reason"].to_string();
+        assert!(reason.contains("another process"), "{reason}");
+        rest.iter().for_each(|step| advance(&receiver, step));
+        receiver.succeed();
+        scene.assert_on_the_kernel();
+    }
+}
+
+fn passed() {
+    passes(STREAM, &["open", "closing"], 2);
+}
+
+fn in_flight() {
+    passes(STREAM, &["open", "closing"], 1);
+}
+
+fn in_flight_to_a_listener() {
+    passes(STREAM, &["open", "closing"], 0);
+}
+
+fn in_flight_in_a_datagram() {
+    passes("-DCHANNEL=SOCK_DGRAM", &["open"], 0);
+}
+
+fn not_at_all() {
+    for flag in [FORKS[0], STREAM] {
+        let (scene, _server) = with_client(flag);
+        scene.near("./client FAR unshared").succeed();
+        scene.assert_accelerated(600);
+    }
+}
