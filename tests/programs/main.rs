@@ -6,6 +6,7 @@ mod foreign;
 mod harmless;
 mod iperf3;
 mod loading;
+mod looked_up;
 mod quickfix;
 mod redis;
 mod runtimes;
@@ -31,9 +32,10 @@ use tests;
 type Test = (&'static str, fn());
 
 /// CPython's tests come first: they take longest, and mostly sleep.
-const BARE_ONLY: [&[Test]; 3] = [
+const BARE_ONLY: [&[Test]; 4] = [
     cpython::TESTS,
     foreign::TESTS,
+    looked_up::TESTS,
     shared_inline::TESTS,
 ];
 /// These run behind the firewall too.

@@ -13,10 +13,13 @@ mod descriptors;
 #[cfg(feature = "inject-faults")]
 mod faults;
 mod loader;
+mod look_up;
+mod objects;
 mod printing;
 mod privileges;
 mod process;
 mod programs;
+mod scope;
 mod sockets;
 mod transfers;
 mod waiting;

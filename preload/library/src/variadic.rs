@@ -29,7 +29,7 @@ macro_rules! after {
     ($before:expr => $name:ident) => {
         const _: () = {
             next_symbol!($name);
-            jump!($name, |first, second| {
+            jump!($name, |[first, second, _], _caller| {
                 let before: fn(usize, usize) = $before;
                 before(first, second);
                 Some(NEXT.get())
@@ -41,22 +41,23 @@ macro_rules! after {
 }
 
 /// Defines `$name`, whose arguments are all words. It jumps to the function that `$choose` picks
-/// by the first two.
+/// by the first three, and by the address to which it will return.
 macro_rules! jump {
     ($name:ident, $choose:expr) => {
         const _: () = {
-            extern "C" fn prepare(first: usize, second: usize) -> *mut std::ffi::c_void {
-                let choose: fn(usize, usize) -> *mut std::ffi::c_void = $choose;
-                choose(first, second)
+            type Address = *mut std::ffi::c_void;
+            extern "C" fn prepare(a: usize, b: usize, c: usize, caller: Address) -> Address {
+                let choose: fn([usize; 3], Address) -> Address = $choose;
+                choose([a, b, c], caller)
             }
             saving_arguments!($name, prepare = sym prepare;
                 x86: [
-                    "call {prepare}", "mov r11, rax", "xor eax, eax",
+                    "mov rcx, [rsp + 216]", "call {prepare}", "mov r11, rax", "xor eax, eax",
                     "mov rdi, [rsp + 32]", "mov rsi, [rsp + 40]", "mov rdx, [rsp + 48]",
                     "mov rcx, [rsp + 56]", "mov r8, [rsp + 64]", "mov r9, [rsp + 72]"
                 ] then "jmp r11";
                 arm: [
-                    "bl {prepare}", "mov x16, x0",
+                    "mov x3, x30", "bl {prepare}", "mov x16, x0",
                     "ldp x0, x1, [sp, 176]", "ldp x2, x3, [sp, 192]",
                     "ldp x4, x5, [sp, 208]", "ldp x6, x7, [sp, 224]"
                 ] then "br x16"
