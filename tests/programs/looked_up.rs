@@ -17,7 +17,9 @@ crate::tests![
     interposers_get_the_real_function,
     past_an_interposer,
     past_an_interposer_before_constructors,
-    next_from_behind_an_interposer
+    next_from_behind_an_interposer,
+    past_an_interposer_of_no_socket_call,
+    next_beside_the_loaders_lock
 ];
 
 const VERSIONED: &str = "-DVERSION=FIRST_VERSION";
@@ -188,4 +190,26 @@ fn next_from_behind_an_interposer() {
     (linked.client("-linterposer -lfinder")).is_left_to_the_kernel("FAR");
     let opened = with_interposer().finder("-O0");
     (opened.client("-linterposer")).is_left_to_the_kernel("FAR ./libfinder.so");
+}
+
+fn past_an_interposer_of_no_socket_call() {
+    let case = Case::new();
+    case.scene.write("opener.c", "int creat() { return -1; }");
+    case.scene.write(
+        "asker.c",
+        "void *find(); __attribute__((constructor)) void ask() { find(\"creat\"); }",
+    );
+    (case.library("opener", "opener.c"))
+        .client("asker.c finder.c -DWHERE=LIBC -lopener")
+        .is_accelerated("FAR");
+}
+
+fn next_beside_the_loaders_lock() {
+    let case = Case::new().finder("-O0");
+    (case.scene).write("crowded.c", include_str!("crowded_look_up.c"));
+    assert_eq!(
+        case.compile("-o client crowded.c")
+            .compare("./libfinder.so"),
+        ""
+    );
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{RTLD_DEFAULT, RTLD_NEXT};
 use sidewire_runtime::calls;
 
-use crate::objects::{Object, bytes_at};
+use crate::objects::{Object, bytes_at, is_same};
 use crate::scope;
 
 // The loader looks at who calls these, so they must be reached by a jump.
@@ -51,12 +51,32 @@ fn choose(
     };
     match finding {
         Finding::OurNext => return Some(own_export as _),
+        // SAFETY: the name is a C string.
+        Finding::Bypass if only_opens(unsafe { bytes_at(name) }) => {}
         Finding::Bypass => calls::note_unfollowed(
             "dlsym or dlvsym, to get past an interposer or to an older version of a function",
         ),
         Finding::Harmless => {}
     }
     None
+}
+
+/// Such a function reaches no socket. We export it only to see a number being used again.
+fn only_opens(name: &[u8]) -> bool {
+    const STARTS: [&[u8]; 11] = [
+        b"open",
+        b"__open",
+        b"fopen",
+        b"creat",
+        b"eventfd",
+        b"signalfd",
+        b"timerfd",
+        b"memfd",
+        b"inotify",
+        b"pipe",
+        b"socketpair",
+    ];
+    (STARTS.iter()).any(|start| name.get(..start.len()).is_some_and(|it| is_same(it, start)))
 }
 
 unsafe extern "C" fn own_export(_handle: *mut c_void, name: *const c_char) -> *mut c_void {

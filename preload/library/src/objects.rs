@@ -158,7 +158,7 @@ pub(crate) unsafe fn bytes_at<'a>(text: *const c_char) -> &'a [u8] {
     }
 }
 
-fn is_same(one: &[u8], other: &[u8]) -> bool {
+pub(crate) fn is_same(one: &[u8], other: &[u8]) -> bool {
     one.len() == other.len() && (one.iter().zip(other)).all(|(a, b)| std::hint::black_box(a) == b)
 }
 

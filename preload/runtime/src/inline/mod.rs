@@ -22,7 +22,7 @@ use crate::settings::Rewrite;
 use crate::socket::Origin;
 use crate::thread::stacks::on_large_stack;
 use crate::thread::{Inside, Thread};
-use crate::{Unavailable, network, process, start};
+use crate::{Unavailable, kernel, network, process, start};
 
 type CatchUp = fn(&Rewriter, bool) -> Result<Redirected, Failure>;
 
@@ -70,23 +70,24 @@ pub fn follow_loader() {
     }
     if has_scanned()
         && let Some(inside) = Inside::enter()
-        && let Err(failure) = between_forks(scan)
     {
-        Section::lock(inside).with_room(|runtime| runtime.rule_out(failure.into()));
+        SCANNING.acquire();
+        let outcome = on_large_stack(scan);
+        SCANNING.release();
+        if let Err(failure) = outcome {
+            Section::lock(inside).with_room(|runtime| runtime.rule_out(failure.into()));
+        }
     }
 }
 
 /// Does `work` while no object can be loaded or unloaded. `None` for a call from inside the runtime.
 pub fn with_objects_loaded<T>(work: impl FnOnce() -> T) -> Option<T> {
     let _inside = Inside::enter()?;
-    between_forks(|| sidewire_sites::with_objects_loaded(|_| work()))
-}
-
-fn between_forks<T>(work: impl FnOnce() -> T) -> T {
-    SCANNING.acquire();
-    let result = on_large_stack(work);
-    SCANNING.release();
-    result
+    on_large_stack(|| match kernel::threads().len() {
+        // In the child of a `fork`, the loader's lock may be taken for ever.
+        1 => Some(work()),
+        _ => sidewire_sites::with_objects_loaded(|_| work()),
+    })
 }
 
 /// Before `dlopen`, whose return we cannot see. A few objects have no start-up code to tell us.
