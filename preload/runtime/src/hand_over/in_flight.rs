@@ -40,7 +40,10 @@ impl Channel {
 
 /// Those of `sockets` that no other process holds or may yet receive. `open` has all our descriptors.
 pub(crate) fn ours_alone(sockets: &[RawFd], open: &[RawFd]) -> Vec<RawFd> {
-    let channels: Vec<Channel> = open.iter().filter_map(|&fd| Channel::at(fd)).collect();
+    // A service's output goes by a Unix socket to a logger that it may not inspect.
+    let others =
+        (open.iter()).filter(|fd| ![libc::STDOUT_FILENO, libc::STDERR_FILENO].contains(fd));
+    let channels: Vec<Channel> = others.filter_map(|&fd| Channel::at(fd)).collect();
     // The queues come first, since a descriptor moves from there to a process.
     if channels.iter().any(Channel::leads_out_of_sight) || is_any_queued(&channels) != Ok(false) {
         return Vec::new();
