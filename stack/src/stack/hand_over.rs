@@ -12,6 +12,7 @@ use crate::tcp::snapshot::Snapshot;
 use crate::time::Instant;
 use crate::wire::Arrival;
 use core::net::SocketAddr;
+use core::time::Duration;
 
 impl Stack {
     /// Describes a connection, even one that has ended, and leaves it as it is. There is no
@@ -47,12 +48,14 @@ impl Stack {
             .collect()
     }
 
-    /// When the peer's FIN last came, if the connection has ended and has yet to answer a repeat.
-    pub fn in_time_wait_since(
+    /// When the peer's FIN last came, and the path's retransmission timeout, if the connection has
+    /// ended and has yet to answer a repeat.
+    pub fn time_wait(
         &mut self,
         (local, remote): (SocketAddr, SocketAddr),
-    ) -> Option<Instant> {
-        self.tcp.in_time_wait_since(&Flow::new(local, remote))
+    ) -> Option<(Instant, Duration)> {
+        let state = self.tcp.time_wait(&Flow::new(local, remote))?;
+        Some((state.last_fin(), Duration::from_nanos(state.timeout)))
     }
 
     /// Whether one of [`Self::orphans`] is still there.

@@ -6,7 +6,7 @@ use super::options::TcpOptions;
 use super::segment::{Flags, Segment};
 use super::seq::Seq;
 use super::snapshot::{FinState, Snapshot};
-use super::time_wait::Verdict;
+use super::time_wait::{TimeWait, Verdict};
 use super::{Entry, Tcp};
 use crate::arena::Key;
 use crate::counters::DropReason;
@@ -131,9 +131,9 @@ impl Tcp {
         }
     }
 
-    pub(crate) fn in_time_wait_since(&mut self, flow: &Flow) -> Option<Instant> {
+    pub(crate) fn time_wait(&mut self, flow: &Flow) -> Option<&TimeWait> {
         match self.flows.get(flow)? {
-            Entry::TimeWait(key) => Some(self.time_waits[key].last_fin()),
+            Entry::TimeWait(key) => Some(&self.time_waits[key]),
             _ => None,
         }
     }
@@ -141,7 +141,7 @@ impl Tcp {
     /// Whether it is a SYN-ACK for a flow in TIME-WAIT, which another stack has then opened again.
     pub(crate) fn answers_a_successor(&mut self, packet: &Packet<'_>) -> bool {
         Segment::parse(packet, true)
-            .is_ok_and(|it| is_syn_ack(&it) && self.in_time_wait_since(&it.flow).is_some())
+            .is_ok_and(|it| is_syn_ack(&it) && self.time_wait(&it.flow).is_some())
     }
 
     pub(super) fn handle_time_wait(

@@ -10,13 +10,15 @@ use crate::time::{Instant, Nanos, SECOND};
 
 pub(super) const DURATION: Nanos = 60 * SECOND;
 
-pub(super) struct TimeWait {
+pub(crate) struct TimeWait {
     pub(super) envelope: Envelope,
     /// The ACK of the peer's FIN.
     pub(super) last_ack: Header,
     pub(super) clock: Option<TimestampClock>,
     pub(super) throttle: Throttle,
     pub(super) expires: Instant,
+    /// The path's retransmission timeout.
+    pub(crate) timeout: Nanos,
 }
 
 /// What a segment means for a flow in TIME-WAIT.
@@ -69,7 +71,7 @@ impl TimeWait {
         });
     }
 
-    pub(super) fn last_fin(&self) -> Instant {
+    pub(crate) fn last_fin(&self) -> Instant {
         Instant::from_nanos(self.expires.as_nanos().saturating_sub(DURATION))
     }
 

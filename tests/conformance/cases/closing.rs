@@ -15,7 +15,8 @@ cases! {
         blocked_sigpipe_stays_pending, linger_on_a_nonblocking_socket, calls_after_close,
         no_sigpipe_after_a_partial_write, shutdown_twice_sends_one_fin,
         last_ack_is_lost_on_a_bound_port, last_ack_is_lost_thrice, last_ack_is_lost_and_the_listener_closes,
-        last_ack_is_lost_to_a_slow_peer,
+        last_ack_is_lost_to_a_slow_peer, successor_serves_the_same_ports,
+        successor_goes_to_the_kernel,
         kernel_connects_again_from_time_wait, peer_connects_again_to_time_wait,
         listener_closes_without_a_new_flow_rule, listener_closes_without_capabilities, chosen_port_is_given_up,
     ],
@@ -349,7 +350,7 @@ fn last_ack_is_lost_thrice() {
 }
 
 fn last_ack_is_lost_to_a_slow_peer() {
-    Host::Peer.ip(format!("route add {} dev eth0 rto_min 2s", OURS.ip()));
+    Host::Peer.ip(format!("route add {} dev eth0 rto_min 1s", OURS.ip()));
     last_ack_is_lost_on_a_bound_port();
 }
 
@@ -357,6 +358,59 @@ fn last_ack_is_lost_and_the_listener_closes() {
     let listener = listener();
     let (peer, ours) = (peer_client(), listener.accept().unwrap());
     lose_the_last_ack(ours, peer, || drop(listener));
+}
+
+/// Another process listens while we still have to acknowledge the old connections' FINs.
+fn successor_serves_the_same_ports() {
+    let reusing = |socket: Descriptor| socket.with(SOL_SOCKET, SO_REUSEADDR, 1);
+    let call = |port| (reusing(peer_tcp()).bound(PEER.port(port))).connected(our_address());
+    let ports = PEER_PORT..PEER_PORT + 8;
+    let listener = reusing(tcp()).listening(our_address());
+    for port in ports.clone() {
+        let (peer, ours) = (call(port), listener.accept().unwrap());
+        exchange(&ours, &peer);
+        drop(ours);
+        peer.read(1).unwrap();
+    }
+    flush_link();
+    carried_by(Carrier::Either);
+    drop(listener);
+    let successor = || {
+        let listener = reusing(tcp()).listening(our_address());
+        for port in ports {
+            let (peer, ours) = (call(port), listener.accept().unwrap());
+            exchange(&ours, &peer);
+            pause_ms(5);
+            exchange(&ours, &peer);
+            see!((listener.events(), peer.take_error()));
+        }
+    };
+    see!(forked(successor, || ()));
+}
+
+/// The old connection's flow rule must not outlast the time in which stragglers are passed on.
+fn successor_goes_to_the_kernel() {
+    let listener = peer_listener();
+    let open = || {
+        let ours = tcp().with(SOL_SOCKET, SO_REUSEADDR, 1).bound(our_address());
+        (ours.connected(peer_address()), listener.accept().unwrap())
+    };
+    let (ours, peer) = open();
+    drop(ours);
+    peer.read(1).unwrap();
+    drop(peer);
+    flush_link();
+    let (ours, peer) = open();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    ours.shutdown(SHUT_WR).unwrap();
+    see!((peer.read(1), ours.set(SOL_SOCKET, SO_MARK, 7)));
+    let other = udp().bound(our_address());
+    for _ in 0..120 {
+        other.recv_now().unwrap_err();
+        pause_ms(10);
+    }
+    see!((peer.write(b"late"), ours.read(9)));
 }
 
 fn chosen_port_is_given_up() {

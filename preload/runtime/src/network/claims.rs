@@ -183,7 +183,7 @@ impl Network {
             .add(self.claims[id].claim.binding.address.port());
     }
 
-    pub(super) fn unmark_port(&mut self, id: usize) {
+    fn unmark_port(&mut self, id: usize) {
         let steered = &mut self.claims[id];
         if mem::take(&mut steered.marked) {
             self.markers.remove(steered.claim.binding.address.port());

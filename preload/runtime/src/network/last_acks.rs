@@ -1,7 +1,8 @@
-//! Connections in TIME-WAIT keep their flow rules. The kernel does not know them, and
+//! Connections in TIME-WAIT keep their flow rules for a moment. The kernel does not know them, and
 //! would reset a peer that has missed our last ACK and repeats its FIN.
 
-use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -12,12 +13,9 @@ use super::{Lease, Network};
 use crate::clock::{self, NEVER};
 use crate::runtime::Runtime;
 
-/// The least that a rule stays. A peer on Linux has repeated its FIN twice by then.
-const LAST_ACK: Duration = Duration::from_millis(800);
-/// So many stay until TIME-WAIT ends, for peers that are slower. Each rule can delay the handshake of
-/// a new connection on its ports, so a process that closes many must not keep them all.
-const MOST_LASTING: usize = 64;
-const TIME_WAIT: Duration = Duration::from_secs(60);
+/// A peer on a short path has repeated its FIN by then, even if it waits RFC 6298's whole second.
+/// It cannot be all of TIME-WAIT: a rule keeps other processes from its ports while ours is stopped.
+const LAST_ACK: Duration = Duration::from_millis(1500);
 /// Each takes a flow rule if its listener closes, which the program waits for.
 const MOST_ACCEPTED: usize = 64;
 
@@ -26,10 +24,10 @@ type Ends = (SocketAddr, SocketAddr);
 
 #[derive(Default)]
 pub(super) struct LastAcks {
-    /// In the order of their times to go, which come first.
-    claims: VecDeque<(Instant, Closed, usize)>,
-    /// Those that have outstayed that time, oldest first. Each is to go at about its own.
-    lasting: VecDeque<(Instant, Closed, usize)>,
+    /// Each with the time of its review.
+    claims: HashMap<Ends, (Instant, Closed, usize)>,
+    /// In the order of their times. A claim may have gone meanwhile, or made way for another.
+    reviews: VecDeque<(Instant, Ends)>,
     /// Those that a listener's rule covers, oldest first.
     accepted: VecDeque<(Closed, Token)>,
 }
@@ -43,13 +41,11 @@ struct Closed {
 impl Closed {
     /// Its time to go, unless that has come. A peer doubles its pause at each repeat.
     fn needed_until(self, stack: &mut Stack, now: Instant) -> Option<Instant> {
-        let last_fin = stack.in_time_wait_since(self.ends)?.max(self.at);
-        let until = last_fin + 2 * last_fin.saturating_duration_since(self.at) + LAST_ACK;
+        let (last_fin, timeout) = stack.time_wait(self.ends)?;
+        let last_fin = last_fin.max(self.at);
+        let first_pause = LAST_ACK.max(4 * timeout);
+        let until = last_fin + 2 * last_fin.saturating_duration_since(self.at) + first_pause;
         (now < until).then_some(until)
-    }
-
-    fn end(self, stack: &mut Stack) -> Option<Instant> {
-        Some(stack.in_time_wait_since(self.ends)? + TIME_WAIT)
     }
 }
 
@@ -57,23 +53,17 @@ impl Runtime {
     /// Says when to come again.
     pub(crate) fn end_last_acks(&mut self) -> Instant {
         let (network, now) = (&mut self.network, clock::now());
-        while let Some((_, closed, id)) = network.last_acks.claims.pop_front_if(|it| it.0 <= now) {
+        while let Some((due, ends)) = network.last_acks.reviews.pop_front_if(|it| it.0 <= now) {
+            let (_, closed, id) = match network.last_acks.claims.entry(ends) {
+                Entry::Occupied(held) if held.get().0 == due => held.remove(),
+                _ => continue,
+            };
             match closed.needed_until(&mut self.stack, now) {
                 Some(until) => network.keep_for_last_ack(id, closed, until),
-                None => network.keep_through_time_wait(id, closed, &mut self.stack),
+                None => network.release(id),
             }
         }
-        while let Some((_, closed, id)) = network.last_acks.lasting.pop_front_if(|it| it.0 <= now) {
-            match closed.end(&mut self.stack).is_some_and(|end| end > now) {
-                true => network.keep_through_time_wait(id, closed, &mut self.stack),
-                false => network.release(id),
-            }
-        }
-        let LastAcks {
-            claims, lasting, ..
-        } = &network.last_acks;
-        let next = claims.front().into_iter().chain(lasting.front());
-        next.map(|it| it.0).min().unwrap_or(NEVER)
+        network.last_acks.reviews.front().map_or(NEVER, |it| it.0)
     }
 }
 
@@ -94,26 +84,18 @@ impl Network {
         }
     }
 
+    /// A port that was marked stays so. Another process's listener would else answer a SYN that we
+    /// pass on to its kernel half too.
     fn keep_for_last_ack(&mut self, claim: usize, closed: Closed, until: Instant) {
-        self.unmark_port(claim);
-        let position = self.last_acks.claims.partition_point(|it| it.0 <= until);
+        let position = self.last_acks.reviews.partition_point(|it| it.0 <= until);
         if position == 0 {
             self.news().needs_service = true;
         }
-        (self.last_acks.claims).insert(position, (until, closed, claim));
-    }
-
-    fn keep_through_time_wait(&mut self, claim: usize, closed: Closed, stack: &mut Stack) {
-        let Some(end) = closed.end(stack) else {
-            return self.release(claim);
-        };
-        let lasting = &mut self.last_acks.lasting;
-        lasting.push_back((end, closed, claim));
-        if lasting.len() > MOST_LASTING
-            && let Some((.., oldest)) = lasting.pop_front()
-        {
-            self.release(oldest);
-        }
+        (self.last_acks.reviews).insert(position, (until, closed.ends));
+        self.make_way_between(closed.ends);
+        self.last_acks
+            .claims
+            .insert(closed.ends, (until, closed, claim));
     }
 
     /// For a listener whose flow rule is about to go. Says whether it had any such connection.
@@ -132,7 +114,7 @@ impl Network {
         });
         for &(closed, until) in &recent {
             let (local, remote) = closed.ends;
-            if let Ok(Lease::Claim(id)) = self.claim_connection(local, remote, false) {
+            if let Ok(Lease::Claim(id)) = self.claim_connection(local, remote, true) {
                 self.keep_for_last_ack(id, closed, until);
             }
         }
@@ -141,16 +123,17 @@ impl Network {
 
     /// For a packet that is going to the kernel: it is of a new connection on the same ports.
     pub(crate) fn make_way_for(&mut self, packet: &[u8]) {
-        let Some(flow) = flow_of_packet(packet) else {
-            return;
-        };
-        let ends = ((flow.local_address, flow.local_port).into(), flow.remote);
-        let is_old = |(_, it, _): &(_, Closed, _)| (it.ends.0, Some(it.ends.1)) == ends;
-        let mut old = Vec::new();
-        for held in [&mut self.last_acks.claims, &mut self.last_acks.lasting] {
-            old.extend(held.iter().filter(|it| is_old(it)).map(|it| it.2));
-            held.retain(|it| !is_old(it));
+        if let Some(flow) = flow_of_packet(packet)
+            && let Some(remote) = flow.remote
+        {
+            self.make_way_between(((flow.local_address, flow.local_port).into(), remote));
         }
-        old.into_iter().for_each(|claim| self.release(claim));
+    }
+
+    /// For a new connection. An old one's rule would take its segments if it went to the kernel.
+    pub(crate) fn make_way_between(&mut self, ends: Ends) {
+        if let Some((.., claim)) = self.last_acks.claims.remove(&ends) {
+            self.release(claim);
+        }
     }
 }

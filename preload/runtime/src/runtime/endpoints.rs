@@ -36,8 +36,9 @@ impl Runtime {
         }) as u32)
     }
 
-    /// Has the peer told if the process dies while the connection is ours.
+    /// For a connection that has just become ours. Has the peer told if the process dies.
     pub(crate) fn guard(&mut self, token: Token, local: SocketAddr, remote: SocketAddr) {
+        self.network.make_way_between((local, remote));
         self.endpoints[token.0 as usize].guarded = self.network.guard(local, remote);
     }
 
@@ -102,7 +103,7 @@ impl Runtime {
     /// Ends a lease, but not at once if its connection may yet have to acknowledge a FIN.
     pub(crate) fn end_lease(&mut self, lease: Lease) {
         match self.network.ends_of(&lease) {
-            Some(ends) if self.stack.in_time_wait_since(ends).is_some() => {
+            Some(ends) if self.stack.time_wait(ends).is_some() => {
                 if matches!(lease, Lease::Claim(_)) {
                     self.stack.divert_openings();
                 }

@@ -133,6 +133,7 @@ impl Connection {
             clock: self.clock,
             throttle: Throttle::default(),
             expires: now.after(time_wait::DURATION),
+            timeout: self.recovery.rtt.timeout(),
         })
     }
 }
