@@ -146,7 +146,7 @@ fn options_meet_the_queue() {
         (IPPROTO_IP, IP_RECVORIGDSTADDR),
         (IPPROTO_IPV6, IPV6_RECVORIGDSTADDR),
     );
-    let ours = queued(&["A", "b"]).with(level, name, 1);
+    let ours = queued(&["a", "B"]).with(level, name, 1);
     see!([(); 2].map(|()| ours.recv_message(Message::room(&[9]), 0)));
 }
 

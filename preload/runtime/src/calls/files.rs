@@ -14,7 +14,7 @@ use super::transfers::signal_broken_pipe;
 use crate::memory;
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
-use crate::section::Section;
+use crate::section::{self, Section};
 use crate::socket::Pipe;
 use crate::table::{self, SocketKey};
 
@@ -32,7 +32,7 @@ fn on_connection(
         || None,
         |section, key| {
             if section.sockets[key].protocol == Protocol::Udp {
-                section.leave_to_other_readers(key, Reason::Feature("sendfile or splice"));
+                section.leave_to_kernel(key, Reason::Feature("sendfile or splice"));
                 return Err(Stop::Kernel);
             }
             let id = section.sockets[key].connection().ok_or(Stop::Kernel)?;
@@ -118,6 +118,12 @@ pub fn splice(
         flags & libc::SPLICE_F_MORE != 0,
     );
     if table::is_socket(input) {
+        section::visit(|runtime| {
+            if let Some(key) = table::socket(input) {
+                runtime.hand_back_datagrams(key);
+                runtime.return_leftovers(key);
+            }
+        });
         return on_connection(input, |section, key, id| {
             section.splice_to_pipe(key, id, pipe(output, OFlags::RDONLY, nonblocking)?, count)
         });

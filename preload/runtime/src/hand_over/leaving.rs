@@ -20,7 +20,9 @@ impl Runtime {
     /// [`Runtime::leave_to_kernel`], for a socket whose `close` we may not see.
     pub(crate) fn leave_for_good(&mut self, key: SocketKey, feature: &'static str) -> bool {
         let fd = self.sockets[key].file.fd();
-        let has_left = self.leave_to_other_readers(key, Reason::Feature(feature));
+        self.hand_back_datagrams(key);
+        self.give_up_leftovers(key);
+        let has_left = self.leave_to_kernel(key, Reason::Feature(feature));
         if let Some(key) = table::socket(fd).filter(|_| has_left) {
             self.abandon_error_queue(key);
         }
@@ -30,7 +32,7 @@ impl Runtime {
     /// [`Runtime::leave_to_kernel`], for a socket that may be read without us.
     pub(crate) fn leave_to_other_readers(&mut self, key: SocketKey, reason: Reason) -> bool {
         self.hand_back_datagrams(key);
-        self.give_up_leftovers(key);
+        self.return_leftovers(key);
         self.leave_to_kernel(key, reason)
     }
 
@@ -81,7 +83,8 @@ impl Runtime {
             let _ = self.hand_back(&keys);
         }
         for key in keys {
-            self.leave_to_other_readers(key, cause.clone().into());
+            self.give_up_leftovers(key);
+            self.leave_to_kernel(key, cause.clone().into());
         }
     }
 }

@@ -8,6 +8,7 @@ use super::options::Reports;
 use super::{Role, Socket};
 use crate::address::{self, Family, Name};
 use crate::control::{PacketInfo, Writer};
+use crate::kernel;
 use crate::message::Message;
 use crate::network::Network;
 use crate::outcome::{Outcome, Stop};
@@ -157,7 +158,7 @@ impl Runtime {
             (self.kernel_goes_first(key)).unwrap_or_else(|errno| self.keep_error(key, errno))
         });
         let ours = self.stack.next_datagram_length(id);
-        let kernel_has_one = || crate::kernel::readiness(fd, libc::POLLIN) & libc::POLLIN != 0;
+        let kernel_has_one = || kernel::readiness(fd, libc::POLLIN) & libc::POLLIN != 0;
         if (kernel_first || ours.is_none()) && kernel_has_one() {
             self.sockets[key].note_peek(Some(true));
             return Err(Stop::Kernel);
@@ -228,12 +229,31 @@ impl Socket {
             if !self.options.reports.is_empty() {
                 self.report(datagram, network, writer);
             }
+            if matches!(self.role, Role::Shared) {
+                self.report_destination(datagram, writer);
+            }
         });
         Ok(if flags & MSG_TRUNC != 0 {
             datagram.length
         } else {
             datagram.length.min(message.length)
         })
+    }
+
+    /// The option for that sends a socket to the kernel, and yet applies to its leftovers.
+    #[cold]
+    fn report_destination(&self, datagram: &Datagram, writer: &mut Writer) {
+        let (fd, family) = (self.file.fd(), Family::of(datagram.destination));
+        let (level, name) = match family {
+            Family::Ipv4 => (SOL_IP, libc::IP_RECVORIGDSTADDR),
+            Family::Ipv6 => (SOL_IPV6, libc::IPV6_RECVORIGDSTADDR),
+        };
+        if kernel::int_option(fd, level, name) != 0
+            && let Ok(local) = kernel::local_address(fd)
+        {
+            let destination = Name::new(family, (datagram.destination, local.port()).into());
+            writer.put(level, name, destination.as_bytes());
+        }
     }
 
     /// In Linux's order.

@@ -1,7 +1,8 @@
 //! The multicast datagrams that our half still held at a hand-back. The kernel could give them to
 //! its socket only by giving them to every subscriber again, so we keep them, and merge them
-//! with the kernel's as they are read. After a `fork` both processes have them, and one count of those that are taken. Unicast
-//! is kept with them where it would be dropped or overtaken on its way through loopback.
+//! with the kernel's as they are read. After a `fork` both processes have them, and one count of
+//! those that are taken. Unicast is kept with them where it would be dropped or overtaken on its
+//! way through loopback.
 
 use std::collections::BTreeSet;
 use std::io::IoSlice;

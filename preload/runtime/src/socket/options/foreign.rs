@@ -41,17 +41,12 @@ const STREAM_OFF_AT_ZERO: Named = named! {
 
 /// The same, for UDP alone.
 const DATAGRAM_OFF_AT_ZERO: Named = named! {
-    SOL_SOCKET: SO_NO_CHECK;
-    SOL_UDP: UDP_CORK UDP_SEGMENT UDP_GRO UDP_ENCAP UDP_NO_CHECK6_TX UDP_NO_CHECK6_RX;
-};
-
-/// More of those, which ask for a control message.
-const DATAGRAM_REPORTS: Named = named! {
-    SOL_SOCKET: SO_RCVMARK SO_RCVPRIORITY SO_WIFI_STATUS;
+    SOL_SOCKET: SO_NO_CHECK SO_RCVMARK SO_RCVPRIORITY SO_WIFI_STATUS;
     SOL_IP: IP_RECVOPTS IP_RETOPTS IP_RECVORIGDSTADDR IP_PASSSEC IP_CHECKSUM IP_RECVFRAGSIZE;
     SOL_IPV6: IPV6_RECVORIGDSTADDR IPV6_RECVHOPOPTS IPV6_RECVDSTOPTS IPV6_RECVRTHDR
         IPV6_RECVPATHMTU IPV6_RECVFRAGSIZE IPV6_2292PKTINFO IPV6_2292HOPLIMIT IPV6_2292HOPOPTS
         IPV6_2292DSTOPTS IPV6_2292RTHDR;
+    SOL_UDP: UDP_CORK UDP_SEGMENT UDP_GRO UDP_ENCAP UDP_NO_CHECK6_TX UDP_NO_CHECK6_RX;
 };
 
 const OFF_AT_MINUS_ONE: Named = named! {
@@ -78,7 +73,6 @@ pub(in crate::socket) fn reason(level: c_int, name: c_int) -> Reason {
         OFF_AT_ZERO,
         STREAM_OFF_AT_ZERO,
         DATAGRAM_OFF_AT_ZERO,
-        DATAGRAM_REPORTS,
         OFF_AT_MINUS_ONE,
         MTU_DISCOVERY,
         OTHERS,
@@ -88,12 +82,6 @@ pub(in crate::socket) fn reason(level: c_int, name: c_int) -> Reason {
         .map_or(Reason::Option { level, name }, |known| {
             Reason::Feature(known.2)
         })
-}
-
-/// Whether the option applies to datagrams that were queued before it was set.
-pub(super) fn changes_reads(level: c_int, name: c_int) -> bool {
-    let is_listed = |known: &(c_int, c_int, &str)| (known.0, known.1) == (level, name);
-    (level, name) == (SOL_SOCKET, SO_PEEK_OFF) || DATAGRAM_REPORTS.iter().any(is_listed)
 }
 
 /// Whether this mode of `IP_MTU_DISCOVER` or `IPV6_MTU_DISCOVER` is what our TCP does.
@@ -109,7 +97,6 @@ pub(super) fn check(fd: RawFd, has_level: impl Fn(c_int) -> bool) -> Result<(), 
         (true, OFF_AT_ZERO, 0, is_zero),
         (tcp, STREAM_OFF_AT_ZERO, 0, is_zero),
         (udp, DATAGRAM_OFF_AT_ZERO, 0, is_zero),
-        (udp, DATAGRAM_REPORTS, 0, is_zero),
         (true, OFF_AT_MINUS_ONE, -1, |value| value == -1),
         (tcp, MTU_DISCOVERY, IP_PMTUDISC_WANT, follows_path_mtu),
     ];

@@ -150,15 +150,13 @@ impl Runtime {
         let reason = foreign::reason(level, name);
         if !socket.is_connection() {
             let fd = socket.file.fd();
-            let changes_reads = foreign::changes_reads(level, name);
-            // A filter must not judge what is queued already, nor our peeks move `SO_PEEK_OFF`.
-            if changes_reads
-                || level == SOL_SOCKET && matches!(name, SO_ATTACH_FILTER | SO_ATTACH_BPF)
+            // A filter must not judge what is queued already, nor our peeks move the offset.
+            if level == SOL_SOCKET && matches!(name, SO_ATTACH_FILTER | SO_ATTACH_BPF | SO_PEEK_OFF)
             {
                 self.hand_back_datagrams(key);
             }
             kernel::set_option(fd, level, name, value)?;
-            if changes_reads {
+            if (level, name) == (SOL_SOCKET, SO_PEEK_OFF) {
                 self.return_leftovers(key);
             }
             self.leave_to_kernel(key, reason);
