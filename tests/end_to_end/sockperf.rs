@@ -94,6 +94,8 @@ fn figure(output: &str, name: &str) -> u64 {
 
 /// As with Ctrl-C, which must interrupt a blocked call.
 fn stop(server: Program) {
+    // sockperf misses a signal that comes on its way to `accept`.
+    sidewire_tests::wait_until("the server is blocked", || server.is_asleep());
     server.process.signal(libc::SIGINT).unwrap();
     server.succeed();
 }

@@ -171,7 +171,7 @@ impl Program {
             .any(|table| self.proc_file(table).lines().any(matches))
     }
 
-    fn is_asleep(&self) -> bool {
+    pub fn is_asleep(&self) -> bool {
         self.proc_file("status").contains("State:\tS")
     }
 
