@@ -4,7 +4,7 @@ use super::*;
 
 cases! {
     GROUPS: [
-        join_and_leave, source_specific, blocked_sources, whole_source_lists, groups_on_one_port,
+        join_and_leave, join_again, source_specific, blocked_sources, whole_source_lists, groups_on_one_port,
         overhearing, two_interfaces, overflow, what_no_flow_rule_matches, reusing_the_port,
         connected_to_the_source, overheard_in_turn, large_and_small_in_turn,
     ],
@@ -34,8 +34,21 @@ fn join_and_leave() {
     flush_link();
     see!((ours.leave(GROUP), ours.leave(GROUP), ours.join(PEER)));
     peer.publish(GROUP, "after");
+    see!(ours.take_all());
+}
+
+/// Behind a firewall, the sender may or may not have been forgotten in between.
+fn join_again() {
+    let (ours, peer) = (udp().bound(wildcard(OUR_PORT)).joined(GROUP), publisher());
+    super::moving::await_acceleration(&ours, &peer);
+    carried_by(Carrier::Either);
+    see!(ours.leave(GROUP));
+    peer.publish(GROUP, "between");
     see!((ours.take_all(), ours.join(GROUP)));
     peer.publish(GROUP, "again");
+    see!(ours.take_all());
+    super::moving::await_acceleration(&ours, &peer);
+    peer.publish(GROUP, "accelerated");
     see!(ours.take_all());
 }
 
