@@ -14,7 +14,8 @@ use super::transfers::signal_broken_pipe;
 use crate::memory;
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
-use crate::section::{self, Section};
+use crate::runtime::Runtime;
+use crate::section::Section;
 use crate::socket::Pipe;
 use crate::table::{self, SocketKey};
 
@@ -22,9 +23,10 @@ use crate::table::{self, SocketKey};
 const LONGEST_TRANSFER: usize = 0x7fff_f000;
 
 /// Does `work` if `fd` is a connection. For a UDP socket the call is the kernel's, and so is the
-/// socket from then on.
+/// socket from then on, by way of `leave`.
 fn on_connection(
     fd: c_int,
+    leave: fn(&mut Runtime, SocketKey, Reason) -> bool,
     work: impl FnOnce(&mut Section, SocketKey, ConnectionId) -> Outcome<usize>,
 ) -> Outcome<usize> {
     carrying(
@@ -32,7 +34,7 @@ fn on_connection(
         || None,
         |section, key| {
             if section.sockets[key].protocol == Protocol::Udp {
-                section.leave_to_kernel(key, Reason::Feature("sendfile or splice"));
+                leave(section, key, Reason::Feature("sendfile or splice"));
                 return Err(Stop::Kernel);
             }
             let id = section.sockets[key].connection().ok_or(Stop::Kernel)?;
@@ -72,7 +74,7 @@ pub unsafe fn sendfile(
     }
     // SAFETY: see the module.
     let given = unsafe { memory::read_optional(offset) }?;
-    let outcome = on_connection(output, |section, key, _| {
+    let outcome = on_connection(output, Runtime::leave_to_kernel, |section, key, _| {
         let file = borrow(input)?;
         if rustix::fs::fcntl_getfl(file)? & OFlags::RWMODE == OFlags::WRONLY {
             return Err(Errno::BADF.into());
@@ -118,17 +120,15 @@ pub fn splice(
         flags & libc::SPLICE_F_MORE != 0,
     );
     if table::is_socket(input) {
-        section::visit(|runtime| {
-            if let Some(key) = table::socket(input) {
-                runtime.hand_back_datagrams(key);
-                runtime.return_leftovers(key);
-            }
-        });
-        return on_connection(input, |section, key, id| {
-            section.splice_to_pipe(key, id, pipe(output, OFlags::RDONLY, nonblocking)?, count)
-        });
+        return on_connection(
+            input,
+            Runtime::leave_to_other_readers,
+            |section, key, id| {
+                section.splice_to_pipe(key, id, pipe(output, OFlags::RDONLY, nonblocking)?, count)
+            },
+        );
     }
-    let outcome = on_connection(output, |section, key, id| {
+    let outcome = on_connection(output, Runtime::leave_to_kernel, |section, key, id| {
         section.splice_from_pipe(
             key,
             id,

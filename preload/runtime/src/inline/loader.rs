@@ -105,23 +105,15 @@ pub(super) fn forget_helper() {
     IS_HELPING.store(0, Relaxed);
 }
 
-/// Waits for the lock of the list of objects, holding nothing. `dlopen` would wait for it with the
-/// loader's other lock held, and so stop that list's holder from doing the work itself.
-fn await_list_of_objects() {
-    extern "C" fn stop(_: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> libc::c_int {
-        1
-    }
-    // SAFETY: the callback uses none of its arguments.
-    unsafe { libc::dl_iterate_phdr(Some(stop), ptr::null_mut()) };
-}
-
 extern "C" fn main<T>(job: *mut c_void) -> *mut c_void {
     // SAFETY: `call` has leaked the job.
     let job = unsafe { &*job.cast::<Job<T>>() };
     let _inside = Inside::enter();
     job.thread.store(kernel::thread_id(), Relaxed);
     checkers::note_lock(true);
-    await_list_of_objects();
+    // `dlopen` would wait for this lock with the loader's other one held, and so stop its holder from
+    // doing the work itself.
+    sidewire_sites::with_objects_loaded(|_| ());
     let result = (!job.is_abandoned.load(Relaxed)).then(job.work);
     *job.result.lock().unwrap_or_else(PoisonError::into_inner) = result;
     checkers::note_lock(false);

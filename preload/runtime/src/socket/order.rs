@@ -215,13 +215,15 @@ impl Runtime {
             taken_over_at: datagram.order.taken_over_at,
         };
         // The one that the program has peeked at has taken its turn already.
-        match datagram.peeked_at_kernel.map(|it| it.then(|| peek(fd))) {
-            Some(None) => merge.ours += 1,
-            Some(Some(Ok(Some(head)))) => {
-                merge.taken_over_at = merge.taken_over_at.max(head.arrival(fd) + 1);
+        merge.ours += usize::from(datagram.peeked_at_kernel == Some(false));
+        if datagram.peeked_at_kernel == Some(true) {
+            match peek(fd) {
+                Ok(Some(head)) => {
+                    merge.taken_over_at = merge.taken_over_at.max(head.arrival(fd) + 1)
+                }
+                Ok(None) => {}
+                Err(errno) => _ = self.keep_error(key, errno),
             }
-            Some(Some(Err(errno))) => _ = self.keep_error(key, errno),
-            Some(Some(Ok(None))) | None => {}
         }
         merge
     }
