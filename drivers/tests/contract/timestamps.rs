@@ -36,10 +36,9 @@ pub(crate) fn a_frame_has_the_time_of_its_arrival_once_that_is_asked_for(mut rig
     rig.steer_udp(rig.ipv4(), PORT);
     let peer = rig.peer(rig.ipv4(), PORT);
     peer.send(b"early").unwrap();
-    assert_eq!(
-        next_timestamp(&mut rig).is_some(),
-        rig.driver.always_stamps()
-    );
+    let is_softnic = rig.kind == DriverKind::Softnic;
+    assert_eq!(rig.driver.always_stamps(), is_softnic);
+    assert_eq!(next_timestamp(&mut rig).is_some(), is_softnic);
     let clock = start(&mut rig);
     settle(&mut rig);
     let before = now();

@@ -34,6 +34,7 @@ mod signals;
 mod splicing;
 mod streams;
 mod sysctls;
+mod time_wait;
 mod timestamps;
 mod transitions;
 mod urgent;
@@ -87,6 +88,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         splicing::CASES,
         streams::CASES,
         sysctls::CASES,
+        time_wait::CASES,
         timestamps::CASES,
         transitions::CASES,
         urgent::CASES,
