@@ -92,7 +92,7 @@ impl Runtime {
         if info.is(TcpState::Closed) {
             self.become_pending(key, Reason::Unused);
             return Ok(());
-        } else if info.has_written() || info.is(TcpState::Listen) {
+        } else if info.has_written() && !info.is(TcpState::Listen) {
             socket.options.timestamps.check_portable()?;
             socket.check_departures()?;
         }

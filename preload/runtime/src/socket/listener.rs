@@ -148,7 +148,10 @@ impl Runtime {
         for &key in keys {
             let claim = self.claim_of_listener(key).and_then(|claim| {
                 let obstacle = self.obstacle_to_listening(key, &claim)?;
-                obstacle.map_or(Ok(claim), Err)
+                obstacle.map_or(Ok(()), Err)?;
+                // Last, since this refusal is for good, and holds for its connections too.
+                self.sockets[key].options.timestamps.check_portable()?;
+                Ok(claim)
             });
             match claim {
                 Ok(claim) => wanted.push((key, claim)),

@@ -127,7 +127,6 @@ impl Runtime {
             let socket = &self.sockets[*key];
             matches!(socket.role, Role::Pending(_))
                 && socket.lent == 0
-                && socket.options.timestamps.check_portable().is_ok()
                 && Info::get(socket.file.fd()).is(TcpState::Listen)
         };
         let listeners: Vec<_> = keys.extract_if(.., is_free_listener).collect();

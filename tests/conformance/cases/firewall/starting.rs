@@ -11,6 +11,7 @@ cases! {
         adopted_after_a_nonblocking_connect, data_before_accept, one_datagram_each_way,
         bursts_arrive_in_order, bursts_arrive_in_order_without_bpf,
         bursts_leave_in_order, more_flows_than_a_socket_steers,
+        a_stamping_listener_outlasts_a_change_of_rules,
     ],
 }
 
@@ -40,6 +41,15 @@ fn data_before_accept() {
     carried_by(Carrier::Sidewire);
     see!((peer.write(b"later"), ours.read_exactly(20_005)));
     exchange(&ours, &peer);
+}
+
+fn a_stamping_listener_outlasts_a_change_of_rules() {
+    let stamps = SOF_TIMESTAMPING_TX_SOFTWARE as c_int;
+    let listener = (tcp().with(SOL_SOCKET, SO_TIMESTAMPING, stamps)).listening(our_address());
+    Filter::Nftables.close(Direction::In, 9);
+    pause_ms(100);
+    let peer = peer_client();
+    see!(transfer(&listener.accept().unwrap(), &peer, 1000));
 }
 
 fn shown_in_the_kernels_table() {
