@@ -125,7 +125,13 @@ impl Runtime {
         }
     }
 
-    pub(crate) fn read_settings(&mut self, key: SocketKey) -> Result<(), Reason> {
+    /// For a socket that the kernel has carried.
+    fn read_settings(&mut self, key: SocketKey) -> Result<(), Reason> {
+        self.read_options(key)?;
+        self.sockets[key].options.timestamps.check_portable()
+    }
+
+    pub(crate) fn read_options(&mut self, key: SocketKey) -> Result<(), Reason> {
         let socket = &mut self.sockets[key];
         let fd = socket.file.fd();
         let flags = kernel::status_flags(fd);
@@ -134,7 +140,7 @@ impl Runtime {
             return Err(Reason::Feature("SIGIO"));
         } else if socket.protocol == Protocol::Tcp && self.sharing.is_untouched(socket.known_since)
         {
-            return socket.options.timestamps.check_portable();
+            return Ok(());
         } else if (socket.protocol, socket.origin) == (Protocol::Tcp, Origin::Unknown) {
             unreadable::check(fd, socket.family)?;
         }

@@ -13,7 +13,7 @@ use crate::hand_over::marks;
 use crate::hand_over::repair::Info;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
-use crate::socket::{Origin, Role, Socket, unreadable};
+use crate::socket::{Origin, Request, Role, Socket, unreadable};
 use crate::table::{self, Key, SocketKey};
 use crate::{Unavailable, kernel};
 
@@ -75,7 +75,15 @@ impl Runtime {
                 return Err(Reason::Feature("a connect without the C library"));
             }
         }
-        self.read_settings(key)
+        self.read_options(key)?;
+        let socket = &self.sockets[key];
+        let request = socket.options.timestamps;
+        // A fresh UDP socket may have sent, but only numbering or an unread notice depends on that.
+        let has_notice = kernel::readiness(fd, 0) & libc::POLLERR != 0;
+        match is_fresh && !has_notice && !request.contains(Request::ID) {
+            true => Ok(()),
+            false => request.check_portable(),
+        }
     }
 
     fn forget_closed(&mut self) {

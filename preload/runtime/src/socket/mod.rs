@@ -46,7 +46,7 @@ pub(crate) use multicast::Senders;
 pub(crate) use options::Options;
 pub(crate) use order::MixedSockets;
 pub(crate) use splice::Pipe;
-pub(crate) use timestamps::is_option as is_timestamp_option;
+pub(crate) use timestamps::{Request, is_option as is_timestamp_option};
 pub(crate) use unaccepted::Unaccepted;
 pub(crate) use urgent::Owner;
 pub(crate) use warming::Warming;

@@ -89,13 +89,12 @@ impl Request {
         request
     }
 
-    /// For a socket that the kernel has carried. Its numbering and its error queue cannot be had.
+    /// For a socket that someone else may have configured.
     pub(crate) fn adopt(fd: RawFd) -> Result<Self, Reason> {
         let request = Self::of_kernel(fd);
-        if !Self::all().contains(request) {
-            Err(Reason::Feature("SO_TIMESTAMPING"))
-        } else {
-            request.check_portable().map(|()| request)
+        match Self::all().contains(request) {
+            true => Ok(request),
+            false => Err(Reason::Feature("SO_TIMESTAMPING")),
         }
     }
 
