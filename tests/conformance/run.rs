@@ -70,7 +70,7 @@ impl Meter {
             carrier,
             counted,
             excess: if is_claimed {
-                self.allowance.spend(counted)
+                self.allowance.spend(counted).without_time_waits()
             } else {
                 Counters::default()
             },

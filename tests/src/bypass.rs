@@ -29,6 +29,7 @@ pub fn assert_bypassed_since(host: &Host, earlier: Counters, frames: u64) {
 
 #[track_caller]
 pub(crate) fn assert_only_strays(seen: Counters, frames: u64) {
+    let seen = seen.without_time_waits();
     let strays = seen.tcp_in.min(STRAYS_AFTER_CLOSE);
     let resets = seen.tcp_resets_out.min(seen.tcp_out).min(strays);
     let excused = strays + resets + seen.udp_out.min(DATAGRAMS_TO_RESOLVE_A_NEIGHBOUR);
@@ -43,7 +44,7 @@ pub(crate) fn assert_only_strays(seen: Counters, frames: u64) {
 /// the kernel answered them.
 #[track_caller]
 pub fn assert_bypassed_before_exit(host: &Host, frames: u64) {
-    let seen = counters(host);
+    let seen = counters(host).without_time_waits();
     assert!(
         seen.tcp_out == seen.tcp_resets_out && seen.kernel_packets() <= STRAYS_AFTER_EXIT,
         "the kernel carried traffic: {seen:?}"

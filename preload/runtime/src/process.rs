@@ -159,7 +159,7 @@ fn wind_up(section: &mut Section) {
         Some(limit) => section.await_closes(limit),
         None => section.flush(STALL, LONGEST_DELAY),
     }
-    section.keep_shelters(&frozen);
+    section.keep_shelters(frozen);
     for listener in section.hand_back_orphans() {
         section.give_up_port(listener);
     }

@@ -58,6 +58,16 @@ impl Stack {
         Some((state.last_fin(), Duration::from_nanos(state.timeout)))
     }
 
+    /// Describes such a connection, and leaves it as it is.
+    pub fn snapshot_of_time_wait(
+        &mut self,
+        now: Instant,
+        (local, remote): (SocketAddr, SocketAddr),
+    ) -> Option<Snapshot> {
+        let state = self.tcp.time_wait(&Flow::new(local, remote))?;
+        Some(state.snapshot(now, local, remote))
+    }
+
     /// Whether one of [`Self::orphans`] is still there.
     pub fn is_orphan(&self, id: ConnectionId, token: Token) -> bool {
         let connection = self.tcp.connections.get(id.0);
@@ -78,6 +88,12 @@ impl Stack {
     /// From now on, a SYN that no listener of ours takes is diverted, and not refused.
     pub fn divert_openings(&mut self) {
         self.strays.diverts_openings = true;
+    }
+
+    /// From now on, so is a FIN for a listener's port that belongs to no connection of ours. Another
+    /// stack has closed connections there.
+    pub fn divert_fins(&mut self) {
+        self.strays.diverts_fins = true;
     }
 
     #[inline]
@@ -120,7 +136,11 @@ impl Stack {
             return self.strays.push(bytes);
         }
         let listener = is_tcp.then(|| self.tcp.is_listener_paused(&packet, arrival.interface));
-        let shared = |paused| paused || self.strays.shares_listeners;
+        let shared = |paused| {
+            paused
+                || self.strays.shares_listeners
+                || self.strays.diverts_fins && Tcp::is_fin(&packet)
+        };
         if diverts || listener.flatten().is_some_and(shared) {
             return self.strays.push(bytes);
         }

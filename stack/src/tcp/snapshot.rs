@@ -2,7 +2,7 @@
 
 use super::error::TcpError;
 use super::header::{Header, OptionBytes};
-use super::segment::{Flags, HEADER, Offer};
+use super::segment::{Flags, HEADER, Offer, TIMESTAMPS_PREFIX};
 use super::seq::Seq;
 use crate::ip;
 use crate::time::Instant;
@@ -75,6 +75,8 @@ pub struct Snapshot {
     pub window_scale: Option<(u8, u8)>,
     /// Our timestamp clock at `taken_at`, in milliseconds, if timestamps are in use.
     pub timestamp: Option<u32>,
+    /// The latest of the peer's, or zero if that is not known.
+    pub peer_timestamp: u32,
     /// The peer's window, in bytes from `outgoing_start`.
     pub send_window: u32,
     /// The largest that it has been.
@@ -154,7 +156,12 @@ impl Snapshot {
     }
 
     fn packet_from_peer(&self, seq: Seq, flags: Flags) -> Vec<u8> {
-        self.packet_with(seq, flags, &[], &[])
+        // Linux lets a new connection take over a closed one's ports only if that had timestamps.
+        let stamps = self.timestamp.map(|_| {
+            let value = self.peer_timestamp.to_be_bytes();
+            [TIMESTAMPS_PREFIX, value, [0; 4]].concat()
+        });
+        self.packet_with(seq, flags, &stamps.unwrap_or_default(), &[])
     }
 
     fn packet_with(&self, seq: Seq, flags: Flags, options: &[u8], data: &[u8]) -> Vec<u8> {

@@ -5,8 +5,11 @@ use super::header::{Envelope, Header};
 use super::replies::{Reply, Throttle};
 use super::segment::{Flags, Segment};
 use super::seq::Seq;
+use super::snapshot::{FinState, Snapshot};
 use super::timestamps::TimestampClock;
 use crate::time::{Instant, Nanos, SECOND};
+use core::net::SocketAddr;
+use core::time::Duration;
 
 pub(super) const DURATION: Nanos = 60 * SECOND;
 
@@ -69,6 +72,37 @@ impl TimeWait {
             },
             offer: None,
         });
+    }
+
+    /// What no longer matters, such as the MSS and the windows, is not kept and so made up.
+    pub(crate) fn snapshot(&self, now: Instant, local: SocketAddr, remote: SocketAddr) -> Snapshot {
+        let (stamp, window) = (self.clock.map(|it| it.stamp(now)), u16::MAX.into());
+        Snapshot {
+            local,
+            remote,
+            taken_at: now,
+            outgoing: Vec::new(),
+            outgoing_start: (self.last_ack.seq - 1).0,
+            sent: 0,
+            fin: FinState::Acknowledged,
+            unread: Vec::new(),
+            unread_start: (self.last_ack.ack - 1).0,
+            urgent: None,
+            fin_received: true,
+            receive_shut: true,
+            aborted: false,
+            error: None,
+            owes_ack: false,
+            mss: 536,
+            sack: false,
+            window_scale: None,
+            timestamp: stamp.map(|it| it.value),
+            peer_timestamp: stamp.map_or(0, |it| it.echo),
+            send_window: window,
+            max_send_window: window,
+            receive_window: self.last_ack.window.into(),
+            rtt: Duration::ZERO,
+        }
     }
 
     pub(crate) fn last_fin(&self) -> Instant {

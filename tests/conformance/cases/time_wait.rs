@@ -5,9 +5,11 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 cases! {
     CONNECTIONS: [last_ack_is_lost],
+    VERSIONS: [last_ack_is_lost_in_an_outage],
     IPV4: [
         last_ack_is_lost_on_a_bound_port, last_ack_is_lost_four_times, last_ack_is_lost_to_a_slow_peer,
         last_ack_is_lost_and_the_listener_closes, successor_serves_the_same_ports,
+        last_ack_is_lost_and_the_listener_closes_in_an_outage, last_ack_is_lost_across_a_fork,
         successor_goes_to_the_kernel, kernel_connects_again_from_time_wait,
         peer_connects_again_to_time_wait, listener_closes_without_a_new_flow_rule,
         listener_closes_without_capabilities, chosen_port_is_given_up,
@@ -53,7 +55,40 @@ fn last_ack_is_lost_to_a_slow_peer() {
 fn last_ack_is_lost_and_the_listener_closes() {
     let listener = listener();
     let (peer, ours) = (peer_client(), listener.accept().unwrap());
-    lose_the_last_ack(ours, peer, || drop(listener));
+    lose_the_last_ack(ours, peer, || {
+        carried_by(Carrier::Either);
+        drop(listener);
+    });
+}
+
+/// None of the peer's repeats gets through for longer than a closed connection keeps its flow rule.
+fn outage() {
+    Host::Peer.firewall("output", "meta l4proto tcp drop");
+    carried_by(Carrier::Either);
+    pause_ms(2000);
+    Host::Peer.run("nft flush table inet wall");
+}
+
+fn last_ack_is_lost_in_an_outage() {
+    let listener = peer_listener();
+    let ours = tcp().bound(our_address()).connected(peer_address());
+    lose_the_last_ack(ours, listener.accept().unwrap(), outage);
+}
+
+fn last_ack_is_lost_and_the_listener_closes_in_an_outage() {
+    let listener = listener();
+    let (peer, ours) = (peer_client(), listener.accept().unwrap());
+    lose_the_last_ack(ours, peer, || (drop(listener), outage()).1);
+}
+
+fn last_ack_is_lost_across_a_fork() {
+    let listener = listener();
+    let (peer, ours) = (peer_client(), listener.accept().unwrap());
+    lose_the_last_ack(ours, peer, || {
+        carried_by(Carrier::Either);
+        // The listener is the kernel's for as long as the child holds it.
+        see!(forked(|| pause_ms(500), || ()));
+    });
 }
 
 /// Another process listens while we still have to acknowledge the old connections' FINs.

@@ -10,6 +10,7 @@ pub(crate) mod sequels;
 mod sharing;
 mod spawning;
 mod states;
+mod time_wait;
 mod unsupported;
 
 use crate::case::Case;
@@ -25,6 +26,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         sharing::CASES,
         spawning::CASES,
         states::CASES,
+        time_wait::CASES,
         unsupported::CASES,
     ]
     .into_iter()

@@ -35,6 +35,8 @@ pub struct Counters {
     pub udp_out: u64,
     pub frames_in: u64,
     pub frames_out: u64,
+    /// Packets through loopback.
+    pub looped: u64,
 }
 
 impl Counters {
@@ -53,8 +55,32 @@ impl Counters {
         self.frames_in + self.frames_out
     }
 
-    /// Reads a thread's `net` folder in `/proc`.
+    /// Without the ends of the connections that sidewire closed, and then left to the kernel with
+    /// one segment through loopback. For each, the kernel counts a FIN that it never sends. It may
+    /// then get the peer's FIN, and send one bare ACK.
+    pub fn without_time_waits(self) -> Self {
+        let tcp_data_out = self.tcp_data_out.saturating_sub(self.looped);
+        let bare = (self.tcp_out).saturating_sub(tcp_data_out + self.tcp_resets_out);
+        Self {
+            tcp_data_out,
+            tcp_in: self.tcp_in.saturating_sub(2 * self.looped),
+            tcp_out: self.tcp_out - bare.min(self.looped),
+            looped: 0,
+            ..self
+        }
+    }
+
+    /// Reads a thread's `net` folder in `/proc`. A packet through loopback must not be counted in
+    /// one of its files and not yet in another.
     pub(crate) fn read(folder: &Path) -> io::Result<Self> {
+        let before = looped(&fs::read_to_string(folder.join("dev"))?);
+        match Self::read_once(folder)? {
+            counters if counters.looped == before => Ok(counters),
+            _ => Self::read_once(folder),
+        }
+    }
+
+    fn read_once(folder: &Path) -> io::Result<Self> {
         let snmp = fs::read_to_string(folder.join("snmp"))?;
         let snmp6 = fs::read_to_string(folder.join("snmp6")).unwrap_or_default();
         let devices = fs::read_to_string(folder.join("dev"))?;
@@ -77,6 +103,7 @@ impl Counters {
             udp_out: udp("OutDatagrams")?,
             frames_in: sum_over_links(&devices, 1),
             frames_out: sum_over_links(&devices, 9),
+            looped: looped(&devices),
         })
     }
 }
@@ -101,6 +128,7 @@ impl Sub for Counters {
             // A link that is deleted takes its counts with it.
             frames_in: self.frames_in.saturating_sub(earlier.frames_in),
             frames_out: self.frames_out.saturating_sub(earlier.frames_out),
+            looped: self.looped - earlier.looped,
         }
     }
 }
@@ -127,10 +155,18 @@ fn udp6(snmp6: &str, name: &str) -> u64 {
 }
 
 fn sum_over_links(devices: &str, column: usize) -> u64 {
+    sum_over(devices, column, |name| name != "lo")
+}
+
+fn looped(devices: &str) -> u64 {
+    sum_over(devices, 1, |name| name == "lo")
+}
+
+fn sum_over(devices: &str, column: usize, is_wanted: impl Fn(&str) -> bool) -> u64 {
     devices
         .lines()
         .filter_map(|line| line.split_once(':'))
-        .filter(|(name, _)| name.trim() != "lo")
+        .filter(|(name, _)| is_wanted(name.trim()))
         .filter_map(|(_, values)| values.split_whitespace().nth(column)?.parse::<u64>().ok())
         .sum()
 }

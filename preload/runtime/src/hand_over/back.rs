@@ -11,6 +11,7 @@ use sidewire_host::PrivateFd;
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_stack::{ConnectionId, ListenerId, Opening, Snapshot, TcpState, Token};
 
+use super::time_wait::socket_for_closed;
 use super::{loopback, repair};
 use crate::address::{Family, Name};
 use crate::clock::{self, NEVER};
@@ -136,12 +137,25 @@ impl Runtime {
         work: impl FnOnce(&Snapshot, &mut dyn FnMut(&[u8])) -> Result<(), Errno>,
     ) -> Result<(), Errno> {
         let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
+        self.as_peer(&snapshot, |inject| {
+            work(&snapshot, &mut |packet| {
+                inject(packet);
+                loopback::await_delivery();
+            })
+        })
+    }
+
+    /// The same, where a packet may take effect later.
+    pub(super) fn as_peer(
+        &mut self,
+        snapshot: &Snapshot,
+        work: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
         let flow = Flow::new(Transport::Tcp, (snapshot.local, snapshot.remote));
         let mut is_lent = None;
-        let result = work(&snapshot, &mut |packet| {
+        let result = work(&mut |packet| {
             is_lent.get_or_insert_with(|| self.network.lend_entry(&flow));
             self.network.inject(packet);
-            loopback::await_delivery();
         });
         if is_lent == Some(true) {
             self.network.recall_entry(&flow);
@@ -157,9 +171,12 @@ impl Runtime {
         if let Some(frozen) = frozen {
             repair::thaw(frozen.as_raw_fd());
         }
-        let family = Family::of(local.ip());
-        let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
-        self.restore(id, token, fd, family).and(kernel::close(fd))
+        if self.stack.state(id) == TcpState::FinWait2 {
+            self.end_pass(token);
+            return self.leave_half_closed(id);
+        }
+        let socket = socket_for_closed(local.ip())?;
+        self.restore(id, token, socket.as_raw_fd(), Family::of(local.ip()))
     }
 
     /// Forgets a connection that the kernel now has. Gives the listener whose rule still covers it.
@@ -175,6 +192,9 @@ impl Runtime {
     /// has lost the right to remove flow rules passes them on for as long as it lives.
     pub(crate) fn surrender(&mut self, lease: Lease) {
         let until = if sidewire_host::capabilities().net_admin {
+            if let Lease::Port(port) = &lease {
+                self.leave_time_waits_on(port.address.port());
+            }
             self.network.retire_lease(lease);
             clock::now() + STRAGGLERS
         } else {
@@ -332,14 +352,16 @@ impl Runtime {
     pub(crate) fn hand_back_orphans(&mut self) -> Vec<SocketKey> {
         let (mut listeners, mut staying) = (Vec::new(), Vec::new());
         for (id, token) in self.stack.orphans() {
-            if self.stack.unacknowledged(id) == 0 {
-                self.write_off(token);
-            } else if self.restore_closed(id, token).is_ok() {
+            let has_ended = self.stack.state(id) == TcpState::Closed;
+            if !has_ended && self.restore_closed(id, token).is_ok() {
                 listeners.extend(self.let_go(id, token));
+            } else if self.stack.unacknowledged(id) == 0 {
+                self.write_off(token);
             } else {
                 staying.push(token);
             }
         }
+        self.leave_time_waits();
         if !listeners.is_empty() {
             staying
                 .into_iter()

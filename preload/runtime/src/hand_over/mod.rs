@@ -15,6 +15,7 @@ mod processes;
 pub(crate) mod repair;
 mod sharing;
 pub(crate) mod spawning;
+mod time_wait;
 
 use std::fmt;
 

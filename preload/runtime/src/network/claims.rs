@@ -150,16 +150,10 @@ impl Network {
         })
     }
 
-    /// Our end and the peer's, if the lease has to do with one connection alone.
-    pub(crate) fn ends_of(&self, lease: &Lease) -> Option<(SocketAddr, SocketAddr)> {
+    pub(crate) fn port_of(&self, lease: &Lease) -> Option<u16> {
         match *lease {
-            Lease::Claim(id) => {
-                let claim =
-                    Some(self.claims[id].claim).filter(|it| it.protocol == Protocol::Tcp)?;
-                Some((claim.binding.address, claim.remote?))
-            }
-            Lease::Accepted { local, remote, .. } => Some((local, remote)),
-            Lease::Port(_) | Lease::None => None,
+            Lease::Claim(id) => Some(self.claims[id].claim.binding.address.port()),
+            _ => None,
         }
     }
 

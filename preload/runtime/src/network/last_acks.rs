@@ -1,45 +1,50 @@
-//! Connections in TIME-WAIT keep their flow rules for a moment. The kernel does not know them, and
-//! would reset a peer that has missed our last ACK and repeats its FIN.
+//! The connections in TIME-WAIT whose peers may have missed our last ACK. The kernel does not know
+//! them, and would reset a repeated FIN, so it is told of each before its flow rule goes.
 
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use sidewire_stack::{Instant, Stack, Token};
+use sidewire_stack::{Instant, Stack};
 
 use super::unsteerable::flow_of_packet;
 use super::{Lease, Network};
-use crate::clock::{self, NEVER};
-use crate::runtime::Runtime;
+use crate::clock::NEVER;
 
-/// A peer on a short path has repeated its FIN by then, even if it waits RFC 6298's whole second.
+/// How long a connection keeps a flow rule of its own. A peer on a short path has repeated its FIN
+/// by then, even if it waits RFC 6298's whole second, so one that is past the quota is still served.
 /// It cannot be all of TIME-WAIT: a rule keeps other processes from its ports while ours is stopped.
 const LAST_ACK: Duration = Duration::from_millis(1500);
-/// Each takes a flow rule if its listener closes, which the program waits for.
-const MOST_ACCEPTED: usize = 64;
+/// The kernel is told of this many at once, since the program may be waiting.
+const BURST: u32 = 256;
+/// And then of one in this time, since each may keep a port from everyone for a minute.
+const INTERVAL: Duration = Duration::from_millis(60);
 
 /// Our end and the peer's.
 type Ends = (SocketAddr, SocketAddr);
 
+#[derive(Clone, Copy)]
+pub(crate) struct Closed {
+    pub(crate) ends: Ends,
+    pub(crate) was_accepted: bool,
+    pub(crate) at: Instant,
+}
+
 #[derive(Default)]
 pub(super) struct LastAcks {
-    /// Each with the time of its review.
+    /// Those with a rule of their own: the time of its review, and its claim.
     claims: HashMap<Ends, (Instant, Closed, usize)>,
     /// In the order of their times. A claim may have gone meanwhile, or made way for another.
     reviews: VecDeque<(Instant, Ends)>,
-    /// Those that a listener's rule covers, oldest first.
-    accepted: VecDeque<(Closed, Token)>,
-}
-
-#[derive(Clone, Copy)]
-struct Closed {
-    ends: Ends,
-    at: Instant,
+    /// The latest of those that a whole port's rule covers, oldest first.
+    covered: VecDeque<Closed>,
+    /// When the quota is whole again.
+    spent_until: Instant,
 }
 
 impl Closed {
-    /// Its time to go, unless that has come. A peer doubles its pause at each repeat.
+    /// Its rule's time to go, unless that has come. A peer doubles its pause at each repeat.
     fn needed_until(self, stack: &mut Stack, now: Instant) -> Option<Instant> {
         let (last_fin, timeout) = stack.time_wait(self.ends)?;
         let last_fin = last_fin.max(self.at);
@@ -49,39 +54,29 @@ impl Closed {
     }
 }
 
-impl Runtime {
-    /// Says when to come again.
-    pub(crate) fn end_last_acks(&mut self) -> Instant {
-        let (network, now) = (&mut self.network, clock::now());
-        while let Some((due, ends)) = network.last_acks.reviews.pop_front_if(|it| it.0 <= now) {
-            let (_, closed, id) = match network.last_acks.claims.entry(ends) {
-                Entry::Occupied(held) if held.get().0 == due => held.remove(),
-                _ => continue,
-            };
-            match closed.needed_until(&mut self.stack, now) {
-                Some(until) => network.keep_for_last_ack(id, closed, until),
-                None => network.release(id),
-            }
+impl LastAcks {
+    fn spend_quota(&mut self, now: Instant) -> bool {
+        let spent_until = self.spent_until.max(now) + INTERVAL;
+        let has_room = spent_until <= now + BURST * INTERVAL;
+        if has_room {
+            self.spent_until = spent_until;
         }
-        network.last_acks.reviews.front().map_or(NEVER, |it| it.0)
+        has_room
     }
 }
 
 impl Network {
     /// [`Network::end_lease`] for a connection that has just entered TIME-WAIT.
-    pub(crate) fn end_lease_after_last_ack(&mut self, lease: Lease, ends: Ends, now: Instant) {
-        let closed = Closed { ends, at: now };
-        match lease {
-            Lease::Claim(id) => self.keep_for_last_ack(id, closed, now + LAST_ACK),
-            Lease::Accepted { listener, .. } => {
-                let accepted = &mut self.last_acks.accepted;
-                if accepted.len() == MOST_ACCEPTED {
-                    accepted.pop_front();
-                }
-                accepted.push_back((closed, listener));
-            }
-            Lease::Port(_) | Lease::None => self.end_lease(lease),
+    pub(crate) fn end_lease_after_last_ack(&mut self, lease: Lease, closed: Closed) {
+        if let Lease::Claim(id) = lease {
+            return self.keep_for_last_ack(id, closed, closed.at + LAST_ACK);
         }
+        let covered = &mut self.last_acks.covered;
+        if covered.len() == BURST as usize {
+            covered.pop_front();
+        }
+        covered.push_back(closed);
+        self.end_lease(lease);
     }
 
     /// A port that was marked stays so. Another process's listener would else answer a SYN that we
@@ -98,27 +93,53 @@ impl Network {
             .insert(closed.ends, (until, closed, claim));
     }
 
-    /// For a listener whose flow rule is about to go. Says whether it had any such connection.
-    pub(crate) fn keep_last_acks_of(
+    /// A connection that has had its own rule for long enough. The lease is the caller's to end.
+    pub(crate) fn take_expired_last_ack(
         &mut self,
-        listener: Token,
         stack: &mut Stack,
         now: Instant,
-    ) -> bool {
-        let mut recent = Vec::new();
-        self.last_acks.accepted.retain(|&(closed, of)| {
-            if of == listener {
-                recent.extend(closed.needed_until(stack, now).map(|until| (closed, until)));
-            }
-            of != listener
-        });
-        for &(closed, until) in &recent {
-            let (local, remote) = closed.ends;
-            if let Ok(Lease::Claim(id)) = self.claim_connection(local, remote, true) {
-                self.keep_for_last_ack(id, closed, until);
+    ) -> Option<(Closed, Lease)> {
+        while let Some((due, ends)) = self.last_acks.reviews.pop_front_if(|it| it.0 <= now) {
+            let (_, closed, id) = match self.last_acks.claims.entry(ends) {
+                Entry::Occupied(held) if held.get().0 == due => held.remove(),
+                _ => continue,
+            };
+            match closed.needed_until(stack, now) {
+                Some(until) => self.keep_for_last_ack(id, closed, until),
+                None => return Some((closed, Lease::Claim(id))),
             }
         }
-        !recent.is_empty()
+        None
+    }
+
+    pub(crate) fn next_last_ack(&self) -> Instant {
+        self.last_acks.reviews.front().map_or(NEVER, |it| it.0)
+    }
+
+    /// Those that the rule for `port` covers, newest first.
+    pub(crate) fn take_last_acks_on(&mut self, port: u16) -> Vec<Closed> {
+        let mut taken = Vec::new();
+        self.last_acks.covered.retain(|closed| {
+            let is_on = closed.ends.0.port() == port;
+            taken.extend(is_on.then_some(*closed));
+            !is_on
+        });
+        newest_first(taken)
+    }
+
+    /// All of them, newest first, and the leases that are the caller's to end.
+    pub(crate) fn take_last_acks(&mut self) -> (Vec<Closed>, Vec<Lease>) {
+        let claims = self.last_acks.claims.drain();
+        let (mut taken, leases): (Vec<_>, _) = claims
+            .map(|(_, (_, closed, id))| (closed, Lease::Claim(id)))
+            .unzip();
+        taken.extend(self.last_acks.covered.drain(..));
+        (newest_first(taken), leases)
+    }
+
+    /// Says whether the kernel may be told of one more.
+    pub(crate) fn spend_last_ack_quota(&mut self, now: Instant) -> bool {
+        self.last_acks.spend_quota(now)
     }
 
     /// For a packet that is going to the kernel: it is of a new connection on the same ports.
@@ -135,5 +156,28 @@ impl Network {
         if let Some((.., claim)) = self.last_acks.claims.remove(&ends) {
             self.release(claim);
         }
+    }
+}
+
+/// Each pair of ends comes once, however often it was used.
+fn newest_first(mut list: Vec<Closed>) -> Vec<Closed> {
+    let mut seen = HashSet::new();
+    list.sort_by_key(|it| std::cmp::Reverse(it.at));
+    list.retain(|it| seen.insert(it.ends));
+    list
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_quota_is_a_burst_and_then_a_thousand_a_minute() {
+        let (mut last_acks, start) = (LastAcks::default(), Instant::from_nanos(1 << 40));
+        let mut granted_at = |now| (0..2000).filter(|_| last_acks.spend_quota(now)).count();
+        assert_eq!(granted_at(start), 256);
+        let seconds = (1..=60).map(|second| start + Duration::from_secs(second));
+        assert_eq!(seconds.map(&mut granted_at).sum::<usize>(), 1000);
+        assert_eq!(granted_at(start + Duration::from_secs(3600)), 256);
     }
 }

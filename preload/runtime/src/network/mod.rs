@@ -37,6 +37,7 @@ use slab::Slab;
 pub(crate) use claims::{Claim, Lease};
 pub(crate) use doubts::Doubts;
 pub(crate) use incidents::Limit;
+pub(crate) use last_acks::Closed;
 pub(crate) use links::{Received, check_descriptors};
 pub(crate) use mirror::HOSTS;
 pub(crate) use passes::{Pass, flow_of};

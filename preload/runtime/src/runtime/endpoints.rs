@@ -8,7 +8,7 @@ use sidewire_stack::Token;
 
 use super::Runtime;
 use crate::guardian::Guarded;
-use crate::network::{Lease, Pass};
+use crate::network::{Closed, Lease, Pass};
 use crate::table::SocketKey;
 
 /// A socket of the stack's. A connection outlives the program's socket until it has closed.
@@ -21,7 +21,16 @@ pub(crate) struct Endpoint {
     pub(crate) frozen: Option<PrivateFd>,
     /// It is a closed listener's, whose flow rule some connections cannot do without.
     pub(crate) awaits_connections: bool,
+    pub(crate) connection: Option<Opened>,
     guarded: Option<Guarded>,
+}
+
+/// What is still needed of a connection once it has ended.
+#[derive(Clone, Copy)]
+pub(crate) struct Opened {
+    /// Ours and the peer's.
+    ends: (SocketAddr, SocketAddr),
+    was_accepted: bool,
 }
 
 impl Runtime {
@@ -32,6 +41,7 @@ impl Runtime {
             pass: None,
             frozen: None,
             awaits_connections: false,
+            connection: None,
             guarded: None,
         }) as u32)
     }
@@ -39,7 +49,12 @@ impl Runtime {
     /// For a connection that has just become ours. Has the peer told if the process dies.
     pub(crate) fn guard(&mut self, token: Token, local: SocketAddr, remote: SocketAddr) {
         self.network.make_way_between((local, remote));
-        self.endpoints[token.0 as usize].guarded = self.network.guard(local, remote);
+        let endpoint = &mut self.endpoints[token.0 as usize];
+        endpoint.guarded = self.network.guard(local, remote);
+        endpoint.connection = Some(Opened {
+            ends: (local, remote),
+            was_accepted: endpoint.owner.is_some_and(|key| self.sockets[key].accepted),
+        });
     }
 
     pub(crate) fn unguard(&mut self, token: Token) {
@@ -96,20 +111,28 @@ impl Runtime {
     pub(crate) fn remove_endpoint(&mut self, token: Token) {
         // Once the flow rule has gone, the entry may come to be a new connection's.
         self.end_pass(token);
+        let endpoint = self.endpoints.get(token.0 as usize);
+        let connection = endpoint.and_then(|it| it.connection);
         let lease = self.take_endpoint(token);
-        self.end_lease(lease);
+        self.end_lease(lease, connection);
     }
 
     /// Ends a lease, but not at once if its connection may yet have to acknowledge a FIN.
-    pub(crate) fn end_lease(&mut self, lease: Lease) {
-        match self.network.ends_of(&lease) {
-            Some(ends) if self.stack.time_wait(ends).is_some() => {
+    pub(crate) fn end_lease(&mut self, lease: Lease, connection: Option<Opened>) {
+        let is_waiting = |it: &Opened| self.stack.time_wait(it.ends).is_some();
+        match (connection.filter(is_waiting), lease) {
+            (None, lease) | (_, lease @ Lease::None) => self.network.end_lease(lease),
+            (Some(Opened { ends, was_accepted }), lease) => {
                 if matches!(lease, Lease::Claim(_)) {
                     self.stack.divert_openings();
                 }
-                self.network.end_lease_after_last_ack(lease, ends, self.now);
+                let closed = Closed {
+                    ends,
+                    was_accepted,
+                    at: self.now,
+                };
+                self.network.end_lease_after_last_ack(lease, closed);
             }
-            _ => self.network.end_lease(lease),
         }
     }
 }

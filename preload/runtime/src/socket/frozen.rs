@@ -160,7 +160,7 @@ impl Runtime {
             let lease = &mut self.endpoints[token.0 as usize].lease;
             if matches!(lease, Lease::Claim(_)) {
                 let lease = std::mem::replace(lease, Lease::None);
-                self.end_lease(lease);
+                self.end_lease(lease, self.endpoints[token.0 as usize].connection);
             }
         }
     }
@@ -185,24 +185,18 @@ impl Runtime {
     }
 
     /// The same at the exit, for the closed connections that still have something to deliver.
-    pub(crate) fn keep_shelters(&mut self, frozen: &HashMap<Token, RawFd>) {
+    pub(crate) fn keep_shelters(&mut self, mut frozen: HashMap<Token, RawFd>) {
         for (id, token) in self.stack.orphans() {
-            if let Some(&fd) = frozen
-                .get(&token)
-                .filter(|_| self.stack.unacknowledged(id) > 0)
+            if self.stack.unacknowledged(id) > 0
+                && self.network.needs_shelters()
+                && let Some(copy) = frozen.get(&token).and_then(|&fd| private_copy(fd))
             {
-                let copy = self
-                    .network
-                    .needs_shelters()
-                    .then(|| private_copy(fd))
-                    .flatten();
-                if copy.is_none() {
-                    // It would keep another socket from taking the connection.
-                    repair::thaw(fd);
-                }
-                self.endpoints[token.0 as usize].frozen = copy;
+                frozen.remove(&token);
+                self.endpoints[token.0 as usize].frozen = Some(copy);
             }
         }
+        // They would keep other sockets from taking their connections.
+        frozen.into_values().for_each(repair::thaw);
     }
 
     /// For a socket that was frozen with bytes in its queues, which it would keep and send again.

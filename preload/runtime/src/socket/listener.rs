@@ -270,11 +270,9 @@ impl Runtime {
         for place in guarded {
             self.network.unguard(place);
         }
-        if self
-            .network
-            .keep_last_acks_of(token, &mut self.stack, self.now)
-        {
-            self.stack.divert_openings();
+        let lease = &self.endpoints[token.0 as usize].lease;
+        if let Some(port) = self.network.port_of(lease) {
+            self.leave_time_waits_on(port);
         }
         for connection in self.accepted_by(token).collect::<Vec<_>>() {
             if let Err(reason) = self.outlive_listener(connection, token) {

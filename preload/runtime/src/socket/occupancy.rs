@@ -15,17 +15,21 @@ impl Runtime {
     /// A connection that is changing hands shows in both places for a moment, so looking at the
     /// markers before and after the kernel's table cannot miss it.
     pub(super) fn are_in_use<'a>(
-        &self,
+        &mut self,
         claims: impl IntoIterator<Item = &'a Claim>,
         kernel_may_have_some: bool,
     ) -> Vec<bool> {
         let port = |claim: &Claim| claim.binding.address.port();
-        let marked = |claim| self.network.markers.is_marked_elsewhere(port(claim));
+        let markers = &self.network.markers;
+        let marked = |claim| markers.is_marked_elsewhere(port(claim));
         let claims: Vec<_> = claims.into_iter().map(|it| (it, marked(it))).collect();
         if !kernel_may_have_some || claims.iter().all(|it| it.1) {
             return claims.iter().map(|it| it.1).collect();
         }
-        let theirs = self.ends_of_others();
+        let (theirs, closed) = self.ends_of_others();
+        if claims.iter().any(|it| closed.contains(&port(it.0))) {
+            self.stack.divert_fins();
+        }
         let in_use = claims.into_iter().map(|(claim, was_marked)| {
             let mut addresses = theirs.get(&port(claim)).into_iter().flatten();
             was_marked || addresses.any(|&it| claim.covers(it)) || marked(claim)
@@ -33,26 +37,29 @@ impl Runtime {
         in_use.collect()
     }
 
-    /// By port, the local addresses of the kernel's connections that are not ours.
-    fn ends_of_others(&self) -> HashMap<u16, HashSet<IpAddr>> {
+    /// By port, the local addresses of the kernel's connections that are not ours, and then the ports
+    /// on which it may only have FINs to acknowledge.
+    fn ends_of_others(&self) -> (HashMap<u16, HashSet<IpAddr>>, HashSet<u16>) {
         let ours = self.sockets.iter().filter_map(|(_, it)| it.connection());
         let ours = ours.chain(self.stack.orphans().into_iter().map(|(id, _)| id));
         // The table lists their frozen sockets.
         let ours: HashSet<_> = ours.map(|id| self.stack.endpoints(id)).collect();
-        let mut ends = HashMap::<_, HashSet<_>>::new();
+        let (mut ends, mut closed) = (HashMap::<_, HashSet<_>>::new(), HashSet::new());
         any_row(["tcp", "tcp6"], |row| {
             // A connection to the same address goes through loopback, which no flow rule touches.
-            if row.can_lose_data()
-                && row.remote.ip() != row.local.ip()
-                && !ours.contains(&(row.local, row.remote))
-            {
+            if row.remote.ip() == row.local.ip() || row.state == TcpState::Listen as u8 {
+                return false;
+            }
+            if !row.can_lose_data() {
+                closed.insert(row.local.port());
+            } else if !ours.contains(&(row.local, row.remote)) {
                 ends.entry(row.local.port())
                     .or_default()
                     .insert(row.local.ip());
             }
             false
         });
-        ends
+        (ends, closed)
     }
 }
 

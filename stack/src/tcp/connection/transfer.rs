@@ -41,6 +41,7 @@ impl Connection {
             sack: self.recovery.sack,
             window_scale: self.window_scale(),
             timestamp: self.clock.map(|clock| clock.stamp(now).value),
+            peer_timestamp: self.clock.map_or(0, |clock| clock.stamp(now).echo),
             send_window: self.send_window.end.since(start) as u32,
             owes_ack: true,
             max_send_window: self.send_window.largest as u32,

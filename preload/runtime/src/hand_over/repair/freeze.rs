@@ -165,6 +165,7 @@ fn read(
         sack: info.has_sack(),
         window_scale: info.window_scale(),
         timestamp: info.has_timestamps().then_some(timestamp),
+        peer_timestamp: 0,
         send_window: windows.send,
         max_send_window: windows.max_send,
         receive_window: promised.cast_signed().max(0).cast_unsigned(),

@@ -1,0 +1,93 @@
+//! Leaving a closed connection to the kernel, which then acknowledges the peer's FIN for us.
+
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_SOCKET, SOL_TCP, TCP_LINGER2, c_int};
+use rustix::io::Errno;
+use sidewire_stack::{ConnectionId, Instant, Snapshot};
+
+use super::repair::{self, Stamps};
+use crate::address::Family;
+use crate::network::Closed;
+use crate::runtime::Runtime;
+use crate::{clock, kernel};
+
+const TIME_WAIT_SECONDS: c_int = 60;
+
+/// A socket for a connection that the program has closed. A restarted program can have its port,
+/// whichever of the two options it binds with.
+pub(super) fn socket_for_closed(local: IpAddr) -> Result<OwnedFd, Errno> {
+    let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC;
+    let fd = kernel::socket(Family::of(local).raw(), kind, 0)?;
+    // SAFETY: the descriptor is new, and nobody else has it.
+    let socket = unsafe { OwnedFd::from_raw_fd(fd) };
+    for name in [SO_REUSEADDR, SO_REUSEPORT] {
+        kernel::set_int_option(fd, SOL_SOCKET, name, 1)?;
+    }
+    Ok(socket)
+}
+
+impl Runtime {
+    /// Ends the flow rules that closed connections have had for long enough. Says when to come again.
+    pub(crate) fn end_last_acks(&mut self) -> Instant {
+        self.now = clock::now();
+        while let Some((closed, lease)) =
+            (self.network).take_expired_last_ack(&mut self.stack, self.now)
+        {
+            self.leave_time_wait(closed);
+            self.network.end_lease(lease);
+        }
+        self.network.next_last_ack()
+    }
+
+    /// For a port whose flow rule is about to go.
+    pub(crate) fn leave_time_waits_on(&mut self, port: u16) {
+        for closed in self.network.take_last_acks_on(port) {
+            self.leave_time_wait(closed);
+        }
+    }
+
+    /// For when every flow rule is about to go.
+    pub(super) fn leave_time_waits(&mut self) {
+        let (list, leases) = self.network.take_last_acks();
+        list.into_iter().for_each(|it| self.leave_time_wait(it));
+        for lease in leases {
+            self.network.end_lease(lease);
+        }
+    }
+
+    /// The kernel enters TIME-WAIT only by acknowledging a FIN, which the peer then sees twice. So
+    /// a connection of our own opening stays one step short, in FIN-WAIT-2, which answers a FIN as
+    /// well. An accepted one cannot: that state would turn its peer's next SYN away.
+    fn leave_time_wait(&mut self, closed: Closed) {
+        if !self.sharing.is_quiet
+            && let Some(mut snapshot) = self.stack.snapshot_of_time_wait(self.now, closed.ends)
+            && self.network.spend_last_ack_quota(self.now)
+        {
+            snapshot.fin_received = closed.was_accepted;
+            if let Err(errno) = self.leave_acknowledged(snapshot, TIME_WAIT_SECONDS) {
+                tracing::debug!("the kernel will not wait on {:?}: {errno}", closed.ends);
+            }
+        }
+    }
+
+    /// For one whose peer has acknowledged our FIN, and has yet to send its own.
+    pub(super) fn leave_half_closed(&mut self, id: ConnectionId) -> Result<(), Errno> {
+        let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
+        self.leave_acknowledged(snapshot, 0)
+    }
+
+    /// The kernel waits so many `seconds` for the peer's FIN, or with 0 as long as the host says.
+    fn leave_acknowledged(&mut self, mut snapshot: Snapshot, seconds: c_int) -> Result<(), Errno> {
+        // Without timestamps, the kernel would let no later connection take these ports over.
+        snapshot.timestamp.get_or_insert(0);
+        let socket = socket_for_closed(snapshot.local.ip())?;
+        let (fd, family) = (socket.as_raw_fd(), Family::of(snapshot.local.ip()));
+        kernel::set_int_option(fd, SOL_TCP, TCP_LINGER2, seconds)?;
+        // If the host's rules drop our packet, the kernel repeats the FIN and the peer answers that.
+        self.as_peer(&snapshot, |inject| {
+            repair::restore(fd, family, &snapshot, &Stamps::default(), true, inject)
+        })
+    }
+}
