@@ -60,6 +60,8 @@ pub(crate) enum Setting {
     TwoPaths,
     /// It is bare, and sidewire is told to skip any firewall.
     Skipping,
+    /// It is bare, and the driver is `xdp`, whose frames have no times.
+    Xdp,
 }
 
 #[derive(Clone, Copy)]
@@ -132,6 +134,7 @@ impl Display for Variant {
             Setting::Firewalled => "_firewalled",
             Setting::TwoPaths => "_two_paths",
             Setting::Skipping => "_skipping",
+            Setting::Xdp => "_xdp",
         };
         write!(formatter, "{family}{accepts}{spins}{exclusive}{setting}")
     }
@@ -155,6 +158,8 @@ pub(crate) const GROUPS_BY_VERSION: &[Variant] = &[V4, V6, V4.exclusive()];
 pub(crate) const IPV4_GROUPS: &[Variant] = &[V4, V4.exclusive()];
 /// For cases on a process that can no longer read the firewall.
 pub(crate) const SKIPPING: &[Variant] = &[V4.on(Setting::Skipping)];
+/// For cases on the order of arrival.
+pub(crate) const CLOCKS: &[Variant] = &[V4, V4.on(Setting::Xdp), V6.on(Setting::Xdp)];
 /// For cases that need the firewall.
 pub(crate) const FIREWALLED: &[Variant] = &[V4.firewalled(), V6.firewalled()];
 pub(crate) const FIREWALLED_CONNECTIONS: &[Variant] = &[

@@ -107,7 +107,7 @@ impl Run {
         let mut lab = Lab::new()?;
         introduce(&lab, [lab.far.ipv4().into(), lab.far.ipv6().into()])?;
         match variant.setting {
-            Setting::Bare | Setting::Skipping => {}
+            Setting::Bare | Setting::Skipping | Setting::Xdp => {}
             Setting::Firewalled => _ = Firewall::load(&lab.near),
             Setting::TwoPaths => _ = lab.add_link()?,
         }
@@ -156,9 +156,13 @@ fn command(case: &Case, variant: Variant, stack: Stack) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     clear_settings(&mut command).args([crate::AS_CASE, case.name(), &variant.to_string()]);
     if stack == Stack::Sidewire {
+        let driver = match variant.setting {
+            Setting::Xdp => "xdp".into(),
+            _ => drivers().remove(0),
+        };
         command
             .env("LD_PRELOAD", &product().library)
-            .env("SIDEWIRE_DRIVER", &drivers()[0])
+            .env("SIDEWIRE_DRIVER", driver)
             .envs(
                 variant
                     .exclusive

@@ -172,6 +172,7 @@ fn serve(mut runtime: Section, window: &mut Window) {
         let attended = is_attended(&runtime);
         if !attended {
             runtime.network.arm(&mut list);
+            runtime.network.arm_lookout(&mut list);
         }
         let devices = list.len();
         runtime.turn();

@@ -11,6 +11,7 @@ cases! {
     ],
     IPV4: [in_order_without_aio, peeked_before_a_fork, empty_one_before_a_fork, filter_spares_the_queue],
     WAITS: [in_order_while_descheduled],
+    CLOCKS: [in_order_while_the_program_is_busy, in_order_after_a_duplicate_has_left],
 }
 
 fn in_turn_with_loopback() {
@@ -25,6 +26,43 @@ fn in_turn_with_loopback() {
     }
     see!(senders.map(|_| ours.read(9)));
     is_accelerated(|| see!((peer.write(b"last"), ours.read(9))));
+}
+
+/// Both senders are kernel sockets, so no call of the program looks at the device meanwhile.
+fn send_unattended(ours: &Descriptor, peer: &Descriptor) {
+    carried_by(Carrier::Either);
+    becomes_accelerated(|| _ = (peer.write(b"first"), ours.read(9)));
+    let local = Host::Ours.udp().connected(our_address());
+    let senders = [&local, peer, &local, peer, peer, &local, &local, peer];
+    for (number, sender) in senders.iter().enumerate() {
+        sender.write(number.to_string().as_bytes()).unwrap();
+        let_other_threads_finish();
+    }
+    see!(senders.map(|_| ours.read(9)));
+}
+
+fn let_other_threads_finish() {
+    // Twice the longest tick of sidewire's thread.
+    pause_ms(32);
+    for thread in std::fs::read_dir("/proc/self/task").unwrap() {
+        let id = thread.unwrap().file_name().to_str().unwrap().parse();
+        let thread = Waiter(id.unwrap());
+        if thread.0 != Waiter::current().0 {
+            thread.await_blocked();
+        }
+    }
+}
+
+fn in_order_while_the_program_is_busy() {
+    let (ours, peer) = datagram_pair();
+    send_unattended(&ours, &peer);
+}
+
+fn in_order_after_a_duplicate_has_left() {
+    let (ours, peer) = datagram_pair();
+    let other = udp().bound(OURS.port(CLOSED_PORT)).duplicate();
+    see!(other.set(SOL_SOCKET, SO_MARK, 7));
+    send_unattended(&ours, &peer);
 }
 
 /// Both datagrams come between any two of the reader's instructions. Each round has a new reader,

@@ -63,7 +63,10 @@ impl Runtime {
         self.hand_back_unicast(key);
         match self.become_shared(key) {
             Role::Listener(listener) => self.hand_back_listener(key, listener),
-            Role::Datagram(datagram) => self.end_datagram(datagram),
+            Role::Datagram(datagram) => {
+                self.stop_ordering(key);
+                self.end_datagram(datagram);
+            }
             _ => {}
         }
     }

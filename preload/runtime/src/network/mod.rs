@@ -12,6 +12,7 @@ mod groups;
 mod incidents;
 mod last_acks;
 mod links;
+mod lookout;
 mod markers;
 mod metrics;
 mod mirror;
@@ -68,6 +69,7 @@ pub(crate) struct Network {
     unsteerable: unsteerable::Unsteerable,
     pub(crate) doubts: Doubts,
     pub(crate) doorbell: doorbell::Doorbell,
+    pub(crate) lookout: lookout::Lookout,
     links: Vec<links::Link>,
     /// Interfaces that gave us no device. They are tried again when the host's links change.
     refused: HashMap<u32, Reason>,

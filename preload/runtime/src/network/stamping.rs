@@ -93,8 +93,11 @@ impl Network {
 
     /// Whether some arrivals are stamped only once we look.
     pub(crate) fn stamps_by_polling(&self) -> bool {
-        let mut clocks = self.links.iter().map(|link| link.clock);
-        self.stamping.arrivals && clocks.any(|clock| clock != Some(Clock::System))
+        self.stamping.arrivals && self.has_untimed_links()
+    }
+
+    pub(super) fn has_untimed_links(&self) -> bool {
+        (self.links.iter()).any(|link| link.clock != Some(Clock::System))
     }
 
     /// Has each flush from now on timed, or none.

@@ -2,8 +2,8 @@
 //!
 //! Ours is read without a look at the kernel's, until the doorbell says that the kernel's has got
 //! something. The socket is then *mixed*: frames are stamped, and the halves are merged by time of
-//! arrival. Where the device has no such times, a frame came no earlier than our last look there.
-//! A socket that the doorbell cannot watch is always mixed.
+//! arrival. Where the device has no such times, a frame came no earlier than our last look there,
+//! which the lookout prompts. A socket that the doorbell cannot watch is always mixed.
 
 use std::collections::BTreeSet;
 use std::os::fd::RawFd;
@@ -62,9 +62,30 @@ impl Runtime {
         let fd = self.sockets[key].file.fd();
         // From the first time that it is asked, the kernel keeps the times of arrival.
         last_arrival(fd);
+        // The kernel tells the later watcher first, so the doorbell has rung when the lookout wakes.
+        self.add_to_lookout(fd);
         self.network.doorbell.open();
         if !self.network.doorbell.watch(fd, key) {
             self.mix(key);
+        }
+    }
+
+    /// For a socket that has lost our half, and stays open.
+    pub(crate) fn stop_ordering(&mut self, key: SocketKey) {
+        let fd = self.sockets[key].file.fd();
+        if fd >= 0 && self.network.lookout.remove(fd) {
+            for key in self.open_sockets() {
+                if self.sockets[key].order().is_some() {
+                    self.add_to_lookout(self.sockets[key].file.fd());
+                }
+            }
+            self.service.nudge();
+        }
+    }
+
+    fn add_to_lookout(&mut self, fd: RawFd) {
+        if self.network.lookout.add(fd) {
+            self.service.nudge();
         }
     }
 

@@ -1,0 +1,53 @@
+//! Waking the service thread for each datagram that the kernel's half of a UDP socket gets.
+//!
+//! Where frames have no times, only a look at the devices parts those that came before such a
+//! datagram from those that come after it.
+
+use std::os::fd::{AsRawFd, RawFd};
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, POLLIN, epoll_event, pollfd};
+use rustix::event::epoll;
+use sidewire_host::PrivateFd;
+
+use super::Network;
+use crate::kernel;
+
+#[derive(Default)]
+pub(crate) struct Lookout {
+    set: Option<PrivateFd>,
+}
+
+impl Lookout {
+    /// Says whether the service thread has yet to hear of the lookout.
+    pub(crate) fn add(&mut self, socket: RawFd) -> bool {
+        let is_new = self.set.is_none();
+        if is_new {
+            let set = epoll::create(epoll::CreateFlags::CLOEXEC);
+            self.set = set.and_then(PrivateFd::new).ok();
+        }
+        if let Some(set) = &self.set {
+            let edges = (EPOLLIN | EPOLLET) as u32;
+            let _ = kernel::epoll_control(set.as_raw_fd(), EPOLL_CTL_ADD, socket, edges, 0);
+        }
+        is_new
+    }
+
+    /// For a socket that stays open. If it was added under another number, all go, and this says so.
+    pub(crate) fn remove(&mut self, socket: RawFd) -> bool {
+        let delete = |set| kernel::epoll_control(set, EPOLL_CTL_DEL, socket, 0, 0);
+        (self.set.take_if(|set| delete(set.as_raw_fd()).is_err())).is_some()
+    }
+}
+
+impl Network {
+    /// Lists what becomes readable at the kernel's next datagram. Receive once more before sleeping.
+    pub(crate) fn arm_lookout(&self, list: &mut Vec<pollfd>) {
+        if let Some(set) = &self.lookout.set
+            && self.has_untimed_links()
+        {
+            let mut room = [epoll_event { events: 0, u64: 0 }; 64];
+            kernel::epoll_events(set.as_raw_fd(), &mut room);
+            list.push(kernel::poll_entry(set.as_raw_fd(), POLLIN));
+        }
+    }
+}
