@@ -58,7 +58,7 @@ impl<'a, T> Comparison<'a, T> {
 
 /// A turn includes its programs' ends, after which a few packets may find only the kernel.
 pub(crate) fn check_way(carrier: Carrier<'_>, seen: Counters) -> Result<()> {
-    let bypassed = seen.kernel_packets() * 10 < seen.frames();
+    let bypassed = seen.without_time_waits().kernel_packets() * 10 < seen.frames();
     match bypassed == carrier.is_some() {
         true => Ok(()),
         false => Err(format!("{carrier:?} went the wrong way: {seen:?}").into()),

@@ -76,7 +76,7 @@ fn connections(bench: &Bench, report: &mut Report) -> Result<()> {
 /// The kernel shakes hands in every turn, so the proof is in who sent each connection's byte and
 /// FIN.
 fn check_way(carrier: Carrier<'_>, seen: Counters) -> Result<()> {
-    let bypassed = seen.tcp_data_out * 100 < seen.frames();
+    let bypassed = seen.without_time_waits().tcp_data_out * 100 < seen.frames();
     match bypassed == carrier.is_some() {
         true => Ok(()),
         false => Err(format!("{carrier:?} went the wrong way: {seen:?}").into()),

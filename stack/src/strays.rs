@@ -38,8 +38,8 @@ pub(crate) struct Strays {
     pub(crate) diverting: bool,
     /// So is a segment for a listener's port that belongs to no connection.
     pub(crate) shares_listeners: bool,
-    /// Or only such a FIN.
-    pub(crate) diverts_fins: bool,
+    /// Or only one that opens none.
+    pub(crate) has_predecessors: bool,
     packets: VecDeque<Vec<u8>>,
 }
 

@@ -90,10 +90,10 @@ impl Stack {
         self.strays.diverts_openings = true;
     }
 
-    /// From now on, so is a FIN for a listener's port that belongs to no connection of ours. Another
-    /// stack has closed connections there.
-    pub fn divert_fins(&mut self) {
-        self.strays.diverts_fins = true;
+    /// From now on, so is any other segment for a listener's port that belongs to no connection of
+    /// ours. Another stack has closed connections there.
+    pub fn divert_for_predecessors(&mut self) {
+        self.strays.has_predecessors = true;
     }
 
     #[inline]
@@ -139,7 +139,7 @@ impl Stack {
         let shared = |paused| {
             paused
                 || self.strays.shares_listeners
-                || self.strays.diverts_fins && Tcp::is_fin(&packet)
+                || self.strays.has_predecessors && !Tcp::is_opening(&packet)
         };
         if diverts || listener.flatten().is_some_and(shared) {
             return self.strays.push(bytes);

@@ -144,10 +144,6 @@ impl Tcp {
         Segment::parse(packet, true).is_ok_and(|segment| segment.is_opening())
     }
 
-    pub(crate) fn is_fin(packet: &Packet<'_>) -> bool {
-        Segment::parse(packet, true).is_ok_and(|segment| segment.has(segment::Flags::FIN))
-    }
-
     pub(crate) fn refuse(&mut self, packet: &Packet<'_>, interface: u32) {
         if let Ok(segment) = Segment::parse(packet, true) {
             let _ = self.shared.refuse(&segment, interface);

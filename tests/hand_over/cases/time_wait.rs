@@ -6,8 +6,11 @@ use crate::kit::*;
 cases! {
     CONNECTIONS: [fin_after_an_exit, fin_after_an_exec, last_ack_is_lost_at_an_exit],
     FIREWALLED_CONNECTIONS: [fin_after_an_exit_behind_a_firewall, last_ack_is_lost_behind_a_firewall],
-    IPV4: [a_closed_server_hears_nothing_more, client_restarts_on_the_same_port],
-    VERSIONS: [fin_comes_to_a_restarted_server, server_restarts_beside_unsent_bytes],
+    IPV4: [
+        a_closed_server_hears_nothing_more, client_restarts_on_the_same_port, clients_leave_ports_for_others,
+        an_old_close_leaves_no_new_minute,
+    ],
+    VERSIONS: [fin_comes_to_a_restarted_server, keepalive_comes_to_a_restarted_server, closing_last_leaves_no_time_wait, server_restarts_beside_unsent_bytes],
 }
 
 /// Longer than a peer delays its acknowledgment of our FIN.
@@ -141,4 +144,85 @@ fn fin_comes_to_a_restarted_server() {
 fn server_restarts_beside_unsent_bytes() {
     let _old = served_once(|ours| _ = super::ending::fill_with_pattern(ours));
     see!(reusing(tcp()).bind(our_address()));
+}
+
+fn keepalive_comes_to_a_restarted_server() {
+    let old = served_once(|_| ());
+    let _listener = reusing(tcp()).listening(our_address());
+    carried_by(Carrier::Either);
+    let old = (old.with(IPPROTO_TCP, TCP_KEEPIDLE, 1)).with(SOL_SOCKET, SO_KEEPALIVE, 1);
+    pause_ms(1000 + 3 * SETTLING_MS);
+    see!((old.state(), old.take_error()));
+}
+
+fn closing_last_leaves_no_time_wait() {
+    let listener = peer_listener();
+    let is_deaf = Cue::new();
+    let child = Child::fork(|| {
+        let ours = tcp().bound(our_address()).connected(peer_address());
+        echo_once(&ours);
+        see!(ours.read(1));
+        is_deaf.take();
+        carried_by(Carrier::Either);
+    });
+    let peer = listener.accept().unwrap();
+    ask_for_echo(&peer);
+    peer.shutdown(SHUT_WR).unwrap();
+    eventually(|| peer.state() == FIN_WAIT_2);
+    peer.deafen();
+    is_deaf.give();
+    see!(child.wait());
+    peer.hear_again();
+    see_the_end(&peer);
+    eventually(|| tcp().bind(our_address()).is_ok());
+}
+
+fn an_old_close_leaves_no_new_minute() {
+    let is_closed = Cue::new();
+    let ready = Cue::new();
+    let child = Child::fork(|| {
+        let listener = tcp().listening(our_address());
+        ready.give();
+        drop(listener.accept().unwrap());
+        is_closed.take();
+        pause_ms(10_000 + SETTLING_MS);
+    });
+    ready.take();
+    let peer = peer_client();
+    see!((peer.read(1), peer.shutdown(SHUT_WR)));
+    see_the_end(&peer);
+    is_closed.give();
+    see!(child.wait());
+    // The column counts down in hundredths of a second.
+    let timer = |row: &str| u32::from_str_radix(row.split_whitespace().nth(5)?.get(3..)?, 16).ok();
+    let table = read_hidden("/proc/thread-self/net/tcp");
+    see!(table.lines().filter_map(timer).any(|left| left > 5500));
+}
+
+fn clients_leave_ports_for_others() {
+    Host::Ours.sysctl("ipv4/ip_local_port_range", "40000 40099");
+    let listener = peer_listener();
+    let mut peers = Vec::new();
+    for _ in 0..9 {
+        let child = Child::fork(|| {
+            carried_by(Carrier::Sidewire);
+            (0..10).for_each(|_| _ = echo_once(&tcp().connected(peer_address())));
+            pause_ms(SETTLING_MS);
+            carried_by(Carrier::Either);
+        });
+        for _ in 0..10 {
+            peers.push(listener.accept().unwrap());
+            ask_for_echo(&peers[peers.len() - 1]);
+        }
+        see!(child.wait());
+    }
+    let other = PEER.port(CLOSED_PORT);
+    let listener = peer_tcp().listening(other);
+    let open = |_| {
+        (
+            Host::Ours.tcp().connected(other),
+            listener.accept().unwrap(),
+        )
+    };
+    see!((0..50).map(open).collect::<Vec<_>>().len());
 }

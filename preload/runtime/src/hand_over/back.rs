@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use sidewire_host::PrivateFd;
 use sidewire_host::firewall::{Flow, Transport};
-use sidewire_stack::{ConnectionId, ListenerId, Opening, Snapshot, TcpState, Token};
+use sidewire_stack::{ConnectionId, FinState, ListenerId, Opening, Snapshot, TcpState, Token};
 
 use super::time_wait::socket_for_closed;
 use super::{loopback, repair};
@@ -139,7 +139,11 @@ impl Runtime {
         id: ConnectionId,
         work: impl FnOnce(&Snapshot, &mut dyn FnMut(&[u8])) -> Result<(), Errno>,
     ) -> Result<(), Errno> {
-        let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
+        let mut snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
+        if self.stack.state(id) == TcpState::LastAck {
+            // Sent again after the peer's. The kernel would else take us to have closed first.
+            snapshot.fin = FinState::Queued;
+        }
         self.as_peer(&snapshot, |inject| {
             work(&snapshot, &mut |packet| {
                 inject(packet);
@@ -176,7 +180,7 @@ impl Runtime {
         }
         if self.stack.state(id) == TcpState::FinWait2 {
             self.end_pass(token);
-            return self.leave_half_closed(id);
+            return self.leave_half_closed(id, token);
         }
         let socket = socket_for_closed(local.ip())?;
         self.restore(id, token, socket.as_raw_fd(), Family::of(local.ip()))

@@ -5,11 +5,11 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_SOCKET, SOL_TCP, TCP_LINGER2, c_int};
 use rustix::io::Errno;
-use sidewire_stack::{ConnectionId, Instant, Snapshot};
+use sidewire_stack::{ConnectionId, Instant, Snapshot, Token};
 
 use super::repair::{self, Stamps};
 use crate::address::Family;
-use crate::network::Closed;
+use crate::network::{Closed, ephemeral_ports};
 use crate::runtime::Runtime;
 use crate::{clock, kernel};
 
@@ -26,6 +26,14 @@ pub(super) fn socket_for_closed(local: IpAddr) -> Result<OwnedFd, Errno> {
         kernel::set_int_option(fd, SOL_SOCKET, name, 1)?;
     }
     Ok(socket)
+}
+
+/// An outgoing connection's record keeps its port from every program and every destination. So the
+/// host's records, whoever left them, may number a quarter of the ports.
+fn has_ports_to_spare() -> bool {
+    let table = std::fs::read_to_string("/proc/thread-self/net/sockstat").unwrap_or_default();
+    let records = table.split_whitespace().skip_while(|&it| it != "tw").nth(1);
+    (records.and_then(|it| it.parse::<u32>().ok())).is_some_and(|it| it < ephemeral_ports() / 4)
 }
 
 impl Runtime {
@@ -62,8 +70,9 @@ impl Runtime {
     /// well. An accepted one cannot: that state would turn its peer's next SYN away.
     fn leave_time_wait(&mut self, closed: Closed) {
         if !self.sharing.is_quiet
+            && closed.may_be_repeated(&mut self.stack, self.now)
+            && (closed.was_accepted || has_ports_to_spare())
             && let Some(mut snapshot) = self.stack.snapshot_of_time_wait(self.now, closed.ends)
-            && self.network.spend_last_ack_quota(self.now)
         {
             snapshot.fin_received = closed.was_accepted;
             if let Err(errno) = self.leave_acknowledged(snapshot, TIME_WAIT_SECONDS) {
@@ -73,7 +82,15 @@ impl Runtime {
     }
 
     /// For one whose peer has acknowledged our FIN, and has yet to send its own.
-    pub(super) fn leave_half_closed(&mut self, id: ConnectionId) -> Result<(), Errno> {
+    pub(super) fn leave_half_closed(
+        &mut self,
+        id: ConnectionId,
+        token: Token,
+    ) -> Result<(), Errno> {
+        let opened = self.endpoints[token.0 as usize].connection;
+        if !opened.is_some_and(|it| it.was_accepted) && !has_ports_to_spare() {
+            return Err(Errno::ADDRNOTAVAIL);
+        }
         let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
         self.leave_acknowledged(snapshot, 0)
     }

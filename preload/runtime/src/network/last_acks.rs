@@ -13,13 +13,13 @@ use super::{Lease, Network};
 use crate::clock::NEVER;
 
 /// How long a connection keeps a flow rule of its own. A peer on a short path has repeated its FIN
-/// by then, even if it waits RFC 6298's whole second, so one that is past the quota is still served.
+/// by then, even if it waits RFC 6298's whole second, so it is served even if the kernel cannot be told.
 /// It cannot be all of TIME-WAIT: a rule keeps other processes from its ports while ours is stopped.
 const LAST_ACK: Duration = Duration::from_millis(1500);
-/// The kernel is told of this many at once, since the program may be waiting.
-const BURST: u32 = 256;
-/// And then of one in this time, since each may keep a port from everyone for a minute.
-const INTERVAL: Duration = Duration::from_millis(60);
+/// The program waits while the kernel is told of those that a port's rule covers.
+const MOST_COVERED: usize = 256;
+/// The kernel's minute starts anew, so it is not told of a peer that has been content for this long.
+const CONTENT: Duration = Duration::from_secs(10);
 
 /// Our end and the peer's.
 type Ends = (SocketAddr, SocketAddr);
@@ -39,11 +39,14 @@ pub(super) struct LastAcks {
     reviews: VecDeque<(Instant, Ends)>,
     /// The latest of those that a whole port's rule covers, oldest first.
     covered: VecDeque<Closed>,
-    /// When the quota is whole again.
-    spent_until: Instant,
 }
 
 impl Closed {
+    pub(crate) fn may_be_repeated(self, stack: &mut Stack, now: Instant) -> bool {
+        let last_fin = stack.time_wait(self.ends).map(|it| it.0.max(self.at));
+        last_fin.is_some_and(|it| now < it + CONTENT)
+    }
+
     /// Its rule's time to go, unless that has come. A peer doubles its pause at each repeat.
     fn needed_until(self, stack: &mut Stack, now: Instant) -> Option<Instant> {
         let (last_fin, timeout) = stack.time_wait(self.ends)?;
@@ -54,17 +57,6 @@ impl Closed {
     }
 }
 
-impl LastAcks {
-    fn spend_quota(&mut self, now: Instant) -> bool {
-        let spent_until = self.spent_until.max(now) + INTERVAL;
-        let has_room = spent_until <= now + BURST * INTERVAL;
-        if has_room {
-            self.spent_until = spent_until;
-        }
-        has_room
-    }
-}
-
 impl Network {
     /// [`Network::end_lease`] for a connection that has just entered TIME-WAIT.
     pub(crate) fn end_lease_after_last_ack(&mut self, lease: Lease, closed: Closed) {
@@ -72,7 +64,7 @@ impl Network {
             return self.keep_for_last_ack(id, closed, closed.at + LAST_ACK);
         }
         let covered = &mut self.last_acks.covered;
-        if covered.len() == BURST as usize {
+        if covered.len() == MOST_COVERED {
             covered.pop_front();
         }
         covered.push_back(closed);
@@ -137,11 +129,6 @@ impl Network {
         (newest_first(taken), leases)
     }
 
-    /// Says whether the kernel may be told of one more.
-    pub(crate) fn spend_last_ack_quota(&mut self, now: Instant) -> bool {
-        self.last_acks.spend_quota(now)
-    }
-
     /// For a packet that is going to the kernel: it is of a new connection on the same ports.
     pub(crate) fn make_way_for(&mut self, packet: &[u8]) {
         if let Some(flow) = flow_of_packet(packet)
@@ -165,19 +152,4 @@ fn newest_first(mut list: Vec<Closed>) -> Vec<Closed> {
     list.sort_by_key(|it| std::cmp::Reverse(it.at));
     list.retain(|it| seen.insert(it.ends));
     list
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_quota_is_a_burst_and_then_a_thousand_a_minute() {
-        let (mut last_acks, start) = (LastAcks::default(), Instant::from_nanos(1 << 40));
-        let mut granted_at = |now| (0..2000).filter(|_| last_acks.spend_quota(now)).count();
-        assert_eq!(granted_at(start), 256);
-        let seconds = (1..=60).map(|second| start + Duration::from_secs(second));
-        assert_eq!(seconds.map(&mut granted_at).sum::<usize>(), 1000);
-        assert_eq!(granted_at(start + Duration::from_secs(3600)), 256);
-    }
 }

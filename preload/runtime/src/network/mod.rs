@@ -47,6 +47,7 @@ pub(crate) use ports::reserve_any_port;
 pub(crate) use raw::Reinjection;
 pub(crate) use stamping::Copier;
 pub use sysctl::ForeignSysctl;
+pub(crate) use sysctl::ephemeral_ports;
 
 use crate::guardian::{Guarded, Guardian};
 use crate::reason::Reason;

@@ -177,6 +177,12 @@ fn read<T: FromStr>(value: &mut T, name: &str, position: usize) {
     }
 }
 
+/// How many ports `connect` chooses from.
+pub(crate) fn ephemeral_ports() -> u32 {
+    let bound = |position| word::<u32>("ipv4/ip_local_port_range", position).unwrap_or(0);
+    (bound(1) + 1).saturating_sub(bound(0))
+}
+
 fn stack_config() -> Config {
     let mut config = Config {
         may_grow: crate::heap::has_room,

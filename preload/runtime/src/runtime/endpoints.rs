@@ -30,7 +30,7 @@ pub(crate) struct Endpoint {
 pub(crate) struct Opened {
     /// Ours and the peer's.
     ends: (SocketAddr, SocketAddr),
-    was_accepted: bool,
+    pub(crate) was_accepted: bool,
 }
 
 impl Runtime {

@@ -28,7 +28,7 @@ impl Runtime {
         }
         let (theirs, closed) = self.ends_of_others();
         if claims.iter().any(|it| closed.contains(&port(it.0))) {
-            self.stack.divert_fins();
+            self.stack.divert_for_predecessors();
         }
         let in_use = claims.into_iter().map(|(claim, was_marked)| {
             let mut addresses = theirs.get(&port(claim)).into_iter().flatten();
@@ -38,7 +38,7 @@ impl Runtime {
     }
 
     /// By port, the local addresses of the kernel's connections that are not ours, and then the ports
-    /// on which it may only have FINs to acknowledge.
+    /// on which it has only closed ones.
     fn ends_of_others(&self) -> (HashMap<u16, HashSet<IpAddr>>, HashSet<u16>) {
         let ours = self.sockets.iter().filter_map(|(_, it)| it.connection());
         let ours = ours.chain(self.stack.orphans().into_iter().map(|(id, _)| id));
