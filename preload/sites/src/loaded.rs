@@ -15,11 +15,12 @@ use crate::x86::Patches;
 use crate::{Handler, Image, Machine, Obstacle, breakpoints, x86};
 
 /// The C library's calls come through the exports, and the others make none that matters.
-const EXEMPT: [&str; 5] = [
+const EXEMPT: [&str; 6] = [
     "libc.so.",
     "libpthread.so.",
     "librt.so.",
     "ld-linux",
+    "ld.so",
     "linux-vdso",
 ];
 
