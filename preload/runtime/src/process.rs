@@ -160,9 +160,14 @@ fn wind_up(section: &mut Section) {
         None => section.flush(STALL, LONGEST_DELAY),
     }
     section.keep_shelters(frozen);
-    for listener in section.hand_back_orphans() {
+    let mut listeners = section.hand_back_orphans();
+    if section.stack.is_flushed() {
+        listeners = section.open_sockets();
+    }
+    for listener in listeners {
         section.give_up_port(listener);
     }
+    section.drive();
     if let Some(capture) = section.network.capture.take() {
         capture.finish();
     }
@@ -325,9 +330,11 @@ impl Runtime {
         frozen
     }
 
-    /// For a listener that [`Runtime::close_everything`] has closed.
+    /// For a listener that [`Runtime::close_everything`] has closed. Its flow rule and its kernel
+    /// socket's filter would swallow SYNs while the devices close, and cost each client a second.
     fn give_up_port(&mut self, key: SocketKey) {
         if let Role::Listener(listener) = &self.sockets[key].role {
+            let _ = kernel::shut_down(self.sockets[key].file.fd());
             let lease = mem::replace(
                 &mut self.endpoints[listener.token.0 as usize].lease,
                 Lease::None,

@@ -11,7 +11,7 @@ cases! {
         exit_when_idle],
     IPV4: [exit_group_with_bytes_unsent, quick_exit_with_bytes_unsent, closed_before_exec,
         exit_with_large_buffers, exit_with_a_linger_of_zero, exit_while_a_thread_is_blocked,
-        exit_with_connections_queued, exit_when_only_some_can_move],
+        exit_with_connections_queued, client_comes_during_the_exit, exit_when_only_some_can_move],
 }
 
 unsafe extern "C" {
@@ -165,6 +165,32 @@ fn exit_with_connections_queued() {
     see!((child.wait(), peer.read_to_end()));
     see!(peer_tcp().connect(our_address()));
     see!(Host::Ours.tcp().bind(our_address()));
+}
+
+/// The C library flushes its streams after every exit handler, and a pipe holds it up there.
+fn client_comes_during_the_exit() {
+    let (output, input) = new_pipe();
+    let capacity = input.fcntl(F_SETPIPE_SZ, 1).unwrap() as usize;
+    let child = Child::fork(|| {
+        let _listener = listener();
+        see!(tcp().connect(peer_address()));
+        let (buffer, text) = (vec![0; 4 * capacity].leak(), pattern(2 * capacity));
+        // SAFETY: the buffer is never freed, and both lengths are true.
+        unsafe {
+            let stream = fdopen(input.fd, c"w".as_ptr());
+            setvbuf(stream, buffer.as_mut_ptr(), _IOFBF, buffer.len());
+            fwrite(text.as_ptr().cast(), 1, text.len(), stream);
+        }
+        carried_by(Carrier::Either);
+        exit_normally();
+    });
+    output.await_event(POLLIN);
+    let peer = peer_tcp().nonblocking();
+    let _ = peer.connect(our_address());
+    peer.await_event(POLLOUT);
+    see!(matches!(peer.take_error(), Errno(0 | ECONNREFUSED)));
+    output.read_exactly(2 * capacity);
+    see!(child.wait());
 }
 
 /// The kernel takes one of a listener's connections, and is made to refuse the other: the one with
