@@ -112,6 +112,8 @@ pub(crate) enum Reason {
     Unused,
     #[error("another process may hold it too, and it is adopted once this one alone does")]
     Shared,
+    #[error("it was shared with another process, and waits until what it had queued then is read")]
+    Leftovers,
     #[error("no open device serves its address")]
     NoDevice,
     #[error("its device was lost")]

@@ -125,7 +125,7 @@ impl Runtime {
             }
             Role::Kernel => recorded,
             Role::Pending(_) if is_overdue => recorded,
-            Role::Shared if is_overdue => Some(Reason::Shared),
+            Role::Shared if is_overdue => Some(socket.reason_while_shared()),
             Role::Datagram(_) => {
                 socket.standing.doubted = Some(clock::now());
                 if let Some(cause) = self.why_not_accelerated(key, recorded.as_ref()) {

@@ -32,6 +32,7 @@ pub(crate) const CASES: Cases<fn()> = cases![
     a_process_without_a_device_still_says_why,
     both_sides_of_a_fork_are_shown,
     a_child_that_has_adopted_a_socket_answers_for_itself,
+    datagrams_from_before_a_fork_show_until_they_are_read,
     prometheus_gets_the_totals,
     top_shows_rates,
     a_process_that_cannot_answer_gets_a_clear_error,
@@ -349,6 +350,25 @@ fn both_sides_of_a_fork_are_shown() {
         shared,
         &format!("process {} holds", puppet.pid()),
     );
+}
+
+fn datagrams_from_before_a_fork_show_until_they_are_read() {
+    let (lab, puppet) = subscriber("tcp");
+    let fd = puppet.order("bind 239.1.0.1:5000");
+    puppet.order(format_args!("join {fd} 239.1.0.1 {}", lab.near.ipv4()));
+    let peer = lab.far.run(|| UdpSocket::bind(address(&lab.far))).unwrap();
+    peer.send_to(b"tick", "239.1.0.1:5000").unwrap();
+    puppet.stat_when("it has arrived", |report| {
+        socket(report, fd)["datagrams_received"] == 1
+    });
+    puppet.order(format_args!("hand-down {fd}"));
+    let child = puppet.order("pid") as u32;
+    puppet.order("bind 0.0.0.0:5001");
+    assert_reason(&stat(child), fd, "what it had queued");
+    assert_eq!(puppet.order(format_args!("receive {fd}")), 4);
+    wait_until("it is adopted", || {
+        socket(&stat(child), fd)["accelerated"] == true
+    });
 }
 
 fn a_child_that_has_adopted_a_socket_answers_for_itself() {

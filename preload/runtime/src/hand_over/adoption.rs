@@ -54,7 +54,7 @@ impl Runtime {
     }
 
     /// Takes on a [`Role::Shared`] socket in whatever state the other process has left it. One
-    /// that is still connecting, or has leftovers, stays as it is for now.
+    /// that is still connecting stays as it is for now.
     pub(super) fn adopt(&mut self, key: SocketKey) -> Result<(), Reason> {
         let socket = &self.sockets[key];
         let (fd, protocol) = (socket.file.fd(), socket.protocol);
@@ -65,9 +65,7 @@ impl Runtime {
         if is_out_of_sight {
             return Err(Reason::OutOfSight);
         }
-        if socket.has_leftovers() {
-            return Ok(());
-        } else if let Some(reason) = &socket.parting_reason {
+        if let Some(reason) = &socket.parting_reason {
             return Err(Reason::clone(reason));
         }
         socket.check_departures()?;

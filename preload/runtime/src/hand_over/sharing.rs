@@ -261,7 +261,7 @@ impl Runtime {
         let idle: Vec<RawFd> = (keys.into_iter())
             .filter(|&key| !self.sharing.is_resting(key))
             .map(|key| &self.sockets[key])
-            .filter(|socket| socket.lent == 0)
+            .filter(|socket| socket.lent == 0 && !socket.has_leftovers())
             .map(|socket| socket.file.fd())
             .collect();
         let mut alone = self.sharing.holders.get_or_insert_default().alone(&idle);

@@ -144,6 +144,15 @@ pub(crate) struct Connection {
 }
 
 impl Socket {
+    /// For one that is [`Role::Shared`].
+    pub(crate) fn reason_while_shared(&self) -> Reason {
+        match (self.has_leftovers(), &self.parting_reason) {
+            (_, Some(reason)) => Reason::clone(reason),
+            (true, None) => Reason::Leftovers,
+            (false, None) => Reason::Shared,
+        }
+    }
+
     pub(crate) fn new(family: Family, protocol: Protocol, nonblocking: bool) -> Self {
         Self {
             file: File::default(),

@@ -131,7 +131,7 @@ impl Runtime {
                 socket.datagrams_received = Some(queue.received);
                 datagram.token
             }
-            Role::Shared => return Err(Reason::Shared),
+            Role::Shared => return Err(self.sockets[key].reason_while_shared()),
             Role::Pending(it) if it.is_connecting && socket.state == State::SynSent => {
                 return Err(Reason::Handshake);
             }
