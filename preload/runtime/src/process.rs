@@ -160,14 +160,13 @@ fn wind_up(section: &mut Section) {
         None => section.flush(STALL, LONGEST_DELAY),
     }
     section.keep_shelters(frozen);
-    let mut listeners = section.hand_back_orphans();
+    let listeners = section.hand_back_orphans();
     if section.stack.is_flushed() {
-        listeners = section.open_sockets();
+        section.refuse_clients();
     }
     for listener in listeners {
         section.give_up_port(listener);
     }
-    section.drive();
     if let Some(capture) = section.network.capture.take() {
         capture.finish();
     }
@@ -330,11 +329,21 @@ impl Runtime {
         frozen
     }
 
-    /// For a listener that [`Runtime::close_everything`] has closed. Its flow rule and its kernel
-    /// socket's filter would swallow SYNs while the devices close, and cost each client a second.
+    /// A listener's flow rule and its kernel socket's filter would swallow SYNs while the devices
+    /// close, and cost each client a second.
+    fn refuse_clients(&mut self) {
+        for key in self.open_sockets() {
+            if matches!(self.sockets[key].role, Role::Listener(_)) {
+                let _ = kernel::shut_down(self.sockets[key].file.fd());
+                self.give_up_port(key);
+            }
+        }
+        self.drive();
+    }
+
+    /// For a listener that [`Runtime::close_everything`] has closed.
     fn give_up_port(&mut self, key: SocketKey) {
         if let Role::Listener(listener) = &self.sockets[key].role {
-            let _ = kernel::shut_down(self.sockets[key].file.fd());
             let lease = mem::replace(
                 &mut self.endpoints[listener.token.0 as usize].lease,
                 Lease::None,

@@ -112,7 +112,7 @@ pub(crate) enum Reason {
     Unused,
     #[error("another process may hold it too, and it is adopted once this one alone does")]
     Shared,
-    #[error("it was shared with another process, and waits until what it had queued then is read")]
+    #[error("it was handed back, and can return only once what it had queued then is read")]
     Leftovers,
     #[error("no open device serves its address")]
     NoDevice,

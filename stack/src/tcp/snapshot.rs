@@ -60,6 +60,8 @@ pub struct Snapshot {
     /// If the program has yet to read past it.
     pub urgent: Option<Urgent>,
     pub fin_received: bool,
+    /// The peer's FIN came before ours, so that this end owes no TIME-WAIT.
+    pub closed_last: bool,
     /// The program has shut the reading half, or the peer's stream has ended.
     pub receive_shut: bool,
     /// The connection has ended other than by an exchange of FINs.

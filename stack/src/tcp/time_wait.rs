@@ -89,6 +89,7 @@ impl TimeWait {
             unread_start: (self.last_ack.ack - 1).0,
             urgent: None,
             fin_received: true,
+            closed_last: false,
             receive_shut: true,
             aborted: false,
             error: None,

@@ -7,7 +7,7 @@ use crate::proof::*;
 for_every_cause! {
     CONNECTIONS: [unread_bytes, unacknowledged_bytes, both_windows_closed, options, registrations,
         shut_down_by_us, shut_down_with_bytes_unsent, shut_down_by_the_peer, shut_down_for_reading,
-        reset, closed],
+        shut_down_last_with_bytes_in_flight, reset, closed],
     WAITS: [blocked_in_recv, blocked_in_send, blocked_in_epoll_wait, blocked_in_poll, blocked_in_accept,
         blocked_on_a_datagram],
     FAMILIES: [still_connecting, blocked_in_connect, refused, queued_datagrams, queued_connections,
@@ -169,6 +169,24 @@ fn shut_down_by_the_peer(cause: Cause) {
     see!((ours.shutdown(SHUT_WR), peer.read_to_end()));
     eventually(|| ours.state() == CLOSED);
     see!((ours.events(), ours.take_error()));
+}
+
+/// More than a first congestion window, behind which a FIN that counted as unsent would wait.
+fn shut_down_last_with_bytes_in_flight(cause: Cause) {
+    let (ours, peer) = connection();
+    see!(transfer(&ours, &peer, 500_000));
+    await_acknowledged(&ours);
+    peer.shutdown(SHUT_WR).unwrap();
+    eventually(|| peer.state() == FIN_WAIT_2);
+    peer.deafen();
+    see!((ours.write(&pattern(20_000)), ours.shutdown(SHUT_WR)));
+    eventually(|| ours.ioctl(SIOCOUTQNSD, -1) == Ok(0));
+    let _lasting = hand_back(cause, &ours);
+    see!((ours.ioctl(SIOCOUTQNSD, -1), ours.state()));
+    peer.hear_again();
+    see!(peer.read_to_end());
+    eventually(|| ours.state() == CLOSED);
+    see!(ours.take_error());
 }
 
 fn shut_down_for_reading(cause: Cause) {

@@ -8,7 +8,7 @@ cases! {
     FIREWALLED_CONNECTIONS: [fin_after_an_exit_behind_a_firewall, last_ack_is_lost_behind_a_firewall],
     IPV4: [
         a_closed_server_hears_nothing_more, client_restarts_on_the_same_port, clients_leave_ports_for_others,
-        an_old_close_leaves_no_new_minute,
+        hasty_clients_leave_ports_for_others, an_old_close_leaves_no_new_minute,
     ],
     VERSIONS: [fin_comes_to_a_restarted_server, keepalive_comes_to_a_restarted_server, closing_last_leaves_no_time_wait, server_restarts_beside_unsent_bytes],
 }
@@ -200,6 +200,15 @@ fn an_old_close_leaves_no_new_minute() {
 }
 
 fn clients_leave_ports_for_others() {
+    leave_ports_for_others(SETTLING_MS);
+}
+
+/// They exit before the peer has acknowledged their FINs.
+fn hasty_clients_leave_ports_for_others() {
+    leave_ports_for_others(0);
+}
+
+fn leave_ports_for_others(last_pause_ms: u64) {
     Host::Ours.sysctl("ipv4/ip_local_port_range", "40000 40099");
     let listener = peer_listener();
     let mut peers = Vec::new();
@@ -207,7 +216,7 @@ fn clients_leave_ports_for_others() {
         let child = Child::fork(|| {
             carried_by(Carrier::Sidewire);
             (0..10).for_each(|_| _ = echo_once(&tcp().connected(peer_address())));
-            pause_ms(SETTLING_MS);
+            pause_ms(last_pause_ms);
             carried_by(Carrier::Either);
         });
         for _ in 0..10 {

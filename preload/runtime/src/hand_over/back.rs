@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use sidewire_host::PrivateFd;
 use sidewire_host::firewall::{Flow, Transport};
-use sidewire_stack::{ConnectionId, FinState, ListenerId, Opening, Snapshot, TcpState, Token};
+use sidewire_stack::{ConnectionId, ListenerId, Opening, Snapshot, TcpState, Token};
 
 use super::time_wait::socket_for_closed;
 use super::{loopback, repair};
@@ -139,11 +139,7 @@ impl Runtime {
         id: ConnectionId,
         work: impl FnOnce(&Snapshot, &mut dyn FnMut(&[u8])) -> Result<(), Errno>,
     ) -> Result<(), Errno> {
-        let mut snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
-        if self.stack.state(id) == TcpState::LastAck {
-            // Sent again after the peer's. The kernel would else take us to have closed first.
-            snapshot.fin = FinState::Queued;
-        }
+        let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
         self.as_peer(&snapshot, |inject| {
             work(&snapshot, &mut |packet| {
                 inject(packet);
@@ -360,7 +356,8 @@ impl Runtime {
         let (mut listeners, mut staying) = (Vec::new(), Vec::new());
         for (id, token) in self.stack.orphans() {
             let has_ended = self.stack.state(id) == TcpState::Closed;
-            if !has_ended && self.restore_closed(id, token).is_ok() {
+            let stays = has_ended || self.is_better_ended_here(id, token);
+            if !stays && self.restore_closed(id, token).is_ok() {
                 listeners.extend(self.let_go(id, token));
             } else if self.stack.unacknowledged(id) == 0 {
                 self.write_off(token);

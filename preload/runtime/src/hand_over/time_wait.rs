@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_SOCKET, SOL_TCP, TCP_LINGER2, c_int};
 use rustix::io::Errno;
-use sidewire_stack::{ConnectionId, Instant, Snapshot, Token};
+use sidewire_stack::{ConnectionId, Instant, Snapshot, TcpState, Token};
 
 use super::repair::{self, Stamps};
 use crate::address::Family;
@@ -81,18 +81,30 @@ impl Runtime {
         }
     }
 
-    /// For one whose peer has acknowledged our FIN, and has yet to send its own.
+    /// For one whose peer has acknowledged our FIN, and has yet to send its own. The caller may
+    /// forget it, whether or not the kernel was told.
     pub(super) fn leave_half_closed(
         &mut self,
         id: ConnectionId,
         token: Token,
     ) -> Result<(), Errno> {
-        let opened = self.endpoints[token.0 as usize].connection;
-        if !opened.is_some_and(|it| it.was_accepted) && !has_ports_to_spare() {
-            return Err(Errno::ADDRNOTAVAIL);
+        if !self.can_afford_record(token) {
+            return Ok(());
         }
         let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
         self.leave_acknowledged(snapshot, 0)
+    }
+
+    /// Whether it lacks only the acknowledgment of its FIN, which is not worth a port that is scarce.
+    pub(super) fn is_better_ended_here(&self, id: ConnectionId, token: Token) -> bool {
+        matches!(self.stack.state(id), TcpState::FinWait1 | TcpState::Closing)
+            && self.stack.unacknowledged(id) == 1
+            && !self.can_afford_record(token)
+    }
+
+    fn can_afford_record(&self, token: Token) -> bool {
+        let opened = self.endpoints[token.0 as usize].connection;
+        opened.is_some_and(|it| it.was_accepted) || has_ports_to_spare()
     }
 
     /// The kernel waits so many `seconds` for the peer's FIN, or with 0 as long as the host says.

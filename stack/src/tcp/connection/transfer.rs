@@ -34,6 +34,7 @@ impl Connection {
             unread,
             urgent: self.urgent,
             fin_received: self.fin_received,
+            closed_last: self.machine.state() == TcpState::LastAck,
             receive_shut: self.receive_shut,
             aborted: self.was_aborted,
             error: self.error,

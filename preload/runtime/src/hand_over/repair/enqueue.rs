@@ -77,6 +77,7 @@ fn predecessor(snapshot: &Snapshot) -> Snapshot {
         unread_start: fin_before(snapshot.unread_start),
         urgent: None,
         fin_received: true,
+        closed_last: false,
         aborted: false,
         timestamp: None,
         ..*snapshot

@@ -158,6 +158,7 @@ fn read(
         unread,
         urgent: None,
         fin_received: false,
+        closed_last: false,
         receive_shut: events & POLLRDHUP != 0,
         aborted: false,
         error: None,

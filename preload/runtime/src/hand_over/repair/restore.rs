@@ -166,7 +166,7 @@ fn fill(
     Windows { send: 0, ..windows }.set(fd)?;
     choose(fd, Queue::Send)?;
     stamps.queue(fd, sent, 0)?;
-    if snapshot.fin >= FinState::Sent {
+    if snapshot.fin >= FinState::Sent && !snapshot.closed_last {
         shut_down(fd, SHUT_WR)?;
     }
     choose(fd, Queue::Neither)?;
@@ -198,7 +198,13 @@ fn resume(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Resu
     if snapshot.receive_shut {
         let _ = shut_down(fd, SHUT_RD);
     }
-    if snapshot.fin == FinState::Queued {
+    if snapshot.fin == FinState::Sent && snapshot.closed_last {
+        // Repair mode counts it as sent. Should that be refused, it is sent again.
+        let _ = set_mode(fd, Mode::On).and_then(|()| choose(fd, Queue::Send));
+        let _ = shut_down(fd, SHUT_WR);
+        let _ = choose(fd, Queue::Neither);
+        let _ = set_mode(fd, Mode::OffSilently);
+    } else if snapshot.fin == FinState::Queued {
         let _ = shut_down(fd, SHUT_WR);
     } else if snapshot.sent < snapshot.outgoing.len() {
         push(fd);
