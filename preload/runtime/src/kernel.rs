@@ -4,13 +4,15 @@
 use std::ffi::CStr;
 use std::io::IoSlice;
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::time::Duration;
 
 use libc::{c_int, epoll_event, pollfd};
+use rustix::event::epoll;
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
+use sidewire_host::PrivateFd;
 pub use sidewire_host::system_call;
 
 use crate::address::{self, Name};
@@ -31,6 +33,13 @@ pub fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {
 pub(crate) fn socket(family: c_int, kind: c_int, protocol: c_int) -> Result<RawFd, Errno> {
     // SAFETY: the call takes no pointer.
     unsafe { syscall!(SYS_socket, family, kind, protocol) }.map(|fd| fd as RawFd)
+}
+
+/// One for our own use, which no `exec` passes on.
+pub(crate) fn own_socket(family: c_int, kind: c_int, protocol: c_int) -> Result<OwnedFd, Errno> {
+    let fd = socket(family, kind | libc::SOCK_CLOEXEC, protocol)?;
+    // SAFETY: the descriptor is new, and nobody else has it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 pub(crate) fn close(fd: RawFd) -> Result<(), Errno> {
@@ -202,6 +211,10 @@ pub(crate) fn poll_entry(fd: RawFd, events: i16) -> pollfd {
 pub(crate) fn readiness(fd: RawFd, events: i16) -> i16 {
     let mut entry = [poll_entry(fd, events)];
     poll(&mut entry, Some(Duration::ZERO)).map_or(0, |_| entry[0].revents)
+}
+
+pub(crate) fn own_epoll_set() -> Result<PrivateFd, Errno> {
+    PrivateFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)
 }
 
 pub(crate) fn epoll_control(

@@ -163,9 +163,10 @@ fn wind_up(section: &mut Section) {
     let listeners = section.hand_back_orphans();
     if section.stack.is_flushed() {
         section.refuse_clients();
-    }
-    for listener in listeners {
-        section.give_up_port(listener);
+    } else {
+        for listener in listeners {
+            section.give_up_port(listener);
+        }
     }
     if let Some(capture) = section.network.capture.take() {
         capture.finish();

@@ -149,10 +149,6 @@ fn chosen_port_is_given_up() {
     see!(ours.bind(our_address()));
 }
 
-fn reusing(socket: Descriptor) -> Descriptor {
-    socket.with(SOL_SOCKET, SO_REUSEADDR, 1)
-}
-
 fn close_first(ours: Descriptor, peer: Descriptor) {
     exchange(&ours, &peer);
     drop(ours);

@@ -45,6 +45,10 @@ impl Descriptor {
     }
 }
 
+pub(crate) fn reusing(socket: Descriptor) -> Descriptor {
+    socket.with(SOL_SOCKET, SO_REUSEADDR, 1)
+}
+
 pub(crate) fn our_address() -> Address {
     OURS.port(OUR_PORT)
 }

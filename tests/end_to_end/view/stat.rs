@@ -359,10 +359,10 @@ fn datagrams_from_before_a_fork_show_until_they_are_read() {
     let peer = lab.far.run(|| UdpSocket::bind(address(&lab.far))).unwrap();
     peer.send_to(b"tick", "239.1.0.1:5000").unwrap();
     puppet.stat_when("it has arrived", |report| {
-        socket(report, fd)["datagrams_received"] == 1
+        socket(report, fd)["datagrams_received"] == 1 && counters(&lab.near).udp_in == 1
     });
-    puppet.order(format_args!("hand-down {fd}"));
-    let child = puppet.order("pid") as u32;
+    assert_eq!(counters(&lab.near).kernel_carried(), 0);
+    let child = puppet.order(format_args!("hand-down {fd}")) as u32;
     puppet.order("bind 0.0.0.0:5001");
     assert_reason(&stat(child), fd, "what it had queued");
     assert_eq!(puppet.order(format_args!("receive {fd}")), 4);

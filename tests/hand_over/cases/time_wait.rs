@@ -16,10 +16,6 @@ cases! {
 /// Longer than a peer delays its acknowledgment of our FIN.
 const SETTLING_MS: u64 = 100;
 
-fn reusing(socket: Descriptor) -> Descriptor {
-    socket.with(SOL_SOCKET, SO_REUSEADDR, 1)
-}
-
 /// The peer of a process that has closed first. `meanwhile` runs before that goes on to `end`.
 fn closed_by_subject(meanwhile: fn(&Descriptor), end: fn()) -> Descriptor {
     let (is_open, may_end) = (Cue::new(), Cue::new());

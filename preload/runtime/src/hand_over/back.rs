@@ -2,7 +2,7 @@
 
 use std::mem;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -323,12 +323,7 @@ impl Runtime {
         {
             return None;
         }
-        let open = || {
-            let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC;
-            let fd = kernel::socket(listener.family.raw(), kind, 0).ok()?;
-            // SAFETY: the descriptor is new.
-            Some(unsafe { OwnedFd::from_raw_fd(fd) })
-        };
+        let open = || kernel::own_socket(listener.family.raw(), libc::SOCK_STREAM, 0).ok();
         // `accept` needs a free number.
         let _spare = open()?;
         PrivateFd::new(open()?).ok()

@@ -1,7 +1,7 @@
 //! Leaving a closed connection to the kernel, which then acknowledges the peer's FIN for us.
 
 use std::net::IpAddr;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_SOCKET, SOL_TCP, TCP_LINGER2, c_int};
 use rustix::io::Errno;
@@ -18,19 +18,19 @@ const TIME_WAIT_SECONDS: c_int = 60;
 /// A socket for a connection that the program has closed. A restarted program can have its port,
 /// whichever of the two options it binds with.
 pub(super) fn socket_for_closed(local: IpAddr) -> Result<OwnedFd, Errno> {
-    let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC;
-    let fd = kernel::socket(Family::of(local).raw(), kind, 0)?;
-    // SAFETY: the descriptor is new, and nobody else has it.
-    let socket = unsafe { OwnedFd::from_raw_fd(fd) };
+    let socket = kernel::own_socket(Family::of(local).raw(), libc::SOCK_STREAM, 0)?;
     for name in [SO_REUSEADDR, SO_REUSEPORT] {
-        kernel::set_int_option(fd, SOL_SOCKET, name, 1)?;
+        kernel::set_int_option(socket.as_raw_fd(), SOL_SOCKET, name, 1)?;
     }
     Ok(socket)
 }
 
 /// An outgoing connection's record keeps its port from every program and every destination. So the
 /// host's records, whoever left them, may number a quarter of the ports.
-fn has_ports_to_spare() -> bool {
+fn can_afford_record(was_accepted: bool) -> bool {
+    if was_accepted {
+        return true;
+    }
     let table = std::fs::read_to_string("/proc/thread-self/net/sockstat").unwrap_or_default();
     let records = table.split_whitespace().skip_while(|&it| it != "tw").nth(1);
     (records.and_then(|it| it.parse::<u32>().ok())).is_some_and(|it| it < ephemeral_ports() / 4)
@@ -71,7 +71,7 @@ impl Runtime {
     fn leave_time_wait(&mut self, closed: Closed) {
         if !self.sharing.is_quiet
             && closed.may_be_repeated(&mut self.stack, self.now)
-            && (closed.was_accepted || has_ports_to_spare())
+            && can_afford_record(closed.was_accepted)
             && let Some(mut snapshot) = self.stack.snapshot_of_time_wait(self.now, closed.ends)
         {
             snapshot.fin_received = closed.was_accepted;
@@ -88,7 +88,7 @@ impl Runtime {
         id: ConnectionId,
         token: Token,
     ) -> Result<(), Errno> {
-        if !self.can_afford_record(token) {
+        if !can_afford_record(self.was_accepted(token)) {
             return Ok(());
         }
         let snapshot = self.stack.snapshot(self.now, id).ok_or(Errno::NOTCONN)?;
@@ -99,12 +99,12 @@ impl Runtime {
     pub(super) fn is_better_ended_here(&self, id: ConnectionId, token: Token) -> bool {
         matches!(self.stack.state(id), TcpState::FinWait1 | TcpState::Closing)
             && self.stack.unacknowledged(id) == 1
-            && !self.can_afford_record(token)
+            && !can_afford_record(self.was_accepted(token))
     }
 
-    fn can_afford_record(&self, token: Token) -> bool {
+    fn was_accepted(&self, token: Token) -> bool {
         let opened = self.endpoints[token.0 as usize].connection;
-        opened.is_some_and(|it| it.was_accepted) || has_ports_to_spare()
+        opened.is_some_and(|it| it.was_accepted)
     }
 
     /// The kernel waits so many `seconds` for the peer's FIN, or with 0 as long as the host says.

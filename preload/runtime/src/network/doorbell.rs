@@ -9,7 +9,6 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLIN, EPOLLONESHOT, epoll_event};
-use rustix::event::epoll;
 use rustix::io::Errno;
 use sidewire_host::PrivateFd;
 use sidewire_host::valgrind::unobserved_call;
@@ -59,7 +58,7 @@ impl Default for Doorbell {
 
 impl Parts {
     fn open() -> Result<Self, Errno> {
-        let set = PrivateFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
+        let set = kernel::own_epoll_set()?;
         let mut context = 0_usize;
         // SAFETY: the kernel writes the context.
         unsafe { syscall!(SYS_io_setup, 1, &raw mut context) }?;

@@ -6,7 +6,6 @@
 use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, POLLIN, epoll_event, pollfd};
-use rustix::event::epoll;
 use sidewire_host::PrivateFd;
 
 use super::Network;
@@ -22,8 +21,7 @@ impl Lookout {
     pub(crate) fn add(&mut self, socket: RawFd) -> bool {
         let is_new = self.set.is_none();
         if is_new {
-            let set = epoll::create(epoll::CreateFlags::CLOEXEC);
-            self.set = set.and_then(PrivateFd::new).ok();
+            self.set = kernel::own_epoll_set().ok();
         }
         if let Some(set) = &self.set {
             let edges = (EPOLLIN | EPOLLET) as u32;

@@ -3,7 +3,7 @@
 
 use std::io::IoSlice;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{IPPROTO_ICMP, IPPROTO_ICMPV6, IPPROTO_RAW, SOCK_RAW, SOL_SOCKET, c_int};
 use rustix::io::Errno;
@@ -45,10 +45,7 @@ pub(super) fn private_socket(
     kind: c_int,
     protocol: c_int,
 ) -> Result<PrivateFd, Errno> {
-    let kind = kind | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-    let fd = kernel::socket(family.raw(), kind, protocol)?;
-    // SAFETY: the descriptor is new, and nobody else has it.
-    PrivateFd::new(unsafe { OwnedFd::from_raw_fd(fd) })
+    kernel::own_socket(family.raw(), kind | libc::SOCK_NONBLOCK, protocol).and_then(PrivateFd::new)
 }
 
 impl Pair {

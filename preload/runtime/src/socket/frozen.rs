@@ -6,7 +6,6 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
 use libc::{SO_DETACH_FILTER, SO_ERROR, SO_KEEPALIVE, SOL_SOCKET, c_int, epoll_event, pollfd};
-use rustix::event::epoll;
 use rustix::io::Errno;
 use sidewire_host::PrivateFd;
 use sidewire_stack::{ConnectionId, Instant, TcpState, Token};
@@ -212,8 +211,7 @@ impl Runtime {
     /// `ss` lists an adopted connection, so `ss -K` has to end it.
     pub(crate) fn watch_for_kill(&mut self, key: SocketKey) {
         if self.frozen.kills.is_none() {
-            let set = epoll::create(epoll::CreateFlags::CLOEXEC);
-            self.frozen.kills = set.and_then(PrivateFd::new).ok();
+            self.frozen.kills = kernel::own_epoll_set().ok();
             self.service.nudge();
         }
         if let Some(set) = &self.frozen.kills {

@@ -4,7 +4,6 @@
 use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, c_int, epoll_event};
-use rustix::event::epoll;
 use rustix::io::Errno;
 use sidewire_host::PrivateFd;
 
@@ -64,7 +63,7 @@ impl StandIns {
         if let Some(set) = &self.full_set {
             return Ok(set.as_raw_fd());
         }
-        let set = PrivateFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)?;
+        let set = kernel::own_epoll_set()?;
         kernel::epoll_control(set.as_raw_fd(), EPOLL_CTL_ADD, ring, 0, 0)?;
         Ok(self.full_set.insert(set).as_raw_fd())
     }

@@ -3,7 +3,7 @@
 
 use std::io::IoSlice;
 use std::mem;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, SOL_SOCKET, c_int, sockaddr_un, ucred};
 use rustix::io::Errno;
@@ -44,9 +44,8 @@ pub(super) struct Channel(pub(super) PrivateFd);
 
 impl Channel {
     pub(super) fn bind(address: &Address) -> Result<Self, Errno> {
-        let fd = kernel::socket(libc::AF_UNIX, libc::SOCK_DGRAM | libc::SOCK_CLOEXEC, 0)?;
-        // SAFETY: the descriptor is new, and nobody else has it.
-        let channel = Self(PrivateFd::new(unsafe { OwnedFd::from_raw_fd(fd) })?);
+        let socket = kernel::own_socket(libc::AF_UNIX, libc::SOCK_DGRAM, 0)?;
+        let channel = Self(PrivateFd::new(socket)?);
         channel.set(libc::SO_PASSCRED, 1)?;
         let _ = channel.set(SO_PASSRIGHTS, 0);
         kernel::bind(channel.0.as_raw_fd(), &address.0)?;

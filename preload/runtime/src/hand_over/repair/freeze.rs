@@ -2,7 +2,7 @@
 //! kernel resets no late segment, but in repair mode and behind a filter that drops everything.
 
 use std::net::SocketAddr;
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
 use libc::{
     FIONREAD, MSG_DONTWAIT, MSG_PEEK, POLLPRI, POLLRDHUP, SO_OOBINLINE, SOL_SOCKET, SOL_TCP,
@@ -98,9 +98,8 @@ pub(crate) fn thaw(fd: RawFd) {
 /// connections. A frozen socket is no connection for a moment while it is restored.
 pub(crate) fn cover(local: SocketAddr) -> Result<OwnedFd, Errno> {
     let family = Family::of(local.ip());
-    let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
-    // SAFETY: the descriptor is new, and nobody else has it.
-    let socket = unsafe { OwnedFd::from_raw_fd(fd) };
+    let socket = kernel::own_socket(family.raw(), libc::SOCK_STREAM, 0)?;
+    let fd = socket.as_raw_fd();
     deafen(fd)?;
     // In repair mode it may have the port, whoever else holds it.
     set_int(fd, SOL_TCP, TCP_REPAIR, Mode::On as c_int)?;
