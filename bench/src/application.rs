@@ -56,9 +56,11 @@ impl<'a, T> Comparison<'a, T> {
     }
 }
 
-/// A turn includes its programs' ends, after which a few packets may find only the kernel.
+/// A turn includes its programs' ends, after which packets may find only the kernel. iperf3 leaves
+/// up to a window of them, and the kernel resets each.
 pub(crate) fn check_way(carrier: Carrier<'_>, seen: Counters) -> Result<()> {
-    let bypassed = seen.without_time_waits().kernel_packets() * 10 < seen.frames();
+    let carried = seen.without_time_waits().without_resets().kernel_packets();
+    let bypassed = carried * 10 < seen.frames();
     match bypassed == carrier.is_some() {
         true => Ok(()),
         false => Err(format!("{carrier:?} went the wrong way: {seen:?}").into()),

@@ -70,6 +70,16 @@ impl Counters {
         }
     }
 
+    /// Without the segments that found no connection, and the resets that answered them.
+    pub fn without_resets(self) -> Self {
+        Self {
+            tcp_in: self.tcp_in.saturating_sub(self.tcp_resets_out),
+            tcp_out: self.tcp_out.saturating_sub(self.tcp_resets_out),
+            tcp_resets_out: 0,
+            ..self
+        }
+    }
+
     /// Reads a thread's `net` folder in `/proc`. A packet through loopback must not be counted in
     /// one of its files and not yet in another.
     pub(crate) fn read(folder: &Path) -> io::Result<Self> {
