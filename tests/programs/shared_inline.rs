@@ -7,6 +7,7 @@ crate::tests![
     by_fork,
     by_fork_to_a_child_that_connects,
     passed,
+    passed_out_of_sight,
     in_flight,
     in_flight_to_a_listener,
     in_flight_in_a_datagram,
@@ -15,6 +16,7 @@ crate::tests![
 
 const FORKS: [&str; 2] = ["-DFORK=SYS_fork", "-DFORK=SYS_clone"];
 const STREAM: &str = "-DCHANNEL=SOCK_STREAM";
+const DATAGRAM: &str = "-DCHANNEL=SOCK_DGRAM";
 /// What the receiver prints, each time before it waits for a line.
 const STEPS: [&str; 3] = ["listening", "accepted", "received"];
 
@@ -30,6 +32,11 @@ fn with_client(flag: &str) -> (Scene, Program) {
 fn start(scene: &Scene, way: &str) -> Program {
     let mut command = scene.lenient(&format!("./client FAR {way}"));
     Program::start(&scene.lab.near, &mut command)
+}
+
+fn advance(program: &Program, step: &str) {
+    program.tell("");
+    program.wait_for_output(step);
 }
 
 fn forks(way: &str) {
@@ -56,7 +63,6 @@ fn passes(flag: &str, ways: &[&str], steps_first: usize) {
         let receiver = scene.far("./client receive");
         receiver.wait_for_output(STEPS[0]);
         let sender = start(&scene, way);
-        let advance = |program: &Program, step| (program.tell(""), program.wait_for_output(step)).1;
         sender.wait_for_output("sent");
         let (first, rest) = STEPS[1..].split_at(steps_first);
         first.iter().for_each(|step| advance(&receiver, step));
@@ -73,6 +79,22 @@ fn passed() {
     passes(STREAM, &["open", "closing"], 2);
 }
 
+/// The sender's `/proc` does not have the receiver.
+fn passed_out_of_sight() {
+    for (flag, way) in [(STREAM, "open"), (STREAM, "closing"), (DATAGRAM, "open")] {
+        let (scene, _server) = with_client(flag);
+        let receiver = scene.far("./client receive");
+        receiver.wait_for_output(STEPS[0]);
+        let line = format!("unshare -pf --mount-proc --kill-child ./client FAR {way}");
+        let sender = Program::start(&scene.lab.near, &mut scene.lenient(&line));
+        sender.wait_for_output("sent");
+        STEPS[1..].iter().for_each(|step| advance(&receiver, step));
+        advance(&sender, "connected");
+        receiver.succeed();
+        scene.assert_on_the_kernel();
+    }
+}
+
 fn in_flight() {
     passes(STREAM, &["open", "closing"], 1);
 }
@@ -82,7 +104,7 @@ fn in_flight_to_a_listener() {
 }
 
 fn in_flight_in_a_datagram() {
-    passes("-DCHANNEL=SOCK_DGRAM", &["open"], 0);
+    passes(DATAGRAM, &["open"], 0);
 }
 
 fn not_at_all() {

@@ -15,6 +15,7 @@ const RING: u32 = 1 << KIND_BITS;
 
 static SLOTS: [AtomicU32; NUMBERS] = [const { AtomicU32::new(0) }; NUMBERS];
 static FILLED: AtomicUsize = AtomicUsize::new(0);
+static SOCKETS: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) type SocketKey = usize;
 pub(crate) type SetKey = usize;
@@ -48,6 +49,11 @@ pub fn is_socket(fd: RawFd) -> bool {
 #[inline]
 pub(crate) fn is_empty() -> bool {
     FILLED.load(Relaxed) == 0
+}
+
+#[inline]
+pub(crate) fn has_sockets() -> bool {
+    SOCKETS.load(Relaxed) > 0
 }
 
 pub(crate) fn has_room_for(fd: RawFd) -> bool {
@@ -87,8 +93,10 @@ pub(crate) fn set_ring(fd: RawFd) {
 
 fn store(fd: RawFd, value: u32) {
     if let Some(slot) = SLOTS.get(fd as u32 as usize) {
-        let was_filled = slot.swap(value, Relaxed) != 0;
-        let filled = FILLED.load(Relaxed) + usize::from(value != 0) - usize::from(was_filled);
-        FILLED.store(filled, Relaxed);
+        let old = slot.swap(value, Relaxed);
+        for (count, kinds) in [(&FILLED, !0), (&SOCKETS, SOCKET)] {
+            let [came, went] = [value, old].map(|it| usize::from(it & kinds != 0));
+            count.store(count.load(Relaxed) + came - went, Relaxed);
+        }
     }
 }

@@ -20,7 +20,7 @@ struct Channel {
 
 impl Channel {
     fn at(fd: RawFd) -> Option<Self> {
-        if kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_DOMAIN) != libc::AF_UNIX {
+        if !is_channel(fd) {
             return None;
         }
         let credentials: [u8; 8] = kernel::option_bytes(fd, libc::SOL_SOCKET, libc::SO_PEERCRED);
@@ -34,8 +34,12 @@ impl Channel {
     }
 
     fn leads_out_of_sight(&self) -> bool {
-        self.peer.map_or(self.has_unread_output, |peer| peer == 0)
+        self.peer.is_none_or(|peer| peer == 0)
     }
+}
+
+pub(crate) fn is_channel(fd: RawFd) -> bool {
+    kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_DOMAIN) == libc::AF_UNIX
 }
 
 /// Those of `sockets` that no other process holds or may yet receive. `open` has all our descriptors.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use sidewire_host::private;
 
-use super::waiters;
+use super::{unseen_sharing, waiters};
 use crate::hand_over::holders::Holders;
 use crate::runtime::Runtime;
 use crate::socket::Socket;
@@ -55,10 +55,14 @@ pub(crate) fn note_opened(fd: RawFd) {
 
 #[inline]
 pub(crate) fn note_closed(fd: RawFd) {
-    if let Some((word, bit)) =
-        word_and_bit(fd).filter(|_| fd > libc::STDERR_FILENO && !super::has_scanned())
-    {
+    if fd <= libc::STDERR_FILENO || super::has_scanned() {
+        return;
+    }
+    if let Some((word, bit)) = word_and_bit(fd) {
         word.fetch_or(bit, Relaxed);
+    }
+    if table::has_sockets() && !table::is_tracked(fd) {
+        unseen_sharing::note_closing(fd);
     }
 }
 

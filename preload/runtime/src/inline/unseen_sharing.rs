@@ -9,6 +9,7 @@ use crate::hand_over::holders::Holders;
 use crate::hand_over::{in_flight, marks};
 use crate::runtime::Runtime;
 use crate::socket::{Origin, Role};
+use crate::{process, section, table};
 
 const PASSING: [c_long; 2] = [libc::SYS_sendmsg, libc::SYS_sendmmsg];
 
@@ -21,6 +22,19 @@ pub(crate) const CALLS: &[c_long] = &[
     #[cfg(target_arch = "x86_64")]
     libc::SYS_fork,
 ];
+
+/// Once a Unix socket is closed, nothing shows where it led. That may have been to a process that
+/// `/proc` hides.
+#[cold]
+pub(super) fn note_closing(fd: RawFd) {
+    if in_flight::is_channel(fd) && process::is_owner() {
+        section::visit(|runtime| {
+            for (_, socket) in &mut runtime.sockets {
+                socket.has_outlived_channel = true;
+            }
+        });
+    }
+}
 
 impl Runtime {
     /// `possible` has those of [`CALLS`] that some site can make.
@@ -40,8 +54,12 @@ impl Runtime {
             true => in_flight::ours_alone(&suspects, open),
             false => Holders::default().alone(&suspects),
         };
+        let is_untraceable = |fd| {
+            may_have_passed
+                && table::socket(fd).is_some_and(|key| self.sockets[key].has_outlived_channel)
+        };
         (suspects.into_iter())
-            .filter(|fd| !alone.contains(fd))
+            .filter(|&fd| !alone.contains(&fd) || is_untraceable(fd))
             .for_each(marks::mark_kernel_only);
     }
 }
