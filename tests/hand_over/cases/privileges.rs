@@ -8,7 +8,7 @@ use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 cases! {
     FAMILIES: [never_had_it, repair_is_refused, root_dropped_before_exit, root_dropped_with_caps_kept],
     SKIPPING: [root_dropped_before_exit_while_skipping],
-    IPV4: [successor_listens_while_bytes_are_delivered],
+    IPV4: [successor_listens_while_bytes_are_delivered, root_dropped_while_ports_are_scarce],
 }
 
 const NOBODY: uid_t = 65534;
@@ -95,6 +95,28 @@ fn drop_root() {
 /// The process can no longer read the firewall, so its connection goes to the kernel.
 fn root_dropped_before_exit() {
     exit_after_dropping_root(Carrier::Kernel);
+}
+
+/// The peer has yet to acknowledge the FIN. No device may stay open for that.
+fn root_dropped_while_ports_are_scarce() {
+    Host::Ours.sysctl("ipv4/ip_local_port_range", "40000 40002");
+    let (listener, is_deaf) = (peer_listener(), Cue::new());
+    let child = Child::fork(|| {
+        carried_by(Carrier::Sidewire);
+        let ours = tcp().connected(peer_address());
+        echo_once(&ours);
+        is_deaf.take();
+        carried_by(Carrier::Either);
+        drop(ours);
+        drop_root();
+        let packet_sockets = read_hidden("/proc/thread-self/net/packet");
+        see!(packet_sockets.lines().skip(1).count());
+    });
+    let peer = listener.accept().unwrap();
+    ask_for_echo(&peer);
+    peer.deafen();
+    is_deaf.give();
+    see!(child.wait());
 }
 
 fn root_dropped_before_exit_while_skipping() {

@@ -96,8 +96,10 @@ impl Runtime {
     }
 
     /// Whether it lacks only the acknowledgment of its FIN, which is not worth a port that is scarce.
+    /// Still less is it worth a device that stays open in a process which has dropped root.
     pub(super) fn is_better_ended_here(&self, id: ConnectionId, token: Token) -> bool {
-        matches!(self.stack.state(id), TcpState::FinWait1 | TcpState::Closing)
+        !self.sharing.privileges_dropped
+            && matches!(self.stack.state(id), TcpState::FinWait1 | TcpState::Closing)
             && self.stack.unacknowledged(id) == 1
             && !can_afford_record(self.was_accepted(token))
     }
