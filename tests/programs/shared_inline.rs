@@ -81,7 +81,8 @@ fn passed() {
 
 /// The sender's `/proc` does not have the receiver.
 fn passed_out_of_sight() {
-    for (flag, way) in [(STREAM, "open"), (STREAM, "closing"), (DATAGRAM, "open")] {
+    let streams = ["open", "closing", "closing_a_range", "replacing"].map(|way| (STREAM, way));
+    for (flag, way) in streams.into_iter().chain([(DATAGRAM, "open")]) {
         let (scene, _server) = with_client(flag);
         let receiver = scene.far("./client receive");
         receiver.wait_for_output(STEPS[0]);

@@ -67,6 +67,10 @@ static void share(int fd, const char *way) {
     assert(transfer(SYS_sendmsg, channel, &message, 0, 0) == 1);
     if (strcmp(way, "closing") == 0)
         close(channel);
+    else if (strcmp(way, "closing_a_range") == 0)
+        closefrom(channel);
+    else if (strcmp(way, "replacing") == 0)
+        dup2(STDIN_FILENO, channel);
     say_and_wait("sent");
     join(fd);
     say_and_wait("connected");

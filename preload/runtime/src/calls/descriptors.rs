@@ -6,7 +6,7 @@ use sidewire_host::private;
 
 use super::cloning::must_unshare;
 use super::on_socket;
-use crate::inline::strangers;
+use crate::inline::{strangers, unseen_sharing};
 use crate::kernel::{self, syscall};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
@@ -37,6 +37,13 @@ pub(super) fn is_owner() -> bool {
 #[inline]
 pub fn is_known(fd: c_int) -> bool {
     table::is_tracked(fd) || private::contains(fd) || hand_over::is_reviewing()
+}
+
+/// The same for a `dup2`, which closes `new`.
+#[inline]
+pub fn concerns_replacing(old: c_int, new: c_int) -> bool {
+    unseen_sharing::note_closing(new);
+    is_known(old) || is_known(new)
 }
 
 /// Notes a new descriptor. If we still track its number, that was closed behind our back.
@@ -160,6 +167,7 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
     if flags & CLOEXEC != 0 {
         return Ok(close_between(first, last, flags)?);
     }
+    unseen_sharing::note_closing_range();
     // The child of a `vfork` needs our descriptors until its `exec` closes them.
     section::run(|section| {
         let owner = is_owner();

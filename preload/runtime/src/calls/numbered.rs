@@ -224,9 +224,9 @@ table! {
     Dup(fd: c_int) = libc::SYS_dup;
         if true => dup(fd, real);
     Dup2(old: c_int, new: c_int) = older(33);
-        if is_known(old) || is_known(new) => dup3(old, new, 0);
+        if concerns_replacing(old, new) => dup3(old, new, 0);
     Dup3(old: c_int, new: c_int, flags: c_int) = libc::SYS_dup3;
-        if is_known(old) || is_known(new) => dup3(old, new, flags);
+        if concerns_replacing(old, new) => dup3(old, new, flags);
     Fcntl(fd: c_int, command: c_int, argument: usize) = libc::SYS_fcntl;
         if is_tracked(fd) => fcntl(fd, command, argument);
     Ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) = libc::SYS_ioctl;

@@ -55,15 +55,12 @@ pub(crate) fn note_opened(fd: RawFd) {
 
 #[inline]
 pub(crate) fn note_closed(fd: RawFd) {
-    if fd <= libc::STDERR_FILENO || super::has_scanned() {
-        return;
-    }
-    if let Some((word, bit)) = word_and_bit(fd) {
+    if let Some((word, bit)) =
+        word_and_bit(fd).filter(|_| fd > libc::STDERR_FILENO && !super::has_scanned())
+    {
         word.fetch_or(bit, Relaxed);
     }
-    if table::has_sockets() && !table::is_tracked(fd) {
-        unseen_sharing::note_closing(fd);
-    }
+    unseen_sharing::note_closing(fd);
 }
 
 #[inline]

@@ -25,9 +25,28 @@ pub(crate) const CALLS: &[c_long] = &[
 
 /// Once a Unix socket is closed, nothing shows where it led. That may have been to a process that
 /// `/proc` hides.
+#[inline]
+pub(crate) fn note_closing(fd: RawFd) {
+    if has_suspects() && !table::is_tracked(fd) && in_flight::is_channel(fd) {
+        lose_trace();
+    }
+}
+
+/// The same for many descriptors, any of which may be a Unix socket.
+pub(crate) fn note_closing_range() {
+    if has_suspects() {
+        lose_trace();
+    }
+}
+
+#[inline]
+fn has_suspects() -> bool {
+    !super::has_scanned() && table::has_sockets()
+}
+
 #[cold]
-pub(super) fn note_closing(fd: RawFd) {
-    if in_flight::is_channel(fd) && process::is_owner() {
+fn lose_trace() {
+    if process::is_owner() {
         section::visit(|runtime| {
             for (_, socket) in &mut runtime.sockets {
                 socket.has_outlived_channel = true;
