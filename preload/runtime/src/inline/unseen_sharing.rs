@@ -59,13 +59,16 @@ impl Runtime {
     /// `possible` has those of [`CALLS`] that some site can make.
     pub(super) fn mark_shared_unseen(&self, possible: &[c_long], open: &[RawFd]) {
         let may_have_passed = PASSING.iter().any(|it| possible.contains(it));
-        let suspects: Vec<RawFd> = (self.open_sockets().into_iter())
+        let (untraceable, others): (Vec<_>, Vec<_>) = (self.open_sockets().into_iter())
             .map(|key| &self.sockets[key])
             .filter(|socket| socket.origin != Origin::Received)
             // The review of a shared socket finds any child that holds it.
             .filter(|socket| may_have_passed || !matches!(socket.role, Role::Shared))
-            .map(|socket| socket.file.fd())
-            .collect();
+            .partition(|socket| may_have_passed && socket.has_outlived_channel);
+        for socket in untraceable {
+            marks::mark_kernel_only(socket.file.fd());
+        }
+        let suspects: Vec<RawFd> = others.iter().map(|socket| socket.file.fd()).collect();
         if possible.is_empty() || suspects.is_empty() {
             return;
         }
@@ -73,12 +76,8 @@ impl Runtime {
             true => in_flight::ours_alone(&suspects, open),
             false => Holders::default().alone(&suspects),
         };
-        let is_untraceable = |fd| {
-            may_have_passed
-                && table::socket(fd).is_some_and(|key| self.sockets[key].has_outlived_channel)
-        };
         (suspects.into_iter())
-            .filter(|&fd| !alone.contains(&fd) || is_untraceable(fd))
+            .filter(|fd| !alone.contains(fd))
             .for_each(marks::mark_kernel_only);
     }
 }
