@@ -4,12 +4,12 @@
 //! leave that to `ksoftirqd`, and the interface may have a queueing discipline.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use libc::{POLLIN, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_NONBLOCK};
+use libc::{POLLIN, SOCK_DGRAM, SOCK_NONBLOCK};
 use rustix::io::Errno;
 
 use crate::address::{Family, Name};
@@ -22,14 +22,11 @@ static IS_FUTILE: AtomicBool = AtomicBool::new(false);
 
 /// Sends a datagram after those packets, and waits for it to come round.
 pub(super) fn await_delivery() {
-    let kind = SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
     if !IS_FUTILE.load(Relaxed)
-        && let Ok(fd) = kernel::socket(libc::AF_INET, kind, 0)
+        && let Ok(socket) = kernel::own_socket(libc::AF_INET, SOCK_DGRAM | SOCK_NONBLOCK, 0)
+        && send_to_itself(socket.as_raw_fd()).is_ok()
     {
-        if send_to_itself(fd).is_ok() {
-            IS_FUTILE.store(!becomes_readable(fd), Relaxed);
-        }
-        let _ = kernel::close(fd);
+        IS_FUTILE.store(!becomes_readable(socket.as_raw_fd()), Relaxed);
     }
 }
 

@@ -8,7 +8,7 @@
 //! The kernel's timestamp clock cannot be chosen, and the peer would drop segments from one that
 //! is behind ours. So the connection goes on without timestamps.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{SO_RCVBUF, SOL_SOCKET, SOL_TCP, TCP_DEFER_ACCEPT, TCP_INFO, TCP_WINDOW_CLAMP, c_int};
 use rustix::io::Errno;
@@ -92,8 +92,9 @@ pub(crate) fn prepare_to_enqueue(
     inject: &mut dyn FnMut(&[u8]),
 ) -> Result<(), Errno> {
     let (closed, family) = (predecessor(snapshot), Family::of(snapshot.local.ip()));
-    let fd = kernel::socket(family.raw(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0)?;
-    restore(fd, family, &closed, &Stamps::default(), true, inject).and(kernel::close(fd))
+    let socket = kernel::own_socket(family.raw(), libc::SOCK_STREAM, 0)?;
+    let fd = socket.as_raw_fd();
+    restore(fd, family, &closed, &Stamps::default(), true, inject)
 }
 
 /// The connection gets a copy of the listener's settings when the handshake ends.
