@@ -127,20 +127,21 @@ pub(crate) fn start() -> Result<(), Errno> {
         return Ok(());
     }
     // Opened here, since a new descriptor briefly takes a number that this thread may count on.
-    let window = Box::into_raw(Box::new(Window::open()));
-    let result = own::spawn(main, window.cast());
+    let opened = Box::into_raw(Box::new((Window::open(), Bell::new())));
+    let result = own::spawn(main, opened.cast());
     RUNNING.store(result.is_ok(), Relaxed);
     // SAFETY: no thread has taken the box.
-    result.inspect_err(|_| drop(unsafe { Box::from_raw(window) }))
+    result.inspect_err(|_| drop(unsafe { Box::from_raw(opened) }))
 }
 
-extern "C" fn main(window: *mut c_void) -> *mut c_void {
+extern "C" fn main(opened: *mut c_void) -> *mut c_void {
     // SAFETY: `start` has given the box up to this thread. It stays open until the process ends.
-    let window = unsafe { &mut *window.cast::<Window>() };
+    let (window, bell) = unsafe { &mut *opened.cast::<(Window, Option<Bell>)>() };
     let _ = rustix::thread::set_name(c"sidewire");
     crate::placement::place_service_thread();
     checkers::keep_this_thread_reachable();
-    if let Some(section) = Section::enter() {
+    if let Some(mut section) = Section::enter() {
+        section.service.bell = bell.take();
         serve(section, window);
     }
     ptr::null_mut()

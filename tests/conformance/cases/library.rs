@@ -11,7 +11,7 @@ cases! {
         replacing_a_socket, duplicating_errors, closing_every_descriptor, closing_ranges,
         covering_every_descriptor, number_closed_by_stdio, number_closed_unseen, many_descriptors,
         before_any_constructor, in_a_thread_local_destructor, in_an_exit_handler, formatted_output,
-        sockets_outlive_their_thread, small_stack,
+        sockets_outlive_their_thread, small_stack, free_number_stays_free,
     ],
 }
 
@@ -173,6 +173,16 @@ fn lowest_free_numbers() {
             .map(|()| listener.accept().unwrap())
             .map(|accepted| accepted.fd)
     );
+}
+
+/// Our thread starts with the first socket, and must borrow no number while the program runs on.
+fn free_number_stays_free() {
+    let listener = listener();
+    let lowest = || Descriptor::own(call!(dup(0)).unwrap()).fd;
+    let first = lowest();
+    see!((0..20_000).filter(|_| lowest() != first).count());
+    let _client = peer_client();
+    see!(listener.accept().unwrap().fd);
 }
 
 fn duplicating() {
