@@ -6,9 +6,8 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
-
-use crate::private::close;
-use crate::valgrind;
+use sidewire_sys::private::close;
+use sidewire_sys::valgrind;
 
 /// `PROC_USER_INIT_INO`, the fixed inode of the initial user namespace.
 const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;

@@ -8,8 +8,8 @@ use libc::{NFNLGRP_CONNTRACK_DESTROY, NFNLGRP_CONNTRACK_UPDATE};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use rustix::io::Errno;
 use rustix::net::netlink::NETFILTER;
+use sidewire_sys::filter;
 
-use crate::filter;
 use crate::firewall::status::{ASSURED, CONFIRMED, EXPECTED, SEEN_REPLY, TRANSLATED};
 use crate::firewall::{Flow, Tracking, Transport};
 use crate::netlink::{Attributes, Message, Request, Socket};

@@ -1,4 +1,4 @@
-//! The host's network tables, and descriptors kept out of the program's way.
+//! The host's network tables and packet filters.
 //!
 //! This crate runs inside someone else's process. It makes raw system calls,
 //! starts no thread, and opens everything close-on-exec.
@@ -6,8 +6,6 @@
 mod capabilities;
 mod changes;
 pub mod conntrack;
-mod descriptor;
-pub mod filter;
 pub mod firewall;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
@@ -16,19 +14,14 @@ mod interface;
 mod metrics;
 mod neighbour;
 pub mod netlink;
-pub mod private;
 mod route;
-mod system_call;
-pub mod valgrind;
 mod watch;
 
 pub use capabilities::{Capabilities, capabilities};
 pub use changes::Change;
-pub use descriptor::{PinnedFd, PrivateFd};
 pub use host::Host;
 pub use interface::{Ineligible, Interface, InterfaceKind};
 pub use metrics::Metrics;
 pub use neighbour::Neighbour;
 pub use route::{Ports, Route, RouteKind, RouteQuery, Selectors, TunedRoute};
-pub use system_call::system_call;
 pub use watch::LinkWatch;

@@ -9,7 +9,8 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::io::Errno;
 use sidewire_host::firewall::{PROGRAM_NAME, note_own_program};
-use sidewire_host::{PrivateFd, valgrind::unobserved_call};
+use sidewire_sys::PrivateFd;
+use sidewire_sys::valgrind::unobserved_call;
 
 use self::assembler::Instruction;
 

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use sidewire_host::PrivateFd;
+use sidewire_sys::PrivateFd;
 
 use crate::verbs::datagram::{Address, Place};
 use crate::verbs::discovery::Port;

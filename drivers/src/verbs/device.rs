@@ -10,13 +10,12 @@ use rdma_sys::{
 };
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use sidewire_host::{PinnedFd, PrivateFd};
+use sidewire_sys::{PinnedFd, PrivateFd};
 
 use super::discovery::Port;
 use super::entry_points::{Owned, check, extended, last_error};
 use super::{AsyncEvent, EntryPoints, PortDrops};
-use crate::Gaps;
-use crate::{DeviceError, OpenError};
+use crate::{DeviceError, Gaps, OpenError};
 
 /// `IBV_FORK_UNNEEDED`: the kernel copies pinned pages at a fork.
 const FORK_UNNEEDED: u32 = 2;

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::event::{Timespec, epoll};
-use sidewire_host::PrivateFd;
+use sidewire_sys::PrivateFd;
 
 use crate::DeviceError;
 

@@ -21,11 +21,11 @@ mod unfinished;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
-use sidewire_host::{Interface, InterfaceKind, PrivateFd};
+use sidewire_host::{Interface, InterfaceKind};
+use sidewire_sys::PrivateFd;
 
 use self::flows::Flows;
 use self::monitor::Monitor;
-pub(crate) use self::plan::Modes;
 use self::plan::Plan;
 use self::queue::Queue;
 use self::sleep::Wakers;
@@ -35,6 +35,8 @@ use crate::{
     Checksums, Counters, DeviceError, Driver, Flow, FlowId, Frame, Offloads, OpenError,
     TransmitError,
 };
+
+pub(crate) use self::plan::Modes;
 
 const IDLE_CALLS_PER_CHECK: u32 = 1 << 20;
 const BAD_FRAMES_PER_CALL: usize = 64;

@@ -7,7 +7,8 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Resource, getrlimit};
-use sidewire_host::{Interface, InterfaceKind, LinkWatch, PrivateFd, capabilities};
+use sidewire_host::{Interface, InterfaceKind, LinkWatch, capabilities};
+use sidewire_sys::PrivateFd;
 
 use super::layout::Layout;
 use super::nic;

@@ -8,7 +8,7 @@ use rustix::net::xdp::{
     XdpDescOptions,
 };
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
-use sidewire_host::PrivateFd;
+use sidewire_sys::PrivateFd;
 
 use super::layout::Layout;
 use super::ring::{Consumer, Producer, Ring};

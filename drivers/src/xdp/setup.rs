@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::xdp::SocketAddrXdpFlags;
-use sidewire_host::{InterfaceKind, PrivateFd};
+use sidewire_host::InterfaceKind;
+use sidewire_sys::PrivateFd;
 
 use super::flows::Flows;
 use super::patience::retry;

@@ -8,7 +8,7 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
 };
-use sidewire_host::PrivateFd;
+use sidewire_sys::PrivateFd;
 
 /// How long a busy device gets before the frames left over are offered again.
 const RETRY_NANOSECONDS: i64 = 200_000;

@@ -12,8 +12,9 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CapabilitySet;
 use sidewire_drivers::{Driver, DriverKind, Flow, FlowId, OpenError, Protocol};
-use sidewire_host::{Interface, private};
+use sidewire_host::Interface;
 use sidewire_lab::Lab;
+use sidewire_sys::private;
 
 use crate::bench::{PATIENCE, PORT, give_up};
 

@@ -4,11 +4,13 @@
 use std::mem;
 use std::os::fd::RawFd;
 
+use sidewire_sys::kernel;
+
 use crate::epoll::Membership;
+use crate::events;
 use crate::runtime::Runtime;
 use crate::socket::{Role, Socket};
 use crate::table::{self, Key};
-use crate::{events, kernel};
 
 #[derive(Default)]
 pub(crate) struct File {

@@ -3,11 +3,9 @@
 //! [`calls`] has the entry points. Each takes a `Section` of the one `Runtime`, which holds the
 //! stack, the network, and the program's sockets and epoll sets.
 
-mod address;
 mod audit;
 pub mod calls;
 mod clock;
-mod control;
 mod epoll;
 mod events;
 #[cfg(feature = "inject-faults")]
@@ -18,7 +16,6 @@ mod hand_over;
 mod headroom;
 mod heap;
 mod inline;
-mod kernel;
 mod lock;
 mod log;
 mod memory;
@@ -46,9 +43,9 @@ pub mod view;
 mod wait;
 
 pub use heap::Heap;
-pub use kernel::system_call;
 pub use network::ForeignSysctl;
 pub use outcome::{Outcome, Stop};
 pub use preflight::{Unavailable, preflight};
 pub use rustix::io::Errno;
 pub use sanitizer_symbols::SanitizerSymbols;
+pub use sidewire_sys::system_call;

@@ -3,9 +3,10 @@
 use std::fmt::Display;
 use std::io;
 
+use sidewire_sys::kernel;
 use tracing::level_filters::LevelFilter;
 
-use crate::{kernel, start, table};
+use crate::{start, table};
 
 /// Prints one line that the user needs, unless `SIDEWIRE_LOG=off`.
 pub(crate) fn say(message: impl Display) {

@@ -5,8 +5,7 @@ use std::slice;
 
 use libc::{c_void, socklen_t};
 use rustix::io::Errno;
-
-use crate::kernel;
+use sidewire_sys::kernel;
 
 /// Linux maps nothing in the first page.
 const LOWEST: usize = 4096;
@@ -87,7 +86,7 @@ pub(crate) fn copy_of<T: Copy + Default>(address: usize, count: usize) -> Vec<T>
     let (to, from) = ([copy.as_mut_ptr() as usize, length], [address, length]);
     let (to, from, thread) = (&raw const to, &raw const from, kernel::thread_id());
     // SAFETY: the kernel writes to the copy only.
-    match unsafe { kernel::syscall!(SYS_process_vm_readv, thread, to, 1, from, 1) } {
+    match unsafe { sidewire_sys::syscall!(SYS_process_vm_readv, thread, to, 1, from, 1) } {
         Ok(copied) if copied == length => copy,
         Ok(_) | Err(Errno::FAULT) => Vec::new(),
         // SAFETY: where a sandbox refuses that call, the program's word is all that we have.

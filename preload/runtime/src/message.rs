@@ -6,10 +6,9 @@ use std::slice;
 
 use libc::{c_int, iovec, msghdr};
 use rustix::io::Errno;
+use sidewire_sys::address::Name;
+use sidewire_sys::{ancillary, syscall};
 
-use crate::address::Name;
-use crate::control;
-use crate::kernel::syscall;
 use crate::memory::{self, is_plausible};
 
 const MOST_BUFFERS: usize = libc::UIO_MAXIOV as usize;
@@ -119,8 +118,8 @@ impl Message {
 
     /// Replaces the ancillary data and the flags.
     #[inline]
-    pub(crate) fn set_control(&mut self, flags: c_int, write: impl FnOnce(&mut control::Writer)) {
-        let mut writer = control::Writer::new(self.control_mut());
+    pub(crate) fn set_control(&mut self, flags: c_int, write: impl FnOnce(&mut ancillary::Writer)) {
+        let mut writer = ancillary::Writer::new(self.control_mut());
         write(&mut writer);
         let (used, is_truncated) = (writer.used(), writer.is_truncated());
         self.header.msg_controllen = used;
@@ -128,10 +127,10 @@ impl Message {
     }
 
     /// Adds to the ancillary data of a call that has succeeded, whose buffer had `room` bytes.
-    pub(crate) fn add_control(&mut self, room: usize, write: impl FnOnce(&mut control::Writer)) {
+    pub(crate) fn add_control(&mut self, room: usize, write: impl FnOnce(&mut ancillary::Writer)) {
         let start = std::mem::replace(&mut self.header.msg_controllen, room);
         let mut writer =
-            control::Writer::new(self.control_mut().get_mut(start..).unwrap_or_default());
+            ancillary::Writer::new(self.control_mut().get_mut(start..).unwrap_or_default());
         write(&mut writer);
         let (used, is_truncated) = (writer.used(), writer.is_truncated());
         self.header.msg_controllen = start + used;
@@ -188,7 +187,7 @@ impl Message {
             return Ok((None, None));
         };
         self.set_name(|| name)?;
-        Ok((Some(length), crate::address::parse(name.as_bytes())))
+        Ok((Some(length), sidewire_sys::address::parse(name.as_bytes())))
     }
 
     /// Receives a stream's bytes into what follows the first `skip` of the buffers.

@@ -12,8 +12,8 @@ use libc::{c_int, c_void, siginfo_t, uid_t};
 use rustix::io::Errno;
 use rustix::thread::{self, CapabilitiesSecureBits as SecureBits, CapabilitySet, CapabilitySets};
 use sidewire_drivers::DriverKind;
+use sidewire_sys::{kernel, syscall};
 
-use crate::kernel::{self, syscall};
 use crate::section::Section;
 use crate::{log, memory, process, start};
 

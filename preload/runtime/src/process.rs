@@ -2,15 +2,15 @@
 //! be delivered, or be the kernel's to deliver, before it goes.
 
 use std::collections::HashMap;
-use std::mem;
 use std::os::fd::RawFd;
-use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::Duration;
+use std::{mem, ptr};
 
 use libc::{c_int, c_void};
 use sidewire_stack::{Config, Stack, Token};
+use sidewire_sys::kernel;
 
 use crate::hand_over::{Impossible, heir, spawning};
 use crate::network::{Lease, Network};
@@ -19,7 +19,7 @@ use crate::section::{self, Section};
 use crate::socket::Role;
 use crate::table::{Key, SocketKey};
 use crate::thread::checkers;
-use crate::{inline, kernel, log, start, strict};
+use crate::{inline, log, start, strict};
 
 /// A peer that takes nothing for this long is left to the kernel.
 const STALL: Duration = Duration::from_millis(30);
@@ -116,7 +116,7 @@ pub extern "C" fn in_child() {
     if let Some(mut section) = after_fork(true) {
         OWNER.store(kernel::process_id(), Relaxed);
         section.forget_other_threads();
-        sidewire_host::private::close_all_in_child();
+        sidewire_sys::private::close_all_in_child();
         section.with_room(|section| section.start_afresh());
         strict::forget_parent();
         inline::strangers::note_inherited();
@@ -137,7 +137,7 @@ pub fn exiting(status: c_int) {
     before_exit();
     if strict::exit_status(status) != status && is_owner() {
         // SAFETY: the call takes no pointer.
-        let _ = unsafe { kernel::syscall!(SYS_exit_group, strict::exit_status(status)) };
+        let _ = unsafe { sidewire_sys::syscall!(SYS_exit_group, strict::exit_status(status)) };
     }
 }
 

@@ -4,20 +4,19 @@
 //! While the program drives the stack, the thread only ticks, ever more slowly, and takes no lock.
 //! Once the program stops, it *parks*: it sleeps on the devices until the stack's next deadline.
 
-use std::mem;
-use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
+use std::{mem, ptr};
 
 use libc::{c_void, pollfd};
 use rustix::io::Errno;
 use rustix::thread::CapabilitySets;
 use sidewire_stack::Instant;
+use sidewire_sys::kernel;
 
 use crate::audit::Auditor;
 use crate::clock::{self, NEVER};
-use crate::kernel;
 use crate::section::Section;
 use crate::thread::{checkers, own};
 use crate::view::Window;

@@ -9,7 +9,7 @@ use sidewire_drivers::OpenError;
 
 use crate::settings::{Settings, WARNED_VARIABLE};
 use crate::thread::{Inside, checkers};
-use crate::{Unavailable, kernel, log, placement, preflight, process};
+use crate::{Unavailable, log, placement, preflight, process};
 
 /// The launcher's status when it refuses to start a program.
 pub(crate) const REFUSED: i32 = 125;
@@ -89,6 +89,6 @@ pub(crate) fn refuse(cause: impl Display) -> ! {
     log::say(cause);
     loop {
         // SAFETY: the call takes no pointer.
-        let _ = unsafe { kernel::syscall!(SYS_exit_group, REFUSED) };
+        let _ = unsafe { sidewire_sys::syscall!(SYS_exit_group, REFUSED) };
     }
 }

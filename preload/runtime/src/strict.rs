@@ -11,6 +11,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_stack::{Instant, TcpState};
+use sidewire_sys::kernel;
 
 use crate::hand_over::repair::Info;
 use crate::reason::Reason;
@@ -18,7 +19,7 @@ use crate::runtime::Runtime;
 use crate::settings::Candidate;
 use crate::socket::{Role, Socket};
 use crate::table::{self, Key, SocketKey};
-use crate::{clock, kernel, log, start};
+use crate::{clock, log, start};
 
 /// How long a socket may wait for adoption, as it does after each `fork`.
 const GRACE: Duration = Duration::from_secs(1);

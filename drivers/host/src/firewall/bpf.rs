@@ -84,6 +84,9 @@ pub(super) unsafe fn bpf<T>(command: usize, arguments: &mut T) -> Result<usize, 
     let address = std::ptr::from_mut(arguments).expose_provenance();
     // SAFETY: the caller's promise.
     unsafe {
-        crate::valgrind::unobserved_call(libc::SYS_bpf, [command, address, size_of::<T>(), 0, 0, 0])
+        sidewire_sys::valgrind::unobserved_call(
+            libc::SYS_bpf,
+            [command, address, size_of::<T>(), 0, 0, 0],
+        )
     }
 }

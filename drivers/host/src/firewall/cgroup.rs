@@ -5,10 +5,10 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
+use sidewire_sys::PrivateFd;
 
 use super::Objection;
 use super::bpf::has_effective_programs;
-use crate::PrivateFd;
 
 /// `BPF_CGROUP_INET_INGRESS` and `_EGRESS`.
 const PACKET_HOOKS: [u32; 2] = [0, 1];

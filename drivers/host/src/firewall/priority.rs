@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
+use sidewire_sys::PrivateFd;
 
 use super::cgroup;
-use crate::{Interface, InterfaceKind, PrivateFd};
+use crate::{Interface, InterfaceKind};
 
 /// The map of the process's `net_prio` cgroup, which gives a priority to packets that have none.
 #[derive(Debug)]

@@ -21,5 +21,5 @@ pub(super) fn get_option(
         0,
     ];
     // SAFETY: Linux writes at most `length` bytes to the buffer, and a new length.
-    unsafe { crate::system_call(libc::SYS_getsockopt, arguments) }.map(drop)
+    unsafe { sidewire_sys::system_call(libc::SYS_getsockopt, arguments) }.map(drop)
 }

@@ -9,9 +9,9 @@ use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use sidewire_sys::PrivateFd;
 
 use super::{Message, Request};
-use crate::PrivateFd;
 
 /// The kernel fills a dump's datagrams up to this size at most.
 const DATAGRAM_SIZE: usize = 32 * 1024;

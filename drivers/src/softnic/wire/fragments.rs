@@ -6,7 +6,7 @@
 use libc::{NFT_PAYLOAD_NETWORK_HEADER, PACKET_BROADCAST, PACKET_MULTICAST};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netdevice};
-use sidewire_host::PrivateFd;
+use sidewire_sys::PrivateFd;
 
 use super::nftables::{Expressions, FLAGS_AND_OFFSET, Payload};
 use super::{Shield, programs};

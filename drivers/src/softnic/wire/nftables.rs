@@ -4,7 +4,7 @@ use libc::{NFT_CMP_EQ, NFT_CMP_NEQ};
 use rustix::io::Errno;
 use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use sidewire_host::PrivateFd;
+use sidewire_sys::PrivateFd;
 
 const MESSAGE_HEADER: usize = 16;
 const SUBSYSTEM: u16 = libc::NFNL_SUBSYS_NFTABLES as u16;

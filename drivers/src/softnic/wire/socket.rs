@@ -9,7 +9,7 @@ use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 use rustix::net::addr::{SocketAddrArg, SocketAddrLen, SocketAddrOpaque};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use sidewire_host::PrivateFd;
+use sidewire_sys::PrivateFd;
 
 use crate::bpf::Program;
 
@@ -158,7 +158,7 @@ impl PacketSocket {
     ) -> Result<(), Errno> {
         let [fd, level, name] = [self.fd.as_raw_fd(), level, name].map(|number| number as usize);
         // SAFETY: the caller's value and length suit the option.
-        unsafe { sidewire_host::system_call(call, [fd, level, name, value, length, 0]) }.map(drop)
+        unsafe { sidewire_sys::system_call(call, [fd, level, name, value, length, 0]) }.map(drop)
     }
 }
 

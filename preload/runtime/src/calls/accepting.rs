@@ -6,16 +6,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{c_int, sockaddr, socklen_t};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
+use sidewire_sys::address::{self, Family};
+use sidewire_sys::kernel;
 
 use super::passing::release;
 use super::sockets::{give_name, is_standard_stream, may_track};
 use super::{close, is_socket, on_socket, opened, take_back};
-use crate::address::{self, Family};
 use crate::hand_over::{self, Newcomer, spawning};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::socket::{Accepted, Role, Socket, unreadable};
-use crate::{kernel, memory, section, start};
+use crate::{memory, section, start};
 
 /// The process has given some socket an option that we cannot honour, and cannot tell from an
 /// accepted connection.

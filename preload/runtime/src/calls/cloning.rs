@@ -3,10 +3,11 @@
 
 use libc::{CLONE_FILES, CLONE_SETTLS, CLONE_THREAD, CLONE_UNTRACED, CLONE_VFORK, CLONE_VM, c_int};
 use rustix::io::Errno;
+use sidewire_sys::kernel;
 
 use crate::outcome::{Outcome, Stop};
 use crate::process::{self, fork_unannounced};
-use crate::{kernel, section, service};
+use crate::{section, service};
 
 /// Gives the whole process to the kernel, before it does what we cannot follow.
 #[cold]
@@ -72,6 +73,6 @@ pub fn unshare(flags: c_int) -> Outcome<usize> {
     match must_unshare() {
         true => Err(Stop::Kernel),
         // SAFETY: the call takes no pointer.
-        false => Ok(unsafe { kernel::syscall!(SYS_unshare, flags & !CLONE_FILES) }?),
+        false => Ok(unsafe { sidewire_sys::syscall!(SYS_unshare, flags & !CLONE_FILES) }?),
     }
 }

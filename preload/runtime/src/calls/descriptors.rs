@@ -2,12 +2,11 @@
 
 use libc::{c_int, c_uint};
 use rustix::io::Errno;
-use sidewire_host::private;
+use sidewire_sys::{kernel, private, syscall};
 
 use super::cloning::must_unshare;
 use super::on_socket;
 use crate::inline::{strangers, unseen_sharing};
-use crate::kernel::{self, syscall};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::section::{self, Section};

@@ -9,17 +9,17 @@ use libc::{
 };
 use rustix::io::Errno;
 use rustix::io_uring::io_uring_params;
+use sidewire_sys::system_call;
 
 use super::Timeout::{At, Milliseconds};
 use super::*;
 use crate::inline::strangers::{is_or_becomes_socket, note_closed};
-use crate::kernel::system_call;
 use crate::outcome::{Outcome, Stop};
 
 /// A system call's argument registers.
 pub type Words = [usize; 6];
 
-pub use crate::kernel::padded as words;
+pub use sidewire_sys::padded as words;
 
 /// A row of the table.
 pub trait Call {

@@ -2,12 +2,13 @@
 
 use libc::{c_int, msghdr};
 use rustix::io::Errno;
+use sidewire_sys::{ancillary, kernel};
 
 use super::sockets::{is_standard_stream, may_track};
 use super::{opened, recvmsg};
 use crate::hand_over::marks;
 use crate::outcome::Outcome;
-use crate::{control, kernel, memory, process, section, table};
+use crate::{memory, process, section, table};
 
 #[inline]
 pub(super) fn has_any_to_pass() -> bool {
@@ -25,7 +26,7 @@ pub unsafe fn has_control(header: *const msghdr) -> bool {
 pub(super) unsafe fn release_passed_sockets(header: &msghdr) -> Outcome<()> {
     // SAFETY: see the module.
     let control = unsafe { memory::slice(header.msg_control.cast(), header.msg_controllen) };
-    let passed = control::passed(control.unwrap_or_default());
+    let passed = ancillary::passed(control.unwrap_or_default());
     for fd in passed.filter(|&fd| kernel::socket_inode(fd).is_some() && process::is_owner()) {
         let left = section::run(|runtime| {
             let key = runtime.socket_at(fd)?;
@@ -56,7 +57,7 @@ pub unsafe fn receive_message(
         }
         let (length, header) = (real()?, memory::read(header)?);
         let control = memory::slice(header.msg_control.cast(), header.msg_controllen);
-        for new in control::passed(control.unwrap_or_default()).map(opened) {
+        for new in ancillary::passed(control.unwrap_or_default()).map(opened) {
             if kernel::socket_inode(new).is_none() || !marks::is_marked(new) {
                 continue;
             } else if flags & libc::MSG_PEEK != 0 {

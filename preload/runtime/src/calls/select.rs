@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI, c_int, fd_set, pollfd, sigset_t, timeval};
 use rustix::io::Errno;
-use sidewire_host::private;
+use sidewire_sys::{kernel, private};
 
 use super::poll::{Timeout, is_mask, mask_at, tracks_any};
 use crate::outcome::{Outcome, Stop};
 use crate::thread::Inside;
 use crate::wait::{Patience, Rules};
-use crate::{clock, kernel, memory, section, table};
+use crate::{clock, memory, section, table};
 
 const WORD: usize = u64::BITS as usize;
 /// What makes a descriptor count in each of the three sets.

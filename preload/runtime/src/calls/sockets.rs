@@ -5,12 +5,13 @@ use std::net::{Shutdown, SocketAddr};
 use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, c_int, c_void, sockaddr, socklen_t};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
+use sidewire_sys::address::{self, Family, Name};
+use sidewire_sys::kernel;
 
 use super::{follow_opened_libraries, on_socket, on_socket_or_error_queue, opened, starting};
-use crate::address::{self, Family, Name};
 use crate::outcome::{Outcome, Stop};
 use crate::socket::{Socket, is_timestamp_option};
-use crate::{kernel, memory, process, section, start, table};
+use crate::{memory, process, section, start, table};
 
 /// Starts following a socket that the kernel has made, if it is TCP or UDP.
 pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> c_int {

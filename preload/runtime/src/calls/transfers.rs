@@ -4,6 +4,7 @@ use std::ptr;
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, c_void, iovec, msghdr, off_t, sockaddr, socklen_t};
 use rustix::io::Errno;
+use sidewire_sys::kernel;
 
 use super::passing::release_passed_sockets;
 use super::sockets::destination;
@@ -12,7 +13,7 @@ use super::{carrying, receiving};
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
 use crate::socket::Plain;
-use crate::{kernel, memory, table};
+use crate::{memory, table};
 
 /// Raises `SIGPIPE` where Linux would. The caller has left the runtime.
 #[inline]

@@ -2,10 +2,11 @@
 //! the dummy for real, so it is swallowed on every TCP and UDP socket, whoever carries that.
 
 use libc::{SOL_SOCKET, c_int, mmsghdr, msghdr};
+use sidewire_sys::kernel;
 
 use crate::message::Message;
 use crate::outcome::Outcome;
-use crate::{kernel, section, table};
+use crate::{section, table};
 
 /// `ONLOAD_MSG_WARM` and `VMA_SND_FLAGS_DUMMY`. To Linux it is the unused `MSG_SYN`.
 const WARM_UP: c_int = 0x400;

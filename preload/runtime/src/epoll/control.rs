@@ -5,13 +5,14 @@ use std::os::fd::RawFd;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, c_int};
 use rustix::io::Errno;
+use sidewire_sys::kernel;
 
 use super::{EDGE, EXCLUSIVE, Member, Membership, ONE_SHOT, Place, TAG};
+use crate::events;
 use crate::outcome::{Outcome, Stop};
 use crate::runtime::Runtime;
 use crate::socket::Role;
 use crate::table::{self, Key, SetKey};
-use crate::{events, kernel};
 
 const WITH_EXCLUSIVE: u32 = (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLWAKEUP) as u32
     | events::UNASKED

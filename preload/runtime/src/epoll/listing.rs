@@ -37,7 +37,8 @@ mod tests {
     use rustix::event::epoll;
 
     use super::*;
-    use crate::{events, kernel};
+    use crate::events;
+    use sidewire_sys::kernel;
 
     #[test]
     fn the_kernels_listing_gives_back_what_was_added() {

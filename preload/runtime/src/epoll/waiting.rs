@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, epoll_event};
 use sidewire_stack::Instant;
+use sidewire_sys::kernel;
 
 use super::{EDGE, ONE_SHOT, TAG, TAG_INDEX};
 use crate::outcome::Outcome;
@@ -14,7 +15,7 @@ use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::table::{Key, SetKey};
 use crate::wait::{Bell, KERNEL_INTERVAL, Patience, Wait, Watch};
-use crate::{clock, events, kernel};
+use crate::{clock, events};
 
 /// A waiter that was cancelled, or that left by `siglongjmp`, never answers the bell.
 const LONGEST_RECALL: Duration = Duration::from_secs(1);

@@ -12,10 +12,9 @@ use std::ptr;
 use libc::{CLONE_VFORK, CLONE_VM, c_int, c_void};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, child_subreaper, getrlimit, set_child_subreaper};
-use sidewire_host::valgrind;
+use sidewire_sys::{kernel, syscall, valgrind};
 
 use super::NAME;
-use crate::kernel::{self, syscall};
 
 pub(super) const DESCRIPTORS: usize = 4;
 /// The executable's number until `exec` closes it.
@@ -160,7 +159,7 @@ fn arrange(mut descriptors: [Option<RawFd>; DESCRIPTORS + 1]) -> Result<(), Errn
         // Linux before 5.9 has no such call.
         if valgrind::unobserved_call(
             libc::SYS_close_range,
-            kernel::padded([beyond, u32::MAX as usize]),
+            sidewire_sys::padded([beyond, u32::MAX as usize]),
         )
         .is_err()
         {

@@ -19,13 +19,10 @@ use rustix::fs::{MemfdFlags, Mode};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, ipproto};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Resource, getrlimit};
-use sidewire_host::PrivateFd;
-
-pub(crate) use contract::NAME;
+use sidewire_sys::{PrivateFd, check_file_size, kernel, memory_file};
 use table::Table;
 
-use crate::kernel;
+pub(crate) use contract::NAME;
 
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guardian"));
 /// Room for a round of probes, which must not wait for one dead neighbour's.
@@ -94,21 +91,5 @@ fn executable() -> Result<OwnedFd, Errno> {
     match rustix::io::write(&file, PROGRAM)? == PROGRAM.len() {
         true => Ok(file),
         false => Err(Errno::NOSPC),
-    }
-}
-
-/// Linux before 6.3 knows no flag for whether the file may be executed.
-pub(crate) fn memory_file(name: &std::ffi::CStr, execution: MemfdFlags) -> Result<OwnedFd, Errno> {
-    match rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | execution) {
-        Err(Errno::INVAL) => rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC),
-        file => file,
-    }
-}
-
-/// Passing the limit would raise `SIGXFSZ` in the program.
-pub(crate) fn check_file_size(size: usize) -> Result<(), Errno> {
-    match getrlimit(Resource::Fsize).current {
-        Some(limit) if limit < size as u64 => Err(Errno::FBIG),
-        _ => Ok(()),
     }
 }

@@ -9,10 +9,9 @@ use std::sync::atomic::Ordering::Release;
 use rustix::fs::MemfdFlags;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use sidewire_host::PrivateFd;
+use sidewire_sys::{PrivateFd, address, check_file_size, memory_file};
 
 use super::contract::{End, Entry};
-use crate::address;
 
 const FIRST_CAPACITY: u32 = 256;
 
@@ -26,7 +25,7 @@ pub(super) struct Table {
 impl Table {
     pub(super) fn new() -> Result<Self, Errno> {
         let mut table = Self {
-            file: PrivateFd::new(super::memory_file(super::NAME, MemfdFlags::NOEXEC_SEAL)?)?,
+            file: PrivateFd::new(memory_file(super::NAME, MemfdFlags::NOEXEC_SEAL)?)?,
             entries: ptr::null_mut(),
             capacity: 0,
             free: Vec::new(),
@@ -70,7 +69,7 @@ impl Table {
     fn grow(&mut self) -> Result<(), Errno> {
         let capacity = self.capacity.saturating_mul(2).max(FIRST_CAPACITY);
         let size = size_for(capacity);
-        super::check_file_size(size)?;
+        check_file_size(size)?;
         rustix::fs::ftruncate(&self.file, size as u64)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         let flags = MapFlags::SHARED | MapFlags::POPULATE;

@@ -7,16 +7,17 @@ use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_stack::TcpState;
+use sidewire_sys::{address, kernel};
 
 use super::marks;
 use super::repair::{self, Info};
+use crate::events;
 use crate::network::{Claim, Lease, Pass, connection_query};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::settings::Candidate;
 use crate::socket::{Connection, Origin, Role, Socket, unreadable};
 use crate::table::{Key, SocketKey};
-use crate::{address, events, kernel};
 
 /// Repair mode and flow rules need both.
 pub(crate) fn is_permitted() -> bool {

@@ -7,19 +7,19 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use sidewire_host::PrivateFd;
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_stack::{ConnectionId, ListenerId, Opening, Snapshot, TcpState, Token};
+use sidewire_sys::address::{Family, Name};
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::time_wait::socket_for_closed;
 use super::{loopback, repair};
-use crate::address::{Family, Name};
 use crate::clock::{self, NEVER};
 use crate::network::Lease;
 use crate::runtime::Runtime;
 use crate::socket::{Connection, Listener, Role, Unaccepted};
 use crate::table::{Key, SocketKey};
-use crate::{events, kernel, log};
+use crate::{events, log};
 
 /// How long a `connect` under way is given to finish, before the kernel starts it again.
 const TO_CONNECT: Duration = Duration::from_millis(10);

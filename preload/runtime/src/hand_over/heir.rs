@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use libc::{c_int, c_void};
 use rustix::process::{self, Pid, WaitOptions};
+use sidewire_sys::kernel;
 
+use crate::calls;
 use crate::runtime::Runtime;
-use crate::{calls, kernel};
 
 /// What `ps` calls it.
 const NAME: &CStr = c"sidewire-linger";

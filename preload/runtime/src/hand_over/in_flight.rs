@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 
 use rustix::io::Errno;
+use sidewire_sys::kernel;
 
 use super::holders::Holders;
 use super::processes::{self, Inode, Pid, Process};
-use crate::kernel;
 
 /// One of our Unix sockets.
 struct Channel {

@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use libc::{POLLIN, SOCK_DGRAM, SOCK_NONBLOCK};
 use rustix::io::Errno;
+use sidewire_sys::address::{Family, Name};
+use sidewire_sys::kernel;
 
-use crate::address::{Family, Name};
-use crate::{clock, kernel};
+use crate::clock;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::c_int;
 use rustix::io::Errno;
+use sidewire_sys::{kernel, syscall};
 
 use super::processes::{self, Pid, Process};
-use crate::kernel::{self, syscall};
 
 const FIRST: i64 = 1 << 62;
 /// The bytes below this one say who passed the socket on, and when.

@@ -7,7 +7,7 @@ use std::str::{self, FromStr};
 
 use rustix::fs::{self, CWD, Mode, OFlags, RawDir};
 use rustix::io::Errno;
-use sidewire_host::PrivateFd;
+use sidewire_sys::PrivateFd;
 
 /// A process's number as `/proc` has it, which may be another namespace's.
 pub(super) type Pid = u32;

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use sidewire_stack::Instant;
+use sidewire_sys::kernel;
 
 use super::holders::Holders;
 use super::{is_permitted, marks};
 use crate::clock::{self, NEVER};
-use crate::kernel;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::shared_count::SharedCount;

@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::c_int;
+use sidewire_sys::kernel;
 
 use super::Impossible;
 use crate::runtime::Runtime;
 use crate::section::{self, Section};
 use crate::socket::Role;
 use crate::table::{self, SocketKey};
-use crate::{clock, kernel, log, process};
+use crate::{clock, log, process};
 
 /// How long the child of a `vfork` waits for its parent's service thread.
 const LONGEST_REQUEST: Duration = Duration::from_secs(10);

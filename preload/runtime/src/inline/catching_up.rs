@@ -4,18 +4,18 @@ use std::collections::HashMap;
 use std::os::fd::RawFd;
 
 use sidewire_drivers::Protocol;
-use sidewire_host::private;
 use sidewire_sites::Redirected;
 use sidewire_stack::TcpState;
+use sidewire_sys::{kernel, private};
 
 use super::waiters;
+use crate::Unavailable;
 use crate::hand_over::marks;
 use crate::hand_over::repair::Info;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::socket::{Origin, Request, Role, Socket, unreadable};
 use crate::table::{self, Key, SocketKey};
-use crate::{Unavailable, kernel};
 
 impl Runtime {
     pub(super) fn catch_up(&mut self, redirected: &Redirected) -> Result<(), Unavailable> {

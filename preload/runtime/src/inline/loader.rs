@@ -11,10 +11,11 @@ use std::sync::{Mutex, PoisonError};
 
 use rustix::io::Errno;
 use rustix::thread::{Timespec, futex};
+use sidewire_sys::kernel;
 
 use super::waiters::{self, Blocker};
+use crate::Unavailable;
 use crate::thread::{Inside, checkers, own};
-use crate::{Unavailable, kernel};
 
 const TICK: Timespec = Timespec {
     tv_sec: 0,

@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use sidewire_sites::{Failure, Handler, Redirected, Rewriter};
+use sidewire_sys::kernel;
 
 use crate::lock::Lock;
 use crate::reason::Reason;
@@ -22,7 +23,7 @@ use crate::settings::Rewrite;
 use crate::socket::Origin;
 use crate::thread::stacks::on_large_stack;
 use crate::thread::{Inside, Thread};
-use crate::{Unavailable, kernel, network, process, start};
+use crate::{Unavailable, network, process, start};
 
 type CatchUp = fn(&Rewriter, bool) -> Result<Redirected, Failure>;
 

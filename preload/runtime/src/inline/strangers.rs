@@ -7,13 +7,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use sidewire_host::private;
+use sidewire_sys::{kernel, private};
 
 use super::{unseen_sharing, waiters};
 use crate::hand_over::holders::Holders;
 use crate::runtime::Runtime;
 use crate::socket::Socket;
-use crate::{kernel, process, section, start, table};
+use crate::{process, section, start, table};
 
 /// A bit for each low number whose file, if it has one, came neither through us nor, as far as we
 /// know, from a parent.

@@ -4,8 +4,8 @@
 use std::os::fd::RawFd;
 
 use libc::c_long;
+use sidewire_sys::{kernel, syscall};
 
-use crate::kernel::{self, syscall};
 use crate::memory;
 
 /// The C library sends it to every thread at `setuid`, and lets none block it. Its handler restarts

@@ -10,13 +10,13 @@ use std::time::Duration;
 use libc::{POLLIN, pollfd};
 use sidewire_host::{Change, Interface};
 use sidewire_stack::Instant;
+use sidewire_sys::address::Family;
+use sidewire_sys::kernel;
 
 use super::Network;
 use super::paths::NextHop;
 use super::raw::ICMPV6_REDIRECT;
-use crate::address::Family;
 use crate::clock::NEVER;
-use crate::kernel;
 use crate::runtime::Runtime;
 
 /// A raw socket gets an ICMP error just before the kernel acts on it, so we look a second time.

@@ -5,13 +5,14 @@ use std::net::{IpAddr, SocketAddr};
 
 use libc::{SKF_AD_IFINDEX, sock_filter};
 use sidewire_drivers::{DeviceError, Flow, FlowId, Protocol};
-use sidewire_host::filter::{DISCARD, KEEP, ancillary, only_if, only_to};
 use sidewire_stack::{Binding, Token};
+use sidewire_sys::address;
+use sidewire_sys::filter::{DISCARD, KEEP, ancillary, only_if, only_to};
 
 use super::Network;
 use super::ports::Port;
 use crate::reason::Reason;
-use crate::{address, log, start};
+use crate::{log, start};
 
 /// The traffic of one socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

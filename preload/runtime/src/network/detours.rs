@@ -11,16 +11,16 @@ use std::time::Duration;
 
 use libc::{POLLIN, SKF_AD_IFINDEX, SOL_IP, SOL_IPV6, pollfd, sock_filter};
 use rustix::io::Errno;
-use sidewire_host::filter::{self, DISCARD, KEEP, ancillary, only_from, only_if};
-use sidewire_host::{Interface, InterfaceKind, PrivateFd};
+use sidewire_host::{Interface, InterfaceKind};
 use sidewire_stack::Instant;
+use sidewire_sys::address::{Family, Name};
+use sidewire_sys::ancillary::PacketInfo;
+use sidewire_sys::filter::{self, DISCARD, KEEP, ancillary, only_from, only_if};
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::Network;
 use super::raw::private_socket;
-use crate::address::{Family, Name};
 use crate::clock::{self, NEVER};
-use crate::control::PacketInfo;
-use crate::kernel;
 use crate::reason::Reason;
 
 /// The filter lists them, so that a busy kernel connection is reported once and not per packet.

@@ -10,10 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLIN, EPOLLONESHOT, epoll_event};
 use rustix::io::Errno;
-use sidewire_host::PrivateFd;
-use sidewire_host::valgrind::unobserved_call;
-
-use crate::kernel::{self, padded, syscall};
+use sidewire_sys::valgrind::unobserved_call;
+use sidewire_sys::{PrivateFd, kernel, padded, syscall};
 
 const IOCB_CMD_POLL: u16 = 5;
 /// Where `struct aio_ring` has its tail. A context is named by the address of its ring.

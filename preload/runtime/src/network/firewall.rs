@@ -11,11 +11,12 @@ use sidewire_host::Interface;
 use sidewire_host::conntrack::Conntrack;
 use sidewire_host::firewall::{Objection, Rules, Watcher};
 use sidewire_stack::Instant;
+use sidewire_sys::kernel;
 
 use super::{Network, too_few_descriptors};
 use crate::clock::{self, NEVER};
 use crate::reason::Reason;
-use crate::{Unavailable, kernel, service, start};
+use crate::{Unavailable, service, start};
 
 /// How often we look for the changes that the kernel does not announce.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);

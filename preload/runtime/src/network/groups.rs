@@ -10,10 +10,10 @@ use rustix::net::{self, RecvFlags};
 use sidewire_drivers::{FragmentMarker, Protocol};
 use sidewire_host::netlink::{Message, Request, Socket};
 use sidewire_stack::{Binding, Channel};
+use sidewire_sys::kernel;
 
 use super::wire::ETHERNET_HEADER;
 use super::{Claim, Lease, Network};
-use crate::kernel;
 use crate::reason::Reason;
 use crate::view::Via;
 

@@ -8,8 +8,9 @@ use rustix::io::fcntl_dupfd_cloexec;
 use sidewire_drivers::{
     Clock, DeviceError, Driver, DriverKind, FragmentMarker, Offloads, OpenError, Opened,
 };
-use sidewire_host::{Interface, InterfaceKind, PrivateFd};
+use sidewire_host::{Interface, InterfaceKind};
 use sidewire_stack::{Arrival, Stamp};
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::incidents::Limit;
 use super::raw::RawSockets;
@@ -19,7 +20,7 @@ use super::{Network, namespace_of, too_few_descriptors};
 use crate::guardian::Guardian;
 use crate::reason::Reason;
 use crate::view::Direction;
-use crate::{Unavailable, kernel, log, service, start};
+use crate::{Unavailable, log, service, start};
 
 /// Enough for a device, the raw sockets, the service thread and the guardian.
 const SPARE_DESCRIPTORS: usize = 32;

@@ -6,10 +6,9 @@
 use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, POLLIN, epoll_event, pollfd};
-use sidewire_host::PrivateFd;
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::Network;
-use crate::kernel;
 
 #[derive(Default)]
 pub(crate) struct Lookout {

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use sidewire_host::PrivateFd;
+use sidewire_sys::PrivateFd;
 
 #[derive(Default)]
 pub(crate) struct Markers {

@@ -33,7 +33,14 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use sidewire_drivers::{DeviceError, OpenError};
 use sidewire_host::{Host, Interface, Selectors};
+use sidewire_sys::kernel;
 use slab::Slab;
+
+use crate::Unavailable;
+use crate::guardian::{Guarded, Guardian};
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::view::Capture;
 
 pub(crate) use claims::{Claim, Lease};
 pub(crate) use doubts::Doubts;
@@ -48,12 +55,6 @@ pub(crate) use raw::Reinjection;
 pub(crate) use stamping::Copier;
 pub use sysctl::ForeignSysctl;
 pub(crate) use sysctl::ephemeral_ports;
-
-use crate::guardian::{Guarded, Guardian};
-use crate::reason::Reason;
-use crate::runtime::Runtime;
-use crate::view::Capture;
-use crate::{Unavailable, kernel};
 
 const SO_NETNS_COOKIE: i32 = 71;
 

@@ -12,10 +12,11 @@ use sidewire_host::firewall::{
     Direction, Flow, Objection, Packets, Rules, Tracking, Transport, WayBack,
 };
 use sidewire_stack::{Instant, Opening};
+use sidewire_sys::kernel;
 
 use super::{Network, sysctl};
 use crate::reason::Reason;
-use crate::{Unavailable, clock, kernel, start};
+use crate::{Unavailable, clock, start};
 
 /// How long a connection's entry outlives a process that is killed with its guardian. Linux's
 /// five days would let a new connection in on the same ports, whatever the rules then say.

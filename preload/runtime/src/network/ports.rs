@@ -6,12 +6,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
-use sidewire_host::{PrivateFd, filter};
+use sidewire_sys::address::{Family, Name};
+use sidewire_sys::{PrivateFd, filter, kernel};
 
 use super::raw::private_socket;
 use super::{Claim, Network};
-use crate::address::{Family, Name};
-use crate::kernel;
 
 const FIRST_PORTS: usize = 8;
 /// Each takes a descriptor. Further connections reserve their port with their own socket.

@@ -8,13 +8,12 @@ use std::os::fd::{AsRawFd, RawFd};
 use libc::{IPPROTO_ICMP, IPPROTO_ICMPV6, IPPROTO_RAW, SOCK_RAW, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use sidewire_host::PrivateFd;
 use sidewire_stack::{Busy, Path, Route, Wire};
+use sidewire_sys::address::{Family, Name};
+use sidewire_sys::ancillary::{self, PacketInfo};
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::Network;
-use crate::address::{Family, Name};
-use crate::control::{self, PacketInfo};
-use crate::kernel;
 
 /// `ICMP_FILTER` and `ICMP6_FILTER`. A bit that is set blocks its type.
 const FILTER: c_int = 1;
@@ -122,7 +121,7 @@ impl RawSockets {
             interface: route.interface.unwrap_or(0),
         };
         let mut control = [0; 64];
-        let mut writer = control::Writer::new(&mut control);
+        let mut writer = ancillary::Writer::new(&mut control);
         if ours {
             writer.packet_info(info);
         }

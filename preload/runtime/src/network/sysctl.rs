@@ -8,10 +8,11 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 use sidewire_stack::{BlackHoles, Config, Instant, Stack};
+use sidewire_sys::kernel;
 
 use crate::reason::Reason;
 use crate::runtime::Runtime;
-use crate::{clock, kernel, start};
+use crate::{clock, start};
 
 /// The kernel announces no change, so a new TCP socket has settings of this age read again.
 const LIFETIME: Duration = Duration::from_secs(1);

@@ -18,14 +18,13 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 use sidewire_drivers::{
     Flow, IPV4_MORE_FRAGMENTS, IPV4_OFFSET, IPV6_EXTENSIONS, IPV6_FRAGMENT, IPV6_OFFSET, Protocol,
 };
-use sidewire_host::PrivateFd;
-use sidewire_host::filter::{self, DISCARD, KEEP, ancillary, jump, load, only_if};
 use sidewire_stack::Instant;
+use sidewire_sys::filter::{self, DISCARD, KEEP, ancillary, jump, load, only_if};
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::Network;
 use super::detours::{BATCH, MEMORY, REST};
 use crate::clock::{self, NEVER};
-use crate::kernel;
 
 const TCP: u8 = libc::IPPROTO_TCP as u8;
 const UDP: u8 = libc::IPPROTO_UDP as u8;

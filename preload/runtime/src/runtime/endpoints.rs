@@ -3,8 +3,8 @@
 
 use std::net::SocketAddr;
 
-use sidewire_host::PrivateFd;
 use sidewire_stack::Token;
+use sidewire_sys::PrivateFd;
 
 use super::Runtime;
 use crate::guardian::Guarded;

@@ -2,13 +2,15 @@
 
 use std::net::SocketAddr;
 
+use sidewire_sys::kernel;
+
 use super::Role;
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::settings::Candidate;
+use crate::start;
 use crate::table::SocketKey;
-use crate::{kernel, start};
 
 impl Runtime {
     /// Leaves the socket to the kernel unless the rules choose it. `destination` is that of a

@@ -6,9 +6,9 @@ use std::time::Duration;
 use rustix::io::Errno;
 use sidewire_host::RouteQuery;
 use sidewire_stack::{ConnectionId, Route, TcpError, TcpState};
+use sidewire_sys::address::{self, Name};
 
 use super::{Connection, Role, Socket};
-use crate::address::{self, Name};
 use crate::network::{Lease, Limit};
 use crate::outcome::{Outcome, Stop, errno_of};
 use crate::reason::Reason;

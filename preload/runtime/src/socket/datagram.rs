@@ -11,18 +11,19 @@ use sidewire_drivers::Protocol;
 use sidewire_host::firewall::Transport;
 use sidewire_host::{Ports, RouteQuery};
 use sidewire_stack::{DatagramHeader, DatagramId, Route, Stack, Token};
+use sidewire_sys::{address, kernel};
 
 use super::Role;
 use super::express::Repeat;
 use super::flows::Flows;
 use super::multicast::Channels;
 use super::order::{Merge, Order};
+use crate::events;
 use crate::network::{Claim, Lease, Reinjection};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::table::SocketKey;
-use crate::{address, events, kernel};
 
 pub(super) const LONGEST_DATAGRAM: usize = 65_535;
 const MOST_ROUNDS: usize = 8;

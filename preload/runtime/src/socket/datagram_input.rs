@@ -3,12 +3,12 @@
 use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
 use sidewire_stack::Datagram;
+use sidewire_sys::address::{self, Family, Name};
+use sidewire_sys::ancillary::{PacketInfo, Writer};
+use sidewire_sys::kernel;
 
 use super::options::Reports;
 use super::{Role, Socket};
-use crate::address::{self, Family, Name};
-use crate::control::{PacketInfo, Writer};
-use crate::kernel;
 use crate::message::Message;
 use crate::network::Network;
 use crate::outcome::{Outcome, Stop};

@@ -8,19 +8,20 @@ use libc::{SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
 use sidewire_host::RouteQuery;
 use sidewire_stack::{DatagramHeader, Route, SendError, Wire};
+use sidewire_sys::address::{self, Family, Name};
+use sidewire_sys::ancillary::{self, PacketInfo};
+use sidewire_sys::kernel;
 
 use super::Role;
 use super::datagram::udp_ports;
 use super::overlap::memory_info;
-use crate::address::{self, Family, Name};
-use crate::control::{self, PacketInfo};
+use crate::clock;
 use crate::message::Message;
 use crate::network::Copier;
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::table::SocketKey;
-use crate::{clock, kernel};
 
 /// How long a full device is waited for. The kernel's way would overtake the frames in it.
 const LONGEST_WAIT: Duration = Duration::from_millis(2);
@@ -235,7 +236,7 @@ impl Runtime {
             },
             dont_fragment: (options.dont_fragment).unwrap_or(!self.network.sysctls.allow_fragments),
         };
-        for item in control::read(message.control().ok()?) {
+        for item in ancillary::read(message.control().ok()?) {
             // It gives the datagram a priority too.
             if matches!(item, Some((SOL_IP, libc::IP_TOS, _))) && self.network.heeds_priority() {
                 return None;

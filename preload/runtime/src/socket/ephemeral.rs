@@ -7,10 +7,10 @@ use std::os::fd::RawFd;
 use libc::{IP_BIND_ADDRESS_NO_PORT, SOL_IP, c_int};
 use rustix::io::Errno;
 use sidewire_stack::Binding;
+use sidewire_sys::address::{self, Name};
+use sidewire_sys::kernel;
 
 use super::Role;
-use crate::address::{self, Name};
-use crate::kernel;
 use crate::network::reserve_any_port;
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;

@@ -4,10 +4,10 @@
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, c_int};
 use sidewire_stack::{Arrival, DatagramHeader, DatagramId, DatagramTemplate, Route, Stack};
+use sidewire_sys::address::{self, Family, Name};
 
 use super::datagram::Datagram;
 use super::{Role, Socket};
-use crate::address::{self, Family, Name};
 use crate::memory;
 use crate::message::Message;
 use crate::runtime::{Catcher, Pace, Runtime};

@@ -3,12 +3,12 @@
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP, c_int};
 use rustix::io::Errno;
 use sidewire_stack::{TcpInfo, TcpState};
+use sidewire_sys::address::Name;
+use sidewire_sys::kernel;
 
 use super::Role;
 use super::options::foreign;
 use super::timestamps::is_timestamping;
-use crate::address::Name;
-use crate::kernel;
 use crate::outcome::{Outcome, Stop};
 use crate::runtime::Runtime;
 use crate::table::SocketKey;

@@ -4,9 +4,9 @@ use std::io::IoSlice;
 
 use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, MSG_WAITALL, c_int};
 use rustix::io::Errno;
+use sidewire_sys::kernel;
 
 use super::Socket;
-use crate::kernel;
 use crate::message::Message;
 use crate::outcome::Outcome;
 

@@ -7,14 +7,13 @@ use std::os::fd::RawFd;
 use libc::{IPV6_V6ONLY, SO_REUSEADDR, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_IPV6, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
-use sidewire_host::filter;
 use sidewire_stack::{Binding, ListenerId, TcpState, Token};
+use sidewire_sys::address::{self, Family, Name};
+use sidewire_sys::{filter, kernel};
 
 use super::{Connection, Options, Role, Socket};
-use crate::address::{self, Family, Name};
 use crate::guardian;
 use crate::hand_over::repair::{AcceptQueue, Info, hold_port};
-use crate::kernel;
 use crate::network::{Claim, Lease};
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;

@@ -37,6 +37,18 @@ use std::time::Duration;
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_stack::{ConnectionId, Token};
+use sidewire_sys::address::Family;
+use sidewire_sys::kernel;
+
+use crate::file::File;
+use crate::hand_over::{Impossible, spawning};
+use crate::outcome::{Outcome, Stop};
+use crate::reason::Reason;
+use crate::runtime::Runtime;
+use crate::strict::Standing;
+use crate::table::{self, Key, SocketKey};
+use crate::wait::Patience;
+use crate::{events, log, start};
 
 pub(crate) use express::Plain;
 pub(crate) use frozen::FrozenSockets;
@@ -48,19 +60,7 @@ pub(crate) use order::MixedSockets;
 pub(crate) use splice::Pipe;
 pub(crate) use timestamps::{Request, is_option as is_timestamp_option};
 pub(crate) use unaccepted::Unaccepted;
-pub(crate) use urgent::Owner;
 pub(crate) use warming::Warming;
-
-use crate::address::Family;
-use crate::file::File;
-use crate::hand_over::{Impossible, spawning};
-use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
-use crate::runtime::Runtime;
-use crate::strict::Standing;
-use crate::table::{self, Key, SocketKey};
-use crate::wait::Patience;
-use crate::{events, kernel, log, start};
 
 pub(crate) struct Socket {
     pub(crate) file: File,

@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
 use sidewire_stack::TcpState;
+use sidewire_sys::kernel;
 
-use crate::kernel;
 use crate::network::Claim;
 use crate::runtime::Runtime;
 

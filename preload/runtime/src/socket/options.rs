@@ -12,12 +12,12 @@ use libc::*;
 use sidewire_drivers::Protocol;
 use sidewire_host::RouteQuery;
 use sidewire_stack::TcpOptions;
+use sidewire_sys::address::{self, Family};
+use sidewire_sys::kernel;
 
 use self::foreign::SO_BUF_LOCK;
 use super::timestamps::Request;
-use crate::address::Family;
 use crate::reason::Reason;
-use crate::{address, kernel};
 
 const SO_RCVTIMEO_NEW: c_int = 66;
 const SO_SNDTIMEO_NEW: c_int = 67;

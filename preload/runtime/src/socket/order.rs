@@ -12,11 +12,10 @@ use std::time::Duration;
 use libc::{MSG_PEEK, MSG_TRUNC, SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS, SOL_SOCKET};
 use rustix::io::Errno;
 use sidewire_stack::{Datagram, Instant, Stamp};
+use sidewire_sys::{ancillary, kernel, syscall};
 
 use super::{Role, Socket};
 use crate::clock::NEVER;
-use crate::control;
-use crate::kernel::{self, syscall};
 use crate::runtime::Runtime;
 use crate::table::SocketKey;
 
@@ -337,7 +336,7 @@ fn peek(fd: RawFd) -> Result<Option<Head>, Errno> {
         Err(Errno::AGAIN | Errno::BADF) => return Ok(None),
         envelope => envelope?.1,
     };
-    let reported = control::read(&control[..used])
+    let reported = ancillary::read(&control[..used])
         .flatten()
         .find_map(|(level, kind, data)| {
             // The options' 64-bit twins have these layouts too.

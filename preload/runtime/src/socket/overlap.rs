@@ -8,12 +8,13 @@ use libc::{SO_PEEK_OFF, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recvfrom};
 use sidewire_stack::Datagram;
+use sidewire_sys::kernel;
 
+use crate::clock;
 use crate::runtime::Runtime;
 use crate::socket::Socket;
 use crate::socket::datagram::LONGEST_DATAGRAM;
 use crate::table::SocketKey;
-use crate::{clock, kernel};
 
 /// How long the kernel is given to queue a datagram that our device has already shown us.
 const IN_FLIGHT: Duration = Duration::from_micros(200);

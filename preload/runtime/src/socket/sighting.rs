@@ -6,12 +6,12 @@ use std::os::fd::RawFd;
 
 use libc::{MSG_PEEK, SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
+use sidewire_sys::address::{self, Family};
+use sidewire_sys::ancillary::PacketInfo;
+use sidewire_sys::kernel;
 
 use super::Socket;
 use super::options::Reports;
-use crate::address::{self, Family};
-use crate::control::PacketInfo;
-use crate::kernel;
 use crate::message::Message;
 use crate::runtime::Runtime;
 use crate::table::SocketKey;

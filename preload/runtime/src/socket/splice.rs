@@ -1,16 +1,15 @@
 //! `sendfile` and `splice` on a connection. The kernel cannot reach our buffers, so we copy.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::AsRawFd;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use libc::{POLLHUP, POLLIN, POLLOUT};
 use rustix::io::Errno;
 use rustix::pipe::{IoSliceRaw, PipeFlags, SpliceFlags};
 use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, TcpError};
+use sidewire_sys::kernel;
 
-use crate::kernel;
 use crate::outcome::{Outcome, Stop, progress_or};
 use crate::runtime::Runtime;
 use crate::section::Section;

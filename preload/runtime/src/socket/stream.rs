@@ -8,9 +8,9 @@ use libc::{
 };
 use rustix::io::Errno;
 use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, TcpError};
+use sidewire_sys::kernel;
 
 use super::info::SIOCATMARK;
-use crate::kernel;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop, progress_or};
 use crate::reason::Reason;

@@ -7,11 +7,10 @@ use std::os::fd::{AsRawFd, IntoRawFd};
 
 use libc::{SO_LINGER, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, c_int};
 use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
-use sidewire_host::PrivateFd;
+use sidewire_sys::address::Name;
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::Accepted;
-use crate::address::Name;
-use crate::kernel;
 use crate::runtime::Runtime;
 use crate::table::{Key, SocketKey};
 

@@ -5,18 +5,17 @@
 //! then takes the real one's place to read a message and answer it. It shares no state with the
 //! real one, whose own memory is only prefetched.
 
-use std::mem;
 use std::net::SocketAddr;
-use std::ptr;
 use std::time::Duration;
+use std::{mem, ptr};
 
 use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, c_int, iovec, msghdr};
 use sidewire_drivers::{Protocol, prefetch};
 use sidewire_stack::{Binding, Config, Instant, Stack, TcpOptions};
+use sidewire_sys::address::Family;
 
 use super::timestamps::Request;
 use super::{Connection, Role, Socket};
-use crate::address::Family;
 use crate::clock::NEVER;
 use crate::message::Message;
 use crate::network::{Claim, HOSTS, Lease};

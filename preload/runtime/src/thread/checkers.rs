@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use libc::{c_int, pthread_attr_t, pthread_t};
-use sidewire_host::valgrind;
+use sidewire_sys::valgrind;
 
 use crate::Unavailable;
 use crate::sanitizer_symbols::{REPLACED, SanitizerSymbols};

@@ -11,10 +11,9 @@ use libc::{
     SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_BLOCK, SIG_DFL, SIG_IGN, SIG_SETMASK, SIG_UNBLOCK,
     c_int, c_void, sighandler_t, siginfo_t,
 };
-use sidewire_host::valgrind;
+use sidewire_sys::{kernel, syscall, valgrind};
 
 use super::Thread;
-use crate::kernel::{self, syscall};
 use crate::wait::Bell;
 
 /// Usually raised by the instruction that is running, or by `abort`.

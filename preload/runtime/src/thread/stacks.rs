@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
-use sidewire_host::valgrind;
+use sidewire_sys::valgrind;
 
 /// Three times our deepest chain of calls.
 const SIZE: usize = 128 << 10;

@@ -5,12 +5,12 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, c_int, epoll_event};
 use rustix::io::Errno;
-use sidewire_host::PrivateFd;
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::queue::{Entry, Queue, Slot};
 use crate::outcome::Stop;
 use crate::runtime::Runtime;
-use crate::{kernel, memory, table};
+use crate::{memory, table};
 
 const NOP: u8 = 0;
 const DRAIN: u8 = 1 << 1;

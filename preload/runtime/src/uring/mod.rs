@@ -9,12 +9,13 @@ use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 
 use rustix::io_uring::io_uring_params;
+use sidewire_sys::kernel;
 
 use self::listing::Listing;
 use self::queue::{Entry, Layout, Queue};
 use crate::runtime::Runtime;
 use crate::table::{self, Key};
-use crate::{Unavailable, kernel, memory};
+use crate::{Unavailable, memory};
 
 const POLL_ADD: u8 = 6;
 const SENDMSG: u8 = 9;
@@ -250,7 +251,7 @@ fn listed(entry: &Entry) -> Vec<RawFd> {
             let control = header
                 .first()
                 .map(|&[.., start, length, _]| memory::copy_of(start, length));
-            crate::control::passed(&control.unwrap_or_default()).collect()
+            sidewire_sys::ancillary::passed(&control.unwrap_or_default()).collect()
         }
         _ => Vec::new(),
     }

@@ -7,10 +7,7 @@ use std::os::fd::AsRawFd;
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, SOL_SOCKET, c_int, sockaddr_un, ucred};
 use rustix::io::Errno;
-use sidewire_host::PrivateFd;
-
-use crate::control;
-use crate::kernel::{self, syscall};
+use sidewire_sys::{PrivateFd, ancillary, kernel, syscall};
 
 const FAMILY: [u8; 2] = (libc::AF_UNIX as u16).to_ne_bytes();
 /// Since Linux 6.16, turning this off refuses a datagram that carries descriptors.
@@ -73,7 +70,7 @@ impl Channel {
         let group = rustix::process::getegid().as_raw();
         let credentials = [kernel::process_id() as u32, user, group].map(u32::to_ne_bytes);
         let mut control = [0; CONTROL_LENGTH];
-        let mut writer = control::Writer::new(&mut control);
+        let mut writer = ancillary::Writer::new(&mut control);
         writer.put(
             SOL_SOCKET,
             libc::SCM_CREDENTIALS,
@@ -114,7 +111,7 @@ impl Channel {
 }
 
 fn credentials_in(control: &[u8]) -> Option<ucred> {
-    let (SOL_SOCKET, libc::SCM_CREDENTIALS, data) = control::read(control).next()?? else {
+    let (SOL_SOCKET, libc::SCM_CREDENTIALS, data) = ancillary::read(control).next()?? else {
         return None;
     };
     let &[pid, uid, gid] = data.as_chunks().0 else {

@@ -13,10 +13,10 @@ use std::os::fd::RawFd;
 
 use rustix::fs::{MemfdFlags, Mode};
 use rustix::io::Errno;
-use sidewire_host::PrivateFd;
+use sidewire_sys::{PrivateFd, kernel};
 
 use crate::reason::Reason;
-use crate::{guardian, kernel, service, start};
+use crate::{service, start};
 
 pub const REASONS_FILE: &CStr = c"sidewire-reasons";
 const PLACE: usize = 512;
@@ -71,7 +71,7 @@ fn publish(
     reason: &Reason,
 ) -> Result<(), Errno> {
     let offset = fd as usize * PLACE;
-    guardian::check_file_size(offset + PLACE)?;
+    sidewire_sys::check_file_size(offset + PLACE)?;
     let file = match file {
         Some(file) => file,
         None => file.insert(create_file()?),
@@ -82,7 +82,7 @@ fn publish(
 }
 
 fn create_file() -> Result<PrivateFd, Errno> {
-    let file = PrivateFd::new(guardian::memory_file(
+    let file = PrivateFd::new(sidewire_sys::memory_file(
         REASONS_FILE,
         MemfdFlags::NOEXEC_SEAL,
     )?)?;

@@ -11,6 +11,7 @@ use libc::{MSG_DONTWAIT, MSG_PEEK, pollfd};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::Serialize;
 use sidewire_stack::Instant;
+use sidewire_sys::kernel;
 
 use super::access::Access;
 use super::capture::Capture;
@@ -19,7 +20,6 @@ use super::protocol::{Question, answer, socket_name_prefix};
 use super::report::Page;
 use super::{kernel_sockets, survey};
 use crate::clock::{self, NEVER};
-use crate::kernel;
 use crate::section::Section;
 use crate::wait::doze;
 

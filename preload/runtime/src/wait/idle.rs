@@ -1,9 +1,10 @@
 //! Waiting on peers with the lock held, while the sockets are in no state for others to see.
 
 use sidewire_stack::Instant;
+use sidewire_sys::kernel;
 
+use crate::clock;
 use crate::runtime::Runtime;
-use crate::{clock, kernel};
 
 impl Runtime {
     /// Runs the stack until `done`, and says whether that came before `deadline`.

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use libc::pollfd;
+use sidewire_sys::kernel;
 
 use super::{Patience, Wait, Watch};
+use crate::events;
 use crate::outcome::Outcome;
 use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::table::{self, Key};
-use crate::{events, kernel};
 
 /// Which events end the wait.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -100,7 +100,7 @@ impl Section {
         let woken = doze(self, || {
             let timeout = (deadline != clock::NEVER)
                 .then(|| deadline.saturating_duration_since(clock::now()));
-            let woken = crate::kernel::poll(list, timeout);
+            let woken = sidewire_sys::kernel::poll(list, timeout);
             thread.bell.store(-1, Relaxed);
             woken
         });

@@ -7,10 +7,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use libc::pollfd;
 use rustix::event::{EventfdFlags, eventfd};
-use sidewire_host::PrivateFd;
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::Watch;
-use crate::kernel;
 use crate::runtime::Runtime;
 use crate::section::Section;
 

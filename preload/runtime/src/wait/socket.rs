@@ -1,9 +1,9 @@
 //! Waiting on one socket, in whichever half has it.
 
 use libc::pollfd;
+use sidewire_sys::kernel;
 
 use super::{Patience, Wait, Watch};
-use crate::kernel;
 use crate::outcome::Outcome;
 use crate::runtime::Runtime;
 use crate::section::Section;

@@ -5,13 +5,13 @@ mod table;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, pread};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-
-pub(super) use table::Table;
+use sidewire_sys::PrivateFd;
+use table::{INFO, NAME};
 
 use super::xtables::Structure;
 use super::{LARGEST_RULESET, system};
-use crate::PrivateFd;
-use table::{INFO, NAME};
+
+pub(super) use table::Table;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;

@@ -52,7 +52,8 @@ impl Nftables {
             generation => generation?,
         };
         // Without the filter we are only woken more often.
-        let _ = crate::filter::attach(nftables.notices.as_fd().as_raw_fd(), &notices::filter());
+        let _ =
+            sidewire_sys::filter::attach(nftables.notices.as_fd().as_raw_fd(), &notices::filter());
         (nftables.notices).subscribe(&[libc::NFNLGRP_NFTABLES as u32])?;
         Ok(Some(nftables))
     }

@@ -13,11 +13,11 @@ use std::os::fd::{AsRawFd, RawFd};
 use libc::{SO_RCVBUF, SOL_SOCKET, SOL_TCP, TCP_DEFER_ACCEPT, TCP_INFO, TCP_WINDOW_CLAMP, c_int};
 use rustix::io::Errno;
 use sidewire_stack::{FinState, Snapshot};
+use sidewire_sys::address::Family;
+use sidewire_sys::kernel;
 
 use super::room::{Room, SO_BUF_LOCK};
 use super::{Stamps, restore, set_int};
-use crate::address::Family;
-use crate::kernel;
 
 /// From the sequence number after a connection's FIN to the SYN of the next, on Linux.
 const REOPENING_GAP: u32 = 65_537;

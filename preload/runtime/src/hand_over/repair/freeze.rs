@@ -9,12 +9,11 @@ use libc::{
     TCP_MAXSEG, TCP_QUEUE_SEQ, TCP_QUICKACK, TCP_REPAIR, TCP_TIMESTAMP, TIOCOUTQ, c_int,
 };
 use rustix::io::Errno;
-use sidewire_host::filter;
 use sidewire_stack::{FinState, Snapshot, TcpState};
+use sidewire_sys::address::{Family, Name};
+use sidewire_sys::{filter, kernel, syscall};
 
 use super::{Info, Mode, Queue, Windows, bind_by_force, choose, set_int, set_mode, vacate};
-use crate::address::{Family, Name};
-use crate::kernel::{self, syscall};
 use crate::{clock, heap};
 
 /// A queue of this length fits the buffers that every connection has.

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use libc::{SOL_TCP, TCP_INFO};
 use sidewire_stack::TcpState;
+use sidewire_sys::kernel;
 
-use crate::kernel;
 use crate::reason::Reason;
 
 /// The bits of `tcpi_options`.

@@ -24,9 +24,8 @@ use libc::{
     c_int,
 };
 use rustix::io::Errno;
-
-use crate::address::{Family, Name};
-use crate::kernel::{self, set_int_option as set_int};
+use sidewire_sys::address::{Family, Name};
+use sidewire_sys::kernel::{self, set_int_option as set_int};
 
 /// The values of `TCP_REPAIR`.
 #[derive(Clone, Copy)]

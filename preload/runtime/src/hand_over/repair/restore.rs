@@ -8,13 +8,13 @@ use libc::{
 };
 use rustix::io::Errno;
 use sidewire_stack::{FinState, Snapshot, TcpState};
+use sidewire_sys::address::{Family, Name};
+use sidewire_sys::{kernel, syscall};
 
 use super::room::Room;
 use super::stamps::{Numbering, Stamps, queue};
 use super::{Info, Mode, Queue, Windows, bind_by_force, choose, set_int, set_mode, thaw, vacate};
-use crate::address::{Family, Name};
 use crate::clock;
-use crate::kernel::{self, syscall};
 
 /// Makes a frozen or unconnected socket the connection of `snapshot`, whose packets do not reach the kernel
 /// yet. `inject` gives the kernel's input an IP packet, at once. Unless `quietly`, the socket tells
@@ -42,7 +42,7 @@ pub(crate) fn restore(
         .and_then(|()| fill(fd, snapshot, stamps, inject))
         .inspect_err(|_| thaw(fd))?;
     if is_frozen {
-        sidewire_host::filter::detach(fd);
+        sidewire_sys::filter::detach(fd);
     }
     // Resuming offers the peer whatever space there is. A replayed FIN may need that space.
     let _room = snapshot.fin_received.then_some(room);

@@ -6,9 +6,9 @@ use libc::{
     SO_RCVBUF, SO_RCVBUFFORCE, SO_RCVLOWAT, SO_SNDBUF, SO_SNDBUFFORCE, SOL_SOCKET, SOL_TCP,
     TCP_NOTSENT_LOWAT, c_int,
 };
+use sidewire_sys::kernel;
 
 use super::set_int;
-use crate::kernel;
 
 /// Says which sizes the program has fixed. Since Linux 5.14.
 pub(super) const SO_BUF_LOCK: c_int = 72;

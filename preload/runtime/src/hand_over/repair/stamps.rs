@@ -5,9 +5,8 @@ use std::os::fd::RawFd;
 
 use libc::{MSG_DONTWAIT, MSG_EOR, MSG_NOSIGNAL, SO_TIMESTAMPING, SOL_SOCKET, c_int};
 use rustix::io::Errno;
-
-use crate::control::Writer;
-use crate::kernel;
+use sidewire_sys::ancillary::Writer;
+use sidewire_sys::kernel;
 
 #[derive(Default)]
 pub(crate) struct Stamps {

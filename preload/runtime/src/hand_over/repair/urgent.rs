@@ -5,12 +5,10 @@ use std::os::fd::RawFd;
 
 use libc::{MSG_OOB, MSG_TRUNC, SO_OOBINLINE, SOL_SOCKET, SOL_TCP, TCP_QUEUE_SEQ, TCP_QUICKACK};
 use rustix::io::Errno;
-use sidewire_host::filter;
 use sidewire_stack::{Snapshot, Urgent, UrgentByte};
+use sidewire_sys::{Owner, filter, kernel, syscall};
 
 use super::{Windows, set_int};
-use crate::kernel::{self, syscall};
-use crate::socket::Owner;
 
 /// The socket is in repair mode with its receive queue chosen, which has the bytes before the mark.
 pub(super) fn replay(

@@ -5,8 +5,8 @@ use std::mem;
 use std::ops::Range;
 
 use libc::{SO_RXQ_OVFL, SOL_SOCKET};
+use sidewire_sys::ancillary;
 
-use crate::control;
 use crate::message::Message;
 use crate::runtime::Runtime;
 use crate::socket::datagram::Datagram;
@@ -100,7 +100,7 @@ impl Runtime {
             return;
         };
         let control = control.to_vec();
-        let mut items: Vec<_> = control::read(&control).flatten().collect();
+        let mut items: Vec<_> = ancillary::read(&control).flatten().collect();
         let given = items
             .extract_if(.., |it| (it.0, it.1) == (SOL_SOCKET, SO_RXQ_OVFL))
             .last();

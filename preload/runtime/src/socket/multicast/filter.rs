@@ -10,12 +10,13 @@ use libc::{
     SKF_AD_PROTOCOL, c_int, sock_filter,
 };
 use rustix::io::Errno;
-pub(super) use sidewire_host::filter::detach;
-use sidewire_host::filter::{DISCARD, KEEP, ancillary, header, jump, load, only_from, only_if};
+use sidewire_sys::address::as_ipv6;
+use sidewire_sys::filter::{DISCARD, KEEP, ancillary, header, jump, load, only_from, only_if};
 
 use super::Feed;
-use crate::address::as_ipv6;
 use crate::socket::overlap::memory_info;
+
+pub(super) use sidewire_sys::filter::detach;
 
 const IPV6_HEADER: u32 = 40;
 /// `net.core.optmem_max`, on the kernels that do not show it in every namespace.
@@ -58,7 +59,7 @@ pub(super) fn attach(
     let multicast = libc::PACKET_MULTICAST.into();
     let mut program = only_if(ancillary(SKF_AD_PKTTYPE), multicast, body.collect());
     program.push(KEEP);
-    sidewire_host::filter::attach(fd, &program)
+    sidewire_sys::filter::attach(fd, &program)
 }
 
 /// For feeds that have one interface and one family.

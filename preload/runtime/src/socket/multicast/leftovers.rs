@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{MSG_PEEK, c_int};
 use rustix::io::Errno;
 use sidewire_stack::{Datagram, DatagramHeader, Overhearing, Route};
+use sidewire_sys::kernel;
 
-use super::channel_of;
-use super::memberships;
+use super::{channel_of, memberships};
 use crate::message::Message;
 use crate::network::Reinjection;
 use crate::outcome::Outcome;
@@ -21,8 +21,8 @@ use crate::runtime::Runtime;
 use crate::shared_count::SharedCount;
 use crate::socket::order::{Merge, Place};
 use crate::socket::{Socket, occupancy};
+use crate::start;
 use crate::table::{Key, SocketKey};
-use crate::{kernel, start};
 
 struct Leftover {
     datagram: Datagram,

@@ -6,9 +6,8 @@ use std::os::fd::RawFd;
 
 use libc::{MCAST_JOIN_GROUP, MCAST_MSFILTER, SOL_IP, SOL_IPV6, c_int};
 use sidewire_stack::{Channel, Sources};
-
-use crate::address::{self, Family, Name};
-use crate::kernel;
+use sidewire_sys::address::{self, Family, Name};
+use sidewire_sys::kernel;
 
 /// The offsets in a `struct group_filter`. The other `MCAST_*` requests start as it does.
 const GROUP: usize = 8;

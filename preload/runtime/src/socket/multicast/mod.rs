@@ -18,8 +18,7 @@ use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_IP, SOL_IPV6, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_stack::{Binding, Channel, Overhearing, Sources};
-
-pub(crate) use senders::Senders;
+use sidewire_sys::kernel;
 
 use super::datagram::Datagram;
 use super::{Role, Socket};
@@ -28,8 +27,10 @@ use crate::outcome::Outcome;
 use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::settings::Candidate;
+use crate::start;
 use crate::table::SocketKey;
-use crate::{kernel, start};
+
+pub(crate) use senders::Senders;
 
 /// What a socket that uses multicast, or has overflowed, keeps whichever half is carrying it.
 #[derive(Default)]

@@ -6,11 +6,11 @@ use std::os::fd::RawFd;
 use libc::{IP_MULTICAST_IF, SOL_IP, SOL_IPV6, c_int};
 use sidewire_host::RouteQuery;
 use sidewire_stack::{Channel, Route};
+use sidewire_sys::{address, kernel};
 
 use crate::runtime::Runtime;
 use crate::socket::Socket;
 use crate::table::SocketKey;
-use crate::{address, kernel};
 
 /// The options for one family.
 #[derive(Clone, Copy, Default)]

@@ -3,8 +3,8 @@
 use std::os::fd::RawFd;
 
 use libc::*;
+use sidewire_sys::kernel;
 
-use crate::kernel;
 use crate::reason::Reason;
 
 const SO_TXTIME: c_int = 61;

@@ -5,10 +5,10 @@ use libc::*;
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_stack::TcpOptions;
+use sidewire_sys::address::Family;
+use sidewire_sys::kernel;
 
 use super::{Options, SO_BINDTOIFINDEX, foreign};
-use crate::address::Family;
-use crate::kernel;
 use crate::outcome::{Outcome, Stop};
 use crate::reason::Reason;
 use crate::runtime::Runtime;

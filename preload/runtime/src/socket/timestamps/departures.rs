@@ -7,9 +7,11 @@ use std::ops::Range;
 use libc::{SO_TIMESTAMPING, SOL_SOCKET, c_int};
 use sidewire_drivers::{Clock, Protocol};
 use sidewire_stack::{ConnectionId, Stamp, TcpState};
+use sidewire_sys::ancillary;
 
 use super::Request;
 use super::error_queue::ErrorQueue;
+use crate::clock;
 use crate::hand_over::repair::{Numbering, Stamps};
 use crate::message::Message;
 use crate::network::Copier;
@@ -19,7 +21,6 @@ use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::socket::{Role, Socket};
 use crate::table::{Key, SocketKey};
-use crate::{clock, control};
 
 const SCM_TS_OPT_ID: c_int = 81;
 
@@ -75,7 +76,7 @@ impl Order {
             number: None,
             is_all: message.control().is_ok(),
         };
-        for item in control::read(message.control().unwrap_or_default()) {
+        for item in ancillary::read(message.control().unwrap_or_default()) {
             let word = item.and_then(|(level, kind, data)| {
                 Some((level, kind, u32::from_ne_bytes(data.try_into().ok()?)))
             });

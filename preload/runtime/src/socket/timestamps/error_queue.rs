@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use libc::{MSG_ERRQUEUE, MSG_TRUNC, SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
 use sidewire_stack::Stamp;
+use sidewire_sys::address::{Family, Name};
+use sidewire_sys::ancillary::{self, Writer};
 
 use super::Request;
-use crate::address::{Family, Name};
-use crate::control::{self, Writer};
 use crate::events;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
@@ -99,7 +99,7 @@ impl ErrorQueue {
 
     /// Puts our number into a notice of the kernel's.
     fn renumber(&self, message: &mut Message) {
-        control::edit(message.control_mut(), |level, kind, data| {
+        ancillary::edit(message.control_mut(), |level, kind, data| {
             if matches!(
                 (level, kind),
                 (SOL_IP, libc::IP_RECVERR) | (SOL_IPV6, libc::IPV6_RECVERR)

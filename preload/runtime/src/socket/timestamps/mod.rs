@@ -8,19 +8,19 @@ use libc::{MSG_PEEK, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
 use sidewire_stack::TcpState;
-
-pub(crate) use departures::Departures;
-pub(crate) use request::Request;
-pub(crate) use request::is_option;
-pub(super) use request::is_timestamping;
+use sidewire_sys::kernel;
 
 use super::Role;
-use crate::kernel;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
 use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::table::{Key, SocketKey};
+
+pub(crate) use departures::Departures;
+pub(crate) use request::Request;
+pub(crate) use request::is_option;
+pub(super) use request::is_timestamping;
 
 impl Runtime {
     /// Linux numbers a stream's bytes only on a socket that is connected, which a placeholder is

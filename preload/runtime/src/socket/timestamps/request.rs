@@ -4,10 +4,11 @@ use std::os::fd::RawFd;
 
 use libc::{SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS, SOL_SOCKET, c_int};
 use sidewire_stack::Stamp;
+use sidewire_sys::ancillary::Writer;
+use sidewire_sys::kernel;
 
-use crate::control::Writer;
+use crate::clock;
 use crate::reason::Reason;
-use crate::{clock, kernel};
 
 /// The names for a 64-bit `time_t`. Here they differ only in the type of the message.
 const SO_TIMESTAMP_NEW: c_int = 63;
@@ -184,7 +185,7 @@ impl Request {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control;
+    use sidewire_sys::ancillary;
 
     /// The seconds of the three times in `struct scm_timestamping`.
     fn reported(request: Request, [software, hardware]: [u64; 2]) -> Option<Vec<u64>> {
@@ -195,7 +196,7 @@ mod tests {
             earliest: 0,
         };
         request.report_arrival(stamp, &mut Writer::new(&mut room));
-        let (_, _, data) = control::read(&room).next()??;
+        let (_, _, data) = ancillary::read(&room).next()??;
         let words = data.as_chunks().0.iter().step_by(2);
         Some(words.map(|&word| u64::from_ne_bytes(word)).collect())
     }

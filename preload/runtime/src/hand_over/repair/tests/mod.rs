@@ -13,10 +13,11 @@ use libc::{
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketType, sockopt};
 use sidewire_stack::TcpState;
+use sidewire_sys::kernel;
+use traveller::Traveller;
 
 use super::restore;
-use crate::{clock, kernel};
-use traveller::Traveller;
+use crate::clock;
 
 fn pattern(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];

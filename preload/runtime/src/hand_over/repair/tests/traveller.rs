@@ -12,10 +12,10 @@ use sidewire_stack::{
     Arrival, Busy, Config, ConnectionId, Path, ReceiveMode, Route, Stack, TcpError, TcpOptions,
     Token, Wire,
 };
+use sidewire_sys::address::Family;
 
-use super::super::freeze::Frozen;
-use super::super::{Info, freeze, restore};
-use crate::address::Family;
+use super::super::freeze::{self, Frozen};
+use super::super::{Info, restore};
 use crate::clock;
 
 const ETHERNET_HEADER: usize = 14;

@@ -29,3 +29,17 @@ pub unsafe fn system_call(number: c_long, arguments: [usize; 6]) -> Result<usize
         _ => Ok(result as usize),
     }
 }
+
+/// [`system_call`] by name, with as many arguments as it takes.
+#[macro_export]
+macro_rules! syscall {
+    ($name:ident $(, $argument:expr)*) => {
+        $crate::system_call(libc::$name, $crate::padded([$($argument as usize),*]))
+    };
+}
+
+/// A system call's arguments, with zeros for the rest.
+#[inline(always)]
+pub fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {
+    std::array::from_fn(|index| given.get(index).copied().unwrap_or(0))
+}

@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{Errno, FdFlags, fcntl_getfd, read, write};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sidewire_host::{PinnedFd, PrivateFd, private};
+use sidewire_sys::{PinnedFd, PrivateFd, private};
 
 /// One test's use of the table, under a limit of its choice.
 struct Turn {

@@ -10,13 +10,13 @@ const ALIGNMENT: usize = 8;
 
 /// The local end of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct PacketInfo {
-    pub(crate) address: IpAddr,
-    pub(crate) interface: u32,
+pub struct PacketInfo {
+    pub address: IpAddr,
+    pub interface: u32,
 }
 
 impl PacketInfo {
-    pub(crate) fn from_ipv4(data: &[u8]) -> Option<Self> {
+    pub fn from_ipv4(data: &[u8]) -> Option<Self> {
         let data: &[u8; 12] = data.try_into().ok()?;
         Some(Self {
             address: Ipv4Addr::from(*data[4..].first_chunk::<4>()?).into(),
@@ -25,7 +25,7 @@ impl PacketInfo {
     }
 
     /// Finds it among what the kernel has given with a packet. Its address is the destination.
-    pub(crate) fn received(control: &[u8]) -> Option<Self> {
+    pub fn received(control: &[u8]) -> Option<Self> {
         read(control).flatten().find_map(|item| match item {
             (SOL_IP, IP_PKTINFO, data) => Some(Self {
                 address: Ipv4Addr::from(*data.last_chunk::<4>()?).into(),
@@ -36,7 +36,7 @@ impl PacketInfo {
         })
     }
 
-    pub(crate) fn from_ipv6(data: &[u8]) -> Option<Self> {
+    pub fn from_ipv6(data: &[u8]) -> Option<Self> {
         Some(Self {
             address: Ipv6Addr::from(*data.first_chunk::<16>()?).to_canonical(),
             interface: u32::from_ne_bytes(*data[16..].first_chunk()?),
@@ -45,21 +45,21 @@ impl PacketInfo {
 }
 
 /// The descriptors in a message's `SCM_RIGHTS`.
-pub(crate) fn passed(control: &[u8]) -> impl Iterator<Item = c_int> {
+pub fn passed(control: &[u8]) -> impl Iterator<Item = c_int> {
     let items = read(control).flatten();
     let lists =
         items.filter(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS));
     (lists.flat_map(|(_, _, data)| data.as_chunks().0)).map(|&fd| c_int::from_ne_bytes(fd))
 }
 
-pub(crate) struct Writer<'a> {
+pub struct Writer<'a> {
     room: &'a mut [u8],
     used: usize,
     truncated: bool,
 }
 
 impl<'a> Writer<'a> {
-    pub(crate) fn new(room: &'a mut [u8]) -> Self {
+    pub fn new(room: &'a mut [u8]) -> Self {
         Self {
             room,
             used: 0,
@@ -67,7 +67,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    pub(crate) fn put(&mut self, level: c_int, kind: c_int, data: &[u8]) {
+    pub fn put(&mut self, level: c_int, kind: c_int, data: &[u8]) {
         let room = &mut self.room[self.used..];
         let length = (HEADER + data.len()).min(room.len());
         self.truncated |= length < HEADER + data.len();
@@ -80,12 +80,12 @@ impl<'a> Writer<'a> {
         }
     }
 
-    pub(crate) fn packet_info(&mut self, info: PacketInfo) {
+    pub fn packet_info(&mut self, info: PacketInfo) {
         self.packet_info_from(info, None);
     }
 
     /// IPv4's also has a `local` address to answer from, where that is another.
-    pub(crate) fn packet_info_from(&mut self, info: PacketInfo, local: Option<Ipv4Addr>) {
+    pub fn packet_info_from(&mut self, info: PacketInfo, local: Option<Ipv4Addr>) {
         let interface = info.interface.to_ne_bytes();
         match info.address {
             IpAddr::V4(address) => {
@@ -105,17 +105,17 @@ impl<'a> Writer<'a> {
         }
     }
 
-    pub(crate) fn used(&self) -> usize {
+    pub fn used(&self) -> usize {
         self.used
     }
 
-    pub(crate) fn is_truncated(&self) -> bool {
+    pub fn is_truncated(&self) -> bool {
         self.truncated
     }
 }
 
 /// The level, type and data of each message, or `None` for one that Linux refuses.
-pub(crate) fn read(mut rest: &[u8]) -> impl Iterator<Item = Option<(c_int, c_int, &[u8])>> {
+pub fn read(mut rest: &[u8]) -> impl Iterator<Item = Option<(c_int, c_int, &[u8])>> {
     std::iter::from_fn(move || {
         let header: &[u8; HEADER] = rest.first_chunk()?;
         let length = usize::from_ne_bytes(*header.first_chunk()?);
@@ -129,7 +129,7 @@ pub(crate) fn read(mut rest: &[u8]) -> impl Iterator<Item = Option<(c_int, c_int
 }
 
 /// Shows `change` the level, type and data of each message.
-pub(crate) fn edit(mut rest: &mut [u8], mut change: impl FnMut(c_int, c_int, &mut [u8])) {
+pub fn edit(mut rest: &mut [u8], mut change: impl FnMut(c_int, c_int, &mut [u8])) {
     loop {
         let Some(Some((level, kind, data))) = read(rest).next() else {
             return;

@@ -12,57 +12,43 @@ use libc::{c_int, epoll_event, pollfd};
 use rustix::event::epoll;
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
-use sidewire_host::PrivateFd;
-pub use sidewire_host::system_call;
 
 use crate::address::{self, Name};
+use crate::{PrivateFd, syscall};
 
-/// [`system_call`] by name, with as many arguments as it takes.
-macro_rules! syscall {
-    ($name:ident $(, $argument:expr)*) => {
-        $crate::kernel::system_call(libc::$name, $crate::kernel::padded([$($argument as usize),*]))
-    };
-}
-pub(crate) use syscall;
-
-#[inline(always)]
-pub fn padded<const N: usize>(given: [usize; N]) -> [usize; 6] {
-    std::array::from_fn(|index| given.get(index).copied().unwrap_or(0))
-}
-
-pub(crate) fn socket(family: c_int, kind: c_int, protocol: c_int) -> Result<RawFd, Errno> {
+pub fn socket(family: c_int, kind: c_int, protocol: c_int) -> Result<RawFd, Errno> {
     // SAFETY: the call takes no pointer.
     unsafe { syscall!(SYS_socket, family, kind, protocol) }.map(|fd| fd as RawFd)
 }
 
 /// One for our own use, which no `exec` passes on.
-pub(crate) fn own_socket(family: c_int, kind: c_int, protocol: c_int) -> Result<OwnedFd, Errno> {
+pub fn own_socket(family: c_int, kind: c_int, protocol: c_int) -> Result<OwnedFd, Errno> {
     let fd = socket(family, kind | libc::SOCK_CLOEXEC, protocol)?;
     // SAFETY: the descriptor is new, and nobody else has it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-pub(crate) fn close(fd: RawFd) -> Result<(), Errno> {
+pub fn close(fd: RawFd) -> Result<(), Errno> {
     // SAFETY: the call takes no pointer, and no `OwnedFd` of ours has this number.
     unsafe { syscall!(SYS_close, fd) }.map(drop)
 }
 
-pub(crate) fn bind(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
+pub fn bind(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
     // SAFETY: the kernel reads the slice.
     unsafe { syscall!(SYS_bind, fd, name.as_ptr(), name.len()) }.map(drop)
 }
 
-pub(crate) fn connect(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
+pub fn connect(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
     // SAFETY: the kernel reads the slice.
     unsafe { syscall!(SYS_connect, fd, name.as_ptr(), name.len()) }.map(drop)
 }
 
-pub(crate) fn disconnect(fd: RawFd) -> Result<(), Errno> {
+pub fn disconnect(fd: RawFd) -> Result<(), Errno> {
     connect(fd, &[0; size_of::<libc::sockaddr>()])
 }
 
 /// [`connect`] without waiting, whatever the socket's mode.
-pub(crate) fn start_connecting(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
+pub fn start_connecting(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
     let was_nonblocking = is_nonblocking(fd);
     set_nonblocking(fd, true);
     let started = connect(fd, name);
@@ -70,12 +56,12 @@ pub(crate) fn start_connecting(fd: RawFd, name: &[u8]) -> Result<(), Errno> {
     started
 }
 
-pub(crate) fn listen(fd: RawFd, backlog: c_int) -> Result<(), Errno> {
+pub fn listen(fd: RawFd, backlog: c_int) -> Result<(), Errno> {
     // SAFETY: the call takes no pointer.
     unsafe { syscall!(SYS_listen, fd, backlog) }.map(drop)
 }
 
-pub(crate) fn accept(fd: RawFd, flags: c_int) -> Result<(RawFd, Name), Errno> {
+pub fn accept(fd: RawFd, flags: c_int) -> Result<(RawFd, Name), Errno> {
     let mut name = Name::ROOM;
     // SAFETY: the kernel writes at most `length` bytes.
     let new = unsafe {
@@ -90,7 +76,7 @@ pub(crate) fn accept(fd: RawFd, flags: c_int) -> Result<(RawFd, Name), Errno> {
     Ok((new? as RawFd, name))
 }
 
-pub(crate) fn local_address(fd: RawFd) -> Result<SocketAddr, Errno> {
+pub fn local_address(fd: RawFd) -> Result<SocketAddr, Errno> {
     let mut name = Name::ROOM;
     // SAFETY: the kernel writes at most `length` bytes.
     unsafe {
@@ -104,7 +90,7 @@ pub(crate) fn local_address(fd: RawFd) -> Result<SocketAddr, Errno> {
     address::parse(name.as_bytes()).ok_or(Errno::AFNOSUPPORT)
 }
 
-pub(crate) fn peer_address(fd: RawFd) -> Option<SocketAddr> {
+pub fn peer_address(fd: RawFd) -> Option<SocketAddr> {
     let mut name = Name::ROOM;
     // SAFETY: the kernel writes at most `length` bytes.
     unsafe {
@@ -119,18 +105,13 @@ pub(crate) fn peer_address(fd: RawFd) -> Option<SocketAddr> {
     address::parse(name.as_bytes())
 }
 
-pub(crate) fn set_option(fd: RawFd, level: c_int, name: c_int, value: &[u8]) -> Result<(), Errno> {
+pub fn set_option(fd: RawFd, level: c_int, name: c_int, value: &[u8]) -> Result<(), Errno> {
     // SAFETY: the kernel reads the slice.
     unsafe { syscall!(SYS_setsockopt, fd, level, name, value.as_ptr(), value.len()) }.map(drop)
 }
 
 /// Gives the length of the value.
-pub(crate) fn option(
-    fd: RawFd,
-    level: c_int,
-    name: c_int,
-    value: &mut [u8],
-) -> Result<usize, Errno> {
+pub fn option(fd: RawFd, level: c_int, name: c_int, value: &mut [u8]) -> Result<usize, Errno> {
     let mut length = value.len() as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes.
     unsafe {
@@ -147,27 +128,22 @@ pub(crate) fn option(
 }
 
 /// Zeros if the socket has no such option.
-pub(crate) fn option_bytes<const N: usize>(fd: RawFd, level: c_int, name: c_int) -> [u8; N] {
+pub fn option_bytes<const N: usize>(fd: RawFd, level: c_int, name: c_int) -> [u8; N] {
     let mut value = [0; N];
     option(fd, level, name, &mut value).map_or([0; N], |_| value)
 }
 
-pub(crate) fn int_option(fd: RawFd, level: c_int, name: c_int) -> c_int {
+pub fn int_option(fd: RawFd, level: c_int, name: c_int) -> c_int {
     c_int::from_ne_bytes(option_bytes(fd, level, name))
 }
 
-pub(crate) fn set_int_option(
-    fd: RawFd,
-    level: c_int,
-    name: c_int,
-    value: c_int,
-) -> Result<(), Errno> {
+pub fn set_int_option(fd: RawFd, level: c_int, name: c_int, value: c_int) -> Result<(), Errno> {
     set_option(fd, level, name, &value.to_ne_bytes())
 }
 
 /// The sender of the next datagram, and as much of its ancillary data as fits. Takes none of its
 /// bytes, and never waits.
-pub(crate) fn receive_envelope(
+pub fn receive_envelope(
     fd: RawFd,
     control: &mut [u8],
     flags: c_int,
@@ -189,7 +165,7 @@ pub(crate) fn receive_envelope(
     Ok((address::parse(name.as_bytes()), header.msg_controllen))
 }
 
-pub(crate) fn poll(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<usize, Errno> {
+pub fn poll(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<usize, Errno> {
     let mut timeout = timeout.map(|timeout| libc::timespec {
         tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
         tv_nsec: timeout.subsec_nanos().into(),
@@ -199,7 +175,7 @@ pub(crate) fn poll(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<
     unsafe { syscall!(SYS_ppoll, entries.as_mut_ptr(), entries.len(), timeout) }
 }
 
-pub(crate) fn poll_entry(fd: RawFd, events: i16) -> pollfd {
+pub fn poll_entry(fd: RawFd, events: i16) -> pollfd {
     pollfd {
         fd,
         events,
@@ -208,16 +184,16 @@ pub(crate) fn poll_entry(fd: RawFd, events: i16) -> pollfd {
 }
 
 /// The poll events of one descriptor at this moment.
-pub(crate) fn readiness(fd: RawFd, events: i16) -> i16 {
+pub fn readiness(fd: RawFd, events: i16) -> i16 {
     let mut entry = [poll_entry(fd, events)];
     poll(&mut entry, Some(Duration::ZERO)).map_or(0, |_| entry[0].revents)
 }
 
-pub(crate) fn own_epoll_set() -> Result<PrivateFd, Errno> {
+pub fn own_epoll_set() -> Result<PrivateFd, Errno> {
     PrivateFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)
 }
 
-pub(crate) fn epoll_control(
+pub fn epoll_control(
     set: RawFd,
     operation: c_int,
     fd: RawFd,
@@ -230,40 +206,40 @@ pub(crate) fn epoll_control(
 }
 
 /// Takes the events that an epoll set has at this moment.
-pub(crate) fn epoll_events(set: RawFd, events: &mut [epoll_event]) -> usize {
+pub fn epoll_events(set: RawFd, events: &mut [epoll_event]) -> usize {
     // SAFETY: the kernel writes to the slice only.
     unsafe { syscall!(SYS_epoll_pwait, set, events.as_mut_ptr(), events.len(), 0) }.unwrap_or(0)
 }
 
 /// `sigprocmask` on the kernel's 64-bit sets. Gives the old mask.
-pub(crate) fn signal_mask(how: c_int, set: u64) -> u64 {
+pub fn signal_mask(how: c_int, set: u64) -> u64 {
     let mut old = 0_u64;
     // SAFETY: both sets have the size that is passed.
     let _ = unsafe { syscall!(SYS_rt_sigprocmask, how, &raw const set, &raw mut old, 8) };
     old
 }
 
-pub(crate) fn process_id() -> i32 {
+pub fn process_id() -> i32 {
     rustix::process::getpid().as_raw_pid()
 }
 
-pub(crate) fn thread_id() -> i32 {
+pub fn thread_id() -> i32 {
     rustix::thread::gettid().as_raw_pid()
 }
 
 /// Sends a signal to the calling thread.
-pub(crate) fn raise(signal: c_int) {
+pub fn raise(signal: c_int) {
     // SAFETY: the call takes no pointer.
     let _ = unsafe { syscall!(SYS_tgkill, process_id(), thread_id(), signal) };
 }
 
 /// Writes what the descriptor takes at once.
-pub(crate) fn write(fd: RawFd, bytes: &[u8]) -> Result<usize, Errno> {
+pub fn write(fd: RawFd, bytes: &[u8]) -> Result<usize, Errno> {
     // SAFETY: the kernel reads the slice.
     unsafe { syscall!(SYS_write, fd, bytes.as_ptr(), bytes.len()) }
 }
 
-pub(crate) fn send(
+pub fn send(
     fd: RawFd,
     data: &[IoSlice<'_>],
     name: &[u8],
@@ -287,40 +263,40 @@ pub(crate) fn send(
     unsafe { syscall!(SYS_sendmsg, fd, &raw const header, flags) }
 }
 
-pub(crate) fn shut_down(fd: RawFd) -> Result<(), Errno> {
+pub fn shut_down(fd: RawFd) -> Result<(), Errno> {
     // SAFETY: the call takes no pointer.
     unsafe { syscall!(SYS_shutdown, fd, libc::SHUT_RDWR) }.map(drop)
 }
 
-pub(crate) fn status_flags(fd: RawFd) -> c_int {
+pub fn status_flags(fd: RawFd) -> c_int {
     // SAFETY: the command takes no pointer.
     unsafe { syscall!(SYS_fcntl, fd, libc::F_GETFL) }.unwrap_or(0) as c_int
 }
 
-pub(crate) fn is_nonblocking(fd: RawFd) -> bool {
+pub fn is_nonblocking(fd: RawFd) -> bool {
     status_flags(fd) & libc::O_NONBLOCK != 0
 }
 
-pub(crate) fn set_nonblocking(fd: RawFd, on: bool) {
+pub fn set_nonblocking(fd: RawFd, on: bool) {
     let on = c_int::from(on);
     // SAFETY: the kernel reads the integer.
     let _ = unsafe { syscall!(SYS_ioctl, fd, libc::FIONBIO, &raw const on) };
 }
 
 /// The answer to an `ioctl` that asks for a number of bytes, or 0.
-pub(crate) fn queue_length(fd: RawFd, request: libc::Ioctl) -> u64 {
+pub fn queue_length(fd: RawFd, request: libc::Ioctl) -> u64 {
     let mut length = 0_u32;
     // SAFETY: such a request writes one integer.
     let _ = unsafe { syscall!(SYS_ioctl, fd, request, &raw mut length) };
     length.into()
 }
 
-pub(crate) fn is_open(fd: RawFd) -> bool {
+pub fn is_open(fd: RawFd) -> bool {
     // SAFETY: the command takes no pointer.
     unsafe { syscall!(SYS_fcntl, fd, libc::F_GETFD) }.is_ok()
 }
 
-pub(crate) fn survives_exec(fd: RawFd) -> bool {
+pub fn survives_exec(fd: RawFd) -> bool {
     // SAFETY: the command takes no pointer.
     unsafe { syscall!(SYS_fcntl, fd, libc::F_GETFD) }
         .is_ok_and(|flags| flags & libc::FD_CLOEXEC as usize == 0)
@@ -333,28 +309,28 @@ fn socket_status(fd: RawFd) -> Option<rustix::fs::Stat> {
     (status.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(status)
 }
 
-pub(crate) fn socket_inode(fd: RawFd) -> Option<u64> {
+pub fn socket_inode(fd: RawFd) -> Option<u64> {
     socket_status(fd).map(|status| status.st_ino)
 }
 
 /// The user and the group that routing and firewall rules see as a socket's.
-pub(crate) fn socket_owner(fd: RawFd) -> Option<(u32, u32)> {
+pub fn socket_owner(fd: RawFd) -> Option<(u32, u32)> {
     socket_status(fd).map(|status| (status.st_uid, status.st_gid))
 }
 
 /// Whether the descriptor is an anonymous file of this kind, such as `[eventpoll]`.
-pub(crate) fn is_anonymous(fd: RawFd, kind: &str) -> bool {
+pub fn is_anonymous(fd: RawFd, kind: &str) -> bool {
     let target = rustix::fs::readlink(format!("/proc/thread-self/fd/{fd}"), Vec::new());
     target.is_ok_and(|it| it.to_bytes().strip_prefix(b"anon_inode:") == Some(kind.as_bytes()))
 }
 
 /// The numbers that the calling thread has open, if there is a `/proc`.
-pub(crate) fn open_descriptors() -> Option<Vec<RawFd>> {
+pub fn open_descriptors() -> Option<Vec<RawFd>> {
     numbers_in(c"/proc/thread-self/fd")
 }
 
 /// The threads of the process, or none if there is no `/proc`.
-pub(crate) fn threads() -> Vec<i32> {
+pub fn threads() -> Vec<i32> {
     numbers_in(c"/proc/self/task").unwrap_or_default()
 }
 

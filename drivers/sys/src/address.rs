@@ -9,13 +9,13 @@ const IPV6_LENGTH: usize = size_of::<libc::sockaddr_in6>();
 
 /// A socket's address family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Family {
+pub enum Family {
     Ipv4,
     Ipv6,
 }
 
 impl Family {
-    pub(crate) fn from_raw(family: c_int) -> Option<Self> {
+    pub fn from_raw(family: c_int) -> Option<Self> {
         match family {
             AF_INET => Some(Self::Ipv4),
             AF_INET6 => Some(Self::Ipv6),
@@ -23,7 +23,7 @@ impl Family {
         }
     }
 
-    pub(crate) fn of(address: IpAddr) -> Self {
+    pub fn of(address: IpAddr) -> Self {
         if address.is_ipv4() {
             Self::Ipv4
         } else {
@@ -31,7 +31,7 @@ impl Family {
         }
     }
 
-    pub(crate) fn raw(self) -> c_int {
+    pub fn raw(self) -> c_int {
         match self {
             Self::Ipv4 => AF_INET,
             Self::Ipv6 => AF_INET6,
@@ -41,21 +41,21 @@ impl Family {
 
 /// A `sockaddr_in` or `sockaddr_in6`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Name {
-    pub(crate) bytes: [u8; IPV6_LENGTH],
-    pub(crate) length: socklen_t,
+pub struct Name {
+    pub bytes: [u8; IPV6_LENGTH],
+    pub length: socklen_t,
 }
 
 impl Name {
     /// Room for the kernel to write one.
-    pub(crate) const ROOM: Self = Self {
+    pub const ROOM: Self = Self {
         bytes: [0; IPV6_LENGTH],
         length: IPV6_LENGTH as socklen_t,
     };
 
     /// `address` as a socket of `family` shows it.
     #[inline]
-    pub(crate) fn new(family: Family, address: SocketAddr) -> Self {
+    pub fn new(family: Family, address: SocketAddr) -> Self {
         let mut name = Self::ROOM;
         name.bytes[..2].copy_from_slice(&(family.raw() as u16).to_ne_bytes());
         name.bytes[2..4].copy_from_slice(&address.port().to_be_bytes());
@@ -73,12 +73,12 @@ impl Name {
     }
 
     #[inline]
-    pub(crate) fn as_bytes(&self) -> &[u8] {
+    pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..(self.length as usize).min(IPV6_LENGTH)]
     }
 }
 
-pub(crate) fn as_ipv6(address: IpAddr) -> Ipv6Addr {
+pub fn as_ipv6(address: IpAddr) -> Ipv6Addr {
     match address {
         IpAddr::V4(address) => address.to_ipv6_mapped(),
         IpAddr::V6(address) => address,
@@ -86,14 +86,14 @@ pub(crate) fn as_ipv6(address: IpAddr) -> Ipv6Addr {
 }
 
 #[inline]
-pub(crate) fn raw_family(name: &[u8]) -> Option<c_int> {
+pub fn raw_family(name: &[u8]) -> Option<c_int> {
     Some(u16::from_ne_bytes(*name.first_chunk()?).into())
 }
 
 /// Like Linux, takes a `sockaddr_in6` that ends before its scope. Only link-local addresses have
 /// a scope, and those stay with the kernel.
 #[inline]
-pub(crate) fn parse(name: &[u8]) -> Option<SocketAddr> {
+pub fn parse(name: &[u8]) -> Option<SocketAddr> {
     let port = u16::from_be_bytes(*name.get(2..)?.first_chunk()?);
     let ip = match Family::from_raw(raw_family(name)?)? {
         Family::Ipv4 => Ipv4Addr::from(*name.get(4..IPV4_LENGTH)?.first_chunk::<4>()?).into(),
@@ -105,7 +105,7 @@ pub(crate) fn parse(name: &[u8]) -> Option<SocketAddr> {
 /// Whether the address is one host's, on the far side of some wire, and means the same on every
 /// interface.
 #[inline]
-pub(crate) fn is_routable(address: IpAddr) -> bool {
+pub fn is_routable(address: IpAddr) -> bool {
     let special = match address {
         IpAddr::V4(address) => address.is_broadcast(),
         IpAddr::V6(address) => address.is_unicast_link_local(),
@@ -114,7 +114,7 @@ pub(crate) fn is_routable(address: IpAddr) -> bool {
 }
 
 /// `None` for the wildcard.
-pub(crate) fn specified(address: IpAddr) -> Option<IpAddr> {
+pub fn specified(address: IpAddr) -> Option<IpAddr> {
     (!address.is_unspecified()).then_some(address)
 }
 

@@ -177,7 +177,7 @@ fn erase_and_close(fd: RawFd) {
 }
 
 /// Closes without passing through the C library, whose `close` we interpose.
-pub(crate) fn close(fd: OwnedFd) {
+pub fn close(fd: OwnedFd) {
     // SAFETY: we own the descriptor.
     unsafe { rustix::io::close(fd.into_raw_fd()) }
 }

@@ -1,0 +1,18 @@
+//! System calls for code that runs inside another program. They pass through none of the functions
+//! that sidewire interposes, and the descriptors that they keep stay out of the program's way.
+
+pub mod address;
+pub mod ancillary;
+mod descriptor;
+pub mod filter;
+pub mod kernel;
+mod memory_file;
+mod owner;
+pub mod private;
+mod system_call;
+pub mod valgrind;
+
+pub use descriptor::{PinnedFd, PrivateFd};
+pub use memory_file::{check_file_size, memory_file};
+pub use owner::Owner;
+pub use system_call::{padded, system_call};
