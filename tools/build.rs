@@ -11,7 +11,7 @@ const SOURCES: [&str; 4] = ["../preload", "../stack", "../drivers", "../Cargo.lo
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     let out = PathBuf::from(variable("OUT_DIR"));
-    // The runtime's build script says whether this run of cargo is building the library anyway.
+    // `sidewire-control`'s build script says whether this run of cargo is building the library anyway.
     let is_alone = env::var_os("DEP_SIDEWIRE_LIBRARY").is_none();
     let library = match is_alone && variable("PROFILE") == "release" {
         true => build_library(&out.join("target")),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use clap::{Arg, CommandFactory};
-use sidewire_runtime::settings::{REPORTED_VARIABLE, Setting, WARNED_VARIABLE};
+use sidewire_control::settings::{REPORTED_VARIABLE, Setting, WARNED_VARIABLE};
 
 use crate::Command;
 

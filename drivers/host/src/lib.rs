@@ -15,6 +15,7 @@ mod metrics;
 mod neighbour;
 pub mod netlink;
 mod route;
+pub mod sysctl;
 mod watch;
 
 pub use capabilities::{Capabilities, capabilities};

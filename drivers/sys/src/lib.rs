@@ -3,6 +3,7 @@
 
 pub mod address;
 pub mod ancillary;
+pub mod clock;
 mod descriptor;
 pub mod filter;
 pub mod kernel;

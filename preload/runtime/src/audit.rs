@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::pollfd;
+use sidewire_control::Reason;
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_stack::{ConnectionId, Instant, TcpState, Token};
 
@@ -15,7 +16,6 @@ use crate::clock::{self, NEVER};
 use crate::hand_over::Impossible;
 use crate::log;
 use crate::network::{Doubts, connection_query};
-use crate::reason::Reason;
 use crate::runtime::{Endpoint, Runtime};
 use crate::section::Section;
 use crate::socket::Role;

@@ -1,9 +1,10 @@
 //! Keeping clear of the process's limits on memory, since an allocation that fails ends it.
 
-use crate::reason::Reason;
+use sidewire_control::{Reason, Unavailable};
+
+use crate::heap;
 use crate::runtime::Runtime;
 use crate::socket::Socket;
-use crate::{Unavailable, heap};
 
 /// A connection's two buffers may each grow to 32 KiB, however short memory is.
 const PER_ENDPOINT: usize = 64 << 10;

@@ -2,7 +2,8 @@
 
 use std::sync::OnceLock;
 
-use crate::settings::{CpuError, Cpus, Setting};
+use sidewire_control::settings::{CpuError, Cpus, Setting};
+
 use crate::{log, start};
 
 /// Where the process could run before it was pinned, by us or by itself.

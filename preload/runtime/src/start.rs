@@ -5,11 +5,12 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use sidewire_control::settings::{Settings, WARNED_VARIABLE};
+use sidewire_control::{Unavailable, preflight};
 use sidewire_drivers::OpenError;
 
-use crate::settings::{Settings, WARNED_VARIABLE};
 use crate::thread::{Inside, checkers};
-use crate::{Unavailable, log, placement, preflight, process};
+use crate::{log, placement, process};
 
 /// The launcher's status when it refuses to start a program.
 pub(crate) const REFUSED: i32 = 125;

@@ -9,14 +9,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use sidewire_control::Reason;
+use sidewire_control::settings::Candidate;
 use sidewire_drivers::Protocol;
+use sidewire_repair::Info;
 use sidewire_stack::{Instant, TcpState};
 use sidewire_sys::kernel;
 
-use crate::hand_over::repair::Info;
-use crate::reason::Reason;
 use crate::runtime::Runtime;
-use crate::settings::Candidate;
 use crate::socket::{Role, Socket};
 use crate::table::{self, Key, SocketKey};
 use crate::{clock, log, start};

@@ -10,11 +10,10 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
+use report::{Record, Report};
+use sidewire_control::settings::Setting;
 use sidewire_lab::echo::{self, Cores, Protocol, Session, Waiting};
 use sidewire_lab::{Lab, become_privileged};
-use sidewire_runtime::settings::Setting;
-
-use report::{Record, Report};
 
 /// The two take short turns, so that a machine's drift touches both alike.
 const ROUNDS: usize = 15;

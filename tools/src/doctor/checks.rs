@@ -6,8 +6,8 @@ use std::path::Path;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketType};
 use rustix::process::{Resource, getrlimit};
+use sidewire_host::sysctl::ForeignSysctl;
 use sidewire_host::{Capabilities, Host, Interface, capabilities};
-use sidewire_runtime::ForeignSysctl;
 
 use super::firewall;
 use super::report::{Check, Finding};

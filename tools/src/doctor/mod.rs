@@ -10,11 +10,10 @@ mod text;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
-use sidewire_host::Host;
-use sidewire_runtime::settings::Settings;
-use sidewire_runtime::{Unavailable, preflight};
-
 use report::{Problem, Report};
+use sidewire_control::settings::Settings;
+use sidewire_control::{Unavailable, preflight};
+use sidewire_host::Host;
 
 #[derive(clap::Args)]
 #[command(after_help = "\

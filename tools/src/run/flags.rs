@@ -3,7 +3,7 @@
 use std::env;
 use std::process::Command;
 
-use sidewire_runtime::settings::{Setting, SettingError, Settings};
+use sidewire_control::settings::{Setting, SettingError, Settings};
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Error {

@@ -15,8 +15,8 @@ use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use sidewire_runtime::settings::{CpuError, Ignored, REPORTED_VARIABLE, Settings, WARNED_VARIABLE};
-use sidewire_runtime::{Unavailable, preflight};
+use sidewire_control::settings::{CpuError, Ignored, REPORTED_VARIABLE, Settings, WARNED_VARIABLE};
+use sidewire_control::{Unavailable, preflight};
 
 #[derive(clap::Args)]
 #[command(after_help = "\

@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use sidewire_runtime::settings::{CpuError, Cpus, Setting, Settings};
+use sidewire_control::settings::{CpuError, Cpus, Setting, Settings};
 
 pub(super) fn apply(settings: &Settings, command: &mut Command) -> Result<(), CpuError> {
     let original = Cpus::current();

@@ -6,7 +6,7 @@
 use std::ffi::{OsStr, OsString};
 use std::process::Command;
 
-use sidewire_runtime::SanitizerSymbols;
+use sidewire_control::SanitizerSymbols;
 
 use super::obstacle::resolve;
 

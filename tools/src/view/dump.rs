@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sidewire_runtime::view::{ClientError, Recording};
+use sidewire_control::view::{ClientError, Recording};
 
 use super::pcapng::Pcapng;
 use super::process::Process;

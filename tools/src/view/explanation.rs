@@ -3,8 +3,8 @@
 use std::cell::LazyCell;
 use std::collections::HashMap;
 
-use sidewire_runtime::settings::{Setting, Settings};
-use sidewire_runtime::view::Socket;
+use sidewire_control::settings::{Setting, Settings};
+use sidewire_control::view::Socket;
 
 use super::process::Process;
 

@@ -9,7 +9,7 @@ use std::path::Path;
 use rustix::process::geteuid;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde::Serialize;
-use sidewire_runtime::view::{
+use sidewire_control::view::{
     Client, ClientError, REASONS_FILE, Socket, Summary, read_reasons, socket_name_prefix,
 };
 

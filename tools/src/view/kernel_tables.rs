@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
-use sidewire_runtime::view::{Protocol, Socket, State};
+use sidewire_control::view::{Protocol, Socket, State};
 
 use super::process::{self, Process};
 

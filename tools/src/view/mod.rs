@@ -16,7 +16,7 @@ mod units;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
-use sidewire_runtime::view::ClientError;
+use sidewire_control::view::ClientError;
 
 #[derive(Debug, thiserror::Error)]
 enum Error {

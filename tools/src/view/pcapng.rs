@@ -12,7 +12,7 @@ use pcap_file::pcapng::blocks::interface_statistics::{
     InterfaceStatisticsBlock, InterfaceStatisticsOption,
 };
 use pcap_file::pcapng::{PcapNgBlock, PcapNgWriter};
-use sidewire_runtime::view::{Direction, Frame};
+use sidewire_control::view::{Direction, Frame};
 
 /// tcpdump's own, and more than any frame.
 const SNAPSHOT_LENGTH: u32 = 262_144;

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use sidewire_runtime::view::{Device, Protocol, Socket, Totals};
+use sidewire_control::view::{Device, Protocol, Socket, Totals};
 
 use super::inquiry::Report;
 use super::text;
@@ -127,7 +127,7 @@ impl Display for Metrics {
 
 #[cfg(test)]
 mod tests {
-    use sidewire_runtime::view::Summary;
+    use sidewire_control::view::Summary;
 
     use super::*;
 

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 use std::time::SystemTime;
 
-use sidewire_runtime::view::{Device, Protocol, Socket, State, Summary, Totals};
+use sidewire_control::view::{Device, Protocol, Socket, State, Summary, Totals};
 
 use super::inquiry::Report;
 use super::table::Column::{Left, Right};

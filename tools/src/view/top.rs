@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use sidewire_runtime::view::{Device, Socket};
+use sidewire_control::view::{Device, Socket};
 
 use super::inquiry::{self, Report};
 use super::table::Column::{Left, Right};
@@ -268,7 +268,7 @@ impl Display for Panel<'_> {
 
 #[cfg(test)]
 mod tests {
-    use sidewire_runtime::view::Summary;
+    use sidewire_control::view::Summary;
 
     use super::*;
 

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{c_int, sockaddr, socklen_t};
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_sys::address::{self, Family};
 use sidewire_sys::kernel;
@@ -14,7 +15,6 @@ use super::sockets::{give_name, is_standard_stream, may_track};
 use super::{close, is_socket, on_socket, opened, take_back};
 use crate::hand_over::{self, Newcomer, spawning};
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::socket::{Accepted, Role, Socket, unreadable};
 use crate::{memory, section, start};
 

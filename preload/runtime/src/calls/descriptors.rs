@@ -2,13 +2,13 @@
 
 use libc::{c_int, c_uint};
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_sys::{kernel, private, syscall};
 
 use super::cloning::must_unshare;
 use super::on_socket;
 use crate::inline::{strangers, unseen_sharing};
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::section::{self, Section};
 use crate::table::{self, Key};
 use crate::thread::{Thread, checkers};

@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 use libc::{c_int, c_uint, off_t};
 use rustix::fs::{FileType, OFlags, SeekFrom};
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_stack::ConnectionId;
 
@@ -13,7 +14,6 @@ use super::passing::release;
 use super::transfers::signal_broken_pipe;
 use crate::memory;
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::socket::Pipe;

@@ -3,12 +3,13 @@
 use libc::{c_int, c_uint};
 use rustix::io::Errno;
 use rustix::io_uring::io_uring_params;
+use sidewire_control::Unavailable;
 
 use super::passing::release;
 use super::sockets::may_track;
 use crate::outcome::{Outcome, Stop};
 use crate::table::{self, Key};
-use crate::{Unavailable, memory, section};
+use crate::{memory, section};
 
 pub unsafe fn opened_ring(fd: c_int, parameters: *const io_uring_params) -> c_int {
     // SAFETY: the kernel has just written them.

@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicBool, fence};
 
 use libc::c_long;
 use rustix::io::Errno;
+use sidewire_control::Unavailable;
+use sidewire_control::settings::Rewrite;
 
 use super::numbered::{self, Words};
-use crate::settings::Rewrite;
-use crate::{Unavailable, inline, process, section};
+use crate::{inline, process, section};
 
 /// What the program did before the start that we cannot follow.
 static UNFOLLOWED: OnceLock<&str> = OnceLock::new();

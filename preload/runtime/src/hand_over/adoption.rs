@@ -4,18 +4,19 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use rustix::io::Errno;
+use sidewire_control::Reason;
+use sidewire_control::settings::Candidate;
 use sidewire_drivers::Protocol;
 use sidewire_host::firewall::{Flow, Transport};
+use sidewire_repair as repair;
+use sidewire_repair::Info;
 use sidewire_stack::TcpState;
 use sidewire_sys::{address, kernel};
 
 use super::marks;
-use super::repair::{self, Info};
 use crate::events;
 use crate::network::{Claim, Lease, Pass, connection_query};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
-use crate::settings::Candidate;
 use crate::socket::{Connection, Origin, Role, Socket, unreadable};
 use crate::table::{Key, SocketKey};
 
@@ -156,7 +157,11 @@ impl Runtime {
         (local, remote): (SocketAddr, SocketAddr),
         info: &Info,
     ) -> Result<(), Reason> {
-        info.check_portable()?;
+        if !info.is(TcpState::Established) && !info.is(TcpState::SynReceived) {
+            return Err(Reason::Closing);
+        } else if let Some(feature) = info.unportable_feature() {
+            return Err(Reason::Feature(feature));
+        }
         let socket = &self.sockets[key];
         // A snapshot has no times of arrival.
         let is_stamped = socket.options.timestamps.is_on();
@@ -169,7 +174,12 @@ impl Runtime {
         self.guard(token, local, remote);
         self.now = crate::clock::now();
         let socket = &self.sockets[key];
-        let frozen = repair::freeze(socket.file.fd(), (local, remote), info);
+        let frozen = repair::freeze(
+            socket.file.fd(),
+            (local, remote),
+            info,
+            crate::heap::has_room,
+        );
         let failed = |errno| Reason::System("adoption", errno);
         let imported = frozen.map_err(failed).and_then(|(frozen, snapshot)| {
             if is_stamped && !snapshot.unread.is_empty() {

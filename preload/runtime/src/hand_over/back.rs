@@ -8,12 +8,13 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use sidewire_host::firewall::{Flow, Transport};
+use sidewire_repair as repair;
 use sidewire_stack::{ConnectionId, ListenerId, Opening, Snapshot, TcpState, Token};
 use sidewire_sys::address::{Family, Name};
 use sidewire_sys::{PrivateFd, kernel};
 
+use super::loopback;
 use super::time_wait::socket_for_closed;
-use super::{loopback, repair};
 use crate::clock::{self, NEVER};
 use crate::network::Lease;
 use crate::runtime::Runtime;

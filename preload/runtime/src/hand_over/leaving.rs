@@ -2,12 +2,13 @@
 
 use std::os::fd::RawFd;
 
+use sidewire_control::{Reason, Unavailable};
+
 use super::{marks, spawning};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::socket::{Origin, Role, Socket};
+use crate::start;
 use crate::table::{self, SocketKey};
-use crate::{Unavailable, start};
 
 impl Runtime {
     /// [`Runtime::leave_to_kernel`], for a use that `/proc` does not show to other holders.

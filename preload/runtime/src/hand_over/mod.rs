@@ -12,7 +12,6 @@ mod leaving;
 mod loopback;
 pub(crate) mod marks;
 mod processes;
-pub(crate) mod repair;
 mod sharing;
 pub(crate) mod spawning;
 mod time_wait;

@@ -46,7 +46,7 @@ impl Process {
         // Numbered as in proc_pid_stat(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let (exited, threads) = (matches!(*fields.first()?, "Z" | "X"), field(20)?);
-        let guardian = stat.get(open + 1..close)? == crate::guardian::NAME.to_bytes();
+        let guardian = stat.get(open + 1..close)? == sidewire_guardian::NAME.to_bytes();
         Some(Self {
             pid: number(stat.get(..open)?.trim_ascii())?,
             parent: field(4)? as Pid,

@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_stack::Instant;
 use sidewire_sys::kernel;
 
 use super::holders::Holders;
 use super::{is_permitted, marks};
 use crate::clock::{self, NEVER};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::shared_count::SharedCount;
 use crate::socket::{Origin, Role, Socket};

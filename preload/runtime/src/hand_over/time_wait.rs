@@ -5,13 +5,15 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_SOCKET, SOL_TCP, TCP_LINGER2, c_int};
 use rustix::io::Errno;
+use sidewire_host::sysctl::ephemeral_ports;
+use sidewire_repair as repair;
+use sidewire_repair::Stamps;
 use sidewire_stack::{ConnectionId, Instant, Snapshot, TcpState, Token};
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel;
 
-use super::repair::{self, Stamps};
 use crate::clock;
-use crate::network::{Closed, ephemeral_ports};
+use crate::network::Closed;
 use crate::runtime::Runtime;
 
 const TIME_WAIT_SECONDS: c_int = 60;

@@ -3,16 +3,15 @@
 use std::collections::HashMap;
 use std::os::fd::RawFd;
 
+use sidewire_control::{Reason, Unavailable};
 use sidewire_drivers::Protocol;
+use sidewire_repair::Info;
 use sidewire_sites::Redirected;
 use sidewire_stack::TcpState;
 use sidewire_sys::{kernel, private};
 
 use super::waiters;
-use crate::Unavailable;
 use crate::hand_over::marks;
-use crate::hand_over::repair::Info;
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::socket::{Origin, Request, Role, Socket, unreadable};
 use crate::table::{self, Key, SocketKey};

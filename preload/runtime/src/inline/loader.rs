@@ -11,10 +11,10 @@ use std::sync::{Mutex, PoisonError};
 
 use rustix::io::Errno;
 use rustix::thread::{Timespec, futex};
+use sidewire_control::Unavailable;
 use sidewire_sys::kernel;
 
 use super::waiters::{self, Blocker};
-use crate::Unavailable;
 use crate::thread::{Inside, checkers, own};
 
 const TICK: Timespec = Timespec {

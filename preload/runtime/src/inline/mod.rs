@@ -12,18 +12,18 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use sidewire_control::settings::Rewrite;
+use sidewire_control::{Reason, Unavailable};
 use sidewire_sites::{Failure, Handler, Redirected, Rewriter};
 use sidewire_sys::kernel;
 
 use crate::lock::Lock;
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::{self, Section};
-use crate::settings::Rewrite;
 use crate::socket::Origin;
 use crate::thread::stacks::on_large_stack;
 use crate::thread::{Inside, Thread};
-use crate::{Unavailable, network, process, start};
+use crate::{network, process, start};
 
 type CatchUp = fn(&Rewriter, bool) -> Result<Redirected, Failure>;
 
@@ -43,10 +43,10 @@ fn has_scanned() -> bool {
     HAS_SCANNED.load(Acquire)
 }
 
-fn scan() -> Result<Redirected, Failure> {
+fn scan() -> Result<Redirected, Unavailable> {
     let may_rewrite = start::settings().rewrite() != Rewrite::Off;
     (CATCH_UP.get()).map_or(Ok(Redirected::default()), |catch_up| {
-        catch_up(&REWRITER, may_rewrite)
+        catch_up(&REWRITER, may_rewrite).map_err(|it| Unavailable::Sites(it.to_string()))
     })
 }
 
@@ -76,7 +76,7 @@ pub fn follow_loader() {
         let outcome = on_large_stack(scan);
         SCANNING.release();
         if let Err(failure) = outcome {
-            Section::lock(inside).with_room(|runtime| runtime.rule_out(failure.into()));
+            Section::lock(inside).with_room(|runtime| runtime.rule_out(failure));
         }
     }
 }

@@ -4,6 +4,7 @@ use std::mem;
 use std::net::{IpAddr, SocketAddr};
 
 use libc::{SKF_AD_IFINDEX, sock_filter};
+use sidewire_control::Reason;
 use sidewire_drivers::{DeviceError, Flow, FlowId, Protocol};
 use sidewire_stack::{Binding, Token};
 use sidewire_sys::address;
@@ -11,7 +12,6 @@ use sidewire_sys::filter::{DISCARD, KEEP, ancillary, only_if, only_to};
 
 use super::Network;
 use super::ports::Port;
-use crate::reason::Reason;
 use crate::{log, start};
 
 /// The traffic of one socket.

@@ -2,12 +2,12 @@
 
 use std::net::SocketAddr;
 
+use sidewire_control::Reason;
+use sidewire_control::view::{Device, Via, totals};
 use sidewire_stack::TcpOptions;
 
 use super::Network;
 use super::links::Link;
-use crate::reason::Reason;
-use crate::view::{Device, Via, totals};
 
 impl Link {
     fn via(&self) -> Via {

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use libc::{POLLIN, SKF_AD_IFINDEX, SOL_IP, SOL_IPV6, pollfd, sock_filter};
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_host::{Interface, InterfaceKind};
 use sidewire_stack::Instant;
 use sidewire_sys::address::{Family, Name};
@@ -21,7 +22,6 @@ use sidewire_sys::{PrivateFd, kernel};
 use super::Network;
 use super::raw::private_socket;
 use crate::clock::{self, NEVER};
-use crate::reason::Reason;
 
 /// The filter lists them, so that a busy kernel connection is reported once and not per packet.
 const MOST_KNOWN: usize = 48;

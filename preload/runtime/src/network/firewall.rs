@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use libc::{POLLIN, pollfd};
 use rustix::io::Errno;
+use sidewire_control::{Reason, Unavailable};
 use sidewire_host::Interface;
 use sidewire_host::conntrack::Conntrack;
 use sidewire_host::firewall::{Objection, Rules, Watcher};
@@ -15,8 +16,7 @@ use sidewire_sys::kernel;
 
 use super::{Network, too_few_descriptors};
 use crate::clock::{self, NEVER};
-use crate::reason::Reason;
-use crate::{Unavailable, service, start};
+use crate::{service, start};
 
 /// How often we look for the changes that the kernel does not announce.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);

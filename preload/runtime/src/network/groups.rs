@@ -7,6 +7,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, RecvFlags};
+use sidewire_control::Reason;
+use sidewire_control::view::Via;
 use sidewire_drivers::{FragmentMarker, Protocol};
 use sidewire_host::netlink::{Message, Request, Socket};
 use sidewire_stack::{Binding, Channel};
@@ -14,8 +16,6 @@ use sidewire_sys::kernel;
 
 use super::wire::ETHERNET_HEADER;
 use super::{Claim, Lease, Network};
-use crate::reason::Reason;
-use crate::view::Via;
 
 /// `RTNLGRP_IPV4_MCADDR` and `RTNLGRP_IPV6_MCADDR`, which older kernels refuse.
 const NOTICES: [u32; 2] = [37, 38];

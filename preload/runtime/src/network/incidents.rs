@@ -4,11 +4,9 @@ use std::collections::VecDeque;
 use std::fmt::Display;
 
 use rustix::io::Errno;
+use sidewire_control::view::Fault;
+use sidewire_control::{Reason, Unavailable};
 use sidewire_drivers::OpenError;
-
-use crate::Unavailable;
-use crate::reason::Reason;
-use crate::view::Fault;
 
 const MOST_FAULTS: usize = 16;
 

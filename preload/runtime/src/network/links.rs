@@ -5,9 +5,12 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use libc::{POLLIN, pollfd};
 use rustix::io::fcntl_dupfd_cloexec;
+use sidewire_control::view::Direction;
+use sidewire_control::{Reason, Unavailable};
 use sidewire_drivers::{
     Clock, DeviceError, Driver, DriverKind, FragmentMarker, Offloads, OpenError, Opened,
 };
+use sidewire_guardian::Guardian;
 use sidewire_host::{Interface, InterfaceKind};
 use sidewire_stack::{Arrival, Stamp};
 use sidewire_sys::{PrivateFd, kernel};
@@ -17,10 +20,7 @@ use super::raw::RawSockets;
 use super::unsteerable::Watches;
 use super::wire::ETHERNET_HEADER;
 use super::{Network, namespace_of, too_few_descriptors};
-use crate::guardian::Guardian;
-use crate::reason::Reason;
-use crate::view::Direction;
-use crate::{Unavailable, log, service, start};
+use crate::{log, service, start};
 
 /// Enough for a device, the raw sockets, the service thread and the guardian.
 const SPARE_DESCRIPTORS: usize = 32;
@@ -213,7 +213,7 @@ impl Network {
 
     /// What keeps every socket from being accelerated, if anything does.
     pub(super) fn unavailability(&self) -> Option<Reason> {
-        let check = || crate::preflight::check(start::settings(), &self.interfaces);
+        let check = || sidewire_control::check_interfaces(start::settings(), &self.interfaces);
         self.links.is_empty().then(check)?.err().map(Reason::from)
     }
 

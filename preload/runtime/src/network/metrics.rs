@@ -6,11 +6,11 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
+use sidewire_control::Reason;
 use sidewire_host::firewall::Transport;
-use sidewire_host::{Metrics, Route, RouteQuery, TunedRoute};
+use sidewire_host::{Metrics, Route, RouteQuery, TunedRoute, sysctl};
 
-use super::{Network, sysctl};
-use crate::reason::Reason;
+use super::Network;
 
 #[derive(Default)]
 pub(super) struct TunedRoutes {

@@ -31,16 +31,15 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use rustix::io::Errno;
+use sidewire_control::view::Capture;
+use sidewire_control::{Reason, Unavailable};
 use sidewire_drivers::{DeviceError, OpenError};
+use sidewire_guardian::{Guarded, Guardian};
 use sidewire_host::{Host, Interface, Selectors};
 use sidewire_sys::kernel;
 use slab::Slab;
 
-use crate::Unavailable;
-use crate::guardian::{Guarded, Guardian};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
-use crate::view::Capture;
 
 pub(crate) use claims::{Claim, Lease};
 pub(crate) use doubts::Doubts;
@@ -53,8 +52,6 @@ pub(crate) use paths::connection_query;
 pub(crate) use ports::reserve_any_port;
 pub(crate) use raw::Reinjection;
 pub(crate) use stamping::Copier;
-pub use sysctl::ForeignSysctl;
-pub(crate) use sysctl::ephemeral_ports;
 
 const SO_NETNS_COOKIE: i32 = 71;
 

@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
-use sidewire_host::RouteQuery;
+use sidewire_control::{Reason, Unavailable};
 use sidewire_host::conntrack::Entry;
 use sidewire_host::firewall::{
     Direction, Flow, Objection, Packets, Rules, Tracking, Transport, WayBack,
 };
+use sidewire_host::{RouteQuery, sysctl};
 use sidewire_stack::{Instant, Opening};
 use sidewire_sys::kernel;
 
-use super::{Network, sysctl};
-use crate::reason::Reason;
-use crate::{Unavailable, clock, start};
+use super::Network;
+use crate::{clock, start};
 
 /// How long a connection's entry outlives a process that is killed with its guardian. Linux's
 /// five days would let a new connection in on the same ports, whatever the rules then say.

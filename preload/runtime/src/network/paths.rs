@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_drivers::group_mac;
 use sidewire_host::firewall::Transport;
 use sidewire_host::{Neighbour, Ports, RouteKind, RouteQuery};
@@ -12,7 +13,6 @@ use sidewire_stack::{Route, TcpOptions};
 use super::Network;
 use super::incidents::Limit;
 use super::wire::{ETHERNET_HEADER, ethernet_header};
-use crate::reason::Reason;
 
 /// A full cache starts again, so that a flood from forged sources cannot grow it.
 const MOST_PATHS: usize = 4096;

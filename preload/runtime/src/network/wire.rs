@@ -3,6 +3,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use sidewire_control::Reason;
+use sidewire_control::view::{Capture, Direction};
 use sidewire_drivers::{Checksums, TransmitError};
 use sidewire_host::Interface;
 use sidewire_stack::{Busy, Cut, Path, Route, Wire};
@@ -11,8 +13,6 @@ use super::Network;
 use super::incidents::Limit;
 use super::links::Link;
 use super::paths::Reach;
-use crate::reason::Reason;
-use crate::view::{Capture, Direction};
 
 pub(super) const ETHERNET_HEADER: usize = 14;
 

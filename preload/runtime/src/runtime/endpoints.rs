@@ -3,11 +3,11 @@
 
 use std::net::SocketAddr;
 
+use sidewire_guardian::Guarded;
 use sidewire_stack::Token;
 use sidewire_sys::PrivateFd;
 
 use super::Runtime;
-use crate::guardian::Guarded;
 use crate::network::{Closed, Lease, Pass};
 use crate::table::SocketKey;
 

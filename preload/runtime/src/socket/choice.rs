@@ -2,13 +2,13 @@
 
 use std::net::SocketAddr;
 
+use sidewire_control::Reason;
+use sidewire_control::settings::Candidate;
 use sidewire_sys::kernel;
 
 use super::Role;
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
-use crate::settings::Candidate;
 use crate::start;
 use crate::table::SocketKey;
 

@@ -7,6 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_host::firewall::Transport;
 use sidewire_host::{Ports, RouteQuery};
@@ -21,7 +22,6 @@ use super::order::{Merge, Order};
 use crate::events;
 use crate::network::{Claim, Lease, Reinjection};
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::table::SocketKey;
 

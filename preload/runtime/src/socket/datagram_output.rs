@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use libc::{SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_host::RouteQuery;
 use sidewire_stack::{DatagramHeader, Route, SendError, Wire};
 use sidewire_sys::address::{self, Family, Name};
@@ -19,7 +20,6 @@ use crate::clock;
 use crate::message::Message;
 use crate::network::Copier;
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::table::SocketKey;
 

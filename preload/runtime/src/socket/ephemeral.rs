@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 
 use libc::{IP_BIND_ADDRESS_NO_PORT, SOL_IP, c_int};
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_stack::Binding;
 use sidewire_sys::address::{self, Name};
 use sidewire_sys::kernel;
@@ -13,7 +14,6 @@ use sidewire_sys::kernel;
 use super::Role;
 use crate::network::reserve_any_port;
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::table::SocketKey;
 

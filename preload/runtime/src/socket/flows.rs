@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::mem;
 use std::net::{IpAddr, SocketAddr};
 
+use sidewire_control::{Reason, view};
 use sidewire_drivers::Protocol;
 use sidewire_host::firewall::{self, Objection, Transport};
 use sidewire_stack::Route;
@@ -12,11 +13,10 @@ use sidewire_stack::Route;
 use super::Role;
 use super::overlap::queued_memory;
 use super::sighting::Sightings;
+use crate::clock;
 use crate::network::{Claim, Doubts, Lease, Limit, Pass};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::table::SocketKey;
-use crate::{clock, view};
 
 /// Of one socket. Each takes a flow rule.
 const MOST_STEERED: usize = 64;

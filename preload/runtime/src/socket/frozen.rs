@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use libc::{SO_DETACH_FILTER, SO_ERROR, SO_KEEPALIVE, SOL_SOCKET, c_int, epoll_event, pollfd};
 use rustix::io::Errno;
+use sidewire_repair as repair;
+use sidewire_repair::Info;
 use sidewire_stack::{ConnectionId, Instant, TcpState, Token};
 use sidewire_sys::{PrivateFd, kernel};
 
 use super::{Connection, Role, Socket};
 use crate::clock::NEVER;
-use crate::hand_over::repair::{self, Info};
 use crate::network::Lease;
 use crate::runtime::Runtime;
 use crate::table::{self, SocketKey};

@@ -6,20 +6,19 @@ use std::os::fd::RawFd;
 
 use libc::{IPV6_V6ONLY, SO_REUSEADDR, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_IPV6, SOL_SOCKET, c_int};
 use rustix::io::Errno;
+use sidewire_control::Reason;
+use sidewire_control::settings::Candidate;
 use sidewire_drivers::Protocol;
+use sidewire_repair::{AcceptQueue, Info, hold_port};
 use sidewire_stack::{Binding, ListenerId, TcpState, Token};
 use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::{filter, kernel};
 
 use super::{Connection, Options, Role, Socket};
-use crate::guardian;
-use crate::hand_over::repair::{AcceptQueue, Info, hold_port};
 use crate::network::{Claim, Lease};
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::Section;
-use crate::settings::Candidate;
 use crate::table::{self, SocketKey};
 use crate::wait::Interest;
 
@@ -32,7 +31,7 @@ pub(crate) struct Listener {
     /// Calls that have found a connection of ours.
     calls: u8,
     /// Runs beside the stack's queue, since those peers believe that they are connected.
-    guarded: VecDeque<Option<guardian::Guarded>>,
+    guarded: VecDeque<Option<sidewire_guardian::Guarded>>,
 }
 
 /// A new descriptor and its peer, by the half that had the connection.

@@ -35,6 +35,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_stack::{ConnectionId, Token};
 use sidewire_sys::address::Family;
@@ -43,7 +44,6 @@ use sidewire_sys::kernel;
 use crate::file::File;
 use crate::hand_over::{Impossible, spawning};
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::strict::Standing;
 use crate::table::{self, Key, SocketKey};

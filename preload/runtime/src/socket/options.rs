@@ -9,6 +9,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use libc::*;
+use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_host::RouteQuery;
 use sidewire_stack::TcpOptions;
@@ -17,7 +18,6 @@ use sidewire_sys::kernel;
 
 use self::foreign::SO_BUF_LOCK;
 use super::timestamps::Request;
-use crate::reason::Reason;
 
 const SO_RCVTIMEO_NEW: c_int = 66;
 const SO_SNDTIMEO_NEW: c_int = 67;

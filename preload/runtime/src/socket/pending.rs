@@ -4,14 +4,14 @@
 use std::time::Duration;
 
 use rustix::io::Errno;
+use sidewire_control::Reason;
+use sidewire_repair::Info;
 use sidewire_stack::{Instant, TcpState};
 use sidewire_sys::kernel;
 
 use super::{Role, Socket};
 use crate::clock::{self, NEVER};
-use crate::hand_over::repair::Info;
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::table::SocketKey;

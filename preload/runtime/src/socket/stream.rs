@@ -7,13 +7,13 @@ use libc::{
     MSG_EOR, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP, TCP_CM_INQ, c_int,
 };
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, TcpError};
 use sidewire_sys::kernel;
 
 use super::info::SIOCATMARK;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop, progress_or};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::table::{Key, SocketKey};

@@ -4,14 +4,14 @@
 use std::os::fd::RawFd;
 
 use libc::{SOL_TCP, TCP_WINDOW_CLAMP, c_int};
+use sidewire_control::Reason;
+use sidewire_repair::Info;
 use sidewire_stack::TcpState;
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel;
 
 use super::options::foreign::{TCP_DELACK_MAX_US, TCP_RTO_MAX_MS, TCP_RTO_MIN_US};
 use super::overlap::memory_info;
-use crate::hand_over::repair::Info;
-use crate::reason::Reason;
 
 /// Signing keys, with `TCP_AO_ADD_KEY` last. They cannot be read at all.
 const KEYS: [c_int; 3] = [libc::TCP_MD5SIG, libc::TCP_MD5SIG_EXT, 38];

@@ -6,10 +6,8 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use libc::{c_int, pthread_attr_t, pthread_t};
+use sidewire_control::{REPLACED, SanitizerSymbols, Unavailable};
 use sidewire_sys::valgrind;
-
-use crate::Unavailable;
-use crate::sanitizer_symbols::{REPLACED, SanitizerSymbols};
 
 type Annotation = unsafe extern "C" fn(*const c_void);
 

@@ -9,13 +9,14 @@ use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 
 use rustix::io_uring::io_uring_params;
+use sidewire_control::Unavailable;
 use sidewire_sys::kernel;
 
 use self::listing::Listing;
 use self::queue::{Entry, Layout, Queue};
+use crate::memory;
 use crate::runtime::Runtime;
 use crate::table::{self, Key};
-use crate::{Unavailable, memory};
 
 const POLL_ADD: u8 = 6;
 const SENDMSG: u8 = 9;

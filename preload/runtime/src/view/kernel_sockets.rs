@@ -5,10 +5,9 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use libc::{SOL_SOCKET, SOL_TCP};
+use sidewire_control::view::{Page, Protocol, Socket, State, Tcp};
 use sidewire_sys::address::{self, Family};
 use sidewire_sys::{kernel, private};
-
-use super::report::{Page, Protocol, Socket, State, Tcp};
 
 /// They bound the work of one question.
 pub(super) const SOCKETS_IN_A_PAGE: usize = 32;

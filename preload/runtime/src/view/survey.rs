@@ -1,13 +1,13 @@
 //! What the runtime knows of its devices and sockets, in the report's terms. Nothing here changes
 //! what the program would see.
 
+use sidewire_control::Reason;
+use sidewire_control::view::{Group, Page, Socket, State, Summary, Tcp, totals};
 use sidewire_stack::{ConnectionId, DropReason};
 
 use super::kernel_sockets::SOCKETS_IN_A_PAGE;
-use super::report::{Group, Page, Socket, State, Summary, Tcp, totals};
 use crate::clock;
 use crate::network::Lease;
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::socket::Role;

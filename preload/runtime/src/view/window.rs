@@ -10,14 +10,13 @@ use std::time::Duration;
 use libc::{MSG_DONTWAIT, MSG_PEEK, pollfd};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::Serialize;
+use sidewire_control::view::{
+    Address, Capture, Channel, Letter, Page, Question, answer, socket_name_prefix,
+};
 use sidewire_stack::Instant;
 use sidewire_sys::kernel;
 
 use super::access::Access;
-use super::capture::Capture;
-use super::channel::{Address, Channel, Letter};
-use super::protocol::{Question, answer, socket_name_prefix};
-use super::report::Page;
 use super::{kernel_sockets, survey};
 use crate::clock::{self, NEVER};
 use crate::section::Section;

@@ -2,7 +2,7 @@
 //!
 //! The `settings` target in `tests/fuzz` drives [`withstand`] too.
 
-use sidewire_runtime::settings::{Setting, Settings};
+use sidewire_control::settings::{Setting, Settings};
 
 /// Gives each line of `input` to each setting.
 pub(crate) fn withstand(input: &[u8]) {

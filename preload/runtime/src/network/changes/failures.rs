@@ -5,13 +5,13 @@ use std::mem;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use sidewire_control::Reason;
 use sidewire_drivers::DriverKind;
 use sidewire_host::Interface;
 use sidewire_stack::Instant;
 
 use crate::network::Network;
 use crate::network::links::Link;
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::socket::Role;
 use crate::table::SocketKey;

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use sidewire_control::Reason;
+use sidewire_control::view::{Group, KernelFlow, Via};
 use sidewire_stack::Channel;
 
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::socket::Role;
 use crate::socket::datagram::Datagram;
 use crate::table::SocketKey;
-use crate::view::{Group, KernelFlow, Via};
 
 const UNHEARD: &str = "the socket is not bound so as to receive it";
 

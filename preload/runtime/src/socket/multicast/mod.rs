@@ -16,6 +16,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_IP, SOL_IPV6, SOL_SOCKET, c_int};
 use rustix::io::Errno;
+use sidewire_control::Reason;
+use sidewire_control::settings::Candidate;
 use sidewire_drivers::Protocol;
 use sidewire_stack::{Binding, Channel, Overhearing, Sources};
 use sidewire_sys::kernel;
@@ -24,9 +26,7 @@ use super::datagram::Datagram;
 use super::{Role, Socket};
 use crate::network::Lease;
 use crate::outcome::Outcome;
-use crate::reason::Reason;
 use crate::runtime::Runtime;
-use crate::settings::Candidate;
 use crate::start;
 use crate::table::SocketKey;
 

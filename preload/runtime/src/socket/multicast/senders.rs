@@ -7,13 +7,13 @@ use std::mem;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use sidewire_control::Reason;
 use sidewire_host::firewall::{Flow, Objection, Transport};
 use sidewire_stack::{Channel, Instant};
 
 use super::Feed;
 use crate::clock;
 use crate::network::{Doubts, Limit, Pass};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::socket::Role;
 use crate::table::SocketKey;

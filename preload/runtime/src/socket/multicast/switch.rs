@@ -5,11 +5,10 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_stack::Channel;
 
-use super::channel_of;
-use super::{Channels, Feed, filter};
-use crate::reason::Reason;
+use super::{Channels, Feed, channel_of, filter};
 use crate::runtime::Runtime;
 use crate::start;
 use crate::table::SocketKey;

@@ -3,9 +3,8 @@
 use std::os::fd::RawFd;
 
 use libc::*;
+use sidewire_control::Reason;
 use sidewire_sys::kernel;
-
-use crate::reason::Reason;
 
 const SO_TXTIME: c_int = 61;
 pub(super) const SO_BUF_LOCK: c_int = 72;

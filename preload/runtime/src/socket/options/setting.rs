@@ -3,6 +3,7 @@
 
 use libc::*;
 use rustix::io::Errno;
+use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_stack::TcpOptions;
 use sidewire_sys::address::Family;
@@ -10,7 +11,6 @@ use sidewire_sys::kernel;
 
 use super::{Options, SO_BINDTOIFINDEX, foreign};
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::socket::{Role, info, multicast, timestamps};
 use crate::table::SocketKey;

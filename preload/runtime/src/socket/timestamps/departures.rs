@@ -5,18 +5,18 @@ use std::mem;
 use std::ops::Range;
 
 use libc::{SO_TIMESTAMPING, SOL_SOCKET, c_int};
+use sidewire_control::Reason;
 use sidewire_drivers::{Clock, Protocol};
+use sidewire_repair::{Numbering, Stamps};
 use sidewire_stack::{ConnectionId, Stamp, TcpState};
 use sidewire_sys::ancillary;
 
 use super::Request;
 use super::error_queue::ErrorQueue;
 use crate::clock;
-use crate::hand_over::repair::{Numbering, Stamps};
 use crate::message::Message;
 use crate::network::Copier;
 use crate::outcome::{Outcome, Stop};
-use crate::reason::Reason;
 use crate::runtime::Runtime;
 use crate::section::Section;
 use crate::socket::{Role, Socket};

@@ -3,12 +3,12 @@
 use std::os::fd::RawFd;
 
 use libc::{SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS, SOL_SOCKET, c_int};
+use sidewire_control::Reason;
 use sidewire_stack::Stamp;
 use sidewire_sys::ancillary::Writer;
 use sidewire_sys::kernel;
 
 use crate::clock;
-use crate::reason::Reason;
 
 /// The names for a 64-bit `time_t`. Here they differ only in the type of the message.
 const SO_TIMESTAMP_NEW: c_int = 63;

@@ -1,0 +1,170 @@
+//! Why a socket is not accelerated.
+
+use std::net::IpAddr;
+
+use rustix::io::Errno;
+use sidewire_drivers::DeviceError;
+use sidewire_host::Ineligible;
+use sidewire_host::firewall::Objection;
+
+use crate::preflight::Unavailable;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Reason {
+    /// The only kind that the user is told of unasked.
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+    #[error("{0} is a loopback, link-local, multicast or broadcast address")]
+    Address(IpAddr),
+    #[error("{0} is not a usable address of this host")]
+    NotLocal(IpAddr),
+    #[error("the route to {0} does not lead to one other host")]
+    Route(IpAddr),
+    #[error("its route has {0}, which only the kernel can honour")]
+    Metric(&'static str),
+    #[error(
+        "a route of the host has {0}, so each connection is judged by its own route once the kernel has opened it"
+    )]
+    MetricOnHost(&'static str),
+    #[error("there is no route: {0}")]
+    NoRoute(Errno),
+    #[error("its two addresses are of different families")]
+    MixedFamilies,
+    #[error("it uses {name}, and {reason}")]
+    Interface { name: String, reason: Ineligible },
+    #[error("it uses {0}, which is not the chosen interface")]
+    NotChosen(String),
+    #[error("it fits no rule of --only")]
+    NotSelected,
+    #[error("it fits --except {0}")]
+    Excepted(String),
+    #[error("the rule {0} names an address, so each connection is judged when it is accepted")]
+    ChosenByPeer(String),
+    #[error("no interface that can be accelerated is up with an address of its family")]
+    NoAddress,
+    #[error("the host has IPsec policies")]
+    Ipsec,
+    #[error("the host has routing rules that look at users, and it is not user {0}'s")]
+    OtherUser(u32),
+    #[error(
+        "the host's routing rules look at ports, so each connection is accelerated once the kernel has opened it"
+    )]
+    PortRules,
+    #[error(
+        "the kernel has to judge the start of each flow, and those that the firewall allows are then accelerated"
+    )]
+    Screened,
+    #[error(
+        "it shares its port by SO_REUSEPORT, so each connection is accelerated once the kernel has opened it"
+    )]
+    ReusePort,
+    #[error(
+        "the kernel is connecting it, and it is accelerated at the program's next call after that"
+    )]
+    Handshake,
+    #[error(transparent)]
+    Firewall(#[from] Objection),
+    #[error("it has a priority, from SO_PRIORITY or IP_TOS, and {0}")]
+    Priority(Objection),
+    #[error("the host translates its addresses or ports (NAT)")]
+    Translated,
+    #[error("a conntrack helper of the host's reads its data")]
+    Helped,
+    #[error("the kernel has the receive timestamps of bytes that the program has yet to read")]
+    UnreadStamps,
+    #[error("its peer's packets come by {0}: {1}")]
+    Detour(String, Box<Reason>),
+    #[error("TCP segments have lately come in IP fragments or with IPv6 extension headers")]
+    UnsteerableSegments,
+    #[error("datagrams have lately come in IP fragments or with IPv6 extension headers")]
+    UnsteerableDatagrams,
+    #[error(
+        "it also hears {0}, which it has not joined; bind it to its group, or turn IP_MULTICAST_ALL off"
+    )]
+    Overhears(IpAddr),
+    #[error(
+        "it has SO_REUSEADDR, so any process may take its port over; use --exclusive-ports if none will"
+    )]
+    ReuseAddress,
+    #[error("the socket has {0} accelerated flows already, the most that it may behind a firewall")]
+    TooManyFlows(usize),
+    #[error("it is in another network namespace than the process's accelerated sockets")]
+    Namespace,
+    #[error("the kernel or another process has other traffic on its port")]
+    PortInUse,
+    #[error("its traffic cannot be steered: {0}")]
+    Steering(DeviceError),
+    #[error("{0} failed: {1}")]
+    System(&'static str, Errno),
+    #[error("it uses the socket option {name} of level {level}")]
+    Option { level: i32, name: i32 },
+    #[error("it uses {0}")]
+    Feature(&'static str),
+    #[error("only the kernel can honour the host's value of net.ipv4.{0}")]
+    Sysctl(&'static str),
+    #[error("it may have a TCP option that only the kernel can honour")]
+    Unreadable,
+    #[error("it belongs to the parent process")]
+    Stranded,
+    #[error("it has been passed to another process, or to io_uring")]
+    OutOfSight,
+    #[error("it has not listened or talked to another host yet")]
+    Unused,
+    #[error("another process may hold it too, and it is adopted once this one alone does")]
+    Shared,
+    #[error("it was handed back, and can return only once what it had queued then is read")]
+    Leftovers,
+    #[error("no open device serves its address")]
+    NoDevice,
+    #[error("its device was lost")]
+    DeviceLost,
+    #[error("it is closing")]
+    Closing,
+    #[error("the process lacks CAP_NET_ADMIN or CAP_NET_RAW; use --keep-caps if it drops root")]
+    NotPermitted,
+}
+
+impl Reason {
+    /// Whether it is the user's choice, or a step on the way to acceleration.
+    pub fn is_excused(&self) -> bool {
+        matches!(
+            self,
+            Self::NotSelected
+                | Self::Excepted(_)
+                | Self::ChosenByPeer(_)
+                | Self::Screened
+                | Self::PortRules
+                | Self::MetricOnHost(_)
+                | Self::ReusePort
+                | Self::Handshake
+                | Self::Unused
+        )
+    }
+
+    /// Whether a TCP socket that is refused for this is worth following, in case it ceases to hold.
+    pub fn may_end(&self) -> bool {
+        matches!(
+            self,
+            Self::Firewall(_)
+                | Self::Screened
+                | Self::PortRules
+                | Self::MetricOnHost(_)
+                | Self::ReusePort
+                | Self::Detour(..)
+                | Self::UnsteerableSegments
+                | Self::UnreadStamps
+                | Self::Unavailable(Unavailable::Firewall(_))
+        )
+    }
+
+    /// Whether it may cease to hold with no notice from the kernel.
+    pub fn ends_unannounced(&self) -> bool {
+        matches!(
+            self,
+            Self::Firewall(Objection::Untracked)
+                | Self::Detour(..)
+                | Self::UnsteerableSegments
+                | Self::UnreadStamps
+        )
+    }
+}

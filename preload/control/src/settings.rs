@@ -1,0 +1,427 @@
+//! The user's choices, which reach the library as `SIDEWIRE_*` variables.
+
+mod cpus;
+mod other_stacks;
+mod selection;
+
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+use sidewire_drivers::DriverKind;
+use tracing::level_filters::LevelFilter;
+
+pub use cpus::{CpuError, Cpus};
+pub use other_stacks::{Ignored, REPORTED_VARIABLE};
+pub use selection::Candidate;
+use selection::{Rule, Selection};
+
+/// Set by the launcher once it has said that nothing can be accelerated, so that the library does
+/// not say it again in every process.
+pub const WARNED_VARIABLE: &str = "SIDEWIRE_WARNED";
+
+const DEFAULT_SPIN: Duration = Duration::from_micros(1000);
+/// `IFNAMSIZ` less the terminator.
+const LONGEST_INTERFACE_NAME: usize = 15;
+
+/// One thing that the user can choose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Setting {
+    Driver,
+    Interface,
+    Profile,
+    SpinUs,
+    Warm,
+    Cpu,
+    ServiceCpu,
+    Only,
+    Except,
+    Firewall,
+    Rewrite,
+    ExclusiveMulticast,
+    ExclusivePorts,
+    LingerMs,
+    MemoryMb,
+    Strict,
+    KeepCaps,
+    Log,
+}
+
+impl Setting {
+    pub const ALL: &[Self] = &[
+        Self::Driver,
+        Self::Interface,
+        Self::Profile,
+        Self::SpinUs,
+        Self::Warm,
+        Self::Cpu,
+        Self::ServiceCpu,
+        Self::Only,
+        Self::Except,
+        Self::Firewall,
+        Self::Rewrite,
+        Self::ExclusiveMulticast,
+        Self::ExclusivePorts,
+        Self::LingerMs,
+        Self::MemoryMb,
+        Self::Strict,
+        Self::KeepCaps,
+        Self::Log,
+    ];
+
+    pub const fn variable(self) -> &'static str {
+        match self {
+            Self::Driver => "SIDEWIRE_DRIVER",
+            Self::Interface => "SIDEWIRE_INTERFACE",
+            Self::Profile => "SIDEWIRE_PROFILE",
+            Self::SpinUs => "SIDEWIRE_SPIN_US",
+            Self::Warm => "SIDEWIRE_WARM",
+            Self::Cpu => "SIDEWIRE_CPU",
+            Self::ServiceCpu => "SIDEWIRE_SERVICE_CPU",
+            Self::Only => "SIDEWIRE_ONLY",
+            Self::Except => "SIDEWIRE_EXCEPT",
+            Self::Firewall => "SIDEWIRE_FIREWALL",
+            Self::Rewrite => "SIDEWIRE_REWRITE",
+            Self::ExclusiveMulticast => "SIDEWIRE_EXCLUSIVE_MULTICAST",
+            Self::ExclusivePorts => "SIDEWIRE_EXCLUSIVE_PORTS",
+            Self::LingerMs => "SIDEWIRE_LINGER_MS",
+            Self::MemoryMb => "SIDEWIRE_MEMORY_MB",
+            Self::Strict => "SIDEWIRE_STRICT",
+            Self::KeepCaps => "SIDEWIRE_KEEP_CAPS",
+            Self::Log => "SIDEWIRE_LOG",
+        }
+    }
+
+    /// Its flag in `sidewire run`, if it has one.
+    pub fn flag(self) -> String {
+        let name = self.variable().replace("SIDEWIRE_", "--");
+        name.replace('_', "-").to_lowercase()
+    }
+
+    /// The values that it takes, in words.
+    pub fn accepted(self) -> String {
+        match self {
+            Self::Driver => format!(
+                "one of {}",
+                DriverKind::ALL.map(DriverKind::name).join(", ")
+            ),
+            Self::Interface => "an interface's name, as `ip link` shows it".into(),
+            Self::Profile => "default or latency".into(),
+            Self::SpinUs => "a whole number of microseconds, 0 or more".into(),
+            Self::Warm => "on or off".into(),
+            Self::Cpu | Self::ServiceCpu => "CPU numbers, as in 3 or 2,4-6".into(),
+            Self::Only | Self::Except => "rules of protocol, address and port, as in \
+                udp,tcp:9000-9010,10.1.0.0/16,tcp:[fd00::1]:443"
+                .into(),
+            Self::Firewall => "obey or skip".into(),
+            Self::Rewrite => "auto, start or off".into(),
+            Self::LingerMs => "a whole number of milliseconds, from 0 to 4294967295".into(),
+            Self::MemoryMb => "a whole number of MiB, from 0 to 4294967295".into(),
+            Self::ExclusiveMulticast | Self::ExclusivePorts | Self::Strict | Self::KeepCaps => {
+                "1 or 0".into()
+            }
+            Self::Log => "one of off, error, warn, info, debug, trace".into(),
+        }
+    }
+}
+
+/// A value that its setting does not take.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{} cannot be {value:?}; use {}", setting.variable(), setting.accepted())]
+#[non_exhaustive]
+pub struct SettingError {
+    pub setting: Setting,
+    pub value: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Profile {
+    #[default]
+    Default,
+    Latency,
+}
+
+/// When system calls that skip the C library are redirected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rewrite {
+    /// At the first socket that could be accelerated.
+    Auto,
+    /// Before `main`.
+    Start,
+    Off,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    driver: DriverKind,
+    interface: Option<String>,
+    profile: Profile,
+    spin: Option<Duration>,
+    warm: Option<bool>,
+    cpu: Option<Cpus>,
+    service_cpu: Option<Cpus>,
+    selection: Selection,
+    obeys_firewall: bool,
+    rewrite: Rewrite,
+    exclusive_multicast: bool,
+    exclusive_ports: bool,
+    linger: Option<Duration>,
+    memory: Option<usize>,
+    strict: bool,
+    keep_caps: bool,
+    log: LevelFilter,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            driver: DriverKind::Auto,
+            interface: None,
+            profile: Profile::Default,
+            spin: None,
+            warm: None,
+            cpu: None,
+            service_cpu: None,
+            selection: Selection::default(),
+            obeys_firewall: true,
+            rewrite: Rewrite::Auto,
+            exclusive_multicast: false,
+            exclusive_ports: false,
+            linger: None,
+            memory: None,
+            strict: false,
+            keep_caps: false,
+            log: LevelFilter::WARN,
+        }
+    }
+}
+
+impl Settings {
+    /// Applies the variables that are valid, and gives the first that was not. An empty one
+    /// counts as unset.
+    pub fn with_env(mut self) -> (Self, Option<SettingError>) {
+        let mut first = None;
+        for &setting in Setting::ALL {
+            let value = std::env::var_os(setting.variable()).filter(|value| !value.is_empty());
+            let error = value.and_then(|v| self.set(setting, &v.to_string_lossy()).err());
+            first = first.or(error);
+        }
+        (self, first)
+    }
+
+    pub fn set(&mut self, setting: Setting, value: &str) -> Result<(), SettingError> {
+        self.parse(setting, value).ok_or_else(|| SettingError {
+            setting,
+            value: value.to_owned(),
+        })
+    }
+
+    fn parse(&mut self, setting: Setting, value: &str) -> Option<()> {
+        match setting {
+            Setting::Driver => self.driver = value.parse().ok()?,
+            Setting::Interface => self.interface = Some(interface_name(value)?),
+            Setting::Profile => self.profile = profile(value)?,
+            Setting::SpinUs => self.spin = Some(Duration::from_micros(value.parse().ok()?)),
+            Setting::Warm => self.warm = Some(switch(value)?),
+            Setting::Cpu => self.cpu = Some(Cpus::parse(value)?),
+            Setting::ServiceCpu => self.service_cpu = Some(Cpus::parse(value)?),
+            Setting::Only => self.selection.only = Rule::parse_list(value)?,
+            Setting::Except => self.selection.except = Rule::parse_list(value)?,
+            Setting::Firewall => self.obeys_firewall = obedience(value)?,
+            Setting::Rewrite => self.rewrite = rewrite(value)?,
+            Setting::ExclusiveMulticast => self.exclusive_multicast = switch(value)?,
+            Setting::ExclusivePorts => self.exclusive_ports = switch(value)?,
+            Setting::LingerMs => self.linger = Some(milliseconds(value)?),
+            Setting::MemoryMb => self.memory = Some((value.parse::<u32>().ok()? as usize) << 20),
+            Setting::Strict => self.strict = switch(value)?,
+            Setting::KeepCaps => self.keep_caps = switch(value)?,
+            Setting::Log => self.log = value.parse().ok()?,
+        }
+        Some(())
+    }
+
+    pub fn driver(&self) -> DriverKind {
+        self.driver
+    }
+
+    /// The only interface to accelerate.
+    pub fn interface(&self) -> Option<&str> {
+        self.interface.as_deref()
+    }
+
+    /// Whether having no acceleration is an error.
+    pub fn strict(&self) -> bool {
+        self.strict
+    }
+
+    /// Whether it is also one for a socket that `--only` names, whatever the cause.
+    pub fn insists_on_sockets(&self) -> bool {
+        self.strict && self.selection.names_any()
+    }
+
+    /// Whether a process that drops root keeps the capabilities that acceleration needs.
+    pub fn keep_caps(&self) -> bool {
+        self.keep_caps
+    }
+
+    /// How long a blocked call spins after its thread's last accelerated traffic.
+    pub fn spin(&self) -> Duration {
+        self.spin.unwrap_or(match self.profile {
+            Profile::Default => DEFAULT_SPIN,
+            Profile::Latency => Duration::MAX,
+        })
+    }
+
+    /// Whether a spinning thread keeps the path of the next send in the processor's caches.
+    pub fn warm(&self) -> bool {
+        self.warm.unwrap_or(self.profile == Profile::Latency)
+    }
+
+    /// Whether a lone segment is sent again without waiting for the peer's delayed ACK.
+    pub fn early_probes(&self) -> bool {
+        self.profile == Profile::Latency
+    }
+
+    /// Where the program runs.
+    pub fn cpu(&self) -> Option<&Cpus> {
+        self.cpu.as_ref()
+    }
+
+    /// Where the service thread runs.
+    pub fn service_cpu(&self) -> Option<&Cpus> {
+        self.service_cpu.as_ref()
+    }
+
+    /// Which sockets may be accelerated.
+    pub fn selection(&self) -> &Selection {
+        &self.selection
+    }
+
+    /// Whether the host's packet filters, `rp_filter` and traffic control apply.
+    pub fn obeys_firewall(&self) -> bool {
+        self.obeys_firewall
+    }
+
+    pub fn rewrite(&self) -> Rewrite {
+        self.rewrite
+    }
+
+    /// Whether the groups that the program joins are kept from the kernel.
+    pub fn exclusive_multicast(&self) -> bool {
+        self.exclusive_multicast
+    }
+
+    /// Whether the user vouches that no other process will bind one of the program's UDP ports.
+    pub fn exclusive_ports(&self) -> bool {
+        self.exclusive_ports
+    }
+
+    /// How many bytes the buffers of all connections may grow to.
+    pub fn memory(&self) -> Option<usize> {
+        self.memory
+    }
+
+    /// How long the exit waits for connections to finish closing, before it leaves them to the
+    /// kernel.
+    pub fn linger(&self) -> Option<Duration> {
+        self.linger
+    }
+
+    pub fn log(&self) -> LevelFilter {
+        self.log
+    }
+}
+
+fn interface_name(value: &str) -> Option<String> {
+    let forbidden = |c: char| c == '/' || c == ':' || c.is_whitespace();
+    let fits = (1..=LONGEST_INTERFACE_NAME).contains(&value.len());
+    (fits && !value.contains(forbidden)).then(|| value.to_owned())
+}
+
+/// Few enough to be added to any instant.
+fn milliseconds(value: &str) -> Option<Duration> {
+    Some(Duration::from_millis(value.parse::<u32>().ok()?.into()))
+}
+
+/// `N` or `FIRST-LAST`.
+fn range<T: FromStr + PartialOrd>(value: &str) -> Option<RangeInclusive<T>> {
+    let (first, last) = value.split_once('-').unwrap_or((value, value));
+    Some(first.parse().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty())
+}
+
+fn profile(value: &str) -> Option<Profile> {
+    match value {
+        "default" => Some(Profile::Default),
+        "latency" => Some(Profile::Latency),
+        _ => None,
+    }
+}
+
+fn rewrite(value: &str) -> Option<Rewrite> {
+    match value {
+        "auto" => Some(Rewrite::Auto),
+        "start" => Some(Rewrite::Start),
+        "off" => Some(Rewrite::Off),
+        _ => None,
+    }
+}
+
+fn obedience(value: &str) -> Option<bool> {
+    match value {
+        "obey" => Some(true),
+        "skip" => Some(false),
+        _ => None,
+    }
+}
+
+fn switch(value: &str) -> Option<bool> {
+    match value {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_explicit_spin_overrides_the_profile() {
+        let mut settings = Settings::default();
+        assert_eq!(settings.spin(), DEFAULT_SPIN);
+        settings.set(Setting::Profile, "latency").unwrap();
+        assert_eq!(settings.spin(), Duration::MAX);
+        settings.set(Setting::SpinUs, "0").unwrap();
+        assert_eq!(settings.spin(), Duration::ZERO);
+    }
+
+    #[test]
+    fn warming_follows_the_profile_unless_it_is_set() {
+        let mut settings = Settings::default();
+        assert!(!settings.warm());
+        settings.set(Setting::Profile, "latency").unwrap();
+        assert!(settings.warm());
+        settings.set(Setting::Warm, "off").unwrap();
+        assert!(!settings.warm());
+    }
+
+    #[test]
+    fn a_bad_value_is_named_with_the_accepted_ones() {
+        let error = Settings::default().set(Setting::Profile, "fast");
+        assert_eq!(
+            error.unwrap_err().to_string(),
+            "SIDEWIRE_PROFILE cannot be \"fast\"; use default or latency"
+        );
+    }
+
+    #[test]
+    fn every_setting_refuses_nonsense_and_keeps_its_value() {
+        for &setting in Setting::ALL {
+            let mut settings = Settings::default();
+            assert!(settings.set(setting, "-1 /").is_err(), "{setting:?}");
+            assert_eq!(settings, Settings::default());
+        }
+    }
+}
