@@ -1,15 +1,96 @@
-//! The contract between the runtime and every back end.
+//! The contract between the runtime and every back end: a [`Device`] steers flows, and its
+//! [`Queue`]s carry the frames.
+//!
+//! The device and each queue may be used by different threads at the same time, and dropped in
+//! any order. A rule change, however slow, holds up no queue.
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
+use sidewire_host::Interface;
 
-/// One interface's frames, in and out. Receiving and transmitting neither
-/// allocate nor make a system call, except for the kick that a device needs.
-pub trait Driver: Send {
-    /// What the device does for us. Constant for the driver's life.
+/// One interface's flow rules, which end when it is dropped.
+pub trait Device: Send {
+    /// A further queue, or `None` if the driver has no more to give. Its buffers are held until
+    /// both it and the device are dropped.
+    fn open_queue(&mut self) -> Result<Option<NewQueue>, DeviceError> {
+        Ok(None)
+    }
+
+    /// Takes a flow from the kernel to `queue`, from the moment this returns. The rule
+    /// ends with `release`, with the device, or with the process. The same flow
+    /// may be steered twice, and a connection's rule wins over a port's.
+    /// Of a multicast group's frames the kernel keeps a copy, or else this fails.
+    /// A frame that arrives during the call, for UDP or a flow with a remote
+    /// end, may reach both us and the kernel, but never neither.
+    /// From a UDP flow's first datagram in fragments or with extension headers until
+    /// `release`, a driver may leave the whole flow to the kernel.
+    fn steer(&mut self, flow: &Flow, queue: QueueId) -> Result<FlowId, DeviceError>;
+
+    /// `steer` for a multicast group, of whose frames the kernel then gets none.
+    /// One group is not steered in both ways at once.
+    fn steer_exclusively(&mut self, _group: &Flow, _queue: QueueId) -> Result<FlowId, DeviceError> {
+        Err(DeviceError::of("keeping a group from the kernel")(
+            Errno::OPNOTSUPP,
+        ))
+    }
+
+    /// Ends a rule. Frames that have arrived under it stay in their queue.
+    fn release(&mut self, flow: FlowId);
+
+    /// Where its flow rules fall short of a NIC's.
+    fn gaps(&self) -> Gaps {
+        Gaps::default()
+    }
+
+    /// Tells the driver the interface's new name. One that knows the interface by its name
+    /// hides no flow from the kernel until then.
+    fn follow_rename(&mut self, _name: &str) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// Whether the device must be opened again to serve the interface as it now is, because it
+    /// was opened for another MAC address or for shorter frames.
+    fn is_outgrown_by(&self, interface: &Interface) -> bool;
+
+    /// Whether opening the interface again may cure a failure.
+    fn can_reopen(&self) -> bool {
+        true
+    }
+
+    /// Whether the kernel loses its own way to the peers when this device fails.
+    fn kernel_needs_it(&self) -> bool {
+        false
+    }
+}
+
+/// A queue, and the name by which flows are steered to it.
+pub type NewQueue = (QueueId, Box<dyn Queue>);
+
+/// A device and its first queue.
+pub(crate) type Parts = (Box<dyn Device>, Box<dyn Queue>);
+
+/// Names a queue to the device that it came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct QueueId(pub(crate) usize);
+
+impl QueueId {
+    /// The queue that comes with the device.
+    pub const FIRST: Self = Self(0);
+
+    /// Its place among a device's `count` queues.
+    pub(crate) fn index(self, count: usize) -> Result<usize, DeviceError> {
+        let index = Some(self.0).filter(|&index| index < count);
+        index.ok_or(DeviceError::of("finding the queue")(Errno::INVAL))
+    }
+}
+
+/// Frames, in and out. Receiving and transmitting neither allocate nor make a system call,
+/// except for the kick that a device needs. Each queue reports a failure of the device itself.
+pub trait Queue: Send {
+    /// What the device does for us. Constant for the queue's life.
     fn offloads(&self) -> Offloads;
 
     /// Hands at most `limit` waiting frames to `deliver`, oldest first, and
@@ -69,38 +150,6 @@ pub trait Driver: Send {
         self.flush().map(|()| None)
     }
 
-    /// Takes a flow from the kernel, from the moment this returns. The rule
-    /// ends with `release`, with the driver, or with the process. The same flow
-    /// may be steered twice, and a connection's rule wins over a port's.
-    /// Of a multicast group's frames the kernel keeps a copy, or else this fails.
-    /// A frame that arrives during the call, for UDP or a flow with a remote
-    /// end, may reach both us and the kernel, but never neither.
-    /// From a UDP flow's first datagram in fragments or with extension headers until
-    /// `release`, a driver may leave the whole flow to the kernel.
-    fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError>;
-
-    /// `steer` for a multicast group, of whose frames the kernel then gets none.
-    /// One group is not steered in both ways at once.
-    fn steer_exclusively(&mut self, _group: &Flow) -> Result<FlowId, DeviceError> {
-        Err(DeviceError::of("keeping a group from the kernel")(
-            Errno::OPNOTSUPP,
-        ))
-    }
-
-    /// Where its flow rules fall short of a NIC's.
-    fn gaps(&self) -> Gaps {
-        Gaps::default()
-    }
-
-    /// Gives a flow back to the kernel.
-    fn release(&mut self, flow: FlowId);
-
-    /// Tells the driver the interface's new name. One that knows the interface by its name
-    /// hides no flow from the kernel until then.
-    fn follow_rename(&mut self, _name: &str) -> Result<(), DeviceError> {
-        Ok(())
-    }
-
     /// Clears earlier wake-ups, and makes `descriptor` readable when the next
     /// frame arrives. Arm, `receive` once more, then sleep. Never blocks.
     fn arm(&mut self) -> Result<(), DeviceError>;
@@ -110,7 +159,7 @@ pub trait Driver: Send {
     /// `receive` has taken every waiting frame.
     fn descriptor(&self) -> BorrowedFd<'_>;
 
-    /// Totals since the driver was opened. May make system calls.
+    /// Totals since the queue was opened. May make system calls.
     fn counters(&mut self) -> Counters;
 
     /// The same, for a caller that holds up traffic. What would take a wait
@@ -189,7 +238,7 @@ pub struct Flow {
     pub remote: Option<SocketAddr>,
 }
 
-/// Names a steered flow to the driver that returned it.
+/// Names a steered flow to the device that returned it.
 #[derive(Debug, PartialEq, Eq)]
 pub struct FlowId(pub(crate) usize);
 
@@ -217,7 +266,7 @@ pub enum TransmitError {
 }
 
 /// A device call that failed. From `receive`, `reserve`, `flush` or `arm` it
-/// means that the driver is finished; a link that is merely down is no error.
+/// means that the queue is finished; a link that is merely down is no error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{call} failed: {errno}")]
 pub struct DeviceError {

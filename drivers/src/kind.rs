@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use rustix::thread::CapabilitySet;
+
 /// A value of `--driver`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum DriverKind {
@@ -29,6 +31,15 @@ impl DriverKind {
             Self::Softnic => "softnic",
             Self::Ud => "ud",
             Self::Xdp => "xdp",
+        }
+    }
+
+    /// What opening it may take beyond `CAP_NET_RAW` and `CAP_NET_ADMIN`.
+    pub fn extra_capabilities(self) -> CapabilitySet {
+        match self {
+            Self::Softnic => CapabilitySet::empty(),
+            Self::Verbs | Self::Ud => CapabilitySet::IPC_LOCK,
+            Self::Auto | Self::Xdp => CapabilitySet::IPC_LOCK | CapabilitySet::BPF,
         }
     }
 }

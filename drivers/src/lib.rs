@@ -14,8 +14,8 @@ mod verbs;
 mod xdp;
 
 pub use driver::{
-    Checksums, Clock, Counters, Cut, DeviceError, Driver, Flow, FlowId, Frame, Gaps, Offloads,
-    Protocol, TransmitError,
+    Checksums, Clock, Counters, Cut, Device, DeviceError, Flow, FlowId, Frame, Gaps, NewQueue,
+    Offloads, Protocol, Queue, QueueId, TransmitError,
 };
 pub use error::OpenError;
 pub use headers::{

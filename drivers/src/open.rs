@@ -2,7 +2,8 @@
 
 use sidewire_host::{Ineligible, Interface};
 
-use crate::{Driver, DriverKind, OpenError, softnic, ud, verbs, xdp};
+use crate::driver::Parts;
+use crate::{Device, DriverKind, OpenError, Queue, softnic, ud, verbs, xdp};
 
 /// What `auto` tries before its last resort, best first.
 const PREFERRED: [DriverKind; 2] = [DriverKind::Verbs, DriverKind::Xdp];
@@ -10,7 +11,9 @@ const LAST_RESORT: DriverKind = DriverKind::Softnic;
 
 /// A driver that is ready for frames.
 pub struct Opened {
-    pub driver: Box<dyn Driver>,
+    pub device: Box<dyn Device>,
+    /// The one that [`QueueId::FIRST`](crate::QueueId::FIRST) names.
+    pub queue: Box<dyn Queue>,
     /// Never `DriverKind::Auto`.
     pub kind: DriverKind,
     /// The better drivers that `auto` could not have, best first.
@@ -20,11 +23,12 @@ pub struct Opened {
 /// Opens a driver on `interface`. Where `auto` finds none, the error is that of its last resort.
 pub fn open(kind: DriverKind, interface: &Interface) -> Result<Opened, OpenError> {
     let mut passed_over = Vec::new();
-    let (kind, driver) = choose(kind, &mut passed_over, |kind, modes| {
+    let (kind, (device, queue)) = choose(kind, &mut passed_over, |kind, modes| {
         open_one(kind, modes, interface)
     })?;
     Ok(Opened {
-        driver,
+        device,
+        queue,
         kind,
         passed_over,
     })
@@ -76,14 +80,14 @@ fn open_one(
     kind: DriverKind,
     modes: xdp::Modes,
     interface: &Interface,
-) -> Result<Box<dyn Driver>, OpenError> {
+) -> Result<Parts, OpenError> {
     require_eligible(interface)?;
-    Ok(match kind {
-        DriverKind::Verbs => Box::new(verbs::open(interface)?),
-        DriverKind::Xdp => xdp::open(interface, modes)?,
-        DriverKind::Ud => Box::new(ud::open(interface)?),
-        DriverKind::Softnic | DriverKind::Auto => Box::new(softnic::open(interface)?),
-    })
+    match kind {
+        DriverKind::Verbs => verbs::open(interface),
+        DriverKind::Xdp => xdp::open(interface, modes),
+        DriverKind::Ud => ud::open(interface),
+        DriverKind::Softnic | DriverKind::Auto => softnic::open(interface),
+    }
 }
 
 fn probe_one(kind: DriverKind, modes: xdp::Modes, interface: &Interface) -> Result<(), OpenError> {

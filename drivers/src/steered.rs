@@ -1,16 +1,16 @@
-//! The flows that a driver has steered. One steered twice has a single rule.
+//! The flows that a driver has steered. One steered twice to the same queue has a single rule.
 
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use crate::{DeviceError, Flow, FlowId};
+use crate::{DeviceError, Flow, FlowId, QueueId};
 
 pub(crate) struct Steered<Rule> {
-    flows: Slab<Flow>,
+    flows: Slab<(Flow, QueueId)>,
     /// With the number of `FlowId`s that name it.
-    rules: FxHashMap<Flow, (Rule, usize)>,
+    rules: FxHashMap<(Flow, QueueId), (Rule, usize)>,
 }
 
 impl<Rule> Steered<Rule> {
@@ -21,17 +21,22 @@ impl<Rule> Steered<Rule> {
         }
     }
 
-    /// Calls `install` unless the flow has a rule already.
+    /// Calls `install` unless the flow has a rule for this queue already.
     pub(crate) fn add(
         &mut self,
         flow: &Flow,
+        queue: QueueId,
         install: impl FnOnce() -> Result<Rule, DeviceError>,
     ) -> Result<FlowId, DeviceError> {
-        match self.rules.entry(*flow) {
+        match self.rules.entry((*flow, queue)) {
             Entry::Occupied(entry) => entry.into_mut().1 += 1,
             Entry::Vacant(entry) => _ = entry.insert((install()?, 1)),
         }
-        Ok(FlowId(self.flows.insert(*flow)))
+        Ok(FlowId(self.flows.insert((*flow, queue))))
+    }
+
+    pub(crate) fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.rules.values().map(|(rule, _)| rule)
     }
 
     /// Gives the rule back if this was its last use.

@@ -3,7 +3,7 @@
 use std::process::{Command, Output};
 
 use serde_json::{Value, json};
-use sidewire_drivers::{DriverKind, Flow, Opened, Protocol, open};
+use sidewire_drivers::{DriverKind, Flow, Opened, Protocol, QueueId, open};
 use sidewire_host::Host;
 use sidewire_lab::Lab;
 
@@ -178,14 +178,14 @@ fn a_small_limit_on_locked_memory_is_a_warning() {
 #[test]
 fn our_own_tables_and_empty_chains_are_no_rules() {
     let lab = lab();
-    let mut softnic = open_eth0(DriverKind::Softnic).driver;
+    let mut softnic = open_eth0(DriverKind::Softnic);
     let flow = Flow {
         protocol: Protocol::Udp,
         local_address: lab.near.ipv4().into(),
         local_port: 7000,
         remote: None,
     };
-    softnic.steer(&flow).unwrap();
+    softnic.device.steer(&flow, QueueId::FIRST).unwrap();
     // A new network namespace inherits the machine's setting.
     set_up("sysctl net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.eth0.rp_filter=0");
     set_up("nft add table inet guard");

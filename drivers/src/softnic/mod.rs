@@ -30,9 +30,9 @@ use sidewire_host::Interface;
 pub use abi::ENTRY_POINTS;
 pub use wire::FragmentMarker;
 
-use crate::verbs::RawPacketDriver;
+use crate::driver::Parts;
 use crate::verbs::discovery::Port;
-use crate::{DeviceError, DriverKind, OpenError};
+use crate::{DeviceError, DriverKind, OpenError, verbs};
 
 /// Each device has one port.
 const PORT: u8 = 1;
@@ -53,16 +53,12 @@ pub(crate) fn probe() -> Result<(), OpenError> {
     wire::probe_nftables().map_err(nftables_error)
 }
 
-pub(crate) fn open(interface: &Interface) -> Result<RawPacketDriver, OpenError> {
+pub(crate) fn open(interface: &Interface) -> Result<Parts, OpenError> {
     let port = Port {
         device: device_name(&interface.name),
         number: PORT,
     };
-    let any_address = Interface {
-        mac: pattern::OWN_MAC,
-        ..interface.clone()
-    };
-    RawPacketDriver::open(&ENTRY_POINTS, port, &any_address)
+    verbs::open_raw_packet(&ENTRY_POINTS, port, interface, None)
         .map_err(|error| explain(interface, error))
 }
 

@@ -1,29 +1,87 @@
 //! The driver for an interface that a gateway has made.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::net::{Shutdown, shutdown};
 use sidewire_host::Interface;
 
 use super::control::{Control, Message, Status};
+use crate::driver::Parts;
 use crate::steered::Steered;
 use crate::verbs::{Queues, library};
 use crate::{
-    Checksums, Counters, DeviceError, Driver, Flow, FlowId, Frame, Offloads, OpenError,
-    TransmitError,
+    Checksums, Counters, Device, DeviceError, Flow, FlowId, Frame, Offloads, OpenError, Queue,
+    QueueId, TransmitError,
 };
 
 /// A gateway that takes this long to answer is given up.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) struct DatagramDriver {
-    queues: Queues,
-    gateway: Control,
+/// The connection to the gateway, which the device and the queue share.
+struct Session {
+    control: Control,
+    /// Held from a request until its answer. The gateway serves one request at a time anyway.
+    asking: Mutex<()>,
+}
+
+impl Session {
+    /// A failure ends the session, since a late answer would be taken for the next request's.
+    fn request(&self, message: &Message) -> Result<Status, DeviceError> {
+        let _asking = self.asking.lock();
+        let status = ask(&self.control, message).and_then(|answer| match answer {
+            Message::Status(status) => Ok(status),
+            _ => Err(failure(Errno::PROTO)),
+        });
+        status.inspect_err(|_| _ = shutdown(&self.control, Shutdown::Both))
+    }
+}
+
+struct DatagramDevice {
+    gateway: Arc<Session>,
     flows: Steered<Flow>,
+    mac: [u8; 6],
+    mtu: u32,
+}
+
+impl Device for DatagramDevice {
+    fn steer(&mut self, flow: &Flow, queue: QueueId) -> Result<FlowId, DeviceError> {
+        queue.index(1)?;
+        let install = || self.gateway.request(&Message::Steer(*flow)).map(|_| *flow);
+        self.flows.add(flow, queue, install)
+    }
+
+    fn release(&mut self, flow: FlowId) {
+        if let Some(flow) = self.flows.remove(flow) {
+            let _ = self.gateway.request(&Message::Release(flow));
+        }
+    }
+
+    fn is_outgrown_by(&self, interface: &Interface) -> bool {
+        interface.mtu > self.mtu || interface.mac != self.mac
+    }
+
+    /// The interface is the gateway's, which needs the same RDMA device.
+    fn kernel_needs_it(&self) -> bool {
+        true
+    }
+}
+
+/// Waits until the kernel has our flows back.
+impl Drop for DatagramDevice {
+    fn drop(&mut self) {
+        let _ = self.gateway.request(&Message::Leave);
+    }
+}
+
+struct DatagramQueue {
+    queues: Queues,
+    gateway: Arc<Session>,
     max_frame: usize,
-    /// The gateway's last word.
+    /// The gateway's latest answer.
     status: Status,
     /// The credit that the gateway knows of.
     granted: u64,
@@ -34,7 +92,7 @@ pub(crate) fn probe(interface: &Interface) -> Result<(), OpenError> {
     library::load().map(drop)
 }
 
-pub(crate) fn open(interface: &Interface) -> Result<DatagramDriver, OpenError> {
+pub(crate) fn open(interface: &Interface) -> Result<Parts, OpenError> {
     let gateway = connect(interface)?;
     let Message::Place(place) = ask(&gateway, &Message::Hello)? else {
         return Err(failure(Errno::PROTO).into());
@@ -45,17 +103,26 @@ pub(crate) fn open(interface: &Interface) -> Result<DatagramDriver, OpenError> {
     };
     queues.connect(&place, peer)?;
     queues.depend_on(gateway.as_fd())?;
-    let mut driver = DatagramDriver {
+    let gateway = Arc::new(Session {
+        control: gateway,
+        asking: Mutex::new(()),
+    });
+    let mut queue = DatagramQueue {
         queues,
-        gateway,
-        flows: Steered::new(),
+        gateway: Arc::clone(&gateway),
         max_frame: place.max_frame,
         status: Status::default(),
         granted: 0,
     };
-    driver.grant_credit();
-    driver.request(&Message::Query)?;
-    Ok(driver)
+    queue.grant_credit();
+    queue.query()?;
+    let device = DatagramDevice {
+        gateway,
+        flows: Steered::new(),
+        mac: interface.mac,
+        mtu: interface.mtu,
+    };
+    Ok((Box::new(device), Box::new(queue)))
 }
 
 fn connect(interface: &Interface) -> Result<Control, OpenError> {
@@ -67,22 +134,24 @@ fn connect(interface: &Interface) -> Result<Control, OpenError> {
     })
 }
 
-impl DatagramDriver {
-    fn request(&mut self, message: &Message) -> Result<(), DeviceError> {
-        self.status = status_after(&mut self.queues, &self.gateway, message)?;
+impl DatagramQueue {
+    fn query(&mut self) -> Result<(), DeviceError> {
+        self.status = self
+            .queues
+            .guarded(|_| self.gateway.request(&Message::Query))?;
         Ok(())
     }
 
     /// If the gateway is too busy to hear it, the next call tries again.
     fn grant_credit(&mut self) {
         let credit = self.queues.credit();
-        if credit != self.granted && self.gateway.send(&Message::Credit(credit)).is_ok() {
+        if credit != self.granted && self.gateway.control.send(&Message::Credit(credit)).is_ok() {
             self.granted = credit;
         }
     }
 }
 
-impl Driver for DatagramDriver {
+impl Queue for DatagramQueue {
     fn offloads(&self) -> Offloads {
         Offloads {
             transmit_checksums: false,
@@ -109,7 +178,7 @@ impl Driver for DatagramDriver {
     fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
         if self.queues.spent() >= self.status.credit {
             self.queues.flush()?;
-            self.request(&Message::Query)?;
+            self.query()?;
         }
         match self.queues.spent() < self.status.credit {
             true => self.queues.reserve(length),
@@ -125,18 +194,6 @@ impl Driver for DatagramDriver {
         self.queues.flush()
     }
 
-    fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError> {
-        self.flows.add(flow, || {
-            status_after(&mut self.queues, &self.gateway, &Message::Steer(*flow)).map(|_| *flow)
-        })
-    }
-
-    fn release(&mut self, flow: FlowId) {
-        if let Some(flow) = self.flows.remove(flow) {
-            let _ = self.request(&Message::Release(flow));
-        }
-    }
-
     fn arm(&mut self) -> Result<(), DeviceError> {
         self.queues.arm()
     }
@@ -150,7 +207,7 @@ impl Driver for DatagramDriver {
     }
 
     fn counters(&mut self) -> Counters {
-        let _ = self.request(&Message::Query);
+        let _ = self.query();
         let ours = self.queues.counters();
         Counters {
             received: ours.received,
@@ -162,27 +219,8 @@ impl Driver for DatagramDriver {
     }
 }
 
-/// Waits until the kernel has our flows back.
-impl Drop for DatagramDriver {
-    fn drop(&mut self) {
-        let _ = self.request(&Message::Leave);
-    }
-}
-
-/// A failure finishes the driver, since a late answer would be taken for the next.
-fn status_after(
-    queues: &mut Queues,
-    gateway: &Control,
-    message: &Message,
-) -> Result<Status, DeviceError> {
-    queues.guarded(|_| match ask(gateway, message)? {
-        Message::Status(status) => Ok(status),
-        _ => Err(failure(Errno::PROTO)),
-    })
-}
-
 fn ask(gateway: &Control, message: &Message) -> Result<Message, DeviceError> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while let Err(errno) = gateway.send(message) {
         if errno != Errno::AGAIN {
             return Err(failure(errno));

@@ -13,7 +13,7 @@ use rdma_sys::{
 use rustix::io::Errno;
 
 use super::EntryPoints;
-use super::device::{Device, LibraryFd};
+use super::context::{Context, LibraryFd};
 use super::entry_points::{Owned, check, extended};
 use crate::DeviceError;
 
@@ -23,7 +23,7 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub(super) fn new(device: &Device) -> Result<Self, DeviceError> {
+    pub(super) fn new(device: &Context) -> Result<Self, DeviceError> {
         let verbs = &device.verbs;
         // SAFETY: the context is open, and only the new channel knows its descriptor.
         unsafe {
@@ -85,20 +85,23 @@ pub(super) struct Completion {
     pub(super) timestamp: Option<NonZeroU64>,
 }
 
-/// An extended queue, since only those can carry timestamps.
+/// The right to poll a completion queue. It is an extended one, since only those carry timestamps.
 pub(super) struct CompletionQueue {
-    queue: Owned<ibv_cq>,
+    queue: *mut ibv_cq,
     has_timestamps: bool,
     reads_timestamps: bool,
 }
 
 impl CompletionQueue {
     /// Timestamps cannot be added later, so they are asked for from the start.
-    pub(super) fn new(
-        device: &Device,
+    ///
+    /// # Safety
+    /// The caller keeps the owner that is returned for as long as it uses the queue.
+    pub(super) unsafe fn new(
+        device: &Context,
         entries: usize,
         channel: Option<&Channel>,
-    ) -> Result<Self, DeviceError> {
+    ) -> Result<(Self, Owned<ibv_cq>), DeviceError> {
         let length = ibv_create_cq_wc_flags::IBV_WC_EX_WITH_BYTE_LEN;
         let time = ibv_create_cq_wc_flags::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
         let create = |fields| Self::create(device, entries, channel, fields);
@@ -108,15 +111,17 @@ impl CompletionQueue {
             let queue = queue.as_ptr().cast::<ibv_cq_ex>();
             (*queue).read_completion_wallclock_ns.is_some()
         });
-        Ok(Self {
-            queue: timed.or_else(|_| create(length))?,
+        let owner = timed.or_else(|_| create(length))?;
+        let queue = Self {
+            queue: owner.as_ptr(),
             has_timestamps,
             reads_timestamps: false,
-        })
+        };
+        Ok((queue, owner))
     }
 
     fn create(
-        device: &Device,
+        device: &Context,
         entries: usize,
         channel: Option<&Channel>,
         fields: ibv_create_cq_wc_flags,
@@ -139,7 +144,7 @@ impl CompletionQueue {
     }
 
     pub(super) fn as_ptr(&self) -> *mut ibv_cq {
-        self.queue.as_ptr()
+        self.queue
     }
 
     /// Says whether completions will have timestamps.

@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use rdma_sys::{ibv_ah_attr, ibv_gid, ibv_port_attr, ud_t};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::device::Device;
+use super::context::Context;
 use super::discovery::Port;
 use super::entry_points::{Owned, check, extended};
 use super::events::Source;
@@ -34,11 +34,11 @@ pub(crate) struct Address {
 }
 
 /// A port that is held open, to learn about it and to notice its removal.
-pub(crate) struct OpenPort(Device);
+pub(crate) struct OpenPort(Context);
 
 impl OpenPort {
     pub(crate) fn new(port: Port) -> Result<Self, OpenError> {
-        Device::open(&library::load()?, port).map(Self)
+        Context::open(&library::load()?, port).map(Self)
     }
 
     /// The longest datagram. A longer one would complete and vanish.
@@ -89,7 +89,7 @@ impl Queues {
 
     /// Sends every frame to `peer`. Call it once, before the first.
     pub(crate) fn connect(&mut self, place: &Place, peer: Address) -> Result<(), DeviceError> {
-        let device = &self.device;
+        let device = &self.objects.device;
         // SAFETY: the attributes are plain numbers.
         let mut attributes = ibv_ah_attr {
             is_global: 1,
@@ -109,11 +109,11 @@ impl Queues {
             remote_qpn: peer.number,
             remote_qkey: peer.key,
         });
-        self.route = Some(route);
+        let _ = self.objects.route.set(route);
         Ok(())
     }
 
-    /// Makes the queues fail, and wake their sleeper, once `lifeline` is readable.
+    /// Makes the queues fail, and wake their sleeper, once the peer of `lifeline` has closed it.
     pub(crate) fn depend_on(&self, lifeline: BorrowedFd<'_>) -> Result<(), DeviceError> {
         self.events.watch(lifeline, Source::Lifeline)
     }
@@ -129,7 +129,7 @@ impl Queues {
     }
 }
 
-fn gid(device: &Device, index: u8) -> Result<Ipv6Addr, DeviceError> {
+fn gid(device: &Context, index: u8) -> Result<Ipv6Addr, DeviceError> {
     let mut gid = ibv_gid { raw: [0; 16] };
     // SAFETY: the context is open, and a GID is 16 plain bytes.
     unsafe {

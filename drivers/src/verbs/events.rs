@@ -13,7 +13,7 @@ use crate::DeviceError;
 pub(super) enum Source {
     Completions = 1,
     Device = 2,
-    /// Readable only once the far end of a datagram link has gone.
+    /// A socket to the gateway, which is watched only for its closing.
     Lifeline = 4,
 }
 
@@ -39,7 +39,11 @@ impl Events {
 
     pub(super) fn watch(&self, fd: BorrowedFd<'_>, source: Source) -> Result<(), DeviceError> {
         let data = epoll::EventData::new_u64(source as u64);
-        epoll::add(&self.0, fd, data, epoll::EventFlags::IN).map_err(DeviceError::of("epoll_ctl"))
+        let interest = match source {
+            Source::Lifeline => epoll::EventFlags::RDHUP,
+            _ => epoll::EventFlags::IN,
+        };
+        epoll::add(&self.0, fd, data, interest).map_err(DeviceError::of("epoll_ctl"))
     }
 
     /// Never blocks.

@@ -12,7 +12,7 @@ use rdma_sys::{
 use rustix::io::Errno;
 
 use super::entry_points::{Owned, extended};
-use super::queues::Queues;
+use super::queues::Objects;
 use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, group_mac};
 use crate::{DeviceError, Flow, Protocol};
 
@@ -35,25 +35,25 @@ const _: () = assert!(size_of::<Rule<ibv_flow_spec_ipv6>>() == 20 + 40 + 88 + 16
 /// Sends `flow`, on the interface with the address `mac`, to the queue pair. The kernel gets
 /// a `shared` one too.
 pub(super) fn attach(
-    queues: &Queues,
+    objects: &Objects,
     mac: [u8; 6],
     flow: &Flow,
     shared: bool,
 ) -> Result<Owned<ibv_flow>, DeviceError> {
-    let port = queues.device.port.number;
+    let port = objects.device.port.number;
     match (flow.local_address, flow.remote.map(|remote| remote.ip())) {
         (IpAddr::V4(local), None) => Rule::new(flow, mac, port, shared)
             .ipv4(local, None)
-            .create(queues),
+            .create(objects),
         (IpAddr::V6(local), None) => Rule::new(flow, mac, port, shared)
             .ipv6(local, None)
-            .create(queues),
+            .create(objects),
         (IpAddr::V4(local), Some(IpAddr::V4(remote))) => Rule::new(flow, mac, port, shared)
             .ipv4(local, Some(remote))
-            .create(queues),
+            .create(objects),
         (IpAddr::V6(local), Some(IpAddr::V6(remote))) => Rule::new(flow, mac, port, shared)
             .ipv6(local, Some(remote))
-            .create(queues),
+            .create(objects),
         _ => Err(DeviceError::of("ibv_create_flow")(Errno::AFNOSUPPORT)),
     }
 }
@@ -106,13 +106,13 @@ impl<Network: Specification> Rule<Network> {
         }
     }
 
-    fn create(&mut self, queues: &Queues) -> Result<Owned<ibv_flow>, DeviceError> {
-        let context = queues.device.context.as_ptr();
+    fn create(&mut self, objects: &Objects) -> Result<Owned<ibv_flow>, DeviceError> {
+        let context = objects.device.context.as_ptr();
         // SAFETY: the queue pair is live, and the attribute is followed by its three specifications.
         unsafe {
             let destroy = extended!(context, ibv_destroy_flow)?;
             let create = extended!(context, ibv_create_flow)?;
-            let flow = create(queues.pair.as_ptr(), std::ptr::from_mut(self).cast());
+            let flow = create(objects.pair.as_ptr(), std::ptr::from_mut(self).cast());
             Owned::new("ibv_create_flow", flow, destroy)
         }
     }

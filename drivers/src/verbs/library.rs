@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use rdma_sys::ibv_context;
 
-use super::device::device_name;
+use super::context::device_name;
 use super::{EntryPoints, PortDrops, overruns, sysfs};
 use crate::OpenError;
 

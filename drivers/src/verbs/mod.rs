@@ -3,8 +3,8 @@
 
 mod burst;
 mod completion;
+mod context;
 pub(crate) mod datagram;
-mod device;
 pub(crate) mod discovery;
 mod entry_points;
 mod events;
@@ -24,8 +24,9 @@ use sidewire_host::Interface;
 pub use entry_points::{AsyncEvent, EntryPoints, PortDrops};
 pub use overruns::PortOverruns;
 pub(crate) use queues::Queues;
-pub(crate) use raw_packet::RawPacketDriver;
+pub(crate) use raw_packet::open as open_raw_packet;
 
+use crate::driver::Parts;
 use crate::{DriverKind, OpenError};
 
 /// Finds the interface's hardware without opening it.
@@ -47,7 +48,7 @@ pub(crate) fn probe(interface: &Interface) -> Result<(EntryPoints, discovery::Po
     Ok((library::load()?, port))
 }
 
-pub(crate) fn open(interface: &Interface) -> Result<RawPacketDriver, OpenError> {
+pub(crate) fn open(interface: &Interface) -> Result<Parts, OpenError> {
     let (verbs, port) = probe(interface)?;
-    RawPacketDriver::open(&verbs, port, interface)
+    open_raw_packet(&verbs, port, interface, Some(interface.mac))
 }

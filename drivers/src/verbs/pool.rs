@@ -7,7 +7,7 @@ use rdma_sys::{ibv_access_flags, ibv_mr};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::device::Device;
+use super::context::Context;
 use super::entry_points::Owned;
 use super::sysfs;
 use crate::{DeviceError, OpenError};
@@ -21,7 +21,7 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    pub(super) fn new(device: &Device, length: usize) -> Result<Self, OpenError> {
+    pub(super) fn new(device: &Context, length: usize) -> Result<Self, OpenError> {
         let memory = Memory::new(length).map_err(DeviceError::of("mmap"))?;
         let (verbs, start, bytes) = (&device.verbs, memory.start.as_ptr(), memory.length);
         let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;

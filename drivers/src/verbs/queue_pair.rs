@@ -6,7 +6,7 @@ use rdma_sys::{
 };
 
 use super::completion::CompletionQueue;
-use super::device::Device;
+use super::context::Context;
 use super::entry_points::{Owned, check, extended};
 use super::{burst, receiver, sender};
 use crate::DeviceError;
@@ -52,21 +52,27 @@ impl Transport {
     }
 }
 
+/// The right to post to a queue pair, and to change its state.
 pub(super) struct QueuePair {
-    pair: Owned<ibv_qp>,
+    pair: *mut ibv_qp,
     transport: Transport,
     /// What the device granted, which may differ from what we asked.
     pub(super) max_inline: usize,
 }
 
+// SAFETY: a queue pair is not tied to the thread that made it.
+unsafe impl Send for QueuePair {}
+
 impl QueuePair {
-    pub(super) fn new(
-        device: &Device,
+    /// # Safety
+    /// The caller keeps the owner that is returned for as long as it uses the queue pair.
+    pub(super) unsafe fn new(
+        device: &Context,
         transport: Transport,
         cuts: bool,
         sends: &CompletionQueue,
         receives: &CompletionQueue,
-    ) -> Result<Self, DeviceError> {
+    ) -> Result<(Self, Owned<ibv_qp>), DeviceError> {
         let create = |max_inline_data| {
             let mut attributes = ibv_qp_init_attr_ex {
                 send_cq: sends.as_ptr(),
@@ -88,7 +94,7 @@ impl QueuePair {
             };
             // SAFETY: the domain and both completion queues are live. The extended attributes
             // start with the plain ones.
-            let pair = unsafe {
+            let owner = unsafe {
                 let context = device.context.as_ptr();
                 let pair = match cuts {
                     true => extended!(context, create_qp_ex)?(context, &mut attributes),
@@ -97,11 +103,12 @@ impl QueuePair {
                 Owned::new("ibv_create_qp", pair, device.verbs.destroy_qp)
             }?;
             let max_inline = attributes.cap.max_inline_data as usize;
-            Ok(Self {
-                pair,
+            let pair = Self {
+                pair: owner.as_ptr(),
                 transport,
                 max_inline,
-            })
+            };
+            Ok((pair, owner))
         };
         // Verbs cannot be asked for the limit, and some devices' is lower.
         create(WANTED_INLINE).or_else(|error: DeviceError| match error.errno {
@@ -112,7 +119,7 @@ impl QueuePair {
 
     pub(super) fn enter(
         &self,
-        device: &Device,
+        device: &Context,
         state: ibv_qp_state::Type,
     ) -> Result<(), DeviceError> {
         let mask = Mask::IBV_QP_STATE | self.transport.attributes(state);
@@ -139,6 +146,6 @@ impl QueuePair {
 
     #[inline]
     pub(super) fn as_ptr(&self) -> *mut ibv_qp {
-        self.pair.as_ptr()
+        self.pair
     }
 }

@@ -2,14 +2,15 @@
 //! frames takes, whatever the transport.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
 
-use rdma_sys::ibv_ah;
 use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
+use rdma_sys::{ibv_ah, ibv_cq, ibv_qp};
 use rustix::io::Errno;
 
 use super::burst::{self, Bursts};
 use super::completion::{Channel, CompletionQueue};
-use super::device::Device;
+use super::context::Context;
 use super::entry_points::Owned;
 use super::events::{Events, Source};
 use super::pool::Pool;
@@ -23,17 +24,30 @@ use crate::{Checksums, Counters, Cut, DeviceError, Frame, OpenError, TransmitErr
 const POLLS_BETWEEN_CHECKS: u32 = 1 << 20;
 const CACHE_LINE: usize = 64;
 
-/// The fields are in the order in which verbs lets them be destroyed.
+/// The verbs objects behind `Queues`, in the order in which verbs lets them be destroyed. A queue
+/// pair must outlive its flow rules, so whoever holds those shares these.
+pub(super) struct Objects {
+    pub(super) pair: Owned<ibv_qp>,
+    /// A datagram queue pair's destination.
+    pub(super) route: OnceLock<Owned<ibv_ah>>,
+    _completions: [Owned<ibv_cq>; 2],
+    channel: Channel,
+    _pool: Pool,
+    pub(super) device: Context,
+}
+
+// SAFETY: only the thread that has the `Queues` posts, polls and reads events. Others make and
+// destroy flow rules, which verbs allows at the same time.
+unsafe impl Sync for Objects {}
+
+/// Aligned so that no two threads' queues share a cache line, or a pair that is fetched together.
+#[repr(align(128))]
 pub(crate) struct Queues {
     pub(super) events: Events,
     pub(super) pair: QueuePair,
-    /// A datagram queue pair's destination.
-    pub(super) route: Option<Owned<ibv_ah>>,
     pub(super) sender: Sender,
     pub(super) receiver: Receiver,
-    channel: Channel,
-    _pool: Pool,
-    pub(super) device: Device,
+    pub(super) objects: Arc<Objects>,
     drops_before: PortDrops,
     overruns: Option<PortOverruns>,
     empty_polls: u32,
@@ -43,7 +57,7 @@ pub(crate) struct Queues {
 
 impl Queues {
     pub(crate) fn open(
-        device: Device,
+        device: Context,
         transport: Transport,
         max_frame: usize,
     ) -> Result<Self, OpenError> {
@@ -53,10 +67,14 @@ impl Queues {
         let bursts = usize::from(cuts) * burst::COUNT * burst::LONGEST;
         let pool = Pool::new(&device, frames + bursts)?;
         let (events, channel) = (Events::new()?, Channel::new(&device)?);
-        // Each has room for its whole queue, which a failure completes at once.
-        let receives = CompletionQueue::new(&device, receiver::DEPTH, Some(&channel))?;
-        let sends = CompletionQueue::new(&device, sender::DEPTH, None)?;
-        let pair = QueuePair::new(&device, transport, cuts, &sends, &receives)?;
+        // SAFETY: the three owners go into `objects`, which these queues keep.
+        let ((receives, receives_owner), (sends, sends_owner), (pair, pair_owner)) = unsafe {
+            // Each has room for its whole queue, which a failure completes at once.
+            let receives = CompletionQueue::new(&device, receiver::DEPTH, Some(&channel))?;
+            let sends = CompletionQueue::new(&device, sender::DEPTH, None)?;
+            let pair = QueuePair::new(&device, transport, cuts, &sends.0, &receives.0)?;
+            (receives, sends, pair)
+        };
         // SAFETY: the pool has just these slots, and is dropped after both queues.
         let (receiver, mut sender) = unsafe {
             let send_slots = pool.slots(receiver::DEPTH * slot, slot);
@@ -74,14 +92,18 @@ impl Queues {
         let mut queues = Self {
             events,
             pair,
-            route: None,
             sender,
             receiver,
-            channel,
-            _pool: pool,
             drops_before: device.drops(),
             overruns: PortOverruns::start(&device.port.device, device.port.number),
-            device,
+            objects: Arc::new(Objects {
+                pair: pair_owner,
+                route: OnceLock::new(),
+                _completions: [sends_owner, receives_owner],
+                channel,
+                _pool: pool,
+                device,
+            }),
             empty_polls: 0,
             failure: None,
         };
@@ -91,16 +113,17 @@ impl Queues {
 
     fn start(&mut self) -> Result<(), DeviceError> {
         self.events
-            .watch(self.channel.as_fd(), Source::Completions)?;
-        self.events.watch(self.device.events(), Source::Device)?;
+            .watch(self.objects.channel.as_fd(), Source::Completions)?;
+        self.events
+            .watch(self.objects.device.events(), Source::Device)?;
         self.make_ready()
     }
 
     fn make_ready(&mut self) -> Result<(), DeviceError> {
-        self.pair.enter(&self.device, IBV_QPS_INIT)?;
+        self.pair.enter(&self.objects.device, IBV_QPS_INIT)?;
         self.receiver.refill(&self.pair)?;
-        self.pair.enter(&self.device, IBV_QPS_RTR)?;
-        self.pair.enter(&self.device, IBV_QPS_RTS)
+        self.pair.enter(&self.objects.device, IBV_QPS_RTR)?;
+        self.pair.enter(&self.objects.device, IBV_QPS_RTS)
     }
 
     #[inline]
@@ -132,7 +155,7 @@ impl Queues {
         if error.errno != Errno::MSGSIZE {
             return Err(error);
         }
-        self.pair.enter(&self.device, IBV_QPS_RESET)?;
+        self.pair.enter(&self.objects.device, IBV_QPS_RESET)?;
         self.receiver.restart();
         self.sender.restart();
         self.make_ready()
@@ -198,9 +221,9 @@ impl Queues {
     pub(crate) fn arm(&mut self) -> Result<(), DeviceError> {
         self.guarded(|queues| {
             if queues.read_events()? {
-                queues.channel.clear(&queues.device.verbs)?;
+                queues.objects.channel.clear(&queues.objects.device.verbs)?;
             }
-            queues.channel.arm(&queues.receiver.completions)
+            queues.objects.channel.arm(&queues.receiver.completions)
         })
     }
 
@@ -208,7 +231,7 @@ impl Queues {
     fn read_events(&self) -> Result<bool, DeviceError> {
         let ready = self.events.ready()?;
         if ready.has(Source::Device) {
-            self.device.check_events()?;
+            self.objects.device.check_events()?;
         }
         if ready.has(Source::Lifeline) {
             return Err(DeviceError::of("the gateway")(Errno::CONNRESET));
@@ -221,7 +244,7 @@ impl Queues {
     }
 
     pub(crate) fn counters(&self) -> Counters {
-        self.counters_with(self.device.drops())
+        self.counters_with(self.objects.device.drops())
     }
 
     pub(crate) fn counters_at_once(&self) -> (Counters, Option<PortOverruns>) {

@@ -2,67 +2,121 @@
 
 use std::num::NonZeroU64;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use rdma_sys::{ibv_device_cap_flags, ibv_flow};
 use rustix::io::Errno;
 use sidewire_host::Interface;
 
-use super::device::Device;
+use super::context::Context;
 use super::discovery::Port;
 use super::entry_points::Owned;
 use super::queue_pair::Transport;
-use super::queues::Queues;
+use super::queues::{Objects, Queues};
 use super::{EntryPoints, burst, flow};
-use crate::Gaps;
+use crate::driver::Parts;
 use crate::headers::ETHERNET_HEADER;
 use crate::steered::Steered;
 use crate::{
-    Checksums, Clock, Counters, Cut, DeviceError, Driver, Flow, FlowId, Frame, Offloads, OpenError,
-    TransmitError,
+    Checksums, Clock, Counters, Cut, Device, DeviceError, Flow, FlowId, Frame, Gaps, Offloads,
+    OpenError, Queue, QueueId, TransmitError,
 };
 
-pub(crate) struct RawPacketDriver {
+/// The flow rules name `mac`. Without one they name the address zero, which softnic takes for
+/// whatever address the interface has at the time.
+pub(crate) fn open(
+    verbs: &EntryPoints,
+    port: Port,
+    interface: &Interface,
+    mac: Option<[u8; 6]>,
+) -> Result<Parts, OpenError> {
+    let queue = RawPacketQueue::open(Context::open(verbs, port)?, interface.mtu)?;
+    let device = RawPacketDevice {
+        flows: Steered::new(),
+        queues: vec![Arc::clone(&queue.queues.objects)],
+        mac,
+        mtu: interface.mtu,
+    };
+    Ok((Box::new(device), Box::new(queue)))
+}
+
+struct RawPacketDevice {
     /// First, since a queue pair cannot be destroyed while it has rules.
     flows: Steered<Owned<ibv_flow>>,
+    /// By `QueueId`. Never empty.
+    queues: Vec<Arc<Objects>>,
+    mac: Option<[u8; 6]>,
+    mtu: u32,
+}
+
+impl RawPacketDevice {
+    fn attach(&mut self, flow: &Flow, queue: QueueId, shared: bool) -> Result<FlowId, DeviceError> {
+        let objects = &self.queues[queue.index(self.queues.len())?];
+        let attach = || flow::attach(objects, self.mac.unwrap_or_default(), flow, shared);
+        self.flows.add(flow, queue, attach)
+    }
+
+    fn context(&self) -> &Context {
+        &self.queues[0].device
+    }
+}
+
+impl Device for RawPacketDevice {
+    fn steer(&mut self, flow: &Flow, queue: QueueId) -> Result<FlowId, DeviceError> {
+        self.attach(flow, queue, flow.local_address.is_multicast())
+    }
+
+    fn steer_exclusively(&mut self, group: &Flow, queue: QueueId) -> Result<FlowId, DeviceError> {
+        self.attach(group, queue, false)
+    }
+
+    fn release(&mut self, flow: FlowId) {
+        self.flows.remove(flow);
+    }
+
+    fn gaps(&self) -> Gaps {
+        self.context().gaps()
+    }
+
+    fn follow_rename(&mut self, name: &str) -> Result<(), DeviceError> {
+        self.context().follow_rename(name)
+    }
+
+    fn is_outgrown_by(&self, interface: &Interface) -> bool {
+        interface.mtu > self.mtu || self.mac.is_some_and(|mac| mac != interface.mac)
+    }
+}
+
+struct RawPacketQueue {
     queues: Queues,
-    mac: [u8; 6],
     offloads: Offloads,
     always_stamps: bool,
 }
 
-impl RawPacketDriver {
-    pub(crate) fn open(
-        verbs: &EntryPoints,
-        port: Port,
-        interface: &Interface,
-    ) -> Result<Self, OpenError> {
-        let name = port.device.clone();
-        let device = Device::open(verbs, port)?;
+impl RawPacketQueue {
+    fn open(context: Context, mtu: u32) -> Result<Self, OpenError> {
+        let (name, clock) = (context.port.device.clone(), context.verbs.clock);
         let offloads = Offloads {
-            transmit_checksums: device.has(ibv_device_cap_flags::IBV_DEVICE_RAW_IP_CSUM)?,
-            max_frame: ETHERNET_HEADER + interface.mtu as usize,
+            transmit_checksums: context.has(ibv_device_cap_flags::IBV_DEVICE_RAW_IP_CSUM)?,
+            max_frame: ETHERNET_HEADER + mtu as usize,
         };
         let unsupported = DeviceError::of("ibv_create_qp")(Errno::OPNOTSUPP);
         let mut queues =
-            Queues::open(device, Transport::RawPacket, offloads.max_frame).map_err(|error| {
+            Queues::open(context, Transport::RawPacket, offloads.max_frame).map_err(|error| {
                 match error == unsupported.into() {
                     true => OpenError::NoRawPacket { device: name },
                     false => error,
                 }
             })?;
-        let always_stamps =
-            verbs.clock == Clock::System && queues.receiver.completions.start_timestamps();
         Ok(Self {
-            always_stamps,
-            flows: Steered::new(),
+            always_stamps: clock == Clock::System && queues.receiver.completions.start_timestamps(),
             queues,
-            mac: interface.mac,
             offloads,
         })
     }
 }
 
-impl Driver for RawPacketDriver {
+impl Queue for RawPacketQueue {
     fn offloads(&self) -> Offloads {
         self.offloads
     }
@@ -106,7 +160,7 @@ impl Driver for RawPacketDriver {
         let queues = &mut self.queues;
         queues.sender.completions.start_timestamps();
         let started = queues.receiver.completions.start_timestamps();
-        started.then_some(queues.device.verbs.clock)
+        started.then_some(queues.objects.device.verbs.clock)
     }
 
     fn always_stamps(&self) -> bool {
@@ -116,29 +170,6 @@ impl Driver for RawPacketDriver {
     fn flush_timed(&mut self) -> Result<Option<NonZeroU64>, DeviceError> {
         self.queues
             .guarded(|queues| queues.sender.flush_timed(&queues.pair))
-    }
-
-    fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError> {
-        let shared = flow.local_address.is_multicast();
-        let attach = || flow::attach(&self.queues, self.mac, flow, shared);
-        self.flows.add(flow, attach)
-    }
-
-    fn steer_exclusively(&mut self, group: &Flow) -> Result<FlowId, DeviceError> {
-        let attach = || flow::attach(&self.queues, self.mac, group, false);
-        self.flows.add(group, attach)
-    }
-
-    fn release(&mut self, flow: FlowId) {
-        self.flows.remove(flow);
-    }
-
-    fn gaps(&self) -> Gaps {
-        self.queues.device.gaps()
-    }
-
-    fn follow_rename(&mut self, name: &str) -> Result<(), DeviceError> {
-        self.queues.device.follow_rename(name)
     }
 
     fn arm(&mut self) -> Result<(), DeviceError> {

@@ -8,7 +8,7 @@ use super::key::{self, Key};
 use super::plan::refused;
 use crate::bpf::Map;
 use crate::steered::Steered;
-use crate::{DeviceError, Flow, FlowId, OpenError};
+use crate::{DeviceError, Flow, FlowId, OpenError, QueueId};
 
 /// The map's buckets, 16 bytes for each possible entry, are allocated at once.
 const CAPACITY: u32 = 1 << 17;
@@ -41,7 +41,8 @@ impl Flows {
             self.map.insert(&key, 0).map(|()| key)
         };
         let failed = DeviceError::of("steering a flow");
-        self.steered.add(&flow, || install().map_err(failed))
+        self.steered
+            .add(&flow, QueueId::FIRST, || install().map_err(failed))
     }
 
     pub(super) fn remove(&mut self, flow: FlowId) {
@@ -49,6 +50,15 @@ impl Flows {
             && let Err(errno) = self.map.remove(&key)
         {
             tracing::warn!(%errno, "a flow stays hidden from the kernel");
+        }
+    }
+}
+
+/// The program, and with it the map, lasts as long as the queue does.
+impl Drop for Flows {
+    fn drop(&mut self) {
+        for key in self.steered.rules() {
+            let _ = self.map.remove(key);
         }
     }
 }

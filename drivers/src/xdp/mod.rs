@@ -10,15 +10,16 @@ mod nic;
 mod patience;
 mod plan;
 mod program;
-mod queue;
 mod ring;
 mod setup;
 mod sleep;
+mod socket;
 mod transmit;
 mod umem;
 mod unfinished;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use sidewire_host::{Interface, InterfaceKind};
@@ -27,13 +28,14 @@ use sidewire_sys::PrivateFd;
 use self::flows::Flows;
 use self::monitor::Monitor;
 use self::plan::Plan;
-use self::queue::Queue;
 use self::sleep::Wakers;
+use self::socket::Socket;
 use self::transmit::Transmitter;
 use self::unfinished::has_unfinished_checksum;
+use crate::driver::Parts;
 use crate::{
-    Checksums, Counters, DeviceError, Driver, Flow, FlowId, Frame, Offloads, OpenError,
-    TransmitError,
+    Checksums, Counters, Device, DeviceError, Flow, FlowId, Frame, Offloads, OpenError, Queue,
+    QueueId, TransmitError,
 };
 
 pub(crate) use self::plan::Modes;
@@ -47,16 +49,54 @@ pub(crate) fn probe(interface: &Interface, modes: Modes) -> Result<(), OpenError
     setup::load(&Plan::new(interface, modes)?, &Flows::new()?, &[]).map(drop)
 }
 
-pub(crate) fn open(interface: &Interface, modes: Modes) -> Result<Box<dyn Driver>, OpenError> {
-    Ok(Box::new(Xdp::open(Plan::new(interface, modes)?)?))
+pub(crate) fn open(interface: &Interface, modes: Modes) -> Result<Parts, OpenError> {
+    let (plan, flows) = (Plan::new(interface, modes)?, Flows::new()?);
+    let queue = Xdp::open(plan, &flows)?;
+    let _link = Arc::clone(&queue.link);
+    Ok((Box::new(XdpDevice { flows, _link }), Box::new(queue)))
+}
+
+struct XdpDevice {
+    flows: Flows,
+    _link: Arc<PrivateFd>,
+}
+
+impl Device for XdpDevice {
+    fn steer(&mut self, flow: &Flow, queue: QueueId) -> Result<FlowId, DeviceError> {
+        if flow.local_address.is_multicast() {
+            // XDP cannot copy a frame.
+            let call = "sharing a group through XDP, without --exclusive-multicast,";
+            return Err(DeviceError::of(call)(Errno::OPNOTSUPP));
+        }
+        self.steer_exclusively(flow, queue)
+    }
+
+    fn steer_exclusively(&mut self, group: &Flow, queue: QueueId) -> Result<FlowId, DeviceError> {
+        queue.index(1)?;
+        self.flows.add(group)
+    }
+
+    fn release(&mut self, flow: FlowId) {
+        self.flows.remove(flow);
+    }
+
+    /// It copes with a new address and a larger MTU. Opening it again would leave a gap in which
+    /// the kernel resets our connections.
+    fn is_outgrown_by(&self, _: &Interface) -> bool {
+        false
+    }
+
+    /// It fails only when its interface goes, or its program is detached.
+    fn can_reopen(&self) -> bool {
+        false
+    }
 }
 
 struct Xdp {
-    /// First, so that the kernel has its flows back before the sockets close.
-    _link: PrivateFd,
-    flows: Flows,
+    /// Keeps the program attached. First, so that it is detached before the sockets close.
+    link: Arc<PrivateFd>,
     /// Never empty. The first one also transmits.
-    queues: Vec<Queue>,
+    queues: Vec<Socket>,
     /// The queue to look at first. It moves on, so that a busy one starves no other.
     turn: usize,
     transmitter: Transmitter,
@@ -71,9 +111,8 @@ struct Xdp {
 }
 
 impl Xdp {
-    fn open(plan: Plan) -> Result<Self, OpenError> {
-        let flows = Flows::new()?;
-        let (sockets, link) = setup::start(&plan, &flows)?;
+    fn open(plan: Plan, flows: &Flows) -> Result<Self, OpenError> {
+        let (sockets, link) = setup::start(&plan, flows)?;
         let sources = sockets.queues.iter().map(AsFd::as_fd);
         let wakers = Wakers::new(sources.chain([plan.watch.as_fd()]));
         let wakers = wakers.map_err(DeviceError::of("making an epoll set"))?;
@@ -85,8 +124,7 @@ impl Xdp {
             "opened AF_XDP"
         );
         Ok(Self {
-            _link: link,
-            flows,
+            link: Arc::new(link),
             queues: sockets.queues,
             turn: 0,
             transmitter: sockets.transmitter,
@@ -132,12 +170,12 @@ impl Xdp {
 
     fn keep_house(&mut self) -> Result<(), DeviceError> {
         self.transmitter.reclaim();
-        self.queues.iter().for_each(Queue::wake_if_starved);
+        self.queues.iter().for_each(Socket::wake_if_starved);
         self.flush()
     }
 }
 
-impl Driver for Xdp {
+impl Queue for Xdp {
     fn offloads(&self) -> Offloads {
         Offloads {
             transmit_checksums: false,
@@ -184,23 +222,6 @@ impl Driver for Xdp {
 
     fn flush(&mut self) -> Result<(), DeviceError> {
         self.transmitter.flush(&mut self.queues[0])
-    }
-
-    fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError> {
-        if flow.local_address.is_multicast() {
-            // XDP cannot copy a frame.
-            let call = "sharing a group through XDP, without --exclusive-multicast,";
-            return Err(DeviceError::of(call)(Errno::OPNOTSUPP));
-        }
-        self.flows.add(flow)
-    }
-
-    fn steer_exclusively(&mut self, group: &Flow) -> Result<FlowId, DeviceError> {
-        self.flows.add(group)
-    }
-
-    fn release(&mut self, flow: FlowId) {
-        self.flows.remove(flow);
     }
 
     fn arm(&mut self) -> Result<(), DeviceError> {

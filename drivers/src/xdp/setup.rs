@@ -12,7 +12,7 @@ use super::flows::Flows;
 use super::patience::retry;
 use super::plan::{Modes, Plan, hook_taken, refused};
 use super::program;
-use super::queue::Queue;
+use super::socket::Socket;
 use super::transmit::Transmitter;
 use crate::bpf::{Hook, Kind, Map, Program};
 use crate::{DeviceError, DriverKind, OpenError};
@@ -23,7 +23,7 @@ const RELEASE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A bound socket for each queue, in order. The first one also transmits.
 pub(super) struct Sockets {
-    pub(super) queues: Vec<Queue>,
+    pub(super) queues: Vec<Socket>,
     pub(super) transmitter: Transmitter,
     pub(super) zero_copy: bool,
 }
@@ -65,8 +65,8 @@ fn bind_all(plan: &Plan, zero_copy: bool) -> Result<Sockets, OpenError> {
     })
 }
 
-fn new_queue(plan: &Plan, transmit_chunks: u32) -> Result<Queue, OpenError> {
-    let make = || Queue::new(&plan.layout, transmit_chunks);
+fn new_queue(plan: &Plan, transmit_chunks: u32) -> Result<Socket, OpenError> {
+    let make = || Socket::new(&plan.layout, transmit_chunks);
     until_released(Errno::NOBUFS, make).map_err(|errno| match errno {
         Errno::NOBUFS => OpenError::LockedMemory {
             bytes: plan.layout.locked_bytes(),
@@ -75,7 +75,7 @@ fn new_queue(plan: &Plan, transmit_chunks: u32) -> Result<Queue, OpenError> {
     })
 }
 
-fn bind(plan: &Plan, queue: &Queue, number: u32, zero_copy: bool) -> Result<(), OpenError> {
+fn bind(plan: &Plan, queue: &Socket, number: u32, zero_copy: bool) -> Result<(), OpenError> {
     let mut flags = match zero_copy {
         true => SocketAddrXdpFlags::XDP_ZEROCOPY | SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP,
         false => SocketAddrXdpFlags::XDP_COPY,
@@ -116,7 +116,7 @@ fn attach(plan: &Plan, flows: &Flows, sockets: &Sockets) -> Result<PrivateFd, Op
 }
 
 /// A program that is loaded but not attached does nothing.
-pub(super) fn load(plan: &Plan, flows: &Flows, queues: &[Queue]) -> Result<Program, OpenError> {
+pub(super) fn load(plan: &Plan, flows: &Flows, queues: &[Socket]) -> Result<Program, OpenError> {
     let map = map_sockets(plan, queues).map_err(refused("making a BPF map"))?;
     let load = |multi_buffer| {
         let max_frame = plan.layout.max_frame;
@@ -132,7 +132,7 @@ pub(super) fn load(plan: &Plan, flows: &Flows, queues: &[Queue]) -> Result<Progr
     .map_err(not_loaded)
 }
 
-fn map_sockets(plan: &Plan, queues: &[Queue]) -> Result<Map<4>, Errno> {
+fn map_sockets(plan: &Plan, queues: &[Socket]) -> Result<Map<4>, Errno> {
     let map = Map::sockets(plan.layout.queues)?;
     for (number, queue) in (0u32..).zip(queues) {
         map.insert(&number.to_ne_bytes(), queue.as_fd().as_raw_fd() as u32)?;

@@ -10,8 +10,8 @@ use rustix::net::xdp::{
 use rustix::net::{self, SendFlags, sockopt};
 
 use super::layout::Layout;
-use super::queue::{Queue, continues};
 use super::ring::{Consumer, Producer, Ring};
+use super::socket::{Socket, continues};
 use crate::headers::SHORTEST_FRAME;
 use crate::{Counters, DeviceError, TransmitError};
 
@@ -46,7 +46,7 @@ pub(super) struct Transmitter {
 
 impl Transmitter {
     /// Adds the transmit rings to a queue that is not bound yet.
-    pub(super) fn new(queue: &mut Queue, layout: &Layout, zero_copy: bool) -> Result<Self, Errno> {
+    pub(super) fn new(queue: &mut Socket, layout: &Layout, zero_copy: bool) -> Result<Self, Errno> {
         let (fd, chunks) = (queue.as_fd(), layout.transmit_chunks);
         sockopt::set_xdp_tx_ring_size(fd, chunks)?;
         let offsets = sockopt::xdp_mmap_offsets(fd)?;
@@ -76,7 +76,7 @@ impl Transmitter {
     #[inline]
     pub(super) fn reserve<'a>(
         &'a mut self,
-        queue: &'a mut Queue,
+        queue: &'a mut Socket,
         length: usize,
     ) -> Result<&'a mut [u8], TransmitError> {
         self.reserved = 0;
@@ -108,7 +108,7 @@ impl Transmitter {
     }
 
     #[cold]
-    fn make_room(&mut self, queue: &mut Queue, chunks: usize) -> Result<(), TransmitError> {
+    fn make_room(&mut self, queue: &mut Socket, chunks: usize) -> Result<(), TransmitError> {
         if self.state != State::Idle {
             self.kick(queue)?;
         }
@@ -120,7 +120,7 @@ impl Transmitter {
     }
 
     #[inline]
-    pub(super) fn commit(&mut self, queue: &mut Queue) {
+    pub(super) fn commit(&mut self, queue: &mut Socket) {
         let length = std::mem::take(&mut self.reserved);
         if length == 0 {
             return;
@@ -139,7 +139,7 @@ impl Transmitter {
     }
 
     #[cold]
-    fn split(&mut self, queue: &mut Queue, length: usize) {
+    fn split(&mut self, queue: &mut Socket, length: usize) {
         let umem = queue.umem();
         let mut pieces = self.long_frame[..length].chunks(umem.chunk_size());
         while let Some(piece) = pieces.next()
@@ -151,7 +151,7 @@ impl Transmitter {
     }
 
     #[inline]
-    pub(super) fn flush(&mut self, queue: &mut Queue) -> Result<(), DeviceError> {
+    pub(super) fn flush(&mut self, queue: &mut Socket) -> Result<(), DeviceError> {
         match self.state {
             State::Waiting => self.kick(queue),
             State::Idle | State::Down => Ok(()),
@@ -176,7 +176,7 @@ impl Transmitter {
 
     /// In copy mode the kernel sends inside the call, a few dozen frames at
     /// most. In zero-copy mode the call only wakes a driver that has asked for it.
-    fn kick(&mut self, queue: &mut Queue) -> Result<(), DeviceError> {
+    fn kick(&mut self, queue: &mut Socket) -> Result<(), DeviceError> {
         self.ring.publish();
         if self.zero_copy && self.state != State::Down {
             // The driver sets the flag and then looks at the ring; we do the reverse.
@@ -222,7 +222,7 @@ impl Transmitter {
     /// A published frame cannot be withdrawn, and would leave whenever the
     /// interface comes back, however stale. Addressed to its sender, it reaches nobody.
     #[cold]
-    fn go_down(&mut self, queue: &mut Queue) {
+    fn go_down(&mut self, queue: &mut Socket) {
         if std::mem::replace(&mut self.state, State::Down) == State::Down {
             return;
         }

@@ -39,7 +39,7 @@ pub(crate) fn a_removed_device_wakes_the_sleeper_with_an_error(mut rig: Rig) {
     rig.link("delete", &[]);
     eventually("an error", || {
         assert!(rig.is_woken(PATIENCE));
-        rig.driver.arm().is_err()
+        rig.driver.queue.arm().is_err()
     });
 }
 
@@ -47,8 +47,8 @@ pub(crate) fn a_removed_device_is_noticed_while_spinning(mut rig: Rig) {
     let flow = rig.steer_udp(rig.ipv4(), PORT);
     rig.link("delete", &[]);
     let start = Instant::now();
-    while (0..10_000).all(|_| rig.driver.receive(1, &mut |_| ()).is_ok()) {
+    while (0..10_000).all(|_| rig.driver.queue.receive(1, &mut |_| ()).is_ok()) {
         assert!(start.elapsed() < PATIENCE);
     }
-    rig.driver.release(flow);
+    rig.driver.device.release(flow);
 }

@@ -1,4 +1,4 @@
-//! What the `Driver` trait promises, checked for each driver against a Linux peer.
+//! What the `Device` and `Queue` traits promise, checked for each driver against a Linux peer.
 //!
 //! softnic and xdp run wherever there is root. The others need a device, and are
 //! asked for by name: `--ignored ud::` in the rxe tests, `--ignored verbs::` on hardware.

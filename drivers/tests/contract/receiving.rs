@@ -5,13 +5,13 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rustix::net::{self, AddressFamily, SendFlags, SocketType, ipproto};
-use sidewire_drivers::{DriverKind, Protocol};
+use sidewire_drivers::{DriverKind, Protocol, QueueId};
 
 use crate::rig::{PORT, Rig, eventually, headers, pattern};
 
 pub(crate) fn a_steered_datagram_comes_to_us_and_not_to_the_kernel(mut rig: Rig) {
     let before = rig.lab.near.counters().unwrap();
-    let longest = rig.driver.offloads().max_frame - 14 - 40 - 8;
+    let longest = rig.driver.queue.offloads().max_frame - 14 - 40 - 8;
     for offloads in [true, false] {
         if !offloads {
             rig = rig.without_offloads();
@@ -23,20 +23,21 @@ pub(crate) fn a_steered_datagram_comes_to_us_and_not_to_the_kernel(mut rig: Rig)
                 peer.send(&pattern(length, length)).unwrap();
                 assert_eq!(rig.next_payload(), pattern(length, length));
             }
-            rig.driver.release(flow);
+            rig.driver.device.release(flow);
         }
     }
     assert_eq!(
         (rig.lab.near.counters().unwrap() - before).kernel_packets(),
         0
     );
-    assert_eq!(rig.driver.counters().received, 12);
+    assert_eq!(rig.driver.queue.counters().received, 12);
 }
 
 pub(crate) fn a_syn_to_a_steered_port_gets_no_reset(mut rig: Rig) {
     for (addresses, port) in rig.families().into_iter().zip(PORT..) {
         rig.driver
-            .steer(&addresses.flow(Protocol::Tcp, port))
+            .device
+            .steer(&addresses.flow(Protocol::Tcp, port), QueueId::FIRST)
             .unwrap();
         let target = SocketAddr::new(addresses.near, port);
         let attempt = rig
@@ -75,7 +76,7 @@ pub(crate) fn buffers_are_reused_for_many_laps(mut rig: Rig) {
         peer.send(&message(number + 1)).unwrap();
         assert_eq!(rig.next_payload(), message(number));
     }
-    let counters = rig.driver.counters();
+    let counters = rig.driver.queue.counters();
     assert_eq!((counters.receive_overruns, counters.receive_errors), (0, 0));
 }
 
@@ -151,10 +152,10 @@ pub(crate) fn an_overrun_is_counted_and_passes(mut rig: Rig) {
     (0..SENT).for_each(|_| _ = peer.send(b"too many").unwrap());
     eventually("every frame to be accounted for", || {
         rig.receive(SENT as usize);
-        let counters = rig.driver.counters();
+        let counters = rig.driver.queue.counters();
         counters.received + counters.receive_overruns == SENT
     });
-    assert!(rig.driver.counters().receive_overruns > 0);
+    assert!(rig.driver.queue.counters().receive_overruns > 0);
     peer.send(b"afterwards").unwrap();
     assert_eq!(rig.next_payload(), b"afterwards");
 }

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use etherparse::{NetSlice, PacketBuilder, PacketBuilderStep, SlicedPacket, TransportSlice};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use sidewire_drivers::{Checksums, Driver, DriverKind, Flow, FlowId, Protocol, TransmitError};
+use sidewire_drivers::{
+    Checksums, DriverKind, Flow, FlowId, Opened, Protocol, QueueId, TransmitError,
+};
 use sidewire_lab::{Host, Lab};
 
 use crate::wiring::{self, RunningGateway};
@@ -16,7 +18,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 pub(crate) const PORT: u16 = 7000;
 
 pub(crate) struct Rig {
-    pub(crate) driver: Box<dyn Driver>,
+    pub(crate) driver: Opened,
     pub(crate) kind: DriverKind,
     has_bpf: bool,
     _gateway: Option<RunningGateway>,
@@ -107,7 +109,8 @@ impl Rig {
 
     pub(crate) fn steer_udp(&mut self, addresses: Addresses, port: u16) -> FlowId {
         self.driver
-            .steer(&addresses.flow(Protocol::Udp, port))
+            .device
+            .steer(&addresses.flow(Protocol::Udp, port), QueueId::FIRST)
             .unwrap()
     }
 
@@ -126,7 +129,7 @@ impl Rig {
 
     pub(crate) fn receive(&mut self, limit: usize) -> Vec<Received> {
         let mut frames = Vec::new();
-        let count = self.driver.receive(limit, &mut |frame| {
+        let count = self.driver.queue.receive(limit, &mut |frame| {
             frames.push(Received {
                 bytes: frame.bytes.to_vec(),
                 checksums_verified: frame.checksums_verified,
@@ -143,7 +146,7 @@ impl Rig {
             if let Some(frame) = self.receive(1).pop() {
                 return frame;
             }
-            self.driver.arm().unwrap();
+            self.driver.queue.arm().unwrap();
             if let Some(frame) = self.receive(1).pop() {
                 return frame;
             }
@@ -156,7 +159,7 @@ impl Rig {
     }
 
     pub(crate) fn is_woken(&self, within: Duration) -> bool {
-        let descriptor = self.driver.descriptor();
+        let descriptor = self.driver.queue.descriptor();
         let timeout = Timespec::try_from(within).unwrap();
         poll(
             &mut [PollFd::new(&descriptor, PollFlags::IN)],
@@ -193,20 +196,22 @@ impl Rig {
 
     /// Queues a frame without flushing it, waiting for room if need be.
     pub(crate) fn queue(&mut self, frame: &[u8], checksums: Checksums) {
-        eventually("room to send", || match self.driver.reserve(frame.len()) {
-            Ok(room) => {
-                room.copy_from_slice(frame);
-                true
+        eventually("room to send", || {
+            match self.driver.queue.reserve(frame.len()) {
+                Ok(room) => {
+                    room.copy_from_slice(frame);
+                    true
+                }
+                Err(TransmitError::Full) => self.driver.queue.flush().map(|()| false).unwrap(),
+                Err(error) => panic!("{error}"),
             }
-            Err(TransmitError::Full) => self.driver.flush().map(|()| false).unwrap(),
-            Err(error) => panic!("{error}"),
         });
-        self.driver.commit(checksums);
+        self.driver.queue.commit(checksums);
     }
 
     pub(crate) fn send(&mut self, frame: &[u8], checksums: Checksums) {
         self.queue(frame, checksums);
-        self.driver.flush().unwrap();
+        self.driver.queue.flush().unwrap();
     }
 
     /// Runs `ip link VERB INTERFACE ARGUMENTS` on the near host.
@@ -220,7 +225,7 @@ impl Rig {
     }
 }
 
-fn open(kind: DriverKind, has_bpf: bool, lab: &Lab) -> Box<dyn Driver> {
+fn open(kind: DriverKind, has_bpf: bool, lab: &Lab) -> Opened {
     let interfaces = sidewire_host::Host::open().unwrap().interfaces().unwrap();
     let interface = interfaces
         .iter()
@@ -229,7 +234,7 @@ fn open(kind: DriverKind, has_bpf: bool, lab: &Lab) -> Box<dyn Driver> {
     assert_eq!(sidewire_drivers::probe(kind, interface), Ok(kind));
     if has_bpf {
         // An RDMA device refuses a thread that has set its capabilities since opening it.
-        return sidewire_drivers::open(kind, interface).unwrap().driver;
+        return sidewire_drivers::open(kind, interface).unwrap();
     }
     let held = capabilities(None).unwrap();
     let mut fewer = held;
@@ -237,7 +242,7 @@ fn open(kind: DriverKind, has_bpf: bool, lab: &Lab) -> Box<dyn Driver> {
     set_capabilities(None, fewer).unwrap();
     let opened = sidewire_drivers::open(kind, interface);
     set_capabilities(None, held).unwrap();
-    opened.unwrap().driver
+    opened.unwrap()
 }
 
 impl Received {

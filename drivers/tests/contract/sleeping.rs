@@ -7,7 +7,7 @@ use crate::rig::{PATIENCE, PORT, Rig, eventually};
 /// Arms until the descriptor stays quiet. News of other links may wake it once or twice.
 pub(crate) fn settle(rig: &mut Rig) {
     eventually("a quiet descriptor", || {
-        rig.driver.arm().unwrap();
+        rig.driver.queue.arm().unwrap();
         assert!(rig.receive(1).is_empty());
         !rig.is_woken(Duration::from_millis(20))
     });

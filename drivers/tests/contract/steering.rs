@@ -7,7 +7,7 @@ use std::process::Command;
 use std::thread;
 
 use rustix::io::Errno;
-use sidewire_drivers::{DriverKind, Flow, Protocol};
+use sidewire_drivers::{DriverKind, Flow, Protocol, QueueId};
 
 use crate::rig::{Addresses, PATIENCE, PORT, Rig, bind, eventually, pattern, read};
 
@@ -16,7 +16,7 @@ fn assert_nothing_came(rig: &mut Rig) {
     const SPARE_PORT: u16 = 9;
     let flow = rig.steer_udp(rig.ipv4(), SPARE_PORT);
     assert_we_get(rig, rig.ipv4(), SPARE_PORT);
-    rig.driver.release(flow);
+    rig.driver.device.release(flow);
 }
 
 fn assert_we_get(rig: &mut Rig, addresses: Addresses, port: u16) {
@@ -51,16 +51,20 @@ pub(crate) fn a_connections_rule_takes_only_its_peer(mut rig: Rig) {
         let peer = rig.peer(addresses, PORT);
         let remote = Some(peer.local_addr().unwrap());
         rig.driver
-            .steer(&Flow {
-                remote,
-                ..addresses.flow(Protocol::Udp, PORT)
-            })
+            .device
+            .steer(
+                &Flow {
+                    remote,
+                    ..addresses.flow(Protocol::Udp, PORT)
+                },
+                QueueId::FIRST,
+            )
             .unwrap();
         rig.assert_kernel_gets(addresses, PORT);
         let port_wide = rig.steer_udp(addresses, PORT);
         peer.send(b"under both rules").unwrap();
         assert_eq!(rig.next_payload(), b"under both rules");
-        rig.driver.release(port_wide);
+        rig.driver.device.release(port_wide);
         peer.send(b"under its own").unwrap();
         assert_eq!(rig.next_payload(), b"under its own");
     }
@@ -99,8 +103,8 @@ fn a_groups_rule_takes_only_its_sender(mut rig: Rig, is_exclusive: bool) {
             ..flow
         };
         let [steered, _] = [flow, elsewhere].map(|flow| match is_exclusive {
-            true => rig.driver.steer_exclusively(&flow),
-            false => rig.driver.steer(&flow),
+            true => rig.driver.device.steer_exclusively(&flow, QueueId::FIRST),
+            false => rig.driver.device.steer(&flow, QueueId::FIRST),
         });
         if let (DriverKind::Xdp, false) | (DriverKind::Ud, true) = (rig.kind, is_exclusive) {
             assert_eq!(steered.unwrap_err().errno, Errno::OPNOTSUPP);
@@ -112,7 +116,7 @@ fn a_groups_rule_takes_only_its_sender(mut rig: Rig, is_exclusive: bool) {
             if !is_exclusive {
                 assert_eq!(read(&subscriber), b"chosen");
             }
-            rig.driver.release(steered.unwrap());
+            rig.driver.device.release(steered.unwrap());
         }
         send(&chosen, b"the kernel's");
         assert_eq!(read(&subscriber), b"the kernel's");
@@ -137,7 +141,7 @@ pub(crate) fn a_running_flow_loses_nothing_when_it_is_steered(mut rig: Rig) {
         thread::scope(|scope| {
             scope.spawn(|| (0..DATAGRAMS).for_each(|number| _ = peer.send(&[number]).unwrap()));
             seen.insert(read(&listener)[0]);
-            rig.driver.steer(&flow).unwrap();
+            rig.driver.device.steer(&flow, QueueId::FIRST).unwrap();
         });
         listener.set_nonblocking(true).unwrap();
         eventually("every datagram", || {
@@ -187,7 +191,7 @@ pub(crate) fn flows_stay_ours_on_a_renamed_interface(mut rig: Rig) {
                 .status();
             assert!(status.unwrap().success());
         }
-        rig.driver.follow_rename(new).unwrap();
+        rig.driver.device.follow_rename(new).unwrap();
         rig.steer_udp(addresses, port);
         assert_we_get(&mut rig, addresses, PORT);
         assert_we_get(&mut rig, addresses, port);
@@ -203,9 +207,9 @@ pub(crate) fn a_flow_steered_twice_is_released_twice(mut rig: Rig) {
     let addresses = rig.ipv4();
     let [first, second] = [(); 2].map(|()| rig.steer_udp(addresses, PORT));
     assert_we_get(&mut rig, addresses, PORT);
-    rig.driver.release(first);
+    rig.driver.device.release(first);
     assert_we_get(&mut rig, addresses, PORT);
-    rig.driver.release(second);
+    rig.driver.device.release(second);
     rig.assert_kernel_gets(addresses, PORT);
     assert_nothing_came(&mut rig);
 }
@@ -215,14 +219,15 @@ pub(crate) fn a_frame_that_came_before_the_release_is_delivered(mut rig: Rig) {
     rig.peer(rig.ipv4(), PORT).send(b"just in time").unwrap();
     // This one follows it, so it has arrived.
     rig.assert_kernel_gets(rig.ipv4(), PORT + 1);
-    rig.driver.release(flow);
+    rig.driver.device.release(flow);
     assert_eq!(rig.next_payload(), b"just in time");
 }
 
 pub(crate) fn a_frame_that_the_kernel_got_is_not_delivered(mut rig: Rig) {
     let addresses = rig.ipv4();
     rig.driver
-        .steer(&addresses.flow(Protocol::Tcp, PORT))
+        .device
+        .steer(&addresses.flow(Protocol::Tcp, PORT), QueueId::FIRST)
         .unwrap();
     rig.assert_kernel_gets(addresses, PORT);
     rig.steer_udp(addresses, PORT);
@@ -251,7 +256,7 @@ pub(crate) fn many_flows_are_told_apart(mut rig: Rig) {
             rig.assert_kernel_gets(addresses, port + 1);
             assert_we_get(&mut rig, addresses, port);
         }
-        rig.driver.release(flow);
+        rig.driver.device.release(flow);
         if sampled {
             rig.assert_kernel_gets(addresses, port);
         }

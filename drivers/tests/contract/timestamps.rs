@@ -13,7 +13,7 @@ fn now() -> u64 {
 }
 
 fn start(rig: &mut Rig) -> Option<Clock> {
-    let clock = rig.driver.start_timestamps();
+    let clock = rig.driver.queue.start_timestamps();
     let expected = match rig.kind {
         DriverKind::Softnic => Some(Clock::System),
         DriverKind::Verbs => Some(Clock::Hardware),
@@ -27,7 +27,7 @@ fn next_timestamp(rig: &mut Rig) -> Option<u64> {
     let mut timestamp = None;
     eventually("a frame", || {
         let mut note = |frame: sidewire_drivers::Frame<'_>| timestamp = frame.timestamp;
-        rig.driver.receive(1, &mut note) == Ok(1)
+        rig.driver.queue.receive(1, &mut note) == Ok(1)
     });
     timestamp.map(u64::from)
 }
@@ -37,7 +37,7 @@ pub(crate) fn a_frame_has_the_time_of_its_arrival_once_that_is_asked_for(mut rig
     let peer = rig.peer(rig.ipv4(), PORT);
     peer.send(b"early").unwrap();
     let is_softnic = rig.kind == DriverKind::Softnic;
-    assert_eq!(rig.driver.always_stamps(), is_softnic);
+    assert_eq!(rig.driver.queue.always_stamps(), is_softnic);
     assert_eq!(next_timestamp(&mut rig).is_some(), is_softnic);
     let clock = start(&mut rig);
     settle(&mut rig);
@@ -58,12 +58,12 @@ pub(crate) fn a_timed_flush_says_when_the_last_frame_left(mut rig: Rig) {
     let clock = start(&mut rig);
     let socket = bind(&rig.lab.far, rig.ipv4().far, 0);
     let frame = rig.datagram(rig.ipv4(), &socket, b"order");
-    assert_eq!(rig.driver.flush_timed(), Ok(None));
+    assert_eq!(rig.driver.queue.flush_timed(), Ok(None));
     // Some of these would have been signalled anyway.
     for count in 1..20 {
         let before = now();
         (0..count).for_each(|_| rig.queue(&frame, Checksums::Filled));
-        let timestamp = rig.driver.flush_timed().unwrap();
+        let timestamp = rig.driver.queue.flush_timed().unwrap();
         assert_eq!(timestamp.is_some(), clock.is_some());
         if clock == Some(Clock::System) {
             assert!((before..=now()).contains(&timestamp.unwrap().get()));

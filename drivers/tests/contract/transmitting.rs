@@ -4,7 +4,7 @@ use std::io::Read;
 use std::net::TcpListener;
 
 use etherparse::{SlicedPacket, TransportSlice};
-use sidewire_drivers::{Checksums, Cut, DriverKind, Protocol, TransmitError};
+use sidewire_drivers::{Checksums, Cut, DriverKind, Protocol, QueueId, TransmitError};
 
 use crate::rig::{Addresses, PATIENCE, PORT, Rig, bind, eventually, pattern, read};
 
@@ -12,7 +12,8 @@ pub(crate) fn frames_of_every_size_arrive_intact(mut rig: Rig) {
     let before = rig.lab.near.counters().unwrap();
     for addresses in rig.families() {
         let socket = bind(&rig.lab.far, addresses.far, 0);
-        let longest = rig.driver.offloads().max_frame - rig.datagram(addresses, &socket, &[]).len();
+        let longest =
+            rig.driver.queue.offloads().max_frame - rig.datagram(addresses, &socket, &[]).len();
         for length in (0..260).chain([longest - 1, longest]) {
             let payload = pattern(length, length);
             rig.send(
@@ -30,7 +31,7 @@ pub(crate) fn frames_of_every_size_arrive_intact(mut rig: Rig) {
 
 /// With offloads off, the far host checks what it gets.
 pub(crate) fn the_device_fills_in_checksums_if_it_offers_to(mut rig: Rig) {
-    let offered = rig.driver.offloads().transmit_checksums;
+    let offered = rig.driver.queue.offloads().transmit_checksums;
     let send = |rig: &mut Rig, mut frame: Vec<u8>| match offered {
         true => rig.send(spoil_checksums(&mut frame), Checksums::Device),
         false => rig.send(&frame, Checksums::Filled),
@@ -54,7 +55,8 @@ pub(crate) fn the_device_fills_in_checksums_if_it_offers_to(mut rig: Rig) {
             let target = listener.local_addr().unwrap().port();
             let flow = rig
                 .driver
-                .steer(&addresses.flow(Protocol::Tcp, port))
+                .device
+                .steer(&addresses.flow(Protocol::Tcp, port), QueueId::FIRST)
                 .unwrap();
             let mut syn = Vec::new();
             rig.outgoing(addresses)
@@ -71,7 +73,7 @@ pub(crate) fn the_device_fills_in_checksums_if_it_offers_to(mut rig: Rig) {
                     .acknowledgment_number,
                 42
             );
-            rig.driver.release(flow);
+            rig.driver.device.release(flow);
         }
     }
 }
@@ -102,11 +104,13 @@ pub(crate) fn frames_leave_in_order_for_many_laps(mut rig: Rig) {
                 Checksums::Filled,
             );
         }
-        rig.driver.flush().unwrap();
+        rig.driver.queue.flush().unwrap();
         (first..first + BURST).for_each(|number| assert_eq!(read(&socket), message(number)));
     }
-    eventually("the count", || rig.driver.counters().transmitted == 2500);
-    assert_eq!(rig.driver.counters().transmit_errors, 0);
+    eventually("the count", || {
+        rig.driver.queue.counters().transmitted == 2500
+    });
+    assert_eq!(rig.driver.queue.counters().transmit_errors, 0);
 }
 
 /// With offloads off, the far host gets frames, and checks them.
@@ -116,8 +120,8 @@ pub(crate) fn bursts_arrive_in_order_if_the_device_offers_to_cut_them(mut rig: R
             headers: 54,
             segment: 1000,
         };
-        assert_eq!(rig.driver.longest_burst(), 0);
-        let refusal = rig.driver.reserve_burst(3054, cut).unwrap_err();
+        assert_eq!(rig.driver.queue.longest_burst(), 0);
+        let refusal = rig.driver.queue.reserve_burst(3054, cut).unwrap_err();
         return assert_eq!(refusal, TransmitError::TooLong);
     }
     send_bursts(&mut rig);
@@ -132,7 +136,10 @@ fn send_bursts(rig: &mut Rig) -> u64 {
     const SEGMENT: usize = 1000;
     let mut frames = 0;
     for addresses in rig.families() {
-        let flow = rig.driver.steer(&addresses.flow(Protocol::Tcp, PORT));
+        let flow = rig
+            .driver
+            .device
+            .steer(&addresses.flow(Protocol::Tcp, PORT), QueueId::FIRST);
         let listener = rig.lab.far.run(|| TcpListener::bind((addresses.far, 0)));
         let listener = listener.unwrap();
         let mut client = Client::connect(rig, addresses, listener.local_addr().unwrap().port());
@@ -146,17 +153,17 @@ fn send_bursts(rig: &mut Rig) -> u64 {
                 headers: (burst.len() - sent[10..].len()) as u16,
                 segment: SEGMENT as u16,
             };
-            let room = rig.driver.reserve_burst(burst.len(), cut).unwrap();
+            let room = rig.driver.queue.reserve_burst(burst.len(), cut).unwrap();
             room.copy_from_slice(&burst);
-            rig.driver.commit_burst().unwrap();
+            rig.driver.queue.commit_burst().unwrap();
             let mut received = vec![0; length];
             stream.read_exact(&mut received).unwrap();
             assert!(received == sent);
             frames += 1 + (length - 10).div_ceil(SEGMENT) as u64;
         }
-        rig.driver.release(flow.unwrap());
+        rig.driver.device.release(flow.unwrap());
     }
-    assert_eq!(rig.driver.counters().transmit_errors, 0);
+    assert_eq!(rig.driver.queue.counters().transmit_errors, 0);
     frames
 }
 
@@ -197,13 +204,13 @@ impl Client {
 }
 
 pub(crate) fn an_oversized_frame_is_refused_and_counted(mut rig: Rig) {
-    for length in [rig.driver.offloads().max_frame + 1, usize::MAX] {
+    for length in [rig.driver.queue.offloads().max_frame + 1, usize::MAX] {
         assert_eq!(
-            rig.driver.reserve(length).unwrap_err(),
+            rig.driver.queue.reserve(length).unwrap_err(),
             TransmitError::TooLong
         );
     }
-    assert_eq!(rig.driver.counters().transmit_errors, 2);
+    assert_eq!(rig.driver.queue.counters().transmit_errors, 2);
 }
 
 pub(crate) fn an_abandoned_reservation_sends_nothing(mut rig: Rig) {
@@ -211,10 +218,11 @@ pub(crate) fn an_abandoned_reservation_sends_nothing(mut rig: Rig) {
     let socket = bind(&rig.lab.far, addresses.far, 0);
     let abandoned = rig.datagram(addresses, &socket, b"never committed");
     rig.driver
+        .queue
         .reserve(abandoned.len())
         .unwrap()
         .copy_from_slice(&abandoned);
-    rig.driver.flush().unwrap();
+    rig.driver.queue.flush().unwrap();
     rig.send(
         &rig.datagram(addresses, &socket, b"sent"),
         Checksums::Filled,

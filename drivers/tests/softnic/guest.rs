@@ -11,7 +11,7 @@ use std::{env, fs};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CapabilitySet;
-use sidewire_drivers::{Driver, DriverKind, Flow, FlowId, OpenError, Protocol};
+use sidewire_drivers::{DriverKind, Flow, FlowId, OpenError, Opened, Protocol, QueueId};
 use sidewire_host::Interface;
 use sidewire_lab::Lab;
 use sidewire_sys::private;
@@ -32,37 +32,40 @@ fn interface(name: &str) -> Interface {
 }
 
 /// softnic on the first link of the calling thread's host.
-pub(crate) fn open() -> Box<dyn Driver> {
-    sidewire_drivers::open(DriverKind::Softnic, &interface("eth0"))
-        .unwrap()
-        .driver
+pub(crate) fn open() -> Opened {
+    sidewire_drivers::open(DriverKind::Softnic, &interface("eth0")).unwrap()
 }
 
-pub(crate) fn open_without_bpf(lab: &Lab) -> Box<dyn Driver> {
+pub(crate) fn open_without_bpf(lab: &Lab) -> Opened {
     lab.near.run(|| {
         give_up(BPF);
         open()
     })
 }
 
-pub(crate) fn steer(driver: &mut dyn Driver, local_port: u16) -> FlowId {
+pub(crate) fn steer(driver: &mut Opened, local_port: u16) -> FlowId {
     let local_address = interface("eth0").addresses[0];
     driver
-        .steer(&Flow {
-            protocol: Protocol::Udp,
-            local_address,
-            local_port,
-            remote: None,
-        })
+        .device
+        .steer(
+            &Flow {
+                protocol: Protocol::Udp,
+                local_address,
+                local_port,
+                remote: None,
+            },
+            QueueId::FIRST,
+        )
         .unwrap()
 }
 
 /// Sleeps until a frame comes, and returns its destination port.
-pub(crate) fn next_port(driver: &mut dyn Driver) -> u16 {
+pub(crate) fn next_port(driver: &mut Opened) -> u16 {
     let mut port = None;
     loop {
-        driver.arm().unwrap();
+        driver.queue.arm().unwrap();
         driver
+            .queue
             .receive(1, &mut |frame| {
                 port = Some(u16::from_be_bytes([frame.bytes[36], frame.bytes[37]]))
             })
@@ -70,7 +73,7 @@ pub(crate) fn next_port(driver: &mut dyn Driver) -> u16 {
         if let Some(port) = port {
             return port;
         }
-        let (descriptor, limit) = (driver.descriptor(), PATIENCE.try_into().unwrap());
+        let (descriptor, limit) = (driver.queue.descriptor(), PATIENCE.try_into().unwrap());
         assert_eq!(
             poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&limit)),
             Ok(1)
@@ -162,14 +165,14 @@ fn what_is_missing_is_named() {
 fn two_processes_share_an_interface_and_a_killed_ones_flows_go_back() {
     let Some(mut other) = again("/proc/self/exe") else {
         let mut driver = open();
-        steer(&mut *driver, PORT + 1);
+        steer(&mut driver, PORT + 1);
         println!("steered");
-        println!("got {}", next_port(&mut *driver));
+        println!("got {}", next_port(&mut driver));
         return drop(std::io::stdin().read(&mut [0]));
     };
     let lab = near_lab();
     let mut driver = open();
-    steer(&mut *driver, PORT);
+    steer(&mut driver, PORT);
     let mut other = lab
         .near
         .spawn(other.stdin(Stdio::piped()).stdout(Stdio::piped()))
@@ -182,7 +185,7 @@ fn two_processes_share_an_interface_and_a_killed_ones_flows_go_back() {
         send(&lab, port);
     }
     assert_eq!(lines.next().unwrap(), format!("got {}", PORT + 1));
-    assert_eq!([(); 2].map(|()| next_port(&mut *driver)), [PORT; 2]);
+    assert_eq!([(); 2].map(|()| next_port(&mut driver)), [PORT; 2]);
     assert_eq!(lab.near.counters().unwrap().kernel_packets(), 0);
     drop(other);
     assert_kernel_gets(&lab, PORT + 1);
@@ -197,11 +200,11 @@ fn an_ordinary_user_in_a_user_namespace_can_use_it() {
     let Some(child) = again(copy.to_str().unwrap()) else {
         let lab = near_lab();
         let mut driver = open();
-        let flow = steer(&mut *driver, PORT);
+        let flow = steer(&mut driver, PORT);
         send(&lab, PORT);
-        assert_eq!(next_port(&mut *driver), PORT);
+        assert_eq!(next_port(&mut driver), PORT);
         assert_eq!(lab.near.counters().unwrap().kernel_packets(), 0);
-        driver.release(flow);
+        driver.device.release(flow);
         return assert_kernel_gets(&lab, PORT);
     };
     fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
@@ -260,7 +263,7 @@ fn it_keeps_out_of_the_programs_way_and_leaves_nothing() {
         fs::read_dir("/proc/self/task").unwrap().count(),
     );
     let mut driver = open();
-    steer(&mut *driver, PORT);
+    steer(&mut driver, PORT);
     assert!(fs::read_dir("/proc/self/task").unwrap().count() <= threads);
     assert!(
         !fs::read_to_string("/proc/self/maps")
@@ -271,15 +274,15 @@ fn it_keeps_out_of_the_programs_way_and_leaves_nothing() {
     assert!(unforked_mappings().iter().sum::<usize>() <= 8 << 10);
     for _ in 0..2 {
         send(&lab, PORT);
-        assert_eq!(next_port(&mut *driver), PORT);
+        assert_eq!(next_port(&mut driver), PORT);
         for fd in descriptors().difference(&before) {
             assert!(private::contains(*fd) && *fd > 64, "{fd}");
             private::relocate(*fd).unwrap();
         }
     }
-    driver.arm().unwrap();
+    driver.queue.arm().unwrap();
     send(&lab, PORT);
-    let (descriptor, limit) = (driver.descriptor(), PATIENCE.try_into().unwrap());
+    let (descriptor, limit) = (driver.queue.descriptor(), PATIENCE.try_into().unwrap());
     assert_eq!(
         poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&limit)),
         Ok(1)
@@ -299,19 +302,23 @@ fn a_multicast_group_is_shared_with_the_kernel() {
     subscriber.set_read_timeout(Some(PATIENCE)).unwrap();
     let mut driver = open();
     driver
-        .steer(&Flow {
-            protocol: Protocol::Udp,
-            local_address: group.ip(),
-            local_port: PORT,
-            remote: None,
-        })
+        .device
+        .steer(
+            &Flow {
+                protocol: Protocol::Udp,
+                local_address: group.ip(),
+                local_port: PORT,
+                remote: None,
+            },
+            QueueId::FIRST,
+        )
         .unwrap();
     lab.far
         .run(|| UdpSocket::bind((lab.far.ipv4(), 0)))
         .unwrap()
         .send_to(b"tick", group)
         .unwrap();
-    assert_eq!(next_port(&mut *driver), PORT);
+    assert_eq!(next_port(&mut driver), PORT);
     assert_eq!(subscriber.recv(&mut [0; 8]).unwrap(), 4);
 }
 
@@ -319,15 +326,19 @@ fn a_multicast_group_is_shared_with_the_kernel() {
 fn an_administrator_can_read_the_rules_and_cannot_flush_them() {
     let lab = near_lab();
     let mut driver = open_without_bpf(&lab);
-    steer(&mut *driver, PORT);
+    steer(&mut driver, PORT);
     let remote = Some(SocketAddr::from((lab.far.ipv6(), 99)));
     driver
-        .steer(&Flow {
-            protocol: Protocol::Tcp,
-            local_address: lab.near.ipv6().into(),
-            local_port: 80,
-            remote,
-        })
+        .device
+        .steer(
+            &Flow {
+                protocol: Protocol::Tcp,
+                local_address: lab.near.ipv6().into(),
+                local_port: 80,
+                remote,
+            },
+            QueueId::FIRST,
+        )
         .unwrap();
     assert!(
         Command::new("nft")
@@ -382,9 +393,9 @@ fn running_out_of_descriptors_at_any_step_is_named_and_leaks_nothing() {
 fn with_bpf_a_flow_goes_back_at_once_after_dropping_root() {
     let lab = near_lab();
     let mut driver = open();
-    let [first, _second] = [PORT, PORT + 1].map(|port| steer(&mut *driver, port));
+    let [first, _second] = [PORT, PORT + 1].map(|port| steer(&mut driver, port));
     give_up(CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | CapabilitySet::BPF);
-    driver.release(first);
+    driver.device.release(first);
     assert_kernel_gets(&lab, PORT);
 }
 
@@ -396,12 +407,12 @@ fn after_dropping_root_the_kernel_gets_its_flows_back_with_the_last() {
     }
     let lab = near_lab();
     let mut driver = open_without_bpf(&lab);
-    let [first, second] = [PORT, PORT + 1].map(|port| steer(&mut *driver, port));
+    let [first, second] = [PORT, PORT + 1].map(|port| steer(&mut driver, port));
     give_up(CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW);
-    driver.release(first);
+    driver.device.release(first);
     send(&lab, PORT + 1);
-    assert_eq!(next_port(&mut *driver), PORT + 1);
-    driver.release(second);
+    assert_eq!(next_port(&mut driver), PORT + 1);
+    driver.device.release(second);
     assert_kernel_gets(&lab, PORT);
     assert_kernel_gets(&lab, PORT + 1);
 }

@@ -8,7 +8,7 @@ use etherparse::{
     IpHeaders, NetSlice, PacketBuilder, PacketBuilderStep, SlicedPacket, TcpHeader,
     TcpOptionElement, TransportSlice,
 };
-use sidewire_drivers::{Checksums, Driver, Flow, Protocol};
+use sidewire_drivers::{Checksums, Flow, Opened, Protocol, QueueId};
 use sidewire_lab::Lab;
 
 use crate::bench::{PATIENCE, PORT};
@@ -29,12 +29,16 @@ fn a_long_tcp_packet_arrives_as_the_frames_that_a_nic_would_have_sent() {
         };
         let mut driver = open();
         driver
-            .steer(&Flow {
-                protocol: Protocol::Tcp,
-                local_address: near,
-                local_port: PORT,
-                remote: None,
-            })
+            .device
+            .steer(
+                &Flow {
+                    protocol: Protocol::Tcp,
+                    local_address: near,
+                    local_port: PORT,
+                    remote: None,
+                },
+                QueueId::FIRST,
+            )
             .unwrap();
         let data: Vec<u8> = (0..LENGTH).map(|index| (index % 251) as u8).collect();
         std::thread::scope(|scope| {
@@ -44,19 +48,19 @@ fn a_long_tcp_packet_arrives_as_the_frames_that_a_nic_would_have_sent() {
                     .run(|| TcpStream::connect_timeout(&SocketAddr::new(near, PORT), PATIENCE));
                 stream.unwrap().write_all(&data).unwrap();
             });
-            assert!(read_to_fin(&lab, &mut *driver, ipv6) == data);
+            assert!(read_to_fin(&lab, &mut driver, ipv6) == data);
         });
         let counters = lab.near.counters().unwrap();
         assert_eq!(counters.tcp_in, 0);
         assert!(
-            counters.frames_in < driver.counters().received,
+            counters.frames_in < driver.queue.counters().received,
             "no packet was cut"
         );
     }
 }
 
 /// The least of a TCP receiver: it takes what comes in order, and acknowledges each segment.
-fn read_to_fin(lab: &Lab, driver: &mut dyn Driver, ipv6: bool) -> Vec<u8> {
+fn read_to_fin(lab: &Lab, driver: &mut Opened, ipv6: bool) -> Vec<u8> {
     let (syn, _) = next_segment(driver);
     let first = syn.sequence_number.wrapping_add(1);
     let answer = |sequence, taken: usize| {
@@ -89,17 +93,21 @@ fn to_far(lab: &Lab, ipv6: bool) -> PacketBuilderStep<IpHeaders> {
     }
 }
 
-fn send(driver: &mut dyn Driver, segment: PacketBuilderStep<TcpHeader>) {
-    let mut room = driver.reserve(segment.size(0)).unwrap();
+fn send(driver: &mut Opened, segment: PacketBuilderStep<TcpHeader>) {
+    let mut room = driver.queue.reserve(segment.size(0)).unwrap();
     segment.write(&mut room, &[]).unwrap();
-    driver.commit(Checksums::Filled);
-    driver.flush().unwrap();
+    driver.queue.commit(Checksums::Filled);
+    driver.queue.flush().unwrap();
 }
 
 /// Checks the checksums itself, whatever softnic says of them.
-fn next_segment(driver: &mut dyn Driver) -> (TcpHeader, Vec<u8>) {
+fn next_segment(driver: &mut Opened) -> (TcpHeader, Vec<u8>) {
     let (mut frame, start) = (Vec::new(), Instant::now());
-    while driver.receive(1, &mut |received| frame = received.bytes.to_vec()) == Ok(0) {
+    while driver
+        .queue
+        .receive(1, &mut |received| frame = received.bytes.to_vec())
+        == Ok(0)
+    {
         assert!(start.elapsed() < PATIENCE);
         std::thread::yield_now();
     }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::process::Command;
 
 use rustix::thread::CapabilitySet;
-use sidewire_drivers::{Driver, Flow, FragmentMarker, Protocol};
+use sidewire_drivers::{Flow, FragmentMarker, Opened, Protocol, QueueId};
 use sidewire_lab::Lab;
 
 use crate::bench::{PORT, give_up};
@@ -45,7 +45,7 @@ fn ruleset() -> String {
 
 /// softnic with a flow of every shape, on a host with a firewall.
 struct Busy {
-    driver: Box<dyn Driver>,
+    driver: Opened,
     marker: FragmentMarker,
 }
 
@@ -77,10 +77,17 @@ impl Busy {
                     local_port: PORT,
                     remote,
                 };
-                driver.steer(&flow(Protocol::Tcp, near)).unwrap();
-                driver.steer(&flow(Protocol::Udp, near)).unwrap();
                 driver
-                    .steer_exclusively(&flow(Protocol::Udp, group))
+                    .device
+                    .steer(&flow(Protocol::Tcp, near), QueueId::FIRST)
+                    .unwrap();
+                driver
+                    .device
+                    .steer(&flow(Protocol::Udp, near), QueueId::FIRST)
+                    .unwrap();
+                driver
+                    .device
+                    .steer_exclusively(&flow(Protocol::Udp, group), QueueId::FIRST)
                     .unwrap();
             }
         }
@@ -100,7 +107,7 @@ impl Busy {
         let listener = UdpSocket::bind((lab.near.ipv4(), PORT)).unwrap();
         listener.set_nonblocking(true).unwrap();
         send(lab, PORT);
-        assert_eq!(next_port(&mut *self.driver), PORT);
+        assert_eq!(next_port(&mut self.driver), PORT);
         assert_kernel_gets(lab, PORT + 1);
         assert!(listener.recv(&mut [0]).is_err());
     }
@@ -122,9 +129,9 @@ fn the_programs_load_without_cap_perfmon() {
         give_up(CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN);
         (open(), FragmentMarker::new("eth0").unwrap())
     });
-    steer(&mut *driver, PORT);
+    steer(&mut driver, PORT);
     send(&lab, PORT);
-    assert_eq!(next_port(&mut *driver), PORT);
+    assert_eq!(next_port(&mut driver), PORT);
     assert_eq!(ruleset(), "");
 }
 
@@ -134,7 +141,7 @@ fn a_saved_ruleset_loads_after_the_interface_is_renamed() {
     let mut busy = Busy::new(&lab, false);
     let saved = ruleset();
     run("ip", &["link", "set", "eth0", "name", "renamed0"]);
-    busy.driver.follow_rename("renamed0").unwrap();
+    busy.driver.device.follow_rename("renamed0").unwrap();
     busy.marker.follow_rename("renamed0").unwrap();
     assert_eq!(ruleset().matches(r#"device "renamed0""#).count(), 2);
     load("nft", &["-f"], &saved);

@@ -5,14 +5,15 @@ use std::process::Command;
 use std::time::Instant;
 
 use etherparse::PacketBuilder;
-use sidewire_drivers::{Checksums, Driver};
+use sidewire_drivers::{Checksums, Opened};
 
 use crate::bench::{PATIENCE, PORT};
 use crate::guest::{near_lab, open, steer};
 
-fn next_frame(driver: &mut dyn Driver) -> Vec<u8> {
+fn next_frame(driver: &mut Opened) -> Vec<u8> {
     let (mut frame, start) = (Vec::new(), Instant::now());
     while driver
+        .queue
         .receive(1, &mut |received| frame = received.bytes.to_vec())
         .unwrap()
         == 0
@@ -27,7 +28,7 @@ fn next_frame(driver: &mut dyn Driver) -> Vec<u8> {
 fn a_priority_tag_is_removed_and_another_vlans_frame_is_dropped() {
     let lab = near_lab();
     let (mut driver, mut sender) = (open(), lab.far.run(open));
-    steer(&mut *driver, PORT);
+    steer(&mut driver, PORT);
     let (near, far) = (lab.near.interface(), lab.far.interface());
     let mut plain = Vec::new();
     let headers =
@@ -36,14 +37,15 @@ fn a_priority_tag_is_removed_and_another_vlans_frame_is_dropped() {
     for tag in [[0x81, 0, 0, 5], [0x81, 0, 0x60, 0]] {
         let tagged = [&plain[..12], &tag, &plain[12..]].concat();
         sender
+            .queue
             .reserve(tagged.len())
             .unwrap()
             .copy_from_slice(&tagged);
-        sender.commit(Checksums::Filled);
+        sender.queue.commit(Checksums::Filled);
     }
-    sender.flush().unwrap();
-    assert_eq!(next_frame(&mut *driver), plain);
-    assert_eq!(driver.counters().receive_errors, 1);
+    sender.queue.flush().unwrap();
+    assert_eq!(next_frame(&mut driver), plain);
+    assert_eq!(driver.queue.counters().receive_errors, 1);
     assert_eq!(lab.near.counters().unwrap().kernel_packets(), 0);
 }
 
@@ -51,7 +53,7 @@ fn a_priority_tag_is_removed_and_another_vlans_frame_is_dropped() {
 fn after_the_mtu_is_raised_a_long_frame_is_counted_and_the_driver_carries_on() {
     let lab = near_lab();
     let mut driver = open();
-    steer(&mut *driver, PORT);
+    steer(&mut driver, PORT);
     for host in [&lab.near, &lab.far] {
         let raised = host.run(|| {
             Command::new("ip")
@@ -69,13 +71,13 @@ fn after_the_mtu_is_raised_a_long_frame_is_counted_and_the_driver_carries_on() {
     for (errors, length) in (1..).zip([1480, 1700, 8000]) {
         peer.send(&vec![0; length]).unwrap();
         let start = Instant::now();
-        while driver.counters().receive_errors < errors {
-            assert_eq!(driver.receive(8, &mut |_| ()), Ok(0));
+        while driver.queue.counters().receive_errors < errors {
+            assert_eq!(driver.queue.receive(8, &mut |_| ()), Ok(0));
             assert!(start.elapsed() < PATIENCE);
         }
         for _ in 0..700 {
             peer.send(&[errors as u8; 30]).unwrap();
-            assert_eq!(next_frame(&mut *driver)[42..], [errors as u8; 30]);
+            assert_eq!(next_frame(&mut driver)[42..], [errors as u8; 30]);
         }
     }
 }

@@ -12,7 +12,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use sidewire_drivers::{Checksums, Driver, DriverKind, Flow, OpenError, Protocol, open};
+use sidewire_drivers::{Checksums, DriverKind, Flow, OpenError, Opened, Protocol, open};
 use sidewire_host::{Host, Interface};
 use sidewire_lab::Lab;
 
@@ -37,11 +37,11 @@ fn interface(name: &str) -> Interface {
     all.find(|interface| interface.name == name).expect(name)
 }
 
-fn try_xdp(name: &str) -> Result<Box<dyn Driver>, OpenError> {
-    open(DriverKind::Xdp, &interface(name)).map(|opened| opened.driver)
+fn try_xdp(name: &str) -> Result<Opened, OpenError> {
+    open(DriverKind::Xdp, &interface(name))
 }
 
-fn xdp(name: &str) -> Box<dyn Driver> {
+fn xdp(name: &str) -> Opened {
     try_xdp(name).unwrap_or_else(|error| panic!("{error}"))
 }
 
@@ -54,19 +54,19 @@ fn port(protocol: Protocol, address: impl Into<IpAddr>) -> Flow {
     }
 }
 
-fn is_readable(driver: &dyn Driver, limit: Duration) -> bool {
-    let descriptor = driver.descriptor();
+fn is_readable(driver: &Opened, limit: Duration) -> bool {
+    let descriptor = driver.queue.descriptor();
     let limit = Timespec::try_from(limit).unwrap();
     poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&limit)).unwrap() == 1
 }
 
 /// Sleeps until a frame comes, and says whether its checksums were vouched for.
 #[track_caller]
-fn next_frame(driver: &mut dyn Driver) -> (Vec<u8>, bool) {
+fn next_frame(driver: &mut Opened) -> (Vec<u8>, bool) {
     loop {
-        driver.arm().unwrap();
+        driver.queue.arm().unwrap();
         let mut next = None;
-        let received = driver.receive(1, &mut |frame| {
+        let received = driver.queue.receive(1, &mut |frame| {
             next = Some((frame.bytes.to_vec(), frame.checksums_verified));
         });
         received.unwrap();
@@ -77,10 +77,14 @@ fn next_frame(driver: &mut dyn Driver) -> (Vec<u8>, bool) {
     }
 }
 
-fn send(driver: &mut dyn Driver, frame: &[u8]) {
-    driver.reserve(frame.len()).unwrap().copy_from_slice(frame);
-    driver.commit(Checksums::Filled);
-    driver.flush().unwrap();
+fn send(driver: &mut Opened, frame: &[u8]) {
+    driver
+        .queue
+        .reserve(frame.len())
+        .unwrap()
+        .copy_from_slice(frame);
+    driver.queue.commit(Checksums::Filled);
+    driver.queue.flush().unwrap();
 }
 
 #[track_caller]

@@ -9,7 +9,7 @@ use rustix::net::xdp::{SocketAddrXdp, SocketAddrXdpFlags, XdpUmemReg, XdpUmemReg
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{self, CapabilitySet};
-use sidewire_drivers::{DriverKind, OpenError, Protocol, probe};
+use sidewire_drivers::{DriverKind, OpenError, Protocol, QueueId, probe};
 use sidewire_lab::{Lab, Process};
 
 use crate::frames::{NEAR_MAC, datagram};
@@ -66,14 +66,17 @@ fn a_killed_process_lets_go_and_its_successor_gets_the_queue() {
 fn a_taken_hook_is_reported_and_left_alone() {
     let lab = lab();
     let mut first = xdp("eth0");
-    first.steer(&port(Protocol::Udp, lab.near.ipv4())).unwrap();
+    first
+        .device
+        .steer(&port(Protocol::Udp, lab.near.ipv4()), QueueId::FIRST)
+        .unwrap();
     let taken = OpenError::XdpHookTaken {
         interface: "eth0".into(),
     };
     assert_eq!(try_xdp("eth0").err(), Some(taken.clone()));
     assert_eq!(probe(DriverKind::Xdp, &interface("eth0")), Err(taken));
     lab.far.run(|| Wire::on("eth0").send(&datagram(0)));
-    assert_eq!(next_frame(&mut *first).0, datagram(0));
+    assert_eq!(next_frame(&mut first).0, datagram(0));
 }
 
 /// Another program's socket on queue 0, with no XDP program.
@@ -140,9 +143,12 @@ fn flows_can_still_be_steered_after_dropping_every_capability() {
     keep_only(NEEDED | CapabilitySet::IPC_LOCK);
     let mut driver = xdp("eth0");
     keep_only(CapabilitySet::empty());
-    driver.steer(&port(Protocol::Udp, lab.near.ipv4())).unwrap();
+    driver
+        .device
+        .steer(&port(Protocol::Udp, lab.near.ipv4()), QueueId::FIRST)
+        .unwrap();
     far.send(&datagram(0));
-    assert_eq!(next_frame(&mut *driver).0, datagram(0));
+    assert_eq!(next_frame(&mut driver).0, datagram(0));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use sidewire_drivers::{Driver, Flow, Protocol};
+use sidewire_drivers::{Flow, Opened, Protocol, QueueId};
 use sidewire_lab::Lab;
 
 use crate::frames::{TCP, UDP, datagram, frame, inserted, overwritten};
@@ -10,7 +10,7 @@ use crate::wire::Wire;
 use crate::{ip, lab, next_frame, port, xdp};
 
 struct Bench {
-    driver: Box<dyn Driver>,
+    driver: Opened,
     far: Wire,
     kernel: Wire,
     lab: Lab,
@@ -35,7 +35,7 @@ impl Bench {
             port(Protocol::Udp, near.ipv4()),
             port(Protocol::Udp, near.ipv6()),
         ] {
-            bench.driver.steer(&flow).unwrap();
+            bench.driver.device.steer(&flow, QueueId::FIRST).unwrap();
         }
         bench
     }
@@ -43,7 +43,7 @@ impl Bench {
     #[track_caller]
     fn takes(&mut self, frame: &[u8]) {
         self.far.send(frame);
-        assert_eq!(next_frame(&mut *self.driver).0, frame);
+        assert_eq!(next_frame(&mut self.driver).0, frame);
     }
 
     #[track_caller]
@@ -51,7 +51,7 @@ impl Bench {
         self.far.send(frame);
         // The kernel takes a VLAN tag out before a packet socket sees the frame.
         assert!(self.kernel.next().ends_with(&frame[frame.len().min(16)..]));
-        assert_eq!(self.driver.receive(1, &mut |_| {}), Ok(0));
+        assert_eq!(self.driver.queue.receive(1, &mut |_| {}), Ok(0));
     }
 }
 
@@ -91,13 +91,13 @@ fn a_connection_rule_takes_its_peer_alone() {
             remote: far.parse().ok(),
             ..port(Protocol::Tcp, near.parse::<SocketAddr>().unwrap().ip())
         };
-        let rules = [(); 2].map(|()| bench.driver.steer(&flow).unwrap());
+        let rules = [(); 2].map(|()| bench.driver.device.steer(&flow, QueueId::FIRST).unwrap());
         for other in others {
             bench.passes(&frame(TCP, other, near));
         }
         for rule in rules {
             bench.takes(&frame(TCP, far, near));
-            bench.driver.release(rule);
+            bench.driver.device.release(rule);
         }
         bench.passes(&frame(TCP, far, near));
     }
@@ -147,8 +147,12 @@ fn tagged_and_malformed_frames_stay_with_the_kernel() {
 fn a_group_can_be_steered_only_exclusively() {
     let mut bench = Bench::new();
     let group = port(Protocol::Udp, Ipv4Addr::new(239, 1, 1, 1));
-    assert!(bench.driver.steer(&group).is_err());
-    bench.driver.steer_exclusively(&group).unwrap();
+    assert!(bench.driver.device.steer(&group, QueueId::FIRST).is_err());
+    bench
+        .driver
+        .device
+        .steer_exclusively(&group, QueueId::FIRST)
+        .unwrap();
     let frame = frame(UDP, "198.18.0.2:9", "239.1.1.1:7000");
     bench.takes(&overwritten(&frame, 0, &[1, 0, 0x5e, 1, 1, 1]));
 }
@@ -159,11 +163,11 @@ fn a_frame_for_another_mac_address_is_dropped_until_that_is_ours() {
     let foreign = overwritten(&datagram(0), 5, &[7]);
     bench.far.send(&foreign);
     bench.takes(&datagram(0));
-    assert_eq!(bench.driver.counters().receive_errors, 1);
+    assert_eq!(bench.driver.queue.counters().receive_errors, 1);
 
     ip("link set eth0 address 02:00:00:00:00:07");
     bench.far.send(&foreign);
-    crate::wait_until(|| bench.driver.receive(1, &mut |_| {}) == Ok(1));
+    crate::wait_until(|| bench.driver.queue.receive(1, &mut |_| {}) == Ok(1));
 }
 
 #[test]
@@ -174,7 +178,11 @@ fn a_flow_that_no_frame_can_have_is_refused() {
         ..port(Protocol::Tcp, bench.lab.near.ipv4())
     };
     for flow in [mixed, port(Protocol::Tcp, Ipv4Addr::UNSPECIFIED)] {
-        let error = bench.driver.steer(&flow).unwrap_err();
+        let error = bench
+            .driver
+            .device
+            .steer(&flow, QueueId::FIRST)
+            .unwrap_err();
         assert_eq!(error.errno, rustix::io::Errno::INVAL);
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::net::{self, AddressFamily, SendFlags, SocketType, ipproto};
-use sidewire_drivers::{Checksums, Driver, DriverKind, Flow, FlowId, Protocol};
+use sidewire_drivers::{Checksums, DriverKind, Flow, FlowId, Opened, Protocol, QueueId};
 use sidewire_lab::Lab;
 use sidewire_stack::{
     Arrival, Busy, Config, ConnectionId, Path, ReceiveMode, Route, Stack, TcpError, TcpOptions,
@@ -21,7 +21,7 @@ const ETHERNET_HEADER: usize = 14;
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) struct Link {
-    driver: Box<dyn Driver>,
+    driver: Opened,
     addresses: [[u8; 6]; 2],
     /// The chance in a hundred of losing a frame, each way.
     pub(super) loss: u8,
@@ -45,6 +45,7 @@ impl Wire for Link {
         if self.rng.u8(..100) >= self.loss {
             let frame = self
                 .driver
+                .queue
                 .reserve(ETHERNET_HEADER + length)
                 .map_err(|_| Busy)?;
             let kind: u16 = if route.source.is_ipv4() {
@@ -55,7 +56,7 @@ impl Wire for Link {
             frame[..12].copy_from_slice(self.addresses.as_flattened());
             frame[12..ETHERNET_HEADER].copy_from_slice(&kind.to_be_bytes());
             write(&mut frame[ETHERNET_HEADER..]);
-            self.driver.commit(Checksums::Filled);
+            self.driver.queue.commit(Checksums::Filled);
         }
         Ok(())
     }
@@ -100,7 +101,7 @@ impl Traveller {
             socket,
             stack: Stack::new(Config::default(), clock::now()),
             link: Link {
-                driver: opened.unwrap().driver,
+                driver: opened.unwrap(),
                 addresses: [lab.far.interface().mac, lab.near.interface().mac],
                 loss: 0,
                 rng: fastrand::Rng::with_seed(1),
@@ -131,7 +132,12 @@ impl Traveller {
             local_port: local.port(),
             remote: Some(remote),
         };
-        let rule = self.link.driver.steer(&flow).unwrap();
+        let rule = self
+            .link
+            .driver
+            .device
+            .steer(&flow, QueueId::FIRST)
+            .unwrap();
         let (frozen, snapshot) = self.freeze().unwrap();
         let id = self
             .stack
@@ -155,7 +161,7 @@ impl Traveller {
         .unwrap();
         self.stack.forget(id);
         self.stack.divert_strays(true);
-        self.link.driver.release(rule);
+        self.link.driver.device.release(rule);
         self.pump();
     }
 
@@ -166,7 +172,7 @@ impl Traveller {
 
     pub(super) fn pump(&mut self) {
         let (now, link) = (clock::now(), &mut self.link);
-        let received = link.driver.receive(256, &mut |frame| {
+        let received = link.driver.queue.receive(256, &mut |frame| {
             let arrival = Arrival {
                 interface: 0,
                 checksums_verified: frame.checksums_verified,
@@ -179,7 +185,7 @@ impl Traveller {
         received.unwrap();
         self.stack.handle_timeouts(now);
         self.stack.transmit(now, link);
-        link.driver.flush().unwrap();
+        link.driver.queue.flush().unwrap();
         while self.stack.poll_event().is_some() {}
         while let Some(packet) = self.stack.poll_stray() {
             self.inject(&packet);

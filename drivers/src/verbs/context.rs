@@ -29,7 +29,7 @@ const FATAL_EVENTS: [u32; 5] = [
     ibv_event_type::IBV_EVENT_DEVICE_FATAL as u32,
 ];
 
-pub(crate) struct Device {
+pub(crate) struct Context {
     pub(super) verbs: EntryPoints,
     pub(super) port: Port,
     pub(super) domain: Owned<ibv_pd>,
@@ -38,7 +38,7 @@ pub(crate) struct Device {
     events: LibraryFd,
 }
 
-impl Device {
+impl Context {
     pub(crate) fn open(verbs: &EntryPoints, port: Port) -> Result<Self, OpenError> {
         prepare_for_fork(verbs);
         let context = open_by_name(verbs, &port.device)?;

@@ -15,7 +15,7 @@ use super::ring::{Consumer, Producer, Ring};
 use super::umem::Umem;
 use crate::Counters;
 
-pub(super) struct Queue {
+pub(super) struct Socket {
     socket: PrivateFd,
     received: Consumer<XdpDesc>,
     fill: Producer<u64>,
@@ -23,7 +23,7 @@ pub(super) struct Queue {
     umem: Umem,
 }
 
-impl Queue {
+impl Socket {
     /// A socket that is not bound yet, with every chunk for receiving posted.
     pub(super) fn new(layout: &Layout, transmit_chunks: u32) -> Result<Self, Errno> {
         let flags = SocketFlags::CLOEXEC;
@@ -130,7 +130,7 @@ impl Queue {
     }
 }
 
-impl AsFd for Queue {
+impl AsFd for Socket {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
