@@ -14,23 +14,34 @@ use sidewire_host::Interface;
 /// One interface's flow rules, which end when it is dropped.
 pub trait Device: Send {
     /// A further queue, or `None` if the driver has no more to give. Its buffers are held until
-    /// both it and the device are dropped.
+    /// both it and the device are dropped. This needs the capabilities that opening the device did.
     fn open_queue(&mut self) -> Result<Option<NewQueue>, DeviceError> {
         Ok(None)
     }
 
-    /// Takes a flow from the kernel to `queue`, from the moment this returns. The rule
-    /// ends with `release`, with the device, or with the process. The same flow
-    /// may be steered twice, and a connection's rule wins over a port's.
-    /// Of a multicast group's frames the kernel keeps a copy, or else this fails.
-    /// A frame that arrives during the call, for UDP or a flow with a remote
-    /// end, may reach both us and the kernel, but never neither.
-    /// From a UDP flow's first datagram in fragments or with extension headers until
-    /// `release`, a driver may leave the whole flow to the kernel.
+    /// Takes a flow from the kernel to `queue`, from the moment this returns. The rule ends with
+    /// `release`, with the device, or with the process. A flow steered twice is released twice.
+    ///
+    /// - A connection's rule wins over a port's, also across queues: the port's queue gets no copy.
+    /// - A flow that is steered to several queues reaches each of them once, in order, whether it
+    ///   is unicast or multicast. So a flow moves without loss if it is steered to the new queue
+    ///   before the old rule is released. softnic does this, and so does an mlx5 going by its
+    ///   kernel driver, which adds a second destination to the same entry. xdp and ud have one
+    ///   queue. The copies of a datagram have the same timestamp on softnic, from a moment after
+    ///   the second queue was opened. Those of a TCP segment on a veth, or on a NIC, may not.
+    /// - During `steer` or `release`, a frame may reach both the queue that gains it and the one
+    ///   that loses it, but never neither, and never the kernel while a rule still covers it.
+    /// - While a UDP flow or a connection is first taken from the kernel, a frame may reach both
+    ///   us and the kernel, but never neither.
+    /// - Of a multicast group's frames the kernel keeps a copy, or else this fails. A rule for one
+    ///   of a group's senders does not keep frames from a rule for the whole group.
+    /// - From a UDP flow's first datagram in fragments or with extension headers until `release`,
+    ///   a driver may leave the whole flow to the kernel.
     fn steer(&mut self, flow: &Flow, queue: QueueId) -> Result<FlowId, DeviceError>;
 
     /// `steer` for a multicast group, of whose frames the kernel then gets none.
-    /// One group is not steered in both ways at once.
+    /// One group is not steered in both ways at once. A frame that matches both a rule for its
+    /// sender and one for the whole group may go to either rule's queue alone.
     fn steer_exclusively(&mut self, _group: &Flow, _queue: QueueId) -> Result<FlowId, DeviceError> {
         Err(DeviceError::of("keeping a group from the kernel")(
             Errno::OPNOTSUPP,
@@ -247,7 +258,8 @@ pub struct FlowId(pub(crate) usize);
 pub struct Counters {
     pub received: u64,
     pub transmitted: u64,
-    /// Arrived while the receive queue was full, where the device tells.
+    /// Arrived while the receive queue was full, where the device tells. A NIC counts for its
+    /// whole port, and the first queue reports that.
     pub receive_overruns: u64,
     /// Completed in error, or longer than `Offloads::max_frame`.
     pub receive_errors: u64,

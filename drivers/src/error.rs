@@ -86,3 +86,14 @@ pub enum OpenError {
     #[error("{0}; `sidewire doctor` checks this host")]
     Device(#[from] DeviceError),
 }
+
+impl OpenError {
+    /// For opening a further queue, when the device is known to be suitable.
+    pub(crate) fn into_device_error(self) -> DeviceError {
+        match self {
+            Self::Device(error) => error,
+            Self::LockedMemory { .. } => DeviceError::of("ibv_reg_mr")(Errno::NOMEM),
+            _ => DeviceError::of("opening a queue")(Errno::NODEV),
+        }
+    }
+}

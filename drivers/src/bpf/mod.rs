@@ -51,11 +51,11 @@ struct Element {
 impl<const N: usize> Map<N> {
     /// A hash table, which takes memory for an entry only while it is in use.
     pub(crate) fn hash(capacity: u32) -> Result<Self, Errno> {
-        Self::create(BPF_MAP_TYPE_HASH, capacity, BPF_F_NO_PREALLOC)
+        Self::create(BPF_MAP_TYPE_HASH, 4, capacity, BPF_F_NO_PREALLOC)
     }
 
-    fn create(kind: u32, capacity: u32, flags: u32) -> Result<Self, Errno> {
-        let arguments = [kind, N as u32, size_of::<u32>() as u32, capacity, flags];
+    fn create(kind: u32, value_size: u32, capacity: u32, flags: u32) -> Result<Self, Errno> {
+        let arguments = [kind, N as u32, value_size, capacity, flags];
         // SAFETY: the arguments hold no pointer, and the result is a descriptor.
         unsafe { create(BPF_MAP_CREATE, &arguments) }.map(|fd| Self(fd, PhantomData))
     }
@@ -79,15 +79,25 @@ impl<const N: usize> Map<N> {
     }
 }
 
-impl Map<4> {
-    /// One number for each processor, under the key 0.
-    pub(crate) fn per_processor() -> Result<Self, Errno> {
-        Self::create(BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0)
-    }
+/// Eight bytes for each processor, under the key 0, which only programs can read and write.
+pub(crate) struct PerProcessor(Map<4>);
 
+impl PerProcessor {
+    pub(crate) fn new() -> Result<Self, Errno> {
+        Map::create(BPF_MAP_TYPE_PERCPU_ARRAY, 8, 1, 0).map(Self)
+    }
+}
+
+impl AsRawFd for PerProcessor {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+impl Map<4> {
     /// An AF_XDP socket for each receive queue.
     pub(crate) fn sockets(queues: u32) -> Result<Self, Errno> {
-        Self::create(BPF_MAP_TYPE_XSKMAP, queues, 0)
+        Self::create(BPF_MAP_TYPE_XSKMAP, 4, queues, 0)
     }
 }
 

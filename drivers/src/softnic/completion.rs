@@ -26,6 +26,7 @@ impl Completion {
     }
 }
 
+#[repr(align(128))]
 pub(super) struct CompletionQueue {
     entries: VecDeque<Completion>,
     capacity: usize,

@@ -5,10 +5,11 @@
 //! frames leave inside `post_send`, and arrive inside the polling calls.
 //!
 //! It offers less than an mlx5 in these ways:
-//! - Calls on one context must not overlap.
+//! - Calls on one context must not overlap, except that flows may be made and destroyed at any time.
 //! - A work request has one buffer.
 //! - A flow masks whole fields, and cannot name a VLAN.
-//! - Priorities do not count between queue pairs: each one that matches gets the frame.
+//! - Priorities count only between contexts that were opened from one `ibv_device`.
+//! - A device has at most 29 queue pairs.
 //! - Taking flows from the kernel also needs `CAP_NET_ADMIN`.
 //!
 //! It offers one thing more: a flow to the MAC address zero follows the interface's own.
@@ -24,6 +25,8 @@ mod queue_pair;
 mod regions;
 mod wire;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use rustix::io::Errno;
 use sidewire_host::Interface;
 
@@ -36,6 +39,11 @@ use crate::{DeviceError, DriverKind, OpenError, verbs};
 
 /// Each device has one port.
 const PORT: u8 = 1;
+
+/// A panic cannot unwind through verbs' C functions, so poison means nothing here.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// The name of the device on an interface.
 pub fn device_name(interface: &str) -> String {

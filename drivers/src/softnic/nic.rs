@@ -1,6 +1,7 @@
-//! One open device, and the objects made from it.
+//! One context of a device, and the objects made from it.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
 
 use rdma_sys::ibv_qp_cap;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -10,14 +11,15 @@ use sidewire_host::Interface;
 use slab::Slab;
 
 use super::completion::Completion;
+use super::lock;
 use super::queue_pair::{Parents, QueuePair, Shared};
 use super::regions::Regions;
-use super::wire::Wire;
-use crate::Gaps;
+use super::wire::{Steering, Wire};
 use crate::verbs::PortDrops;
 
 pub(super) struct Nic {
     pub(super) interface: Interface,
+    steering: Arc<Mutex<Steering>>,
     pub(super) domains: Slab<()>,
     pub(super) shared: Shared,
     pub(super) pairs: Slab<QueuePair>,
@@ -26,9 +28,10 @@ pub(super) struct Nic {
 }
 
 impl Nic {
-    pub(super) fn new(interface: Interface) -> Self {
+    pub(super) fn new(interface: Interface, steering: Arc<Mutex<Steering>>) -> Self {
         Self {
             interface,
+            steering,
             domains: Slab::new(),
             shared: Shared {
                 regions: Regions::default(),
@@ -57,7 +60,7 @@ impl Nic {
         signal_all: bool,
     ) -> Result<usize, Errno> {
         require_net_raw()?;
-        let wire = Wire::open(&self.interface, limits.max_recv_wr as usize)?;
+        let wire = Wire::open(&self.interface, &self.steering, limits.max_recv_wr as usize)?;
         let handle = self.pairs.vacant_key();
         Ok(self
             .pairs
@@ -65,7 +68,7 @@ impl Nic {
     }
 
     pub(super) fn destroy_pair(&mut self, handle: usize) -> Result<(), Errno> {
-        if self.pairs[handle].wire.has_flows() {
+        if lock(&self.steering).has_rules_for(self.pairs[handle].wire.number()) {
             return Err(Errno::BUSY);
         }
         self.pairs.remove(handle).reset(&mut self.shared);
@@ -163,20 +166,8 @@ impl Nic {
         Some(handle)
     }
 
-    pub(super) fn follow_rename(&mut self, name: &str) -> Result<(), Errno> {
-        name.clone_into(&mut self.interface.name);
-        let mut pairs = self.pairs.iter_mut();
-        pairs.try_for_each(|(_, pair)| pair.wire.follow_rename(name))
-    }
-
-    pub(super) fn gaps(&self) -> Gaps {
-        let mut each = self.pairs.iter().map(|(_, pair)| pair.wire.gaps());
-        each.find(|gaps| *gaps != Gaps::default())
-            .unwrap_or_default()
-    }
-
-    pub(super) fn drops(&mut self) -> PortDrops {
-        let each = self.pairs.iter_mut().map(|(_, pair)| pair.wire.drops());
+    pub(super) fn drops(&self) -> PortDrops {
+        let each = self.pairs.iter().map(|(_, pair)| pair.wire.drops());
         each.fold(PortDrops::default(), |sum, drops| PortDrops {
             out_of_buffer: sum.out_of_buffer + drops.out_of_buffer,
             receive_errors: sum.receive_errors + drops.receive_errors,

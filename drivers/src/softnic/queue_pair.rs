@@ -64,6 +64,7 @@ pub(super) struct Parents {
     pub(super) receive_queue: usize,
 }
 
+#[repr(align(128))]
 pub(super) struct QueuePair {
     handle: usize,
     pub(super) parents: Parents,

@@ -42,6 +42,26 @@ impl Context {
     pub(crate) fn open(verbs: &EntryPoints, port: Port) -> Result<Self, OpenError> {
         prepare_for_fork(verbs);
         let context = open_by_name(verbs, &port.device)?;
+        Ok(Self::new(verbs, port, context)?)
+    }
+
+    /// A second context on the same device. It shares the device's flow tables, but has its own
+    /// doorbells and its own stream of events.
+    pub(super) fn open_another(&self) -> Result<Self, DeviceError> {
+        let verbs = &self.verbs;
+        // SAFETY: an open context keeps its device, and that field never changes.
+        let context = unsafe {
+            let context = (verbs.open_device)((*self.context.as_ptr()).device);
+            Owned::new("ibv_open_device", context, verbs.close_device)
+        }?;
+        Self::new(verbs, self.port.clone(), context)
+    }
+
+    fn new(
+        verbs: &EntryPoints,
+        port: Port,
+        context: Owned<ibv_context>,
+    ) -> Result<Self, DeviceError> {
         let raw = context.as_ptr();
         // SAFETY: the context is open. Its fields are public, and nothing has copied them.
         let (commands, events, domain) = unsafe {

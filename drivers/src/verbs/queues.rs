@@ -48,7 +48,8 @@ pub(crate) struct Queues {
     pub(super) sender: Sender,
     pub(super) receiver: Receiver,
     pub(super) objects: Arc<Objects>,
-    drops_before: PortDrops,
+    /// What the port had dropped at opening. `None` if another queue reports that.
+    drops_before: Option<PortDrops>,
     overruns: Option<PortOverruns>,
     empty_polls: u32,
     /// Once set, the answer to every call.
@@ -94,7 +95,7 @@ impl Queues {
             pair,
             sender,
             receiver,
-            drops_before: device.drops(),
+            drops_before: Some(device.drops()),
             overruns: PortOverruns::start(&device.port.device, device.port.number),
             objects: Arc::new(Objects {
                 pair: pair_owner,
@@ -244,21 +245,28 @@ impl Queues {
     }
 
     pub(crate) fn counters(&self) -> Counters {
-        self.counters_with(self.objects.device.drops())
+        self.counters_with(
+            self.drops_before
+                .map(|it| (it, self.objects.device.drops())),
+        )
     }
 
     pub(crate) fn counters_at_once(&self) -> (Counters, Option<PortOverruns>) {
         match &self.overruns {
-            Some(overruns) => (
-                self.counters_with(self.drops_before),
-                Some(overruns.clone()),
-            ),
+            Some(overruns) => (self.counters_with(None), Some(overruns.clone())),
             None => (self.counters(), None),
         }
     }
 
-    fn counters_with(&self, now: PortDrops) -> Counters {
-        let before = self.drops_before;
+    /// A NIC counts overruns for its whole port, so just one of its queues should report them.
+    pub(super) fn leave_out_port_overruns(&mut self) {
+        if self.overruns.take().is_some() {
+            self.drops_before = None;
+        }
+    }
+
+    fn counters_with(&self, drops: Option<(PortDrops, PortDrops)>) -> Counters {
+        let (before, now) = drops.unwrap_or_default();
         let lost = now.transmit_errors.saturating_sub(before.transmit_errors);
         Counters {
             received: self.receiver.received,

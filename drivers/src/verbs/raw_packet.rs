@@ -1,4 +1,4 @@
-//! The driver for a raw-packet queue pair.
+//! The driver for raw-packet queue pairs. Each queue has a verbs context of its own.
 
 use std::num::NonZeroU64;
 use std::os::fd::BorrowedFd;
@@ -18,8 +18,8 @@ use crate::driver::Parts;
 use crate::headers::ETHERNET_HEADER;
 use crate::steered::Steered;
 use crate::{
-    Checksums, Clock, Counters, Cut, Device, DeviceError, Flow, FlowId, Frame, Gaps, Offloads,
-    OpenError, Queue, QueueId, TransmitError,
+    Checksums, Clock, Counters, Cut, Device, DeviceError, Flow, FlowId, Frame, Gaps, NewQueue,
+    Offloads, OpenError, Queue, QueueId, TransmitError,
 };
 
 /// The flow rules name `mac`. Without one they name the address zero, which softnic takes for
@@ -30,7 +30,7 @@ pub(crate) fn open(
     interface: &Interface,
     mac: Option<[u8; 6]>,
 ) -> Result<Parts, OpenError> {
-    let queue = RawPacketQueue::open(Context::open(verbs, port)?, interface.mtu)?;
+    let queue = RawPacketQueue::open(Context::open(verbs, port)?, mac, interface.mtu)?;
     let device = RawPacketDevice {
         flows: Steered::new(),
         queues: vec![Arc::clone(&queue.queues.objects)],
@@ -62,6 +62,18 @@ impl RawPacketDevice {
 }
 
 impl Device for RawPacketDevice {
+    fn open_queue(&mut self) -> Result<Option<NewQueue>, DeviceError> {
+        let opened = RawPacketQueue::open(self.context().open_another()?, self.mac, self.mtu);
+        let mut queue = match opened.map_err(OpenError::into_device_error) {
+            Err(error) if error.errno == Errno::NOSPC => return Ok(None),
+            opened => opened?,
+        };
+        queue.queues.leave_out_port_overruns();
+        let id = QueueId(self.queues.len());
+        self.queues.push(Arc::clone(&queue.queues.objects));
+        Ok(Some((id, Box::new(queue))))
+    }
+
     fn steer(&mut self, flow: &Flow, queue: QueueId) -> Result<FlowId, DeviceError> {
         self.attach(flow, queue, flow.local_address.is_multicast())
     }
@@ -94,7 +106,7 @@ struct RawPacketQueue {
 }
 
 impl RawPacketQueue {
-    fn open(context: Context, mtu: u32) -> Result<Self, OpenError> {
+    fn open(context: Context, mac: Option<[u8; 6]>, mtu: u32) -> Result<Self, OpenError> {
         let (name, clock) = (context.port.device.clone(), context.verbs.clock);
         let offloads = Offloads {
             transmit_checksums: context.has(ibv_device_cap_flags::IBV_DEVICE_RAW_IP_CSUM)?,
@@ -108,6 +120,7 @@ impl RawPacketQueue {
                     false => error,
                 }
             })?;
+        queues.receiver.ignore_multicast_from(mac);
         Ok(Self {
             always_stamps: clock == Clock::System && queues.receiver.completions.start_timestamps(),
             queues,

@@ -8,7 +8,7 @@ use super::completion::CompletionQueue;
 use super::entry_points::check;
 use super::pool::Slots;
 use super::queue_pair::QueuePair;
-use crate::headers::{ETHER_TYPE_VLAN, Family, MAC_ADDRESSES, VLAN_TAG, read_u16};
+use crate::headers::{ETHER_TYPE_VLAN, ETHERNET_HEADER, Family, MAC_ADDRESSES, VLAN_TAG, read_u16};
 use crate::{DeviceError, Frame};
 
 pub(super) const DEPTH: usize = 1024;
@@ -23,6 +23,7 @@ pub(super) struct Receiver {
     slots: Slots,
     headroom: usize,
     max_frame: usize,
+    own_mac: Option<[u8; 6]>,
     /// How many buffers have been posted, and how many have come back.
     pub(super) posted: u64,
     completed: u64,
@@ -36,7 +37,8 @@ unsafe impl Send for Receiver {}
 
 impl Receiver {
     /// # Safety
-    /// There are `DEPTH` slots, of at least `headroom + max_frame` bytes, which outlive the receiver.
+    /// There are `DEPTH` slots, which outlive the receiver. Each has room for the headroom, and for
+    /// `max_frame` bytes with a VLAN tag.
     pub(super) unsafe fn new(
         completions: CompletionQueue,
         slots: Slots,
@@ -48,11 +50,18 @@ impl Receiver {
             slots,
             headroom,
             max_frame,
+            own_mac: None,
             posted: 0,
             completed: 0,
             received: 0,
             errors: 0,
         }
+    }
+
+    /// An mlx5 loops the multicast that the host sends back to it, once a second context is open
+    /// (`mlx5_ib_enable_lb` in Linux). Local subscribers get their copy from the sender.
+    pub(super) fn ignore_multicast_from(&mut self, mac: Option<[u8; 6]>) {
+        self.own_mac = mac;
     }
 
     /// Counts a frame that stopped the queue pair, and forgets the receives that its reset has cleared.
@@ -78,15 +87,26 @@ impl Receiver {
             };
             self.completed += 1;
             let start = self.slots.address(completion.id as usize % DEPTH);
-            // SAFETY: the slot is ours until it is posted again.
-            let slot = unsafe { slice::from_raw_parts_mut(start, self.slots.size) };
-            let frame = slot
-                .get_mut(self.headroom..completion.length)
-                .and_then(untagged);
-            let Some(bytes) = frame.filter(|frame| frame.len() <= self.max_frame) else {
+            let length = completion.length.wrapping_sub(self.headroom);
+            // SAFETY: the slot is ours until it is posted again, and has room for the headroom
+            // and for `max_frame` bytes with a tag.
+            let frame =
+                |length| unsafe { slice::from_raw_parts_mut(start.add(self.headroom), length) };
+            let frame = if (ETHERNET_HEADER..=self.max_frame).contains(&length) {
+                untagged(frame(length))
+            } else if (ETHERNET_HEADER..=self.max_frame + VLAN_TAG).contains(&length) {
+                std::hint::cold_path();
+                untagged(frame(length)).filter(|frame| frame.len() <= self.max_frame)
+            } else {
+                None
+            };
+            let Some(bytes) = frame else {
                 self.errors += 1;
                 continue;
             };
+            if is_multicast_from(self.own_mac, bytes) {
+                continue;
+            }
             self.received += 1;
             deliver(Frame {
                 bytes,
@@ -167,4 +187,23 @@ fn untagged(frame: &mut [u8]) -> Option<&[u8]> {
     }
     frame.copy_within(..MAC_ADDRESSES, VLAN_TAG);
     frame.get(VLAN_TAG..)
+}
+
+#[inline]
+fn is_multicast_from(mac: Option<[u8; 6]>, frame: &[u8]) -> bool {
+    frame[0] & 1 != 0 && mac.is_some_and(|mac| frame[6..MAC_ADDRESSES] == mac)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_multicast_from_the_given_address_is_an_echo() {
+        let (ours, theirs, group) = ([2; 6], [4; 6], [1; 6]);
+        let is_echo = |mac, to, from| is_multicast_from(mac, [to, from].as_flattened());
+        assert!(is_echo(Some(ours), group, ours));
+        assert!(!is_echo(Some(ours), group, theirs) && !is_echo(Some(ours), theirs, ours));
+        assert!(!is_echo(None, group, ours));
+    }
 }

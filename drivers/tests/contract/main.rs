@@ -4,6 +4,7 @@
 //! asked for by name: `--ignored ud::` in the rxe tests, `--ignored verbs::` on hardware.
 
 mod failure;
+mod queues;
 mod receiving;
 mod rig;
 mod sleeping;
@@ -41,6 +42,17 @@ macro_rules! contract {
                 steering::fragments_stay_with_the_kernel
                 steering::many_flows_are_told_apart
                 steering::closing_gives_every_flow_back
+                queues::a_flow_comes_only_to_its_queue
+                queues::a_connections_rule_wins_over_another_queues_port
+                queues::a_flow_steered_to_two_queues_reaches_both
+                queues::both_copies_of_a_datagram_have_one_software_timestamp
+                queues::a_group_reaches_each_of_its_queues_once
+                queues::a_moving_flow_loses_nothing_and_stays_hidden
+                queues::threads_use_their_queues_while_another_changes_rules
+                queues::the_rules_end_with_the_device_though_its_queues_live_on
+                queues::rules_can_change_after_their_queues_are_dropped
+                queues::each_queue_reports_a_removed_device
+                queues::queues_keep_their_flows_when_the_link_goes_down_and_up
                 transmitting::frames_of_every_size_arrive_intact
                 transmitting::the_device_fills_in_checksums_if_it_offers_to
                 transmitting::frames_leave_in_order_for_many_laps

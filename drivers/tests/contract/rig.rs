@@ -8,7 +8,7 @@ use etherparse::{NetSlice, PacketBuilder, PacketBuilderStep, SlicedPacket, Trans
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use sidewire_drivers::{
-    Checksums, DriverKind, Flow, FlowId, Opened, Protocol, QueueId, TransmitError,
+    Checksums, DriverKind, Flow, FlowId, Frame, Opened, Protocol, QueueId, TransmitError,
 };
 use sidewire_lab::{Host, Lab};
 
@@ -130,10 +130,7 @@ impl Rig {
     pub(crate) fn receive(&mut self, limit: usize) -> Vec<Received> {
         let mut frames = Vec::new();
         let count = self.driver.queue.receive(limit, &mut |frame| {
-            frames.push(Received {
-                bytes: frame.bytes.to_vec(),
-                checksums_verified: frame.checksums_verified,
-            });
+            frames.push(frame.into());
         });
         assert_eq!(count, Ok(frames.len()));
         assert!(frames.len() <= limit);
@@ -243,6 +240,15 @@ fn open(kind: DriverKind, has_bpf: bool, lab: &Lab) -> Opened {
     let opened = sidewire_drivers::open(kind, interface);
     set_capabilities(None, held).unwrap();
     opened.unwrap()
+}
+
+impl From<Frame<'_>> for Received {
+    fn from(frame: Frame<'_>) -> Self {
+        Self {
+            bytes: frame.bytes.to_vec(),
+            checksums_verified: frame.checksums_verified,
+        }
+    }
 }
 
 impl Received {

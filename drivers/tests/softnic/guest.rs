@@ -416,3 +416,29 @@ fn after_dropping_root_the_kernel_gets_its_flows_back_with_the_last() {
     assert_kernel_gets(&lab, PORT);
     assert_kernel_gets(&lab, PORT + 1);
 }
+
+#[test]
+fn each_further_queue_takes_four_descriptors_until_there_are_no_more() {
+    if let Some(mut alone) = again("/proc/self/exe") {
+        return passes(&mut alone);
+    }
+    let lab = near_lab();
+    let before = descriptors();
+    let mut driver = open();
+    let with_one = descriptors().len();
+    let mut queues: Vec<_> = std::iter::from_fn(|| driver.device.open_queue().unwrap()).collect();
+    assert_eq!((queues.len(), descriptors().len()), (28, with_one + 4 * 28));
+    let last;
+    (last, driver.queue) = queues.pop().unwrap();
+    let flow = Flow {
+        protocol: Protocol::Udp,
+        local_address: lab.near.ipv4().into(),
+        local_port: PORT,
+        remote: None,
+    };
+    driver.device.steer(&flow, last).unwrap();
+    send(&lab, PORT);
+    assert_eq!(next_port(&mut driver), PORT);
+    drop((driver, queues));
+    assert_eq!((descriptors(), unforked_mappings()), (before, vec![]));
+}

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::{offset_of, zeroed};
 use std::os::fd::IntoRawFd;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rdma_sys::{
     ibv_access_flags, ibv_context, ibv_device, ibv_device_attr_ex, ibv_device_cap_flags, ibv_gid,
@@ -18,7 +18,8 @@ use super::{close, code, events, free, object, polling, queue_pair, set_errno, s
 use crate::Gaps;
 use crate::softnic::nic::Nic;
 use crate::softnic::queue_pair::{LONGEST_BURST, MAX_WORK_REQUESTS};
-use crate::softnic::{PORT, device_name};
+use crate::softnic::wire::Steering;
+use crate::softnic::{PORT, device_name, lock};
 use crate::verbs::PortDrops;
 
 const FORK_UNNEEDED: c_uint = 2;
@@ -29,9 +30,10 @@ const LINK_LAYER_ETHERNET: u8 = 2;
 struct Device {
     public: ibv_device,
     interface: Interface,
+    steering: Arc<Mutex<Steering>>,
 }
 
-#[repr(C)]
+#[repr(C, align(128))]
 struct Context {
     verbs: verbs_context,
     nic: Nic,
@@ -43,6 +45,15 @@ struct Context {
 pub(super) unsafe fn nic<'a>(context: *mut ibv_context) -> &'a mut Nic {
     // SAFETY: the caller says so.
     unsafe { &mut (*outer(context)).nic }
+}
+
+/// The device's flow rules. Unlike `nic`, they may be used during another thread's call.
+///
+/// # Safety
+/// `context` is one of softnic's, and stays open while the guard lives.
+pub(super) unsafe fn steering<'a>(context: *mut ibv_context) -> MutexGuard<'a, Steering> {
+    // SAFETY: an open context keeps its device, and that field never changes.
+    lock(unsafe { &(*(*context).device.cast::<Device>()).steering })
 }
 
 #[inline]
@@ -92,9 +103,14 @@ fn new_device(interface: Interface) -> *mut ibv_device {
     {
         *place = byte as c_char;
     }
-    Arc::into_raw(Arc::new(Device { public, interface }))
-        .cast_mut()
-        .cast()
+    let steering = Arc::new(Mutex::new(Steering::new(&interface)));
+    Arc::into_raw(Arc::new(Device {
+        public,
+        interface,
+        steering,
+    }))
+    .cast_mut()
+    .cast()
 }
 
 pub(super) unsafe extern "C" fn free_device_list(list: *mut *mut ibv_device) {
@@ -122,7 +138,8 @@ pub(super) unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv
     // SAFETY: the device is live, and stays so by the count that the context now holds.
     unsafe {
         Arc::increment_strong_count(device.cast::<Device>());
-        let nic = Nic::new((*device.cast::<Device>()).interface.clone());
+        let device = &*device.cast::<Device>();
+        let nic = Nic::new(device.interface.clone(), Arc::clone(&device.steering));
         &raw mut (*Box::into_raw(Box::new(Context { verbs, nic })))
             .verbs
             .context
@@ -234,12 +251,12 @@ pub(super) unsafe fn port_drops(context: *mut ibv_context, _: u8) -> PortDrops {
 
 pub(super) unsafe fn follow_rename(context: *mut ibv_context, name: &str) -> Result<(), Errno> {
     // SAFETY: the context is open.
-    unsafe { nic(context) }.follow_rename(name)
+    unsafe { steering(context) }.follow_rename(name)
 }
 
 pub(super) unsafe fn gaps(context: *mut ibv_context) -> Gaps {
     // SAFETY: the context is open.
-    unsafe { nic(context) }.gaps()
+    unsafe { steering(context) }.gaps()
 }
 
 pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {

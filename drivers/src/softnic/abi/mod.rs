@@ -2,6 +2,9 @@
 //!
 //! Each function has the contract of its namesake there: its pointers are live
 //! objects of this device, or memory of the type that it declares.
+//!
+//! Contexts, queue pairs and completion queues are aligned to 128 bytes, so that those of two
+//! threads share no cache line.
 
 mod context;
 mod events;

@@ -16,7 +16,7 @@ use crate::softnic::completion::{Completion, CompletionQueue};
 
 pub(super) const MAX_ENTRIES: u32 = (1 << 22) - 1;
 
-#[repr(C)]
+#[repr(C, align(128))]
 struct Queue {
     public: ibv_cq_ex,
     current: Completion,

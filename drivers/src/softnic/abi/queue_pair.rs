@@ -12,23 +12,29 @@ use rdma_sys::{
 };
 use rustix::io::Errno;
 
-use super::context::nic;
+use super::context::{nic, steering};
 use super::events::signal_if_fired;
 use super::{code, free, object};
 use crate::softnic::PORT;
+use crate::softnic::flow_table::{Action, Rule};
 use crate::softnic::nic::require_net_raw;
 use crate::softnic::pattern::Pattern;
 use crate::softnic::queue_pair::{Parents, QueuePair, Send, Shared, grant};
-use crate::softnic::wire::Rule;
 
 const LAST_PRIORITY: u16 = 7;
 /// Lower numbers are those of the management queue pairs.
 const FIRST_NUMBER: u32 = 0x100;
 
+#[repr(C, align(128))]
+struct Pair {
+    public: ibv_qp,
+    /// A copy of its wire's number, for `create_flow`, which may not touch the context.
+    wire: u8,
+}
+
 #[repr(C)]
 struct Flow {
     public: ibv_flow,
-    pair: usize,
     rule: Rule,
 }
 
@@ -41,7 +47,7 @@ pub(super) unsafe extern "C" fn create_qp(
     attributes: *mut ibv_qp_init_attr,
 ) -> *mut ibv_qp {
     // SAFETY: the domain is live, and the attributes are writable.
-    object(unsafe { new_pair(domain, &mut *attributes) })
+    object(unsafe { new_pair(domain, &mut *attributes) }).cast()
 }
 
 pub(super) unsafe extern "C" fn create_qp_ex(
@@ -56,12 +62,13 @@ pub(super) unsafe extern "C" fn create_qp_ex(
         }
         let (domain, headers) = ((*attributes).pd, (*attributes).max_tso_header);
         object(new_pair(domain, &mut *attributes.cast()).inspect(|pair| {
-            nic(context).pairs[pair.handle as usize].longest_burst_headers = headers;
+            nic(context).pairs[pair.public.handle as usize].longest_burst_headers = headers;
         }))
+        .cast()
     }
 }
 
-unsafe fn new_pair(pd: *mut ibv_pd, attributes: &mut ibv_qp_init_attr) -> Result<ibv_qp, Errno> {
+unsafe fn new_pair(pd: *mut ibv_pd, attributes: &mut ibv_qp_init_attr) -> Result<Pair, Errno> {
     let &mut ibv_qp_init_attr {
         qp_context,
         send_cq,
@@ -86,8 +93,9 @@ unsafe fn new_pair(pd: *mut ibv_pd, attributes: &mut ibv_qp_init_attr) -> Result
         };
         let handle = nic(context).create_pair(parents, limits, attributes.sq_sig_all != 0)?;
         attributes.cap = limits;
+        let wire = nic(context).pairs[handle].wire.number();
         let (handle, qp_num) = (handle as u32, number_of(handle));
-        Ok(ibv_qp {
+        let public = ibv_qp {
             context,
             qp_context,
             pd,
@@ -97,7 +105,8 @@ unsafe fn new_pair(pd: *mut ibv_pd, attributes: &mut ibv_qp_init_attr) -> Result
             qp_num,
             qp_type,
             ..zeroed()
-        })
+        };
+        Ok(Pair { public, wire })
     }
 }
 
@@ -146,7 +155,7 @@ pub(super) unsafe extern "C" fn destroy_qp(pair: *mut ibv_qp) -> c_int {
     // SAFETY: the queue pair is live.
     unsafe {
         free(
-            pair,
+            pair.cast::<Pair>(),
             nic((*pair).context).destroy_pair((*pair).handle as usize),
         )
     }
@@ -214,25 +223,28 @@ pub(super) unsafe extern "C" fn create_flow(
     // SAFETY: the queue pair is live, and the attribute is followed by its specifications.
     let flow = require_net_raw().and_then(|()| unsafe {
         let (context, handle) = ((*pair).context, (*pair).handle);
-        let rule = read_rule(attribute)?;
-        nic(context).pairs[handle as usize].wire.attach(&rule)?;
+        let rule = read_rule(attribute, (*pair.cast::<Pair>()).wire)?;
+        steering(context).attach(&rule)?;
         Ok(Flow {
             public: ibv_flow {
                 comp_mask: 0,
                 context,
                 handle,
             },
-            pair: handle as usize,
             rule,
         })
     });
     object(flow).cast()
 }
 
-unsafe fn read_rule(attribute: *const ibv_flow_attr) -> Result<Rule, Errno> {
+unsafe fn read_rule(attribute: *const ibv_flow_attr, wire: u8) -> Result<Rule, Errno> {
     // SAFETY: the attribute is readable.
     let head = unsafe { *attribute };
-    let trap = check_attribute(&head)?;
+    let action = Action {
+        wire,
+        priority: head.priority,
+        trap: check_attribute(&head)?,
+    };
     let mut pattern = Pattern::ANYTHING;
     let mut next = attribute.wrapping_add(1).cast::<u8>();
     for _ in 0..head.num_of_specs {
@@ -250,7 +262,7 @@ unsafe fn read_rule(attribute: *const ibv_flow_attr) -> Result<Rule, Errno> {
         pattern.add(kind, specification)?;
         next = next.wrapping_add(specification.len());
     }
-    Ok(Rule { pattern, trap })
+    Ok(Rule { pattern, action })
 }
 
 /// Says whether the flow takes its frames from the kernel.
@@ -272,9 +284,7 @@ pub(super) unsafe extern "C" fn destroy_flow(flow: *mut ibv_flow) -> c_int {
     let flow = flow.cast::<Flow>();
     // SAFETY: the flow is live, and keeps its queue pair so.
     unsafe {
-        nic((*flow).public.context).pairs[(*flow).pair]
-            .wire
-            .detach(&(*flow).rule);
+        steering((*flow).public.context).detach(&(*flow).rule);
         free(flow, Ok(()))
     }
 }

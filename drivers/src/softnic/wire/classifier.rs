@@ -1,16 +1,16 @@
 //! Captures flows, and hides them from the kernel, by one BPF map.
 //!
-//! The packet socket's filter and a program on the interface's ingress both read the map, so one
+//! Each packet socket's filter and a program on the interface's ingress both read the map, so one
 //! system call steers a flow. The host's ruleset shows nothing of it, and neither the interface's
 //! name nor its address plays a part.
 
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 
-use super::Rule;
-use super::programs::{self, CAPTURE, HIDE};
+use super::programs::{self, HIDE, captured_by};
 use super::socket::PacketSocket;
-use crate::bpf::{IngressLink, Kind, Map, Program};
+use crate::bpf::{IngressLink, Kind, Map, PerProcessor, Program};
+use crate::softnic::flow_table::{Action, Rule};
 use crate::softnic::pattern::{Field, Key};
 
 /// The map's buckets, 16 bytes for each possible entry, are allocated at once.
@@ -19,35 +19,14 @@ const CAPACITY: u32 = 1 << 17;
 pub(super) struct Classifier {
     _link: IngressLink,
     map: Map<{ Key::LENGTH }>,
-    entries: FxHashMap<Key, Uses>,
-}
-
-/// How many rules of each sort have one key.
-#[derive(Clone, Copy, Default)]
-struct Uses {
-    shared: usize,
-    trapping: usize,
-}
-
-impl Uses {
-    fn count_of(&mut self, rule: &Rule) -> &mut usize {
-        match rule.trap {
-            true => &mut self.trapping,
-            false => &mut self.shared,
-        }
-    }
-
-    fn verdict(self) -> Option<u32> {
-        match (self.shared, self.trapping) {
-            (0, 0) => None,
-            (_, 0) => Some(CAPTURE as u32),
-            _ => Some((CAPTURE | HIDE) as u32),
-        }
-    }
+    /// Where the programs leave each other their verdict on the frame at hand.
+    verdict: PerProcessor,
+    /// The rules behind each entry of `map`.
+    entries: FxHashMap<Key, Vec<Action>>,
 }
 
 impl Classifier {
-    /// Becomes the socket's filter. `None` without `CAP_BPF` or Linux 6.6, or if the hook is full.
+    /// Becomes the filter of the first wire's socket. `None` without `CAP_BPF` or Linux 6.6, or if the hook is full.
     pub(super) fn open(socket: &PacketSocket, interface: u32) -> Result<Option<Self>, Errno> {
         let held = sidewire_host::capabilities();
         if !(held.bpf && held.net_admin) {
@@ -65,18 +44,24 @@ impl Classifier {
     }
 
     fn attach(socket: &PacketSocket, interface: u32) -> Result<Self, Errno> {
-        let (map, verdict) = (Map::hash(CAPACITY)?, Map::per_processor()?);
-        let link = IngressLink::new(&programs::hide(&map, &verdict), interface)?;
-        let filter = programs::capture(&map, &verdict);
-        socket.set_program(&Program::load(&filter, Kind::SocketFilter)?)?;
-        Ok(Self {
-            _link: link,
+        let (map, verdict) = (Map::hash(CAPACITY)?, PerProcessor::new()?);
+        let classifier = Self {
+            _link: IngressLink::new(&programs::hide(&map, &verdict), interface)?,
             map,
+            verdict,
             entries: FxHashMap::default(),
-        })
+        };
+        classifier.filter(socket, 0).map(|()| classifier)
     }
 
-    /// The programs look a frame up as a connection's and as a port's, and in no other way.
+    /// Becomes the filter of this wire's socket.
+    pub(super) fn filter(&self, socket: &PacketSocket, wire: u8) -> Result<(), Errno> {
+        let filter = programs::capture(&self.map, &self.verdict, wire);
+        socket.set_program(&Program::load(&filter, Kind::SocketFilter)?)
+    }
+
+    /// The programs look a frame up as a connection's and as a port's, and in no other way. A
+    /// connection's rule comes first, whatever its priority.
     pub(super) fn takes(Rule { pattern, .. }: &Rule) -> bool {
         let has = |field| pattern.mask.has(field);
         let local_end = [
@@ -94,27 +79,32 @@ impl Classifier {
     }
 
     pub(super) fn insert(&mut self, rule: &Rule) -> Result<(), Errno> {
-        self.recount(rule, |count| count + 1)
+        let key = rule.pattern.value;
+        let mut actions = self.entries.get(&key).cloned().unwrap_or_default();
+        actions.push(rule.action);
+        self.map.insert(key.bytes(), verdict(&actions))?;
+        self.entries.insert(key, actions);
+        Ok(())
     }
 
     pub(super) fn remove(&mut self, rule: &Rule) {
-        if let Err(errno) = self.recount(rule, |count| count - 1) {
+        let key = rule.pattern.value;
+        let mut actions = self.entries.remove(&key).unwrap_or_default();
+        actions.extract_if(.., |it| *it == rule.action).next();
+        let result = if actions.is_empty() {
+            self.map.remove(key.bytes())
+        } else {
+            let verdict = verdict(&actions);
+            self.entries.insert(key, actions);
+            self.map.insert(key.bytes(), verdict)
+        };
+        if let Err(errno) = result {
             tracing::warn!(%errno, "a released flow stays hidden from the kernel");
         }
     }
+}
 
-    fn recount(&mut self, rule: &Rule, change: fn(usize) -> usize) -> Result<(), Errno> {
-        let key = rule.pattern.value;
-        let mut uses = self.entries.get(&key).copied().unwrap_or_default();
-        let count = uses.count_of(rule);
-        *count = change(*count);
-        if let Some(verdict) = uses.verdict() {
-            self.map.insert(key.bytes(), verdict)?;
-            self.entries.insert(key, uses);
-        } else {
-            self.entries.remove(&key);
-            self.map.remove(key.bytes())?;
-        }
-        Ok(())
-    }
+fn verdict(actions: &[Action]) -> u32 {
+    let bits = |action: &Action| captured_by(action.wire) | if action.trap { HIDE } else { 0 };
+    actions.iter().fold(0, |all, action| all | bits(action)) as u32
 }

@@ -64,6 +64,10 @@ impl PortFilter {
         }
     }
 
+    pub(super) fn admits_everything(&self) -> bool {
+        self.flows.contains_key(&None)
+    }
+
     fn admits(&self, port: u16) -> bool {
         self.ranges.iter().any(|range| range.contains(&port))
     }
@@ -119,7 +123,7 @@ impl PortFilter {
     }
 
     pub(super) fn program(&self) -> Vec<sock_filter> {
-        if self.flows.contains_key(&None) {
+        if self.admits_everything() {
             return vec![ACCEPT];
         }
         let mut program = LOAD_DESTINATION_PORT.to_vec();

@@ -9,7 +9,8 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netdevice};
 use sidewire_sys::PrivateFd;
 
 use super::nftables::{Expressions, FLAGS_AND_OFFSET, Payload};
-use super::{Shield, programs};
+use super::programs;
+use super::shield::Shield;
 use crate::bpf::IngressLink;
 use crate::headers::{ETHERNET_HEADER, FRAGMENT_BITS, Family, IPV6_FRAGMENT, UDP};
 
@@ -32,7 +33,7 @@ impl FragmentMarker {
             .map_or_else(|| Self::by_table(interface), Ok)
     }
 
-    /// As [`Driver::follow_rename`](crate::Driver::follow_rename).
+    /// As [`Device::follow_rename`](crate::Device::follow_rename).
     pub fn follow_rename(&mut self, name: &str) -> Result<(), Errno> {
         match &mut self.0 {
             Means::Program { .. } => Ok(()),

@@ -1,8 +1,9 @@
 //! softnic's BPF programs. They copy headers out of the packet, which need not be in one piece.
 //!
-//! The socket's filter sees a frame just before the ingress program does, on the same processor,
-//! and leaves its verdict there. Were each to look the frame up, a flow that was added between
-//! the two would hide a frame that had not been captured.
+//! Each wire's socket filter sees a frame in turn, and then the ingress program does, all on one
+//! processor. The first looks the frame up, and leaves its verdict in a per-processor map for the
+//! rest. Were each to look for itself, a rule that changed in between could hide a frame that no
+//! wire had captured.
 
 use std::os::fd::AsRawFd;
 
@@ -18,11 +19,16 @@ use crate::headers::{
 };
 use crate::softnic::pattern::{Field, Key};
 
-// The bits of a verdict. A flow's entry in the map is one.
-pub(super) const CAPTURE: i32 = 1;
-pub(super) const HIDE: i32 = 2;
+// The bits of a verdict. A flow's entry in the map is a verdict too.
+pub(super) const HIDE: i32 = 1;
 /// In the processor's verdict: it is for the frame at hand.
-const FRESH: i32 = 4;
+const FRESH: i32 = 2;
+/// As many as have a bit in a positive `i32`.
+pub(super) const MOST_WIRES: u8 = 29;
+
+pub(super) const fn captured_by(wire: u8) -> i32 {
+    4 << wire
+}
 
 const RESULT: Register = Register(0);
 const ARGUMENT: [Register; 4] = [Register(1), Register(2), Register(3), Register(4)];
@@ -35,6 +41,10 @@ const VERDICT: Register = Register(8);
 /// Points to the processor's verdict.
 const LEFT_VERDICT: Register = Register(9);
 const STACK: Register = Register(10);
+
+// The two halves of the processor's verdict: its bits, and those of the wires yet to read them.
+const LEFT_BITS: (Register, i16) = (LEFT_VERDICT, 0);
+const YET_TO_READ: (Register, i16) = (LEFT_VERDICT, 4);
 
 // Places on the stack, each aligned to 8 bytes.
 const KEY: i16 = -(Key::LENGTH as i16);
@@ -58,23 +68,37 @@ enum Label {
     Transport,
     Port,
     Judged,
+    Reuse,
+    Known,
     Match,
     NoMatch,
 }
 
 type Code = Assembler<Label>;
 
-/// The packet socket's filter, whose result is how many bytes to keep.
-pub(super) fn capture(flows: &impl AsRawFd, verdict: &impl AsRawFd) -> Vec<Instruction> {
-    let mut code = start();
+/// A wire's socket filter, whose result is how many bytes to keep.
+///
+/// Linux runs the newest socket's filter first, and that has the highest number. So a filter that
+/// looks a frame up leaves the verdict for the wires below it, and each of those uses it once.
+pub(super) fn capture(flows: &impl AsRawFd, verdict: &impl AsRawFd, wire: u8) -> Vec<Instruction> {
+    let (mut code, ours) = (start(), captured_by(wire));
     find_left_verdict(&mut code, verdict);
+    code.load(U32, SCRATCH, YET_TO_READ);
+    code.jump_if(SCRATCH, SharesBits, ours, Label::Reuse);
     judge(&mut code, flows);
     code.compute(Or, VERDICT, FRESH);
-    code.store(U32, (LEFT_VERDICT, 0), VERDICT);
-    finish(code, CAPTURE, [-1, 0])
+    code.store(U32, LEFT_BITS, VERDICT);
+    code.store(U32, YET_TO_READ, ours - captured_by(0));
+    code.jump(Label::Known);
+    code.place(Label::Reuse);
+    code.compute(And, SCRATCH, !ours);
+    code.store(U32, YET_TO_READ, SCRATCH);
+    code.load(U32, VERDICT, LEFT_BITS);
+    code.place(Label::Known);
+    finish(code, ours, [-1, 0])
 }
 
-/// The ingress program. It judges for itself a frame that the socket's filter has not seen, as
+/// The ingress program. It judges for itself a frame that no socket's filter has seen, as
 /// happens while the interface goes down or comes up.
 pub(super) fn hide(flows: &impl AsRawFd, verdict: &impl AsRawFd) -> Vec<Instruction> {
     let mut code = start();
@@ -82,8 +106,8 @@ pub(super) fn hide(flows: &impl AsRawFd, verdict: &impl AsRawFd) -> Vec<Instruct
     code.load(U32, SCRATCH, PACKET_TYPE);
     code.jump_if(SCRATCH, Equal, i32::from(PACKET_LOOPBACK), Label::NoMatch);
     find_left_verdict(&mut code, verdict);
-    code.load(U32, VERDICT, (LEFT_VERDICT, 0));
-    code.store(U32, (LEFT_VERDICT, 0), 0);
+    code.load(U32, VERDICT, LEFT_BITS);
+    code.store(U64, (LEFT_VERDICT, 0), 0);
     code.jump_if(VERDICT, SharesBits, FRESH, Label::Judged);
     judge(&mut code, flows);
     finish(code, HIDE, [IngressLink::DROP, IngressLink::NEXT])

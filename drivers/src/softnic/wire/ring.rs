@@ -109,14 +109,20 @@ impl Ring {
         self.slots
     }
 
-    /// The slot `later` places after the oldest, if it is filled.
+    /// How many slots have been released, which wraps.
     #[inline]
-    pub(super) fn peek(&self, later: usize) -> Option<Slot<'_>> {
-        let status = self.status(later).load(Ordering::Acquire);
-        if status & TP_STATUS_USER == 0 || later >= self.slots {
+    pub(super) fn position(&self) -> u32 {
+        self.oldest as u32
+    }
+
+    /// The oldest slot, if it is filled.
+    #[inline]
+    pub(super) fn peek(&self) -> Option<Slot<'_>> {
+        let status = self.status().load(Ordering::Acquire);
+        if status & TP_STATUS_USER == 0 {
             return None;
         }
-        let start = self.address(later);
+        let start = self.address(0);
         crate::prefetch::buffer(start);
         // SAFETY: the kernel leaves the slot alone until `release`, which needs the ring unborrowed.
         let (header, bytes) = unsafe {
@@ -142,7 +148,7 @@ impl Ring {
     /// Gives the oldest slot back to the kernel.
     #[inline]
     pub(super) fn release(&mut self) {
-        self.status(0).store(TP_STATUS_KERNEL, Ordering::Release);
+        self.status().store(TP_STATUS_KERNEL, Ordering::Release);
         self.oldest = self.oldest.wrapping_add(1);
         // The next frame's reader looks at the slot after it before answering.
         crate::prefetch::line(self.address(1));
@@ -155,9 +161,9 @@ impl Ring {
     }
 
     #[inline]
-    fn status(&self, later: usize) -> &AtomicU32 {
+    fn status(&self) -> &AtomicU32 {
         // SAFETY: each slot starts with its aligned status word, which the kernel writes whole.
-        unsafe { AtomicU32::from_ptr(self.address(later).cast()) }
+        unsafe { AtomicU32::from_ptr(self.address(0).cast()) }
     }
 }
 

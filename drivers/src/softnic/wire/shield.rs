@@ -12,11 +12,11 @@ use libc::{
     NFT_MSG_NEWSET, NFT_MSG_NEWSETELEM, NFT_MSG_NEWTABLE, NFT_PAYLOAD_LL_HEADER as LINK,
     NFT_PAYLOAD_NETWORK_HEADER as NETWORK, NFT_PAYLOAD_TRANSPORT_HEADER as TRANSPORT,
 };
+use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 
 use super::nftables::{Attributes, Expressions, FLAGS_AND_OFFSET, Payload, Socket};
 use crate::headers::{ETHERNET_HEADER, FRAGMENT_BITS, Family};
-use crate::softnic::flow_table::FlowTable;
 use crate::softnic::pattern::{Field, Key, Pattern};
 
 /// Every kind of object names its table by this attribute.
@@ -60,7 +60,8 @@ pub(crate) struct Shield {
     rules: Vec<Attributes>,
     /// Each has a rule, and a set named by its position.
     shapes: Vec<Shape>,
-    hidden: FlowTable,
+    /// With the number of rules that hide each.
+    hidden: FxHashMap<Pattern, usize>,
     has_leftovers: bool,
 }
 
@@ -76,7 +77,7 @@ impl Shield {
             chain: 0,
             rules: Vec::new(),
             shapes: Vec::new(),
-            hidden: FlowTable::default(),
+            hidden: FxHashMap::default(),
             has_leftovers: false,
         };
         shield.socket.commit([
@@ -104,7 +105,7 @@ impl Shield {
     }
 
     pub(super) fn hide(&mut self, pattern: &Pattern) -> Result<(), Errno> {
-        if !self.hidden.contains(pattern) {
+        if !self.hidden.contains_key(pattern) {
             let shape = Shape::of(pattern);
             let known = self.shapes.iter().position(|known| *known == shape);
             let number = known.unwrap_or(self.shapes.len());
@@ -119,15 +120,17 @@ impl Shield {
                 self.rules.push(rule);
             }
         }
-        self.hidden.insert(pattern);
+        *self.hidden.entry(*pattern).or_default() += 1;
         Ok(())
     }
 
     /// Without `CAP_NET_ADMIN` the flow stays hidden, and the shield is spent once no other is.
     pub(super) fn reveal(&mut self, pattern: &Pattern) {
-        self.hidden.remove(pattern);
+        if let Some(count @ 2..) = self.hidden.get_mut(pattern) {
+            return *count -= 1;
+        }
         let shape = Shape::of(pattern);
-        if !self.hidden.contains(pattern)
+        if self.hidden.remove(pattern).is_some()
             && let Some(number) = self.shapes.iter().position(|known| *known == shape)
             && let Err(errno) = self
                 .socket

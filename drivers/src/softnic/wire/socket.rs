@@ -3,6 +3,9 @@
 use std::ffi::{c_int, c_long};
 use std::io::IoSlice;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{SOL_PACKET, SOL_SOCKET, sock_filter, sock_fprog, sockaddr_ll, tpacket_stats};
 use rustix::buffer::spare_capacity;
@@ -12,16 +15,32 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use sidewire_sys::PrivateFd;
 
 use crate::bpf::Program;
+use crate::softnic::lock;
 
 const SO_ATTACH_BPF: c_int = 50;
 /// A limit, not a reservation: for packets too long for a slot, and for frames in the queueing discipline.
 const BUFFER_LIMIT: c_int = 8 << 20;
 
+/// Its wire sends and receives on it, while another thread may set its filter.
 pub(super) struct PacketSocket {
     fd: PrivateFd,
-    /// It would bypass queueing, but the last packet was a burst.
-    bypass_suspended: bool,
+    /// It would bypass queueing, but the last packet was a burst. Only the sender uses this.
+    bypass_suspended: AtomicBool,
     bypass_queueing: bool,
+    /// The kernel's counts start again whenever they are read, so they are summed here.
+    statistics: OwnCacheLines<Mutex<Statistics>>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct OwnCacheLines<T>(T);
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Statistics {
+    /// How many slots of the ring the kernel has taken for packets, which wraps.
+    pub(super) slots: u32,
+    /// How many packets found the ring full.
+    pub(super) drops: u64,
 }
 
 impl PacketSocket {
@@ -31,8 +50,9 @@ impl PacketSocket {
         let fd = net::socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None)?;
         let socket = Self {
             fd: PrivateFd::new(fd)?,
-            bypass_suspended: false,
+            bypass_suspended: AtomicBool::new(false),
             bypass_queueing,
+            statistics: OwnCacheLines::default(),
         };
         // Version 3 holds frames back until a block fills or a timer fires.
         socket.set(
@@ -83,26 +103,32 @@ impl PacketSocket {
         self.set(SOL_SOCKET, SO_ATTACH_BPF, &program.as_raw_fd())
     }
 
+    /// Has the kernel stamp each frame once, as it arrives. Otherwise each socket reads the clock.
+    pub(super) fn share_timestamps(&self) -> Result<(), Errno> {
+        self.set(SOL_SOCKET, libc::SO_TIMESTAMPNS, &1)
+    }
+
     fn set_bypass(&self, on: bool) -> Result<(), Errno> {
         self.set(SOL_PACKET, libc::PACKET_QDISC_BYPASS, &c_int::from(on))
     }
 
     #[inline]
-    pub(super) fn send(&mut self, packet: &[u8]) -> Result<usize, Errno> {
-        if self.bypass_suspended {
-            self.bypass_suspended = self.set_bypass(true).is_err();
+    pub(super) fn send(&self, packet: &[u8]) -> Result<usize, Errno> {
+        if self.bypass_suspended.load(Relaxed) {
+            self.bypass_suspended
+                .store(self.set_bypass(true).is_err(), Relaxed);
         }
-        despite_old_error(|| net::send(&*self, packet, SendFlags::empty()))
+        despite_old_error(|| net::send(self, packet, SendFlags::empty()))
     }
 
     /// A packet that bypasses queueing is dropped if the kernel has to cut it.
-    pub(super) fn send_burst(&mut self, head: &[u8], payload: &[u8]) -> Result<usize, Errno> {
-        if self.bypass_queueing && !self.bypass_suspended {
+    pub(super) fn send_burst(&self, head: &[u8], payload: &[u8]) -> Result<usize, Errno> {
+        if self.bypass_queueing && !self.bypass_suspended.load(Relaxed) {
             self.set_bypass(false)?;
-            self.bypass_suspended = true;
+            self.bypass_suspended.store(true, Relaxed);
         }
         let (pieces, flags) = ([head, payload].map(IoSlice::new), SendFlags::empty());
-        despite_old_error(|| net::sendmsg(&*self, &pieces, &mut Default::default(), flags))
+        despite_old_error(|| net::sendmsg(self, &pieces, &mut Default::default(), flags))
     }
 
     /// Takes the next packet that did not fit its slot, keeping it only if it is wanted.
@@ -117,8 +143,8 @@ impl PacketSocket {
         }
     }
 
-    /// How many packets found the ring full since the last call.
-    pub(super) fn take_drops(&self) -> u64 {
+    pub(super) fn statistics(&self) -> Statistics {
+        let mut totals = lock(&self.statistics.0);
         let mut statistics = tpacket_stats {
             tp_packets: 0,
             tp_drops: 0,
@@ -138,7 +164,11 @@ impl PacketSocket {
                 length,
             )
         };
-        statistics.tp_drops.into()
+        // `tp_packets` includes the drops.
+        let slots = statistics.tp_packets.wrapping_sub(statistics.tp_drops);
+        totals.slots = totals.slots.wrapping_add(slots);
+        totals.drops += u64::from(statistics.tp_drops);
+        *totals
     }
 
     pub(super) fn set<T>(&self, level: c_int, name: c_int, value: &T) -> Result<(), Errno> {

@@ -11,7 +11,7 @@ use crate::headers::group_mac;
 use crate::ud::control::{Control, Message, Status};
 use crate::verbs::Queues;
 use crate::verbs::datagram::{Address, Place};
-use crate::{Checksums, DeviceError, Flow, OpenError, TransmitError};
+use crate::{Checksums, DeviceError, Flow, TransmitError};
 
 /// All that can be waiting, and a bound however fast more arrive.
 const BURST: usize = 1024;
@@ -113,9 +113,7 @@ impl Link {
         });
         match joined {
             Ok(address) => Message::Joined(address),
-            Err(OpenError::Device(error)) => Message::Refused(error.errno.raw_os_error()),
-            Err(OpenError::LockedMemory { .. }) => Message::Refused(libc::ENOMEM),
-            Err(_) => Message::Refused(libc::ENODEV),
+            Err(error) => Message::Refused(error.into_device_error().errno.raw_os_error()),
         }
     }
 
