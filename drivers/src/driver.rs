@@ -11,6 +11,8 @@ use std::os::fd::BorrowedFd;
 use rustix::io::Errno;
 use sidewire_host::Interface;
 
+use crate::PortOverruns;
+
 /// One interface's flow rules, which end when it is dropped.
 pub trait Device: Send {
     /// A further queue, or `None` if the driver has no more to give. Its buffers are held until
@@ -175,7 +177,7 @@ pub trait Queue: Send {
 
     /// The same, for a caller that holds up traffic. What would take a wait
     /// for firmware or another process is left out, and named if it can be.
-    fn counters_at_once(&mut self) -> (Counters, Option<crate::PortOverruns>) {
+    fn counters_at_once(&mut self) -> (Counters, Option<PortOverruns>) {
         (self.counters(), None)
     }
 }

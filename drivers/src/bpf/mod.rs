@@ -216,7 +216,7 @@ impl Drop for IngressLink {
 /// # Safety
 /// As for [`bpf`], and `command` must return a new descriptor.
 unsafe fn create<T>(command: u32, arguments: &T) -> Result<PrivateFd, Errno> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the arguments suit the command, whose new descriptor nothing else owns.
     PrivateFd::new(unsafe { OwnedFd::from_raw_fd(bpf(command, arguments)?) })
 }
 
@@ -225,6 +225,6 @@ unsafe fn create<T>(command: u32, arguments: &T) -> Result<PrivateFd, Errno> {
 unsafe fn bpf<T>(command: u32, arguments: &T) -> Result<RawFd, Errno> {
     let address = std::ptr::from_ref(arguments).expose_provenance();
     let arguments = [command as usize, address, size_of::<T>(), 0, 0, 0];
-    // SAFETY: the caller's promise.
+    // SAFETY: the kernel reads just these arguments, and the caller keeps their pointers valid.
     unsafe { unobserved_call(libc::SYS_bpf, arguments) }.map(|result| result as RawFd)
 }

@@ -7,15 +7,15 @@ use super::completion::CompletionQueue;
 
 /// No send completes, as when the switch has paused the port.
 pub static SENDS_ARE_STALLED: AtomicBool = AtomicBool::new(false);
-/// How many more receive completion queues are ruined when they are next polled.
+/// How many more receive completion queues overrun when they are next polled.
 pub static QUEUES_TO_RUIN: AtomicU32 = AtomicU32::new(0);
 
-/// Lets the faults strike a queue that is being polled, and says whether it is to seem empty.
-pub(super) fn strike(queue: &mut CompletionQueue) -> bool {
-    let is_for_sends = queue.channel == 0;
-    if !is_for_sends && !queue.ruined && QUEUES_TO_RUIN.load(Relaxed) > 0 {
+/// Applies the faults to a queue that is being polled, and says whether it is to seem empty.
+pub(super) fn inject(queue: &mut CompletionQueue) -> bool {
+    let is_for_sends = queue.channel() == 0;
+    if !is_for_sends && !queue.has_overrun() && QUEUES_TO_RUIN.load(Relaxed) > 0 {
         QUEUES_TO_RUIN.fetch_sub(1, Relaxed);
-        queue.ruined = true;
+        queue.overrun();
     }
     is_for_sends && SENDS_ARE_STALLED.load(Relaxed)
 }

@@ -78,8 +78,8 @@ fn explain(interface: &Interface, error: OpenError) -> OpenError {
             DeviceError::of("ibv_open_device")(Errno::NODEV).into()
         }
         _ => {
-            let shield = || wire::Shield::new(&interface.name).map_err(nftables_error);
-            probe().and_then(|()| shield()).err().unwrap_or(error)
+            let table = || wire::Table::new(&interface.name).map_err(nftables_error);
+            probe().and_then(|()| table()).err().unwrap_or(error)
         }
     }
 }

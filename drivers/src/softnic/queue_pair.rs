@@ -50,7 +50,7 @@ impl Send {
 }
 
 /// A send whose buffer an mlx5 might not have read yet.
-struct Lent {
+struct InFlight {
     sequence: u64,
     buffer: ibv_sge,
     fingerprint: u64,
@@ -64,21 +64,32 @@ pub(super) struct Parents {
     pub(super) receive_queue: usize,
 }
 
+/// What a queue pair was made for.
+#[derive(Clone, Copy)]
+pub(super) struct Options {
+    pub(super) limits: ibv_qp_cap,
+    pub(super) signal_all: bool,
+    pub(super) longest_burst_headers: u16,
+}
+
 #[repr(align(128))]
 pub(super) struct QueuePair {
     handle: usize,
-    pub(super) parents: Parents,
-    pub(super) limits: ibv_qp_cap,
-    pub(super) longest_burst_headers: u16,
-    signal_all: bool,
-    pub(super) state: ibv_qp_state::Type,
-    pub(super) wire: Wire,
+    parents: Parents,
+    options: Options,
+    state: ibv_qp_state::Type,
+    wire: Wire,
     receives: VecDeque<(u64, ibv_sge)>,
     /// Slots are free again only once a completion has been polled.
     receive_slots_used: u32,
     sends_posted: u64,
     sends_polled: u64,
-    lent: VecDeque<Lent>,
+    in_flight: VecDeque<InFlight>,
+}
+
+/// The `qp_num` of a handle. Lower numbers are those of the management queue pairs.
+pub(super) fn number_of(handle: usize) -> u32 {
+    0x100 + handle as u32
 }
 
 /// Rounds what was asked for up to what an mlx5 grants.
@@ -99,27 +110,29 @@ pub(super) fn grant(asked: &ibv_qp_cap) -> Result<ibv_qp_cap, Errno> {
 }
 
 impl QueuePair {
-    pub(super) fn new(
-        handle: usize,
-        parents: Parents,
-        limits: ibv_qp_cap,
-        signal_all: bool,
-        wire: Wire,
-    ) -> Self {
+    pub(super) fn new(handle: usize, parents: Parents, options: Options, wire: Wire) -> Self {
         Self {
             handle,
             parents,
-            limits,
-            longest_burst_headers: 0,
-            signal_all,
+            options,
             state: IBV_QPS_RESET,
             wire,
-            receives: VecDeque::with_capacity(limits.max_recv_wr as usize),
+            receives: VecDeque::with_capacity(options.limits.max_recv_wr as usize),
             receive_slots_used: 0,
             sends_posted: 0,
             sends_polled: 0,
-            lent: VecDeque::with_capacity(limits.max_send_wr as usize),
+            in_flight: VecDeque::with_capacity(options.limits.max_send_wr as usize),
         }
+    }
+
+    #[inline]
+    pub(super) fn parents(&self) -> Parents {
+        self.parents
+    }
+
+    #[inline]
+    pub(super) fn wire(&self) -> &Wire {
+        &self.wire
     }
 
     pub(super) fn modify(
@@ -154,7 +167,7 @@ impl QueuePair {
 
     pub(super) fn reset(&mut self, shared: &mut Shared) {
         self.receives.clear();
-        self.lent.clear();
+        self.in_flight.clear();
         (self.receive_slots_used, self.sends_polled) = (0, self.sends_posted);
         shared
             .queues
@@ -169,7 +182,7 @@ impl QueuePair {
         id: u64,
         buffer: ibv_sge,
     ) -> Result<(), Errno> {
-        if self.receive_slots_used == self.limits.max_recv_wr {
+        if self.receive_slots_used == self.options.limits.max_recv_wr {
             return Err(Errno::NOMEM);
         }
         if self.receives.is_empty() {
@@ -194,7 +207,7 @@ impl QueuePair {
         let inline = send.has(ibv_send_flags::IBV_SEND_INLINE);
         self.admit(send.buffer.length, inline)?;
         let frame = match inline {
-            // SAFETY: the caller says so, and inline data needs no registration.
+            // SAFETY: the caller keeps an inline buffer readable, and it needs no registration.
             true => Some(unsafe {
                 let start = std::ptr::with_exposed_provenance(send.buffer.addr as usize);
                 std::slice::from_raw_parts(start, send.buffer.length as usize)
@@ -217,7 +230,7 @@ impl QueuePair {
         segment: u16,
     ) -> Result<(), Errno> {
         let flags = ibv_send_flags::IBV_SEND_INLINE | ibv_send_flags::IBV_SEND_IP_CSUM;
-        if headers.len() > self.longest_burst_headers.into()
+        if headers.len() > self.options.longest_burst_headers.into()
             || send.buffer.length > LONGEST_BURST
             || send.flags & flags != ibv_send_flags::IBV_SEND_IP_CSUM
         {
@@ -246,7 +259,7 @@ impl QueuePair {
             Some(bytes) => {
                 transmit(&mut self.wire, bytes);
                 if !send.has(ibv_send_flags::IBV_SEND_INLINE) {
-                    self.lend(send.buffer, bytes);
+                    self.note_in_flight(send.buffer, bytes);
                 }
                 IBV_WC_SUCCESS
             }
@@ -255,7 +268,7 @@ impl QueuePair {
 
     #[inline]
     fn finish_send(&mut self, shared: &mut Shared, send: &Send, status: ibv_wc_status::Type) {
-        let is_signalled = self.signal_all || send.has(ibv_send_flags::IBV_SEND_SIGNALED);
+        let is_signalled = self.options.signal_all || send.has(ibv_send_flags::IBV_SEND_SIGNALED);
         if status != IBV_WC_SUCCESS || is_signalled {
             self.complete_send(shared, send.id, status);
         }
@@ -266,16 +279,17 @@ impl QueuePair {
         if !matches!(self.state, IBV_QPS_RTS | IBV_QPS_ERR) || length < INLINE_HEADER {
             return Err(Errno::INVAL);
         }
-        let full = self.sends_posted - self.sends_polled == u64::from(self.limits.max_send_wr);
-        if full || (inline && length > self.limits.max_inline_data) {
+        let full =
+            self.sends_posted - self.sends_polled == u64::from(self.options.limits.max_send_wr);
+        if full || (inline && length > self.options.limits.max_inline_data) {
             return Err(Errno::NOMEM);
         }
         self.sends_posted += 1;
         Ok(())
     }
 
-    fn lend(&mut self, buffer: ibv_sge, frame: &[u8]) {
-        self.lent.push_back(Lent {
+    fn note_in_flight(&mut self, buffer: ibv_sge, frame: &[u8]) {
+        self.in_flight.push_back(InFlight {
             sequence: self.sends_posted,
             buffer,
             fingerprint: fingerprint(frame),
@@ -301,7 +315,7 @@ impl QueuePair {
     /// Completes one receive, if a frame is waiting. Where the completion queue
     /// could overrun, it completes all that hardware would have by now.
     #[inline]
-    pub(super) fn work(&mut self, shared: &mut Shared) {
+    pub(super) fn receive(&mut self, shared: &mut Shared) {
         if !self.wire.has_waiting() {
             return;
         }
@@ -353,7 +367,7 @@ impl QueuePair {
 
     /// Enters the error state, in which every work request is flushed.
     #[cold]
-    pub(super) fn fail(&mut self, shared: &mut Shared) {
+    fn fail(&mut self, shared: &mut Shared) {
         self.state = IBV_QPS_ERR;
         while let Some((id, _)) = self.receives.pop_front() {
             shared.queues[self.parents.receive_queue]
@@ -369,17 +383,17 @@ impl QueuePair {
             return;
         }
         self.sends_polled = completion.sequence;
-        while let Some(lent) = self
-            .lent
-            .pop_front_if(|lent| lent.sequence <= completion.sequence)
+        while let Some(send) = self
+            .in_flight
+            .pop_front_if(|send| send.sequence <= completion.sequence)
         {
             // Hardware would have sent whatever the buffer held when it got to it.
             if regions
-                .readable(self.parents.domain, &lent.buffer)
+                .readable(self.parents.domain, &send.buffer)
                 .map(fingerprint)
-                != Some(lent.fingerprint)
+                != Some(send.fingerprint)
             {
-                self.wire.count_spoiled();
+                self.wire.count_overwritten();
             }
         }
     }

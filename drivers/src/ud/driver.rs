@@ -14,8 +14,8 @@ use crate::driver::Parts;
 use crate::steered::Steered;
 use crate::verbs::{Queues, library};
 use crate::{
-    Checksums, Counters, Device, DeviceError, Flow, FlowId, Frame, Offloads, OpenError, Queue,
-    QueueId, TransmitError,
+    Checksums, Counters, Device, DeviceError, Flow, FlowId, Frame, Offloads, OpenError,
+    PortOverruns, Queue, QueueId, TransmitError,
 };
 
 /// A gateway that takes this long to answer is given up.
@@ -102,7 +102,7 @@ pub(crate) fn open(interface: &Interface) -> Result<Parts, OpenError> {
         return Err(failure(Errno::PROTO).into());
     };
     queues.connect(&place, peer)?;
-    queues.depend_on(gateway.as_fd())?;
+    queues.watch_gateway(gateway.as_fd())?;
     let gateway = Arc::new(Session {
         control: gateway,
         asking: Mutex::new(()),
@@ -142,7 +142,8 @@ impl DatagramQueue {
         Ok(())
     }
 
-    /// If the gateway is too busy to hear it, the next call tries again.
+    /// Tells the gateway how many frames it may send. If the socket is full, the next call
+    /// tries again.
     fn grant_credit(&mut self) {
         let credit = self.queues.credit();
         if credit != self.granted && self.gateway.control.send(&Message::Credit(credit)).is_ok() {
@@ -176,11 +177,11 @@ impl Queue for DatagramQueue {
     }
 
     fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
-        if self.queues.spent() >= self.status.credit {
+        if self.queues.committed() >= self.status.credit {
             self.queues.flush()?;
             self.query()?;
         }
-        match self.queues.spent() < self.status.credit {
+        match self.queues.committed() < self.status.credit {
             true => self.queues.reserve(length),
             false => Err(TransmitError::Full),
         }
@@ -202,7 +203,7 @@ impl Queue for DatagramQueue {
         self.queues.descriptor()
     }
 
-    fn counters_at_once(&mut self) -> (Counters, Option<crate::PortOverruns>) {
+    fn counters_at_once(&mut self) -> (Counters, Option<PortOverruns>) {
         self.queues.counters_at_once()
     }
 

@@ -17,7 +17,7 @@ pub(super) struct Bursts {
     busy_until: [u64; COUNT],
     next: usize,
     /// The length of the packet in the next slot, and its cut, while it awaits its `commit`.
-    pub(super) reserved: Option<(usize, Cut)>,
+    reserved: Option<(usize, Cut)>,
 }
 
 impl Bursts {
@@ -31,8 +31,11 @@ impl Bursts {
     }
 
     /// The next slot, unless the device may still read it.
-    pub(super) fn vacancy(&self, completed: u64) -> Option<*mut u8> {
-        (completed >= self.busy_until[self.next]).then(|| self.slots.address(self.next))
+    pub(super) fn reserve(&mut self, completed: u64, length: usize, cut: Cut) -> Option<*mut u8> {
+        (completed >= self.busy_until[self.next]).then(|| {
+            self.reserved = Some((length, cut));
+            self.slots.address(self.next)
+        })
     }
 
     /// Takes the reserved packet as send number `sent`. The caller joins request and buffer.

@@ -24,10 +24,10 @@ pub(super) struct Channel {
 
 impl Channel {
     pub(super) fn new(device: &Context) -> Result<Self, DeviceError> {
-        let verbs = &device.verbs;
+        let verbs = device.verbs();
         // SAFETY: the context is open, and only the new channel knows its descriptor.
         unsafe {
-            let channel = (verbs.create_comp_channel)(device.context.as_ptr());
+            let channel = (verbs.create_comp_channel)(device.as_ptr());
             let channel = Owned::new(
                 "ibv_create_comp_channel",
                 channel,
@@ -126,7 +126,7 @@ impl CompletionQueue {
         channel: Option<&Channel>,
         fields: ibv_create_cq_wc_flags,
     ) -> Result<Owned<ibv_cq>, DeviceError> {
-        let context = device.context.as_ptr();
+        let context = device.as_ptr();
         // SAFETY: the context and the channel are live, and zero means "none" in every field.
         let create = |channel| unsafe {
             let mut attributes = ibv_cq_init_attr_ex {
@@ -138,7 +138,7 @@ impl CompletionQueue {
                 ..std::mem::zeroed()
             };
             let queue = extended!(context, create_cq_ex)?(context, &mut attributes);
-            Owned::new("ibv_create_cq_ex", queue.cast(), device.verbs.destroy_cq)
+            Owned::new("ibv_create_cq_ex", queue.cast(), device.verbs().destroy_cq)
         };
         channel.map_or_else(|| create(ptr::null_mut()), |channel| channel.with(create))
     }

@@ -1,4 +1,4 @@
-//! An open device and its protection domain.
+//! A context, which is an open device, and its protection domain.
 
 use std::ffi::{CStr, c_int};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -30,11 +30,11 @@ const FATAL_EVENTS: [u32; 5] = [
 ];
 
 pub(crate) struct Context {
-    pub(super) verbs: EntryPoints,
-    pub(super) port: Port,
-    pub(super) domain: Owned<ibv_pd>,
+    verbs: EntryPoints,
+    port: Port,
+    domain: Owned<ibv_pd>,
     _commands: PinnedFd,
-    pub(super) context: Owned<ibv_context>,
+    context: Owned<ibv_context>,
     events: LibraryFd,
 }
 
@@ -79,6 +79,26 @@ impl Context {
             context,
             events,
         })
+    }
+
+    #[inline]
+    pub(super) fn verbs(&self) -> &EntryPoints {
+        &self.verbs
+    }
+
+    #[inline]
+    pub(super) fn port(&self) -> &Port {
+        &self.port
+    }
+
+    #[inline]
+    pub(super) fn domain(&self) -> *mut ibv_pd {
+        self.domain.as_ptr()
+    }
+
+    #[inline]
+    pub(super) fn as_ptr(&self) -> *mut ibv_context {
+        self.context.as_ptr()
     }
 
     pub(super) fn has(&self, capability: ibv_device_cap_flags) -> Result<bool, DeviceError> {

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use sidewire_host::Interface;
 
-use super::sysfs;
+use crate::sysfs;
 
 /// One port of a verbs device.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -40,11 +40,11 @@ macro_rules! entry_points {
             pub(crate) is_fork_initialized: Option<unsafe extern "C" fn() -> c_uint>,
             /// Verbs has no call for this: a kernel driver publishes it in sysfs.
             pub port_drops: unsafe fn(*mut ibv_context, u8) -> PortDrops,
-            /// Nor for this: it takes every completion's timestamp to be hardware's.
+            /// Where timestamps come from. Verbs takes them all to be the hardware's.
             pub(crate) clock: Clock,
-            /// Nor for this: hardware does not care what its interface is called.
+            /// Only softnic needs this: hardware does not care what its interface is called.
             pub(crate) follow_rename: unsafe fn(*mut ibv_context, &str) -> Result<(), Errno>,
-            /// Nor for this: a NIC's flow rule takes effect between two frames.
+            /// Only softnic has any: a NIC's flow rule takes effect between two frames.
             pub(crate) gaps: unsafe fn(*mut ibv_context) -> Gaps,
         }
 
@@ -75,7 +75,7 @@ macro_rules! entry_points {
                         port_drops,
                         clock: Clock::Hardware,
                         follow_rename: |_, _| Ok(()),
-gaps: |_| Gaps::default(),
+                        gaps: |_| Gaps::default(),
                     })
                 }
             }

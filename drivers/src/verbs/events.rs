@@ -14,7 +14,7 @@ pub(super) enum Source {
     Completions = 1,
     Device = 2,
     /// A socket to the gateway, which is watched only for its closing.
-    Lifeline = 4,
+    Gateway = 4,
 }
 
 /// The sources that are ready.
@@ -40,7 +40,7 @@ impl Events {
     pub(super) fn watch(&self, fd: BorrowedFd<'_>, source: Source) -> Result<(), DeviceError> {
         let data = epoll::EventData::new_u64(source as u64);
         let interest = match source {
-            Source::Lifeline => epoll::EventFlags::RDHUP,
+            Source::Gateway => epoll::EventFlags::RDHUP,
             _ => epoll::EventFlags::IN,
         };
         epoll::add(&self.0, fd, data, interest).map_err(DeviceError::of("epoll_ctl"))

@@ -40,7 +40,7 @@ pub(super) fn attach(
     flow: &Flow,
     shared: bool,
 ) -> Result<Owned<ibv_flow>, DeviceError> {
-    let port = objects.device.port.number;
+    let port = objects.context().port().number;
     match (flow.local_address, flow.remote.map(|remote| remote.ip())) {
         (IpAddr::V4(local), None) => Rule::new(flow, mac, port, shared)
             .ipv4(local, None)
@@ -107,12 +107,12 @@ impl<Network: Specification> Rule<Network> {
     }
 
     fn create(&mut self, objects: &Objects) -> Result<Owned<ibv_flow>, DeviceError> {
-        let context = objects.device.context.as_ptr();
+        let context = objects.context().as_ptr();
         // SAFETY: the queue pair is live, and the attribute is followed by its three specifications.
         unsafe {
             let destroy = extended!(context, ibv_destroy_flow)?;
             let create = extended!(context, ibv_create_flow)?;
-            let flow = create(objects.pair.as_ptr(), std::ptr::from_mut(self).cast());
+            let flow = create(objects.pair(), std::ptr::from_mut(self).cast());
             Owned::new("ibv_create_flow", flow, destroy)
         }
     }

@@ -7,8 +7,8 @@ use std::sync::OnceLock;
 use rdma_sys::ibv_context;
 
 use super::context::device_name;
-use super::{EntryPoints, PortDrops, overruns, sysfs};
-use crate::OpenError;
+use super::{EntryPoints, PortDrops};
+use crate::{OpenError, overruns, sysfs};
 
 /// The library is never unloaded: its providers register destructors.
 pub(crate) fn load() -> Result<EntryPoints, OpenError> {

@@ -4,26 +4,22 @@
 mod burst;
 mod completion;
 mod context;
-pub(crate) mod datagram;
 pub(crate) mod discovery;
 mod entry_points;
 mod events;
 mod flow;
 pub(crate) mod library;
-mod overruns;
 mod pool;
 mod queue_pair;
 mod queues;
 mod raw_packet;
 mod receiver;
 mod sender;
-pub(crate) mod sysfs;
 
 use sidewire_host::Interface;
 
 pub use entry_points::{AsyncEvent, EntryPoints, PortDrops};
-pub use overruns::PortOverruns;
-pub(crate) use queues::Queues;
+pub(crate) use queues::{Queues, datagram};
 pub(crate) use raw_packet::open as open_raw_packet;
 
 use crate::driver::Parts;

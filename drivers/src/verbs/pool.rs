@@ -9,7 +9,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::context::Context;
 use super::entry_points::Owned;
-use super::sysfs;
+use crate::sysfs;
 use crate::{DeviceError, OpenError};
 
 /// A host whose default huge page is larger than this has reserved them for something else.
@@ -23,11 +23,11 @@ pub(super) struct Pool {
 impl Pool {
     pub(super) fn new(device: &Context, length: usize) -> Result<Self, OpenError> {
         let memory = Memory::new(length).map_err(DeviceError::of("mmap"))?;
-        let (verbs, start, bytes) = (&device.verbs, memory.start.as_ptr(), memory.length);
+        let (verbs, start, bytes) = (device.verbs(), memory.start.as_ptr(), memory.length);
         let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;
         // SAFETY: the memory is mapped until after the region is dropped.
         let region = unsafe {
-            let region = (verbs.reg_mr)(device.domain.as_ptr(), start.cast(), bytes, access);
+            let region = (verbs.reg_mr)(device.domain(), start.cast(), bytes, access);
             Owned::new("ibv_reg_mr", region, verbs.dereg_mr)
         };
         let region = region.map_err(|error| match error.errno {

@@ -5,12 +5,14 @@ use rdma_sys::{
     ibv_qp_init_attr_mask as Extras, ibv_qp_state, ibv_qp_type,
 };
 
+use super::burst;
 use super::completion::CompletionQueue;
 use super::context::Context;
 use super::entry_points::{Owned, check, extended};
-use super::{burst, receiver, sender};
 use crate::DeviceError;
 
+pub(super) const RECEIVE_DEPTH: usize = 1024;
+pub(super) const SEND_DEPTH: usize = 512;
 /// With its headers, this fills four 64-byte blocks of an mlx5's send queue.
 const WANTED_INLINE: u32 = 204;
 
@@ -57,7 +59,7 @@ pub(super) struct QueuePair {
     pair: *mut ibv_qp,
     transport: Transport,
     /// What the device granted, which may differ from what we asked.
-    pub(super) max_inline: usize,
+    max_inline: usize,
 }
 
 // SAFETY: a queue pair is not tied to the thread that made it.
@@ -78,8 +80,8 @@ impl QueuePair {
                 send_cq: sends.as_ptr(),
                 recv_cq: receives.as_ptr(),
                 cap: ibv_qp_cap {
-                    max_send_wr: sender::DEPTH as u32,
-                    max_recv_wr: receiver::DEPTH as u32,
+                    max_send_wr: SEND_DEPTH as u32,
+                    max_recv_wr: RECEIVE_DEPTH as u32,
                     max_send_sge: 1,
                     max_recv_sge: 1,
                     max_inline_data,
@@ -87,7 +89,7 @@ impl QueuePair {
                 qp_type: transport.kind(),
                 comp_mask: (Extras::IBV_QP_INIT_ATTR_PD | Extras::IBV_QP_INIT_ATTR_MAX_TSO_HEADER)
                     .0,
-                pd: device.domain.as_ptr(),
+                pd: device.domain(),
                 max_tso_header: burst::LONGEST_HEADERS,
                 // SAFETY: the rest is numbers and raw pointers.
                 ..unsafe { std::mem::zeroed() }
@@ -95,12 +97,14 @@ impl QueuePair {
             // SAFETY: the domain and both completion queues are live. The extended attributes
             // start with the plain ones.
             let owner = unsafe {
-                let context = device.context.as_ptr();
+                let context = device.as_ptr();
                 let pair = match cuts {
                     true => extended!(context, create_qp_ex)?(context, &mut attributes),
-                    false => (device.verbs.create_qp)(attributes.pd, (&raw mut attributes).cast()),
+                    false => {
+                        (device.verbs().create_qp)(attributes.pd, (&raw mut attributes).cast())
+                    }
                 };
-                Owned::new("ibv_create_qp", pair, device.verbs.destroy_qp)
+                Owned::new("ibv_create_qp", pair, device.verbs().destroy_qp)
             }?;
             let max_inline = attributes.cap.max_inline_data as usize;
             let pair = Self {
@@ -127,16 +131,21 @@ impl QueuePair {
         let code = unsafe {
             let mut attributes = ibv_qp_attr {
                 qp_state: state,
-                port_num: device.port.number,
+                port_num: device.port().number,
                 qkey: match self.transport {
                     Transport::Datagram { key } => key,
                     Transport::RawPacket => 0,
                 },
                 ..std::mem::zeroed()
             };
-            (device.verbs.modify_qp)(self.as_ptr(), &mut attributes, mask.0 as i32)
+            (device.verbs().modify_qp)(self.as_ptr(), &mut attributes, mask.0 as i32)
         };
         check("ibv_modify_qp", code)
+    }
+
+    #[inline]
+    pub(super) fn max_inline(&self) -> usize {
+        self.max_inline
     }
 
     pub(super) fn number(&self) -> u32 {

@@ -13,13 +13,13 @@ use super::discovery::Port;
 use super::entry_points::Owned;
 use super::queue_pair::Transport;
 use super::queues::{Objects, Queues};
-use super::{EntryPoints, burst, flow};
+use super::{EntryPoints, flow};
 use crate::driver::Parts;
 use crate::headers::ETHERNET_HEADER;
 use crate::steered::Steered;
 use crate::{
     Checksums, Clock, Counters, Cut, Device, DeviceError, Flow, FlowId, Frame, Gaps, NewQueue,
-    Offloads, OpenError, Queue, QueueId, TransmitError,
+    Offloads, OpenError, PortOverruns, Queue, QueueId, TransmitError,
 };
 
 /// The flow rules name `mac`. Without one they name the address zero, which softnic takes for
@@ -33,7 +33,7 @@ pub(crate) fn open(
     let queue = RawPacketQueue::open(Context::open(verbs, port)?, mac, interface.mtu)?;
     let device = RawPacketDevice {
         flows: Steered::new(),
-        queues: vec![Arc::clone(&queue.queues.objects)],
+        queues: vec![Arc::clone(queue.queues.objects())],
         mac,
         mtu: interface.mtu,
     };
@@ -57,7 +57,7 @@ impl RawPacketDevice {
     }
 
     fn context(&self) -> &Context {
-        &self.queues[0].device
+        self.queues[0].context()
     }
 }
 
@@ -70,7 +70,7 @@ impl Device for RawPacketDevice {
         };
         queue.queues.leave_out_port_overruns();
         let id = QueueId(self.queues.len());
-        self.queues.push(Arc::clone(&queue.queues.objects));
+        self.queues.push(Arc::clone(queue.queues.objects()));
         Ok(Some((id, Box::new(queue))))
     }
 
@@ -107,7 +107,7 @@ struct RawPacketQueue {
 
 impl RawPacketQueue {
     fn open(context: Context, mac: Option<[u8; 6]>, mtu: u32) -> Result<Self, OpenError> {
-        let (name, clock) = (context.port.device.clone(), context.verbs.clock);
+        let (name, clock) = (context.port().device.clone(), context.verbs().clock);
         let offloads = Offloads {
             transmit_checksums: context.has(ibv_device_cap_flags::IBV_DEVICE_RAW_IP_CSUM)?,
             max_frame: ETHERNET_HEADER + mtu as usize,
@@ -120,9 +120,9 @@ impl RawPacketQueue {
                     false => error,
                 }
             })?;
-        queues.receiver.ignore_multicast_from(mac);
+        queues.ignore_multicast_from(mac);
         Ok(Self {
-            always_stamps: clock == Clock::System && queues.receiver.completions.start_timestamps(),
+            always_stamps: clock == Clock::System && queues.start_receive_timestamps(),
             queues,
             offloads,
         })
@@ -160,8 +160,7 @@ impl Queue for RawPacketQueue {
     }
 
     fn longest_burst(&self) -> usize {
-        let bursts = self.queues.sender.bursts.as_ref();
-        bursts.map_or(0, |_| burst::LONGEST)
+        self.queues.longest_burst()
     }
 
     #[inline(always)]
@@ -170,10 +169,7 @@ impl Queue for RawPacketQueue {
     }
 
     fn start_timestamps(&mut self) -> Option<Clock> {
-        let queues = &mut self.queues;
-        queues.sender.completions.start_timestamps();
-        let started = queues.receiver.completions.start_timestamps();
-        started.then_some(queues.objects.device.verbs.clock)
+        self.queues.start_timestamps()
     }
 
     fn always_stamps(&self) -> bool {
@@ -181,8 +177,7 @@ impl Queue for RawPacketQueue {
     }
 
     fn flush_timed(&mut self) -> Result<Option<NonZeroU64>, DeviceError> {
-        self.queues
-            .guarded(|queues| queues.sender.flush_timed(&queues.pair))
+        self.queues.flush_timed()
     }
 
     fn arm(&mut self) -> Result<(), DeviceError> {
@@ -193,7 +188,7 @@ impl Queue for RawPacketQueue {
         self.queues.descriptor()
     }
 
-    fn counters_at_once(&mut self) -> (Counters, Option<crate::PortOverruns>) {
+    fn counters_at_once(&mut self) -> (Counters, Option<PortOverruns>) {
         self.queues.counters_at_once()
     }
 

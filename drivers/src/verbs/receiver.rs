@@ -7,29 +7,28 @@ use rdma_sys::{ibv_post_recv, ibv_recv_wr, ibv_sge};
 use super::completion::CompletionQueue;
 use super::entry_points::check;
 use super::pool::Slots;
-use super::queue_pair::QueuePair;
+use super::queue_pair::{QueuePair, RECEIVE_DEPTH as DEPTH};
 use crate::headers::{ETHER_TYPE_VLAN, ETHERNET_HEADER, Family, MAC_ADDRESSES, VLAN_TAG, read_u16};
 use crate::{DeviceError, Frame};
 
-pub(super) const DEPTH: usize = 1024;
 const VLAN_NUMBER: u16 = 0x0fff;
 /// Buffers go back to the device this many at a time, for one doorbell.
 const BATCH: usize = 64;
-/// With this many buffers out of the queue, reposting cannot wait for a lull.
+/// With this many buffers out of the queue, reposting cannot wait for an empty poll.
 const RUNNING_LOW: u64 = DEPTH as u64 / 4;
 
 pub(super) struct Receiver {
-    pub(super) completions: CompletionQueue,
+    completions: CompletionQueue,
     slots: Slots,
     headroom: usize,
     max_frame: usize,
     own_mac: Option<[u8; 6]>,
     /// How many buffers have been posted, and how many have come back.
-    pub(super) posted: u64,
+    posted: u64,
     completed: u64,
-    pub(super) received: u64,
+    received: u64,
     /// Frames that were too long, or of some VLAN.
-    pub(super) errors: u64,
+    errors: u64,
 }
 
 // SAFETY: the slots are memory that only this receiver and the device use.
@@ -56,6 +55,30 @@ impl Receiver {
             received: 0,
             errors: 0,
         }
+    }
+
+    #[inline]
+    pub(super) fn completions(&self) -> &CompletionQueue {
+        &self.completions
+    }
+
+    #[inline]
+    pub(super) fn posted(&self) -> u64 {
+        self.posted
+    }
+
+    #[inline]
+    pub(super) fn received(&self) -> u64 {
+        self.received
+    }
+
+    #[inline]
+    pub(super) fn errors(&self) -> u64 {
+        self.errors
+    }
+
+    pub(super) fn start_timestamps(&mut self) -> bool {
+        self.completions.start_timestamps()
     }
 
     /// An mlx5 loops the multicast that the host sends back to it, once a second context is open

@@ -9,11 +9,10 @@ use super::burst::{self, Bursts};
 use super::completion::CompletionQueue;
 use super::entry_points::check;
 use super::pool::Slots;
-use super::queue_pair::QueuePair;
+use super::queue_pair::{QueuePair, SEND_DEPTH as DEPTH};
 use crate::headers::SHORTEST_FRAME;
 use crate::{Checksums, Cut, DeviceError, TransmitError};
 
-pub(super) const DEPTH: usize = 512;
 /// One send in this many is signalled. Its completion frees all before it.
 const SIGNAL_INTERVAL: u64 = 64;
 /// The most frames that wait for one doorbell.
@@ -33,7 +32,7 @@ struct Pending {
 }
 
 pub(super) struct Sender {
-    pub(super) completions: CompletionQueue,
+    completions: CompletionQueue,
     slots: Slots,
     max_frame: usize,
     max_inline: usize,
@@ -43,11 +42,11 @@ pub(super) struct Sender {
     /// Whether the next place in `batch` holds a frame that awaits its `commit`.
     reserved: bool,
     /// How many frames have been posted, and how many of those have completed.
-    pub(super) posted: u64,
+    posted: u64,
     completed: u64,
-    pub(super) too_long: u64,
+    too_long: u64,
     /// Where the device has segmentation offload.
-    pub(super) bursts: Option<Bursts>,
+    bursts: Option<Bursts>,
 }
 
 // SAFETY: the requests point only at memory that this sender and the device use.
@@ -61,6 +60,7 @@ impl Sender {
         slots: Slots,
         max_frame: usize,
         max_inline: usize,
+        bursts: Option<Bursts>,
     ) -> Self {
         // SAFETY: a `Pending` is numbers and raw pointers.
         let mut batch: Box<[Pending; BATCH]> = unsafe { Box::new_zeroed().assume_init() };
@@ -80,8 +80,27 @@ impl Sender {
             posted: 0,
             completed: 0,
             too_long: 0,
-            bursts: None,
+            bursts,
         }
+    }
+
+    #[inline]
+    pub(super) fn posted(&self) -> u64 {
+        self.posted
+    }
+
+    #[inline]
+    pub(super) fn too_long(&self) -> u64 {
+        self.too_long
+    }
+
+    #[inline]
+    pub(super) fn longest_burst(&self) -> usize {
+        self.bursts.as_ref().map_or(0, |_| burst::LONGEST)
+    }
+
+    pub(super) fn start_timestamps(&mut self) {
+        self.completions.start_timestamps();
     }
 
     /// Where a datagram queue pair's frames go from now on.
@@ -212,8 +231,9 @@ impl Sender {
             self.too_long += 1;
             return Err(TransmitError::TooLong);
         };
-        let start = bursts.vacancy(self.completed).ok_or(TransmitError::Full)?;
-        bursts.reserved = Some((length, cut));
+        let start = bursts
+            .reserve(self.completed, length, cut)
+            .ok_or(TransmitError::Full)?;
         // SAFETY: the slot has room for the longest burst, and its last one has completed.
         Ok(unsafe { slice::from_raw_parts_mut(start, length) })
     }

@@ -4,12 +4,11 @@
 mod flows;
 mod key;
 mod layout;
-mod mapping;
 mod monitor;
 mod nic;
-mod patience;
 mod plan;
 mod program;
+mod retry;
 mod ring;
 mod setup;
 mod sleep;
@@ -98,7 +97,7 @@ struct Xdp {
     /// Never empty. The first one also transmits.
     queues: Vec<Socket>,
     /// The queue to look at first. It moves on, so that a busy one starves no other.
-    turn: usize,
+    current: usize,
     transmitter: Transmitter,
     wakers: Wakers,
     monitor: Monitor,
@@ -126,7 +125,7 @@ impl Xdp {
         Ok(Self {
             link: Arc::new(link),
             queues: sockets.queues,
-            turn: 0,
+            current: 0,
             transmitter: sockets.transmitter,
             wakers,
             monitor: Monitor::new(plan.watch, interface.mac),
@@ -138,10 +137,10 @@ impl Xdp {
         })
     }
 
-    /// Delivers at most `limit` frames from the queue whose turn it is.
+    /// Delivers at most `limit` frames from the current queue.
     #[inline]
     fn drain(&mut self, limit: usize, deliver: &mut dyn FnMut(Frame<'_>)) -> usize {
-        let (queue, mut delivered) = (&mut self.queues[self.turn], 0);
+        let (queue, mut delivered) = (&mut self.queues[self.current], 0);
         let mut offer = |bytes: &[u8]| {
             let good = bytes.len() <= self.max_frame && self.monitor.is_addressed_to_us(bytes);
             if good {
@@ -168,7 +167,7 @@ impl Xdp {
         delivered
     }
 
-    fn keep_house(&mut self) -> Result<(), DeviceError> {
+    fn do_idle_work(&mut self) -> Result<(), DeviceError> {
         self.transmitter.reclaim();
         self.queues.iter().for_each(Socket::wake_if_starved);
         self.flush()
@@ -191,8 +190,8 @@ impl Queue for Xdp {
         let mut delivered = 0;
         for _ in 0..self.queues.len() {
             delivered += self.drain(limit - delivered, deliver);
-            self.turn = if self.turn + 1 < self.queues.len() {
-                self.turn + 1
+            self.current = if self.current + 1 < self.queues.len() {
+                self.current + 1
             } else {
                 0
             };
@@ -202,7 +201,7 @@ impl Queue for Xdp {
         }
         self.counters.received += delivered as u64;
         if delivered == 0 {
-            self.keep_house()?;
+            self.do_idle_work()?;
             self.idle_calls = self.idle_calls.wrapping_add(1);
             if self.idle_calls.is_multiple_of(IDLE_CALLS_PER_CHECK) {
                 self.monitor.check()?;
@@ -226,7 +225,7 @@ impl Queue for Xdp {
 
     fn arm(&mut self) -> Result<(), DeviceError> {
         self.monitor.check()?;
-        self.keep_house()?;
+        self.do_idle_work()?;
         let retry = self.wakers.set_retry(self.transmitter.has_backlog());
         retry.map_err(DeviceError::of("timerfd_settime"))
     }

@@ -7,7 +7,7 @@ use rustix::ioctl::{Opcode, Updater, ioctl};
 use sidewire_host::netlink::{Request, Socket};
 use sidewire_host::{Interface, InterfaceKind};
 
-use crate::verbs::sysfs;
+use crate::sysfs;
 
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 const VIRTIO_F_ACCESS_PLATFORM: usize = 33;

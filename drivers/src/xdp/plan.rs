@@ -12,11 +12,11 @@ use sidewire_sys::PrivateFd;
 
 use super::layout::Layout;
 use super::nic;
-use super::patience::retry;
+use super::retry::retry;
 use crate::{DeviceError, DriverKind, OpenError};
 
 /// A process that was killed a moment ago may not have closed its descriptors yet.
-const HOOK_PATIENCE: Duration = Duration::from_millis(250);
+const HOOK_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Which modes the caller accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,12 +44,12 @@ impl Plan {
         let try_zero_copy = nic::offers_zero_copy(interface);
         let suitable = try_zero_copy || modes == Modes::Any;
         let watch = LinkWatch::open(interface.index).map_err(DeviceError::of("netlink"))?;
-        let patience = if suitable {
-            HOOK_PATIENCE
+        let timeout = if suitable {
+            HOOK_TIMEOUT
         } else {
             Duration::ZERO
         };
-        let interface = await_free_hook(&watch, patience)?;
+        let interface = await_free_hook(&watch, timeout)?;
         if !suitable {
             let interface = interface.name;
             return Err(OpenError::NoZeroCopy { interface });
@@ -100,9 +100,9 @@ fn check_kernel() -> Result<(), OpenError> {
     .map_err(refused("socket(AF_XDP)"))
 }
 
-fn await_free_hook(watch: &LinkWatch, patience: Duration) -> Result<Interface, OpenError> {
+fn await_free_hook(watch: &LinkWatch, timeout: Duration) -> Result<Interface, OpenError> {
     let taken = |now: &Result<Interface, _>| now.as_ref().is_ok_and(|now| now.has_xdp_program);
-    let interface = retry(patience, || watch.interface(), taken);
+    let interface = retry(timeout, || watch.interface(), taken);
     let interface = interface.map_err(DeviceError::of("finding the interface"))?;
     match interface.has_xdp_program {
         true => Err(hook_taken(&interface)),

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use rustix::io::Errno;
 use rustix::net::xdp::{XdpRingFlags, XdpRingOffset};
 
-use super::mapping::Mapping;
+use crate::mapping::Mapping;
 
 pub(super) struct Ring<T> {
     producer: *const AtomicU32,

@@ -9,9 +9,9 @@ use sidewire_host::InterfaceKind;
 use sidewire_sys::PrivateFd;
 
 use super::flows::Flows;
-use super::patience::retry;
 use super::plan::{Modes, Plan, hook_taken, refused};
 use super::program;
+use super::retry::retry;
 use super::socket::Socket;
 use super::transmit::Transmitter;
 use crate::bpf::{Hook, Kind, Map, Program};
@@ -19,7 +19,7 @@ use crate::{DeviceError, DriverKind, OpenError};
 
 /// Linux frees a closed socket's queue and its locked memory in the background,
 /// so a restarted process finds both still taken.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(3);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A bound socket for each queue, in order. The first one also transmits.
 pub(super) struct Sockets {
@@ -93,7 +93,7 @@ fn bind(plan: &Plan, queue: &Socket, number: u32, zero_copy: bool) -> Result<(),
 }
 
 fn until_released<T>(taken: Errno, attempt: impl FnMut() -> Result<T, Errno>) -> Result<T, Errno> {
-    retry(RELEASE_PATIENCE, attempt, |result| {
+    retry(RELEASE_TIMEOUT, attempt, |result| {
         result.as_ref().err() == Some(&taken)
     })
 }

@@ -182,7 +182,7 @@ impl Transmitter {
             // The driver sets the flag and then looks at the ring; we do the reverse.
             fence(Ordering::SeqCst);
             if !self.ring.needs_wakeup() {
-                self.settle();
+                self.update_state();
                 return Ok(());
             }
         }
@@ -200,7 +200,7 @@ impl Transmitter {
                 Err(Errno::NXIO | Errno::INVAL) if self.zero_copy => {}
                 Err(errno) => return Err(DeviceError::of("sendto")(errno)),
             }
-            let left = self.settle();
+            let left = self.update_state();
             if left == 0 || left == before || self.zero_copy {
                 return Ok(());
             }
@@ -209,7 +209,7 @@ impl Transmitter {
 
     /// Says how many entries the kernel has yet to take. They are kicked again
     /// in either mode, since a driver may go to sleep before it has them all.
-    fn settle(&mut self) -> usize {
+    fn update_state(&mut self) -> usize {
         let left = self.ring.waiting().len();
         self.state = if left == 0 {
             State::Idle

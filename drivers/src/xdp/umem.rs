@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::net::sockopt::set_xdp_umem_reg;
 use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
 
-use super::mapping::Mapping;
+use crate::mapping::Mapping;
 
 /// `XDP_PACKET_HEADROOM`, which the kernel leaves before a received frame.
 pub(super) const HEADROOM: usize = 256;

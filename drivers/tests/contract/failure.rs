@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use sidewire_drivers::Checksums;
 
-use crate::rig::{PATIENCE, PORT, Rig, bind, eventually};
+use crate::rig::{PORT, Rig, TIMEOUT, bind, eventually};
 use crate::sleeping::settle;
 
 pub(crate) fn a_link_that_goes_down_and_up_is_no_error(mut rig: Rig) {
@@ -38,7 +38,7 @@ pub(crate) fn a_removed_device_wakes_the_sleeper_with_an_error(mut rig: Rig) {
     settle(&mut rig);
     rig.link("delete", &[]);
     eventually("an error", || {
-        assert!(rig.is_woken(PATIENCE));
+        assert!(rig.is_woken(TIMEOUT));
         rig.driver.queue.arm().is_err()
     });
 }
@@ -48,7 +48,7 @@ pub(crate) fn a_removed_device_is_noticed_while_spinning(mut rig: Rig) {
     rig.link("delete", &[]);
     let start = Instant::now();
     while (0..10_000).all(|_| rig.driver.queue.receive(1, &mut |_| ()).is_ok()) {
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
     }
     rig.driver.device.release(flow);
 }

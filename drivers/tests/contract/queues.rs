@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, poll};
 use sidewire_drivers::{Checksums, Clock, DriverKind, Flow, NewQueue, Protocol, Queue, QueueId};
 
-use crate::rig::{PATIENCE, PORT, Received, Rig, bind, eventually, read};
+use crate::rig::{PORT, Received, Rig, TIMEOUT, bind, eventually, read};
 
 const FIRST: QueueId = QueueId::FIRST;
 
@@ -303,7 +303,7 @@ fn sleep_for_numbers(queue: &mut dyn Queue) -> Vec<u32> {
 }
 
 fn is_woken(queue: &dyn Queue) -> bool {
-    let (descriptor, limit) = (queue.descriptor(), PATIENCE.try_into().unwrap());
+    let (descriptor, limit) = (queue.descriptor(), TIMEOUT.try_into().unwrap());
     poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&limit)) == Ok(1)
 }
 

@@ -14,7 +14,7 @@ use sidewire_lab::{Host, Lab};
 
 use crate::wiring::{self, RunningGateway};
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) const PORT: u16 = 7000;
 
 pub(crate) struct Rig {
@@ -147,7 +147,7 @@ impl Rig {
             if let Some(frame) = self.receive(1).pop() {
                 return frame;
             }
-            assert!(self.is_woken(PATIENCE), "no frame came");
+            assert!(self.is_woken(TIMEOUT), "no frame came");
         }
     }
 
@@ -328,7 +328,7 @@ pub(crate) fn bind(host: &Host, address: IpAddr, port: u16) -> UdpSocket {
     let socket = host
         .run(|| UdpSocket::bind(SocketAddr::new(address, port)))
         .unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket
 }
 
@@ -349,7 +349,7 @@ pub(crate) fn pattern(seed: usize, length: usize) -> Vec<u8> {
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::rig::{PATIENCE, PORT, Rig, eventually};
+use crate::rig::{PORT, Rig, TIMEOUT, eventually};
 
 /// Arms until the descriptor stays quiet. News of other links may wake it once or twice.
 pub(crate) fn settle(rig: &mut Rig) {
@@ -24,7 +24,7 @@ pub(crate) fn each_arm_wakes_for_the_next_frame(mut rig: Rig) {
             "the kernel's traffic woke us"
         );
         peer.send(&[number]).unwrap();
-        assert!(rig.is_woken(PATIENCE));
+        assert!(rig.is_woken(TIMEOUT));
         assert_eq!(rig.next_payload(), [number]);
     }
 }

@@ -9,7 +9,7 @@ use std::thread;
 use rustix::io::Errno;
 use sidewire_drivers::{DriverKind, Flow, Protocol, QueueId};
 
-use crate::rig::{Addresses, PATIENCE, PORT, Rig, bind, eventually, pattern, read};
+use crate::rig::{Addresses, PORT, Rig, TIMEOUT, bind, eventually, pattern, read};
 
 /// Frames keep their order, so nothing else was steered if a new frame comes first.
 fn assert_nothing_came(rig: &mut Rig) {
@@ -41,7 +41,7 @@ pub(crate) fn other_traffic_stays_with_the_kernel(mut rig: Rig) {
     let attempt = rig
         .lab
         .far
-        .run(|| TcpStream::connect_timeout(&target, PATIENCE));
+        .run(|| TcpStream::connect_timeout(&target, TIMEOUT));
     assert_eq!(attempt.unwrap_err().kind(), ErrorKind::ConnectionRefused);
     assert_nothing_came(&mut rig);
 }

@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use sidewire_drivers::{Checksums, Clock, DriverKind};
 
-use crate::rig::{PATIENCE, PORT, Rig, bind, eventually, read};
+use crate::rig::{PORT, Rig, TIMEOUT, bind, eventually, read};
 use crate::sleeping::settle;
 
 fn now() -> u64 {
@@ -43,7 +43,7 @@ pub(crate) fn a_frame_has_the_time_of_its_arrival_once_that_is_asked_for(mut rig
     settle(&mut rig);
     let before = now();
     peer.send(b"stamped").unwrap();
-    assert!(rig.is_woken(PATIENCE));
+    assert!(rig.is_woken(TIMEOUT));
     // Once a later datagram has arrived, that one certainly has.
     rig.assert_kernel_gets(rig.ipv4(), PORT + 1);
     let unread = now();

@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use etherparse::{SlicedPacket, TransportSlice};
 use sidewire_drivers::{Checksums, Cut, DriverKind, Protocol, QueueId, TransmitError};
 
-use crate::rig::{Addresses, PATIENCE, PORT, Rig, bind, eventually, pattern, read};
+use crate::rig::{Addresses, PORT, Rig, TIMEOUT, bind, eventually, pattern, read};
 
 pub(crate) fn frames_of_every_size_arrive_intact(mut rig: Rig) {
     let before = rig.lab.near.counters().unwrap();
@@ -144,7 +144,7 @@ fn send_bursts(rig: &mut Rig) -> u64 {
         let listener = listener.unwrap();
         let mut client = Client::connect(rig, addresses, listener.local_addr().unwrap().port());
         let (mut stream, _) = listener.accept().unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         for length in (2 * SEGMENT..30 * SEGMENT).step_by(1750) {
             let sent = pattern(length, length);
             rig.queue(&client.segment(rig, &sent[..10]), Checksums::Device);

@@ -19,7 +19,7 @@ use sidewire_drivers::softnic::{ENTRY_POINTS as VERBS, device_name};
 use sidewire_drivers::{AsyncEvent, PortDrops};
 use sidewire_lab::Lab;
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) const PORT: u16 = 7000;
 pub(crate) const DEPTH: u32 = 8;
 pub(crate) const SLOT: usize = 2048;
@@ -61,7 +61,7 @@ impl Bench {
             .run(|| UdpSocket::bind((lab.far.ipv4(), PORT)))
             .unwrap();
         peer.connect((lab.near.ipv4(), PORT)).unwrap();
-        peer.set_read_timeout(Some(PATIENCE)).unwrap();
+        peer.set_read_timeout(Some(TIMEOUT)).unwrap();
         let context = open(&lab.near.interface().name);
         let domain = made(unsafe { (VERBS.alloc_pd)(context) }).unwrap();
         let channel = made(unsafe { (VERBS.create_comp_channel)(context) }).unwrap();
@@ -224,7 +224,7 @@ impl Bench {
     /// A datagram for the kernel follows whatever was sent before it.
     pub(crate) fn sync(&self) {
         let listener = UdpSocket::bind((self.lab.near.ipv4(), 0)).unwrap();
-        listener.set_read_timeout(Some(PATIENCE)).unwrap();
+        listener.set_read_timeout(Some(TIMEOUT)).unwrap();
         self.peer
             .send_to(&[], listener.local_addr().unwrap())
             .unwrap();
@@ -330,7 +330,7 @@ pub(crate) fn next_completion(queue: *mut ibv_cq) -> ibv_wc {
         if let Some(entry) = poll(queue).unwrap() {
             return entry;
         }
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
         std::thread::yield_now();
     }
 }

@@ -6,7 +6,7 @@ use rdma_sys::ibv_flow_flags;
 use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR};
 use rustix::io::Errno;
 
-use crate::bench::{Bench, DEPTH, PATIENCE, PORT, Rule, statuses};
+use crate::bench::{Bench, DEPTH, PORT, Rule, TIMEOUT, statuses};
 
 #[test]
 fn a_malformed_flow_is_refused() {
@@ -59,7 +59,7 @@ fn takers(change: fn(&mut Rule)) -> (bool, bool) {
     bench.create_flow(change).unwrap();
     bench.post_receive(bench.slot(0)).unwrap();
     let listener = UdpSocket::bind((bench.lab.near.ipv4(), PORT)).unwrap();
-    listener.set_read_timeout(Some(PATIENCE)).unwrap();
+    listener.set_read_timeout(Some(TIMEOUT)).unwrap();
     bench.arrive(&[0]);
     listener.set_nonblocking(true).unwrap();
     (

@@ -16,7 +16,7 @@ use sidewire_host::Interface;
 use sidewire_lab::Lab;
 use sidewire_sys::private;
 
-use crate::bench::{PATIENCE, PORT, give_up};
+use crate::bench::{PORT, TIMEOUT, give_up};
 
 /// Without these, softnic hides its flows with nftables.
 pub(crate) const BPF: CapabilitySet = CapabilitySet::BPF.union(CapabilitySet::SYS_ADMIN);
@@ -73,7 +73,7 @@ pub(crate) fn next_port(driver: &mut Opened) -> u16 {
         if let Some(port) = port {
             return port;
         }
-        let (descriptor, limit) = (driver.queue.descriptor(), PATIENCE.try_into().unwrap());
+        let (descriptor, limit) = (driver.queue.descriptor(), TIMEOUT.try_into().unwrap());
         assert_eq!(
             poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&limit)),
             Ok(1)
@@ -91,7 +91,7 @@ pub(crate) fn send(lab: &Lab, port: u16) {
 
 pub(crate) fn assert_kernel_gets(lab: &Lab, port: u16) {
     let listener = UdpSocket::bind((lab.near.ipv4(), port)).unwrap();
-    listener.set_read_timeout(Some(PATIENCE)).unwrap();
+    listener.set_read_timeout(Some(TIMEOUT)).unwrap();
     send(lab, port);
     assert_eq!(listener.recv(&mut [0; 8]).unwrap(), 5);
 }
@@ -282,7 +282,7 @@ fn it_keeps_out_of_the_programs_way_and_leaves_nothing() {
     }
     driver.queue.arm().unwrap();
     send(&lab, PORT);
-    let (descriptor, limit) = (driver.queue.descriptor(), PATIENCE.try_into().unwrap());
+    let (descriptor, limit) = (driver.queue.descriptor(), TIMEOUT.try_into().unwrap());
     assert_eq!(
         poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&limit)),
         Ok(1)
@@ -299,7 +299,7 @@ fn a_multicast_group_is_shared_with_the_kernel() {
     subscriber
         .join_multicast_v4(&[239, 129, 2, 3].into(), &lab.near.ipv4())
         .unwrap();
-    subscriber.set_read_timeout(Some(PATIENCE)).unwrap();
+    subscriber.set_read_timeout(Some(TIMEOUT)).unwrap();
     let mut driver = open();
     driver
         .device

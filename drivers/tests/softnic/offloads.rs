@@ -11,7 +11,7 @@ use etherparse::{
 use sidewire_drivers::{Checksums, Flow, Opened, Protocol, QueueId};
 use sidewire_lab::Lab;
 
-use crate::bench::{PATIENCE, PORT};
+use crate::bench::{PORT, TIMEOUT};
 use crate::guest::open;
 
 const SEGMENT: u16 = 1400;
@@ -45,7 +45,7 @@ fn a_long_tcp_packet_arrives_as_the_frames_that_a_nic_would_have_sent() {
             scope.spawn(|| {
                 let stream = lab
                     .far
-                    .run(|| TcpStream::connect_timeout(&SocketAddr::new(near, PORT), PATIENCE));
+                    .run(|| TcpStream::connect_timeout(&SocketAddr::new(near, PORT), TIMEOUT));
                 stream.unwrap().write_all(&data).unwrap();
             });
             assert!(read_to_fin(&lab, &mut driver, ipv6) == data);
@@ -108,7 +108,7 @@ fn next_segment(driver: &mut Opened) -> (TcpHeader, Vec<u8>) {
         .receive(1, &mut |received| frame = received.bytes.to_vec())
         == Ok(0)
     {
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
         std::thread::yield_now();
     }
     let packet = SlicedPacket::from_ethernet(&frame).unwrap();

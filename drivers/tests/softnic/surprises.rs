@@ -7,7 +7,7 @@ use std::time::Instant;
 use etherparse::PacketBuilder;
 use sidewire_drivers::{Checksums, Opened};
 
-use crate::bench::{PATIENCE, PORT};
+use crate::bench::{PORT, TIMEOUT};
 use crate::guest::{near_lab, open, steer};
 
 fn next_frame(driver: &mut Opened) -> Vec<u8> {
@@ -18,7 +18,7 @@ fn next_frame(driver: &mut Opened) -> Vec<u8> {
         .unwrap()
         == 0
     {
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
         std::thread::yield_now();
     }
     frame
@@ -73,7 +73,7 @@ fn after_the_mtu_is_raised_a_long_frame_is_counted_and_the_driver_carries_on() {
         let start = Instant::now();
         while driver.queue.counters().receive_errors < errors {
             assert_eq!(driver.queue.receive(8, &mut |_| ()), Ok(0));
-            assert!(start.elapsed() < PATIENCE);
+            assert!(start.elapsed() < TIMEOUT);
         }
         for _ in 0..700 {
             peer.send(&[errors as u8; 30]).unwrap();

@@ -16,7 +16,7 @@ use sidewire_drivers::{Checksums, DriverKind, Flow, OpenError, Opened, Protocol,
 use sidewire_host::{Host, Interface};
 use sidewire_lab::Lab;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const PORT: u16 = 7000;
 
 /// A lab whose near host the calling thread has entered.
@@ -72,7 +72,7 @@ fn next_frame(driver: &mut Opened) -> (Vec<u8>, bool) {
         received.unwrap();
         match next {
             Some(next) => return next,
-            None => assert!(is_readable(driver, PATIENCE), "no frame came"),
+            None => assert!(is_readable(driver, TIMEOUT), "no frame came"),
         }
     }
 }
@@ -91,7 +91,7 @@ fn send(driver: &mut Opened, frame: &[u8]) {
 fn wait_until(mut ready: impl FnMut() -> bool) {
     let start = Instant::now();
     while !ready() {
-        assert!(start.elapsed() < PATIENCE, "timed out");
+        assert!(start.elapsed() < TIMEOUT, "timed out");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

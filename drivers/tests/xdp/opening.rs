@@ -14,7 +14,7 @@ use sidewire_lab::{Lab, Process};
 
 use crate::frames::{NEAR_MAC, datagram};
 use crate::wire::Wire;
-use crate::{PATIENCE, interface, ip, lab, next_frame, port, try_xdp, xdp};
+use crate::{TIMEOUT, interface, ip, lab, next_frame, port, try_xdp, xdp};
 
 const NEEDED: CapabilitySet = CapabilitySet::NET_RAW
     .union(CapabilitySet::NET_ADMIN)
@@ -43,7 +43,7 @@ fn hold_the_interface() {
     assert_in_lab();
     let _driver = xdp("eth0");
     println!("holding");
-    std::thread::sleep(PATIENCE);
+    std::thread::sleep(TIMEOUT);
 }
 
 #[test]
@@ -191,7 +191,7 @@ fn fork_a_child_that_stays() {
     // SAFETY: the child makes nothing but raw system calls.
     if unsafe { libc::fork() } == 0 {
         sidewire_sys::private::close_all_in_child();
-        let _ = thread::nanosleep(&PATIENCE.try_into().unwrap());
+        let _ = thread::nanosleep(&TIMEOUT.try_into().unwrap());
         // SAFETY: it has no preconditions.
         unsafe { libc::_exit(0) }
     }

@@ -15,7 +15,7 @@ use sidewire_lab::Lab;
 use crate::frames::{NEAR_MAC, TCP, datagram, overwritten};
 use crate::wire::Wire;
 use crate::{
-    PATIENCE, PORT, interface, ip, is_readable, lab, next_frame, port, send, wait_until, xdp,
+    PORT, TIMEOUT, interface, ip, is_readable, lab, next_frame, port, send, wait_until, xdp,
 };
 
 fn steering_udp(lab: &Lab, name: &str) -> Opened {
@@ -236,7 +236,7 @@ fn removing_the_interface_wakes_the_sleeper_with_an_error() {
     let mut driver = xdp("eth0");
     wait_until(|| driver.queue.arm().is_ok() && !is_readable(&driver, Duration::ZERO));
     ip("link delete eth0");
-    assert!(is_readable(&driver, PATIENCE));
+    assert!(is_readable(&driver, TIMEOUT));
     for _ in 0..2 {
         assert_eq!(driver.queue.arm().unwrap_err().errno, Errno::NODEV);
     }

@@ -6,7 +6,7 @@ use rustix::net::sockopt::{Timeout, set_socket_recv_buffer_size_force, set_socke
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use crate::frames::SENDER_MAC;
-use crate::{PATIENCE, interface};
+use crate::{TIMEOUT, interface};
 
 pub(crate) struct Wire(OwnedFd);
 
@@ -27,7 +27,7 @@ impl Wire {
         // SAFETY: the address is as long as we say, and outlives the call.
         let bound = unsafe { libc::bind(socket.as_raw_fd(), pointer, length) };
         assert_eq!(bound, 0);
-        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE)).unwrap();
+        set_socket_timeout(&socket, Timeout::Recv, Some(TIMEOUT)).unwrap();
         set_socket_recv_buffer_size_force(&socket, 8 << 20).unwrap();
         Self(socket)
     }

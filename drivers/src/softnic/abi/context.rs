@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::{offset_of, zeroed};
-use std::os::fd::IntoRawFd;
+use std::os::fd::{IntoRawFd, OwnedFd};
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -12,10 +12,13 @@ use rdma_sys::{
     ibv_query_device_ex_input, ibv_transport_type, verbs_context,
 };
 use rustix::io::Errno;
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use sidewire_host::{Host, Interface};
 
-use super::{close, code, events, free, object, polling, queue_pair, set_errno, status};
+use super::{close, code, free, object, operations, set_errno, status};
 use crate::Gaps;
+use crate::softnic::completion::MAX_ENTRIES;
 use crate::softnic::nic::Nic;
 use crate::softnic::queue_pair::{LONGEST_BURST, MAX_WORK_REQUESTS};
 use crate::softnic::wire::Steering;
@@ -43,7 +46,7 @@ struct Context {
 /// `context` is one of softnic's, and no other call on it is under way.
 #[inline]
 pub(super) unsafe fn nic<'a>(context: *mut ibv_context) -> &'a mut Nic {
-    // SAFETY: the caller says so.
+    // SAFETY: softnic's contexts lie inside a `Context`, and no other call has borrowed its `Nic`.
     unsafe { &mut (*outer(context)).nic }
 }
 
@@ -129,7 +132,7 @@ pub(super) unsafe extern "C" fn free_device_list(list: *mut *mut ibv_device) {
 }
 
 pub(super) unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv_context {
-    let Ok(notices) = events::link_notices().inspect_err(set_errno) else {
+    let Ok(notices) = link_notices().inspect_err(set_errno) else {
         return ptr::null_mut();
     };
     let mut verbs = operations();
@@ -146,26 +149,19 @@ pub(super) unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv
     }
 }
 
-/// A real extended context, in which callers find the slots as they do in a provider's.
-fn operations() -> verbs_context {
-    // SAFETY: the structure is numbers, raw pointers and optional functions.
-    let mut verbs: verbs_context = unsafe { zeroed() };
-    verbs.sz = size_of::<verbs_context>();
-    verbs.query_device_ex = Some(query_device_ex);
-    verbs.query_port = Some(query_port);
-    verbs.create_cq_ex = Some(polling::create_cq_ex);
-    verbs.create_qp_ex = Some(queue_pair::create_qp_ex);
-    verbs.ibv_create_flow = Some(queue_pair::create_flow);
-    verbs.ibv_destroy_flow = Some(queue_pair::destroy_flow);
-    let context = &mut verbs.context;
-    context.abi_compat = ptr::without_provenance_mut(usize::MAX);
-    context.cmd_fd = -1;
-    context.num_comp_vectors = 1;
-    context.ops.post_send = Some(queue_pair::post_send);
-    context.ops.post_recv = Some(queue_pair::post_recv);
-    context.ops.poll_cq = Some(polling::poll_cq);
-    context.ops.req_notify_cq = Some(events::req_notify_cq);
-    verbs
+/// A socket that is readable when any link changes.
+fn link_notices() -> Result<OwnedFd, Errno> {
+    let socket = net::socket_with(
+        AddressFamily::NETLINK,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
+    net::bind(
+        &socket,
+        &SocketAddrNetlink::new(0, libc::RTMGRP_LINK as u32),
+    )?;
+    Ok(socket)
 }
 
 pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int {
@@ -177,7 +173,7 @@ pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int
     }
 }
 
-unsafe extern "C" fn query_device_ex(
+pub(super) unsafe extern "C" fn query_device_ex(
     _: *mut ibv_context,
     _: *const ibv_query_device_ex_input,
     attributes: *mut ibv_device_attr_ex,
@@ -193,7 +189,7 @@ unsafe extern "C" fn query_device_ex(
         .0;
     device.max_mr_size = u64::MAX;
     device.max_qp_wr = MAX_WORK_REQUESTS as c_int;
-    device.max_cqe = polling::MAX_ENTRIES as c_int;
+    device.max_cqe = MAX_ENTRIES as c_int;
     (device.max_qp, device.max_cq, device.max_mr, device.max_pd) =
         (1 << 16, 1 << 16, 1 << 16, 1 << 16);
     (device.max_sge, device.phys_port_cnt) = (1, PORT);
@@ -202,7 +198,7 @@ unsafe extern "C" fn query_device_ex(
     0
 }
 
-unsafe extern "C" fn query_port(
+pub(super) unsafe extern "C" fn query_port(
     context: *mut ibv_context,
     port: u8,
     attributes: *mut ibv_port_attr,
@@ -214,7 +210,7 @@ unsafe extern "C" fn query_port(
     // SAFETY: the context is open, the structure is plain numbers, and the caller has `size` bytes of room.
     unsafe {
         let all = ibv_port_attr {
-            state: match nic(context).interface.carrier {
+            state: match nic(context).interface().carrier {
                 true => ibv_port_state::IBV_PORT_ACTIVE,
                 false => ibv_port_state::IBV_PORT_DOWN,
             },
@@ -261,7 +257,7 @@ pub(super) unsafe fn gaps(context: *mut ibv_context) -> Gaps {
 
 pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     // SAFETY: the context is open.
-    let handle = unsafe { nic(context) }.domains.insert(()) as u32;
+    let handle = unsafe { nic(context) }.alloc_domain();
     object(Ok(ibv_pd { context, handle }))
 }
 
@@ -281,7 +277,7 @@ pub(super) unsafe extern "C" fn reg_mr(
     object(require_mapped(addr, length).map(|()| {
         // SAFETY: the domain is live, and the caller keeps the memory until it deregisters it.
         let (context, key) = unsafe {
-            let regions = &mut nic((*pd).context).shared.regions;
+            let regions = nic((*pd).context).regions();
             (
                 (*pd).context,
                 regions.register((*pd).handle, start..start + length as u64, writable),
@@ -319,10 +315,7 @@ fn require_mapped(start: *mut c_void, length: usize) -> Result<(), Errno> {
 pub(super) unsafe extern "C" fn dereg_mr(region: *mut ibv_mr) -> c_int {
     // SAFETY: the region is live.
     unsafe {
-        nic((*region).context)
-            .shared
-            .regions
-            .deregister((*region).lkey);
+        nic((*region).context).regions().deregister((*region).lkey);
         free(region, Ok(()))
     }
 }

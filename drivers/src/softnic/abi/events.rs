@@ -2,16 +2,13 @@
 //! events, which come from the kernel's notices about links.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{BorrowedFd, IntoRawFd};
 use std::ptr;
 
-use rdma_sys::{ibv_comp_channel, ibv_context, ibv_cq, ibv_event_type};
-use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rdma_sys::{ibv_comp_channel, ibv_context, ibv_cq};
+use rustix::event::{PollFd, PollFlags, epoll, poll};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
-use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, netdevice};
 
 use super::context::nic;
 use super::{close, code, free, object, status};
@@ -46,17 +43,17 @@ pub(super) unsafe extern "C" fn req_notify_cq(queue: *mut ibv_cq, _solicited_onl
         let Some(channel) = (*queue).channel.as_ref() else {
             return 0;
         };
-        nic.shared.queues[handle].armed = true;
+        nic.queue(handle).arm();
         code(borrow(channel.fd).and_then(|set| nic.watch(handle, set)))
     }
 }
 
 /// Wakes the channel of a queue that a posting call has just made fire.
 #[inline]
-pub(super) fn signal_if_fired(nic: &Nic, handle: usize) {
-    let queue = &nic.shared.queues[handle];
-    if queue.fired {
-        let channel = ptr::with_exposed_provenance::<ibv_comp_channel>(queue.channel);
+pub(super) fn signal_if_fired(nic: &mut Nic, handle: usize) {
+    let queue = nic.queue(handle);
+    if queue.has_fired() {
+        let channel = ptr::with_exposed_provenance::<ibv_comp_channel>(queue.channel());
         // SAFETY: only a queue with a channel is ever armed, and the channel outlives it.
         let _ = unsafe { borrow((*channel).fd) }.and_then(|set| nic.watch(handle, set));
     }
@@ -71,48 +68,17 @@ pub(super) unsafe extern "C" fn get_cq_event(
     unsafe {
         let nic = nic((*channel).context);
         let event = borrow((*channel).fd)
-            .and_then(|set| wait_for(set, || next_fired(nic, set, channel.addr())));
+            .and_then(|set| wait_for(set, || nic.next_fired(set, channel.addr())));
         status(event.map(|handle| {
-            *queue = ptr::with_exposed_provenance_mut(nic.shared.queues[handle].address);
+            *queue = ptr::with_exposed_provenance_mut(nic.queue(handle).address());
             *context = (**queue).cq_context;
         }))
     }
 }
 
-fn next_fired(nic: &mut Nic, set: BorrowedFd<'_>, channel: usize) -> Result<Option<usize>, Errno> {
-    let mut buffer = [MaybeUninit::<epoll::Event>::uninit()];
-    let (&mut [event], _) = epoll::wait(set, &mut buffer, Some(&Timespec::default()))? else {
-        return Ok(None);
-    };
-    let fired = nic.take_event({ event.data }.u64() as usize, event.flags, channel);
-    // The socket's one shot is spent, and something else may be waiting on it.
-    for (handle, queue) in &nic.shared.queues {
-        if queue.channel == channel && (queue.fired || (queue.armed && Some(handle) != fired)) {
-            nic.watch(handle, set)?;
-        }
-    }
-    Ok(fired)
-}
-
 pub(super) unsafe extern "C" fn ack_cq_events(queue: *mut ibv_cq, count: c_uint) {
     // SAFETY: the queue is live.
-    let queue = unsafe { &mut nic((*queue).context).shared.queues[(*queue).handle as usize] };
-    queue.unacknowledged = queue.unacknowledged.saturating_sub(count);
-}
-
-/// A socket that is readable when any link changes.
-pub(super) fn link_notices() -> Result<OwnedFd, Errno> {
-    let socket = net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::RAW,
-        SocketFlags::CLOEXEC,
-        None,
-    )?;
-    net::bind(
-        &socket,
-        &SocketAddrNetlink::new(0, libc::RTMGRP_LINK as u32),
-    )?;
-    Ok(socket)
+    unsafe { nic((*queue).context).queue((*queue).handle as usize) }.acknowledge(count);
 }
 
 pub(super) unsafe extern "C" fn get_async_event(
@@ -123,31 +89,9 @@ pub(super) unsafe extern "C" fn get_async_event(
     unsafe {
         let nic = nic(context);
         let next = borrow((*context).async_fd)
-            .and_then(|notices| wait_for(notices, || next_event(nic, notices)));
+            .and_then(|notices| wait_for(notices, || nic.next_event(notices)));
         status(next.map(|next| *event = next))
     }
-}
-
-fn next_event(nic: &mut Nic, notices: BorrowedFd<'_>) -> Result<Option<AsyncEvent>, Errno> {
-    let mut queues = nic.shared.queues.iter_mut();
-    if let Some((_, queue)) = queues.find(|(_, queue)| queue.ruined && !queue.ruin_reported) {
-        queue.ruin_reported = true;
-        let kind = ibv_event_type::IBV_EVENT_CQ_ERR as u32;
-        return Ok(Some(AsyncEvent {
-            element: queue.address,
-            kind,
-        }));
-    }
-    // Asking is surer than reading the notices, some of which an overflow loses.
-    while let Ok(_) | Err(Errno::NOBUFS) = net::recv(notices, &mut [0], RecvFlags::DONTWAIT) {}
-    if netdevice::index_to_name(notices, nic.interface.index) != Err(Errno::NODEV) {
-        return Ok(None);
-    }
-    if std::mem::replace(&mut nic.removal_reported, true) {
-        return Err(Errno::IO);
-    }
-    let kind = ibv_event_type::IBV_EVENT_DEVICE_FATAL as u32;
-    Ok(Some(AsyncEvent { element: 0, kind }))
 }
 
 pub(super) extern "C" fn ack_async_event(_: *mut AsyncEvent) {}
@@ -173,7 +117,7 @@ fn wait_for<T>(
 unsafe fn borrow<'a>(fd: c_int) -> Result<BorrowedFd<'a>, Errno> {
     match fd {
         ..0 => Err(Errno::BADF),
-        // SAFETY: the caller says so.
+        // SAFETY: it is not negative, so the caller keeps it open.
         _ => Ok(unsafe { BorrowedFd::borrow_raw(fd) }),
     }
 }

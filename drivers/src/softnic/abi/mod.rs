@@ -12,8 +12,10 @@ mod polling;
 mod queue_pair;
 
 use std::ffi::c_int;
+use std::mem::zeroed;
 use std::ptr;
 
+use rdma_sys::verbs_context;
 use rustix::io::Errno;
 
 use crate::Clock;
@@ -49,6 +51,28 @@ pub const ENTRY_POINTS: EntryPoints = EntryPoints {
     create_ah: queue_pair::create_ah,
     destroy_ah: queue_pair::destroy_ah,
 };
+
+/// A real extended context, in which callers find the slots as they do in a provider's.
+fn operations() -> verbs_context {
+    // SAFETY: the structure is numbers, raw pointers and optional functions.
+    let mut verbs: verbs_context = unsafe { zeroed() };
+    verbs.sz = size_of::<verbs_context>();
+    verbs.query_device_ex = Some(context::query_device_ex);
+    verbs.query_port = Some(context::query_port);
+    verbs.create_cq_ex = Some(polling::create_cq_ex);
+    verbs.create_qp_ex = Some(queue_pair::create_qp_ex);
+    verbs.ibv_create_flow = Some(queue_pair::create_flow);
+    verbs.ibv_destroy_flow = Some(queue_pair::destroy_flow);
+    let public = &mut verbs.context;
+    public.abi_compat = ptr::without_provenance_mut(usize::MAX);
+    public.cmd_fd = -1;
+    public.num_comp_vectors = 1;
+    public.ops.post_send = Some(queue_pair::post_send);
+    public.ops.post_recv = Some(queue_pair::post_recv);
+    public.ops.poll_cq = Some(polling::poll_cq);
+    public.ops.req_notify_cq = Some(events::req_notify_cq);
+    verbs
+}
 
 /// For a call that returns zero or an errno.
 #[inline]
@@ -88,7 +112,7 @@ fn set_errno(errno: &Errno) {
 /// `fd` is ours, or negative.
 unsafe fn close(fd: c_int) {
     if fd >= 0 {
-        // SAFETY: the caller says so.
+        // SAFETY: the descriptor is ours, and nothing uses it again.
         unsafe { rustix::io::close(fd) }
     }
 }

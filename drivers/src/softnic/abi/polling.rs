@@ -10,11 +10,9 @@ use rdma_sys::{
 use rustix::io::Errno;
 
 use super::context::nic;
-use super::queue_pair::number_of;
 use super::{code, free, object};
-use crate::softnic::completion::{Completion, CompletionQueue};
-
-pub(super) const MAX_ENTRIES: u32 = (1 << 22) - 1;
+use crate::softnic::completion::{Completion, CompletionQueue, MAX_ENTRIES};
+use crate::softnic::queue_pair::number_of;
 
 #[repr(C, align(128))]
 struct Queue {
@@ -33,10 +31,12 @@ pub(super) unsafe extern "C" fn create_cq_ex(
         let attributes = &*attributes;
         let queue = object(describe(context, attributes));
         if let Some(Queue { public, .. }) = queue.as_mut() {
-            let mut entries =
-                CompletionQueue::new(public.cqe as usize, attributes.channel.expose_provenance());
-            entries.address = queue.expose_provenance();
-            public.handle = nic(context).shared.queues.insert(entries) as u32;
+            let addresses = (
+                queue.expose_provenance(),
+                attributes.channel.expose_provenance(),
+            );
+            let entries = CompletionQueue::new(public.cqe as usize, addresses.0, addresses.1);
+            public.handle = nic(context).add_queue(entries) as u32;
             if let Some(channel) = attributes.channel.as_mut() {
                 channel.refcnt += 1;
             }

@@ -19,11 +19,9 @@ use crate::softnic::PORT;
 use crate::softnic::flow_table::{Action, Rule};
 use crate::softnic::nic::require_net_raw;
 use crate::softnic::pattern::Pattern;
-use crate::softnic::queue_pair::{Parents, QueuePair, Send, Shared, grant};
+use crate::softnic::queue_pair::{Options, Parents, QueuePair, Send, Shared, grant, number_of};
 
 const LAST_PRIORITY: u16 = 7;
-/// Lower numbers are those of the management queue pairs.
-const FIRST_NUMBER: u32 = 0x100;
 
 #[repr(C, align(128))]
 struct Pair {
@@ -38,20 +36,16 @@ struct Flow {
     rule: Rule,
 }
 
-pub(super) fn number_of(handle: usize) -> u32 {
-    FIRST_NUMBER + handle as u32
-}
-
 pub(super) unsafe extern "C" fn create_qp(
     domain: *mut ibv_pd,
     attributes: *mut ibv_qp_init_attr,
 ) -> *mut ibv_qp {
     // SAFETY: the domain is live, and the attributes are writable.
-    object(unsafe { new_pair(domain, &mut *attributes) }).cast()
+    object(unsafe { new_pair(domain, &mut *attributes, 0) }).cast()
 }
 
 pub(super) unsafe extern "C" fn create_qp_ex(
-    context: *mut ibv_context,
+    _: *mut ibv_context,
     attributes: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
     let known = Extras::IBV_QP_INIT_ATTR_PD | Extras::IBV_QP_INIT_ATTR_MAX_TSO_HEADER;
@@ -61,14 +55,15 @@ pub(super) unsafe extern "C" fn create_qp_ex(
             return object(Err(Errno::INVAL));
         }
         let (domain, headers) = ((*attributes).pd, (*attributes).max_tso_header);
-        object(new_pair(domain, &mut *attributes.cast()).inspect(|pair| {
-            nic(context).pairs[pair.public.handle as usize].longest_burst_headers = headers;
-        }))
-        .cast()
+        object(new_pair(domain, &mut *attributes.cast(), headers)).cast()
     }
 }
 
-unsafe fn new_pair(pd: *mut ibv_pd, attributes: &mut ibv_qp_init_attr) -> Result<Pair, Errno> {
+unsafe fn new_pair(
+    pd: *mut ibv_pd,
+    attributes: &mut ibv_qp_init_attr,
+    longest_burst_headers: u16,
+) -> Result<Pair, Errno> {
     let &mut ibv_qp_init_attr {
         qp_context,
         send_cq,
@@ -91,9 +86,13 @@ unsafe fn new_pair(pd: *mut ibv_pd, attributes: &mut ibv_qp_init_attr) -> Result
             send_queue: send_cq.as_ref().ok_or(Errno::INVAL)?.handle as usize,
             receive_queue: recv_cq.as_ref().ok_or(Errno::INVAL)?.handle as usize,
         };
-        let handle = nic(context).create_pair(parents, limits, attributes.sq_sig_all != 0)?;
+        let options = Options {
+            limits,
+            signal_all: attributes.sq_sig_all != 0,
+            longest_burst_headers,
+        };
+        let (handle, wire) = nic(context).create_pair(parents, options)?;
         attributes.cap = limits;
-        let wire = nic(context).pairs[handle].wire.number();
         let (handle, qp_num) = (handle as u32, number_of(handle));
         let public = ibv_qp {
             context,
@@ -118,14 +117,14 @@ unsafe fn with_pair(
 ) -> c_int {
     // SAFETY: the queue pair is live.
     let (nic, handle) = unsafe { (nic((*pair).context), (*pair).handle as usize) };
-    let pair = &mut nic.pairs[handle];
+    let (pair, shared) = nic.pair(handle);
     let Parents {
         send_queue,
         receive_queue,
         ..
-    } = pair.parents;
-    let had_fired = nic.shared.queues[receive_queue].fired;
-    let result = work(pair, &mut nic.shared);
+    } = pair.parents();
+    let had_fired = shared.queues[receive_queue].has_fired();
+    let result = work(pair, shared);
     if send_queue != receive_queue {
         signal_if_fired(nic, send_queue);
     }

@@ -10,7 +10,7 @@ use sidewire_sys::PrivateFd;
 
 use super::nftables::{Expressions, FLAGS_AND_OFFSET, Payload};
 use super::programs;
-use super::shield::Shield;
+use super::table::Table;
 use crate::bpf::IngressLink;
 use crate::headers::{ETHERNET_HEADER, FRAGMENT_BITS, Family, IPV6_FRAGMENT, UDP};
 
@@ -20,7 +20,7 @@ pub struct FragmentMarker(Means);
 
 enum Means {
     Program { _link: IngressLink },
-    Table(Shield),
+    Table(Table),
 }
 
 impl FragmentMarker {
@@ -50,7 +50,7 @@ impl FragmentMarker {
     }
 
     fn by_table(interface: &str) -> Result<Self, Errno> {
-        let mut table = Shield::new(interface)?;
+        let mut table = Table::new(interface)?;
         let ipv4 = multicast(Family::V4, UDP);
         let ipv4 = ipv4.has_any_of(FLAGS_AND_OFFSET, &FRAGMENT_BITS.to_be_bytes());
         for fragments in [ipv4, multicast(Family::V6, IPV6_FRAGMENT)] {

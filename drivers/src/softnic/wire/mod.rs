@@ -10,9 +10,9 @@ mod nftables;
 mod offload;
 mod programs;
 mod ring;
-mod shield;
 mod socket;
 mod steering;
+mod table;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
@@ -25,9 +25,9 @@ use self::matcher::Matcher;
 pub(super) use self::nftables::probe as probe_nftables;
 use self::offload::{Packet, VIRTIO_HEADER};
 use self::ring::{Ring, Slot};
-pub(super) use self::shield::Shield;
 use self::socket::PacketSocket;
 pub(super) use self::steering::Steering;
+pub(super) use self::table::Table;
 use super::lock;
 use crate::headers::{ETHERNET_HEADER, MAC_ADDRESSES, SHORTEST_FRAME, VLAN_TAG, write};
 use crate::verbs::PortDrops;
@@ -191,7 +191,7 @@ impl Wire {
     }
 
     /// Counts a frame whose buffer was changed before its completion.
-    pub(super) fn count_spoiled(&mut self) {
+    pub(super) fn count_overwritten(&mut self) {
         self.drops.transmit_errors += 1;
     }
 

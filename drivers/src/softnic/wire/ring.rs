@@ -1,6 +1,6 @@
 //! The receive ring that a packet socket shares with the kernel.
 
-use std::ptr::{self, NonNull};
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use libc::{
@@ -8,10 +8,10 @@ use libc::{
     tpacket2_hdr,
 };
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::offload::VIRTIO_HEADER;
 use super::socket::PacketSocket;
+use crate::mapping::Mapping;
 
 /// The kernel's headers and alignment in front of a frame, rounded up.
 const SLOT_OVERHEAD: usize = 96;
@@ -25,7 +25,7 @@ const BLOCK: usize = 64 << 10;
 const RING_SIZES: std::ops::RangeInclusive<usize> = BLOCK..=8 << 20;
 
 pub(super) struct Ring {
-    start: NonNull<u8>,
+    memory: Mapping,
     slot_size: usize,
     /// A power of two.
     slots: usize,
@@ -82,26 +82,12 @@ impl Ring {
                 tp_frame_nr: slots as u32,
             },
         )?;
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses a free address, and the advice changes no contents.
-        unsafe {
-            let start = mm::mmap(
-                ptr::null_mut(),
-                length,
-                protection,
-                MapFlags::SHARED,
-                socket,
-                0,
-            )?;
-            let ring = Self {
-                start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
-                slot_size,
-                slots,
-                oldest: 0,
-            };
-            mm::madvise(start, length, Advice::LinuxDontFork)?;
-            Ok(ring)
-        }
+        Ok(Self {
+            memory: Mapping::shared(socket.as_fd(), 0, length)?,
+            slot_size,
+            slots,
+            oldest: 0,
+        })
     }
 
     #[inline]
@@ -150,26 +136,19 @@ impl Ring {
     pub(super) fn release(&mut self) {
         self.status().store(TP_STATUS_KERNEL, Ordering::Release);
         self.oldest = self.oldest.wrapping_add(1);
-        // The next frame's reader looks at the slot after it before answering.
+        // After taking the next frame, the caller polls the slot beyond it before it replies.
         crate::prefetch::line(self.address(1));
     }
 
     #[inline]
     fn address(&self, later: usize) -> *mut u8 {
         let index = self.oldest.wrapping_add(later) & (self.slots - 1);
-        self.start.as_ptr().wrapping_add(index * self.slot_size)
+        self.memory.at((index * self.slot_size) as u64)
     }
 
     #[inline]
     fn status(&self) -> &AtomicU32 {
         // SAFETY: each slot starts with its aligned status word, which the kernel writes whole.
         unsafe { AtomicU32::from_ptr(self.address(0).cast()) }
-    }
-}
-
-impl Drop for Ring {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and no slot is borrowed.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.slots * self.slot_size) };
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A flow is captured by a wire's packet socket, and hidden from the kernel just after. The
 //! `Classifier` does both where it can be had. Otherwise a `PortFilter` and a `Matcher` capture
-//! it, and the `Shield` hides it.
+//! it, and the nftables `Table` hides it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +15,8 @@ use super::classifier::Classifier;
 use super::filter::PortFilter;
 use super::matcher::{Change, Changes, Matcher};
 use super::programs::MOST_WIRES;
-use super::shield::{self, Shield};
 use super::socket::PacketSocket;
+use super::table::{self, Table};
 use crate::Gaps;
 use crate::headers::UDP;
 use crate::softnic::flow_table::{Action, FlowTable, Rule};
@@ -27,8 +27,8 @@ pub(in crate::softnic) struct Steering {
     name: String,
     index: u32,
     classifier: Option<Classifier>,
-    /// `None` until a flow needs it, and again once it is spent.
-    shield: Option<Shield>,
+    /// `None` until a flow needs it, and again once it hides only flows that were released.
+    table: Option<Table>,
     rules: FlowTable,
     /// In the order of their numbers.
     wires: Vec<Member>,
@@ -51,7 +51,7 @@ impl Steering {
             name: interface.name.clone(),
             index: interface.index,
             classifier: None,
-            shield: None,
+            table: None,
             rules: FlowTable::default(),
             wires: Vec::new(),
         }
@@ -72,7 +72,7 @@ impl Steering {
             None => {
                 self.classifier = Classifier::open(socket, self.index)?;
                 if self.classifier.is_none() {
-                    self.shield = Some(Shield::new(&self.name)?);
+                    self.table = Some(Table::new(&self.name)?);
                 }
             }
         }
@@ -96,7 +96,7 @@ impl Steering {
     pub(super) fn leave(&mut self, wire: u8) {
         self.wires.retain(|member| member.number != wire);
         if self.wires.is_empty() {
-            (self.classifier, self.shield) = (None, None);
+            (self.classifier, self.table) = (None, None);
         }
     }
 
@@ -139,17 +139,17 @@ impl Steering {
     }
 
     pub(in crate::softnic) fn gaps(&self) -> Gaps {
-        let has_shield = self.wires.iter().any(|member| !member.is_exact);
+        let has_table = self.wires.iter().any(|member| !member.is_exact);
         Gaps {
-            while_steering: has_shield,
-            after_rename: has_shield && shield::follows_names(),
+            while_steering: has_table,
+            after_rename: has_table && table::follows_names(),
         }
     }
 
     pub(in crate::softnic) fn follow_rename(&mut self, name: &str) -> Result<(), Errno> {
         name.clone_into(&mut self.name);
-        let shield = self.shield.as_mut();
-        shield.map_or(Ok(()), |shield| shield.follow_rename(name))
+        let table = self.table.as_mut();
+        table.map_or(Ok(()), |table| table.follow_rename(name))
     }
 
     fn classifier_for(&mut self, rule: &Rule) -> Option<&mut Classifier> {
@@ -211,17 +211,17 @@ impl Steering {
         if !rule.action.trap {
             return Ok(());
         }
-        let shield = match &mut self.shield {
-            Some(shield) => shield,
-            None => self.shield.insert(Shield::new(&self.name)?),
+        let table = match &mut self.table {
+            Some(table) => table,
+            None => self.table.insert(Table::new(&self.name)?),
         };
-        shield.hide(&rule.pattern)
+        table.hide(&rule.pattern)
     }
 
     fn reveal(&mut self, rule: &Rule) {
-        if let Some(shield) = self.shield.as_mut().filter(|_| rule.action.trap) {
-            shield.reveal(&rule.pattern);
-            self.shield.take_if(|shield| shield.is_spent());
+        if let Some(table) = self.table.as_mut().filter(|_| rule.action.trap) {
+            table.reveal(&rule.pattern);
+            self.table.take_if(|table| table.hides_only_leftovers());
         }
     }
 

@@ -46,7 +46,7 @@ impl Link {
     }
 
     /// Arms the link, then does all that the driver has asked. An error ends the link.
-    pub(super) fn attend(
+    pub(super) fn serve(
         &mut self,
         place: &Place,
         wire: &Tap,
@@ -63,7 +63,7 @@ impl Link {
             let Some(message) = message? else {
                 return Ok(());
             };
-            if let Some(answer) = self.obey(message, place)? {
+            if let Some(answer) = self.handle(message, place)? {
                 self.control.send(&answer)?;
             }
         }
@@ -83,7 +83,7 @@ impl Link {
         queues.receive(0, &mut |_| ()).map(drop)
     }
 
-    fn obey(&mut self, message: Message, place: &Place) -> Result<Option<Message>, Errno> {
+    fn handle(&mut self, message: Message, place: &Place) -> Result<Option<Message>, Errno> {
         match (message, &self.queues) {
             (Message::Hello, _) => return Ok(Some(Message::Place(place.clone()))),
             (Message::Join(driver, mac), None) => return Ok(Some(self.join(place, driver, mac))),
@@ -127,7 +127,7 @@ impl Link {
         let queues = self
             .queues
             .as_mut()
-            .filter(|queues| queues.spent() < self.credit);
+            .filter(|queues| queues.committed() < self.credit);
         let queued = queues.ok_or(TransmitError::Full).and_then(|queues| {
             queues.reserve(frame.len())?.copy_from_slice(frame);
             queues.commit(Checksums::Filled);
@@ -146,7 +146,7 @@ impl Link {
         }
     }
 
-    /// A failure shows at the next `attend`.
+    /// A failure shows at the next `serve`.
     pub(super) fn flush(&mut self) {
         let _ = self.queues.as_mut().map(Queues::flush);
     }

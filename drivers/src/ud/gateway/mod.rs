@@ -161,7 +161,7 @@ impl Gateway {
         let mut buffer = vec![0; 1 << 16];
         let mut checked = Instant::now();
         loop {
-            self.attend_links();
+            self.serve_links();
             self.forward_from_kernel(&mut buffer)
                 .map_err(GatewayError::TapGone)?;
             self.forward_from_wire(&mut buffer)
@@ -176,12 +176,12 @@ impl Gateway {
         }
     }
 
-    fn attend_links(&mut self) {
+    fn serve_links(&mut self) {
         if let Some(Ok(control)) = self.listener.as_ref().map(Listener::accept) {
             self.links.push(Link::new(control));
         }
         self.links.retain_mut(|link| {
-            link.attend(&self.place, &self.wire, &mut self.counters)
+            link.serve(&self.place, &self.wire, &mut self.counters)
                 .is_ok()
         });
     }

@@ -52,9 +52,9 @@ const KEYED: [Field; 5] = [
     Field::SourcePort,
 ];
 
-pub(crate) struct Shield {
+pub(crate) struct Table {
     socket: Socket,
-    table: String,
+    name: String,
     /// Counts the renames, each of which takes a new chain.
     chain: usize,
     rules: Vec<Attributes>,
@@ -65,31 +65,30 @@ pub(crate) struct Shield {
     has_leftovers: bool,
 }
 
-impl Shield {
+impl Table {
     pub(crate) fn new(interface: &str) -> Result<Self, Errno> {
         let socket = Socket::open()?;
-        // Nobody else may touch a table that has an owner. `nft` prints the space and then skips
-        // it, so it loads a copy under another name, which it owns and which ends with it.
-        let table = format!("sidewire_{} ", socket.port()?);
-        let shield = Self {
+        // Nobody else may touch a table that has an owner, so loading a saved ruleset that names
+        // this one would fail. Hence the trailing space, which `nft` prints but skips when it reads.
+        // It loads a copy under the name without the space, and that copy ends when `nft` exits.
+        let name = format!("sidewire_{} ", socket.port()?);
+        let table = Self {
             socket,
-            table,
+            name,
             chain: 0,
             rules: Vec::new(),
             shapes: Vec::new(),
             hidden: FxHashMap::default(),
             has_leftovers: false,
         };
-        shield.socket.commit([
+        table.socket.commit([
             (
                 NFT_MSG_NEWTABLE,
-                shield
-                    .in_table()
-                    .number(NFTA_TABLE_FLAGS, NFT_TABLE_F_OWNER),
+                table.in_table().number(NFTA_TABLE_FLAGS, NFT_TABLE_F_OWNER),
             ),
-            shield.new_chain(0, interface),
+            table.new_chain(0, interface),
         ])?;
-        Ok(shield)
+        Ok(table)
     }
 
     /// Since Linux 6.16 a chain leaves an interface that is renamed. Replacing the chain works
@@ -124,7 +123,7 @@ impl Shield {
         Ok(())
     }
 
-    /// Without `CAP_NET_ADMIN` the flow stays hidden, and the shield is spent once no other is.
+    /// Without `CAP_NET_ADMIN` the flow stays hidden, until the table is dropped.
     pub(super) fn reveal(&mut self, pattern: &Pattern) {
         if let Some(count @ 2..) = self.hidden.get_mut(pattern) {
             return *count -= 1;
@@ -142,7 +141,7 @@ impl Shield {
     }
 
     /// It hides only flows that were released. Dropping it gives those back, and needs no capability.
-    pub(super) fn is_spent(&self) -> bool {
+    pub(super) fn hides_only_leftovers(&self) -> bool {
         self.has_leftovers && self.hidden.is_empty()
     }
 
@@ -198,12 +197,12 @@ impl Shield {
     }
 
     fn in_table(&self) -> Attributes {
-        Attributes::new().text(NFTA_TABLE, &self.table)
+        Attributes::new().text(NFTA_TABLE, &self.name)
     }
 }
 
 /// Closing the socket would do, but a child that is being spawned may hold it open a little longer.
-impl Drop for Shield {
+impl Drop for Table {
     fn drop(&mut self) {
         let _ = self.socket.commit([(NFT_MSG_DELTABLE, self.in_table())]);
     }
@@ -211,7 +210,7 @@ impl Drop for Shield {
 
 /// Not `ingress`, which is a keyword to `nft`.
 fn chain_name(number: usize) -> String {
-    format!("shield{number}")
+    format!("steering{number}")
 }
 
 /// Whether a chain leaves an interface that is renamed, as it does since Linux 6.16.

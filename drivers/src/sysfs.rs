@@ -6,7 +6,7 @@ use std::str::FromStr;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags, RawDir};
 
-pub(super) const DEVICES: &str = "/sys/class/infiniband";
+pub(crate) const DEVICES: &str = "/sys/class/infiniband";
 
 /// Two pages, which hold any sysfs attribute and all of `/proc/meminfo`.
 const LONGEST: usize = 8192;
@@ -21,12 +21,12 @@ pub(crate) fn text(path: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes).trim_end().to_owned())
 }
 
-pub(super) fn number<T: FromStr>(path: &str) -> Option<T> {
+pub(crate) fn number<T: FromStr>(path: &str) -> Option<T> {
     text(path)?.parse().ok()
 }
 
 /// The names in a folder, sorted. A missing folder has none.
-pub(super) fn names(path: &str) -> Vec<String> {
+pub(crate) fn names(path: &str) -> Vec<String> {
     let mut names = Vec::new();
     with_file(path, |folder| {
         let mut buffer = Vec::with_capacity(LONGEST);

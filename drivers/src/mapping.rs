@@ -1,5 +1,5 @@
 //! Memory that we share with the kernel, and never with a forked child. A child
-//! that kept a ring would keep its queue taken after we have gone.
+//! that kept a ring would keep its socket open after we have gone.
 
 use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
@@ -10,7 +10,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-pub(super) struct Mapping {
+pub(crate) struct Mapping {
     start: *mut c_void,
     length: usize,
 }
@@ -19,14 +19,14 @@ pub(super) struct Mapping {
 unsafe impl Send for Mapping {}
 
 impl Mapping {
-    pub(super) fn anonymous(length: usize) -> Result<Self, Errno> {
+    pub(crate) fn anonymous(length: usize) -> Result<Self, Errno> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start =
             unsafe { mm::mmap_anonymous(null_mut(), length, READ_WRITE, MapFlags::PRIVATE) };
         Self::own(start?, length)
     }
 
-    pub(super) fn shared(fd: BorrowedFd<'_>, offset: u64, length: usize) -> Result<Self, Errno> {
+    pub(crate) fn shared(fd: BorrowedFd<'_>, offset: u64, length: usize) -> Result<Self, Errno> {
         let flags = MapFlags::SHARED | MapFlags::POPULATE;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mm::mmap(null_mut(), length, READ_WRITE, flags, fd, offset) };
@@ -42,12 +42,12 @@ impl Mapping {
 
     /// The address of the byte at `offset`.
     #[inline]
-    pub(super) fn at<T>(&self, offset: u64) -> *mut T {
+    pub(crate) fn at<T>(&self, offset: u64) -> *mut T {
         self.start.wrapping_byte_add(offset as usize).cast()
     }
 
     #[inline]
-    pub(super) fn length(&self) -> usize {
+    pub(crate) fn length(&self) -> usize {
         self.length
     }
 }

@@ -1,6 +1,9 @@
 //! A queue pair with its memory, completions and wake-ups: all that carrying
 //! frames takes, whatever the transport.
 
+pub(crate) mod datagram;
+
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
 
@@ -8,17 +11,19 @@ use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_R
 use rdma_sys::{ibv_ah, ibv_cq, ibv_qp};
 use rustix::io::Errno;
 
+use super::PortDrops;
 use super::burst::{self, Bursts};
 use super::completion::{Channel, CompletionQueue};
 use super::context::Context;
 use super::entry_points::Owned;
 use super::events::{Events, Source};
 use super::pool::Pool;
-use super::queue_pair::{QueuePair, Transport};
-use super::receiver::{self, Receiver};
-use super::sender::{self, Sender};
-use super::{PortDrops, PortOverruns};
-use crate::{Checksums, Counters, Cut, DeviceError, Frame, OpenError, TransmitError};
+use super::queue_pair::{QueuePair, RECEIVE_DEPTH, SEND_DEPTH, Transport};
+use super::receiver::Receiver;
+use super::sender::Sender;
+use crate::{
+    Checksums, Clock, Counters, Cut, DeviceError, Frame, OpenError, PortOverruns, TransmitError,
+};
 
 /// A spinning caller never arms, so it looks for events once in this many empty polls.
 const POLLS_BETWEEN_CHECKS: u32 = 1 << 20;
@@ -27,13 +32,25 @@ const CACHE_LINE: usize = 64;
 /// The verbs objects behind `Queues`, in the order in which verbs lets them be destroyed. A queue
 /// pair must outlive its flow rules, so whoever holds those shares these.
 pub(super) struct Objects {
-    pub(super) pair: Owned<ibv_qp>,
+    pair: Owned<ibv_qp>,
     /// A datagram queue pair's destination.
-    pub(super) route: OnceLock<Owned<ibv_ah>>,
+    route: OnceLock<Owned<ibv_ah>>,
     _completions: [Owned<ibv_cq>; 2],
     channel: Channel,
     _pool: Pool,
-    pub(super) device: Context,
+    device: Context,
+}
+
+impl Objects {
+    #[inline]
+    pub(super) fn pair(&self) -> *mut ibv_qp {
+        self.pair.as_ptr()
+    }
+
+    #[inline]
+    pub(super) fn context(&self) -> &Context {
+        &self.device
+    }
 }
 
 // SAFETY: only the thread that has the `Queues` posts, polls and reads events. Others make and
@@ -43,11 +60,11 @@ unsafe impl Sync for Objects {}
 /// Aligned so that no two threads' queues share a cache line, or a pair that is fetched together.
 #[repr(align(128))]
 pub(crate) struct Queues {
-    pub(super) events: Events,
-    pub(super) pair: QueuePair,
-    pub(super) sender: Sender,
-    pub(super) receiver: Receiver,
-    pub(super) objects: Arc<Objects>,
+    events: Events,
+    pair: QueuePair,
+    sender: Sender,
+    receiver: Receiver,
+    objects: Arc<Objects>,
     /// What the port had dropped at opening. `None` if another queue reports that.
     drops_before: Option<PortDrops>,
     overruns: Option<PortOverruns>,
@@ -63,7 +80,7 @@ impl Queues {
         max_frame: usize,
     ) -> Result<Self, OpenError> {
         let slot = slot_size(transport.headroom() + max_frame);
-        let frames = (receiver::DEPTH + sender::DEPTH) * slot;
+        let frames = (RECEIVE_DEPTH + SEND_DEPTH) * slot;
         let cuts = transport == Transport::RawPacket && device.cuts(burst::LONGEST)?;
         let bursts = usize::from(cuts) * burst::COUNT * burst::LONGEST;
         let pool = Pool::new(&device, frames + bursts)?;
@@ -71,14 +88,15 @@ impl Queues {
         // SAFETY: the three owners go into `objects`, which these queues keep.
         let ((receives, receives_owner), (sends, sends_owner), (pair, pair_owner)) = unsafe {
             // Each has room for its whole queue, which a failure completes at once.
-            let receives = CompletionQueue::new(&device, receiver::DEPTH, Some(&channel))?;
-            let sends = CompletionQueue::new(&device, sender::DEPTH, None)?;
+            let receives = CompletionQueue::new(&device, RECEIVE_DEPTH, Some(&channel))?;
+            let sends = CompletionQueue::new(&device, SEND_DEPTH, None)?;
             let pair = QueuePair::new(&device, transport, cuts, &sends.0, &receives.0)?;
             (receives, sends, pair)
         };
+        let bursts = cuts.then(|| Bursts::new(pool.slots(frames, burst::LONGEST)));
         // SAFETY: the pool has just these slots, and is dropped after both queues.
-        let (receiver, mut sender) = unsafe {
-            let send_slots = pool.slots(receiver::DEPTH * slot, slot);
+        let (receiver, sender) = unsafe {
+            let send_slots = pool.slots(RECEIVE_DEPTH * slot, slot);
             (
                 Receiver::new(
                     receives,
@@ -86,17 +104,16 @@ impl Queues {
                     transport.headroom(),
                     max_frame,
                 ),
-                Sender::new(sends, send_slots, max_frame, pair.max_inline),
+                Sender::new(sends, send_slots, max_frame, pair.max_inline(), bursts),
             )
         };
-        sender.bursts = cuts.then(|| Bursts::new(pool.slots(frames, burst::LONGEST)));
         let mut queues = Self {
             events,
             pair,
             sender,
             receiver,
             drops_before: Some(device.drops()),
-            overruns: PortOverruns::start(&device.port.device, device.port.number),
+            overruns: PortOverruns::start(&device.port().device, device.port().number),
             objects: Arc::new(Objects {
                 pair: pair_owner,
                 route: OnceLock::new(),
@@ -110,6 +127,34 @@ impl Queues {
         };
         queues.start()?;
         Ok(queues)
+    }
+
+    #[inline]
+    pub(super) fn objects(&self) -> &Arc<Objects> {
+        &self.objects
+    }
+
+    pub(super) fn ignore_multicast_from(&mut self, mac: Option<[u8; 6]>) {
+        self.receiver.ignore_multicast_from(mac);
+    }
+
+    /// Says whether received frames will have timestamps.
+    pub(super) fn start_receive_timestamps(&mut self) -> bool {
+        self.receiver.start_timestamps()
+    }
+
+    pub(super) fn start_timestamps(&mut self) -> Option<Clock> {
+        self.sender.start_timestamps();
+        let started = self.receiver.start_timestamps();
+        started.then_some(self.objects.device.verbs().clock)
+    }
+
+    pub(super) fn flush_timed(&mut self) -> Result<Option<NonZeroU64>, DeviceError> {
+        self.guarded(|queues| queues.sender.flush_timed(&queues.pair))
+    }
+
+    pub(super) fn longest_burst(&self) -> usize {
+        self.sender.longest_burst()
     }
 
     fn start(&mut self) -> Result<(), DeviceError> {
@@ -136,13 +181,13 @@ impl Queues {
         self.guarded(
             #[inline(always)]
             |queues| {
-                let before = queues.receiver.received;
+                let before = queues.receiver.received();
                 if let Err(error) = queues.receiver.receive(&queues.pair, limit, deliver) {
                     queues.recover(error)?;
                 }
-                let count = (queues.receiver.received - before) as usize;
+                let count = (queues.receiver.received() - before) as usize;
                 if count == 0 {
-                    queues.keep_house()?;
+                    queues.do_idle_work()?;
                 }
                 Ok(count)
             },
@@ -163,7 +208,7 @@ impl Queues {
     }
 
     #[inline]
-    fn keep_house(&mut self) -> Result<(), DeviceError> {
+    fn do_idle_work(&mut self) -> Result<(), DeviceError> {
         self.receiver.refill(&self.pair)?;
         self.receiver.prefetch_next();
         self.sender.reap()?;
@@ -222,9 +267,12 @@ impl Queues {
     pub(crate) fn arm(&mut self) -> Result<(), DeviceError> {
         self.guarded(|queues| {
             if queues.read_events()? {
-                queues.objects.channel.clear(&queues.objects.device.verbs)?;
+                queues
+                    .objects
+                    .channel
+                    .clear(queues.objects.device.verbs())?;
             }
-            queues.objects.channel.arm(&queues.receiver.completions)
+            queues.objects.channel.arm(queues.receiver.completions())
         })
     }
 
@@ -234,7 +282,7 @@ impl Queues {
         if ready.has(Source::Device) {
             self.objects.device.check_events()?;
         }
-        if ready.has(Source::Lifeline) {
+        if ready.has(Source::Gateway) {
             return Err(DeviceError::of("the gateway")(Errno::CONNRESET));
         }
         Ok(ready.has(Source::Completions))
@@ -269,12 +317,12 @@ impl Queues {
         let (before, now) = drops.unwrap_or_default();
         let lost = now.transmit_errors.saturating_sub(before.transmit_errors);
         Counters {
-            received: self.receiver.received,
-            transmitted: self.sender.posted.saturating_sub(lost),
+            received: self.receiver.received(),
+            transmitted: self.sender.posted().saturating_sub(lost),
             receive_overruns: now.out_of_buffer.saturating_sub(before.out_of_buffer),
-            receive_errors: self.receiver.errors
+            receive_errors: self.receiver.errors()
                 + now.receive_errors.saturating_sub(before.receive_errors),
-            transmit_errors: self.sender.too_long + lost,
+            transmit_errors: self.sender.too_long() + lost,
         }
     }
 

@@ -7,12 +7,13 @@ use std::os::fd::BorrowedFd;
 use rdma_sys::{ibv_ah_attr, ibv_gid, ibv_port_attr, ud_t};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::context::Context;
-use super::discovery::Port;
-use super::entry_points::{Owned, check, extended};
-use super::events::Source;
-use super::queue_pair::Transport;
-use super::{Queues, library};
+use super::Queues;
+use crate::verbs::context::Context;
+use crate::verbs::discovery::Port;
+use crate::verbs::entry_points::{Owned, check, extended};
+use crate::verbs::events::Source;
+use crate::verbs::library;
+use crate::verbs::queue_pair::Transport;
 use crate::{DeviceError, OpenError};
 
 /// A key with its top bit set is the kernel's to give.
@@ -43,14 +44,14 @@ impl OpenPort {
 
     /// The longest datagram. A longer one would complete and vanish.
     pub(crate) fn message_limit(&self) -> Result<usize, DeviceError> {
-        let context = self.0.context.as_ptr();
+        let context = self.0.as_ptr();
         // SAFETY: the context is open, and the attributes are plain numbers of the size given.
         let attributes = unsafe {
             let mut attributes: ibv_port_attr = zeroed();
             let query = extended!(context, query_port)?;
             let code = query(
                 context,
-                self.0.port.number,
+                self.0.port().number,
                 &mut attributes,
                 size_of::<ibv_port_attr>(),
             );
@@ -101,8 +102,8 @@ impl Queues {
         attributes.grh.hop_limit = 1;
         // SAFETY: the domain is live, and outlives the handle.
         let route = unsafe {
-            let route = (device.verbs.create_ah)(device.domain.as_ptr(), &mut attributes);
-            Owned::new("ibv_create_ah", route, device.verbs.destroy_ah)
+            let route = (device.verbs().create_ah)(device.domain(), &mut attributes);
+            Owned::new("ibv_create_ah", route, device.verbs().destroy_ah)
         }?;
         self.sender.address_to(ud_t {
             ah: route.as_ptr(),
@@ -113,18 +114,18 @@ impl Queues {
         Ok(())
     }
 
-    /// Makes the queues fail, and wake their sleeper, once the peer of `lifeline` has closed it.
-    pub(crate) fn depend_on(&self, lifeline: BorrowedFd<'_>) -> Result<(), DeviceError> {
-        self.events.watch(lifeline, Source::Lifeline)
+    /// Makes the queues fail, and wake their sleeper, once the peer of `control` has closed it.
+    pub(crate) fn watch_gateway(&self, control: BorrowedFd<'_>) -> Result<(), DeviceError> {
+        self.events.watch(control, Source::Gateway)
     }
 
     /// How many receives have ever been posted: the peer may send that many frames in all.
     pub(crate) fn credit(&self) -> u64 {
-        self.receiver.posted
+        self.receiver.posted()
     }
 
     /// How many frames have ever been committed.
-    pub(crate) fn spent(&self) -> u64 {
+    pub(crate) fn committed(&self) -> u64 {
         self.sender.next_sequence()
     }
 }
@@ -133,9 +134,9 @@ fn gid(device: &Context, index: u8) -> Result<Ipv6Addr, DeviceError> {
     let mut gid = ibv_gid { raw: [0; 16] };
     // SAFETY: the context is open, and a GID is 16 plain bytes.
     unsafe {
-        let code = (device.verbs.query_gid)(
-            device.context.as_ptr(),
-            device.port.number,
+        let code = (device.verbs().query_gid)(
+            device.as_ptr(),
+            device.port().number,
             index.into(),
             &mut gid,
         );

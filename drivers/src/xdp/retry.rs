@@ -9,14 +9,14 @@ const PAUSE: Timespec = Timespec {
     tv_nsec: 5_000_000,
 };
 
-/// Repeats `attempt` while its outcome is `too_early`, for `patience` at most.
+/// Repeats `attempt` while its outcome is `too_early`, for `timeout` at most.
 pub(super) fn retry<T>(
-    patience: Duration,
+    timeout: Duration,
     mut attempt: impl FnMut() -> T,
     too_early: impl Fn(&T) -> bool,
 ) -> T {
     let now = || Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-    let deadline = now() + patience;
+    let deadline = now() + timeout;
     loop {
         let outcome = attempt();
         if !too_early(&outcome) || now() >= deadline {

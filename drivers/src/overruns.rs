@@ -1,7 +1,7 @@
 //! A NIC's count of the frames that found no buffer. Reading it is a command to the NIC's firmware,
 //! which can take milliseconds, so it is named here and can be read by another process.
 
-use super::sysfs;
+use crate::sysfs;
 
 /// The kernel counts for the whole port, so other programs' drops are included.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub struct PortOverruns {
 
 impl PortOverruns {
     /// `None` if the device publishes no such count.
-    pub(super) fn start(device: &str, port: u8) -> Option<Self> {
+    pub(crate) fn start(device: &str, port: u8) -> Option<Self> {
         let before = total(sysfs::DEVICES, device, port)?;
         let device = device.to_owned();
         Some(Self {
@@ -36,7 +36,7 @@ impl PortOverruns {
 }
 
 /// The device's name may come from another user's process.
-pub(super) fn total(devices: &str, device: &str, port: u8) -> Option<u64> {
+pub(crate) fn total(devices: &str, device: &str, port: u8) -> Option<u64> {
     let path = format!("{devices}/{device}/ports/{port}/hw_counters/out_of_buffer");
     (!device.contains('/')).then(|| sysfs::number(&path))?
 }
