@@ -2,7 +2,7 @@
 
 pub use crate::firewall::fuzzing::judge_by_ruleset;
 use crate::netlink::Message;
-use crate::{changes, interface, neighbour, route};
+use crate::{changes, interface, neighbour, route, sockets};
 
 /// Reads `datagram` as each kind of reply and notice, and says how many readings made sense.
 pub fn read_as_everything(datagram: &[u8]) -> usize {
@@ -13,6 +13,7 @@ pub fn read_as_everything(datagram: &[u8]) -> usize {
             route::parse(message).map(drop),
             neighbour::parse(message).map(drop),
             changes::parse(message).map(drop),
+            sockets::parse(message).map(drop),
         ]
     });
     readings.flatten().count()

@@ -19,7 +19,7 @@ const XFRMA_SPD_INFO: u16 = 1;
 #[derive(Debug)]
 pub struct Host {
     queries: Socket,
-    notices: Socket,
+    notices: Option<Socket>,
     user: u32,
 }
 
@@ -29,8 +29,16 @@ impl Host {
         let notices = Socket::open(None)?;
         notices.subscribe(changes::GROUPS)?;
         Ok(Self {
+            notices: Some(notices),
+            ..Self::without_changes()?
+        })
+    }
+
+    /// For queries only: it has one descriptor, and [`Host::changes`] never reports anything.
+    pub fn without_changes() -> Result<Self, Errno> {
+        Ok(Self {
             queries: Socket::open(None)?,
-            notices,
+            notices: None,
             user: rustix::process::geteuid().as_raw(),
         })
     }
@@ -94,11 +102,14 @@ impl Host {
 
     /// Readable when [`Host::changes`] has something to report.
     pub fn changes_descriptor(&self) -> BorrowedFd<'_> {
-        self.notices.as_fd()
+        // Every reply is read at once, so the socket for queries is never readable.
+        self.notices.as_ref().unwrap_or(&self.queries).as_fd()
     }
 
     /// Reports the changes since the last call, oldest first. Never blocks.
     pub fn changes(&self, report: &mut dyn FnMut(Change)) {
-        changes::drain(&self.notices, report);
+        if let Some(notices) = &self.notices {
+            changes::drain(notices, report);
+        }
     }
 }

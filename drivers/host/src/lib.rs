@@ -15,6 +15,8 @@ mod metrics;
 mod neighbour;
 pub mod netlink;
 mod route;
+pub mod sockets;
+mod subscribers;
 pub mod sysctl;
 mod watch;
 
@@ -25,4 +27,5 @@ pub use interface::{Ineligible, Interface, InterfaceKind};
 pub use metrics::Metrics;
 pub use neighbour::Neighbour;
 pub use route::{Ports, Route, RouteKind, RouteQuery, Selectors, TunedRoute};
+pub use subscribers::Subscribers;
 pub use watch::LinkWatch;

@@ -4,7 +4,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use libc::RTNLGRP_LINK;
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv};
 
 use crate::netlink::Socket;
 use crate::{Interface, interface};
@@ -30,12 +29,7 @@ impl LinkWatch {
 
     /// Whether any interface has changed since the last call. Never blocks or allocates.
     pub fn take_notices(&self) -> bool {
-        let take = || recv(&self.notices, &mut [0; 1], RecvFlags::DONTWAIT);
-        let mut any = false;
-        while let Ok(_) | Err(Errno::NOBUFS) = take() {
-            any = true;
-        }
-        any
+        self.notices.discard_notices()
     }
 
     /// The interface as it is now, without its addresses. `ENODEV` once it has gone.

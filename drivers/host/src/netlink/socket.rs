@@ -1,7 +1,7 @@
 //! A netlink socket that listens to the kernel alone.
 
 use std::cell::Cell;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use linux_raw_sys::netlink::{NLMSG_DONE, NLMSG_ERROR};
 use netlink_packet_core::NLM_F_DUMP_INTR;
@@ -9,7 +9,7 @@ use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
-use sidewire_sys::PrivateFd;
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::{Message, Request};
 
@@ -33,6 +33,26 @@ impl Socket {
             fd: PrivateFd::new(fd)?,
             sequence: Cell::new(0),
         })
+    }
+
+    /// A socket that receives the notices of these multicast groups.
+    pub(crate) fn subscribed(family: Option<Protocol>, groups: &[u32]) -> Result<Self, Errno> {
+        let socket = Self::open(family)?;
+        net::bind(&socket, &SocketAddrNetlink::new(0, 0))?;
+        let (fd, add) = (socket.as_fd().as_raw_fd(), libc::NETLINK_ADD_MEMBERSHIP);
+        for group in groups {
+            kernel::set_option(fd, libc::SOL_NETLINK, add, &group.to_ne_bytes())?;
+        }
+        Ok(socket)
+    }
+
+    /// Whether any notice has come, or been lost, since the last call. Never blocks or allocates.
+    pub(crate) fn discard_notices(&self) -> bool {
+        let mut any = false;
+        while let Ok(_) | Err(Errno::NOBUFS) = net::recv(self, &mut [0; 1], RecvFlags::DONTWAIT) {
+            any = true;
+        }
+        any
     }
 
     /// Joins these multicast groups, numbered from 1 to 32, and leaves any others.

@@ -2,7 +2,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::set_socket_recv_buffer_size;
 use sidewire_host::{Change, Host, LinkWatch};
 
-use crate::{drain, ip, near_host, wait_until};
+use crate::{drain, interface, ip, near_host, wait_until};
 
 fn is_readable(host: &Host) -> bool {
     let descriptor = host.changes_descriptor();
@@ -66,4 +66,13 @@ fn a_watch_follows_its_interface_to_the_end() {
     ip("link delete eth0");
     assert!(watch.take_notices());
     assert_eq!(watch.interface(), Err(rustix::io::Errno::NODEV));
+}
+
+#[test]
+fn a_host_without_changes_answers_and_reports_nothing() {
+    let (_lab, _host) = near_host();
+    let host = Host::without_changes().unwrap();
+    ip("link set eth0 mtu 1400");
+    assert_eq!(interface(&host, "eth0").mtu, 1400);
+    assert!(!is_readable(&host) && drain(&host).is_empty());
 }

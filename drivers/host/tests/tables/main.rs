@@ -5,6 +5,7 @@ mod changes;
 mod interfaces;
 mod neighbours;
 mod routes;
+mod sockets;
 
 use std::net::IpAddr;
 use std::process::Command;

@@ -1,0 +1,88 @@
+//! The kernel's sockets on a local port, from `sock_diag`.
+//!
+//! Asking needs no privilege. A kernel without the `inet_diag` module, or without `tcp_diag` or
+//! `udp_diag`, gives an error and never an empty list.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use libc::{AF_INET, AF_INET6, IPPROTO_TCP, IPPROTO_UDP, c_int};
+use rustix::io::Errno;
+use rustix::net::netlink::SOCK_DIAG;
+
+use crate::netlink::{Message, Request, Socket};
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+/// `TCP_ESTABLISHED` to `TCP_NEW_SYN_RECV`, as in `/proc/net/tcp`. That leaves out a TCP socket
+/// which is only bound.
+const STATES: u32 = 0x1ffe;
+
+/// An IPv4-mapped address is given as IPv4.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KernelSocket {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    /// The kernel's number, such as 1 for `TCP_ESTABLISHED`.
+    pub state: u8,
+    /// 0 before the socket is accepted and after it is closed.
+    pub inode: u64,
+}
+
+/// The listeners and connections of the calling thread's network namespace with this local port,
+/// in both families. Half-open connections and those in TIME-WAIT are included.
+pub fn tcp(port: u16) -> Result<Vec<KernelSocket>, Errno> {
+    list(IPPROTO_TCP, port)
+}
+
+/// Like [`tcp`], for UDP.
+pub fn udp(port: u16) -> Result<Vec<KernelSocket>, Errno> {
+    list(IPPROTO_UDP, port)
+}
+
+fn list(protocol: c_int, port: u16) -> Result<Vec<KernelSocket>, Errno> {
+    let socket = Socket::open(Some(SOCK_DIAG))?;
+    let mut sockets = Vec::new();
+    for family in [AF_INET, AF_INET6] {
+        // `struct inet_diag_req_v2`. A dump keeps to its source port, unless that is 0.
+        let mut header = [0; 56];
+        header[..2].copy_from_slice(&[family as u8, protocol as u8]);
+        header[4..8].copy_from_slice(&STATES.to_ne_bytes());
+        header[8..10].copy_from_slice(&port.to_be_bytes());
+        let request = Request::dump(SOCK_DIAG_BY_FAMILY, &header);
+        for reply in socket.request(&request, |message| Some(parse(message)))? {
+            sockets.push(reply.ok_or(Errno::BADMSG)?);
+        }
+    }
+    sockets.retain(|socket| socket.local.port() == port);
+    Ok(sockets)
+}
+
+/// Reads a `struct inet_diag_msg`.
+pub(crate) fn parse(message: Message<'_>) -> Option<KernelSocket> {
+    let fields: &[u8; 72] = message.payload.first_chunk()?;
+    let end = |port: usize, address: usize| {
+        let ip = match c_int::from(fields[0]) {
+            AF_INET => IpAddr::V4(Ipv4Addr::from(*fields[address..].first_chunk::<4>()?)),
+            AF_INET6 => Ipv6Addr::from(*fields[address..].first_chunk::<16>()?).to_canonical(),
+            _ => return None,
+        };
+        let port = u16::from_be_bytes(*fields[port..].first_chunk()?);
+        Some(SocketAddr::new(ip, port))
+    };
+    Some(KernelSocket {
+        local: end(4, 8)?,
+        remote: end(6, 24)?,
+        state: fields[1],
+        inode: u32::from_ne_bytes(*fields.last_chunk()?).into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The kernel treats a protocol that has no handler like one whose module is missing.
+    #[test]
+    fn a_missing_module_is_an_error() {
+        assert_eq!(list(libc::IPPROTO_EGP, 1), Err(Errno::NOENT));
+    }
+}
