@@ -9,7 +9,6 @@ use libc::{
     RTNLGRP_NEIGH, RTNLGRP_NEXTHOP,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
 
 use crate::neighbour::{self, Neighbour};
 use crate::netlink::{Message, Socket};
@@ -56,19 +55,10 @@ pub(crate) fn drain(socket: &Socket, report: &mut dyn FnMut(Change)) {
     if poll(&mut entry, Some(&Timespec::default())) == Ok(0) {
         return;
     }
-    let mut buffer = Vec::new();
-    let mut overflowed = false;
-    loop {
-        match socket.receive(&mut buffer) {
-            Ok(()) => Message::all(&buffer)
-                .filter_map(parse)
-                .for_each(&mut *report),
-            Err(Errno::NOBUFS | Errno::MSGSIZE) => overflowed = true,
-            Err(_) => break,
-        }
-    }
-    // The kernel tells of the loss before the older notices that it did queue.
-    // Those must not be taken for news after the tables have been read again.
+    let overflowed =
+        socket.read_notices(|message| parse(message).into_iter().for_each(&mut *report));
+    // The kernel reports a loss ahead of the older notices that it did queue. We report it last, or
+    // the caller would read the tables again and then apply those stale notices to them.
     if overflowed {
         report(Change::Overflow);
     }

@@ -12,8 +12,7 @@ use sidewire_sys::filter;
 
 use crate::firewall::status::{ASSURED, CONFIRMED, EXPECTED, SEEN_REPLY, TRANSLATED};
 use crate::firewall::{Flow, Tracking, Transport};
-use crate::netlink::{Attributes, Message, Request, Socket};
-use crate::route::family;
+use crate::netlink::{Attributes, Message, Request, Socket, family};
 
 /// The size of `struct nfgenmsg`.
 const HEADER: usize = 4;
@@ -127,7 +126,8 @@ impl Conntrack {
     /// `ENOENT` if it has gone.
     pub fn renew(&self, flow: &Flow, entry: &Entry, time: Duration) -> Result<(), Errno> {
         let request = about(Request::new(NEW, &header(flow)), flow);
-        self.tell(&held(request, flow, entry.status, time))
+        self.queries
+            .execute(&held(request, flow, entry.status, time))
     }
 
     /// Makes an entry like one that has gone. It takes its sequence numbers from the next segments.
@@ -146,22 +146,20 @@ impl Conntrack {
             request = request.attribute(CTA_LABELS, &labels);
         }
         let status = entry.status & (SEEN_REPLY | ASSURED) | CONFIRMED;
-        self.tell(&held(request, flow, status, time))
+        self.queries.execute(&held(request, flow, status, time))
     }
 
     pub fn delete(&self, flow: &Flow) -> Result<(), Errno> {
-        self.tell(&about(Request::new(DELETE, &header(flow)), flow))
+        self.queries
+            .execute(&about(Request::new(DELETE, &header(flow)), flow))
     }
 
     /// Leaves a connection's entry as its FINs would have: for `time` it admits their repeats,
     /// and no new connection.
     pub fn close(&self, flow: &Flow, time: Duration) -> Result<(), Errno> {
         let request = lasting(about(Request::new(NEW, &header(flow)), flow), time);
-        self.tell(&in_state(request, TCP_TIME_WAIT, [CLOSE_INIT; 2]))
-    }
-
-    fn tell(&self, request: &Request) -> Result<(), Errno> {
-        self.queries.request(request, |_| None::<()>).map(drop)
+        self.queries
+            .execute(&in_state(request, TCP_TIME_WAIT, [CLOSE_INIT; 2]))
     }
 
     /// Readable when [`Conntrack::changed`] has something to report.
@@ -172,16 +170,15 @@ impl Conntrack {
     /// The flows whose entries someone else has deleted or updated since the last call, each with
     /// its first sender as the local end. `None` if the kernel has lost count. Never blocks.
     pub fn changed(&self) -> Option<Vec<Flow>> {
-        let (mut flows, mut is_complete, mut buffer) = (Vec::new(), true, Vec::new());
-        loop {
-            match self.changes.receive(&mut buffer) {
-                Ok(()) => flows.extend(
-                    Message::all(&buffer).filter_map(|it| first_direction(it.split::<HEADER>()?.1)),
-                ),
-                Err(Errno::NOBUFS | Errno::MSGSIZE) => is_complete = false,
-                Err(_) => return is_complete.then_some(flows),
-            }
-        }
+        let mut flows = Vec::new();
+        let has_lost = self.changes.read_notices(|message| {
+            flows.extend(
+                message
+                    .split::<HEADER>()
+                    .and_then(|it| first_direction(it.1)),
+            );
+        });
+        (!has_lost).then_some(flows)
     }
 }
 

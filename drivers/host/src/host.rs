@@ -26,10 +26,8 @@ pub struct Host {
 impl Host {
     /// Every change from this moment on is reported by [`Host::changes`].
     pub fn open() -> Result<Self, Errno> {
-        let notices = Socket::open(None)?;
-        notices.subscribe(changes::GROUPS)?;
         Ok(Self {
-            notices: Some(notices),
+            notices: Some(Socket::subscribed(changes::GROUPS)?),
             ..Self::without_changes()?
         })
     }

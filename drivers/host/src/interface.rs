@@ -3,14 +3,13 @@
 use std::net::IpAddr;
 
 use libc::{
-    ARPHRD_ETHER, ARPHRD_LOOPBACK, IFA_ADDRESS, IFA_LOCAL, IFF_LOWER_UP, IFF_UP, IFLA_ADDRESS,
-    IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_XDP, RTM_GETADDR,
-    RTM_GETLINK,
+    ARPHRD_ETHER, ARPHRD_LOOPBACK, IFA_ADDRESS, IFA_F_DADFAILED, IFA_F_OPTIMISTIC, IFA_F_TENTATIVE,
+    IFA_LOCAL, IFF_LOWER_UP, IFF_UP, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO,
+    IFLA_MASTER, IFLA_MTU, IFLA_XDP, RTM_GETADDR, RTM_GETLINK,
 };
-use linux_raw_sys::netlink::{IFA_F_DADFAILED, IFA_F_OPTIMISTIC, IFA_F_TENTATIVE};
 use rustix::io::Errno;
 
-use crate::netlink::{Message, Request, Socket};
+use crate::netlink::{self, Message, Request, Socket};
 
 /// The sizes of `struct ifinfomsg` and `struct ifaddrmsg`.
 const LINK_HEADER: usize = 16;
@@ -193,6 +192,5 @@ pub(crate) fn parse_address(message: Message<'_>) -> Option<(u32, IpAddr)> {
     let flags = u32::from(flags);
     let unproven = flags & (IFA_F_TENTATIVE | IFA_F_OPTIMISTIC) == IFA_F_TENTATIVE;
     let usable = !unproven && flags & IFA_F_DADFAILED == 0 && !address.is_multicast();
-    (usable && family == crate::route::family(address))
-        .then_some((u32::from_ne_bytes(index), address))
+    (usable && family == netlink::family(address)).then_some((u32::from_ne_bytes(index), address))
 }

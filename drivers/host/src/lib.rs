@@ -18,6 +18,7 @@ mod route;
 pub mod sockets;
 mod subscribers;
 pub mod sysctl;
+mod transport;
 mod watch;
 
 pub use capabilities::{Capabilities, capabilities};

@@ -1,7 +1,7 @@
 //! A route's metrics, and which of them ask for something that only the kernel does.
 
-use crate::firewall::Transport;
 use crate::netlink::Attributes;
+use crate::transport::Transport;
 
 const LOCK: u16 = 1;
 pub(crate) const MTU: u16 = 2;

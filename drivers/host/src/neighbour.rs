@@ -9,8 +9,7 @@ use libc::{
 use netlink_packet_core::NLM_F_CREATE;
 use rustix::io::Errno;
 
-use crate::netlink::{Message, Request, Socket};
-use crate::route::family;
+use crate::netlink::{Message, Request, Socket, family};
 
 /// The size of `struct ndmsg`.
 const HEADER: usize = 12;
@@ -51,7 +50,7 @@ pub(crate) fn mark_used(socket: &Socket, interface: u32, address: IpAddr) -> Res
         return Ok(());
     }
     let request = request(RTM_NEWNEIGH, interface, address, NTF_USE).flags(NLM_F_CREATE);
-    socket.request(&request, |_| None::<()>).map(drop)
+    socket.execute(&request)
 }
 
 fn request(kind: u16, interface: u32, address: IpAddr, flags: u8) -> Request {

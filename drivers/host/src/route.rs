@@ -4,15 +4,15 @@ use std::collections::HashSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use libc::{
-    AF_INET, AF_INET6, RTA_DST, RTA_GATEWAY, RTA_MARK, RTA_METRICS, RTA_OIF, RTA_PREFSRC, RTA_SRC,
+    AF_INET6, RTA_DST, RTA_GATEWAY, RTA_MARK, RTA_METRICS, RTA_OIF, RTA_PREFSRC, RTA_SRC,
     RTM_GETROUTE, RTM_GETRULE, RTN_BROADCAST, RTN_LOCAL, RTN_MULTICAST, RTN_UNICAST,
 };
 use netlink_packet_core::parse_ip;
 use rustix::io::Errno;
 
-use crate::firewall::Transport;
 use crate::metrics::{self, Metrics};
-use crate::netlink::{Attributes, Message, Request, Socket};
+use crate::netlink::{Attributes, Message, Request, Socket, family};
+use crate::transport::Transport;
 
 /// The size of `struct rtmsg` and of `struct fib_rule_hdr`.
 const HEADER: usize = 12;
@@ -99,10 +99,6 @@ impl RouteQuery {
             ports: None,
         }
     }
-}
-
-pub(crate) fn family(address: IpAddr) -> u8 {
-    (if address.is_ipv4() { AF_INET } else { AF_INET6 }) as u8
 }
 
 pub(crate) fn look_up(socket: &Socket, query: &RouteQuery, user: u32) -> Result<Route, Errno> {

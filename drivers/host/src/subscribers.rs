@@ -25,7 +25,7 @@ pub struct Subscribers {
 impl Subscribers {
     /// Fails on a kernel that does not announce memberships.
     pub fn open() -> Result<Self, Errno> {
-        let notices = Socket::subscribed(None, NOTICES)?;
+        let notices = Socket::subscribed(NOTICES)?;
         let queries = Socket::open(None)?;
         Ok(Self {
             memberships: Some(list(&queries)?),

@@ -18,12 +18,10 @@ pub struct LinkWatch {
 
 impl LinkWatch {
     pub fn open(index: u32) -> Result<Self, Errno> {
-        let notices = Socket::open(None)?;
-        notices.subscribe(&[RTNLGRP_LINK])?;
         Ok(Self {
             index,
             queries: Socket::open(None)?,
-            notices,
+            notices: Socket::subscribed(&[RTNLGRP_LINK])?,
         })
     }
 

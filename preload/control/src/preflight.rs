@@ -51,7 +51,7 @@ pub enum Unavailable {
 
 /// Succeeds if a driver is expected to open on some interface. Opens none.
 pub fn preflight(settings: &Settings) -> Result<(), Unavailable> {
-    let interfaces = Host::open().and_then(|host| host.interfaces());
+    let interfaces = Host::without_changes().and_then(|host| host.interfaces());
     check_interfaces(settings, &interfaces.map_err(Unavailable::Tables)?)?;
     match settings.obeys_firewall() {
         true => Watcher::open().map(drop).map_err(Unavailable::Firewall),

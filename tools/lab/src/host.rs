@@ -21,8 +21,8 @@ type Job = Box<dyn FnOnce() + Send>;
 /// A network namespace. A socket belongs to the host in which it was made, and
 /// can then be used from any thread.
 pub struct Host {
-    pub(crate) interface: Interface,
-    pub(crate) netlink: Netlink,
+    interface: Interface,
+    netlink: Netlink,
     namespace: OwnedFd,
     /// Work for a thread that stays in the namespace until the host is dropped.
     /// Linux ties a child's life to the thread that started it, so that is the
@@ -47,9 +47,7 @@ impl Host {
         silence_ipv6_autoconfiguration();
         accept_any_path();
         let netlink = Netlink::open().during("open a netlink socket")?;
-        netlink
-            .set_up(LOOPBACK_INDEX, true)
-            .during("bring up loopback")?;
+        netlink.set_up(LOOPBACK_INDEX).during("bring up loopback")?;
         let thread = fs::read_link("/proc/thread-self").during("find this thread in /proc")?;
         Ok(Self {
             interface,
@@ -63,6 +61,21 @@ impl Host {
     /// The host's end of the first link.
     pub fn interface(&self) -> &Interface {
         &self.interface
+    }
+
+    pub(crate) fn set_interface(&mut self, interface: Interface) {
+        self.interface = interface;
+    }
+
+    pub(crate) fn netlink(&self) -> &Netlink {
+        &self.netlink
+    }
+
+    /// Makes a veth pair, with the first end here and the second in `peer`.
+    pub(crate) fn add_veth(&self, ends: [&Interface; 2], peer: &Self) -> Result<(), Error> {
+        let ends = ends.map(|end| (end.name.as_str(), end.mac));
+        let made = self.netlink.add_veth(ends, peer.namespace());
+        made.during("make a veth pair")
     }
 
     pub fn ipv4(&self) -> Ipv4Addr {

@@ -39,14 +39,14 @@ impl Interface {
     pub(crate) fn bring_up(&mut self, netlink: &Netlink) -> Result<(), Error> {
         let step = format!("bring up {}", self.name);
         self.index = netlink.index(&self.name).during(&step)?;
-        netlink.set_up(self.index, true).during(&step)
+        netlink.set_up(self.index).during(&step)
     }
 
     /// Waits for the carrier, adds the addresses, and waits until they answer.
     /// The kernel finishes the first and the last in the background.
     pub(crate) fn configure(&self, netlink: &Netlink) -> Result<(), Error> {
-        let running = |flags| flags & libc::IFF_RUNNING != 0;
-        wait_until(|| netlink.flags(self.index).is_ok_and(running))
+        let running = |(flags, _)| flags & libc::IFF_RUNNING != 0;
+        wait_until(|| netlink.describe(self.index).is_ok_and(running))
             .during(&format!("find a carrier on {}", self.name))?;
         self.add_address(netlink, self.ipv4.into(), 24)?;
         if Path::new("/proc/sys/net/ipv6").exists() {
@@ -56,10 +56,11 @@ impl Interface {
     }
 
     fn add_address(&self, netlink: &Netlink, address: IpAddr, prefix: u8) -> Result<(), Error> {
+        let step = format!("add {address} to {}", self.name);
         netlink
             .add_address(self.index, address, prefix)
-            .and_then(|()| wait_until(|| netlink.is_local(address)))
-            .during(&format!("add {address} to {}", self.name))
+            .during(&step)?;
+        wait_until(|| netlink.is_local(address)).during(&step)
     }
 }
 

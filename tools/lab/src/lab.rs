@@ -36,8 +36,7 @@ impl Lab {
     pub fn new() -> Result<Self, Error> {
         let mut lab = Self::unconnected()?;
         let link = lab.add_link()?;
-        (lab.near.interface, lab.far.interface) = (link.near, link.far);
-        Ok(lab)
+        Ok(lab.with_first_link(link))
     }
 
     /// A lab whose first link is the cable between two of this machine's ports.
@@ -48,9 +47,8 @@ impl Lab {
         lab.loans.push(Loan::take(near, &lab.near, &mut link.near)?);
         lab.loans.push(Loan::take(far, &lab.far, &mut link.far)?);
         let link = lab.bring_up(link)?;
-        (lab.near.interface, lab.far.interface) = (link.near, link.far);
         lab.links = FIRST_LINK_BESIDE_PORTS;
-        Ok(lab)
+        Ok(lab.with_first_link(link))
     }
 
     /// A lab whose first link has this round-trip time. Each host has a veth to a third, in which
@@ -60,9 +58,8 @@ impl Lab {
         let (link, middle) = (lab.next_link(), Host::new(Interface::planned(0, MIDDLE))?);
         let join = |number, host: &Host, end| {
             let mut inner = Interface::planned(number, MIDDLE);
-            (middle.netlink.add_veth([&inner, end], host.namespace()))
-                .during("make a veth pair")?;
-            inner.bring_up(&middle.netlink)?;
+            middle.add_veth([&inner, end], host)?;
+            inner.bring_up(middle.netlink())?;
             middle
                 .run(|| Tap::open(inner.index))
                 .during("open a packet socket")
@@ -73,9 +70,14 @@ impl Lab {
         ];
         let relay = Relay::start(taps, time / 2).during("start a thread")?;
         let link = lab.bring_up(link)?;
-        (lab.near.interface, lab.far.interface) = (link.near, link.far);
         lab._middle = Some((relay, middle));
-        Ok(lab)
+        Ok(lab.with_first_link(link))
+    }
+
+    fn with_first_link(mut self, link: Link) -> Self {
+        self.near.set_interface(link.near);
+        self.far.set_interface(link.far);
+        self
     }
 
     fn unconnected() -> Result<Self, Error> {
@@ -91,10 +93,7 @@ impl Lab {
     /// Joins the hosts by one more veth pair, on a subnet of its own.
     pub fn add_link(&mut self) -> Result<Link, Error> {
         let link = self.next_link();
-        let (netlink, peer) = (&self.near.netlink, self.far.namespace());
-        netlink
-            .add_veth([&link.near, &link.far], peer)
-            .during("make a veth pair")?;
+        self.near.add_veth([&link.near, &link.far], &self.far)?;
         self.bring_up(link)
     }
 
@@ -116,10 +115,10 @@ impl Lab {
 
     /// Neither end has a carrier until both are up.
     fn bring_up(&self, mut link: Link) -> Result<Link, Error> {
-        link.near.bring_up(&self.near.netlink)?;
-        link.far.bring_up(&self.far.netlink)?;
-        link.near.configure(&self.near.netlink)?;
-        link.far.configure(&self.far.netlink)?;
+        link.near.bring_up(self.near.netlink())?;
+        link.far.bring_up(self.far.netlink())?;
+        link.near.configure(self.near.netlink())?;
+        link.far.configure(self.far.netlink())?;
         Ok(link)
     }
 }

@@ -4,6 +4,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 
+use rustix::io::Errno;
+use sidewire_sys::syscall;
+
 const ETHTOOL_SRXCSUM: u32 = 0x15;
 const ETHTOOL_STXCSUM: u32 = 0x17;
 const ETHTOOL_SSG: u32 = 0x19;
@@ -36,12 +39,10 @@ fn ethtool(interface: &str, mut value: [u32; 2]) -> io::Result<()> {
     for (slot, byte) in request.ifr_name.iter_mut().zip(interface.bytes()) {
         *slot = byte as libc::c_char;
     }
+    let fd = socket.as_raw_fd();
     // SAFETY: the request and the value that it points to outlive the call.
-    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL, &mut request) } == 0 {
-        return Ok(());
-    }
-    match io::Error::last_os_error() {
-        error if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
-        error => Err(error),
+    match unsafe { syscall!(SYS_ioctl, fd, libc::SIOCETHTOOL, &raw mut request) } {
+        Ok(_) | Err(Errno::OPNOTSUPP) => Ok(()),
+        Err(errno) => Err(errno.into()),
     }
 }

@@ -23,8 +23,8 @@ impl Loan {
         let home = namespace::current()?;
         let owner = Netlink::open().during(&step)?;
         let borrower = host.run(Netlink::open).during(&step)?;
-        let index = idle_port(&owner, name).during(&step)?;
-        planned.mac = owner.mac(index).during(&step)?;
+        let index;
+        (index, planned.mac) = idle_port(&owner, name).during(&step)?;
         planned.name = name.to_owned();
         owner.move_link(index, host.namespace()).during(&step)?;
         Ok(Self {
@@ -38,18 +38,24 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let returned = self.borrower.move_link(self.index, self.home.as_fd());
-        let _ = returned.and_then(|()| offloads::set(&self.name, true));
+        if self
+            .borrower
+            .move_link(self.index, self.home.as_fd())
+            .is_ok()
+        {
+            let _ = offloads::set(&self.name, true);
+        }
     }
 }
 
-/// Moving a port wipes its addresses and routes, and cuts off whoever uses it.
-fn idle_port(owner: &Netlink, name: &str) -> io::Result<u32> {
+/// The index and MAC address of a port that is down. Moving one wipes its addresses and routes.
+fn idle_port(owner: &Netlink, name: &str) -> io::Result<(u32, [u8; 6])> {
     let index = owner.index(name)?;
-    if owner.flags(index)? & libc::IFF_UP != 0 {
+    let (flags, mac) = owner.describe(index)?;
+    if flags & libc::IFF_UP != 0 {
         return Err(io::Error::other(format!(
             "it is up, and would lose its addresses; if nothing uses it, run `ip link set {name} down`"
         )));
     }
-    Ok(index)
+    Ok((index, mac))
 }

@@ -7,6 +7,8 @@ use std::{io, mem};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use sidewire_sys::kernel::{bind, set_int_option};
+use sidewire_sys::syscall;
 
 /// `struct virtio_net_hdr`, which says what is left to do for a frame's checksum and segments.
 const OFFLOADS: usize = 10;
@@ -20,20 +22,19 @@ impl Tap {
     /// `interface` is an index in the calling thread's namespace.
     pub fn open(interface: u32) -> io::Result<Self> {
         let (family, kind) = (AddressFamily::PACKET, SocketType::RAW);
-        let tap = Self(net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?);
-        tap.set(libc::SOL_PACKET, libc::PACKET_VNET_HDR, 1)?;
-        tap.set(libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, 1)?;
-        tap.set(libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, BUFFER)?;
-        let address = libc::sockaddr_ll {
-            sll_family: libc::AF_PACKET as u16,
-            sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
-            sll_ifindex: interface as c_int,
-            // SAFETY: the structure is plain numbers.
-            ..unsafe { mem::zeroed() }
-        };
-        let (name, length) = ((&raw const address).cast(), size_of_val(&address) as u32);
-        // SAFETY: the name has that length.
-        check(unsafe { libc::bind(tap.0.as_raw_fd(), name, length) }).and(Ok(tap))
+        let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+        let fd = socket.as_raw_fd();
+        set_int_option(fd, libc::SOL_PACKET, libc::PACKET_VNET_HDR, 1)?;
+        set_int_option(fd, libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, 1)?;
+        set_int_option(fd, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, BUFFER)?;
+        // `struct sockaddr_ll`: the family, the protocol, the interface, and what `bind` ignores.
+        let start =
+            [libc::AF_PACKET as u16, (libc::ETH_P_ALL as u16).to_be()].map(u16::to_ne_bytes);
+        bind(
+            fd,
+            &[start.as_flattened(), &interface.to_ne_bytes(), &[0; 12]].concat(),
+        )?;
+        Ok(Self(socket))
     }
 
     pub fn send(&self, frame: &[u8]) -> io::Result<()> {
@@ -51,7 +52,7 @@ impl Tap {
         const SIOCGSTAMPNS: libc::Ioctl = 0x8907;
         let mut time = [0_u64; 2];
         // SAFETY: the call writes a `timespec`, which is two such words.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), SIOCGSTAMPNS, time.as_mut_ptr()) })?;
+        unsafe { syscall!(SYS_ioctl, self.0.as_raw_fd(), SIOCGSTAMPNS, &raw mut time) }?;
         Ok(Duration::new(time[0], time[1] as u32))
     }
 
@@ -69,16 +70,4 @@ impl Tap {
         let ((frame, _), _) = net::recv(&self.0, &mut room, RecvFlags::DONTWAIT).ok()?;
         Some(frame.to_vec())
     }
-
-    fn set(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
-        let (value, length) = ((&raw const value).cast(), size_of::<c_int>() as u32);
-        // SAFETY: the value has that length.
-        check(unsafe { libc::setsockopt(self.0.as_raw_fd(), level, name, value, length) })
-    }
-}
-
-fn check(result: c_int) -> io::Result<()> {
-    (result == 0)
-        .then_some(())
-        .ok_or_else(io::Error::last_os_error)
 }

@@ -41,7 +41,7 @@ pub(crate) fn main(arguments: Arguments) -> ExitCode {
 }
 
 fn examine() -> Result<Report, Unavailable> {
-    let host = Host::open().map_err(Unavailable::Tables)?;
+    let host = Host::without_changes().map_err(Unavailable::Tables)?;
     let interfaces = host.interfaces().map_err(Unavailable::Tables)?;
     let problem = preflight(&Settings::default()).err().map(|why| match why {
         Unavailable::NoInterface => Problem::new(

@@ -1,4 +1,5 @@
-//! The kernel's lists of sockets in `/proc/PID/net`.
+//! The kernel's lists of sockets in `/proc/PID/net`. `sock_diag` would not do: it answers for the
+//! caller's network namespace, and entering another takes `CAP_SYS_ADMIN`.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};

@@ -23,6 +23,7 @@ mod xtables;
 
 use std::net::SocketAddr;
 
+pub use crate::transport::Transport;
 pub use tcx::{PROGRAM_NAME, note_own_program};
 pub use watcher::Watcher;
 
@@ -161,21 +162,6 @@ impl Flow {
             transport,
             local,
             remote,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Transport {
-    Tcp,
-    Udp,
-}
-
-impl Transport {
-    pub(crate) fn number(self) -> u8 {
-        match self {
-            Self::Tcp => libc::IPPROTO_TCP as u8,
-            Self::Udp => libc::IPPROTO_UDP as u8,
         }
     }
 }

@@ -39,16 +39,13 @@ impl Watcher {
     /// Opens every descriptor that it will need, in the calling thread's network namespace.
     /// Every change from this moment on is reported. `EPERM` without `CAP_NET_ADMIN`.
     pub fn open() -> Result<Self, Errno> {
-        let nftables = Nftables::open()?;
-        let link_notices = Socket::open(None)?;
-        link_notices.subscribe(links::GROUPS)?;
         Ok(Self {
-            nftables,
+            nftables: Nftables::open()?,
             has_lookalike: Cell::new(true),
             legacy: Legacy::open()?,
             legacy_tables: Ok(Vec::new()),
             link_queries: Socket::open(None)?,
-            link_notices,
+            link_notices: Socket::subscribed(links::GROUPS)?,
             links: Vec::new(),
             cgroup: Cgroup::open().map(|cgroup| (cgroup, Programs::default())),
             priorities: PriorityMap::open().map(|map| (map, false)),
@@ -70,17 +67,13 @@ impl Watcher {
         if poll(&mut entries, Some(&Timespec::default())) == Ok(0) {
             return false;
         }
-        let mut has_lookalike = self.has_lookalike.get();
-        let of_rules = rules.is_some_and(|socket| {
-            drain(socket, |message| {
-                nftables::is_news(message, &mut has_lookalike)
-            })
+        let (mut has_lookalike, mut has_changed) = (self.has_lookalike.get(), false);
+        let lost_rules = rules.is_some_and(|socket| {
+            socket.read_notices(|it| has_changed |= nftables::is_news(it, &mut has_lookalike))
         });
         self.has_lookalike.set(has_lookalike);
-        of_rules
-            | drain(&self.link_notices, |message| {
-                links::is_news(message, &self.links)
-            })
+        let of_link = |it: Message<'_>| has_changed |= links::is_news(it, &self.links);
+        self.link_notices.read_notices(of_link) || lost_rules || has_changed
     }
 
     /// Whether the rules whose changes are not announced differ from those last read.
@@ -119,18 +112,5 @@ impl Watcher {
         rules.cgroup = self.cgroup.as_ref().map(|it| it.1).unwrap_or_default();
         rules.has_priority = self.priorities.as_ref().is_some_and(|it| it.1);
         Ok(rules)
-    }
-}
-
-/// Whether any waiting notice is news, or some were lost.
-fn drain(socket: &Socket, mut is_news: impl FnMut(Message<'_>) -> bool) -> bool {
-    let mut buffer = Vec::new();
-    let mut any = false;
-    loop {
-        match socket.receive(&mut buffer) {
-            Ok(()) => Message::all(&buffer).for_each(|message| any |= is_news(message)),
-            Err(Errno::NOBUFS | Errno::MSGSIZE) => any = true,
-            Err(_) => return any,
-        }
     }
 }

@@ -7,24 +7,31 @@ use netlink_packet_core::{
     NlasIterator, parse_ip,
 };
 use rustix::io::Errno;
+use sidewire_sys::address::Family;
+
+/// The address family's number, as the fixed headers have it.
+pub fn family(address: IpAddr) -> u8 {
+    Family::of(address).raw() as u8
+}
 
 /// A message for the kernel: the family's fixed header, then attributes.
 #[derive(Clone, Debug)]
 pub struct Request {
     kind: u16,
     flags: u16,
-    header: Vec<u8>,
-    attributes: Vec<DefaultNla>,
+    /// An error once an attribute has been too long.
+    body: Result<Vec<u8>, Errno>,
 }
 
 impl Request {
     /// A request about one object.
     pub fn new(kind: u16, header: &[u8]) -> Self {
+        let mut body = header.to_vec();
+        body.resize(header.len().next_multiple_of(4), 0);
         Self {
             kind,
             flags: NLM_F_REQUEST | NLM_F_ACK,
-            header: header.to_vec(),
-            attributes: Vec::new(),
+            body: Ok(body),
         }
     }
 
@@ -44,27 +51,34 @@ impl Request {
         }
     }
 
-    pub(crate) fn flags(mut self, flags: u16) -> Self {
+    pub fn flags(mut self, flags: u16) -> Self {
         self.flags |= flags;
         self
     }
 
     pub fn attribute(mut self, kind: u16, value: &[u8]) -> Self {
-        self.attributes.push(DefaultNla::new(kind, value.to_vec()));
+        if let Ok(body) = &mut self.body
+            && Nla::emit(&DefaultNla::new(kind, value.to_vec()), body).is_err()
+        {
+            self.body = Err(Errno::MSGSIZE);
+        }
         self
     }
 
     /// Adds an attribute that holds those which `fill` adds.
-    pub(crate) fn nested(self, kind: u16, fill: impl FnOnce(Self) -> Self) -> Self {
-        let mut value = Vec::new();
-        for attribute in &fill(Self::new(0, &[])).attributes {
-            // Only a value of 64 KiB fails, and the kernel then misses the attribute.
-            let _ = Nla::emit(attribute, &mut value);
-        }
-        self.attribute(kind | libc::NLA_F_NESTED as u16, &value)
+    pub fn nested(self, kind: u16, fill: impl FnOnce(Self) -> Self) -> Self {
+        self.embed(kind | libc::NLA_F_NESTED as u16, fill(Self::new(0, &[])))
     }
 
-    pub(crate) fn address(self, kind: u16, address: IpAddr) -> Self {
+    /// Adds an attribute that holds another request's fixed header and attributes.
+    pub fn embed(self, kind: u16, inner: Self) -> Self {
+        match inner.body {
+            Ok(value) => self.attribute(kind, &value),
+            body => Self { body, ..self },
+        }
+    }
+
+    pub fn address(self, kind: u16, address: IpAddr) -> Self {
         match address {
             IpAddr::V4(address) => self.attribute(kind, &address.octets()),
             IpAddr::V6(address) => self.attribute(kind, &address.octets()),
@@ -76,11 +90,7 @@ impl Request {
     }
 
     pub(super) fn encode(&self, sequence: u32) -> Result<Vec<u8>, Errno> {
-        let mut body = self.header.clone();
-        body.resize(body.len().next_multiple_of(4), 0);
-        for attribute in &self.attributes {
-            Nla::emit(attribute, &mut body).map_err(|_| Errno::MSGSIZE)?;
-        }
+        let body = self.body.as_ref().map_err(|errno| *errno)?;
         let length = (NetlinkHeader::LEN + body.len()) as u32;
         let mut bytes = Vec::with_capacity(length as usize);
         let header = NetlinkHeader::from_wire(length, self.kind, self.flags, sequence, 0);

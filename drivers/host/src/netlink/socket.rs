@@ -1,9 +1,8 @@
-//! A netlink socket that listens to the kernel alone.
+//! A netlink socket. It ignores every sender but the kernel.
 
 use std::cell::Cell;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use linux_raw_sys::netlink::{NLMSG_DONE, NLMSG_ERROR};
 use netlink_packet_core::NLM_F_DUMP_INTR;
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
@@ -17,33 +16,61 @@ use super::{Message, Request};
 const DATAGRAM_SIZE: usize = 32 * 1024;
 /// How often a dump starts again because its table changed under it.
 const DUMP_ATTEMPTS: usize = 16;
+const DONE: u16 = libc::NLMSG_DONE as u16;
+const ERROR: u16 = libc::NLMSG_ERROR as u16;
 
 #[derive(Debug)]
-pub struct Socket {
-    fd: PrivateFd,
+pub struct Socket<Fd = PrivateFd> {
+    fd: Fd,
     sequence: Cell<u32>,
+}
+
+impl Socket<OwnedFd> {
+    /// Like [`Socket::open`], for a program of our own, from which no descriptor need be hidden.
+    pub fn open_ordinary(family: Option<Protocol>) -> Result<Self, Errno> {
+        let flags = SocketFlags::CLOEXEC;
+        let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, family)?;
+        let sequence = Cell::new(0);
+        Ok(Self { fd, sequence })
+    }
 }
 
 impl Socket {
     /// Opens a socket in the calling thread's network namespace. `None` is rtnetlink.
     pub fn open(family: Option<Protocol>) -> Result<Self, Errno> {
-        let flags = SocketFlags::CLOEXEC;
-        let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, family)?;
-        Ok(Self {
-            fd: PrivateFd::new(fd)?,
-            sequence: Cell::new(0),
-        })
+        let Socket { fd, sequence } = Socket::open_ordinary(family)?;
+        PrivateFd::new(fd).map(|fd| Self { fd, sequence })
     }
 
-    /// A socket that receives the notices of these multicast groups.
-    pub(crate) fn subscribed(family: Option<Protocol>, groups: &[u32]) -> Result<Self, Errno> {
-        let socket = Self::open(family)?;
-        net::bind(&socket, &SocketAddrNetlink::new(0, 0))?;
-        let (fd, add) = (socket.as_fd().as_raw_fd(), libc::NETLINK_ADD_MEMBERSHIP);
+    /// An rtnetlink socket that receives the notices of these multicast groups.
+    pub(crate) fn subscribed(groups: &[u32]) -> Result<Self, Errno> {
+        let socket = Self::open(None)?;
+        socket.subscribe(&[])?;
+        let (fd, add) = (socket.fd.as_raw_fd(), libc::NETLINK_ADD_MEMBERSHIP);
         for group in groups {
             kernel::set_option(fd, libc::SOL_NETLINK, add, &group.to_ne_bytes())?;
         }
         Ok(socket)
+    }
+}
+
+impl<Fd: AsFd> Socket<Fd> {
+    /// Joins these multicast groups, numbered from 1 to 32, and leaves any others.
+    pub(crate) fn subscribe(&self, groups: &[u32]) -> Result<(), Errno> {
+        let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
+        net::bind(self, &SocketAddrNetlink::new(self.port()?, mask))
+    }
+
+    /// Passes on each notice that is waiting, and says whether any were lost. Never blocks.
+    pub(crate) fn read_notices(&self, mut each: impl FnMut(Message<'_>)) -> bool {
+        let (mut buffer, mut has_lost) = (Vec::new(), false);
+        loop {
+            match self.receive(&mut buffer) {
+                Ok(()) => Message::all(&buffer).for_each(&mut each),
+                Err(Errno::NOBUFS | Errno::MSGSIZE) => has_lost = true,
+                Err(_) => return has_lost,
+            }
+        }
     }
 
     /// Whether any notice has come, or been lost, since the last call. Never blocks or allocates.
@@ -53,12 +80,6 @@ impl Socket {
             any = true;
         }
         any
-    }
-
-    /// Joins these multicast groups, numbered from 1 to 32, and leaves any others.
-    pub(crate) fn subscribe(&self, groups: &[u32]) -> Result<(), Errno> {
-        let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
-        net::bind(self, &SocketAddrNetlink::new(self.port()?, mask))
     }
 
     /// The kernel's name for the socket, which is 0 until it has subscribed or sent.
@@ -77,7 +98,7 @@ impl Socket {
             let mut consistent = true;
             self.exchange(request, &mut { usize::MAX }, &mut |message| {
                 consistent &= message.flags & NLM_F_DUMP_INTR == 0;
-                if message.kind > NLMSG_DONE as u16 {
+                if message.kind > DONE {
                     replies.extend(parse(message));
                 }
             })?;
@@ -86,6 +107,11 @@ impl Socket {
             }
         }
         Err(Errno::AGAIN)
+    }
+
+    /// Sends a request that has no reply but its acknowledgment.
+    pub fn execute(&self, request: &Request) -> Result<(), Errno> {
+        self.request(request, |_| None::<()>).map(drop)
     }
 
     /// Like `request`, for one that must have an answer.
@@ -107,7 +133,7 @@ impl Socket {
         each: &mut dyn FnMut(Message<'_>),
     ) -> Result<(), Errno> {
         self.exchange(request, room, &mut |message| {
-            if message.kind > NLMSG_DONE as u16 {
+            if message.kind > DONE {
                 each(message);
             }
         })
@@ -142,7 +168,7 @@ impl Socket {
             *room = room.checked_sub(buffer.len()).ok_or(Errno::TOOBIG)?;
             for message in Message::all(&buffer).filter(|message| message.sequence == sequence) {
                 each(message);
-                if matches!(u32::from(message.kind), NLMSG_ERROR | NLMSG_DONE) {
+                if matches!(message.kind, ERROR | DONE) {
                     return outcome(message.payload);
                 } else if request.is_question() {
                     return Ok(());
@@ -152,7 +178,7 @@ impl Socket {
     }
 
     /// Replaces the buffer's contents with the kernel's next datagram. Never blocks.
-    pub(crate) fn receive(&self, buffer: &mut Vec<u8>) -> Result<(), Errno> {
+    fn receive(&self, buffer: &mut Vec<u8>) -> Result<(), Errno> {
         loop {
             buffer.clear();
             buffer.reserve(DATAGRAM_SIZE);
@@ -170,7 +196,7 @@ impl Socket {
     }
 }
 
-impl AsFd for Socket {
+impl<Fd: AsFd> AsFd for Socket<Fd> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
