@@ -47,7 +47,8 @@ const TCP_TIME_WAIT: u8 = 7;
 const CLOSE_INIT: u8 = 0x04;
 /// Segments outside the window that conntrack last saw are not `invalid`.
 const BE_LIBERAL: u8 = 0x08;
-/// Each holds later segments to sequence numbers that are about to become stale.
+/// With either flag, conntrack checks later segments against sequence numbers that it will not
+/// see advance.
 const UNACKNOWLEDGED_OR_MAXACK: u8 = 0x30;
 
 /// The table of the network namespace in which it was opened. Needs `CAP_NET_ADMIN`.
@@ -115,7 +116,7 @@ impl Conntrack {
 
     /// Finds a translated flow too: one of its two directions is as the socket sees it.
     pub fn entry(&self, flow: &Flow) -> Result<Option<Entry>, Errno> {
-        let request = about(Request::question(GET, &header(flow)), flow);
+        let request = with_flow(Request::question(GET, &header(flow)), flow);
         match (self.queries).request_one(&request, |reply| parse(reply, flow)) {
             Err(Errno::NOENT) => Ok(None),
             entry => entry.map(Some),
@@ -125,9 +126,9 @@ impl Conntrack {
     /// Keeps the entry for `time` from now, whatever sequence numbers conntrack meets next.
     /// `ENOENT` if it has gone.
     pub fn renew(&self, flow: &Flow, entry: &Entry, time: Duration) -> Result<(), Errno> {
-        let request = about(Request::new(NEW, &header(flow)), flow);
+        let request = with_flow(Request::new(NEW, &header(flow)), flow);
         self.queries
-            .execute(&held(request, flow, entry.status, time))
+            .execute(&with_status(request, flow, entry.status, time))
     }
 
     /// Makes an entry like one that has gone. It takes its sequence numbers from the next segments.
@@ -137,8 +138,8 @@ impl Conntrack {
             false => [flow.remote, flow.local],
         };
         let mut request = Request::new(NEW, &header(flow)).flags(NLM_F_CREATE | NLM_F_EXCL);
-        request = tuple(request, CTA_TUPLE_ORIG, flow.transport, ends);
-        request = tuple(request, CTA_TUPLE_REPLY, flow.transport, [ends[1], ends[0]]);
+        request = with_tuple(request, CTA_TUPLE_ORIG, flow.transport, ends);
+        request = with_tuple(request, CTA_TUPLE_REPLY, flow.transport, [ends[1], ends[0]]);
         if entry.tracking.mark != 0 {
             request = request.attribute(CTA_MARK, &entry.tracking.mark.to_be_bytes());
         }
@@ -146,20 +147,21 @@ impl Conntrack {
             request = request.attribute(CTA_LABELS, &labels);
         }
         let status = entry.status & (SEEN_REPLY | ASSURED) | CONFIRMED;
-        self.queries.execute(&held(request, flow, status, time))
+        self.queries
+            .execute(&with_status(request, flow, status, time))
     }
 
     pub fn delete(&self, flow: &Flow) -> Result<(), Errno> {
         self.queries
-            .execute(&about(Request::new(DELETE, &header(flow)), flow))
+            .execute(&with_flow(Request::new(DELETE, &header(flow)), flow))
     }
 
     /// Leaves a connection's entry as its FINs would have: for `time` it admits their repeats,
     /// and no new connection.
     pub fn close(&self, flow: &Flow, time: Duration) -> Result<(), Errno> {
-        let request = lasting(about(Request::new(NEW, &header(flow)), flow), time);
+        let request = with_timeout(with_flow(Request::new(NEW, &header(flow)), flow), time);
         self.queries
-            .execute(&in_state(request, TCP_TIME_WAIT, [CLOSE_INIT; 2]))
+            .execute(&with_tcp_state(request, TCP_TIME_WAIT, [CLOSE_INIT; 2]))
     }
 
     /// Readable when [`Conntrack::changed`] has something to report.
@@ -200,12 +202,12 @@ fn header(flow: &Flow) -> [u8; HEADER] {
 }
 
 /// The kernel looks a tuple up in both directions.
-fn about(request: Request, flow: &Flow) -> Request {
+fn with_flow(request: Request, flow: &Flow) -> Request {
     let ends = [flow.local, flow.remote];
-    tuple(request, CTA_TUPLE_ORIG, flow.transport, ends)
+    with_tuple(request, CTA_TUPLE_ORIG, flow.transport, ends)
 }
 
-fn tuple(request: Request, kind: u16, transport: Transport, ends: [SocketAddr; 2]) -> Request {
+fn with_tuple(request: Request, kind: u16, transport: Transport, ends: [SocketAddr; 2]) -> Request {
     let addresses = if ends[0].is_ipv4() {
         CTA_IP_V4
     } else {
@@ -224,21 +226,21 @@ fn tuple(request: Request, kind: u16, transport: Transport, ends: [SocketAddr; 2
     })
 }
 
-fn lasting(request: Request, time: Duration) -> Request {
+fn with_timeout(request: Request, time: Duration) -> Request {
     request.attribute(CTA_TIMEOUT, &(time.as_secs() as u32).to_be_bytes())
 }
 
-fn held(request: Request, flow: &Flow, status: u32, time: Duration) -> Request {
-    let request = lasting(request, time).attribute(CTA_STATUS, &status.to_be_bytes());
+fn with_status(request: Request, flow: &Flow, status: u32, time: Duration) -> Request {
+    let request = with_timeout(request, time).attribute(CTA_STATUS, &status.to_be_bytes());
     let flags = [BE_LIBERAL, BE_LIBERAL | UNACKNOWLEDGED_OR_MAXACK];
     match flow.transport {
-        Transport::Tcp => in_state(request, TCP_ESTABLISHED, flags),
+        Transport::Tcp => with_tcp_state(request, TCP_ESTABLISHED, flags),
         Transport::Udp => request,
     }
 }
 
-/// `flags` are the values of some, and which those are.
-fn in_state(request: Request, state: u8, flags: [u8; 2]) -> Request {
+/// `flags` is a `struct nf_ct_tcp_flags`: the values, and the mask of those to set.
+fn with_tcp_state(request: Request, state: u8, flags: [u8; 2]) -> Request {
     request.nested(CTA_PROTOINFO, |info| {
         info.nested(CTA_PROTOINFO_TCP, |tcp| {
             tcp.attribute(CTA_PROTOINFO_TCP_STATE, &[state])

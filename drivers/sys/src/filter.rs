@@ -90,7 +90,7 @@ pub fn jump(test: u32, value: u32, skips: [u8; 2]) -> sock_filter {
     instruction(BPF_JMP | test, value, skips)
 }
 
-const fn instruction(code: u32, k: u32, [jt, jf]: [u8; 2]) -> sock_filter {
+pub const fn instruction(code: u32, k: u32, [jt, jf]: [u8; 2]) -> sock_filter {
     let code = code as u16;
     sock_filter { code, jt, jf, k }
 }

@@ -69,22 +69,17 @@ pub fn judge_by_ruleset(input: &[u8]) -> Option<usize> {
 fn from_messages(messages: &[u8]) -> Ruleset {
     let mut builder = Builder::default();
     for message in Message::all(messages) {
-        nftables::is_news(message, &mut false);
-        links::is_news(message, &[]);
+        nftables::is_relevant(message, &mut false);
+        links::is_relevant(message, &[]);
         links::parse_qdisc(message);
         builder.add(message);
     }
-    builder.finish()
+    builder.finish().0
 }
 
 fn from_table(ipv6: bool, table: &[u8]) -> Option<Ruleset> {
     let (&info, entries) = table.split_first_chunk()?;
-    let mut table = Table {
-        ipv6,
-        info,
-        entries: entries.to_vec(),
-    };
-    table.clear_counters();
+    let table = Table::new(ipv6, info, entries.to_vec());
     let mut ruleset = Ruleset::default();
     table.add_to(&mut ruleset)?;
     Some(ruleset)

@@ -4,9 +4,10 @@
 //! and each chain's outcome is worked out once.
 
 use super::packet::{Entry, Packet};
-use super::ruleset::{Base, Effect, Field, Hook, Lookup, Rule, Ruleset, Span, Step, Verdict};
+use super::ruleset::{Base, Field, Hook, Lookup, Rule, Ruleset, Span, Step};
 use super::set::{Data, Found};
 use super::truth::{Bits, Memory, Truth, host_order};
+use super::verdict::{Effect, Verdict};
 use super::{Direction, Objection, Packets, Transport};
 
 /// Twice what nftables allows. iptables-legacy has no limit, but the caller's stack has.
@@ -49,7 +50,7 @@ pub(super) fn judge(
         if !replied && may_be_answered && packets.tracking.is_some() {
             walk.hooks(packets, true)?;
         }
-        if !walk.packet.flags_were_read.get() {
+        if !walk.packet.flags_were_read() {
             break;
         }
     }
@@ -98,7 +99,8 @@ impl Walk<'_> {
                 && base.is_on(interface.index, &interface.name)
         });
         self.work = 0;
-        self.attach(Entry::NotYet);
+        self.packet.set_entry(Entry::NotYet);
+        self.outcomes.clear();
         let mut notrack = Truth::No;
         for base in bases.clone().take_while(|base| precedes_conntrack(base)) {
             notrack = notrack.or(self.base(base)?);
@@ -120,19 +122,14 @@ impl Walk<'_> {
             let is_tied = shares_conntracks_hook(base) && base.priority == CONNTRACK_PRIORITY;
             let is_sure = !is_tied && base.hook != Hook::Egress;
             let entry = if is_sure { entry } else { Entry::Unknown };
-            if entry != self.packet.entry {
-                self.attach(entry);
+            if self.packet.set_entry(entry) {
+                self.outcomes.clear();
             }
             match self.base(base)? {
                 Truth::Maybe | Truth::Yes if is_tied => Err(self.doubtful_notrack()),
                 _ => Ok(()),
             }
         })
-    }
-
-    fn attach(&mut self, entry: Entry) {
-        self.packet.entry = entry;
-        self.outcomes.clear();
     }
 
     /// Says whether the packet meets a `notrack`.
@@ -210,7 +207,7 @@ impl Walk<'_> {
     ) -> Result<Truth, Objection> {
         let leaves = match verdict {
             Verdict::Continue => return Ok(Truth::Yes),
-            Verdict::Object(effect) => return Err(self.object(at, effect)),
+            Verdict::Objection(effect) => return Err(self.object(at, effect)),
             Verdict::Accept => {
                 at.outcome.may_accept = true;
                 Truth::Yes
@@ -284,8 +281,8 @@ impl Walk<'_> {
         Ok(is_found.inverted_if(lookup.inverted))
     }
 
-    /// Runs a step that only reads the packet and the registers. Kept out of the frames that
-    /// recur.
+    /// Runs a step that only reads the packet and the registers. Not inlined, so that
+    /// each jump between chains takes less of the caller's stack.
     #[inline(never)]
     fn compute(&mut self, step: &Step) -> Truth {
         let read = |span: Span| self.registers.read(span.offset.into(), span.length.into());
@@ -371,7 +368,7 @@ fn is_in_host_order(field: Field) -> bool {
             | User
             | Group
             | AddressType(..)
-            | WayBackIndex
+            | ReversePathIndex
             | State
             | Status
             | ConntrackMark

@@ -219,7 +219,7 @@ impl Links {
 }
 
 /// An interface gets its default qdisc, unannounced, when it is switched on.
-pub(super) fn is_news(message: Message<'_>, watched: &[Watched]) -> bool {
+pub(super) fn is_relevant(message: Message<'_>, watched: &[Watched]) -> bool {
     match message.kind {
         RTM_NEWLINK => parse_link(message).is_some_and(|link| {
             match watched.binary_search_by_key(&link.index, |known| known.index) {
@@ -233,7 +233,7 @@ pub(super) fn is_news(message: Message<'_>, watched: &[Watched]) -> bool {
     }
 }
 
-/// With the interface below a macvlan, if that is in this network namespace.
+/// A link, and for a macvlan the interface below it, if that is in this network namespace.
 fn parse_stacked_link(message: Message<'_>) -> Option<(Interface, Option<u32>)> {
     let (link, (_, attributes)) = (parse_link(message)?, message.split::<16>()?);
     let is_here = attributes.bytes(IFLA_LINK_NETNSID).is_none();

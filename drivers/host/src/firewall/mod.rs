@@ -15,9 +15,9 @@ mod packet;
 mod priority;
 mod ruleset;
 mod set;
-mod system;
 mod tcx;
 mod truth;
+mod verdict;
 mod watcher;
 mod xtables;
 
@@ -29,7 +29,8 @@ pub use watcher::Watcher;
 
 use crate::Interface;
 use links::Links;
-use ruleset::{Effect, Field, Ruleset};
+use ruleset::{Field, Ruleset};
+use verdict::Effect;
 
 /// The most bytes that are read of nftables, and again of iptables-legacy. That is about
 /// 20,000 rules, or half a million addresses in sets.

@@ -29,8 +29,8 @@ pub(super) struct Packet<'a> {
     destination: SocketAddr,
     network: Memory<40>,
     transport: Memory<20>,
-    pub(super) entry: Entry,
-    pub(super) flags_were_read: Cell<bool>,
+    entry: Entry,
+    flags_were_read: Cell<bool>,
 }
 
 impl<'a> Packet<'a> {
@@ -63,6 +63,16 @@ impl<'a> Packet<'a> {
             entry: Entry::NotYet,
             flags_were_read: Cell::new(false),
         }
+    }
+
+    /// Says whether that is a change.
+    pub(super) fn set_entry(&mut self, entry: Entry) -> bool {
+        std::mem::replace(&mut self.entry, entry) != entry
+    }
+
+    /// If no rule has read the TCP flags, other flags would fare the same.
+    pub(super) fn flags_were_read(&self) -> bool {
+        self.flags_were_read.get()
     }
 
     pub(super) fn set_tcp_flags(&mut self, flags: u8) {
@@ -123,14 +133,14 @@ impl<'a> Packet<'a> {
             Field::AddressType(end, side) => {
                 (self.address_type(end, side)).map_or(Bits::UNKNOWN, Bits::exactly)
             }
-            Field::HasWayBack { strict } => match self.packets.direction {
+            Field::HasReversePath { strict } => match self.packets.direction {
                 Direction::Inbound(WayBack::Same) => Bits::exactly(true),
                 Direction::Inbound(WayBack::Elsewhere) if !strict => Bits::exactly(true),
                 Direction::Inbound(WayBack::Unroutable) => Bits::exactly(false),
                 // Another hop of a multipath route would satisfy a strict rule.
                 _ => Bits::UNKNOWN,
             },
-            Field::WayBackIndex => match self.packets.direction {
+            Field::ReversePathIndex => match self.packets.direction {
                 Direction::Inbound(WayBack::Same) => Bits::exactly(interface.index),
                 _ => Bits::UNKNOWN,
             },

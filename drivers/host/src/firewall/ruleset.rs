@@ -1,6 +1,7 @@
 //! Chains and rules in the one form to which both nftables and iptables are reduced.
 
 use super::set::Set;
+use super::verdict::{Effect, Verdict};
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Ruleset {
@@ -117,38 +118,6 @@ pub(super) struct Lookup {
     pub(super) inverted: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Verdict {
-    Accept,
-    /// Goes on with the rule's next step.
-    Continue,
-    Return,
-    Jump(usize),
-    Goto(usize),
-    /// Anything that a packet which bypassed the kernel would escape.
-    Object(Effect),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Effect {
-    Drop,
-    Reject,
-    Queue,
-    Log,
-    Limit,
-    Quota,
-    Change,
-    Mark,
-    Track,
-    Zone,
-    Rewrite,
-    Translate,
-    Divert,
-    Record,
-    Unknown,
-    TooComplex,
-}
-
 /// A test that needs no register. One of a field that the packet lacks is false.
 #[derive(Debug, PartialEq)]
 pub(super) enum Condition {
@@ -186,11 +155,11 @@ pub(super) enum Field {
     /// An `RTN_` constant. With a side, an address is local only on that side's interface.
     AddressType(End, Option<Side>),
     /// Whether the source has a route. If strict, by the interface that the packet came by.
-    HasWayBack {
+    HasReversePath {
         strict: bool,
     },
     /// The index of the interface that the packet came by, if the route to the source uses it.
-    WayBackIndex,
+    ReversePathIndex,
     /// One of the bits in [`state`].
     State,
     IsReply,
@@ -266,7 +235,7 @@ impl Ruleset {
                 for verdict in verdicts {
                     match *verdict {
                         Verdict::Jump(next) | Verdict::Goto(next) => pending.push(next),
-                        Verdict::Object(effect) if effects.contains(&effect) => {
+                        Verdict::Objection(effect) if effects.contains(&effect) => {
                             return Some(self.describe(chain, Some(rule.number), effect));
                         }
                         _ => {}
@@ -287,17 +256,6 @@ impl Ruleset {
             }
             Some(number) => format!("rule {number} of chain {name} in {table} {does}"),
             None => format!("the policy of chain {name} in {table} {does}"),
-        }
-    }
-}
-
-impl Condition {
-    fn reads(&self, field: Field) -> bool {
-        match self {
-            Self::Maybe => false,
-            Self::Masked(read, ..) | Self::Within(read, ..) => *read == field,
-            Self::Not(inner) => inner.reads(field),
-            Self::All(parts) | Self::Any(parts) => parts.iter().any(|it| it.reads(field)),
         }
     }
 }
@@ -337,35 +295,23 @@ impl Hook {
     }
 }
 
-impl Effect {
-    pub(super) fn step(self) -> Step {
-        Step::Verdict(Verdict::Object(self))
-    }
-
-    fn words(self) -> &'static str {
-        match self {
-            Self::Drop => "may drop its packets",
-            Self::Reject => "may reject its packets",
-            Self::Queue => "may queue its packets for another program",
-            Self::Log => "may log its packets",
-            Self::Limit => "limits the rate of its packets",
-            Self::Quota => "counts its packets against a quota",
-            Self::Change => "may change its packets",
-            Self::Mark => "may mark its packets",
-            Self::Track => "may change how conntrack follows it",
-            Self::Zone => "may put it in another conntrack zone",
-            Self::Rewrite => "may rewrite its addresses or ports",
-            Self::Translate => "may translate it",
-            Self::Divert => "may copy or divert its packets",
-            Self::Record => "may record its packets in a set or a list",
-            Self::Unknown => "has a statement that sidewire does not know",
-            Self::TooComplex => "leads through more rules than sidewire follows",
-        }
+impl From<Effect> for Step {
+    fn from(effect: Effect) -> Self {
+        Self::Verdict(Verdict::Objection(effect))
     }
 }
 
 impl Condition {
     pub(super) const NEVER: Self = Self::Any(Vec::new());
+
+    fn reads(&self, field: Field) -> bool {
+        match self {
+            Self::Maybe => false,
+            Self::Masked(read, ..) | Self::Within(read, ..) => *read == field,
+            Self::Not(inner) => inner.reads(field),
+            Self::All(parts) | Self::Any(parts) => parts.iter().any(|it| it.reads(field)),
+        }
+    }
 
     pub(super) fn equals(field: Field, value: impl Into<u128>) -> Self {
         Self::Masked(field, u128::MAX, value.into())

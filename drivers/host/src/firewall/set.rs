@@ -1,6 +1,6 @@
 //! The sets and maps of nftables, sorted for lookup.
 
-use super::ruleset::Verdict;
+use super::verdict::Verdict;
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Set {

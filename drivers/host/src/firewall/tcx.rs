@@ -17,7 +17,7 @@ const BPF_TCX_EGRESS: u32 = 47;
 /// The latest programs of this process, and of those that it was forked from.
 static OWN: [AtomicU32; 32] = [const { AtomicU32::new(0) }; _];
 
-/// Has a program of ours known as such, which otherwise takes `CAP_SYS_ADMIN`.
+/// Records that a program is ours. Asking the kernel for its name would take `CAP_SYS_ADMIN`.
 pub fn note_own_program(program: BorrowedFd<'_>) {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
     if let Ok((id, _)) = describe(program) {
@@ -25,7 +25,7 @@ pub fn note_own_program(program: BorrowedFd<'_>) {
     }
 }
 
-/// Whose the programs on a hook are, by the least welcome.
+/// Who owns a program. The later ones are worse for us, and a hook counts as its worst program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Owner {
     /// Or there is none.

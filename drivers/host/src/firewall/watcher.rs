@@ -54,14 +54,14 @@ impl Watcher {
 
     /// One of these is readable when [`Watcher::take_notices`] has something to report.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let nftables = self.nftables.iter().map(|nftables| &nftables.notices);
+        let nftables = self.nftables.iter().map(Nftables::notices);
         nftables.chain([&self.link_notices]).map(Socket::as_fd)
     }
 
     /// Whether the kernel has announced a change since the last call. If not, this makes one
     /// system call and does not allocate.
     pub fn take_notices(&self) -> bool {
-        let rules = self.nftables.as_ref().map(|nftables| &nftables.notices);
+        let rules = self.nftables.as_ref().map(Nftables::notices);
         let sockets = [&self.link_notices, rules.unwrap_or(&self.link_notices)];
         let mut entries = sockets.map(|socket| PollFd::new(socket, PollFlags::IN));
         if poll(&mut entries, Some(&Timespec::default())) == Ok(0) {
@@ -69,10 +69,10 @@ impl Watcher {
         }
         let (mut has_lookalike, mut has_changed) = (self.has_lookalike.get(), false);
         let lost_rules = rules.is_some_and(|socket| {
-            socket.read_notices(|it| has_changed |= nftables::is_news(it, &mut has_lookalike))
+            socket.read_notices(|it| has_changed |= nftables::is_relevant(it, &mut has_lookalike))
         });
         self.has_lookalike.set(has_lookalike);
-        let of_link = |it: Message<'_>| has_changed |= links::is_news(it, &self.links);
+        let of_link = |it: Message<'_>| has_changed |= links::is_relevant(it, &self.links);
         self.link_notices.read_notices(of_link) || lost_rules || has_changed
     }
 

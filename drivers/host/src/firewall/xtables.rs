@@ -3,8 +3,9 @@
 
 use super::ruleset::Condition::{self, All, Any, Masked, Maybe, Within};
 use super::ruleset::End::{Destination, Source};
-use super::ruleset::{Effect, End, Field, Side, Step, state};
+use super::ruleset::{End, Field, Side, Step, state};
 use super::truth::number;
+use super::verdict::Effect;
 
 /// One match or target.
 pub(super) struct Extension<'a> {
@@ -66,15 +67,15 @@ impl Extension<'_> {
             "limit" => Step::Meter(Effect::Limit),
             "quota" => Step::Meter(Effect::Quota),
             // Other rules can share its buckets by name.
-            "hashlimit" => Effect::Limit.step(),
+            "hashlimit" => Effect::Limit.into(),
             // `--set`, `--update` and `--remove`.
-            "recent" if has(8, 0x0e) => Effect::Record.step(),
+            "recent" if has(8, 0x0e) => Effect::Record.into(),
             // `--set`.
             "connlabel" if self.data.u16(2).is_none_or(|options| options & 2 != 0) => {
-                Effect::Track.step()
+                Effect::Track.into()
             }
             // `--restore-skmark`.
-            "socket" if self.revision >= 3 && has(0, 4) => Effect::Mark.step(),
+            "socket" if self.revision >= 3 && has(0, 4) => Effect::Mark.into(),
             _ => Step::Test(self.condition().unwrap_or(Maybe)),
         }
     }
@@ -100,7 +101,7 @@ impl Extension<'_> {
             "SET" => Effect::Record,
             _ => Effect::Unknown,
         };
-        effect.step()
+        effect.into()
     }
 
     fn condition(&self) -> Option<Condition> {
@@ -124,7 +125,7 @@ impl Extension<'_> {
             ("owner", 1) => self.owner()?,
             ("rpfilter", 0) => {
                 let (strict, inverted) = (data.u8(0)? & 1 == 0, data.u8(0)? & 8 != 0);
-                Condition::equals(Field::HasWayBack { strict }, true).inverted_if(inverted)
+                Condition::equals(Field::HasReversePath { strict }, true).inverted_if(inverted)
             }
             _ => Maybe,
         })

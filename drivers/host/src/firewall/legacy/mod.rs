@@ -2,14 +2,16 @@
 
 mod table;
 
+use std::os::fd::AsRawFd;
+
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, pread};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use sidewire_sys::PrivateFd;
+use sidewire_sys::{PrivateFd, kernel};
 use table::{INFO, NAME};
 
+use super::LARGEST_RULESET;
 use super::xtables::Structure;
-use super::{LARGEST_RULESET, system};
 
 pub(super) use table::Table;
 
@@ -102,8 +104,7 @@ impl Legacy {
                     // With room for no entry, a table that is there answers that it has changed.
                     let mut question = [0; ENTRIES_HEADER];
                     question[..name.len()].copy_from_slice(name.as_bytes());
-                    match system::get_option(&self.socket, level(ipv6), GET_ENTRIES, &mut question)
-                    {
+                    match ask(&self.socket, ipv6, GET_ENTRIES, &mut question) {
                         Err(Errno::NOENT) => {}
                         Ok(()) | Err(Errno::AGAIN) => names.push(name),
                         Err(errno) => return Err(errno),
@@ -115,13 +116,13 @@ impl Legacy {
     }
 
     fn table(&self, ipv6: bool, name: &[u8], room: usize) -> Result<Table, Errno> {
-        let ask = |option, buffer: &mut [u8]| {
+        let ask_table = |option, buffer: &mut [u8]| {
             buffer[..name.len()].copy_from_slice(name);
-            system::get_option(&self.socket, level(ipv6), option, buffer)
+            ask(&self.socket, ipv6, option, buffer)
         };
         let read_info = || {
             let mut info = [0; INFO];
-            ask(GET_INFO, &mut info).map(|()| info)
+            ask_table(GET_INFO, &mut info).map(|()| info)
         };
         for _ in 0..READ_ATTEMPTS {
             let info = read_info()?;
@@ -131,31 +132,27 @@ impl Legacy {
             }
             let mut entries = vec![0; ENTRIES_HEADER + size as usize];
             entries[NAME..NAME + 4].copy_from_slice(&size.to_ne_bytes());
-            match ask(GET_ENTRIES, &mut entries) {
+            match ask_table(GET_ENTRIES, &mut entries) {
                 Ok(()) if read_info()? == info => {}
                 // It was replaced meanwhile.
                 Ok(()) | Err(Errno::AGAIN) => continue,
                 Err(errno) => return Err(errno),
             }
             entries.drain(..ENTRIES_HEADER);
-            let mut table = Table {
-                ipv6,
-                info,
-                entries,
-            };
-            table.clear_counters();
-            return Ok(table);
+            return Ok(Table::new(ipv6, info, entries));
         }
         Err(Errno::AGAIN)
     }
 }
 
-/// A question too short to name a table is refused in another way once the module is there.
+/// Asks a malformed question, which loads no module. Only a loaded one can refuse it as malformed.
 fn is_loaded(socket: &PrivateFd, ipv6: bool) -> bool {
-    let answer = system::get_option(socket, level(ipv6), GET_INFO, &mut []);
+    let answer = ask(socket, ipv6, GET_INFO, &mut []);
     !matches!(answer, Err(Errno::NOPROTOOPT | Errno::OPNOTSUPP))
 }
 
-fn level(ipv6: bool) -> i32 {
-    if ipv6 { libc::SOL_IPV6 } else { libc::SOL_IP }
+/// The buffer holds first the question and then the answer.
+fn ask(socket: &PrivateFd, ipv6: bool, option: i32, buffer: &mut [u8]) -> Result<(), Errno> {
+    let level = if ipv6 { libc::SOL_IPV6 } else { libc::SOL_IP };
+    kernel::option(socket.as_raw_fd(), level, option, buffer).map(drop)
 }

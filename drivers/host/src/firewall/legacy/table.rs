@@ -3,9 +3,10 @@
 
 use crate::firewall::ruleset::End::{Destination, Source};
 use crate::firewall::ruleset::{
-    Base, Chain, Condition, Effect, Family, Field, Hook, Rule, Ruleset, Side, Step, Verdict,
+    Base, Chain, Condition, Family, Field, Hook, Rule, Ruleset, Side, Step,
 };
 use crate::firewall::truth::number;
+use crate::firewall::verdict::{Effect, Verdict};
 use crate::firewall::xtables::{Extension, Structure};
 
 /// The size of `struct ipt_getinfo`: a name, a mask of hooks, each hook's first and last entry,
@@ -57,13 +58,19 @@ pub(in crate::firewall) struct Table {
 }
 
 impl Table {
-    /// Makes two readings of the same rules equal.
-    pub(in crate::firewall) fn clear_counters(&mut self) {
-        let (end, mut offset) = (self.layout().matches, 0);
-        while let Some(length) = self.entry(offset).map(|entry| entry.0.len()) {
-            self.entries[offset + end - 16..offset + end].fill(0);
+    /// Clears the counters, so that two readings of the same rules are equal.
+    pub(in crate::firewall) fn new(ipv6: bool, info: [u8; INFO], entries: Vec<u8>) -> Self {
+        let mut table = Self {
+            ipv6,
+            info,
+            entries,
+        };
+        let (end, mut offset) = (table.layout().matches, 0);
+        while let Some(length) = table.entry(offset).map(|entry| entry.0.len()) {
+            table.entries[offset + end - 16..offset + end].fill(0);
             offset += length;
         }
+        table
     }
 
     /// `None` if the table makes no sense, so that the ruleset cannot be trusted.
@@ -179,8 +186,8 @@ impl Table {
             let verdict = |code| match code {
                 ACCEPT => Some(Verdict::Accept),
                 RETURN => Some(Verdict::Return),
-                DROP => Some(Verdict::Object(Effect::Drop)),
-                QUEUE => Some(Verdict::Object(Effect::Queue)),
+                DROP => Some(Verdict::Objection(Effect::Drop)),
+                QUEUE => Some(Verdict::Objection(Effect::Queue)),
                 ..0 => None,
                 // A rule without a target jumps to the next.
                 _ if code as usize == next_entry => Some(Verdict::Continue),
@@ -190,7 +197,7 @@ impl Table {
             match &*name {
                 "" => match verdict(data.u32(0)? as i32) {
                     Some(Verdict::Continue) => {}
-                    verdict => steps.push(verdict.map_or(Effect::Unknown.step(), Step::Verdict)),
+                    verdict => steps.push(verdict.map_or(Effect::Unknown.into(), Step::Verdict)),
                 },
                 _ => steps.push(extension.as_target()),
             }

@@ -1,23 +1,22 @@
 //! Turns the expressions of a rule into steps. Attributes go by their numbers in
 //! `<linux/netfilter/nf_tables.h>`, which each function lists in order, from 1.
 
-use super::builder::Scope;
+use super::scope::Scope;
 use crate::firewall::ruleset::End::{Destination, Source};
-use crate::firewall::ruleset::{
-    Condition, Effect, Family, Field, Lookup, Side, Span, Step, Verdict,
-};
+use crate::firewall::ruleset::{Condition, Family, Field, Lookup, Side, Span, Step};
 use crate::firewall::truth::number;
+use crate::firewall::verdict::{Effect, Verdict};
 use crate::firewall::xtables::{Extension, Structure};
 use crate::netlink::Attributes;
 
 const VERDICT_REGISTER: u32 = 0;
-pub(super) const COUNTER_OBJECT: u32 = 1;
+const COUNTER_OBJECT: u32 = 1;
 
 /// `None` for an expression that does nothing to a packet.
 pub(super) fn decode(expression: Attributes<'_>, scope: &mut Scope<'_>) -> Option<Step> {
     let name = expression.string(1).unwrap_or_default();
     let data = expression.nested(2);
-    let effect = |effect: Effect| Some(effect.step());
+    let effect = |effect: Effect| Some(effect.into());
     if let "ct" | "connlimit" | "masq" | "redir" | "synproxy" | "flow_offload" = &*name {
         scope.track(None);
     }
@@ -47,21 +46,20 @@ fn with_attributes(name: &str, data: Attributes<'_>, scope: &mut Scope<'_>) -> O
         "range" => range(data),
         "bitwise" => Some(bitwise(data).unwrap_or(Step::LoadUnknown)),
         "byteorder" => Some(byteorder(data).unwrap_or(Step::LoadUnknown)),
-        "payload" => payload(data, scope.family),
+        "payload" => payload(data, scope.family()),
         "exthdr" => extension_header(data),
-        "meta" => meta(data, scope.family),
-        "ct" => conntrack(data, scope.family),
+        "meta" => meta(data, scope.family()),
+        "ct" => conntrack(data, scope.family()),
         "fib" => fib(data),
         "lookup" => lookup(data, scope),
         "objref" => object(data, scope),
         "dynset" => {
-            let set = scope.set(&data.string(1)?)?;
-            scope.ruleset.sets[set].is_volatile = true;
-            Some(Effect::Record.step())
+            scope.set(&data.string(1)?)?.is_volatile = true;
+            Some(Effect::Record.into())
         }
         "nat" => {
             scope.track(data.be32(2).and_then(super::family));
-            Some(Effect::Translate.step())
+            Some(Effect::Translate.into())
         }
         "match" | "target" => xtables(name == "match", data, scope),
         _ => None,
@@ -99,15 +97,15 @@ pub(super) fn verdict(data: Attributes<'_>, kind: u16, scope: &Scope<'_>) -> Opt
     let chain = || scope.chain(&verdict.string(2)?);
     let known = match verdict.be32(1)? as i32 {
         libc::NF_ACCEPT => Some(Verdict::Accept),
-        libc::NF_DROP => Some(Verdict::Object(Effect::Drop)),
-        libc::NF_QUEUE => Some(Verdict::Object(Effect::Queue)),
+        libc::NF_DROP => Some(Verdict::Objection(Effect::Drop)),
+        libc::NF_QUEUE => Some(Verdict::Objection(Effect::Queue)),
         libc::NFT_CONTINUE => Some(Verdict::Continue),
         libc::NFT_RETURN => Some(Verdict::Return),
         libc::NFT_JUMP => chain().map(Verdict::Jump),
         libc::NFT_GOTO => chain().map(Verdict::Goto),
         _ => None,
     };
-    known.or(Some(Verdict::Object(Effect::Unknown)))
+    known.or(Some(Verdict::Objection(Effect::Unknown)))
 }
 
 /// Destination, data.
@@ -180,9 +178,9 @@ fn payload(data: Attributes<'_>, family: Family) -> Option<Step> {
         // In an `inet` table, bytes 8 to 11 are far more likely the TTL than part of an address.
         let addresses = if family == Family::Ip6 { 8 } else { 12 };
         return Some(match base {
-            NETWORK if offset.saturating_add(length) > addresses => Effect::Rewrite.step(),
-            TRANSPORT if offset < 4 => Effect::Rewrite.step(),
-            _ => Effect::Change.step(),
+            NETWORK if offset.saturating_add(length) > addresses => Effect::Rewrite.into(),
+            TRANSPORT if offset < 4 => Effect::Rewrite.into(),
+            _ => Effect::Change.into(),
         });
     }
     let field = match (base, u8::try_from(offset), u8::try_from(length)) {
@@ -197,7 +195,7 @@ fn payload(data: Attributes<'_>, family: Family) -> Option<Step> {
 /// Destination, type, offset, length, flags, operator, source.
 fn extension_header(data: Attributes<'_>) -> Option<Step> {
     if data.bytes(1).is_none() {
-        return Some(Effect::Change.step());
+        return Some(Effect::Change.into());
     }
     let ipv6 = match (data.be32(6).unwrap_or(0), data.array(2)?) {
         (0, [0 | 43 | 44 | 51 | 60 | 135]) => true,
@@ -215,8 +213,8 @@ fn extension_header(data: Attributes<'_>) -> Option<Step> {
 /// Destination, key, source.
 fn meta(data: Attributes<'_>, family: Family) -> Option<Step> {
     let (field, length) = match data.be32(2)? as i32 {
-        libc::NFT_META_NFTRACE if data.bytes(3).is_some() => return Some(Effect::Log.step()),
-        _ if data.bytes(3).is_some() => return Some(Effect::Mark.step()),
+        libc::NFT_META_NFTRACE if data.bytes(3).is_some() => return Some(Effect::Log.into()),
+        _ if data.bytes(3).is_some() => return Some(Effect::Mark.into()),
         libc::NFT_META_PROTOCOL => (Field::EtherType, 2),
         libc::NFT_META_MARK => (Field::Mark, 4),
         libc::NFT_META_IIF => (Field::InterfaceIndex(Side::In), 4),
@@ -247,8 +245,8 @@ fn conntrack(data: Attributes<'_>, family: Family) -> Option<Step> {
     };
     let is_one_version = matches!(family, Family::Ip | Family::Ip6);
     let (field, length) = match data.be32(2)? as i32 {
-        libc::NFT_CT_ZONE if data.bytes(4).is_some() => return Some(Effect::Zone.step()),
-        _ if data.bytes(4).is_some() => return Some(Effect::Track.step()),
+        libc::NFT_CT_ZONE if data.bytes(4).is_some() => return Some(Effect::Zone.into()),
+        _ if data.bytes(4).is_some() => return Some(Effect::Track.into()),
         libc::NFT_CT_STATE => (Field::State, 4),
         libc::NFT_CT_DIRECTION => (Field::IsReply, 1),
         libc::NFT_CT_STATUS => (Field::Status, 4),
@@ -284,9 +282,9 @@ fn fib(data: Attributes<'_>) -> Option<Step> {
     match (data.be32(2)?, end, side) {
         (ADDRESS_TYPE, ..) if !asks_if_present => load(Field::AddressType(end, side), data, 1, 4),
         (INDEX | NAME, Source, None | Some(Side::In)) if asks_if_present => {
-            load(Field::HasWayBack { strict }, data, 1, 1)
+            load(Field::HasReversePath { strict }, data, 1, 1)
         }
-        (INDEX, Source, Some(Side::In)) => load(Field::WayBackIndex, data, 1, 4),
+        (INDEX, Source, Some(Side::In)) => load(Field::ReversePathIndex, data, 1, 4),
         _ => Some(Step::LoadUnknown),
     }
 }
@@ -311,14 +309,14 @@ fn object(data: Attributes<'_>, scope: &mut Scope<'_>) -> Option<Step> {
     };
     Some(match kind {
         COUNTER_OBJECT => Step::Test(matches),
-        2 => Effect::Quota.step(),
-        4 => Effect::Limit.step(),
+        2 => Effect::Quota.into(),
+        4 => Effect::Limit.into(),
         // A helper, a connection limit, a timeout policy, an expectation or a SYN proxy.
         3 | 5 | 7 | 9 | 10 => {
             scope.track(None);
-            Effect::Track.step()
+            Effect::Track.into()
         }
-        _ => Effect::Change.step(),
+        _ => Effect::Change.into(),
     })
 }
 
@@ -328,12 +326,12 @@ fn xtables(is_match: bool, data: Attributes<'_>, scope: &mut Scope<'_>) -> Optio
         name: &data.string(1)?,
         revision: data.be32(2)?,
         data: Structure(data.bytes(3)?),
-        ipv6: scope.family == Family::Ip6,
+        ipv6: scope.family() == Family::Ip6,
     };
     if extension.needs_conntrack() {
         scope.track(None);
     }
-    matches!(scope.family, Family::Ip | Family::Ip6).then(|| match is_match {
+    matches!(scope.family(), Family::Ip | Family::Ip6).then(|| match is_match {
         true => extension.as_match(),
         false => extension.as_target(),
     })

@@ -3,6 +3,7 @@
 mod builder;
 mod expression;
 mod notices;
+mod scope;
 
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -15,7 +16,7 @@ use rustix::net::netdevice::name_to_index;
 use rustix::net::netlink::NETFILTER;
 
 pub(super) use builder::Builder;
-pub(super) use notices::is_news;
+pub(super) use notices::is_relevant;
 
 use super::LARGEST_RULESET;
 use super::ruleset::{Family, Ruleset};
@@ -33,7 +34,7 @@ const READ_ATTEMPTS: usize = 8;
 #[derive(Debug)]
 pub(super) struct Nftables {
     queries: Socket,
-    pub(super) notices: Socket,
+    notices: Socket,
 }
 
 impl Nftables {
@@ -58,19 +59,21 @@ impl Nftables {
         Ok(Some(nftables))
     }
 
+    pub(super) fn notices(&self) -> &Socket {
+        &self.notices
+    }
+
     /// The rules, and whether a table that is not softnic's is named as if it were.
     pub(super) fn read(&self) -> Result<(Ruleset, bool), Errno> {
-        let builder = self.read_consistently()?;
-        let has_lookalike = builder.has_lookalike;
-        let mut ruleset = builder.finish();
+        let (mut ruleset, has_lookalike) = self.read_consistently()?.finish();
         for device in ruleset.bases.iter_mut().flat_map(|base| &mut base.devices) {
             device.index = name_to_index(&self.queries, &device.name).ok();
         }
         Ok((ruleset, has_lookalike))
     }
 
-    /// A busy softnic starts new generations faster than we could read one. So two readings
-    /// that agree, handles included, also show that the host's own rules stood still.
+    /// A reading is consistent if the generation is the same before and after it. A busy softnic
+    /// changes that faster than we can read, so two equal readings in a row are accepted too.
     fn read_consistently(&self) -> Result<Builder, Errno> {
         self.queries.discard_dump(LARGEST_RULESET)?;
         let mut previous = None;
