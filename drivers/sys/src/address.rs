@@ -1,4 +1,4 @@
-//! Socket addresses as C has them. Inside the runtime an IPv4-mapped address is plain IPv4.
+//! Socket addresses as C has them. Everywhere else in sidewire, an IPv4-mapped address is IPv4.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 

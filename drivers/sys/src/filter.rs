@@ -4,10 +4,12 @@ use std::net::IpAddr;
 use std::os::fd::RawFd;
 
 use libc::{
-    BPF_ABS, BPF_JA, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, SKF_AD_OFF, SKF_NET_OFF, SOL_SOCKET,
-    c_int, sock_filter, sock_fprog,
+    BPF_ABS, BPF_JA, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, SKF_AD_OFF, SKF_NET_OFF,
+    SO_ATTACH_FILTER, SOL_SOCKET, c_int, sock_filter, sock_fprog,
 };
 use rustix::io::Errno;
+
+use crate::{kernel, syscall};
 
 pub const KEEP: sock_filter = instruction(BPF_RET, u32::MAX, [0, 0]);
 pub const DISCARD: sock_filter = instruction(BPF_RET, 0, [0, 0]);
@@ -18,19 +20,23 @@ pub fn attach(socket: RawFd, program: &[sock_filter]) -> Result<(), Errno> {
         len: program.len().try_into().map_err(|_| Errno::NOMEM)?,
         filter: program.as_ptr().cast_mut(),
     };
-    set(socket, libc::SO_ATTACH_FILTER, &described)
+    let (value, length) = (&raw const described, size_of::<sock_fprog>());
+    // SAFETY: the kernel reads the description, and the program that it borrows.
+    unsafe {
+        syscall!(
+            SYS_setsockopt,
+            socket,
+            SOL_SOCKET,
+            SO_ATTACH_FILTER,
+            value,
+            length
+        )
+    }
+    .map(drop)
 }
 
 pub fn detach(socket: RawFd) {
-    let _ = set(socket, libc::SO_DETACH_FILTER, &0_i32);
-}
-
-fn set<T>(socket: RawFd, name: c_int, value: &T) -> Result<(), Errno> {
-    let [socket, level, name] = [socket, SOL_SOCKET, name].map(|number| number as usize);
-    let address = std::ptr::from_ref(value).expose_provenance();
-    let arguments = [socket, level, name, address, size_of::<T>(), 0];
-    // SAFETY: both options only read: the value, and the program that a `sock_fprog` borrows.
-    unsafe { crate::system_call(libc::SYS_setsockopt, arguments) }.map(drop)
+    let _ = kernel::set_int_option(socket, SOL_SOCKET, libc::SO_DETACH_FILTER, 0);
 }
 
 /// Skips `body` unless `load` gives `value`.

@@ -14,7 +14,7 @@ use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::address::{self, Name};
-use crate::{PrivateFd, syscall};
+use crate::{PrivateFd, padded, syscall, system_call};
 
 pub fn socket(family: c_int, kind: c_int, protocol: c_int) -> Result<RawFd, Errno> {
     // SAFETY: the call takes no pointer.
@@ -63,46 +63,26 @@ pub fn listen(fd: RawFd, backlog: c_int) -> Result<(), Errno> {
 
 pub fn accept(fd: RawFd, flags: c_int) -> Result<(RawFd, Name), Errno> {
     let mut name = Name::ROOM;
+    let (bytes, length) = (&raw mut name.bytes, &raw mut name.length);
     // SAFETY: the kernel writes at most `length` bytes.
-    let new = unsafe {
-        syscall!(
-            SYS_accept4,
-            fd,
-            &raw mut name.bytes,
-            &raw mut name.length,
-            flags
-        )
-    };
-    Ok((new? as RawFd, name))
+    let new = unsafe { syscall!(SYS_accept4, fd, bytes, length, flags) }?;
+    Ok((new as RawFd, name))
 }
 
 pub fn local_address(fd: RawFd) -> Result<SocketAddr, Errno> {
-    let mut name = Name::ROOM;
-    // SAFETY: the kernel writes at most `length` bytes.
-    unsafe {
-        syscall!(
-            SYS_getsockname,
-            fd,
-            &raw mut name.bytes,
-            &raw mut name.length
-        )
-    }?;
-    address::parse(name.as_bytes()).ok_or(Errno::AFNOSUPPORT)
+    end_of(fd, libc::SYS_getsockname)
 }
 
 pub fn peer_address(fd: RawFd) -> Option<SocketAddr> {
+    end_of(fd, libc::SYS_getpeername).ok()
+}
+
+fn end_of(fd: RawFd, call: libc::c_long) -> Result<SocketAddr, Errno> {
     let mut name = Name::ROOM;
-    // SAFETY: the kernel writes at most `length` bytes.
-    unsafe {
-        syscall!(
-            SYS_getpeername,
-            fd,
-            &raw mut name.bytes,
-            &raw mut name.length
-        )
-    }
-    .ok()?;
-    address::parse(name.as_bytes())
+    let (bytes, length) = (&raw mut name.bytes as usize, &raw mut name.length as usize);
+    // SAFETY: both calls that are passed here write at most `length` bytes.
+    unsafe { system_call(call, padded([fd as usize, bytes, length])) }?;
+    address::parse(name.as_bytes()).ok_or(Errno::AFNOSUPPORT)
 }
 
 pub fn set_option(fd: RawFd, level: c_int, name: c_int, value: &[u8]) -> Result<(), Errno> {
@@ -112,18 +92,9 @@ pub fn set_option(fd: RawFd, level: c_int, name: c_int, value: &[u8]) -> Result<
 
 /// Gives the length of the value.
 pub fn option(fd: RawFd, level: c_int, name: c_int, value: &mut [u8]) -> Result<usize, Errno> {
-    let mut length = value.len() as libc::socklen_t;
+    let (bytes, mut length) = (value.as_mut_ptr(), value.len() as libc::socklen_t);
     // SAFETY: the kernel writes at most `length` bytes.
-    unsafe {
-        syscall!(
-            SYS_getsockopt,
-            fd,
-            level,
-            name,
-            value.as_mut_ptr(),
-            &raw mut length
-        )
-    }?;
+    unsafe { syscall!(SYS_getsockopt, fd, level, name, bytes, &raw mut length) }?;
     Ok(length as usize)
 }
 
