@@ -32,7 +32,7 @@ fn main() {
         .arg(required("TARGET"))
         .args(CODE_GENERATION.map(|option| format!("-C{option}")))
         .args(variable("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
-        .arg(Path::new(SOURCES).join("main.rs"))
+        .arg(Path::new(SOURCES).join("mod.rs"))
         .arg("-o")
         .arg(Path::new(&required("OUT_DIR")).join("guardian"))
         .status()

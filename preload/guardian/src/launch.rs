@@ -12,9 +12,9 @@ use std::ptr;
 use libc::{CLONE_VFORK, CLONE_VM, c_int, c_void};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, child_subreaper, getrlimit, set_child_subreaper};
-use sidewire_sys::{kernel, syscall, valgrind};
+use sidewire_sys::{kernel, padded, syscall, valgrind};
 
-use super::NAME;
+use crate::program::contract::NAME;
 
 pub(super) const DESCRIPTORS: usize = 4;
 /// The executable's number until `exec` closes it.
@@ -79,7 +79,8 @@ unsafe fn run(
     flags: c_int,
     launch: *mut Launch,
 ) -> Result<c_int, Errno> {
-    // SAFETY: the caller's contract. This thread is suspended while the step uses its memory.
+    // SAFETY: the caller gives an unused stack and a valid `launch`. `CLONE_VFORK` suspends this
+    // thread for as long as the step uses its memory.
     unsafe {
         let errno = libc::__errno_location();
         let programs = *errno;
@@ -112,7 +113,7 @@ extern "C" fn first_step(launch: *mut c_void) -> c_int {
 
 extern "C" fn second_step(launch: *mut c_void) -> c_int {
     let launch = launch.cast::<Launch>();
-    let (arguments, environment) = ([NAME.as_ptr(), ptr::null()], [ptr::null::<u8>()]);
+    let (arguments, environment) = ([NAME.as_ptr(), ptr::null()], [ptr::null()]);
     // Out of reach of the terminal and of signals to the process group, and off every mount.
     let _ = rustix::process::setsid();
     let _ = rustix::process::chdir(c"/");
@@ -122,16 +123,10 @@ extern "C" fn second_step(launch: *mut c_void) -> c_int {
         let result = &raw mut (*launch).result;
         result.write_volatile(Ok(()));
         let failure = arrange((*launch).descriptors).and_then(|()| {
-            let (path, flags) = (c"".as_ptr(), libc::AT_EMPTY_PATH);
-            let (arguments, environment) = (arguments.as_ptr(), environment.as_ptr());
-            let words = [
-                EXECUTABLE,
-                path as usize,
-                arguments as usize,
-                environment as usize,
-                flags as usize,
-                0,
-            ];
+            let (path, flags) = (c"".as_ptr() as usize, libc::AT_EMPTY_PATH as usize);
+            let [arguments, environment] =
+                [arguments.as_ptr(), environment.as_ptr()].map(|it| it as usize);
+            let words = [EXECUTABLE, path, arguments, environment, flags, 0];
             valgrind::unobserved_call(libc::SYS_execveat, words)
         });
         result.write_volatile(failure.map(drop));
@@ -157,12 +152,8 @@ fn arrange(mut descriptors: [Option<RawFd>; DESCRIPTORS + 1]) -> Result<(), Errn
             }
         }
         // Linux before 5.9 has no such call.
-        if valgrind::unobserved_call(
-            libc::SYS_close_range,
-            sidewire_sys::padded([beyond, u32::MAX as usize]),
-        )
-        .is_err()
-        {
+        let range = padded([beyond, u32::MAX as usize]);
+        if valgrind::unobserved_call(libc::SYS_close_range, range).is_err() {
             let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(1 << 20);
             (beyond as u64..limit).for_each(|fd| _ = kernel::close(fd as RawFd));
         }

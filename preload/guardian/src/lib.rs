@@ -3,18 +3,20 @@
 //! We list our connections in a table that it can read, and hold a pipe whose end it waits for.
 //! There is no other way to reach it.
 
-#[path = "program/contract.rs"]
-mod contract;
 mod launch;
-/// The build script compiles it. Naming it here brings it to `cargo fmt`.
+/// The library shares only this file with the guardian's program.
+mod program {
+    pub(crate) mod contract;
+}
+/// The root of that program, which the build script compiles. It is named here for `cargo fmt`.
 #[cfg(false)]
-#[path = "program/main.rs"]
 mod program;
 mod table;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use program::contract;
 use rustix::fs::{MemfdFlags, Mode};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, ipproto};

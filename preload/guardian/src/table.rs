@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use sidewire_sys::{PrivateFd, address, check_file_size, memory_file};
 
-use crate::contract::{self, End, Entry};
+use crate::program::contract::{self, End, Entry};
 
 const FIRST_CAPACITY: u32 = 256;
 

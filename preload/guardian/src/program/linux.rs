@@ -65,14 +65,14 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn memset(to: *mut u8, byte: i32, length: usize) -> *mut u8 {
-    // SAFETY: the C function's contract.
+    // SAFETY: the caller gives `length` writable bytes.
     (0..length).for_each(|index| unsafe { to.add(index).write_volatile(byte as u8) });
     to
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn memcpy(to: *mut u8, from: *const u8, length: usize) -> *mut u8 {
-    // SAFETY: the C function's contract.
+    // SAFETY: the caller gives `length` bytes to read, and as many to write.
     (0..length).for_each(|index| unsafe { to.add(index).write_volatile(*from.add(index)) });
     to
 }

@@ -1,4 +1,4 @@
-//! The segment that makes a peer speak.
+//! The segment that gets a dead process's peer reset.
 //!
 //! A reset counts only at the exact sequence number, which died with the process. But a peer
 //! answers a segment outside its window with an acknowledgment (RFC 9293, 3.10.7.4), and our

@@ -17,7 +17,8 @@ use linux::call;
 /// Milliseconds between rounds. A probe works only once the process's flow rules have gone, which
 /// Linux sees to at some point while it closes the process's files. Packets get lost, too.
 const PAUSES: [usize; 11] = [5, 10, 15, 15, 15, 15, 15, 35, 125, 250, 500];
-/// Far enough that no window holds the probes of two rounds running.
+/// Added to the sequence number each round. No receive window is large enough to hold two in a row,
+/// so at least every other probe is outside it.
 const STRIDE: u32 = 0x6000_0001;
 
 const PR_SET_DUMPABLE: usize = 4;
@@ -27,7 +28,7 @@ const MSG_DONTWAIT: usize = 0x40;
 const EINTR: isize = -4;
 
 extern "C" fn main() -> ! {
-    settle_in();
+    drop_privileges();
     wait_for_the_end();
     let mut sequence = STRIDE;
     if probe_all(sequence) > 0 {
@@ -40,9 +41,9 @@ extern "C" fn main() -> ! {
     linux::exit(0)
 }
 
-/// The raw sockets are open already, so no capability is needed. Whoever could trace this process
-/// could take them.
-fn settle_in() {
+/// The raw sockets are open already, so no capability is needed. Tracing is forbidden too, since
+/// a tracer could take the sockets.
+fn drop_privileges() {
     let (header, none) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);
     // SAFETY: the kernel reads a C string, a header, and two triples of sets.
     unsafe {
