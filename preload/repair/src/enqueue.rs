@@ -16,8 +16,8 @@ use sidewire_stack::{FinState, Snapshot};
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel::{self, set_int_option as set_int};
 
+use crate::buffers::{EnlargedBuffers, SO_BUF_LOCK};
 use crate::restore;
-use crate::room::{Room, SO_BUF_LOCK};
 use crate::stamps::Stamps;
 
 /// From the sequence number after a connection's FIN to the SYN of the next, on Linux.
@@ -85,9 +85,9 @@ fn predecessor(snapshot: &Snapshot) -> Snapshot {
     }
 }
 
-/// Leaves the predecessor in TIME-WAIT. That also takes any of the peer's segments that get past
-/// our flow rule, which the listener would reset. It is worth trying early for that, although the
-/// ports or the kernel's table may be taken until those ahead in the queue have moved.
+/// Leaves the predecessor in TIME-WAIT, where it also absorbs any of the peer's segments that get
+/// past our flow rule. The listener would reset those, so call this early. It may fail until the
+/// connections ahead in the queue have moved, and [`enqueue`] tries again.
 pub fn prepare_to_enqueue(snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Result<(), Errno> {
     let (closed, family) = (predecessor(snapshot), Family::of(snapshot.local.ip()));
     let socket = kernel::own_socket(family.raw(), libc::SOCK_STREAM, 0)?;
@@ -104,13 +104,13 @@ fn replay(
     let shift = snapshot.window_scale.map_or(0, |(_, ours)| ours);
     let buffer = || kernel::int_option(listener, SOL_SOCKET, SO_RCVBUF) as usize;
     let segment = LONGEST_SEGMENT.min(buffer() / 4);
-    let room = Room::make(listener, 0, snapshot.unread.len());
+    let buffers = EnlargedBuffers::new(listener, 0, snapshot.unread.len());
     // The kernel would drop bytes that the peer will never send again, and not tell us.
     if buffer() < snapshot.unread.len() / 4 * 5 {
         return Err(Errno::NOBUFS);
     }
     answering_with_shift(listener, shift, || inject(&snapshot.opening_packet()));
-    room.restore_all_but_sizes();
+    buffers.restore_all_but_sizes();
     let packets = snapshot.delivering_packets(segment);
     packets
         .chain(snapshot.closing_packets())

@@ -16,7 +16,9 @@ use sidewire_sys::{filter, syscall};
 
 use crate::clock;
 use crate::info::Info;
-use crate::mode::{Mode, Queue, Windows, bind_by_force, choose, set_mode, vacate};
+use crate::mode::{
+    Mode, Queue, Windows, bind_by_force, disconnect_silently, push, select_queue, set_mode, thaw,
+};
 
 /// A queue of this length fits the buffers that every connection has.
 pub const SHORT_QUEUE: usize = 4096;
@@ -40,7 +42,7 @@ pub fn freeze(
     earlier: &Info,
     has_room: fn(usize) -> bool,
 ) -> Result<(Frozen, Snapshot), Errno> {
-    deafen(fd)?;
+    drop_all_segments(fd)?;
     let mut frozen = Frozen { fd, windows: None };
     if earlier.has_received() {
         // A delayed acknowledgment would leave later, with numbers that are stale by then.
@@ -51,7 +53,7 @@ pub fn freeze(
     close_windows(fd, windows)?;
     let snapshot = read(fd, ends, windows, earlier.has_outgoing(), has_room)?;
     // With no queue chosen, a read or write that we do not see fails.
-    choose(fd, Queue::Neither)?;
+    select_queue(fd, Queue::Neither)?;
     Ok((frozen, snapshot))
 }
 
@@ -65,11 +67,11 @@ impl Frozen {
 impl Drop for Frozen {
     /// Leaving repair mode sends a probe, which reopens the window.
     fn drop(&mut self) {
-        let _ = choose(self.fd, Queue::Neither);
+        let _ = select_queue(self.fd, Queue::Neither);
         let _ = self.windows.map(|windows| windows.set(self.fd));
         filter::detach(self.fd);
         let _ = set_mode(self.fd, Mode::Off);
-        crate::restore::push(self.fd);
+        push(self.fd);
     }
 }
 
@@ -82,27 +84,21 @@ pub fn freeze_empty(
     remote: SocketAddr,
 ) -> Result<(), Errno> {
     if kernel::peer_address(fd).is_some() {
-        vacate(fd);
+        disconnect_silently(fd);
     }
-    deafen(fd)
+    drop_all_segments(fd)
         .and_then(|()| bind_by_force(fd, Name::new(family, local)))
         .and_then(|()| kernel::connect(fd, Name::new(family, remote).as_bytes()))
         .inspect_err(|_| thaw(fd))
 }
 
-/// Makes a frozen socket an unconnected one, without a word to its peer.
-pub fn thaw(fd: RawFd) {
-    vacate(fd);
-    filter::detach(fd);
-}
-
-/// Has the kernel drop, for as long as this lives, each segment for `local` that is of none of its
-/// connections. A frozen socket is no connection for a moment while it is restored.
+/// A listener that drops the segments for `local` which match no connection. Without it the kernel
+/// would reset them, and a frozen socket is unconnected for a moment while it is restored.
 pub fn cover(local: SocketAddr) -> Result<OwnedFd, Errno> {
     let family = Family::of(local.ip());
     let socket = kernel::own_socket(family.raw(), libc::SOCK_STREAM, 0)?;
     let fd = socket.as_raw_fd();
-    deafen(fd)?;
+    drop_all_segments(fd)?;
     // In repair mode it may have the port, whoever else holds it.
     set_int(fd, SOL_TCP, TCP_REPAIR, Mode::On as c_int)?;
     kernel::bind(fd, Name::new(family, local).as_bytes())?;
@@ -111,7 +107,7 @@ pub fn cover(local: SocketAddr) -> Result<OwnedFd, Errno> {
 
 /// Segments that came before our flow rule may still be on their way up through the kernel. Were
 /// their data taken and acknowledged after the snapshot, nobody would ever send it again.
-fn deafen(fd: RawFd) -> Result<(), Errno> {
+fn drop_all_segments(fd: RawFd) -> Result<(), Errno> {
     filter::attach(fd, &[filter::DISCARD])
 }
 
@@ -177,8 +173,8 @@ fn read(
     })
 }
 
-/// Ours refuses the data of a segment that another processor had already taken past the filter.
-/// The peer's keeps the kernel from sending what the snapshot has as unsent.
+/// A closed receive window refuses a segment that another processor had already taken past the
+/// filter. A closed send window keeps the kernel from sending what the snapshot has as unsent.
 fn close_windows(fd: RawFd, windows: Windows) -> Result<(), Errno> {
     let closed = Windows {
         receive: 0,
@@ -198,7 +194,7 @@ fn read_queue(
     request: Option<libc::Ioctl>,
     has_room: fn(usize) -> bool,
 ) -> Result<(Vec<u8>, u32), Errno> {
-    choose(fd, queue)?;
+    select_queue(fd, queue)?;
     match try_reading_queue(fd, queue, request, has_room) {
         Err(Errno::AGAIN) => try_reading_queue(fd, queue, request, has_room),
         read => read,
@@ -230,16 +226,9 @@ fn try_reading_queue(
 
 fn peek(fd: RawFd, room: usize) -> Result<Vec<u8>, Errno> {
     let mut bytes = vec![0; room];
+    let flags = MSG_PEEK | MSG_DONTWAIT;
     // SAFETY: the kernel writes at most `room` bytes.
-    let length = unsafe {
-        syscall!(
-            SYS_recvfrom,
-            fd,
-            bytes.as_mut_ptr(),
-            room,
-            MSG_PEEK | MSG_DONTWAIT
-        )
-    }?;
+    let length = unsafe { syscall!(SYS_recvfrom, fd, bytes.as_mut_ptr(), room, flags) }?;
     bytes.truncate(length);
     Ok(bytes)
 }

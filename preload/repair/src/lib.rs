@@ -1,20 +1,21 @@
 //! Moves a live connection into and out of a kernel socket, with `TCP_REPAIR`.
 
+mod buffers;
 mod clock;
 mod enqueue;
 mod freeze;
 mod info;
 mod mode;
 mod restore;
-mod room;
+
 mod stamps;
 #[cfg(test)]
 mod tests;
 mod urgent;
 
 pub use enqueue::{AcceptQueue, enqueue, prepare_to_enqueue};
-pub use freeze::{SHORT_QUEUE, cover, freeze, freeze_empty, thaw};
+pub use freeze::{SHORT_QUEUE, cover, freeze, freeze_empty};
 pub use info::Info;
-pub use mode::hold_port;
+pub use mode::{hold_port, thaw};
 pub use restore::restore;
 pub use stamps::{Numbering, Stamps};

@@ -4,11 +4,12 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use libc::{
-    SO_ERROR, SO_REUSEADDR, SOL_SOCKET, SOL_TCP, TCP_REPAIR, TCP_REPAIR_QUEUE, TCP_REPAIR_WINDOW,
-    c_int,
+    SO_ERROR, SO_REUSEADDR, SOL_SOCKET, SOL_TCP, TCP_CORK, TCP_REPAIR, TCP_REPAIR_QUEUE,
+    TCP_REPAIR_WINDOW, c_int,
 };
 use rustix::io::Errno;
 use sidewire_sys::address::{Family, Name};
+use sidewire_sys::filter;
 use sidewire_sys::kernel::{self, set_int_option as set_int};
 
 /// The values of `TCP_REPAIR`.
@@ -63,16 +64,12 @@ impl Windows {
             self.receive,
             self.receive_start,
         ];
-        kernel::set_option(
-            fd,
-            SOL_TCP,
-            TCP_REPAIR_WINDOW,
-            words.map(u32::to_ne_bytes).as_flattened(),
-        )
+        let bytes = words.map(u32::to_ne_bytes);
+        kernel::set_option(fd, SOL_TCP, TCP_REPAIR_WINDOW, bytes.as_flattened())
     }
 }
 
-pub(crate) fn choose(fd: RawFd, queue: Queue) -> Result<(), Errno> {
+pub(crate) fn select_queue(fd: RawFd, queue: Queue) -> Result<(), Errno> {
     set_int(fd, SOL_TCP, TCP_REPAIR_QUEUE, queue as c_int)
 }
 
@@ -104,11 +101,23 @@ pub fn hold_port(fd: RawFd, family: Family, local: SocketAddr) {
 }
 
 /// Disconnects a socket without a word to its peer, and leaves it with no error pending.
-pub(crate) fn vacate(fd: RawFd) {
+pub(crate) fn disconnect_silently(fd: RawFd) {
     // Outside repair mode, disconnecting would reset the peer.
     if set_mode(fd, Mode::On).is_ok() {
         let _ = kernel::disconnect(fd);
         let _ = set_mode(fd, Mode::OffSilently);
         kernel::int_option(fd, SOL_SOCKET, SO_ERROR);
     }
+}
+
+/// Makes a frozen socket an unconnected one, without a word to its peer.
+pub fn thaw(fd: RawFd) {
+    disconnect_silently(fd);
+    filter::detach(fd);
+}
+
+/// Sends what the window allows. Clearing `TCP_CORK` does that, even if it was not set.
+pub(crate) fn push(fd: RawFd) {
+    let cork = kernel::int_option(fd, SOL_TCP, TCP_CORK);
+    let _ = set_int(fd, SOL_TCP, TCP_CORK, 0).and_then(|()| set_int(fd, SOL_TCP, TCP_CORK, cork));
 }

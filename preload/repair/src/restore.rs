@@ -3,8 +3,8 @@
 use std::os::fd::RawFd;
 
 use libc::{
-    SHUT_RD, SHUT_WR, SO_ERROR, SOL_SOCKET, SOL_TCP, TCP_CORK, TCP_MAXSEG, TCP_QUEUE_SEQ,
-    TCP_REPAIR_OPTIONS, TCP_TIMESTAMP, c_int,
+    SHUT_RD, SHUT_WR, SO_ERROR, SOL_SOCKET, SOL_TCP, TCP_MAXSEG, TCP_QUEUE_SEQ, TCP_REPAIR_OPTIONS,
+    TCP_TIMESTAMP, c_int,
 };
 use rustix::io::Errno;
 use sidewire_stack::{FinState, Snapshot, TcpState};
@@ -12,16 +12,17 @@ use sidewire_sys::address::{Family, Name};
 use sidewire_sys::kernel::{self, set_int_option as set_int};
 use sidewire_sys::syscall;
 
-use super::thaw;
+use crate::buffers::EnlargedBuffers;
 use crate::clock;
 use crate::info::Info;
-use crate::mode::{Mode, Queue, Windows, bind_by_force, choose, set_mode, vacate};
-use crate::room::Room;
+use crate::mode::{
+    Mode, Queue, Windows, bind_by_force, disconnect_silently, push, select_queue, set_mode, thaw,
+};
 use crate::stamps::{Numbering, Stamps, queue};
 
-/// Makes a frozen or unconnected socket the connection of `snapshot`, whose packets do not reach the kernel
-/// yet. `inject` gives the kernel's input an IP packet, at once. Unless `quietly`, the socket tells
-/// the peer its window.
+/// Makes a frozen or unconnected socket the connection of `snapshot`, whose packets do not reach
+/// the kernel yet. `inject` must have the kernel receive an IP packet before it returns. Unless
+/// `quietly`, the socket tells the peer its window.
 ///
 /// After an error nothing has been sent, and the socket is unconnected again. `ENOBUFS` means that
 /// the host's limits on socket buffers are too low for the queues.
@@ -35,10 +36,10 @@ pub fn restore(
 ) -> Result<(), Errno> {
     let is_frozen = kernel::peer_address(fd).is_some();
     if is_frozen {
-        vacate(fd);
+        disconnect_silently(fd);
     }
     let incoming = snapshot.unread.len() + snapshot.receive_window as usize;
-    let room = Room::make(fd, snapshot.outgoing.len(), incoming);
+    let buffers = EnlargedBuffers::new(fd, snapshot.outgoing.len(), incoming);
     (stamps.numbering)
         .map_or(Ok(()), |it| start_numbering(fd, family, snapshot, it))
         .and_then(|()| connect(fd, family, snapshot, snapshot.outgoing_start))
@@ -48,38 +49,29 @@ pub fn restore(
         sidewire_sys::filter::detach(fd);
     }
     // Resuming offers the peer whatever space there is. A replayed FIN may need that space.
-    let _room = snapshot.fin_received.then_some(room);
+    let _buffers = snapshot.fin_received.then_some(buffers);
     let is_silent = quietly || snapshot.aborted || snapshot.fin_received;
-    let _ = set_mode(
-        fd,
-        if is_silent {
-            Mode::OffSilently
-        } else {
-            Mode::Off
-        },
-    );
+    let mode = match is_silent {
+        true => Mode::OffSilently,
+        false => Mode::Off,
+    };
+    let _ = set_mode(fd, mode);
     resume(fd, snapshot, inject)
 }
 
-/// The kernel numbers from where the connection stands when the option is set, and remembers that
-/// place through a disconnection.
+/// The kernel counts the ids of transmit timestamps from the sequence number at which the option
+/// was set, and keeps that through a disconnection. So we connect once at the number of id 0.
 fn start_numbering(
     fd: RawFd,
     family: Family,
     snapshot: &Snapshot,
-    Numbering {
-        option: (name, flags),
-        number,
-    }: Numbering,
+    numbering: Numbering,
 ) -> Result<(), Errno> {
-    connect(
-        fd,
-        family,
-        snapshot,
-        snapshot.outgoing_start.wrapping_sub(number),
-    )?;
+    let first = snapshot.outgoing_start.wrapping_sub(numbering.number);
+    connect(fd, family, snapshot, first)?;
+    let (name, flags) = numbering.option;
     set_int(fd, SOL_SOCKET, name, flags)?;
-    vacate(fd);
+    disconnect_silently(fd);
     Ok(())
 }
 
@@ -94,26 +86,22 @@ fn connect(
         (Queue::Send, outgoing_start),
         (Queue::Receive, snapshot.unread_start),
     ] {
-        choose(fd, queue)?;
+        select_queue(fd, queue)?;
         set_int(fd, SOL_TCP, TCP_QUEUE_SEQ, start.cast_signed())?;
     }
     // The kernel sizes its segments as it connects, before it can be told the peer's options.
-    set_int(
-        fd,
-        SOL_TCP,
-        TCP_MAXSEG,
-        snapshot.mss.clamp(88, 32_767).into(),
-    )?;
+    let mss = snapshot.mss.clamp(88, 32_767);
+    set_int(fd, SOL_TCP, TCP_MAXSEG, mss.into())?;
     let connected = kernel::connect(fd, Name::new(family, snapshot.remote).as_bytes());
     set_int(fd, SOL_TCP, TCP_MAXSEG, 0)?;
     connected?;
     if kernel::local_address(fd)? != snapshot.local {
         return Err(Errno::ADDRNOTAVAIL);
     }
-    agree(fd, snapshot)
+    set_negotiated_options(fd, snapshot)
 }
 
-fn agree(fd: RawFd, snapshot: &Snapshot) -> Result<(), Errno> {
+fn set_negotiated_options(fd: RawFd, snapshot: &Snapshot) -> Result<(), Errno> {
     // Without shifts of zero, the kernel would scale its windows as it meant to offer.
     let (peer, ours) = snapshot.window_scale.unwrap_or((0, 0));
     let options = [
@@ -151,7 +139,7 @@ fn fill(
         .outgoing
         .split_at_checked(snapshot.sent)
         .ok_or(Errno::INVAL)?;
-    choose(fd, Queue::Receive)?;
+    select_queue(fd, Queue::Receive)?;
     let [before_mark, _, after_mark] = snapshot.unread_around_mark();
     queue(fd, before_mark, 0)?;
     if let Some(urgent) = snapshot.urgent {
@@ -167,12 +155,12 @@ fn fill(
         receive_start: snapshot.unread_end(),
     };
     Windows { send: 0, ..windows }.set(fd)?;
-    choose(fd, Queue::Send)?;
+    select_queue(fd, Queue::Send)?;
     stamps.queue(fd, sent, 0)?;
     if snapshot.fin >= FinState::Sent && !snapshot.closed_last {
         shut_down(fd, SHUT_WR)?;
     }
-    choose(fd, Queue::Neither)?;
+    select_queue(fd, Queue::Neither)?;
     if !unsent.is_empty() {
         set_mode(fd, Mode::OffSilently)?;
         stamps.queue(fd, unsent, sent.len())?;
@@ -181,7 +169,8 @@ fn fill(
     windows.set(fd)
 }
 
-/// A peer that still listens may have heard from the socket, so then nothing is undone.
+/// Replays the connection's end, if it has one, and starts sending. Only a connection that was reset
+/// is undone on failure, since any other's peer may have heard from the socket by now.
 fn resume(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Result<(), Errno> {
     snapshot
         .closing_packets()
@@ -203,9 +192,9 @@ fn resume(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Resu
     }
     if snapshot.fin == FinState::Sent && snapshot.closed_last {
         // Repair mode counts it as sent. Should that be refused, it is sent again.
-        let _ = set_mode(fd, Mode::On).and_then(|()| choose(fd, Queue::Send));
+        let _ = set_mode(fd, Mode::On).and_then(|()| select_queue(fd, Queue::Send));
         let _ = shut_down(fd, SHUT_WR);
-        let _ = choose(fd, Queue::Neither);
+        let _ = select_queue(fd, Queue::Neither);
         let _ = set_mode(fd, Mode::OffSilently);
     } else if snapshot.fin == FinState::Queued {
         let _ = shut_down(fd, SHUT_WR);
@@ -213,12 +202,6 @@ fn resume(fd: RawFd, snapshot: &Snapshot, inject: &mut dyn FnMut(&[u8])) -> Resu
         push(fd);
     }
     Ok(())
-}
-
-/// Pulling the cork sends what the window allows, even if there was no cork.
-pub(crate) fn push(fd: RawFd) {
-    let cork = kernel::int_option(fd, SOL_TCP, TCP_CORK);
-    let _ = set_int(fd, SOL_TCP, TCP_CORK, 0).and_then(|()| set_int(fd, SOL_TCP, TCP_CORK, cork));
 }
 
 fn shut_down(fd: RawFd, how: c_int) -> Result<(), Errno> {

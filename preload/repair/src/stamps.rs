@@ -1,4 +1,5 @@
-//! Has the kernel give the transmit timestamps that a connection still owes, and number on.
+//! Carries `SO_TIMESTAMPING` across a move: the kernel reports the transmit timestamps that are
+//! still due, and goes on with the same ids.
 
 use std::io::IoSlice;
 use std::os::fd::RawFd;

@@ -1,12 +1,13 @@
 //! Connections with a kernel peer, moved between real kernel sockets and a stack.
 
-mod traveller;
+mod endpoint;
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsRawFd;
 use std::thread;
 
+use endpoint::Endpoint;
 use libc::{
     POLLRDHUP, SO_RCVBUF, SO_REUSEADDR, SO_SNDBUF, SOL_SOCKET, SOL_TCP, TCP_INFO, TCP_MAXSEG,
 };
@@ -14,7 +15,6 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketType, sockopt};
 use sidewire_stack::TcpState;
 use sidewire_sys::kernel;
-use traveller::Traveller;
 
 use super::restore;
 use crate::clock;
@@ -25,8 +25,8 @@ fn pattern(length: usize) -> Vec<u8> {
     bytes
 }
 
-fn adopted() -> (Traveller, TcpStream) {
-    let (mut ours, peer) = Traveller::accept("0.0.0.0", false);
+fn adopted() -> (Endpoint, TcpStream) {
+    let (mut ours, peer) = Endpoint::accept("0.0.0.0", false);
     ours.adopt();
     (ours, peer)
 }
@@ -48,13 +48,13 @@ fn kernel_state(stream: &TcpStream) -> u8 {
     kernel::option_bytes::<1>(stream.as_raw_fd(), SOL_TCP, TCP_INFO)[0]
 }
 
-fn wait_for_state(ours: &mut Traveller, state: TcpState) {
-    ours.pump_until(|it| it.stack.state(it.id().unwrap()) == state);
+fn wait_for_state(ours: &mut Endpoint, state: TcpState) {
+    ours.poll_until(|it| it.stack.state(it.id().unwrap()) == state);
 }
 
 /// Exchanges streams, and moves the connection whenever they have come a little further.
 fn travel(wildcard: &str, over_ipv6: bool, loss: u8, length: usize) {
-    let (mut ours, peer) = Traveller::accept(wildcard, over_ipv6);
+    let (mut ours, peer) = Endpoint::accept(wildcard, over_ipv6);
     let (stream, mut rng) = (&pattern(length), fastrand::Rng::with_seed(2));
     let (mut written, mut read, mut next_move, mut moves) = (0, 0, 0, 0);
     let mut room = vec![0; 1 << 16];
@@ -62,7 +62,7 @@ fn travel(wildcard: &str, over_ipv6: bool, loss: u8, length: usize) {
     thread::scope(|scope| {
         scope.spawn(|| (&peer).write_all(stream).unwrap());
         let reader = scope.spawn(|| expect(&peer, stream));
-        ours.pump_until(|ours| {
+        ours.poll_until(|ours| {
             written += ours.write(&stream[written..length.min(written + rng.usize(..1 << 16))]);
             let count = ours.read(&mut room[..rng.usize(1..1 << 16)]);
             assert!(
@@ -103,7 +103,7 @@ fn a_new_socket_takes_queues_larger_than_its_buffers_and_keeps_its_settings() {
     let (mut ours, peer) = adopted();
     let (stream, mut written) = (pattern(1 << 20), 0);
     (&peer).write_all(&stream[..40_000]).unwrap();
-    ours.pump_until(|it| {
+    ours.poll_until(|it| {
         written += it.write(&stream[written..]);
         let info = it.stack.info(clock::now(), it.id().unwrap());
         info.send_window == 0 && info.bytes_received == 40_000
@@ -146,7 +146,7 @@ fn our_fin_carries_on_whether_queued_lost_or_acknowledged() {
         ours.shut_down(Shutdown::Write);
         match stage {
             0 => {}
-            1 => ours.pump(),
+            1 => ours.poll(),
             _ => wait_for_state(&mut ours, TcpState::FinWait2),
         }
         ours.hand_back();
@@ -202,7 +202,7 @@ fn a_reset_is_reported_once_and_after_the_data() {
 
 #[test]
 fn a_shut_read_half_travels_both_ways() {
-    let (mut ours, _peer) = Traveller::accept("0.0.0.0", false);
+    let (mut ours, _peer) = Endpoint::accept("0.0.0.0", false);
     ours.socket.shutdown(Shutdown::Read).unwrap();
     ours.adopt();
     ours.hand_back();
@@ -214,7 +214,7 @@ fn a_shut_read_half_travels_both_ways() {
 
 #[test]
 fn a_thawed_connection_carries_on() {
-    let (ours, mut peer) = Traveller::accept("0.0.0.0", false);
+    let (ours, mut peer) = Endpoint::accept("0.0.0.0", false);
     drop(ours.freeze().unwrap());
     assert_eq!(
         kernel::int_option(ours.socket.as_raw_fd(), SOL_SOCKET, SO_REUSEADDR),
@@ -229,7 +229,7 @@ fn a_thawed_connection_carries_on() {
 /// No flow rule hides these segments, so they stand for those that came just before one.
 #[test]
 fn a_frozen_connection_takes_nothing_more() {
-    let (ours, mut peer) = Traveller::accept("0.0.0.0", false);
+    let (ours, mut peer) = Endpoint::accept("0.0.0.0", false);
     let fd = ours.socket.as_raw_fd();
     peer.set_nodelay(true).unwrap();
     let frozen = ours.freeze().unwrap();
@@ -243,16 +243,16 @@ fn a_frozen_connection_takes_nothing_more() {
 
 #[test]
 fn a_socket_that_stays_frozen_resets_no_late_segment_and_refuses_io() {
-    let (mut ours, mut peer) = Traveller::accept("0.0.0.0", false);
+    let (mut ours, mut peer) = Endpoint::accept("0.0.0.0", false);
     peer.write_all(b"early").unwrap();
-    ours.pump_until(|it| kernel::queue_length(it.socket.as_raw_fd(), libc::FIONREAD) == 5);
+    ours.poll_until(|it| kernel::queue_length(it.socket.as_raw_fd(), libc::FIONREAD) == 5);
     ours.freeze().unwrap().0.keep();
     peer.write_all(b"late").unwrap();
-    let drops = |it: &mut Traveller| {
+    let drops = |it: &mut Endpoint| {
         let memory: [u8; 36] = kernel::option_bytes(it.socket.as_raw_fd(), SOL_SOCKET, 55);
         memory.as_chunks::<4>().0[libc::SK_MEMINFO_DROPS as usize] != [0; 4]
     };
-    ours.pump_until(drops);
+    ours.poll_until(drops);
     assert!(peer.take_error().unwrap().is_none());
     assert!(ours.socket.peer_addr().is_ok());
     assert!(ours.socket.read(&mut [0; 5]).is_err() && ours.socket.write(b"x").is_err());
@@ -260,10 +260,10 @@ fn a_socket_that_stays_frozen_resets_no_late_segment_and_refuses_io() {
 
 #[test]
 fn urgent_data_and_a_half_closed_connection_are_not_frozen() {
-    let (mut ours, mut peer) = Traveller::accept("0.0.0.0", false);
+    let (mut ours, mut peer) = Endpoint::accept("0.0.0.0", false);
     peer.write_all(b"ab").unwrap();
     net::send(&peer, b"!", SendFlags::OOB).unwrap();
-    ours.pump_until(|it| net::recv(&it.socket, &mut [0], net::RecvFlags::OOB).is_ok());
+    ours.poll_until(|it| net::recv(&it.socket, &mut [0], net::RecvFlags::OOB).is_ok());
     assert_eq!(ours.freeze().unwrap_err(), Errno::OPNOTSUPP);
     drop(peer);
     expect_end(ours.settled(), b"ab");
@@ -289,6 +289,6 @@ fn a_failed_restore_leaves_the_connection_with_the_stack() {
     assert_eq!(outcome, Err(Errno::INVAL));
     assert!(ours.socket.peer_addr().is_err() && ours.socket.take_error().unwrap().is_none());
     assert_eq!(ours.write(b"still"), 5);
-    ours.pump();
+    ours.poll();
     expect(&peer, b"still");
 }

@@ -15,7 +15,7 @@ const SEND_LOCK: c_int = 1;
 /// Enlarged buffers. Dropping it puts back their sizes, and lets the kernel tune those that the
 /// program has not fixed. What is queued by then stays. A buffer that stayed large would be offered
 /// to the peer as window, and so double with each move.
-pub(crate) struct Room {
+pub(crate) struct EnlargedBuffers {
     fd: RawFd,
     locks: c_int,
     send: c_int,
@@ -23,10 +23,10 @@ pub(crate) struct Room {
     unsent_low_water: c_int,
 }
 
-impl Room {
-    pub(crate) fn make(fd: RawFd, send: usize, receive: usize) -> Self {
+impl EnlargedBuffers {
+    pub(crate) fn new(fd: RawFd, send: usize, receive: usize) -> Self {
         let get = |name| kernel::int_option(fd, SOL_SOCKET, name);
-        let room = Self {
+        let buffers = Self {
             fd,
             locks: get(SO_BUF_LOCK),
             send: get(SO_SNDBUF),
@@ -34,16 +34,16 @@ impl Room {
             unsent_low_water: kernel::int_option(fd, SOL_TCP, TCP_NOTSENT_LOWAT),
         };
         let _ = set_int(fd, SOL_TCP, TCP_NOTSENT_LOWAT, c_int::MAX);
-        if with_overhead(send) > room.send {
-            room.resize([SO_SNDBUFFORCE, SO_SNDBUF], with_overhead(send));
+        if with_overhead(send) > buffers.send {
+            buffers.resize([SO_SNDBUFFORCE, SO_SNDBUF], with_overhead(send));
         }
-        if with_overhead(receive) > room.receive {
-            room.resize([SO_RCVBUFFORCE, SO_RCVBUF], with_overhead(receive));
+        if with_overhead(receive) > buffers.receive {
+            buffers.resize([SO_RCVBUFFORCE, SO_RCVBUF], with_overhead(receive));
         }
         if with_overhead(receive) > get(SO_RCVBUF) {
-            room.stretch_receive_buffer(with_overhead(receive));
+            buffers.stretch_receive_buffer(with_overhead(receive));
         }
-        room
+        buffers
     }
 
     pub(crate) fn restore_all_but_sizes(&self) {
@@ -70,7 +70,7 @@ impl Room {
     }
 }
 
-impl Drop for Room {
+impl Drop for EnlargedBuffers {
     fn drop(&mut self) {
         self.resize([SO_SNDBUFFORCE, SO_SNDBUF], self.send);
         self.resize([SO_RCVBUFFORCE, SO_RCVBUF], self.receive);

@@ -18,7 +18,7 @@ use crate::freeze::{Frozen, freeze};
 use crate::{Info, clock, restore};
 
 const ETHERNET_HEADER: usize = 14;
-pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Link {
     driver: Box<dyn Driver>,
@@ -61,7 +61,7 @@ impl Wire for Link {
     }
 }
 
-pub(super) struct Traveller {
+pub(super) struct Endpoint {
     pub(super) socket: TcpStream,
     pub(super) stack: Stack,
     pub(super) link: Link,
@@ -75,7 +75,7 @@ pub(super) struct Traveller {
     _lab: Lab,
 }
 
-impl Traveller {
+impl Endpoint {
     /// Moves this thread into a lab, where a listener on `wildcard` accepts a peer.
     pub(super) fn accept(wildcard: &str, over_ipv6: bool) -> (Self, TcpStream) {
         let lab = Lab::new().unwrap();
@@ -86,8 +86,8 @@ impl Traveller {
             false => (lab.near.ipv4().into(), AddressFamily::INET),
         };
         let peer = lab.far.run(|| TcpStream::connect((address, 7000))).unwrap();
-        peer.set_read_timeout(Some(PATIENCE)).unwrap();
-        peer.set_write_timeout(Some(PATIENCE)).unwrap();
+        peer.set_read_timeout(Some(TIMEOUT)).unwrap();
+        peer.set_write_timeout(Some(TIMEOUT)).unwrap();
         let socket = listener.accept().unwrap().0;
         socket.set_nonblocking(true).unwrap();
         let interfaces = sidewire_host::Host::open().unwrap().interfaces().unwrap();
@@ -95,7 +95,7 @@ impl Traveller {
             .iter()
             .find(|it| it.name == lab.near.interface().name);
         let opened = sidewire_drivers::open(DriverKind::Softnic, interface.unwrap());
-        let traveller = Self {
+        let endpoint = Self {
             family: Family::of(socket.local_addr().unwrap().ip()),
             socket,
             stack: Stack::new(Config::default(), clock::now()),
@@ -111,7 +111,7 @@ impl Traveller {
             _listener: listener,
             _lab: lab,
         };
-        (traveller, peer)
+        (endpoint, peer)
     }
 
     pub(super) fn id(&self) -> Option<ConnectionId> {
@@ -156,7 +156,7 @@ impl Traveller {
         self.stack.forget(id);
         self.stack.divert_strays(true);
         self.link.driver.release(rule);
-        self.pump();
+        self.poll();
     }
 
     fn inject(&self, packet: &[u8]) {
@@ -164,7 +164,7 @@ impl Traveller {
         net::sendto(&self.raw, packet, SendFlags::empty(), &destination).unwrap();
     }
 
-    pub(super) fn pump(&mut self) {
+    pub(super) fn poll(&mut self) {
         let (now, link) = (clock::now(), &mut self.link);
         let received = link.driver.receive(256, &mut |frame| {
             let arrival = Arrival {
@@ -187,12 +187,12 @@ impl Traveller {
     }
 
     #[track_caller]
-    pub(super) fn pump_until(&mut self, mut condition: impl FnMut(&mut Self) -> bool) {
+    pub(super) fn poll_until(&mut self, mut condition: impl FnMut(&mut Self) -> bool) {
         let start = Instant::now();
         while !condition(self) {
-            assert!(start.elapsed() < PATIENCE, "gave up waiting");
+            assert!(start.elapsed() < TIMEOUT, "gave up waiting");
             std::thread::sleep(Duration::from_micros(200));
-            self.pump();
+            self.poll();
         }
     }
 
@@ -235,7 +235,7 @@ impl Traveller {
     /// The kernel's socket, made to block.
     pub(super) fn settled(&self) -> &TcpStream {
         self.socket.set_nonblocking(false).unwrap();
-        self.socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        self.socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         &self.socket
     }
 }
