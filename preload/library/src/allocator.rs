@@ -26,12 +26,12 @@ mod counting {
     unsafe impl GlobalAlloc for Counter {
         unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
             self.0.fetch_add(1, Relaxed);
-            // SAFETY: the caller's contract.
+            // SAFETY: `GlobalAlloc` has our caller give a layout that is not empty.
             unsafe { super::HEAP.alloc(layout) }
         }
 
         unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-            // SAFETY: the caller's contract.
+            // SAFETY: the block came from `alloc` above, and so from this heap, with this layout.
             unsafe { super::HEAP.dealloc(block, layout) }
         }
     }

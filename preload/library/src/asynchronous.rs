@@ -8,7 +8,7 @@ use crate::hook::fail;
 /// # Safety
 /// Each of the `count` blocks is null or readable.
 unsafe fn release(blocks: *const *const aiocb, count: c_int) -> Result<(), Errno> {
-    // SAFETY: the caller's contract.
+    // SAFETY: the index is within the list, and each block is null or readable.
     let mut blocks =
         (0..count.max(0) as usize).filter_map(|index| unsafe { (*blocks.add(index)).as_ref() });
     blocks.try_for_each(|block| calls::before_asynchronous_call(block.aio_fildes))

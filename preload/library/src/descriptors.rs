@@ -36,7 +36,7 @@ hook! {
 /// If the call succeeded, `pair` is where it wrote two descriptors.
 unsafe fn opened_pair(result: c_int, pair: *mut c_int) -> c_int {
     if result == 0 {
-        // SAFETY: the caller's contract.
+        // SAFETY: the call has succeeded, so it has written both.
         let [first, second] = unsafe { pair.cast::<[c_int; 2]>().read_unaligned() };
         opened(first);
         opened(second);
@@ -48,7 +48,7 @@ unsafe fn opened_pair(result: c_int, pair: *mut c_int) -> c_int {
 /// `stream` is null or open.
 unsafe fn opened_stream(stream: *mut FILE) -> *mut FILE {
     if !stream.is_null() {
-        // SAFETY: the caller's contract.
+        // SAFETY: a stream that is not null has just been opened.
         opened(unsafe { libc::fileno(stream) });
     }
     stream

@@ -91,7 +91,8 @@ macro_rules! hook {
 
                 #[inline(never)]
                 unsafe extern "C" fn ours($($argument: $kind),*) -> $result {
-                    // SAFETY: see `wrap`.
+                    // SAFETY: the program's arguments are valid for the C function, and so for
+                    // the row's handler and for the next library.
                     unsafe {
                         let real = move || $crate::hook::Returned::checked(next($($argument),*));
                         $crate::hook::finish::<$row, _>(
@@ -196,7 +197,7 @@ impl Returned for () {
     }
 }
 
-/// Sets `errno`, last of all.
+/// Sets `errno`. Call it last, since anything else may overwrite that.
 #[cold]
 pub(crate) fn fail<R: Returned>(errno: Errno) -> R {
     // SAFETY: every thread has an `errno`.
@@ -224,7 +225,8 @@ fn attempt<C: Call>(ours: &impl Fn() -> Outcome<usize>) -> Outcome<usize> {
     ours()
 }
 
-/// Apart from the first attempt, ahead of which a loop would make the compiler prepare every branch.
+/// The retry loop is kept out of [`finish`]. Around the first attempt, it would make the compiler
+/// hoist the set-up of every branch onto the fast path.
 #[inline(never)]
 fn finish_stopped<C: Call, R: Returned>(
     mut stop: Stop,
@@ -247,7 +249,7 @@ fn finish_stopped<C: Call, R: Returned>(
 /// The arguments must be valid for the system call.
 pub(crate) unsafe fn raw(number: c_long, mut words: impl Iterator<Item = usize>) -> isize {
     let arguments = std::array::from_fn(|_| words.next().unwrap_or(0));
-    // SAFETY: the caller's contract.
+    // SAFETY: the caller vouches for the arguments, and the call ignores the zeros after them.
     unsafe { sidewire_runtime::system_call(number, arguments) }
         .map_or_else(fail, |result| result as isize)
 }

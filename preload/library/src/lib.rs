@@ -8,7 +8,6 @@ mod variadic;
 
 mod allocator;
 mod asynchronous;
-mod checkers;
 mod descriptors;
 #[cfg(feature = "inject-faults")]
 mod faults;
@@ -19,6 +18,7 @@ mod printing;
 mod privileges;
 mod process;
 mod programs;
+mod sanitizers;
 mod scope;
 mod sockets;
 mod transfers;

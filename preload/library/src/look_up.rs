@@ -1,7 +1,7 @@
 //! Functions that are looked up by name, as ctypes, JNA, P/Invoke and interposers do.
 //!
-//! One of ours can stand for the function to which it passes its calls on, and for no other. So it
-//! adds no recursion, and the program's calls meet the same interposers as on Linux.
+//! A look-up gets our export only if it would have found the very function to which that export
+//! passes its calls. So no recursion arises, and the calls meet the same interposers as on Linux.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
@@ -23,7 +23,7 @@ jump!(dlvsym, |[handle, name, version], caller| {
 });
 
 /// What a look-up of one of our names would find.
-enum Finding {
+enum Target {
     /// The function to which ours passes its calls on.
     OurNext,
     /// One that may reach the kernel, and for which ours cannot stand.
@@ -45,18 +45,18 @@ fn choose(
         _ => calls::follow_opened_libraries(),
     }
     // SAFETY: these are the program's arguments.
-    let finding = unsafe {
+    let target = unsafe {
         Object::ours().symbol(bytes_at(name))?;
-        foresee(handle, name, version, Object::at(caller))
+        predict(handle, name, version, Object::at(caller))
     };
-    match finding {
-        Finding::OurNext => return Some(own_export as _),
+    match target {
+        Target::OurNext => return Some(own_export as _),
         // SAFETY: the name is a C string.
-        Finding::Bypass if only_opens(unsafe { bytes_at(name) }) => {}
-        Finding::Bypass => calls::note_unfollowed(
+        Target::Bypass if only_opens(unsafe { bytes_at(name) }) => {}
+        Target::Bypass => calls::note_unfollowed(
             "dlsym or dlvsym, to get past an interposer or to an older version of a function",
         ),
-        Finding::Harmless => {}
+        Target::Harmless => {}
     }
     None
 }
@@ -84,16 +84,16 @@ unsafe extern "C" fn own_export(_handle: *mut c_void, name: *const c_char) -> *m
     (Object::ours().symbol(unsafe { bytes_at(name) })).unwrap_or_default()
 }
 
-/// Leaves no error for `dlerror` if it finds [`Finding::OurNext`].
+/// Leaves no error for `dlerror` if it finds [`Target::OurNext`].
 ///
 /// # Safety
 /// As for `dlvsym`, or without a version for `dlsym`.
-unsafe fn foresee(
+unsafe fn predict(
     handle: *mut c_void,
     name: *const c_char,
     version: Option<*const c_char>,
     caller: Option<Object>,
-) -> Finding {
+) -> Target {
     // SAFETY: the name is a C string.
     let bytes = unsafe { bytes_at(name) };
     // Our symbols have no version, so `dlvsym` passes them over.
@@ -101,29 +101,29 @@ unsafe fn foresee(
         |it: Object| (version.is_none() || it != Object::ours()) && it.symbol(bytes).is_some();
     // Such an interposer gets only the calls that we have passed on.
     if caller.is_some_and(|it| it.is_behind_us() && defines(it)) {
-        return Finding::Harmless;
+        return Target::Harmless;
     }
     if handle == RTLD_NEXT {
         match caller.and_then(|it| scope::next_from(it, defines)) {
             // Then we find what the caller would.
             next @ Some(_) if next == scope::next_from(Object::ours(), defines) => {}
             // `dlvsym` may pass that one over too.
-            Some(next) if next.is_behind_us() || version.is_some() => return Finding::Bypass,
-            _ => return Finding::Harmless,
+            Some(next) if next.is_behind_us() || version.is_some() => return Target::Bypass,
+            _ => return Target::Harmless,
         }
     }
-    // SAFETY: the caller's contract.
+    // SAFETY: the handle, the name and the version are the program's own for this look-up.
     unsafe {
         let found = match version {
             Some(version) => real_dlvsym()(handle, name, version),
             None => real_dlsym()(handle, name),
         };
         if !found.is_null() && found == real_dlsym()(RTLD_NEXT, name) {
-            Finding::OurNext
+            Target::OurNext
         } else if Object::at(found).is_some_and(Object::is_behind_us) {
-            Finding::Bypass
+            Target::Bypass
         } else {
-            Finding::Harmless
+            Target::Harmless
         }
     }
 }

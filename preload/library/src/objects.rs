@@ -72,7 +72,7 @@ impl Object {
         from_ours.skip(1).any(|it| it == self)
     }
 
-    /// Whether it is the library that others need under this name.
+    /// Whether a `DT_NEEDED` entry with this name means this object.
     pub(crate) fn is_named(self, name: &[u8]) -> bool {
         // SAFETY: the path is a C string.
         let path = unsafe { bytes_at(self.map().path) };

@@ -28,7 +28,7 @@ wrap! {
 /// As for `__vdprintf_chk`.
 unsafe fn print(fd: c_int, checks: c_int, format: *const c_char, arguments: Arguments) -> c_int {
     let mut text = ptr::null_mut();
-    // SAFETY: the caller's contract. The text is `length` bytes from `malloc`.
+    // SAFETY: the program's arguments suit its format. The text is `length` bytes from `malloc`.
     unsafe {
         let Ok(length) = usize::try_from(__vasprintf_chk(&mut text, checks, format, arguments))
         else {

@@ -22,7 +22,7 @@ unsafe extern "C" fn start_child(wanted: *mut c_void) -> c_int {
     // SAFETY: `clone` passes the program's function and its argument.
     let (start, argument) = unsafe { *wanted.cast::<(Start, *mut c_void)>() };
     calls::in_child();
-    // SAFETY: as above.
+    // SAFETY: the program asked `clone` to call this function with this argument.
     let status = start.map_or(0, |start| unsafe { start(argument) });
     calls::before_exit();
     status

@@ -10,7 +10,7 @@ use sidewire_runtime::calls::{MASK_SIZE, SizedMask};
 /// # Safety
 /// `timeout` is null or readable.
 unsafe fn copy(timeout: *const timespec) -> Option<timespec> {
-    // SAFETY: the caller's contract.
+    // SAFETY: a timeout that is not null is readable.
     (!timeout.is_null()).then(|| unsafe { timeout.read_unaligned() })
 }
 

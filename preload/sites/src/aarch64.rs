@@ -17,7 +17,7 @@ pub(crate) fn find(code: &Segment<'_>, matters: &impl Fn(c_long) -> bool, sites:
         if u32::from_le_bytes(*word) == SUPERVISOR_CALL {
             let before = words[..index].iter().rev().take(LOOK_BACK);
             if number(before.map(|word| u32::from_le_bytes(*word))).is_none_or(matters) {
-                sites.push(Site::untouchable(code.address + 4 * index as u64));
+                sites.push(Site::unrewritable(code.address + 4 * index as u64));
             }
         }
     }

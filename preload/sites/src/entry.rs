@@ -64,7 +64,7 @@ unsafe extern "C" fn dispatch<H: Handler>(registers: &mut Registers) -> bool {
             return false;
         }
         // Made here, a call that blocks leaves a stack that debuggers can follow to the site.
-        // SAFETY: as above.
+        // SAFETY: this is the call that the site was about to make, in the registers that it used.
         (None, _) => unsafe {
             std::arch::asm!("syscall", inout("rax") registers.rax, in("rdi") a, in("rsi") b,
                 in("rdx") c, in("r10") d, in("r8") e, in("r9") f, out("rcx") _, out("r11") _,

@@ -37,20 +37,15 @@ pub trait Handler {
 pub struct Site {
     pub address: u64,
     /// `None` if we cannot be sure enough of the instructions around it to change any.
-    spares: Option<Vec<x86::Spare>>,
+    slots: Option<Vec<x86::JumpSlot>>,
 }
 
 impl Site {
-    fn untouchable(address: u64) -> Self {
+    fn unrewritable(address: u64) -> Self {
         Self {
             address,
-            spares: None,
+            slots: None,
         }
-    }
-
-    /// Whether it is known to be an instruction, and of a kind that we can redirect.
-    pub fn is_rewritable(&self) -> bool {
-        self.spares.is_some()
     }
 }
 

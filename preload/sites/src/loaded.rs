@@ -158,25 +158,24 @@ impl Progress {
             sites: sites.iter().map(|site| site.address).collect(),
             notable_calls: x86::possible_calls(image, &sites, H::NOTABLE),
         };
-        let plan = |is_thrifty| {
+        let plan = |prefers_borrowing| {
             let mut patches = Patches::new(entry, breakpoints.clone());
             for site in sites.iter().rev() {
                 let code = image.segment_at(site.address).ok_or(Obstacle::Unreadable)?;
-                patches.redirect(code, site, is_thrifty)?;
+                patches.redirect(code, site, prefers_borrowing)?;
             }
             Ok(patches)
         };
-        let mut patches = plan(false).or_else(|_: Obstacle| plan(true))?;
-        patches.stubs.seal().map_err(Obstacle::Refused)?;
-        // SAFETY: a site and its spare are neighbours, and so in one run of pages.
-        let replaced = unsafe { pages::replace(image, object.path, &patches.bytes) };
+        let (stubs, changes) = plan(false).or_else(|_: Obstacle| plan(true))?.seal()?;
+        // SAFETY: a site and its jump slot are neighbours, and so in one run of pages.
+        let replaced = unsafe { pages::replace(image, object.path, &changes) };
         match replaced {
             Ok(()) => self.rewritten.push(Rewritten {
-                changes: patches.bytes,
-                _stubs: patches.stubs,
+                changes,
+                _stubs: stubs,
             }),
             // Some sites may lead to them all the same.
-            Err(_) => std::mem::forget(patches.stubs),
+            Err(_) => std::mem::forget(stubs),
         }
         replaced.map(|()| redirected).map_err(Obstacle::Refused)
     }

@@ -58,7 +58,8 @@ fn the_vector_registers_are_kept() {
     for in_use in [0, 0x02, 0x06, 0x42, 0xa2, 0xe6] {
         let (before, mut after) = (State::random(in_use, 0x1f80), State([0; 4096]));
         let result: c_long;
-        // SAFETY: as in `spoil`, and the function takes one integer.
+        // SAFETY: both states are aligned and `before` is valid. The function takes one integer,
+        // and may change only the registers that the C ABI lets it.
         unsafe {
             asm!("xrstor64 [rsi]", "call rcx",
                 "xchg rax, r13", "xor edx, edx", "xsave64 [r12]",

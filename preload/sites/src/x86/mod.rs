@@ -1,24 +1,25 @@
 //! Finding `syscall` instructions. Their two bytes also occur inside other instructions and in
 //! tables, so each hit is confirmed by decoding.
 
+mod jump_slots;
 mod numbers;
 mod patch;
-mod spares;
 
 use std::ffi::c_long;
 use std::ops::Range;
 
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 
+pub(crate) use jump_slots::JumpSlot;
 pub(crate) use patch::Patches;
-pub(crate) use spares::Spare;
 
 use crate::image::Segment;
 use crate::unwind::Functions;
 use crate::{Image, Site};
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
-/// Outside the unwind tables, decoding starts this far before a hit. It soon falls into step.
+/// Outside the unwind tables, decoding starts this far before a hit. A decoder that starts inside an
+/// instruction soon finds the real boundaries.
 const RUN_UP: u64 = 192;
 /// So many bytes of instructions that a program may execute are code, and no table.
 const CONVINCING_RUN: u64 = 128;
@@ -73,7 +74,7 @@ pub(crate) fn find(
             _ => (code.address, vec![hit]),
         };
         doubtful.retain(|&hit| looks_like_a_site(code, start, hit, matters));
-        sites.extend(doubtful.into_iter().map(Site::untouchable));
+        sites.extend(doubtful.into_iter().map(Site::unrewritable));
     }
 }
 
@@ -126,7 +127,7 @@ fn in_function(
         let is_bare = body[index].ip() == address;
         Site {
             address,
-            spares: is_bare.then(|| spares::near(code, functions, &body, index)),
+            slots: is_bare.then(|| jump_slots::near(code, functions, &body, index)),
         }
     };
     Some(

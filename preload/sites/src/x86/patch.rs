@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 
 use super::SYSCALL;
-use super::spares::{LONG_JUMP, Spare};
+use super::jump_slots::{JumpSlot, LONG_JUMP};
 use crate::image::Segment;
 use crate::pages::Stubs;
 use crate::{Obstacle, Site};
@@ -40,10 +40,10 @@ fn top_bytes() -> impl Iterator<Item = i8> {
 pub(crate) struct Patches {
     /// Where every stub leads.
     entry: u64,
-    pub(crate) stubs: Stubs,
+    stubs: Stubs,
     /// The bytes that jumps consist of, whether we wrote them or found them there.
-    pub(crate) bytes: BTreeMap<u64, u8>,
-    /// Their owner will write the old bytes back.
+    bytes: BTreeMap<u64, u8>,
+    /// Bytes that we must leave alone, since a debugger will write the old ones back.
     breakpoints: BTreeSet<u64>,
 }
 
@@ -57,30 +57,36 @@ impl Patches {
         }
     }
 
-    /// Sites must come last first, since one may borrow the bytes of the next. A site that
-    /// `is_thrifty` borrows if it can, and so leaves the spares to neighbours that cannot.
+    /// Sites must come last first, since one may borrow the bytes of the next. With
+    /// `prefers_borrowing` it does so if it can, which leaves the slots to neighbours that cannot.
     pub(crate) fn redirect(
         &mut self,
         code: &Segment<'_>,
         site: &Site,
-        is_thrifty: bool,
+        prefers_borrowing: bool,
     ) -> Result<(), Obstacle> {
-        let spares = site.spares.as_ref().ok_or(Obstacle::NoUnwindTables)?;
+        let slots = site.slots.as_ref().ok_or(Obstacle::NoUnwindTables)?;
         let site = site.address;
         if self.breakpoints.contains(&site) {
             return Err(Obstacle::Breakpoint);
-        } else if is_thrifty && self.by_borrowing(code, site).is_some() {
+        } else if prefers_borrowing && self.by_borrowing(code, site).is_some() {
             return Ok(());
         }
-        let long_jump = spares.iter().find_map(|spare| match spare {
-            &Spare::Padding(start) => self.by_padding(site, start),
-            Spare::Movable { place, relative } => self.by_moving(code, site, place, *relative),
+        let long_jump = slots.iter().find_map(|slot| match slot {
+            &JumpSlot::Padding(start) => self.by_padding(site, start),
+            JumpSlot::Movable { place, relative } => self.by_moving(code, site, place, *relative),
         });
         match long_jump {
             Some(to) => self.write(site, &[SHORT_JUMP, to.wrapping_sub(site + 2) as u8]),
             None => self.by_borrowing(code, site).ok_or(Obstacle::NoRoom)?,
         }
         Ok(())
+    }
+
+    /// The stubs, made executable, and the new bytes of the object's code.
+    pub(crate) fn seal(mut self) -> Result<(Stubs, BTreeMap<u64, u8>), Obstacle> {
+        self.stubs.seal().map_err(Obstacle::Refused)?;
+        Ok((self.stubs, self.bytes))
     }
 
     fn write(&mut self, address: u64, bytes: &[u8]) {

@@ -18,7 +18,7 @@ const LONGEST_NEIGHBOUR: u64 = 4096;
 const NEIGHBOURS: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Spare {
+pub(crate) enum JumpSlot {
     /// Bytes that are never executed.
     Padding(u64),
     /// An instruction that runs as well elsewhere, and is long enough for two jumps that overlap. If
@@ -55,13 +55,13 @@ fn padding_after(
     is_padding.then_some(start)
 }
 
-/// The spares of the site `body[site]`, the least intrusive first.
+/// The slots of the site `body[site]`, the least intrusive first.
 pub(super) fn near(
     code: &Segment<'_>,
     functions: &Functions<'_>,
     body: &[Instruction],
     site: usize,
-) -> Vec<Spare> {
+) -> Vec<JumpSlot> {
     let end = body[site].next_ip();
     let reaches = |address: u64| i8::try_from(address.wrapping_sub(end) as i64).is_ok();
     let last = functions.at_or_before(end + i8::MAX as u64);
@@ -93,10 +93,10 @@ pub(super) fn near(
         )
     });
     let movable = movable.into_iter().map(|it| describe(code, it));
-    paddings.map(Spare::Padding).chain(movable).collect()
+    paddings.map(JumpSlot::Padding).chain(movable).collect()
 }
 
-fn describe(code: &Segment<'_>, instruction: &Instruction) -> Spare {
+fn describe(code: &Segment<'_>, instruction: &Instruction) -> JumpSlot {
     let place = instruction.ip()..instruction.next_ip();
     let relative = if instruction.is_ip_rel_memory_operand() {
         let mut decoder = decoder(code, place.clone());
@@ -105,5 +105,5 @@ fn describe(code: &Segment<'_>, instruction: &Instruction) -> Spare {
     } else {
         (instruction.flow_control() != FlowControl::Next).then(|| instruction.len() - 4)
     };
-    Spare::Movable { place, relative }
+    JumpSlot::Movable { place, relative }
 }
