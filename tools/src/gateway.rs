@@ -7,6 +7,8 @@ use std::process::ExitCode;
 
 use sidewire_drivers::{Gateway, GatewayCounters, GatewayError, GatewayOptions};
 
+use crate::messages::fail;
+
 #[derive(clap::Args)]
 #[command(after_help = "\
 The gateway makes two interfaces, like the ends of a cable. Give the first an
@@ -41,39 +43,22 @@ enum Error {
     Signals(#[from] io::Error),
 }
 
-pub(crate) fn main(
-    Arguments {
-        device,
-        interface,
-        wire,
-        mtu,
-    }: Arguments,
-) -> ExitCode {
-    match run(&GatewayOptions {
-        device,
-        interface,
-        wire,
-        mtu,
-    }) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "sidewire: {error}");
-            ExitCode::FAILURE
-        }
-    }
+pub(crate) fn main(arguments: Arguments) -> ExitCode {
+    let options = GatewayOptions {
+        device: arguments.device,
+        interface: arguments.interface,
+        wire: arguments.wire,
+        mtu: arguments.mtu,
+    };
+    run(&options).map_or_else(fail, |()| ExitCode::SUCCESS)
 }
 
 fn run(options: &GatewayOptions) -> Result<(), Error> {
     let signals = Signals::block(&[libc::SIGINT, libc::SIGTERM, libc::SIGUSR1])?;
     let mut gateway = Gateway::open(options)?;
     gateway.listen()?;
-    let (
-        GatewayOptions {
-            interface, wire, ..
-        },
-        device,
-        mtu,
-    ) = (options, gateway.device(), gateway.mtu());
+    let (interface, wire) = (&options.interface, &options.wire);
+    let (device, mtu) = (gateway.device(), gateway.mtu());
     // A closed standard output is no reason to stop carrying frames.
     let _ = writeln!(
         io::stdout(),

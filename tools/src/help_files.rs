@@ -8,6 +8,7 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use crate::Command;
+use crate::messages::fail;
 
 /// Where each shell looks, under `/usr/share`.
 const COMPLETIONS: [(Shell, &str); 3] = [
@@ -23,11 +24,10 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn main(Arguments { share }: Arguments) -> ExitCode {
-    let Err(error) = write_all(&share) else {
-        return ExitCode::SUCCESS;
-    };
-    eprintln!("sidewire: cannot write under {}: {error}", share.display());
-    ExitCode::FAILURE
+    match write_all(&share) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => fail(format!("cannot write under {}: {error}", share.display())),
+    }
 }
 
 fn write_all(share: &Path) -> io::Result<()> {

@@ -6,6 +6,7 @@ mod gateway;
 mod help_files;
 #[cfg(test)]
 mod manual;
+mod messages;
 mod run;
 mod view;
 

@@ -7,6 +7,6 @@ mod sanitizer_symbols;
 pub mod settings;
 pub mod view;
 
-pub use preflight::{Unavailable, check_interfaces, preflight};
-pub use reason::Reason;
+pub use preflight::{check_interfaces, preflight};
+pub use reason::{Reason, Unavailable};
 pub use sanitizer_symbols::{REPLACED, SanitizerSymbols};

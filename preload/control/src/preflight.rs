@@ -1,53 +1,10 @@
 //! Whether anything on this host could be accelerated.
 
-use rustix::io::Errno;
-use sidewire_drivers::OpenError;
 use sidewire_host::firewall::Watcher;
-use sidewire_host::{Host, Ineligible, Interface};
+use sidewire_host::{Host, Interface};
 
+use crate::reason::Unavailable;
 use crate::settings::Settings;
-
-/// Why no socket can be accelerated. Each message is one line: the cause, then the fix.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unavailable {
-    #[error("the host's network tables cannot be read ({0}); allow this process netlink sockets")]
-    Tables(Errno),
-    #[error("there is no interface {name}; choose one of: {}", others.join(", "))]
-    UnknownInterface { name: String, others: Vec<String> },
-    #[error("{name} cannot be accelerated, since {reason}; choose another with --interface")]
-    IneligibleInterface { name: String, reason: Ineligible },
-    #[error("no interface here can be accelerated; `sidewire doctor` says why for each")]
-    NoInterface,
-    #[error(
-        "the host's firewall cannot be read ({0}); grant CAP_NET_ADMIN, or bypass it with --firewall skip"
-    )]
-    Firewall(Errno),
-    #[error("raw IP sockets cannot be opened ({0}); grant CAP_NET_RAW")]
-    RawSocket(Errno),
-    #[error("the service thread cannot start ({0}); raise the limit on threads (`ulimit -u`)")]
-    Thread(Errno),
-    #[error(
-        "ThreadSanitizer would end a forked child for sidewire's thread; add die_after_fork=0 to TSAN_OPTIONS"
-    )]
-    ThreadSanitizer,
-    #[error(
-        "the program's sanitizer cannot be told of sidewire's lock and thread; keep the program's symbols"
-    )]
-    StrippedSanitizer,
-    #[error("the process has run out of memory; raise `ulimit -v` or `ulimit -d`")]
-    Memory,
-    /// Why some inline system call cannot be redirected.
-    #[error("{0}")]
-    Sites(String),
-    #[error(
-        "the program makes system calls without the C library; mount /proc to have them followed"
-    )]
-    NoProc,
-    #[error("the program uses {0}, and sidewire cannot follow that")]
-    Unfollowed(&'static str),
-    #[error(transparent)]
-    Driver(#[from] OpenError),
-}
 
 /// Succeeds if a driver is expected to open on some interface. Opens none.
 pub fn preflight(settings: &Settings) -> Result<(), Unavailable> {

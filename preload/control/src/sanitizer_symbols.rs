@@ -47,7 +47,7 @@ impl SanitizerSymbols {
         self.0.contains_key(name)
     }
 
-    /// A collector may replace `pthread_create` too, but asks for no symbolizer.
+    /// A garbage collector may replace `pthread_create` too, but only a sanitizer has a symbolizer.
     pub fn is_linked_in(&self) -> bool {
         self.address(REPLACED).is_some() && self.contains("__sanitizer_symbolize_code")
     }

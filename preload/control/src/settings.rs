@@ -14,7 +14,7 @@ use tracing::level_filters::LevelFilter;
 pub use cpus::{CpuError, Cpus};
 pub use other_stacks::{Ignored, REPORTED_VARIABLE};
 pub use selection::Candidate;
-use selection::{Rule, Selection};
+use selection::Selection;
 
 /// Set by the launcher once it has said that nothing can be accelerated, so that the library does
 /// not say it again in every process.
@@ -23,74 +23,62 @@ pub const WARNED_VARIABLE: &str = "SIDEWIRE_WARNED";
 const DEFAULT_SPIN: Duration = Duration::from_micros(1000);
 /// `IFNAMSIZ` less the terminator.
 const LONGEST_INTERFACE_NAME: usize = 15;
+const PROFILES: &[(&str, Profile)] =
+    &[("default", Profile::Default), ("latency", Profile::Latency)];
+const FIREWALLS: &[(&str, bool)] = &[("obey", true), ("skip", false)];
+const REWRITES: &[(&str, Rewrite)] = &[
+    ("auto", Rewrite::Auto),
+    ("start", Rewrite::Start),
+    ("off", Rewrite::Off),
+];
 
-/// One thing that the user can choose.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Setting {
-    Driver,
-    Interface,
-    Profile,
-    SpinUs,
-    Warm,
-    Cpu,
-    ServiceCpu,
-    Only,
-    Except,
-    Firewall,
-    Rewrite,
-    ExclusiveMulticast,
-    ExclusivePorts,
-    LingerMs,
-    MemoryMb,
-    Strict,
-    KeepCaps,
-    Log,
+macro_rules! settings {
+    ($($setting:ident = $variable:literal,)*) => {
+        /// One thing that the user can choose.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum Setting {
+            $($setting,)*
+        }
+
+        impl Setting {
+            pub const ALL: &[Self] = &[$(Self::$setting,)*];
+
+            pub const fn variable(self) -> &'static str {
+                match self {
+                    $(Self::$setting => $variable,)*
+                }
+            }
+        }
+    };
+}
+
+settings! {
+    Driver = "SIDEWIRE_DRIVER",
+    Interface = "SIDEWIRE_INTERFACE",
+    Profile = "SIDEWIRE_PROFILE",
+    SpinUs = "SIDEWIRE_SPIN_US",
+    Warm = "SIDEWIRE_WARM",
+    Cpu = "SIDEWIRE_CPU",
+    ServiceCpu = "SIDEWIRE_SERVICE_CPU",
+    Only = "SIDEWIRE_ONLY",
+    Except = "SIDEWIRE_EXCEPT",
+    Firewall = "SIDEWIRE_FIREWALL",
+    Rewrite = "SIDEWIRE_REWRITE",
+    ExclusiveMulticast = "SIDEWIRE_EXCLUSIVE_MULTICAST",
+    ExclusivePorts = "SIDEWIRE_EXCLUSIVE_PORTS",
+    LingerMs = "SIDEWIRE_LINGER_MS",
+    MemoryMb = "SIDEWIRE_MEMORY_MB",
+    Strict = "SIDEWIRE_STRICT",
+    KeepCaps = "SIDEWIRE_KEEP_CAPS",
+    Log = "SIDEWIRE_LOG",
 }
 
 impl Setting {
-    pub const ALL: &[Self] = &[
-        Self::Driver,
-        Self::Interface,
-        Self::Profile,
-        Self::SpinUs,
-        Self::Warm,
-        Self::Cpu,
-        Self::ServiceCpu,
-        Self::Only,
-        Self::Except,
-        Self::Firewall,
-        Self::Rewrite,
-        Self::ExclusiveMulticast,
-        Self::ExclusivePorts,
-        Self::LingerMs,
-        Self::MemoryMb,
-        Self::Strict,
-        Self::KeepCaps,
-        Self::Log,
-    ];
-
-    pub const fn variable(self) -> &'static str {
-        match self {
-            Self::Driver => "SIDEWIRE_DRIVER",
-            Self::Interface => "SIDEWIRE_INTERFACE",
-            Self::Profile => "SIDEWIRE_PROFILE",
-            Self::SpinUs => "SIDEWIRE_SPIN_US",
-            Self::Warm => "SIDEWIRE_WARM",
-            Self::Cpu => "SIDEWIRE_CPU",
-            Self::ServiceCpu => "SIDEWIRE_SERVICE_CPU",
-            Self::Only => "SIDEWIRE_ONLY",
-            Self::Except => "SIDEWIRE_EXCEPT",
-            Self::Firewall => "SIDEWIRE_FIREWALL",
-            Self::Rewrite => "SIDEWIRE_REWRITE",
-            Self::ExclusiveMulticast => "SIDEWIRE_EXCLUSIVE_MULTICAST",
-            Self::ExclusivePorts => "SIDEWIRE_EXCLUSIVE_PORTS",
-            Self::LingerMs => "SIDEWIRE_LINGER_MS",
-            Self::MemoryMb => "SIDEWIRE_MEMORY_MB",
-            Self::Strict => "SIDEWIRE_STRICT",
-            Self::KeepCaps => "SIDEWIRE_KEEP_CAPS",
-            Self::Log => "SIDEWIRE_LOG",
-        }
+    /// The value of its variable. An empty one counts as unset.
+    pub fn inherited(self) -> Option<String> {
+        let value = std::env::var_os(self.variable()).filter(|value| !value.is_empty())?;
+        Some(value.to_string_lossy().into_owned())
     }
 
     /// Its flag in `sidewire run`, if it has one.
@@ -198,13 +186,13 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Applies the variables that are valid, and gives the first that was not. An empty one
-    /// counts as unset.
+    /// Applies the variables that are valid, and gives the first that was not.
     pub fn with_env(mut self) -> (Self, Option<SettingError>) {
         let mut first = None;
         for &setting in Setting::ALL {
-            let value = std::env::var_os(setting.variable()).filter(|value| !value.is_empty());
-            let error = value.and_then(|v| self.set(setting, &v.to_string_lossy()).err());
+            let error = setting
+                .inherited()
+                .and_then(|it| self.set(setting, &it).err());
             first = first.or(error);
         }
         (self, first)
@@ -221,15 +209,15 @@ impl Settings {
         match setting {
             Setting::Driver => self.driver = value.parse().ok()?,
             Setting::Interface => self.interface = Some(interface_name(value)?),
-            Setting::Profile => self.profile = profile(value)?,
+            Setting::Profile => self.profile = one_of(value, PROFILES)?,
             Setting::SpinUs => self.spin = Some(Duration::from_micros(value.parse().ok()?)),
             Setting::Warm => self.warm = Some(switch(value)?),
             Setting::Cpu => self.cpu = Some(Cpus::parse(value)?),
             Setting::ServiceCpu => self.service_cpu = Some(Cpus::parse(value)?),
-            Setting::Only => self.selection.only = Rule::parse_list(value)?,
-            Setting::Except => self.selection.except = Rule::parse_list(value)?,
-            Setting::Firewall => self.obeys_firewall = obedience(value)?,
-            Setting::Rewrite => self.rewrite = rewrite(value)?,
+            Setting::Only => self.selection.set_only(value)?,
+            Setting::Except => self.selection.set_except(value)?,
+            Setting::Firewall => self.obeys_firewall = one_of(value, FIREWALLS)?,
+            Setting::Rewrite => self.rewrite = one_of(value, REWRITES)?,
             Setting::ExclusiveMulticast => self.exclusive_multicast = switch(value)?,
             Setting::ExclusivePorts => self.exclusive_ports = switch(value)?,
             Setting::LingerMs => self.linger = Some(milliseconds(value)?),
@@ -350,29 +338,8 @@ fn range<T: FromStr + PartialOrd>(value: &str) -> Option<RangeInclusive<T>> {
     Some(first.parse().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty())
 }
 
-fn profile(value: &str) -> Option<Profile> {
-    match value {
-        "default" => Some(Profile::Default),
-        "latency" => Some(Profile::Latency),
-        _ => None,
-    }
-}
-
-fn rewrite(value: &str) -> Option<Rewrite> {
-    match value {
-        "auto" => Some(Rewrite::Auto),
-        "start" => Some(Rewrite::Start),
-        "off" => Some(Rewrite::Off),
-        _ => None,
-    }
-}
-
-fn obedience(value: &str) -> Option<bool> {
-    match value {
-        "obey" => Some(true),
-        "skip" => Some(false),
-        _ => None,
-    }
+fn one_of<T: Copy>(value: &str, choices: &[(&str, T)]) -> Option<T> {
+    Some(choices.iter().find(|choice| choice.0 == value)?.1)
 }
 
 fn switch(value: &str) -> Option<bool> {

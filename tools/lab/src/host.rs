@@ -27,22 +27,22 @@ pub struct Host {
     /// Work for a thread that stays in the namespace until the host is dropped.
     /// Linux ties a child's life to the thread that started it, so that is the
     /// thread which starts them.
-    resident: Sender<Job>,
-    resident_folder: PathBuf,
+    worker: Sender<Job>,
+    worker_folder: PathBuf,
 }
 
 impl Host {
     /// A host with only loopback, which is going to have `interface`.
     pub(crate) fn new(interface: Interface) -> Result<Self, Error> {
-        let (resident, jobs) = mpsc::channel::<Job>();
+        let (worker, jobs) = mpsc::channel::<Job>();
         thread::Builder::new()
             .name("lab host".into())
             .spawn(|| jobs.into_iter().for_each(|job| job()))
             .during("start a thread")?;
-        call(&resident.clone(), || Self::move_in(interface, resident))
+        call(&worker.clone(), || Self::set_up(interface, worker))
     }
 
-    fn move_in(interface: Interface, resident: Sender<Job>) -> Result<Self, Error> {
+    fn set_up(interface: Interface, worker: Sender<Job>) -> Result<Self, Error> {
         let namespace = namespace::create()?;
         silence_ipv6_autoconfiguration();
         accept_any_path();
@@ -53,8 +53,8 @@ impl Host {
             interface,
             netlink,
             namespace,
-            resident,
-            resident_folder: Path::new("/proc").join(thread),
+            worker,
+            worker_folder: Path::new("/proc").join(thread),
         })
     }
 
@@ -93,7 +93,7 @@ impl Host {
 
     /// The network namespace, for another process or for `nsenter --net=`.
     pub fn namespace_path(&self) -> PathBuf {
-        self.resident_folder.join("ns/net")
+        self.worker_folder.join("ns/net")
     }
 
     /// Moves the calling thread into the host for good, and with it every
@@ -118,27 +118,27 @@ impl Host {
     pub fn spawn(&self, command: &mut Command) -> io::Result<Process> {
         let mut lent = mem::replace(command, Command::new(""));
         let process;
-        (process, *command) = call(&self.resident, || (Process::spawn(&mut lent), lent));
+        (process, *command) = call(&self.worker, || (Process::spawn(&mut lent), lent));
         process
     }
 
     /// What the host's kernel has carried so far.
     pub fn counters(&self) -> Result<Counters, Error> {
-        Counters::read(&self.resident_folder.join("net")).during("read the kernel's counters")
+        Counters::read(&self.worker_folder.join("net")).during("read the kernel's counters")
     }
 
     /// Switches checksum and segmentation offload on one of the host's
     /// interfaces. A veth starts with them on.
     pub(crate) fn set_offloads(&self, interface: &Interface, on: bool) -> Result<(), Error> {
         let name = interface.name.clone();
-        call(&self.resident, move || offloads::set(&name, on))
+        call(&self.worker, move || offloads::set(&name, on))
             .during(&format!("switch the offloads of {}", interface.name))
     }
 }
 
-fn call<T: Send + 'static>(resident: &Sender<Job>, work: impl FnOnce() -> T + Send + 'static) -> T {
+fn call<T: Send + 'static>(worker: &Sender<Job>, work: impl FnOnce() -> T + Send + 'static) -> T {
     let (reply, result) = mpsc::channel();
-    let _ = resident.send(Box::new(move || drop(reply.send(work()))));
+    let _ = worker.send(Box::new(move || drop(reply.send(work()))));
     result
         .recv()
         .expect("a host's thread lives as long as the host")

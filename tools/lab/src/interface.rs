@@ -10,7 +10,7 @@ use crate::error::{During, Error};
 use crate::netlink::Netlink;
 
 /// A real port can take this long to find its carrier.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One end of a link. On link `N`, the near host (`H` = 1) and the far host
 /// (`H` = 2) have 198.18.`N`.`H`/24 and 2001:db8:`N`::`H`/64. A veth is called
@@ -67,7 +67,7 @@ impl Interface {
 fn wait_until(ready: impl Fn() -> bool) -> io::Result<()> {
     let start = Instant::now();
     while !ready() {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > TIMEOUT {
             return Err(io::ErrorKind::TimedOut.into());
         }
         sleep(start.elapsed().min(Duration::from_millis(20)));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::error::{During, Error};
-use crate::ports::Loan;
+use crate::ports::BorrowedPort;
 use crate::relay::Relay;
 use crate::{Host, Interface, Tap};
 
@@ -16,7 +16,7 @@ const FIRST_LINK_BESIDE_PORTS: u8 = 100;
 /// Two hosts that can reach each other over IPv4 and IPv6, and nothing else.
 /// They are alike; by convention sidewire runs on the near one.
 pub struct Lab {
-    loans: Vec<Loan>,
+    ports: Vec<BorrowedPort>,
     pub near: Host,
     pub far: Host,
     links: u8,
@@ -44,8 +44,10 @@ impl Lab {
     pub fn on_ports(near: &str, far: &str) -> Result<Self, Error> {
         let mut lab = Self::unconnected()?;
         let mut link = lab.next_link();
-        lab.loans.push(Loan::take(near, &lab.near, &mut link.near)?);
-        lab.loans.push(Loan::take(far, &lab.far, &mut link.far)?);
+        lab.ports
+            .push(BorrowedPort::take(near, &lab.near, &mut link.near)?);
+        lab.ports
+            .push(BorrowedPort::take(far, &lab.far, &mut link.far)?);
         let link = lab.bring_up(link)?;
         lab.links = FIRST_LINK_BESIDE_PORTS;
         Ok(lab.with_first_link(link))
@@ -82,7 +84,7 @@ impl Lab {
 
     fn unconnected() -> Result<Self, Error> {
         Ok(Self {
-            loans: Vec::new(),
+            ports: Vec::new(),
             near: Host::new(Interface::planned(0, NEAR))?,
             far: Host::new(Interface::planned(0, FAR))?,
             links: 0,

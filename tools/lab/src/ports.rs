@@ -9,14 +9,14 @@ use crate::{Host, Interface, namespace, offloads};
 
 /// A port that has moved into a host. Linux would also return it once the host
 /// is gone, but in the background: too late for the next lab.
-pub(crate) struct Loan {
+pub(crate) struct BorrowedPort {
     borrower: Netlink,
     name: String,
     index: u32,
     home: OwnedFd,
 }
 
-impl Loan {
+impl BorrowedPort {
     /// Moves the port called `name` into `host`, where it takes the place of `planned`.
     pub(crate) fn take(name: &str, host: &Host, planned: &mut Interface) -> Result<Self, Error> {
         let step = format!("borrow {name}");
@@ -36,7 +36,7 @@ impl Loan {
     }
 }
 
-impl Drop for Loan {
+impl Drop for BorrowedPort {
     fn drop(&mut self) {
         if self
             .borrower

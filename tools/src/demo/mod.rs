@@ -15,6 +15,8 @@ use sidewire_control::settings::Setting;
 use sidewire_lab::echo::{self, Cores, Protocol, Session, Waiting};
 use sidewire_lab::{Lab, become_privileged};
 
+use crate::messages::fail;
+
 /// The two take short turns, so that a machine's drift touches both alike.
 const ROUNDS: usize = 15;
 const TURN: Duration = Duration::from_millis(150);
@@ -44,11 +46,7 @@ pub(crate) fn main(arguments: Arguments) -> ExitCode {
         Some(address) => echo::serve(Protocol::Tcp, address, Waiting::Block).map_err(Error::Io),
         None => demonstrate(&arguments.driver),
     };
-    let Err(error) = outcome else {
-        return ExitCode::SUCCESS;
-    };
-    let _ = writeln!(io::stderr(), "sidewire: {error}");
-    ExitCode::FAILURE
+    outcome.map_or_else(fail, |()| ExitCode::SUCCESS)
 }
 
 fn demonstrate(driver: &str) -> Result<(), Error> {

@@ -15,6 +15,8 @@ use sidewire_control::settings::Settings;
 use sidewire_control::{Unavailable, preflight};
 use sidewire_host::Host;
 
+use crate::messages::fail;
+
 #[derive(clap::Args)]
 #[command(after_help = "\
 Run it as the user, and in the network namespace, that the program will have.
@@ -64,9 +66,4 @@ fn print(report: &Report, json: bool) -> io::Result<()> {
         true => writeln!(output, "{}", serde_json::to_string_pretty(report)?),
         false => write!(output, "{report}"),
     }
-}
-
-fn fail(error: impl std::fmt::Display) -> ExitCode {
-    let _ = writeln!(io::stderr(), "sidewire: {error}");
-    ExitCode::FAILURE
 }

@@ -1,6 +1,5 @@
 //! The flags of `sidewire run`. Each reaches the library in its variable.
 
-use std::env;
 use std::process::Command;
 
 use sidewire_control::settings::{Setting, SettingError, Settings};
@@ -79,7 +78,7 @@ impl Flags {
             if let Some(value) = self.value(setting) {
                 settings.set(setting, &value).map_err(Error::Flag)?;
                 command.env(setting.variable(), value);
-            } else if let Some(value) = inherited(setting) {
+            } else if let Some(value) = setting.inherited() {
                 settings.set(setting, &value).map_err(Error::Variable)?;
             }
         }
@@ -110,9 +109,4 @@ impl Flags {
             _ => None,
         }
     }
-}
-
-fn inherited(setting: Setting) -> Option<String> {
-    let value = env::var_os(setting.variable()).filter(|value| !value.is_empty())?;
-    Some(value.to_string_lossy().into_owned())
 }

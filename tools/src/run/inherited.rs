@@ -38,7 +38,7 @@ pub(super) fn restore(command: &mut Command) {
         // SAFETY: a disposition inherited through exec is never a function.
         unsafe { libc::signal(libc::SIGPIPE, sigpipe) };
         for (descriptor, _) in (0..).zip(closed).filter(|&(_, closed)| closed) {
-            // SAFETY: this only sets a flag, on Rust's stand-in.
+            // SAFETY: this only sets a flag, on the `/dev/null` that Rust opened.
             unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
         }
         Ok(())

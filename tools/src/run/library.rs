@@ -8,9 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::carried;
+use super::embedded::{self, NAME};
 
-pub(super) const NAME: &str = "libsidewire.so";
 /// Where a package puts the library, from the folder above the command's.
 const PACKAGED: &str = "lib/sidewire";
 
@@ -32,8 +31,8 @@ fn find() -> Result<PathBuf, Error> {
     let beside = executable.with_file_name(NAME);
     if beside.exists() {
         return Ok(beside);
-    } else if !carried::LIBRARY.is_empty() {
-        return carried::unpack().map_err(Error::NoCache);
+    } else if !embedded::LIBRARY.is_empty() {
+        return embedded::unpack().map_err(Error::NoCache);
     }
     let prefix = executable.ancestors().nth(2);
     let packaged = prefix.map(|prefix| prefix.join(PACKAGED).join(NAME));
@@ -64,7 +63,8 @@ pub(super) fn preload(command: &mut Command) -> Result<(), Error> {
     Ok(())
 }
 
-/// Ours goes last: other preloaded libraries pass socket calls on, and we end them.
+/// Ours goes last: other preloaded libraries pass socket calls on, but we answer them ourselves, so a
+/// library behind us would never see them.
 fn append(command: &mut Command, variable: &str, entry: &OsStr) {
     command.env(
         variable,

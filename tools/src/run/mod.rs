@@ -1,6 +1,6 @@
 //! `sidewire run`: becomes the program, with the library preloaded.
 
-mod carried;
+mod embedded;
 mod flags;
 mod inherited;
 mod library;
@@ -10,13 +10,14 @@ mod sanitizers;
 
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
-use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use sidewire_control::settings::{CpuError, Ignored, REPORTED_VARIABLE, Settings, WARNED_VARIABLE};
 use sidewire_control::{Unavailable, preflight};
+
+use crate::messages::say;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -91,7 +92,7 @@ fn exec(arguments: Arguments) -> Result<Infallible, Error> {
         if let Hindrance::Host(_) = hindrance {
             command.env(WARNED_VARIABLE, "1");
         }
-        say(&format_args!("running on the kernel: {hindrance}"));
+        say(format_args!("running on the kernel: {hindrance}"));
     }
     inherited::restore(&mut command);
     let cause = command.exec();
@@ -110,9 +111,4 @@ fn report(ignored: &[Ignored], command: &mut Command) {
 fn check(program: &OsStr, settings: &Settings) -> Result<(), Hindrance> {
     preflight(settings).map_err(Hindrance::Host)?;
     obstacle::find(program).map_or(Ok(()), |obstacle| Err(Hindrance::Program(obstacle)))
-}
-
-/// A standard error that cannot be written is no reason not to run the program.
-fn say(message: &dyn Display) {
-    let _ = io::stderr().write_all(format!("sidewire: {message}\n").as_bytes());
 }

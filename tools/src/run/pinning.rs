@@ -8,7 +8,7 @@ use sidewire_control::settings::{CpuError, Cpus, Setting, Settings};
 pub(super) fn apply(settings: &Settings, command: &mut Command) -> Result<(), CpuError> {
     let original = Cpus::current();
     if let Some(cpus) = settings.service_cpu() {
-        // Going there is the only sure test.
+        // Only pinning shows for sure that these processors may be used.
         cpus.pin(Setting::ServiceCpu)?;
     } else if let (Some(original), Some(programs)) = (&original, settings.cpu())
         && let Some(others) = original.without(programs)

@@ -14,7 +14,7 @@ use sidewire_control::view::{ClientError, Recording};
 use super::pcapng::Pcapng;
 use super::process::Process;
 use super::units::counted;
-use super::{Error, conclude, inquiry, pid_parser, say};
+use super::{Error, collect, conclude, pid_parser, say};
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -42,7 +42,7 @@ pub(crate) fn main(arguments: Arguments) -> ExitCode {
 fn dump(arguments: &Arguments) -> Result<(), Error> {
     let process = Process::open(arguments.pid)?;
     let pid = process.pid;
-    let (client, summary) = inquiry::connect(&process)?.ok_or(Error::NothingToCapture(pid))?;
+    let (client, summary) = collect::connect(&process)?.ok_or(Error::NothingToCapture(pid))?;
     // First, so that a refusal leaves an earlier file as it is.
     let mut recording = client.capture().map_err(|it| Error::Asking(pid, it))?;
     let mut file = Pcapng::new(create(&arguments.write)?)?;
@@ -55,7 +55,7 @@ fn dump(arguments: &Arguments) -> Result<(), Error> {
     let limit = arguments.count.unwrap_or(u64::MAX);
     let ending = copy(&mut recording, &mut file, limit)?;
     file.finish(recording.dropped())?;
-    let (frames, dropped) = (counted(file.frames, "frame"), recording.dropped());
+    let (frames, dropped) = (counted(file.frames(), "frame"), recording.dropped());
     say(format_args!("{frames} captured, {dropped} dropped"));
     match ending {
         Some(ClientError::Gone) => say("the process has gone, and its last frames may be missing"),
@@ -85,14 +85,14 @@ fn copy(
 ) -> io::Result<Option<ClientError>> {
     let mut is_stopped = false;
     loop {
-        recording.drain(|frame| match file.frames < limit {
+        recording.drain(|frame| match file.frames() < limit {
             true => file.frame(frame),
             false => Ok(()),
         })?;
         file.flush()?;
-        let fetched = if recording.is_complete() || is_stopped && file.frames == limit {
+        let fetched = if recording.is_complete() || is_stopped && file.frames() == limit {
             return Ok(None);
-        } else if !is_stopped && (INTERRUPTED.load(Relaxed) || file.frames == limit) {
+        } else if !is_stopped && (INTERRUPTED.load(Relaxed) || file.frames() == limit) {
             is_stopped = true;
             recording.stop()
         } else {

@@ -1,8 +1,8 @@
 //! `sidewire stat`, `top` and `dump`: looking into a running process.
 
+mod collect;
 pub(crate) mod dump;
 mod explanation;
-mod inquiry;
 mod kernel_tables;
 mod pcapng;
 mod process;
@@ -13,10 +13,12 @@ mod text;
 pub(crate) mod top;
 mod units;
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 use sidewire_control::view::ClientError;
+
+use crate::messages::{fail, say};
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -29,7 +31,7 @@ enum Error {
     #[error(
         "process {0} could not open the socket on which it answers; SIDEWIRE_LOG=info says why"
     )]
-    Deaf(i32),
+    NoChannel(i32),
     #[error("process {0} is in another network namespace, which cannot be entered ({1}); use sudo")]
     Namespace(i32, io::Error),
     #[error(
@@ -55,19 +57,12 @@ impl Error {
     }
 }
 
-fn say(message: impl std::fmt::Display) {
-    let _ = io::stderr().write_all(format!("sidewire: {message}\n").as_bytes());
-}
-
-/// A reader that has seen enough is no failure.
+/// A closed pipe is no failure: the reader, such as `head`, has seen enough.
 fn conclude(outcome: Result<(), Error>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(Error::Output(error)) if error.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
-        Err(error) => {
-            say(error);
-            ExitCode::FAILURE
-        }
+        Err(error) => fail(error),
     }
 }
 

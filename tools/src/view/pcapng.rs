@@ -25,7 +25,7 @@ pub(super) struct Pcapng<W> {
     output: W,
     interfaces: Vec<String>,
     dropped: u64,
-    pub(super) frames: u64,
+    frames: u64,
 }
 
 impl<W: Write> Pcapng<W> {
@@ -37,6 +37,10 @@ impl<W: Write> Pcapng<W> {
             dropped: 0,
             frames: 0,
         })
+    }
+
+    pub(super) fn frames(&self) -> u64 {
+        self.frames
     }
 
     /// Its number in the file, where it is described at its first use.

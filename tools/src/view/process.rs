@@ -69,9 +69,9 @@ impl Process {
     pub(super) fn relatives(&self) -> impl Iterator<Item = Self> {
         let parent = self.number("PPid", 0).filter(|&parent| parent != 0);
         let mut pids: Vec<i32> = parent.into_iter().collect();
-        for elder in parent.into_iter().chain([self.pid]) {
-            for thread in numbered_entries(format!("/proc/{elder}/task")).unwrap_or_default() {
-                let children = read(format!("/proc/{elder}/task/{thread}/children"));
+        for pid in parent.into_iter().chain([self.pid]) {
+            for thread in numbered_entries(format!("/proc/{pid}/task")).unwrap_or_default() {
+                let children = read(format!("/proc/{pid}/task/{thread}/children"));
                 pids.extend(
                     children
                         .split(' ')
@@ -117,7 +117,7 @@ impl Process {
         self.field("State").next() == Some("T")
     }
 
-    /// Looks again. Its memory is the first thing that a process gives up.
+    /// Reads its status again. An exiting process loses its memory first, and `VmSize` with it.
     pub(super) fn is_ending(&self) -> bool {
         !read(self.path("status")).contains("\nVmSize:")
     }

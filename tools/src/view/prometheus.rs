@@ -6,7 +6,7 @@ use std::fmt::{self, Display, Formatter};
 
 use sidewire_control::view::{Device, Protocol, Socket, Totals};
 
-use super::inquiry::Report;
+use super::collect::Report;
 use super::text;
 
 /// By name, since the samples of a metric must stand together.

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use super::inquiry::{self, Report};
+use super::collect::{self, Report};
 use super::prometheus::Metrics;
 use super::{Error, conclude, pid_parser, say};
 
@@ -38,7 +38,7 @@ pub(crate) fn main(arguments: Arguments) -> ExitCode {
 }
 
 fn print(arguments: &Arguments) -> Result<(), Error> {
-    let (processes, errors) = inquiry::reports(arguments.pid)?;
+    let (processes, errors) = collect::reports(arguments.pid)?;
     errors.iter().for_each(say);
     let text = if arguments.json {
         serde_json::to_string_pretty(&Document { processes }).map_err(io::Error::from)? + "\n"

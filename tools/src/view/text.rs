@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use sidewire_control::view::{Device, Protocol, Socket, State, Summary, Totals};
 
-use super::inquiry::Report;
+use super::collect::Report;
 use super::table::Column::{Left, Right};
 use super::table::{Table, printable};
 use super::units::{age, counted, microseconds, or_dash};

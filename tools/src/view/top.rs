@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use sidewire_control::view::{Device, Socket};
 
-use super::inquiry::{self, Report};
+use super::collect::{self, Report};
 use super::table::Column::{Left, Right};
 use super::table::Table;
 use super::units::{microseconds, or_dash, scaled};
@@ -55,7 +55,7 @@ fn watch(arguments: &Arguments) -> Result<(), Error> {
         let seconds = std::mem::replace(&mut then, Instant::now())
             .elapsed()
             .as_secs_f64();
-        let (reports, errors) = match inquiry::reports(arguments.pid) {
+        let (reports, errors) = match collect::reports(arguments.pid) {
             Err(error) if error.is_the_end() && number > 0 => {
                 say("the process has ended");
                 break;
@@ -131,15 +131,11 @@ fn socket_totals(socket: &Socket) -> [Option<u64>; 5] {
     let Some(tcp) = &socket.tcp else {
         return [socket.datagrams_received, None, None, None, socket.drops];
     };
-    let (segments, bytes) = (
-        [tcp.segments_received, tcp.segments_sent],
-        [tcp.bytes_received, tcp.bytes_sent],
-    );
     [
-        segments[0],
-        segments[1],
-        bytes[0],
-        bytes[1],
+        tcp.segments_received,
+        tcp.segments_sent,
+        tcp.bytes_received,
+        tcp.bytes_sent,
         tcp.retransmissions,
     ]
     .map(Some)

@@ -158,3 +158,8 @@ fn a_tcx_program_is_found_by_polling() {
     assert!(!fixture.watcher.has_unannounced_changes());
     drop(link);
 }
+
+fn set_rp_filter(interface: &str, mode: u8) {
+    let path = format!("/proc/sys/net/ipv4/conf/{interface}/rp_filter");
+    std::fs::write(path, mode.to_string()).unwrap();
+}

@@ -47,9 +47,6 @@ impl Fixture {
     fn new() -> Self {
         let lab = Lab::new().unwrap();
         lab.near.enter().unwrap();
-        // A new network namespace inherits the machine's setting.
-        set_rp_filter("all", 0);
-        set_rp_filter("eth0", 0);
         let mut watcher = Watcher::open().unwrap();
         watcher.read().unwrap();
         let eth0 = interface("eth0");
@@ -110,11 +107,6 @@ fn group(ipv6: bool) -> IpAddr {
 fn interface(name: &str) -> Interface {
     let mut all = Host::open().unwrap().interfaces().unwrap().into_iter();
     all.find(|interface| interface.name == name).expect(name)
-}
-
-fn set_rp_filter(interface: &str, mode: u8) {
-    let path = format!("/proc/sys/net/ipv4/conf/{interface}/rp_filter");
-    std::fs::write(path, mode.to_string()).unwrap();
 }
 
 #[track_caller]

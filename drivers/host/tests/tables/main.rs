@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use sidewire_host::{Change, Host, Interface};
 use sidewire_lab::Lab;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A lab whose near host the calling thread has entered, and that host's tables.
 fn near_host() -> (Lab, Host) {
@@ -48,7 +48,7 @@ fn drain(host: &Host) -> Vec<Change> {
 fn wait_until(mut ready: impl FnMut() -> bool) {
     let start = Instant::now();
     while !ready() {
-        assert!(start.elapsed() < PATIENCE, "timed out");
+        assert!(start.elapsed() < TIMEOUT, "timed out");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

@@ -9,15 +9,15 @@ use crate::reason::Reason;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Selection {
-    pub(super) only: Vec<Rule>,
-    pub(super) except: Vec<Rule>,
+    only: Vec<Rule>,
+    except: Vec<Rule>,
 }
 
 /// What is known of a socket when it is about to be accelerated.
 #[derive(Clone, Copy)]
 pub enum Candidate {
     Listener(SocketAddr),
-    /// The client's port is left out, since it is usually an accident.
+    /// The client's port is left out, since the kernel usually picks it at random.
     Connection {
         client: IpAddr,
         server: SocketAddr,
@@ -30,7 +30,7 @@ pub enum Candidate {
 
 /// `PROTOCOL:ADDRESS/BITS:PORT-PORT`. A part that is left out fits everything.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Rule {
+struct Rule {
     text: String,
     protocol: Option<Protocol>,
     prefix: Option<Prefix>,
@@ -53,11 +53,19 @@ enum Fit {
 }
 
 impl Selection {
+    pub(super) fn set_only(&mut self, list: &str) -> Option<()> {
+        Rule::parse_list(list).map(|rules| self.only = rules)
+    }
+
+    pub(super) fn set_except(&mut self, list: &str) -> Option<()> {
+        Rule::parse_list(list).map(|rules| self.except = rules)
+    }
+
     pub fn is_everything(&self) -> bool {
         self.only.is_empty() && self.except.is_empty()
     }
 
-    pub fn names_any(&self) -> bool {
+    pub(super) fn names_any(&self) -> bool {
         !self.only.is_empty()
     }
 
@@ -91,7 +99,7 @@ fn best_fit(rules: &[Rule], candidate: Candidate) -> Option<(Fit, &Rule)> {
 }
 
 impl Rule {
-    pub(super) fn parse_list(list: &str) -> Option<Vec<Self>> {
+    fn parse_list(list: &str) -> Option<Vec<Self>> {
         list.split(',').map(str::trim).map(Self::parse).collect()
     }
 

@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use std::mem;
 use std::os::fd::AsRawFd;
 
-use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, SOL_SOCKET, c_int, sockaddr_un, ucred};
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, SCM_CREDENTIALS, SOL_SOCKET, c_int, sockaddr_un, ucred};
 use rustix::io::Errno;
 use sidewire_sys::{PrivateFd, ancillary, kernel, syscall};
 
@@ -25,11 +25,12 @@ impl Address {
     }
 
     /// Has the kernel choose a name.
-    pub fn any() -> Self {
+    pub(super) fn any() -> Self {
         Self(FAMILY.into())
     }
 }
 
+/// What came with a received datagram.
 pub struct Letter {
     pub length: usize,
     pub sender: Address,
@@ -50,7 +51,7 @@ impl Channel {
     }
 
     pub fn set(&self, option: c_int, value: c_int) -> Result<(), Errno> {
-        kernel::set_option(self.0.as_raw_fd(), SOL_SOCKET, option, &value.to_ne_bytes())
+        kernel::set_int_option(self.0.as_raw_fd(), SOL_SOCKET, option, value)
     }
 
     /// Sends without waiting.
@@ -61,21 +62,17 @@ impl Channel {
     }
 
     /// Tries an empty datagram, which both sides skip.
-    pub fn finds_nobody_at(&self, address: &Address) -> bool {
+    pub(super) fn finds_nobody_at(&self, address: &Address) -> bool {
         !matches!(self.post(address, &[]), Ok(()) | Err(Errno::AGAIN))
     }
 
     /// Waits for room. Only a privileged process may claim to be another `user`.
-    pub fn send_as(&self, user: u32, to: &Address, bytes: &[u8]) -> Result<(), Errno> {
+    pub(super) fn send_as(&self, user: u32, to: &Address, bytes: &[u8]) -> Result<(), Errno> {
         let group = rustix::process::getegid().as_raw();
         let credentials = [kernel::process_id() as u32, user, group].map(u32::to_ne_bytes);
         let mut control = [0; CONTROL_LENGTH];
         let mut writer = ancillary::Writer::new(&mut control);
-        writer.put(
-            SOL_SOCKET,
-            libc::SCM_CREDENTIALS,
-            credentials.as_flattened(),
-        );
+        writer.put(SOL_SOCKET, SCM_CREDENTIALS, credentials.as_flattened());
         let (fd, parts) = (self.0.as_raw_fd(), [IoSlice::new(bytes)]);
         kernel::send(fd, &parts, &to.0, &control, MSG_NOSIGNAL).map(drop)
     }
@@ -111,7 +108,7 @@ impl Channel {
 }
 
 fn credentials_in(control: &[u8]) -> Option<ucred> {
-    let (SOL_SOCKET, libc::SCM_CREDENTIALS, data) = ancillary::read(control).next()?? else {
+    let (SOL_SOCKET, SCM_CREDENTIALS, data) = ancillary::read(control).next()?? else {
         return None;
     };
     let &[pid, uid, gid] = data.as_chunks().0 else {

@@ -12,7 +12,7 @@ use super::channel::{Address, Channel};
 use super::protocol::{LONGEST_ANSWER, Question, answer};
 use super::report::{Device, Group, Page, Socket, Summary};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const STEP: Duration = Duration::from_millis(100);
 /// Of one socket, so that a process cannot answer for ever.
 const MOST_GROUPS: usize = 1 << 16;
@@ -25,7 +25,7 @@ pub enum ClientError {
     Forbidden,
     #[error("has ended")]
     Gone,
-    #[error("has not answered for {} s; it may be stopped or frozen", PATIENCE.as_secs())]
+    #[error("has not answered for {} s; it may be stopped or frozen", TIMEOUT.as_secs())]
     Silent,
     #[error("is being captured by another `sidewire dump`; end that one first")]
     Busy,
@@ -71,7 +71,7 @@ impl Client {
 
     fn new(pid: i32, server: Address, user: u32) -> Result<Self, Errno> {
         let channel = Channel::bind(&Address::any())?;
-        set_socket_timeout(&channel.0, Timeout::Send, Some(PATIENCE))?;
+        set_socket_timeout(&channel.0, Timeout::Send, Some(TIMEOUT))?;
         set_socket_timeout(&channel.0, Timeout::Recv, Some(STEP))?;
         Ok(Self {
             channel,
@@ -164,7 +164,7 @@ impl Client {
     }
 
     fn await_answer(&mut self) -> Result<usize, ClientError> {
-        for _ in 0..PATIENCE.as_millis() / STEP.as_millis() {
+        for _ in 0..TIMEOUT.as_millis() / STEP.as_millis() {
             if let Some(length) = self.receive(0)? {
                 return Ok(length);
             }

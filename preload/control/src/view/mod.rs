@@ -11,7 +11,7 @@ mod report;
 pub use capture::{Capture, Direction, Frame};
 pub use channel::{Address, Channel, Letter};
 pub use client::{Client, ClientError, Recording};
-pub use protocol::{LONGEST_ANSWER, Question, answer, socket_name_prefix};
+pub use protocol::{Question, answer, socket_name_prefix};
 pub use reasons_file::{REASONS_FILE, publish_reason, read_reasons};
 pub use report::{
     Device, Fault, Group, KernelFlow, Page, Protocol, Socket, State, Summary, Tcp, Totals, Via,

@@ -2,7 +2,7 @@
 //! client that stops reading stops being sent to.
 
 /// More than any answer.
-pub const LONGEST_ANSWER: usize = 128 << 10;
+pub(super) const LONGEST_ANSWER: usize = 128 << 10;
 
 /// How the abstract name of a process's socket starts. `pid` is the one that it knows itself by.
 /// The rest is random, so that nobody can take the name first.

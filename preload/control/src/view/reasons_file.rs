@@ -1,5 +1,5 @@
 //! A process without a service thread cannot be asked. It copies its reasons to a file in memory,
-//! which the command opens through `/proc`. Each descriptor has a place there: an inode, and text.
+//! which the command opens through `/proc`. Each descriptor has a record there: an inode, and text.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
@@ -13,7 +13,7 @@ use sidewire_sys::PrivateFd;
 use crate::reason::Reason;
 
 pub const REASONS_FILE: &CStr = c"sidewire-reasons";
-const PLACE: usize = 512;
+const RECORD: usize = 512;
 
 /// Creates the file if there is none.
 pub fn publish_reason(
@@ -22,15 +22,15 @@ pub fn publish_reason(
     inode: u64,
     reason: &Reason,
 ) -> Result<(), Errno> {
-    let offset = fd as usize * PLACE;
-    sidewire_sys::check_file_size(offset + PLACE)?;
+    let offset = fd as usize * RECORD;
+    sidewire_sys::check_file_size(offset + RECORD)?;
     let file = match file {
         Some(file) => file,
         None => file.insert(create_file()?),
     };
-    let mut place = [&inode.to_le_bytes(), reason.to_string().as_bytes()].concat();
-    place.resize(PLACE, 0);
-    rustix::io::pwrite(file, &place, offset as u64).map(drop)
+    let mut record = [&inode.to_le_bytes(), reason.to_string().as_bytes()].concat();
+    record.resize(RECORD, 0);
+    rustix::io::pwrite(file, &record, offset as u64).map(drop)
 }
 
 fn create_file() -> Result<PrivateFd, Errno> {
@@ -44,9 +44,9 @@ fn create_file() -> Result<PrivateFd, Errno> {
 
 /// The reasons in another process's file, by inode.
 pub fn read_reasons(mut file: impl Read) -> HashMap<u64, String> {
-    let (mut reasons, mut place) = (HashMap::new(), [0; PLACE]);
-    while file.read_exact(&mut place).is_ok() {
-        if let Some((&inode, text)) = place.split_first_chunk().filter(|(it, _)| **it != [0; 8]) {
+    let (mut reasons, mut record) = (HashMap::new(), [0; RECORD]);
+    while file.read_exact(&mut record).is_ok() {
+        if let Some((&inode, text)) = record.split_first_chunk().filter(|(it, _)| **it != [0; 8]) {
             let text = String::from_utf8_lossy(text);
             reasons.insert(u64::from_le_bytes(inode), text.replace('\0', ""));
         }

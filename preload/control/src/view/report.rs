@@ -48,7 +48,7 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn read_overruns(&mut self) {
+    pub(super) fn read_overruns(&mut self) {
         if let Some((device, port, before)) = self.unread_overruns.take() {
             let count = PortOverruns {
                 device,

@@ -11,7 +11,7 @@ use rustix::net::{RecvFlags, SendFlags, connect_unspec, recv, send};
 
 use super::{MESSAGE_LENGTH, Protocol, Waiting};
 
-pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct Peer {
     socket: OwnedFd,
@@ -25,7 +25,7 @@ impl Peer {
             Protocol::Tcp => connect_stream(server)?,
             Protocol::Udp => connect_datagrams(server)?,
         };
-        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(TIMEOUT))?;
         Ok(Self {
             socket,
             protocol,
@@ -66,7 +66,7 @@ impl Peer {
             match recv(&self.socket, &mut *rest, flags) {
                 Ok((0, _)) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok((length, _)) => rest = &mut rest[length..],
-                Err(Errno::AGAIN | Errno::INTR) if start.elapsed() < PATIENCE => {}
+                Err(Errno::AGAIN | Errno::INTR) if start.elapsed() < TIMEOUT => {}
                 Err(Errno::AGAIN) => return Err(ErrorKind::TimedOut.into()),
                 Err(errno) => return Err(errno.into()),
             }
@@ -76,7 +76,7 @@ impl Peer {
 }
 
 fn connect_stream(server: SocketAddr) -> io::Result<OwnedFd> {
-    let stream = TcpStream::connect_timeout(&server, PATIENCE)?;
+    let stream = TcpStream::connect_timeout(&server, TIMEOUT)?;
     stream.set_nodelay(true)?;
     Ok(stream.into())
 }

@@ -38,7 +38,7 @@ fn serve_stream(address: IpAddr, waiting: Waiting) -> io::Result<()> {
     stream.set_nonblocking(waiting == Waiting::Spin)?;
     let mut message = [0; MESSAGE_LENGTH];
     loop {
-        match insist(|| stream.read(&mut message))? {
+        match spin(|| stream.read(&mut message))? {
             0 => return Ok(()),
             length => stream.write_all(&message[..length])?,
         }
@@ -51,12 +51,12 @@ fn serve_datagrams(address: IpAddr, waiting: Waiting) -> io::Result<()> {
     announce(socket.local_addr()?)?;
     let mut message = [0; MESSAGE_LENGTH];
     loop {
-        let (length, peer) = insist(|| socket.recv_from(&mut message))?;
+        let (length, peer) = spin(|| socket.recv_from(&mut message))?;
         socket.send_to(&message[..length], peer)?;
     }
 }
 
-fn insist<T>(mut receive: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+fn spin<T>(mut receive: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     loop {
         match receive() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
-use super::peer::{PATIENCE, Peer};
+use super::peer::{Peer, TIMEOUT};
 use super::{Cores, Latencies, Protocol};
 use crate::error::{During, Error};
 use crate::{Counters, Lab, Process};
@@ -99,7 +99,7 @@ impl<'a> Session<'a> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         if self.peer.hang_up() {
-            let _ = self.server.wait(PATIENCE);
+            let _ = self.server.wait(TIMEOUT);
         }
     }
 }
@@ -117,8 +117,8 @@ fn time_round_trips(peer: &mut Peer, cores: Cores, length: Duration) -> io::Resu
 /// The server writes a line only when one is awaited, so no read goes past it.
 fn read_value<T: std::str::FromStr>(server: &mut Process) -> io::Result<T> {
     let stdout = server.stdout.as_mut().ok_or(ErrorKind::BrokenPipe)?;
-    let patience = Timespec::try_from(PATIENCE).map_err(io::Error::other)?;
-    if retry_on_intr(|| poll(&mut [PollFd::new(stdout, PollFlags::IN)], Some(&patience)))? == 0 {
+    let timeout = Timespec::try_from(TIMEOUT).map_err(io::Error::other)?;
+    if retry_on_intr(|| poll(&mut [PollFd::new(stdout, PollFlags::IN)], Some(&timeout)))? == 0 {
         return Err(ErrorKind::TimedOut.into());
     }
     let line = BufReader::new(stdout).lines().next();

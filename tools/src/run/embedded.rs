@@ -11,8 +11,7 @@ use std::{env, process};
 
 use rustix::fs::StatVfsMountFlags;
 
-use super::library::NAME;
-
+pub(super) const NAME: &str = "libsidewire.so";
 /// Empty if the library was built beside the command.
 pub(super) const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/library"));
 const HASH: &str = env!("LIBRARY_HASH");

@@ -83,9 +83,9 @@ fn compile(process: &Process) -> Result<Report, Error> {
 pub(super) fn connect(process: &Process) -> Result<Option<(Client, Summary)>, Error> {
     let (pid, theirs) = (process.pid, names(process, &process.path("net/unix")));
     if theirs.is_empty() {
-        let is_deaf = process.has_service_thread && process.has_library();
-        return if is_deaf {
-            Err(Error::Deaf(pid))
+        let should_answer = process.has_service_thread && process.has_library();
+        return if should_answer {
+            Err(Error::NoChannel(pid))
         } else {
             Ok(None)
         };
