@@ -11,6 +11,12 @@ pub(crate) struct Key {
 }
 
 impl Key {
+    /// Names nothing in any arena.
+    pub(crate) const NONE: Self = Self {
+        index: u32::MAX,
+        generation: 0,
+    };
+
     /// A small number that is reused once the value is gone.
     pub(crate) fn index(self) -> usize {
         self.index as usize

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 /// The caller's name for a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Token(pub u32);
+pub struct Token(pub u64);
 
 bitflags::bitflags! {
     /// Poll events, with Linux's values.
@@ -31,6 +31,12 @@ pub enum Event {
     /// The program has closed this connection and its last segment has gone to the wire. The
     /// token is not used again.
     Finished(Token),
+}
+
+impl Event {
+    fn is_for_open(&self, socket: Token) -> bool {
+        matches!(*self, Self::Ready { token, .. } | Self::Urgent(token) if token == socket)
+    }
 }
 
 #[derive(Debug)]
@@ -66,8 +72,19 @@ impl Events {
 
     /// Drops the news of a socket that is gone, whose token the caller may reuse at once.
     pub(crate) fn forget(&mut self, gone: Token) {
-        self.0
-            .retain(|event| !matches!(event, Event::Ready { token, .. } | Event::Urgent(token) if *token == gone));
+        self.0.retain(|event| !event.is_for_open(gone));
+    }
+
+    /// Removes the news of a socket that moves to another stack.
+    pub(crate) fn take(&mut self, token: Token) -> Vec<Event> {
+        let events = self.0.iter().filter(|event| event.is_for_open(token));
+        let taken = events.copied().collect();
+        self.forget(token);
+        taken
+    }
+
+    pub(crate) fn extend(&mut self, events: Vec<Event>) {
+        self.0.extend(events);
     }
 
     #[inline]

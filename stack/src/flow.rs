@@ -6,7 +6,7 @@ use core::net::{IpAddr, SocketAddr, SocketAddrV6};
 use siphasher::sip::SipHasher13;
 use std::collections::HashMap;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Flow {
     pub(crate) local_port: u16,
     pub(crate) remote_port: u16,

@@ -12,6 +12,7 @@ mod flow;
 mod footprint;
 mod icmp;
 mod ip;
+mod multiset;
 mod ring;
 mod stack;
 mod strays;
@@ -27,7 +28,10 @@ pub use config::{BlackHoles, Config};
 pub use counters::{Counters, DropReason};
 pub use event::{Event, Readiness, Token};
 pub use footprint::Visit;
-pub use stack::{ConnectionId, DatagramId, ListenerId, Progress, Stack, Stamp};
+pub use stack::{
+    Absent, ConnectionId, DatagramId, ListenerId, MovedConnection, MovedDatagramSocket, Progress,
+    Stack, Stamp,
+};
 pub use strays::Opening;
 pub use tcp::connection::ReceiveMode;
 pub use tcp::error::TcpError;

@@ -105,12 +105,15 @@ fn connect(client: &mut Host, server: &mut Host, count: u32) -> Option<Vec<[Conn
         let local = SocketAddr::from((Ipv4Addr::from_bits(0x0a01_0000 + index), 40_000));
         let near = client
             .stack
-            .connect(now, local, SERVER, &options, Token(index));
+            .connect(now, local, SERVER, &options, Token(index.into()));
         for _ in 0..2 {
             client.take(now, &mut server.wire);
             server.take(now, &mut client.wire);
         }
-        Some([near.ok()?, server.stack.accept(listener, Token(index))?])
+        Some([
+            near.ok()?,
+            server.stack.accept(listener, Token(index.into()))?,
+        ])
     };
     (1..=count).map(pair).collect()
 }

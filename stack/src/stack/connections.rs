@@ -36,9 +36,9 @@ impl Stack {
         Ok(ConnectionId(key))
     }
 
-    /// Whether a closed connection could still make [`Self::connect`] from this port fail.
+    /// Whether a closed or ignored connection could still make [`Self::connect`] from this port fail.
     pub fn lingers_on(&self, port: u16) -> bool {
-        self.tcp.shared.lingering.contains(port)
+        self.tcp.shared.lingering.contains(&port)
     }
 
     /// Whether that is so for any port.

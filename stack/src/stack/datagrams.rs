@@ -14,7 +14,7 @@ use std::io::{IoSlice, IoSliceMut};
 
 /// Names a UDP socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct DatagramId(Key);
+pub struct DatagramId(pub(super) Key);
 
 impl Stack {
     pub fn bind_datagram(&mut self, binding: Binding, token: Token) -> DatagramId {

@@ -126,6 +126,14 @@ impl Stack {
         arrival: Arrival,
     ) -> Result<(), DropReason> {
         let packet = Packet::parse_checked(bytes)?;
+        if packet.protocol == ip::UDP
+            && let Some(&[_, _, high, low]) = packet.payload.first_chunk()
+            && self
+                .ignored_ports
+                .contains(&u16::from_be_bytes([high, low]))
+        {
+            return Ok(());
+        }
         // Whoever else has joined a group gets its own copy.
         let diverts = self.strays.diverting && !ip::is_group(&packet.destination);
         let is_tcp = packet.protocol == ip::TCP;

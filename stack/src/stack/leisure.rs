@@ -21,6 +21,13 @@ impl Recent {
         self.taken |= 1 << place;
     }
 
+    pub(super) fn forget(&mut self, key: Key) {
+        let place = key.index() % PLACES;
+        if self.keys[place].take_if(|it| *it == key).is_some() {
+            self.taken &= !(1 << place);
+        }
+    }
+
     fn pop(&mut self) -> Option<Key> {
         let place = self.taken.trailing_zeros() as usize;
         self.taken &= self.taken.wrapping_sub(1);

@@ -5,11 +5,13 @@ mod datagrams;
 mod hand_over;
 mod leisure;
 mod listeners;
+mod migration;
 mod stamps;
 
 pub use connections::ConnectionId;
 pub use datagrams::DatagramId;
 pub use listeners::ListenerId;
+pub use migration::{Absent, MovedConnection, MovedDatagramSocket};
 pub use stamps::{Progress, Stamp};
 
 use crate::config::Config;
@@ -17,6 +19,7 @@ use crate::counters::{Counters, DropReason};
 use crate::event::Event;
 use crate::icmp::{self, Report};
 use crate::ip::{self, Packet};
+use crate::multiset::Multiset;
 use crate::strays::Strays;
 use crate::tcp::Tcp;
 use crate::time::Instant;
@@ -33,6 +36,8 @@ pub struct Stack {
     tcp: Tcp,
     udp: Udp,
     strays: Strays,
+    /// The ports of UDP sockets that are in another stack.
+    ignored_ports: Multiset<u16>,
     recent: leisure::Recent,
     /// The IPv4 identification of the last datagram.
     fragment_id: u16,
@@ -44,9 +49,14 @@ impl Stack {
             udp: Udp::new(&config.secret),
             tcp: Tcp::new(config),
             strays: Strays::default(),
+            ignored_ports: Multiset::new(),
             recent: leisure::Recent::default(),
             fragment_id: now.as_nanos() as u16,
         }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.tcp.shared.config
     }
 
     /// Changes every setting but the secret. A connection keeps what its handshake agreed.

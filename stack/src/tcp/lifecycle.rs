@@ -16,6 +16,12 @@ use crate::ip::{self, Packet};
 use crate::time::Instant;
 use core::net::SocketAddr;
 
+/// A connection that is in no stack's tables.
+pub(crate) struct Detached {
+    connection: Box<Connection>,
+    time_wait: Option<TimeWait>,
+}
+
 impl Tcp {
     pub(crate) fn connect(
         &mut self,
@@ -47,12 +53,10 @@ impl Tcp {
         if snapshot.aborted || snapshot.fin_received && snapshot.fin == FinState::Acknowledged {
             return Err(TcpError::NotConnected);
         }
-        match self.flows.get(&flow) {
-            None => {}
-            Some(Entry::TimeWait(key)) => self.remove_time_wait(key),
-            Some(Entry::Request(key)) => drop(self.remove_request(key)),
-            Some(Entry::Connection(_)) => return Err(TcpError::AddressInUse),
+        if let Some(Entry::Connection(_)) = self.flows.get(&flow) {
+            return Err(TcpError::AddressInUse);
         }
+        self.evict(now, &flow);
         let mut connection = Connection::import(now, snapshot, scope, options, &mut self.shared);
         connection.owner = Owner::Program(token);
         let key = self.insert(connection);
@@ -66,6 +70,74 @@ impl Tcp {
             && let Owner::Program(token) = connection.owner
         {
             self.shared.events.forget(token);
+        }
+    }
+
+    pub(crate) fn detach(&mut self, key: Key) -> Option<(Detached, Token)> {
+        let Owner::Program(token) = self.connections.get(key)?.owner else {
+            return None;
+        };
+        self.release_flow(key);
+        let mut connection = self.connections.remove(key)?;
+        if connection.is_queued {
+            self.ready.retain(|other| *other != key);
+        }
+        connection.leave_stack();
+        let time_wait = match self.flows.get(&connection.flow()) {
+            Some(Entry::TimeWait(key)) if connection.has_left(&self.time_waits[key]) => {
+                self.remove_time_wait(key)
+            }
+            _ => None,
+        };
+        Some((
+            Detached {
+                connection,
+                time_wait,
+            },
+            token,
+        ))
+    }
+
+    pub(crate) fn attach(&mut self, now: Instant, detached: Detached) -> Key {
+        let Detached {
+            mut connection,
+            time_wait,
+        } = detached;
+        let flow = connection.flow();
+        connection.holds_flow = !connection.has_ended();
+        if connection.holds_flow {
+            self.evict(now, &flow);
+        } else if let Some(mut time_wait) = time_wait
+            && self.flows.get(&flow).is_none()
+        {
+            time_wait.envelope.route.hint = 0;
+            self.insert_time_wait(time_wait);
+        }
+        let key = self.insert(connection);
+        self.settle(now, key);
+        key
+    }
+
+    /// Frees `flow` without a word to the peer.
+    fn evict(&mut self, now: Instant, flow: &Flow) {
+        match self.flows.get(flow) {
+            None => {}
+            Some(Entry::TimeWait(key)) => drop(self.remove_time_wait(key)),
+            Some(Entry::Request(key)) => drop(self.remove_request(key)),
+            Some(Entry::Connection(key)) => {
+                self.update(now, key, |it, shared| it.fail(TcpError::Reset, shared));
+            }
+        }
+    }
+
+    pub(crate) fn ignore(&mut self, flow: Flow) {
+        self.ignored.add(flow);
+        self.shared.lingering.add(flow.local_port);
+    }
+
+    pub(crate) fn heed(&mut self, flow: Flow) {
+        if self.ignored.remove(flow) {
+            self.shared.lingering.remove(flow.local_port);
         }
     }
 
@@ -84,6 +156,7 @@ impl Tcp {
     /// Frees `flow` for a new connection, and gives its initial sequence number.
     fn claim(&mut self, now: Instant, flow: &Flow) -> Result<Seq, TcpError> {
         match self.flows.get(flow) {
+            _ if self.ignored.contains(flow) => Err(TcpError::AddressInUse),
             None => Ok(self.shared.secrets.initial_sequence(now, flow)),
             Some(Entry::TimeWait(key)) if self.time_waits[key].is_reusable() => {
                 let initial = self.time_waits[key].successor();
@@ -94,10 +167,12 @@ impl Tcp {
         }
     }
 
-    pub(super) fn insert(&mut self, connection: Connection) -> Key {
-        let flow = connection.flow();
-        let key = self.connections.insert(Box::new(connection));
-        self.flows.insert(flow, Entry::Connection(key));
+    pub(super) fn insert(&mut self, connection: impl Into<Box<Connection>>) -> Key {
+        let key = self.connections.insert(connection.into());
+        let connection = &self.connections[key];
+        if connection.holds_flow {
+            self.flows.insert(connection.flow(), Entry::Connection(key));
+        }
         self.connection_timers.admit(key);
         self.ready.reserve(self.connections.len());
         key
@@ -107,20 +182,12 @@ impl Tcp {
     /// program nor the wire needs it.
     #[cold]
     pub(super) fn retire(&mut self, now: Instant, key: Key) {
-        let released = self.release_flow(key);
-        let connection = &mut self.connections[key];
-        if let Some(flow) = released
-            && let Some(time_wait) = connection.time_wait(now)
-            && self.time_waits.len() < self.shared.config.max_time_wait
+        if self.release_flow(key).is_some()
+            && let Some(time_wait) = self.connections[key].time_wait(now)
         {
-            if !time_wait.is_reusable() {
-                self.shared.lingering.add(flow.local_port);
-            }
-            let expires = time_wait.expires;
-            let key = self.time_waits.insert(time_wait);
-            self.flows.insert(flow, Entry::TimeWait(key));
-            self.time_wait_timers.schedule(key, expires);
+            self.insert_time_wait(time_wait);
         }
+        let connection = &mut self.connections[key];
         if let Owner::Nobody(token) = connection.owner
             && !connection.has_output()
         {
@@ -175,20 +242,33 @@ impl Tcp {
         while let Some(key) = self.time_wait_timers.pop(now) {
             match self.time_waits[key].expires {
                 expires if expires > now => self.time_wait_timers.schedule(key, expires),
-                _ => self.remove_time_wait(key),
+                _ => drop(self.remove_time_wait(key)),
             }
         }
     }
 
-    fn remove_time_wait(&mut self, key: Key) {
-        if let Some(time_wait) = self.time_waits.remove(key) {
-            self.time_wait_timers.cancel(key);
-            let flow = time_wait.envelope.flow();
-            self.flows.remove(&flow);
-            if !time_wait.is_reusable() {
-                self.shared.lingering.remove(flow.local_port);
-            }
+    fn insert_time_wait(&mut self, time_wait: TimeWait) {
+        if self.time_waits.len() >= self.shared.config.max_time_wait {
+            return;
         }
+        let (flow, expires) = (time_wait.envelope.flow(), time_wait.expires);
+        if !time_wait.is_reusable() {
+            self.shared.lingering.add(flow.local_port);
+        }
+        let key = self.time_waits.insert(time_wait);
+        self.flows.insert(flow, Entry::TimeWait(key));
+        self.time_wait_timers.schedule(key, expires);
+    }
+
+    fn remove_time_wait(&mut self, key: Key) -> Option<TimeWait> {
+        let time_wait = self.time_waits.remove(key)?;
+        self.time_wait_timers.cancel(key);
+        let flow = time_wait.envelope.flow();
+        self.flows.remove(&flow);
+        if !time_wait.is_reusable() {
+            self.shared.lingering.remove(flow.local_port);
+        }
+        Some(time_wait)
     }
 }
 

@@ -5,7 +5,6 @@ pub(crate) mod error;
 mod header;
 pub(crate) mod info;
 mod lifecycle;
-mod lingering;
 mod listener;
 mod machine;
 pub(crate) mod options;
@@ -19,20 +18,22 @@ pub(crate) mod snapshot;
 mod time_wait;
 mod timestamps;
 
+pub(crate) use lifecycle::Detached;
+
 use crate::arena::{Arena, Key};
 use crate::binding::PortTable;
 use crate::config::Config;
 use crate::counters::{Counters, DropReason};
 use crate::event::Events;
-use crate::flow::FlowTable;
+use crate::flow::{Flow, FlowTable};
 use crate::icmp::Report;
 use crate::ip::Packet;
+use crate::multiset::Multiset;
 use crate::stack::Stamp;
 use crate::time::Instant;
 use crate::timers::Timers;
 use crate::wire::{Arrival, Busy, Wire};
 use connection::Connection;
-use lingering::Lingering;
 use listener::Listener;
 use machine::Engine;
 use replies::{Replies, Reply};
@@ -49,7 +50,9 @@ pub(crate) struct Shared {
     pub(crate) events: Events,
     /// When the packet in hand arrived, if the caller says.
     pub(crate) arrived: Stamp,
-    pub(crate) lingering: Lingering,
+    /// The local ports of flows that no open socket here has, but that cannot be used again yet.
+    /// The kernel thinks that they are free.
+    pub(crate) lingering: Multiset<u16>,
     engine: Engine,
     replies: Replies,
     secrets: Secrets,
@@ -84,6 +87,8 @@ pub(crate) struct Tcp {
     requests: Arena<Request>,
     time_waits: Arena<TimeWait>,
     flows: FlowTable<Entry>,
+    /// The flows of connections that are in another stack.
+    ignored: Multiset<Flow>,
     ports: PortTable,
     connection_timers: Timers,
     request_timers: Timers,
@@ -100,6 +105,7 @@ impl Tcp {
             requests: Arena::new(),
             time_waits: Arena::new(),
             flows: FlowTable::new(&config.secret),
+            ignored: Multiset::new(),
             ports: PortTable::default(),
             connection_timers: Timers::default(),
             request_timers: Timers::default(),
@@ -109,7 +115,7 @@ impl Tcp {
                 counters: Counters::default(),
                 events: Events::new(),
                 arrived: Stamp::default(),
-                lingering: Lingering::default(),
+                lingering: Multiset::new(),
                 engine: Engine::new(),
                 replies: Replies::default(),
                 secrets: Secrets::new(&config.secret),
@@ -133,6 +139,21 @@ impl Tcp {
             Some(Entry::Connection(key)) if self.connections[key].hears(interface) => {
                 self.handle_connection(now, key, segment)
             }
+            entry => self.handle_unconnected(now, entry, segment, interface),
+        }
+    }
+
+    /// Takes a segment that is for no connection of this stack.
+    #[inline(never)]
+    fn handle_unconnected(
+        &mut self,
+        now: Instant,
+        entry: Option<Entry>,
+        segment: &Segment<'_>,
+        interface: u32,
+    ) -> Result<(), DropReason> {
+        match entry {
+            _ if self.ignored.contains(&segment.flow) => Ok(()),
             Some(Entry::Connection(_)) => Err(DropReason::Unacceptable),
             Some(Entry::Request(key)) => self.handle_request(now, key, segment, interface),
             Some(Entry::TimeWait(key)) => self.handle_time_wait(now, key, segment, interface),

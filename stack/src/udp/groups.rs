@@ -44,8 +44,17 @@ struct Member {
     sources: Sources,
 }
 
-/// By address and port. The program chooses both, so the hash needs no key.
-type Table<T> = HashMap<(IpAddr, u16), Vec<T>, FxBuildHasher>;
+/// An address and a port.
+type Place = (IpAddr, u16);
+/// The program chooses the places, so the hash needs no key.
+type Table<T> = HashMap<Place, Vec<T>, FxBuildHasher>;
+
+/// One socket's part of [`Groups`].
+pub(super) struct Subscriptions {
+    members: Vec<(Place, Member)>,
+    bystanders: Vec<(Place, (Key, Overhearing))>,
+    exclusive: bool,
+}
 
 #[derive(Default)]
 pub(crate) struct Groups {
@@ -90,9 +99,24 @@ impl Groups {
         }
     }
 
-    pub(crate) fn forget(&mut self, key: Key) {
-        remove(&mut self.members, |member| member.key == key);
-        remove(&mut self.bystanders, |&(other, _)| other == key);
+    pub(super) fn take(&mut self, key: Key) -> Subscriptions {
+        Subscriptions {
+            members: remove(&mut self.members, |member| member.key == key),
+            bystanders: remove(&mut self.bystanders, |&(other, _)| other == key),
+            exclusive: self.exclusive,
+        }
+    }
+
+    pub(super) fn put(&mut self, key: Key, subscriptions: Subscriptions) {
+        self.exclusive |= subscriptions.exclusive;
+        for (place, member) in subscriptions.members {
+            let members = self.members.entry(place).or_default();
+            members.push(Member { key, ..member });
+        }
+        for (place, (_, overhearing)) in subscriptions.bystanders {
+            let bystanders = self.bystanders.entry(place).or_default();
+            bystanders.push((key, overhearing));
+        }
     }
 
     /// Names each socket that has asked for a datagram, once. Its binding may yet refuse it.
@@ -152,9 +176,15 @@ impl Member {
     }
 }
 
-fn remove<T>(table: &mut Table<T>, is_gone: impl Fn(&T) -> bool) {
-    table.retain(|_, entries| {
-        entries.retain(|entry| !is_gone(entry));
+fn remove<T>(table: &mut Table<T>, is_gone: impl Fn(&T) -> bool) -> Vec<(Place, T)> {
+    let mut removed = Vec::new();
+    table.retain(|&place, entries| {
+        removed.extend(
+            entries
+                .extract_if(.., |it| is_gone(it))
+                .map(|it| (place, it)),
+        );
         !entries.is_empty()
     });
+    removed
 }

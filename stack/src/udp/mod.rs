@@ -14,7 +14,7 @@ use crate::ip::{self, Packet};
 use crate::stack::Stamp;
 use crate::wire::Arrival;
 use core::net::SocketAddr;
-use groups::Groups;
+use groups::{Groups, Subscriptions};
 use smoltcp::wire::UdpPacket;
 use socket::{Datagram, Socket};
 
@@ -31,6 +31,12 @@ pub(crate) struct Udp {
     last: Option<(Key, Flow, u32)>,
     /// Counts the changes in which sockets take what.
     changes: u64,
+}
+
+/// A socket that is in no stack's tables.
+pub(crate) struct Detached {
+    socket: Socket,
+    subscriptions: Subscriptions,
 }
 
 impl Udp {
@@ -54,7 +60,7 @@ impl Udp {
     pub(crate) fn rebind(&mut self, key: Key, binding: Binding, peer: Option<SocketAddr>) {
         if let Some(old) = self.address_of(key) {
             if old.port() != binding.address.port() {
-                self.groups.forget(key);
+                self.groups.take(key);
             }
             self.unlist(key);
             self.sockets[key].binding = binding;
@@ -68,10 +74,30 @@ impl Udp {
     }
 
     pub(crate) fn close(&mut self, key: Key) -> Option<Token> {
+        self.detach(key).map(|(_, token)| token)
+    }
+
+    pub(crate) fn detach(&mut self, key: Key) -> Option<(Detached, Token)> {
         self.sockets.get(key)?;
-        self.groups.forget(key);
+        let subscriptions = self.groups.take(key);
         self.unlist(key);
-        self.sockets.remove(key).map(|socket| socket.token)
+        let socket = self.sockets.remove(key)?;
+        let token = socket.token;
+        Some((
+            Detached {
+                socket,
+                subscriptions,
+            },
+            token,
+        ))
+    }
+
+    pub(crate) fn attach(&mut self, mut detached: Detached) -> Key {
+        detached.socket.expected = Default::default();
+        let key = self.sockets.insert(detached.socket);
+        self.groups.put(key, detached.subscriptions);
+        self.list(key);
+        key
     }
 
     pub(crate) fn groups_mut(&mut self) -> &mut Groups {

@@ -33,7 +33,7 @@ fn receive(
 }
 
 /// The tokens of the sockets that take a datagram.
-pub(crate) fn takers(script: &mut Script, from: &str, to: &str) -> Vec<u32> {
+pub(crate) fn takers(script: &mut Script, from: &str, to: &str) -> Vec<u64> {
     script.deliver(&packet::udp(from, to, b"x"));
     let token = |event| match event {
         Event::Ready {

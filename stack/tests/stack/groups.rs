@@ -18,7 +18,7 @@ fn channel(group: &str, interface: u32) -> Channel {
 fn sockets<const N: usize>(addresses: [&str; N]) -> (Script, [DatagramId; N]) {
     let mut script = Script::new();
     let bind = |index: usize| {
-        let token = Token(index as u32);
+        let token = Token(index as u64);
         script.stack.bind_datagram(binding(addresses[index]), token)
     };
     let ids = std::array::from_fn(bind);

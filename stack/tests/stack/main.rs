@@ -11,6 +11,7 @@ mod harness;
 mod icmp;
 mod listening;
 mod memory;
+mod migration;
 mod opening;
 mod options;
 mod orders;

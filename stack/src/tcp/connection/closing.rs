@@ -84,7 +84,7 @@ impl Connection {
         self.fail(self.soft_error.unwrap_or(TcpError::TimedOut), shared);
     }
 
-    pub(super) fn fail(&mut self, error: TcpError, shared: &mut Shared) {
+    pub(in crate::tcp) fn fail(&mut self, error: TcpError, shared: &mut Shared) {
         self.error = Some(error);
         self.end(shared);
     }
@@ -123,6 +123,12 @@ impl Connection {
         if self.machine.state() == TcpState::FinWait2 && matches!(self.owner, Owner::Nobody(_)) {
             self.timers.abandon_at = now + shared.config.fin_timeout;
         }
+    }
+
+    /// Whether `time_wait` is this connection's, and not that of a later one on its flow.
+    pub(in crate::tcp) fn has_left(&self, time_wait: &TimeWait) -> bool {
+        self.machine.state() == TcpState::TimeWait
+            && time_wait.last_ack.seq == self.machine.send_next()
     }
 
     /// What must stay of a connection that has ended.

@@ -84,6 +84,13 @@ impl Connection {
         })
     }
 
+    /// Forgets its places in a stack's timers and send queue, and the note of that stack's wire.
+    pub(in crate::tcp) fn leave_stack(&mut self) {
+        self.timers.scheduled = Instant::NEVER;
+        self.is_queued = false;
+        self.envelope.route.hint = 0;
+    }
+
     /// Reading can call for an ACK, or leave large buffers empty, and nothing else.
     #[inline]
     pub(crate) fn is_unsettled_by_reading(&self) -> bool {

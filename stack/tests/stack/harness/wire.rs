@@ -11,6 +11,8 @@ pub(crate) struct Capture {
     pub(crate) is_down: bool,
     pub(crate) packets: Vec<Vec<u8>>,
     pub(crate) last_route: Option<Route>,
+    /// What it notes in each route that has no note yet.
+    pub(crate) hint: u64,
     pub(crate) longest_burst: usize,
     /// How many of the packets each burst became.
     pub(crate) bursts: Vec<usize>,
@@ -27,6 +29,7 @@ impl Capture {
             is_down: false,
             packets: Vec::new(),
             last_route: None,
+            hint: 0,
             longest_burst: 0,
             bursts: Vec::new(),
         }
@@ -43,7 +46,10 @@ impl Wire for Capture {
         self.send(&mut { *route }, length, write).is_ok()
     }
 
-    fn path(&mut self, _: &mut Route) -> Path {
+    fn path(&mut self, route: &mut Route) -> Path {
+        if route.hint == 0 {
+            route.hint = self.hint;
+        }
         self.path
     }
 

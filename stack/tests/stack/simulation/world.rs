@@ -28,6 +28,8 @@ pub(crate) struct Scenario {
     pub(crate) fickle_wire: bool,
     /// Each connection is often exported and imported again.
     pub(crate) moving: bool,
+    /// Each connection often moves, whole, to its host's other stack.
+    pub(crate) migrating: bool,
     /// Options that the link blanks in each SYN, as a peer without them would.
     pub(crate) hidden_options: &'static [u8],
     /// This host's sequence numbers start just short of this one.
@@ -74,12 +76,15 @@ impl Scenario {
             hidden_options: pick::<&[u8]>(rng, &[&[], &[], &[], &[], &[3], &[4], &[8], &[3, 4, 8]]),
             wrap: (rng.u8(..3) == 0).then(|| (rng.usize(..2), pick(rng, &[0, 1 << 31]))),
             starved: rng.u8(..8) == 0,
+            migrating: rng.u8(..3) == 0,
         }
     }
 }
 
 pub(crate) struct Host {
     pub(crate) stack: Stack,
+    /// The stack that the connection is not in.
+    spare: Stack,
     pub(crate) program: Program,
     wire: Capture,
     inbound: Link,
@@ -108,6 +113,7 @@ impl World {
         let start = scenario.start(&configs, &mut rng);
         let hosts = [0, 1].map(|side| Host {
             stack: Stack::new(configs[side].clone(), Instant::from_nanos(start)),
+            spare: Stack::new(configs[side].clone(), Instant::from_nanos(start)),
             program: Program::new(scenario.plans[side].clone()),
             wire: Capture {
                 longest_burst: pick(&mut rng, &[0, 0, 9000, 65_522]),
@@ -178,7 +184,7 @@ impl World {
         if self.scenario.moving && rng.u8(..50) == 0 {
             host.move_connection(Instant::from_nanos(self.now));
         }
-        host.turn(self.now, rng);
+        host.turn(self.now, self.scenario.migrating, rng);
         let is_stuck = host.stack.next_deadline().is_none() && !host.stack.has_output();
         let is_done = host.stack.is_flushed() && !host.stack.has_lingering_ports();
         assert!(!is_stuck || is_done, "no timer: {self:?}");
@@ -240,6 +246,24 @@ impl Host {
         }
     }
 
+    /// Moves the connection to the spare stack, at one call in ten.
+    fn migrate(&mut self, now: Instant, rng: &mut Rng) {
+        let Some(id) = self.program.id.filter(|_| rng.u8(..10) == 0) else {
+            return;
+        };
+        let info = self.stack.info(now, id);
+        let moved = self.stack.take_connection(id);
+        std::mem::swap(&mut self.stack, &mut self.spare);
+        let id = self.stack.put_connection(now, moved);
+        self.program.id = Some(id);
+        assert_eq!(self.stack.info(now, id), info);
+        // Resets and SYN-ACKs belong to no connection. They are lost, as the link may lose them.
+        let (old, mut wire) = (&mut self.spare, Capture::new());
+        old.transmit(now, &mut wire);
+        assert!(!old.has_connections() && !old.has_lingering_ports());
+        assert_eq!((old.poll_event(), old.next_deadline()), (None, None));
+    }
+
     fn listen(&mut self, address: SocketAddr) {
         let binding = Binding {
             address,
@@ -250,13 +274,16 @@ impl Host {
         self.listener = Some(self.stack.listen(binding, 1, options, LISTENER));
     }
 
-    fn turn(&mut self, now: u64, rng: &mut Rng) {
+    fn turn(&mut self, now: u64, migrating: bool, rng: &mut Rng) {
         let at = Instant::from_nanos(now);
         while let Some(packet) = self.inbound.receive(now) {
             self.stack.handle_packet(at, &packet, Arrival::default());
         }
         self.stack.handle_timeouts(at);
         loop {
+            if migrating {
+                self.migrate(at, rng);
+            }
             self.take_events(at);
             if !self.program.step(now, &mut self.stack, &mut self.wire, rng) {
                 self.stack.transmit(at, &mut self.wire);
