@@ -4,26 +4,16 @@
 //! a kernel peer, and everything that it `see!`s must be equal. The kernel's counters then show
 //! that the second run was accelerated. `docs/compatibility.md` says how to run and add cases.
 
-mod case;
 mod cases;
-mod comparison;
 mod hosts;
-mod kit;
-#[allow(dead_code)]
-#[path = "../hand_over/proof.rs"]
-mod proof;
-mod report;
-mod run;
-mod verdict;
 
 use case::Case;
 use libtest_mimic::{Arguments, Failed, Trial};
+use sidewire_tests::conformance::{AS_CASE, case, comparison, kit, proof};
 use std::collections::BTreeSet;
 use std::env;
 use std::process::ExitCode;
 
-/// The first argument with which the runner starts this program again, as one case.
-const AS_CASE: &str = "--as-case";
 /// Cases spend most of their time asleep.
 const CASES_AT_ONCE: usize = 8;
 

@@ -1,34 +1,17 @@
 //! Sockets moving between sidewire and the kernel: cases with Linux as the oracle, a stress test,
 //! and servers that fork. The cases are written with the conformance suite's kit, and judged alike.
 
-#[allow(dead_code, unused_imports, unused_macros)]
-#[path = "../conformance/case.rs"]
-mod case;
-#[path = "../conformance/comparison.rs"]
-mod comparison;
-#[allow(dead_code, unused_imports, unused_macros)]
-#[path = "../conformance/kit/mod.rs"]
-mod kit;
-#[path = "../conformance/report.rs"]
-mod report;
-#[path = "../conformance/run.rs"]
-mod run;
-#[path = "../conformance/verdict.rs"]
-mod verdict;
-
 mod cases;
 mod causes;
 mod children;
-mod proof;
 mod servers;
 mod stress;
 
 use libtest_mimic::{Arguments, Trial};
+use sidewire_tests::conformance::{AS_CASE, case, comparison, kit, proof};
 use std::env;
 use std::process::ExitCode;
 
-/// The first argument with which this program is started again, as one case.
-const AS_CASE: &str = "--as-case";
 /// Cases spend most of their time asleep.
 const TESTS_AT_ONCE: usize = 6;
 

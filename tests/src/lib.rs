@@ -15,6 +15,7 @@
 
 mod allowance;
 mod bypass;
+pub mod conformance;
 mod firewall;
 mod loss;
 mod phantom;

@@ -63,7 +63,20 @@ fn storage(place: Place) -> [u8; size_of::<sockaddr_storage>()] {
     place.port(0).unmapped().encode().bytes
 }
 
-impl Descriptor {
+trait Multicast {
+    fn join_at(&self, group: Place, index: c_int) -> Outcome<i64>;
+    fn join(&self, group: Place) -> Outcome<i64>;
+    fn leave(&self, group: Place) -> Outcome<i64>;
+    fn joined(self, group: Place) -> Self;
+    fn sharing(self, address: Address) -> Self;
+    fn overhearing(self, on: bool) -> Self;
+    fn sending_by(self, index: c_int) -> Self;
+    fn publish(&self, group: Place, text: &str);
+    fn take_all(&self) -> Vec<Bytes>;
+    fn take_all_sorted(&self) -> Vec<Bytes>;
+}
+
+impl Multicast for Descriptor {
     fn join_at(&self, group: Place, index: c_int) -> Outcome<i64> {
         let option = by_version(IP_ADD_MEMBERSHIP, IPV6_ADD_MEMBERSHIP);
         self.set_bytes(level(), option, &request(group, index))

@@ -23,7 +23,11 @@ fn sender() -> Descriptor {
     socket.looping(false)
 }
 
-impl Descriptor {
+trait Looping {
+    fn looping(self, on: bool) -> Self;
+}
+
+impl Looping for Descriptor {
     /// It is the socket's family that says which option counts.
     fn looping(self, on: bool) -> Self {
         match domain() {

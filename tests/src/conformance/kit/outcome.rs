@@ -4,10 +4,10 @@ use std::ffi::{CStr, c_char, c_int};
 use std::fmt::{self, Debug, Formatter};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-pub(crate) type Outcome<T> = Result<T, Errno>;
+pub type Outcome<T> = Result<T, Errno>;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Errno(pub(crate) c_int);
+pub struct Errno(pub c_int);
 
 impl Errno {
     pub(super) fn last() -> Self {
@@ -30,38 +30,9 @@ impl Debug for Errno {
     }
 }
 
-/// Calls a C function that fails with -1 and `errno`.
-///
-/// Pointer arguments either outlive the call or are ones that Linux refuses with `EFAULT`.
-macro_rules! call {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::kit::watching_errno(stringify!($function), || {
-            // SAFETY: see the macro's rule on pointers.
-            i64::try_from(unsafe { $function($($argument),*) }).unwrap()
-        })
-    };
-}
-pub(crate) use call;
-
-/// Runs a call, and writes to the transcript if it changed `errno` although it succeeded.
-pub(crate) fn watching_errno(name: &str, function: impl FnOnce() -> i64) -> Outcome<i64> {
-    const UNTOUCHED: c_int = libc::EDOM;
-    // SAFETY: the thread's own errno is always writable.
-    unsafe { *libc::__errno_location() = UNTOUCHED };
-    let result = function();
-    let errno = Errno::last();
-    if result == -1 {
-        return Err(errno);
-    }
-    if errno.0 != UNTOUCHED {
-        super::transcript::observe(&format!("errno after a successful {name}"), &errno);
-    }
-    Ok(result)
-}
-
 /// Received data: shown as text when short, else by length and hash.
 #[derive(PartialEq)]
-pub(crate) struct Bytes(pub(crate) Vec<u8>);
+pub struct Bytes(pub Vec<u8>);
 
 impl Debug for Bytes {
     fn fmt(&self, formatter: &mut Formatter) -> fmt::Result {
@@ -75,15 +46,15 @@ impl Debug for Bytes {
 }
 
 /// Data in which a lost, repeated or moved piece shows.
-pub(crate) fn pattern(length: usize) -> Vec<u8> {
+pub fn pattern(length: usize) -> Vec<u8> {
     let byte = |index: usize| ((index as u32).wrapping_mul(2_654_435_761) >> 24) as u8;
     (0..length).map(byte).collect()
 }
 
 /// A set of bits, shown by name.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Flags {
-    pub(crate) bits: c_int,
+pub struct Flags {
+    pub bits: c_int,
     pub(super) names: &'static [(c_int, &'static str)],
 }
 
@@ -103,7 +74,7 @@ impl Debug for Flags {
 }
 
 /// C structures for which all zeros is a value.
-pub(crate) trait Plain: Copy {
+pub trait Plain: Copy {
     fn zeroed() -> Self {
         // SAFETY: implemented only for types made of integers and raw pointers.
         unsafe { std::mem::zeroed() }

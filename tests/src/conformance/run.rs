@@ -1,12 +1,12 @@
 //! One run of a case, in a process and a lab of its own.
 
-use crate::case::{Case, Proof, Setting, Variant};
-use crate::report::{Carrier, Line, Observation};
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::thread::move_into_link_name_space;
-use sidewire_tests::{
+use super::case::{Case, Proof, Setting, Variant};
+use super::report::{Carrier, Line, Observation};
+use crate::{
     Allowance, Counters, Firewall, Host, Lab, PATIENCE, clear_settings, counters, drivers, product,
 };
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::thread::move_into_link_name_space;
 use std::error::Error;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
@@ -154,7 +154,7 @@ impl Run {
 
 fn command(case: &Case, variant: Variant, stack: Stack) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
-    clear_settings(&mut command).args([crate::AS_CASE, case.name(), &variant.to_string()]);
+    clear_settings(&mut command).args([super::AS_CASE, case.name(), &variant.to_string()]);
     if stack == Stack::Sidewire {
         let driver = match variant.setting {
             Setting::Xdp => "xdp".into(),

@@ -1,40 +1,51 @@
 //! System calls that skip the C library: inline ones, and ones that no preloaded library can see.
 
 use super::outcome::{Errno, Outcome};
-use sidewire_tests::unseen_call;
+use crate::unseen_call;
 use std::arch::asm;
+use std::ffi::c_int;
+
+/// Hidden descriptors are kept here, clear of the numbers that cases look at.
+pub const HIDDEN: std::ops::Range<c_int> = 200..500;
 
 /// Makes a system call by its number. Pointer arguments follow the rule of [`super::call`].
+#[macro_export]
 macro_rules! system_call {
     ($number:expr $(, $argument:expr)* $(,)?) => {{
         let given = [$($argument as usize),*];
         // SAFETY: callers pass buffers that outlive the call, or addresses that the kernel refuses.
-        unsafe { $crate::kit::raw::enter_kernel($number, &given) }
+        unsafe { $crate::conformance::kit::raw::enter_kernel($number, &given) }
     }};
 }
-pub(crate) use system_call;
+pub use system_call;
+
+/// A duplicate that the preload does not know of.
+pub(super) fn hidden_copy(fd: c_int) -> c_int {
+    system_call!(libc::SYS_fcntl, fd, libc::F_DUPFD_CLOEXEC, HIDDEN.start).unwrap() as c_int
+}
 
 /// # Safety
 /// The arguments must suit the system call.
-pub(crate) unsafe fn enter_kernel(number: libc::c_long, given: &[usize]) -> Outcome<i64> {
+pub unsafe fn enter_kernel(number: libc::c_long, given: &[usize]) -> Outcome<i64> {
     // SAFETY: the caller's contract.
     outcome(unsafe { unseen_call(number, given) })
 }
 
 /// The same by an instruction of this program's, as rustix and liburing have them.
+#[macro_export]
 macro_rules! inline_call {
     ($number:expr $(, $argument:expr)* $(,)?) => {{
         let given = [$($argument as usize),*];
-        // SAFETY: as for `system_call`.
-        unsafe { $crate::kit::raw::enter_inline($number, &given) }
+        // SAFETY: callers pass buffers that outlive the call, or addresses that the kernel refuses.
+        unsafe { $crate::conformance::kit::raw::enter_inline($number, &given) }
     }};
 }
-pub(crate) use inline_call;
+pub use inline_call;
 
 /// # Safety
 /// The arguments must suit the system call.
 #[inline(always)]
-pub(crate) unsafe fn enter_inline(number: libc::c_long, given: &[usize]) -> Outcome<i64> {
+pub unsafe fn enter_inline(number: libc::c_long, given: &[usize]) -> Outcome<i64> {
     let [a, b, c, d, e, f] = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     let result;
     // SAFETY: this is the kernel's calling convention; the caller vouches for the arguments.

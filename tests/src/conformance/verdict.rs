@@ -1,8 +1,8 @@
 //! Judging a run under sidewire by the same case's run on Linux.
 
-use crate::case::Case;
-use crate::report::{Carrier, Observation};
-use crate::run::{Run, Stretch};
+use super::case::Case;
+use super::report::{Carrier, Observation};
+use super::run::{Run, Stretch};
 use std::env;
 
 /// Every way in which a run on Linux is unfit to be the oracle.

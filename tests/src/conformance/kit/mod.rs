@@ -3,35 +3,42 @@
 //! The socket under test is driven through libc, where the preload sees it. Its peer lives in
 //! the same process but in the other host's namespace, and is driven by raw system calls.
 
+#![expect(
+    clippy::macro_metavars_in_unsafe,
+    reason = "cases pass bad pointers on purpose"
+)]
+#![expect(clippy::new_without_default, reason = "each `new` opens a descriptor")]
+
 mod address;
 mod blocking;
 mod descriptor;
+mod errno;
 mod host;
 mod message;
 mod outcome;
-pub(crate) mod raw;
+pub mod raw;
 mod readiness;
 mod sharing;
 mod signal;
 mod socket;
 mod tap;
 mod topology;
-pub(crate) mod transcript;
+pub mod transcript;
 
-pub(crate) use libc::*;
+pub use libc::*;
 
-pub(crate) use self::{
-    address::*, blocking::*, descriptor::*, host::*, message::*, outcome::*, readiness::*,
-    sharing::*, signal::*, socket::*, tap::*, topology::*,
+pub use self::{
+    address::*, blocking::*, descriptor::*, errno::*, host::*, message::*, outcome::*,
+    readiness::*, sharing::*, signal::*, socket::*, tap::*, topology::*,
 };
-pub(crate) use crate::case::*;
-pub(crate) use crate::report::Carrier;
-pub(crate) use raw::inline_call;
-pub(crate) use std::ptr::{null, null_mut};
-pub(crate) use transcript::{carried_by, differs, expect_warning, see};
+pub use crate::conformance::case::*;
+pub use crate::conformance::report::Carrier;
+pub use raw::{HIDDEN, inline_call};
+pub use std::ptr::{null, null_mut};
+pub use transcript::{carried_by, differs, expect_warning, see};
 
 /// Runs one case in this process.
-pub(crate) fn perform(case: &Case, variant: Variant, peer_namespace: &str) {
+pub fn perform(case: &Case, variant: Variant, peer_namespace: &str) {
     // A panic in one thread must not leave another blocked.
     std::panic::set_hook(Box::new(|panic| {
         eprintln!("{panic}");

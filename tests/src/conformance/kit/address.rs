@@ -1,22 +1,22 @@
 //! Socket addresses, in the family that the running variant asks for.
 
 use super::outcome::Plain;
-use crate::case::{Family, variant};
+use crate::conformance::case::{Family, variant};
 use libc::{AF_INET, AF_INET6, c_int, sockaddr, sockaddr_storage, socklen_t};
 use std::fmt::{self, Debug, Formatter};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 /// The port of the socket under test, where a case needs a fixed one.
-pub(crate) const OUR_PORT: u16 = 7001;
-pub(crate) const PEER_PORT: u16 = 7002;
+pub const OUR_PORT: u16 = 7001;
+pub const PEER_PORT: u16 = 7002;
 /// Nothing is bound to this port on either host.
-pub(crate) const CLOSED_PORT: u16 = 7009;
+pub const CLOSED_PORT: u16 = 7009;
 /// The firewall lets no flow start towards this port.
-pub(crate) const GUARDED_PORT: u16 = *sidewire_tests::GUARDED_PORTS.start();
+pub const GUARDED_PORT: u16 = *crate::GUARDED_PORTS.start();
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Address(pub(crate) SocketAddr);
+pub struct Address(pub SocketAddr);
 
 impl Debug for Address {
     fn fmt(&self, formatter: &mut Formatter) -> fmt::Result {
@@ -29,12 +29,12 @@ impl Debug for Address {
 
 /// A host's address in both families.
 #[derive(Clone, Copy)]
-pub(crate) struct Place(pub(crate) Ipv4Addr, pub(crate) Ipv6Addr);
+pub struct Place(pub Ipv4Addr, pub Ipv6Addr);
 
-pub(crate) const LOOPBACK: Place = Place(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST);
+pub const LOOPBACK: Place = Place(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST);
 
 impl Place {
-    pub(crate) fn port(self, port: u16) -> Address {
+    pub fn port(self, port: u16) -> Address {
         let ip: IpAddr = match variant().family {
             Family::Ipv4 => self.0.into(),
             Family::Ipv6 => self.1.into(),
@@ -44,16 +44,16 @@ impl Place {
     }
 
     /// The address as it appears on the wire.
-    pub(crate) fn ip(self) -> IpAddr {
+    pub fn ip(self) -> IpAddr {
         self.port(0).unmapped().0.ip()
     }
 
-    pub(crate) fn ipv4(self, port: u16) -> Address {
+    pub fn ipv4(self, port: u16) -> Address {
         Address((self.0, port).into())
     }
 }
 
-pub(crate) fn wildcard(port: u16) -> Address {
+pub fn wildcard(port: u16) -> Address {
     match domain() {
         AF_INET => Address((Ipv4Addr::UNSPECIFIED, port).into()),
         _ => Address((Ipv6Addr::UNSPECIFIED, port).into()),
@@ -61,7 +61,7 @@ pub(crate) fn wildcard(port: u16) -> Address {
 }
 
 /// The domain of the sockets under test.
-pub(crate) fn domain() -> c_int {
+pub fn domain() -> c_int {
     match variant().family {
         Family::Ipv4 => AF_INET,
         Family::Ipv6 | Family::Mapped => AF_INET6,
@@ -69,7 +69,7 @@ pub(crate) fn domain() -> c_int {
 }
 
 /// Chooses by the version of IP on the wire.
-pub(crate) fn by_version<T>(ipv4: T, ipv6: T) -> T {
+pub fn by_version<T>(ipv4: T, ipv6: T) -> T {
     match variant().family {
         Family::Ipv4 | Family::Mapped => ipv4,
         Family::Ipv6 => ipv6,
@@ -77,14 +77,14 @@ pub(crate) fn by_version<T>(ipv4: T, ipv6: T) -> T {
 }
 
 impl Address {
-    pub(crate) fn unmapped(self) -> Self {
+    pub fn unmapped(self) -> Self {
         match self.0.ip().to_canonical() {
             IpAddr::V4(ip) => Self((ip, self.0.port()).into()),
             IpAddr::V6(_) => self,
         }
     }
 
-    pub(crate) fn encode(self) -> RawAddress {
+    pub fn encode(self) -> RawAddress {
         let mut raw = RawAddress::empty();
         raw.bytes[2..4].copy_from_slice(&self.0.port().to_be_bytes());
         match self.0 {
@@ -104,37 +104,37 @@ impl Address {
 /// A `sockaddr` and its length, as C sees them.
 #[derive(Clone, Copy)]
 #[repr(C, align(8))]
-pub(crate) struct RawAddress {
-    pub(crate) bytes: [u8; size_of::<sockaddr_storage>()],
-    pub(crate) length: socklen_t,
+pub struct RawAddress {
+    pub bytes: [u8; size_of::<sockaddr_storage>()],
+    pub length: socklen_t,
 }
 
 impl Plain for RawAddress {}
 
 impl RawAddress {
-    pub(crate) fn empty() -> Self {
+    pub fn empty() -> Self {
         Self::zeroed().with_length(size_of::<sockaddr_storage>() as socklen_t)
     }
 
-    pub(crate) fn with_family(mut self, family: c_int) -> Self {
+    pub fn with_family(mut self, family: c_int) -> Self {
         self.bytes[..2].copy_from_slice(&(family as u16).to_ne_bytes());
         self
     }
 
-    pub(crate) fn with_length(self, length: socklen_t) -> Self {
+    pub fn with_length(self, length: socklen_t) -> Self {
         Self { length, ..self }
     }
 
-    pub(crate) fn as_ptr(&self) -> *const sockaddr {
+    pub fn as_ptr(&self) -> *const sockaddr {
         self.bytes.as_ptr().cast()
     }
 
-    pub(crate) fn as_mut_ptr(&mut self) -> *mut sockaddr {
+    pub fn as_mut_ptr(&mut self) -> *mut sockaddr {
         self.bytes.as_mut_ptr().cast()
     }
 
     /// `None` for an address of length zero, which is what a stream reports as a sender.
-    pub(crate) fn decode(&self) -> Option<Address> {
+    pub fn decode(&self) -> Option<Address> {
         let port = u16::from_be_bytes(self.field(2));
         match (c_int::from(u16::from_ne_bytes(self.field(0))), self.length) {
             (_, 0) => None,

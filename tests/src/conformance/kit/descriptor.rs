@@ -1,16 +1,14 @@
 //! A descriptor, with the calls that work on any kind.
 
-use super::outcome::{Bytes, Outcome, call};
-use super::raw::system_call;
+use super::errno::call;
+use super::outcome::{Bytes, Outcome};
+use super::raw::{hidden_copy, system_call};
 use libc::*;
 
-/// Hidden descriptors are kept here, clear of the numbers that cases look at.
-pub(crate) const HIDDEN: std::ops::Range<c_int> = 200..500;
+pub const SIOCATMARK: Ioctl = 0x8905;
 
-pub(crate) const SIOCATMARK: Ioctl = 0x8905;
-
-pub(crate) struct Descriptor {
-    pub(crate) fd: c_int,
+pub struct Descriptor {
+    pub fd: c_int,
     /// Driven by raw system calls, so that the preload never learns of it.
     pub(super) hidden: bool,
 }
@@ -25,9 +23,9 @@ impl std::fmt::Debug for Descriptor {
 macro_rules! dispatch {
     ($descriptor:expr, $number:expr, $function:ident($($argument:expr),* $(,)?)) => {
         if $descriptor.hidden {
-            $crate::kit::raw::system_call!($number, $descriptor.fd $(, $argument)*)
+            $crate::conformance::kit::raw::system_call!($number, $descriptor.fd $(, $argument)*)
         } else {
-            $crate::kit::call!($function($descriptor.fd $(, $argument)*))
+            $crate::conformance::kit::call!($function($descriptor.fd $(, $argument)*))
         }
     };
 }
@@ -35,7 +33,7 @@ pub(super) use dispatch;
 
 impl Descriptor {
     /// Takes over a descriptor that libc returned.
-    pub(crate) fn own(fd: i64) -> Self {
+    pub fn own(fd: i64) -> Self {
         Self {
             fd: fd as c_int,
             hidden: false,
@@ -50,46 +48,45 @@ impl Descriptor {
     }
 
     /// A duplicate that the preload does not know of.
-    pub(crate) fn hidden_copy(fd: c_int) -> Self {
-        let fd = system_call!(SYS_fcntl, fd, F_DUPFD_CLOEXEC, HIDDEN.start).unwrap();
+    pub fn hidden_copy(fd: c_int) -> Self {
         Self {
-            fd: fd as c_int,
+            fd: hidden_copy(fd),
             hidden: true,
         }
     }
 
     /// Gives up the number without closing it.
-    pub(crate) fn release(self) -> c_int {
+    pub fn release(self) -> c_int {
         std::mem::ManuallyDrop::new(self).fd
     }
 
-    pub(crate) fn close(self) -> Outcome<i64> {
+    pub fn close(self) -> Outcome<i64> {
         let descriptor = std::mem::ManuallyDrop::new(self);
         dispatch!(descriptor, SYS_close, close())
     }
 
     /// Closes it without the preload knowing, and returns its number.
-    pub(crate) fn close_unseen(self) -> c_int {
+    pub fn close_unseen(self) -> c_int {
         system_call!(SYS_close, self.fd).unwrap();
         self.release()
     }
 
-    pub(crate) fn duplicate(&self) -> Self {
+    pub fn duplicate(&self) -> Self {
         Self::own(call!(dup(self.fd)).unwrap())
     }
 
-    pub(crate) fn read(&self, length: usize) -> Outcome<Bytes> {
+    pub fn read(&self, length: usize) -> Outcome<Bytes> {
         filled(length, |buffer| {
             dispatch!(self, SYS_read, read(buffer, length))
         })
     }
 
-    pub(crate) fn write(&self, data: &[u8]) -> Outcome<i64> {
+    pub fn write(&self, data: &[u8]) -> Outcome<i64> {
         let start = data.as_ptr().cast::<c_void>();
         dispatch!(self, SYS_write, write(start, data.len()))
     }
 
-    pub(crate) fn read_exactly(&self, length: usize) -> Bytes {
+    pub fn read_exactly(&self, length: usize) -> Bytes {
         let mut data = Vec::new();
         while data.len() < length {
             let piece = self.read((length - data.len()).min(1 << 16)).unwrap();
@@ -103,7 +100,7 @@ impl Descriptor {
         Bytes(data)
     }
 
-    pub(crate) fn read_to_end(&self) -> Outcome<Bytes> {
+    pub fn read_to_end(&self) -> Outcome<Bytes> {
         let mut data = Vec::new();
         loop {
             match self.read(1 << 16)?.0 {
@@ -113,27 +110,27 @@ impl Descriptor {
         }
     }
 
-    pub(crate) fn fcntl(&self, command: c_int, argument: c_int) -> Outcome<i64> {
+    pub fn fcntl(&self, command: c_int, argument: c_int) -> Outcome<i64> {
         dispatch!(self, SYS_fcntl, fcntl(command, argument))
     }
 
-    pub(crate) fn nonblocking(self) -> Self {
+    pub fn nonblocking(self) -> Self {
         self.fcntl(F_SETFL, O_NONBLOCK).unwrap();
         self
     }
 
     /// An `ioctl` that reads or writes one integer.
-    pub(crate) fn ioctl(&self, request: Ioctl, mut value: c_int) -> Outcome<c_int> {
+    pub fn ioctl(&self, request: Ioctl, mut value: c_int) -> Outcome<c_int> {
         let pointer = &raw mut value;
         dispatch!(self, SYS_ioctl, ioctl(request, pointer)).map(|_| value)
     }
 
-    pub(crate) fn unread(&self) -> Outcome<c_int> {
+    pub fn unread(&self) -> Outcome<c_int> {
         self.ioctl(FIONREAD, -1)
     }
 
     /// `SIOCOUTQ`, which shares its number with the terminal's request.
-    pub(crate) fn unacknowledged(&self) -> Outcome<c_int> {
+    pub fn unacknowledged(&self) -> Outcome<c_int> {
         self.ioctl(TIOCOUTQ, -1)
     }
 }
@@ -145,10 +142,7 @@ impl Drop for Descriptor {
 }
 
 /// Gives a call a buffer, and returns as much of it as the call says it filled.
-pub(crate) fn filled(
-    length: usize,
-    fill: impl FnOnce(*mut c_void) -> Outcome<i64>,
-) -> Outcome<Bytes> {
+pub fn filled(length: usize, fill: impl FnOnce(*mut c_void) -> Outcome<i64>) -> Outcome<Bytes> {
     let mut buffer = vec![0u8; length];
     let count = fill(buffer.as_mut_ptr().cast())?;
     buffer.resize(count as usize, 0);
@@ -156,7 +150,7 @@ pub(crate) fn filled(
 }
 
 /// The reading and the writing end of a new pipe.
-pub(crate) fn new_pipe() -> (Descriptor, Descriptor) {
+pub fn new_pipe() -> (Descriptor, Descriptor) {
     let mut ends = [0; 2];
     call!(pipe(ends.as_mut_ptr())).unwrap();
     (
@@ -166,7 +160,7 @@ pub(crate) fn new_pipe() -> (Descriptor, Descriptor) {
 }
 
 /// A file in memory, positioned at its start.
-pub(crate) fn file_holding(data: &[u8]) -> Descriptor {
+pub fn file_holding(data: &[u8]) -> Descriptor {
     let file = Descriptor::own(call!(memfd_create(c"case".as_ptr(), 0)).unwrap());
     file.write(data).unwrap();
     call!(lseek(file.fd, 0, SEEK_SET)).unwrap();

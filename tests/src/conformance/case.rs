@@ -3,37 +3,38 @@
 use std::fmt::{self, Display, Formatter};
 use std::sync::OnceLock;
 
-pub(crate) struct Case {
-    pub(crate) path: &'static str,
-    pub(crate) body: fn(),
-    pub(crate) variants: &'static [Variant],
+pub struct Case {
+    pub path: &'static str,
+    pub body: fn(),
+    pub variants: &'static [Variant],
 }
 
 impl Case {
     /// The path without the crate and the `cases` module: `streams::peek`.
-    pub(crate) fn name(&self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         self.path.split_once("cases::").unwrap().1
     }
 
-    pub(crate) fn is_known_difference(&self) -> bool {
+    pub fn is_known_difference(&self) -> bool {
         self.name().starts_with("known::")
     }
 }
 
 /// Lists a module's cases under their variants. One that is left out is dead code.
+#[macro_export]
 macro_rules! cases {
     ($($variants:ident: [$($case:ident),* $(,)?]),* $(,)?) => {
-        pub(crate) const CASES: &[Case] = &[$($(Case {
+        pub const CASES: &[Case] = &[$($(Case {
             path: concat!(module_path!(), "::", stringify!($case)),
             body: $case,
             variants: $variants,
         },)*)*];
     };
 }
-pub(crate) use cases;
+pub use cases;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Family {
+pub enum Family {
     Ipv4,
     Ipv6,
     /// IPv4 on the wire, through an `AF_INET6` socket.
@@ -42,7 +43,7 @@ pub(crate) enum Family {
 
 /// How much of a case's traffic must be accelerated behind the firewall, beyond each flow's start.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Proof {
+pub enum Proof {
     Whole,
     /// The kernel may receive any amount.
     Sending,
@@ -52,9 +53,9 @@ pub(crate) enum Proof {
 
 /// How our host is set up before the case starts.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Setting {
+pub enum Setting {
     Bare,
-    /// It has the rules of [`sidewire_tests::Firewall`].
+    /// It has the rules of [`crate::Firewall`].
     Firewalled,
     /// Its second link is up already.
     TwoPaths,
@@ -65,16 +66,16 @@ pub(crate) enum Setting {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Variant {
-    pub(crate) family: Family,
+pub struct Variant {
+    pub family: Family,
     /// The socket under test comes from `accept`, not from `connect`.
-    pub(crate) accepts: bool,
+    pub accepts: bool,
     /// Blocked calls spin for ever, rather than go to sleep.
-    pub(crate) spins: bool,
+    pub spins: bool,
     /// Multicast groups are kept from the kernel.
-    pub(crate) exclusive: bool,
-    pub(crate) setting: Setting,
-    pub(crate) proof: Proof,
+    pub exclusive: bool,
+    pub setting: Setting,
+    pub proof: Proof,
 }
 
 impl Variant {
@@ -89,7 +90,7 @@ impl Variant {
         }
     }
 
-    pub(crate) const fn on(self, setting: Setting) -> Self {
+    pub const fn on(self, setting: Setting) -> Self {
         Self { setting, ..self }
     }
 
@@ -144,31 +145,31 @@ const V4: Variant = Variant::of(Family::Ipv4);
 const V6: Variant = Variant::of(Family::Ipv6);
 const MAPPED: Variant = Variant::of(Family::Mapped);
 
-pub(crate) const IPV4: &[Variant] = &[V4];
-pub(crate) const IPV6: &[Variant] = &[V6];
-pub(crate) const FAMILIES: &[Variant] = &[V4, V6, MAPPED];
+pub const IPV4: &[Variant] = &[V4];
+pub const IPV6: &[Variant] = &[V6];
+pub const FAMILIES: &[Variant] = &[V4, V6, MAPPED];
 /// For cases on a connection: every family, and both ways to come by one.
-pub(crate) const CONNECTIONS: &[Variant] = &[V4, V4.accepting(), V6, MAPPED.accepting()];
+pub const CONNECTIONS: &[Variant] = &[V4, V4.accepting(), V6, MAPPED.accepting()];
 /// For cases on a blocked call: asleep and spinning.
-pub(crate) const WAITS: &[Variant] = &[V4, V6.accepting().spinning(), MAPPED];
-pub(crate) const VERSIONS: &[Variant] = &[V4, V6];
+pub const WAITS: &[Variant] = &[V4, V6.accepting().spinning(), MAPPED];
+pub const VERSIONS: &[Variant] = &[V4, V6];
 /// For cases on multicast: with the groups shared, and kept from the kernel.
-pub(crate) const GROUPS: &[Variant] = &[V4, V6, MAPPED, V4.exclusive(), V6.exclusive()];
-pub(crate) const GROUPS_BY_VERSION: &[Variant] = &[V4, V6, V4.exclusive()];
-pub(crate) const IPV4_GROUPS: &[Variant] = &[V4, V4.exclusive()];
+pub const GROUPS: &[Variant] = &[V4, V6, MAPPED, V4.exclusive(), V6.exclusive()];
+pub const GROUPS_BY_VERSION: &[Variant] = &[V4, V6, V4.exclusive()];
+pub const IPV4_GROUPS: &[Variant] = &[V4, V4.exclusive()];
 /// For cases on a process that can no longer read the firewall.
-pub(crate) const SKIPPING: &[Variant] = &[V4.on(Setting::Skipping)];
+pub const SKIPPING: &[Variant] = &[V4.on(Setting::Skipping)];
 /// For cases on the order of arrival.
-pub(crate) const CLOCKS: &[Variant] = &[V4, V4.on(Setting::Xdp), V6.on(Setting::Xdp)];
+pub const CLOCKS: &[Variant] = &[V4, V4.on(Setting::Xdp), V6.on(Setting::Xdp)];
 /// For cases that need the firewall.
-pub(crate) const FIREWALLED: &[Variant] = &[V4.firewalled(), V6.firewalled()];
-pub(crate) const FIREWALLED_CONNECTIONS: &[Variant] = &[
+pub const FIREWALLED: &[Variant] = &[V4.firewalled(), V6.firewalled()];
+pub const FIREWALLED_CONNECTIONS: &[Variant] = &[
     V4.firewalled(),
     V4.accepting().firewalled(),
     V6.firewalled(),
     V6.accepting().firewalled(),
 ];
-pub(crate) const FIREWALLED_GROUPS: &[Variant] = &[
+pub const FIREWALLED_GROUPS: &[Variant] = &[
     V4.firewalled(),
     V6.firewalled(),
     V4.exclusive().firewalled(),
@@ -178,12 +179,12 @@ pub(crate) const FIREWALLED_GROUPS: &[Variant] = &[
 static RUNNING: OnceLock<Variant> = OnceLock::new();
 
 /// The variant that this process runs.
-pub(crate) fn variant() -> Variant {
+pub fn variant() -> Variant {
     *RUNNING.get().expect("a case is running")
 }
 
 impl Variant {
-    pub(crate) fn select(self) {
+    pub fn select(self) {
         RUNNING.get_or_init(|| self);
     }
 }

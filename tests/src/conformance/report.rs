@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-pub(crate) enum Line {
+pub enum Line {
     Observation(Observation),
     /// Sidewire must print this text on standard error.
     Warning(String),
@@ -16,16 +16,16 @@ pub(crate) enum Line {
     AddLink,
 }
 
-pub(crate) struct Observation {
-    pub(crate) what: String,
-    pub(crate) value: String,
+pub struct Observation {
+    pub what: String,
+    pub value: String,
     /// The value that sidewire is known to give instead of Linux's.
-    pub(crate) known: Option<String>,
+    pub known: Option<String>,
 }
 
 /// Who must carry a case's traffic when it runs under sidewire.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Carrier {
+pub enum Carrier {
     /// The kernel handles no TCP segment and no UDP datagram. Every case starts so.
     Sidewire,
     /// The kernel discards its copies of multicast, and handles nothing else.
@@ -56,7 +56,7 @@ impl Display for Line {
 }
 
 impl Line {
-    pub(crate) fn parse(line: &str) -> Option<Self> {
+    pub fn parse(line: &str) -> Option<Self> {
         Some(match line.split('\t').collect::<Vec<_>>()[..] {
             ["see", what, value, ref known @ ..] => Self::Observation(Observation {
                 what: what.into(),

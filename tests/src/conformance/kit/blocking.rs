@@ -7,30 +7,30 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// How long a case waits for something that must happen.
-pub(crate) const PATIENCE_MS: i64 = 10_000;
+pub const PATIENCE_MS: i64 = 10_000;
 /// The timeout that cases give to a call that they expect to time out.
-pub(crate) const SHORT_MS: c_int = 50;
+pub const SHORT_MS: c_int = 50;
 
-pub(crate) fn time_value(milliseconds: i64) -> timeval {
+pub fn time_value(milliseconds: i64) -> timeval {
     timeval {
         tv_sec: milliseconds / 1000,
         tv_usec: milliseconds % 1000 * 1000,
     }
 }
 
-pub(crate) fn time_spec(milliseconds: i64) -> timespec {
+pub fn time_spec(milliseconds: i64) -> timespec {
     timespec {
         tv_sec: milliseconds / 1000,
         tv_nsec: milliseconds % 1000 * 1_000_000,
     }
 }
 
-pub(crate) fn pause_ms(milliseconds: u64) {
+pub fn pause_ms(milliseconds: u64) {
     thread::sleep(Duration::from_millis(milliseconds));
 }
 
 #[track_caller]
-pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
+pub fn eventually(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(
@@ -42,11 +42,11 @@ pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
 }
 
 /// A call's result, and whether it took as long as [`SHORT_MS`], less the kernel's coarsest tick.
-pub(crate) fn waited<T>(call: impl FnOnce() -> T) -> (T, bool) {
+pub fn waited<T>(call: impl FnOnce() -> T) -> (T, bool) {
     lasted(SHORT_MS as u64 - 10, call)
 }
 
-pub(crate) fn lasted<T>(milliseconds: u64, call: impl FnOnce() -> T) -> (T, bool) {
+pub fn lasted<T>(milliseconds: u64, call: impl FnOnce() -> T) -> (T, bool) {
     let start = Instant::now();
     (
         call(),
@@ -56,19 +56,19 @@ pub(crate) fn lasted<T>(milliseconds: u64, call: impl FnOnce() -> T) -> (T, bool
 
 /// A thread that another one can watch and signal.
 #[derive(Clone, Copy)]
-pub(crate) struct Waiter(pub(crate) pid_t);
+pub struct Waiter(pub pid_t);
 
 impl Waiter {
-    pub(crate) fn current() -> Self {
+    pub fn current() -> Self {
         Self(system_call!(SYS_gettid).unwrap() as pid_t)
     }
 
-    pub(crate) fn signal(self, signal: c_int) {
+    pub fn signal(self, signal: c_int) {
         system_call!(SYS_tgkill, std::process::id(), self.0, signal).unwrap();
     }
 
     /// Returns once the thread has stayed asleep, or has spun for longer than any call works.
-    pub(crate) fn await_blocked(self) {
+    pub fn await_blocked(self) {
         self.await_blocked_unless(&AtomicBool::new(false));
     }
 
@@ -85,7 +85,7 @@ impl Waiter {
         });
     }
 
-    pub(crate) fn is_asleep(self) -> bool {
+    pub fn is_asleep(self) -> bool {
         read_hidden(&format!("/proc/self/task/{}/stat", self.0)).contains(") S ")
     }
 
@@ -99,7 +99,7 @@ impl Waiter {
 }
 
 /// Makes a call, and runs `action` in another thread once the call has blocked.
-pub(crate) fn blocked_until<T, Ignored>(
+pub fn blocked_until<T, Ignored>(
     call: impl FnOnce() -> T,
     action: impl FnOnce(Waiter) -> Ignored + Send,
 ) -> T {
@@ -123,7 +123,7 @@ pub(crate) fn blocked_until<T, Ignored>(
 }
 
 /// Runs two things at once, the first in the calling thread.
-pub(crate) fn together<A, B: Send>(
+pub fn together<A, B: Send>(
     first: impl FnOnce() -> A,
     second: impl FnOnce() -> B + Send,
 ) -> (A, B) {

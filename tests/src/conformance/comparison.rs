@@ -1,28 +1,28 @@
 //! Makes tests of cases: each variant runs on Linux and under sidewire, and the runs are compared.
 
-use crate::case::{Case, Setting, Variant};
-use crate::run::{Run, Stack};
-use crate::verdict;
+use super::case::{Case, Setting, Variant};
+use super::run::{Run, Stack};
+use super::verdict;
 use libtest_mimic::{Failed, Trial};
 use std::env;
 
 /// When set, the second run is on Linux too: that shows whether a case is deterministic.
 const LINUX_ONLY: &str = "TEST_LINUX_ONLY";
 
-pub(crate) fn trials(
+pub fn trials(
     cases: impl Iterator<Item = &'static Case>,
     show_transcript: bool,
 ) -> impl Iterator<Item = Trial> {
     variants_of(cases).map(move |(case, variant)| trial(case, variant, show_transcript))
 }
 
-pub(crate) fn trial(case: &'static Case, variant: Variant, show_transcript: bool) -> Trial {
+pub fn trial(case: &'static Case, variant: Variant, show_transcript: bool) -> Trial {
     Trial::test(format!("{}::{variant}", case.name()), move || {
         compare(case, variant, show_transcript)
     })
 }
 
-pub(crate) fn find(
+pub fn find(
     cases: impl Iterator<Item = &'static Case>,
     name: &str,
     variant: &str,
@@ -60,7 +60,7 @@ fn compare(case: &Case, variant: Variant, show_transcript: bool) -> Result<(), F
     })
 }
 
-pub(crate) fn passes(faults: Vec<String>) -> Result<(), Failed> {
+pub fn passes(faults: Vec<String>) -> Result<(), Failed> {
     match faults.is_empty() {
         true => Ok(()),
         false => Err(faults.join("\n").into()),

@@ -13,14 +13,14 @@ const MESSAGE_FLAGS: &[(c_int, &str)] = &[
 const CONTROL_HEADER: usize = size_of::<cmsghdr>();
 
 /// A control message: level, type and data.
-pub(crate) type Control = (c_int, c_int, Bytes);
+pub type Control = (c_int, c_int, Bytes);
 
-pub(crate) fn control(level: c_int, kind: c_int, data: &[u8]) -> Control {
+pub fn control(level: c_int, kind: c_int, data: &[u8]) -> Control {
     (level, kind, Bytes(data.to_vec()))
 }
 
 /// The buffers behind one `msghdr`.
-pub(crate) struct Message {
+pub struct Message {
     parts: Vec<Vec<u8>>,
     vectors: Vec<iovec>,
     name: Option<Box<RawAddress>>,
@@ -29,16 +29,16 @@ pub(crate) struct Message {
 
 /// What `recvmsg` reported.
 #[derive(Debug)]
-pub(crate) struct Received {
-    pub(crate) length: i64,
-    pub(crate) parts: Vec<Bytes>,
-    pub(crate) from: Option<Address>,
-    pub(crate) flags: Flags,
-    pub(crate) control: Vec<Control>,
+pub struct Received {
+    pub length: i64,
+    pub parts: Vec<Bytes>,
+    pub from: Option<Address>,
+    pub flags: Flags,
+    pub control: Vec<Control>,
 }
 
 impl Message {
-    pub(crate) fn of(parts: &[&[u8]]) -> Self {
+    pub fn of(parts: &[&[u8]]) -> Self {
         let mut parts: Vec<_> = parts.iter().map(|part| part.to_vec()).collect();
         let vector = |part: &mut Vec<u8>| iovec {
             iov_base: part.as_mut_ptr().cast(),
@@ -54,24 +54,24 @@ impl Message {
     }
 
     /// Buffers to receive into, filled with dots, with room for a name and control messages.
-    pub(crate) fn room(lengths: &[usize]) -> Self {
+    pub fn room(lengths: &[usize]) -> Self {
         let parts: Vec<_> = lengths.iter().map(|&length| vec![b'.'; length]).collect();
         let mut message = Self::of(&parts.iter().map(Vec::as_slice).collect::<Vec<_>>());
         message.name = Some(Box::new(RawAddress::empty()));
         message.control_room(256)
     }
 
-    pub(crate) fn control_room(mut self, length: usize) -> Self {
+    pub fn control_room(mut self, length: usize) -> Self {
         self.control = vec![0; length];
         self
     }
 
-    pub(crate) fn to(mut self, address: Address) -> Self {
+    pub fn to(mut self, address: Address) -> Self {
         self.name = Some(Box::new(address.encode()));
         self
     }
 
-    pub(crate) fn with(mut self, (level, kind, Bytes(data)): Control) -> Self {
+    pub fn with(mut self, (level, kind, Bytes(data)): Control) -> Self {
         self.control
             .extend((CONTROL_HEADER + data.len()).to_ne_bytes());
         self.control
@@ -82,15 +82,15 @@ impl Message {
         self
     }
 
-    pub(crate) fn vectors(&self) -> *const iovec {
+    pub fn vectors(&self) -> *const iovec {
         self.vectors.as_ptr()
     }
 
-    pub(crate) fn parts(&self) -> Vec<Bytes> {
+    pub fn parts(&self) -> Vec<Bytes> {
         self.parts.iter().cloned().map(Bytes).collect()
     }
 
-    pub(crate) fn header(&mut self) -> msghdr {
+    pub fn header(&mut self) -> msghdr {
         let mut header = msghdr::zeroed();
         (header.msg_iov, header.msg_iovlen) = (self.vectors.as_mut_ptr(), self.vectors.len());
         if let Some(name) = &mut self.name {
@@ -146,24 +146,24 @@ fn batch_headers(messages: &mut [Message]) -> Vec<mmsghdr> {
 }
 
 impl Descriptor {
-    pub(crate) fn send_message(&self, mut message: Message, flags: c_int) -> Outcome<i64> {
+    pub fn send_message(&self, mut message: Message, flags: c_int) -> Outcome<i64> {
         let header = message.header();
         dispatch!(self, SYS_sendmsg, sendmsg(&raw const header, flags))
     }
 
-    pub(crate) fn recv_message(&self, mut room: Message, flags: c_int) -> Outcome<Received> {
+    pub fn recv_message(&self, mut room: Message, flags: c_int) -> Outcome<Received> {
         let mut header = room.header();
         let length = dispatch!(self, SYS_recvmsg, recvmsg(&raw mut header, flags))?;
         Ok(room.received(&header, length))
     }
 
     /// The control messages that come with the next datagram.
-    pub(crate) fn recv_control(&self) -> Outcome<Vec<Control>> {
+    pub fn recv_control(&self) -> Outcome<Vec<Control>> {
         Ok(self.recv_message(Message::room(&[16]), 0)?.control)
     }
 
     /// The count that `sendmmsg` returns, and every `msg_len` afterwards.
-    pub(crate) fn send_batch(&self, messages: &mut [Message]) -> Outcome<(i64, Vec<c_uint>)> {
+    pub fn send_batch(&self, messages: &mut [Message]) -> Outcome<(i64, Vec<c_uint>)> {
         let mut headers = batch_headers(messages);
         let count = call!(sendmmsg(
             self.fd,
@@ -175,7 +175,7 @@ impl Descriptor {
     }
 
     /// `recvmmsg` into `count` buffers of eight bytes.
-    pub(crate) fn recv_batch(
+    pub fn recv_batch(
         &self,
         count: c_uint,
         flags: c_int,

@@ -4,11 +4,11 @@ use super::descriptor::dispatch;
 use super::*;
 
 /// Values of [`Descriptor::state`].
-pub(crate) const FIN_WAIT_2: u8 = 5;
-pub(crate) const CLOSED: u8 = 7;
+pub const FIN_WAIT_2: u8 = 5;
+pub const CLOSED: u8 = 7;
 
 impl Descriptor {
-    pub(crate) fn socket(domain: c_int, kind: c_int, protocol: c_int) -> Outcome<Self> {
+    pub fn socket(domain: c_int, kind: c_int, protocol: c_int) -> Outcome<Self> {
         call!(socket(domain, kind, protocol)).map(Self::own)
     }
 
@@ -22,31 +22,31 @@ impl Descriptor {
         .encode()
     }
 
-    pub(crate) fn bind(&self, address: Address) -> Outcome<i64> {
+    pub fn bind(&self, address: Address) -> Outcome<i64> {
         self.bind_raw(self.encode(address))
     }
 
-    pub(crate) fn bind_raw(&self, address: RawAddress) -> Outcome<i64> {
+    pub fn bind_raw(&self, address: RawAddress) -> Outcome<i64> {
         dispatch!(self, SYS_bind, bind(address.as_ptr(), address.length))
     }
 
-    pub(crate) fn connect(&self, address: Address) -> Outcome<i64> {
+    pub fn connect(&self, address: Address) -> Outcome<i64> {
         self.connect_raw(self.encode(address))
     }
 
-    pub(crate) fn connect_raw(&self, address: RawAddress) -> Outcome<i64> {
+    pub fn connect_raw(&self, address: RawAddress) -> Outcome<i64> {
         dispatch!(self, SYS_connect, connect(address.as_ptr(), address.length))
     }
 
-    pub(crate) fn disconnect(&self) -> Outcome<i64> {
+    pub fn disconnect(&self) -> Outcome<i64> {
         self.connect_raw(RawAddress::empty().with_family(AF_UNSPEC))
     }
 
-    pub(crate) fn listen(&self, backlog: c_int) -> Outcome<i64> {
+    pub fn listen(&self, backlog: c_int) -> Outcome<i64> {
         dispatch!(self, SYS_listen, listen(backlog))
     }
 
-    pub(crate) fn accept(&self) -> Outcome<Self> {
+    pub fn accept(&self) -> Outcome<Self> {
         let (address, length) = (null_mut::<sockaddr>(), null_mut::<socklen_t>());
         let fd = dispatch!(self, SYS_accept, accept(address, length))?;
         Ok(if self.hidden {
@@ -56,17 +56,17 @@ impl Descriptor {
         })
     }
 
-    pub(crate) fn accept_with(&self, flags: c_int) -> Outcome<(Self, Option<Address>)> {
+    pub fn accept_with(&self, flags: c_int) -> Outcome<(Self, Option<Address>)> {
         let mut from = RawAddress::empty();
         let fd = call!(accept4(self.fd, from.as_mut_ptr(), &mut from.length, flags))?;
         Ok((Self::own(fd), from.decode()))
     }
 
-    pub(crate) fn shutdown(&self, how: c_int) -> Outcome<i64> {
+    pub fn shutdown(&self, how: c_int) -> Outcome<i64> {
         dispatch!(self, SYS_shutdown, shutdown(how))
     }
 
-    pub(crate) fn name(&self) -> Outcome<Address> {
+    pub fn name(&self) -> Outcome<Address> {
         let mut name = RawAddress::empty();
         dispatch!(
             self,
@@ -76,7 +76,7 @@ impl Descriptor {
         Ok(name.decode().unwrap())
     }
 
-    pub(crate) fn peer_name(&self) -> Outcome<Address> {
+    pub fn peer_name(&self) -> Outcome<Address> {
         let mut name = RawAddress::empty();
         dispatch!(
             self,
@@ -86,20 +86,20 @@ impl Descriptor {
         Ok(name.decode().unwrap())
     }
 
-    pub(crate) fn port(&self) -> u16 {
+    pub fn port(&self) -> u16 {
         self.name().unwrap().0.port()
     }
 
-    pub(crate) fn send(&self, data: &[u8], flags: c_int) -> Outcome<i64> {
+    pub fn send(&self, data: &[u8], flags: c_int) -> Outcome<i64> {
         let start = data.as_ptr().cast::<c_void>();
         dispatch!(self, SYS_sendto, send(start, data.len(), flags))
     }
 
-    pub(crate) fn send_to(&self, data: &[u8], to: Address) -> Outcome<i64> {
+    pub fn send_to(&self, data: &[u8], to: Address) -> Outcome<i64> {
         self.send_to_raw(data, 0, self.encode(to))
     }
 
-    pub(crate) fn send_to_raw(&self, data: &[u8], flags: c_int, to: RawAddress) -> Outcome<i64> {
+    pub fn send_to_raw(&self, data: &[u8], flags: c_int, to: RawAddress) -> Outcome<i64> {
         let start = data.as_ptr().cast::<c_void>();
         dispatch!(
             self,
@@ -108,18 +108,18 @@ impl Descriptor {
         )
     }
 
-    pub(crate) fn recv(&self, length: usize, flags: c_int) -> Outcome<Bytes> {
+    pub fn recv(&self, length: usize, flags: c_int) -> Outcome<Bytes> {
         filled(length, |buffer| {
             dispatch!(self, SYS_recvfrom, recv(buffer, length, flags))
         })
     }
 
     /// Whatever can be read without waiting.
-    pub(crate) fn recv_now(&self) -> Outcome<Bytes> {
+    pub fn recv_now(&self) -> Outcome<Bytes> {
         self.recv(1 << 16, MSG_DONTWAIT)
     }
 
-    pub(crate) fn recv_from(&self, length: usize) -> Outcome<(Bytes, Option<Address>)> {
+    pub fn recv_from(&self, length: usize) -> Outcome<(Bytes, Option<Address>)> {
         let mut from = RawAddress::empty();
         let (name, name_length) = (from.as_mut_ptr(), &raw mut from.length);
         let data = filled(length, |buffer| {
@@ -132,7 +132,7 @@ impl Descriptor {
         Ok((data, from.decode()))
     }
 
-    pub(crate) fn set<T>(&self, level: c_int, option: c_int, value: T) -> Outcome<i64> {
+    pub fn set<T>(&self, level: c_int, option: c_int, value: T) -> Outcome<i64> {
         let (pointer, length) = (
             (&raw const value).cast::<c_void>(),
             size_of::<T>() as socklen_t,
@@ -144,7 +144,7 @@ impl Descriptor {
         )
     }
 
-    pub(crate) fn set_bytes(&self, level: c_int, option: c_int, value: &[u8]) -> Outcome<i64> {
+    pub fn set_bytes(&self, level: c_int, option: c_int, value: &[u8]) -> Outcome<i64> {
         let (pointer, length) = (value.as_ptr().cast::<c_void>(), value.len() as socklen_t);
         dispatch!(
             self,
@@ -154,19 +154,19 @@ impl Descriptor {
     }
 
     /// Sets an integer option that the case takes for granted.
-    pub(crate) fn with(self, level: c_int, option: c_int, value: c_int) -> Self {
+    pub fn with(self, level: c_int, option: c_int, value: c_int) -> Self {
         self.set(level, option, value).unwrap();
         self
     }
 
-    pub(crate) fn get(&self, level: c_int, option: c_int) -> Outcome<c_int> {
+    pub fn get(&self, level: c_int, option: c_int) -> Outcome<c_int> {
         let value = self.get_bytes(level, option, size_of::<c_int>())?;
         Ok(c_int::from_ne_bytes(
             value.0.try_into().expect("an integer"),
         ))
     }
 
-    pub(crate) fn get_bytes(&self, level: c_int, option: c_int, room: usize) -> Outcome<Bytes> {
+    pub fn get_bytes(&self, level: c_int, option: c_int, room: usize) -> Outcome<Bytes> {
         let mut length = room as socklen_t;
         filled(room, |value| {
             dispatch!(
@@ -179,16 +179,16 @@ impl Descriptor {
     }
 
     /// Reads and clears `SO_ERROR`.
-    pub(crate) fn take_error(&self) -> Errno {
+    pub fn take_error(&self) -> Errno {
         Errno(self.get(SOL_SOCKET, SO_ERROR).unwrap())
     }
 
     /// The first byte of `TCP_INFO`.
-    pub(crate) fn state(&self) -> u8 {
+    pub fn state(&self) -> u8 {
         self.get_bytes(IPPROTO_TCP, TCP_INFO, 1).unwrap().0[0]
     }
 
-    pub(crate) fn set_linger(&self, seconds: c_int) {
+    pub fn set_linger(&self, seconds: c_int) {
         let value = linger {
             l_onoff: 1,
             l_linger: seconds,
@@ -197,12 +197,12 @@ impl Descriptor {
     }
 
     /// Closes a connection with a reset.
-    pub(crate) fn reset(self) {
+    pub fn reset(self) {
         self.set_linger(0);
     }
 
     /// Makes the peer's socket ignore every packet, as if the network lost them.
-    pub(crate) fn deafen(&self) {
+    pub fn deafen(&self) {
         let mut drop_all = sock_filter {
             code: (BPF_RET | BPF_K) as u16,
             jt: 0,
@@ -216,12 +216,12 @@ impl Descriptor {
         self.set(SOL_SOCKET, SO_ATTACH_FILTER, program).unwrap();
     }
 
-    pub(crate) fn hear_again(&self) {
+    pub fn hear_again(&self) {
         self.set(SOL_SOCKET, SO_DETACH_FILTER, 0).unwrap();
     }
 
     /// Writes until the peer's window and our buffer are both full; returns what was accepted.
-    pub(crate) fn fill(&self) -> Bytes {
+    pub fn fill(&self) -> Bytes {
         let chunk = pattern(1 << 15);
         let mut sent = Vec::new();
         // A delayed ACK frees room up to 200 ms later, and then no event need follow.

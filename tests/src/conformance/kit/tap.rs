@@ -6,27 +6,27 @@ const ETHERNET_HEADER: usize = 14;
 const TCP_FLAGS: &[(c_int, &str)] = &[(1, "FIN"), (2, "SYN"), (4, "RST"), (16, "ACK"), (32, "URG")];
 const TCP_PUSH: c_int = 8;
 
-pub(crate) struct Tap(Descriptor);
+pub struct Tap(Descriptor);
 
 /// The fields of a TCP segment or a UDP datagram that a program can influence.
 #[derive(Debug)]
-pub(crate) struct Packet {
-    pub(crate) destination_mac: Bytes,
-    pub(crate) traffic_class: u8,
-    pub(crate) hop_limit: u8,
-    pub(crate) dont_fragment: bool,
+pub struct Packet {
+    pub destination_mac: Bytes,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub dont_fragment: bool,
     /// Without PSH, which a sender may set as it likes.
-    pub(crate) tcp_flags: Flags,
-    pub(crate) payload: Bytes,
+    pub tcp_flags: Flags,
+    pub payload: Bytes,
 }
 
 impl Tap {
     /// Starts to capture what arrives on the peer's `eth0`.
-    pub(crate) fn new() -> Self {
+    pub fn new() -> Self {
         Self::on("eth0")
     }
 
-    pub(crate) fn on(interface: &str) -> Self {
+    pub fn on(interface: &str) -> Self {
         let socket = Host::Peer.socket(AF_PACKET, SOCK_RAW, 0);
         let mut request = [0u8; size_of::<ifreq>()];
         request[..interface.len()].copy_from_slice(interface.as_bytes());
@@ -44,7 +44,7 @@ impl Tap {
         Self(socket)
     }
 
-    pub(crate) fn next(&self) -> Packet {
+    pub fn next(&self) -> Packet {
         loop {
             if let Some(packet) = parse(&self.0.read(1 << 17).expect("a packet arrives").0) {
                 return packet;
@@ -52,14 +52,14 @@ impl Tap {
         }
     }
 
-    pub(crate) fn next_with_data(&self) -> Packet {
+    pub fn next_with_data(&self) -> Packet {
         std::iter::repeat_with(|| self.next())
             .find(|packet| !packet.payload.0.is_empty())
             .unwrap()
     }
 
     /// The packets that have arrived and have not been looked at.
-    pub(crate) fn drain(&self) -> Vec<Packet> {
+    pub fn drain(&self) -> Vec<Packet> {
         let frames = std::iter::from_fn(|| self.0.recv(1 << 17, MSG_DONTWAIT).ok());
         frames.filter_map(|frame| parse(&frame.0)).collect()
     }

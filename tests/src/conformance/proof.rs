@@ -1,16 +1,16 @@
 //! Showing from the kernel's counters who carries a socket's traffic.
 
-use crate::kit::raw::system_call;
-use crate::kit::*;
+use super::kit::raw::system_call;
+use super::kit::*;
 use std::env;
 
 /// Only for what has no counterpart on Linux, such as waiting for an adoption.
-pub(crate) fn under_sidewire() -> bool {
+pub fn under_sidewire() -> bool {
     env::var_os("SIDEWIRE_DRIVER").is_some()
 }
 
 /// Asks the kernel itself, past the preload, whether it has the descriptor's connection.
-pub(crate) fn kernel_has_connection(fd: c_int) -> bool {
+pub fn kernel_has_connection(fd: c_int) -> bool {
     // A frozen socket is connected too, but takes not even an empty write.
     let mut name = RawAddress::empty();
     // The service thread may empty one between the two calls, so one look is not enough.
@@ -22,7 +22,7 @@ pub(crate) fn kernel_has_connection(fd: c_int) -> bool {
 }
 
 /// Every TCP segment and UDP datagram that our host's kernel has handled so far.
-pub(crate) fn kernel_packets() -> u64 {
+pub fn kernel_packets() -> u64 {
     let snmp = read_hidden("/proc/thread-self/net/snmp");
     let snmp6 = read_hidden("/proc/thread-self/net/snmp6");
     let lines: Vec<_> = snmp.lines().collect();
@@ -43,7 +43,7 @@ pub(crate) fn kernel_packets() -> u64 {
 /// Repeats `traffic` until the kernel takes no part in it, and then once more as a stretch that
 /// the runner checks. It must observe nothing, since it runs any number of times.
 #[track_caller]
-pub(crate) fn becomes_accelerated(mut traffic: impl FnMut()) {
+pub fn becomes_accelerated(mut traffic: impl FnMut()) {
     carried_by(Carrier::Either);
     eventually(|| {
         let before = kernel_packets();
@@ -53,11 +53,11 @@ pub(crate) fn becomes_accelerated(mut traffic: impl FnMut()) {
     is_accelerated(traffic);
 }
 
-pub(crate) fn is_accelerated(traffic: impl FnOnce()) {
+pub fn is_accelerated(traffic: impl FnOnce()) {
     stretch(Carrier::Sidewire, traffic);
 }
 
-pub(crate) fn is_with_the_kernel(traffic: impl FnOnce()) {
+pub fn is_with_the_kernel(traffic: impl FnOnce()) {
     stretch(Carrier::Kernel, traffic);
 }
 
@@ -69,13 +69,13 @@ fn stretch(carrier: Carrier, traffic: impl FnOnce()) {
 
 /// Waits for an adoption without sending anything.
 #[track_caller]
-pub(crate) fn await_adoption(ours: &Descriptor) {
+pub fn await_adoption(ours: &Descriptor) {
     eventually(|| !under_sidewire() || !kernel_has_connection(ours.fd));
 }
 
 /// The same in a child that has no accelerated socket yet, and so adopts only inside its calls.
 #[track_caller]
-pub(crate) fn await_first_adoption(ours: &Descriptor) {
+pub fn await_first_adoption(ours: &Descriptor) {
     eventually(|| {
         ours.poll(POLLPRI, 1).unwrap();
         !under_sidewire() || !kernel_has_connection(ours.fd)

@@ -3,20 +3,20 @@
 use super::raw::system_call;
 use super::transcript::ask;
 use super::*;
-use crate::report::Line;
+use crate::conformance::report::Line;
 use std::ffi::CString;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::OnceLock;
 
-pub(crate) const OURS: Place = place(0, 1);
-pub(crate) const PEER: Place = place(0, 2);
+pub const OURS: Place = place(0, 1);
+pub const PEER: Place = place(0, 2);
 /// On the first link, but nobody's until a case assigns it.
-pub(crate) const VACANT: Place = place(0, 77);
+pub const VACANT: Place = place(0, 77);
 /// The ends of the link that [`add_link`] makes.
-pub(crate) const OURS_SECOND: Place = place(1, 1);
-pub(crate) const PEER_SECOND: Place = place(1, 2);
+pub const OURS_SECOND: Place = place(1, 1);
+pub const PEER_SECOND: Place = place(1, 2);
 /// On no link of ours, and without a route until a case adds one.
-pub(crate) const REMOTE: Place = place(9, 2);
+pub const REMOTE: Place = place(9, 2);
 
 const fn place(link: u8, host: u8) -> Place {
     Place(
@@ -26,7 +26,7 @@ const fn place(link: u8, host: u8) -> Place {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Host {
+pub enum Host {
     Ours,
     Peer,
     /// Exists once [`add_remote_host`] has made it.
@@ -50,7 +50,7 @@ fn open_hidden(path: &str, flags: c_int) -> Descriptor {
 }
 
 /// Reads a file without the preload seeing it.
-pub(crate) fn read_hidden(path: &str) -> String {
+pub fn read_hidden(path: &str) -> String {
     String::from_utf8(open_hidden(path, O_RDONLY).read_to_end().unwrap().0).unwrap()
 }
 
@@ -63,7 +63,7 @@ impl Host {
         format!("/proc/{}/fd/{}", std::process::id(), self.namespace())
     }
 
-    pub(crate) fn visit<T>(self, work: impl FnOnce() -> T) -> T {
+    pub fn visit<T>(self, work: impl FnOnce() -> T) -> T {
         system_call!(SYS_setns, self.namespace(), CLONE_NEWNET).unwrap();
         let result = work();
         system_call!(SYS_setns, Self::Ours.namespace(), CLONE_NEWNET).unwrap();
@@ -71,23 +71,23 @@ impl Host {
     }
 
     /// A kernel socket that the preload knows nothing of.
-    pub(crate) fn socket(self, domain: c_int, kind: c_int, protocol: c_int) -> Descriptor {
+    pub fn socket(self, domain: c_int, kind: c_int, protocol: c_int) -> Descriptor {
         Descriptor::hide(
             self.visit(|| system_call!(SYS_socket, domain, kind, protocol))
                 .unwrap(),
         )
     }
 
-    pub(crate) fn tcp(self) -> Descriptor {
+    pub fn tcp(self) -> Descriptor {
         self.socket(by_version(AF_INET, AF_INET6), SOCK_STREAM, 0)
     }
 
-    pub(crate) fn udp(self) -> Descriptor {
+    pub fn udp(self) -> Descriptor {
         self.socket(by_version(AF_INET, AF_INET6), SOCK_DGRAM, 0)
     }
 
     /// Runs `ip` for the version of IP on the wire.
-    pub(crate) fn ip(self, arguments: impl AsRef<str>) {
+    pub fn ip(self, arguments: impl AsRef<str>) {
         self.run(&format!(
             "ip {} {}",
             by_version("-4", "-6"),
@@ -96,34 +96,34 @@ impl Host {
     }
 
     /// Adds a netfilter rule at the `input` or the `output` hook.
-    pub(crate) fn firewall(self, hook: &str, rule: &str) {
+    pub fn firewall(self, hook: &str, rule: &str) {
         let chain = format!("add chain inet wall only {{ type filter hook {hook} priority 0 ; }}");
         self.run(&format!(
             "nft add table inet wall ; {chain} ; add rule inet wall only {rule}"
         ));
     }
 
-    pub(crate) fn run(self, words: &str) {
+    pub fn run(self, words: &str) {
         self.run_unheard(words);
         await_announcements_read();
     }
 
     /// For when a process is stopped, and so reads no announcement.
-    pub(crate) fn run_unheard(self, words: &str) {
+    pub fn run_unheard(self, words: &str) {
         ask(&Line::Command {
             namespace: self.namespace_path(),
             words: words.into(),
         });
     }
 
-    pub(crate) fn add_address(self, place: Place, interface: &str) {
+    pub fn add_address(self, place: Place, interface: &str) {
         let (ip, suffix) = (place.ip(), by_version("24", "64 nodad"));
         self.ip(format!("address add {ip}/{suffix} dev {interface}"));
         self.await_local(place);
     }
 
     /// Gives the host one address on loopback, so that it is reached only through a route.
-    pub(crate) fn add_inner_address(self, place: Place) {
+    pub fn add_inner_address(self, place: Place) {
         self.ip(format!("address add {} dev lo", place.ip()));
         self.await_local(place);
     }
@@ -140,7 +140,7 @@ impl Host {
         eventually(|| by_version(true, false) || is_local());
     }
 
-    pub(crate) fn remove_address(self, place: Place, interface: &str) {
+    pub fn remove_address(self, place: Place, interface: &str) {
         self.ip(format!(
             "address del {}/{} dev {interface}",
             place.ip(),
@@ -149,14 +149,14 @@ impl Host {
     }
 
     /// Writes a setting under `/proc/sys/net`.
-    pub(crate) fn sysctl(self, name: &str, value: &str) {
+    pub fn sysctl(self, name: &str, value: &str) {
         let file = self.visit(|| open_hidden(&format!("/proc/sys/net/{name}"), O_WRONLY));
         file.write(value.as_bytes()).unwrap();
     }
 }
 
 /// Joins the two hosts by `eth1` as well.
-pub(crate) fn add_link() {
+pub fn add_link() {
     ask(&Line::AddLink);
     await_announcements_read();
 }
@@ -180,7 +180,7 @@ fn await_announcements_read() {
 /// Puts [`REMOTE`] on a third host, which ours reaches through the peer over a link of this MTU.
 ///
 /// Only the router's end has that MTU, so the remote host's MSS does not give it away.
-pub(crate) fn add_remote_host(mtu: u32) {
+pub fn add_remote_host(mtu: u32) {
     let create = || {
         system_call!(SYS_unshare, CLONE_NEWNET).unwrap();
         current_namespace()

@@ -20,14 +20,14 @@ const EVENTS: &[(c_int, &str)] = &[
 const EVERY_EVENT: c_short =
     POLLIN | POLLPRI | POLLOUT | POLLRDNORM | POLLRDBAND | POLLWRNORM | POLLWRBAND | POLLRDHUP;
 
-pub(crate) fn events(bits: impl Into<c_int>) -> Flags {
+pub fn events(bits: impl Into<c_int>) -> Flags {
     Flags {
         bits: bits.into(),
         names: EVENTS,
     }
 }
 
-pub(crate) fn poll_entry(fd: c_int, events: c_short) -> pollfd {
+pub fn poll_entry(fd: c_int, events: c_short) -> pollfd {
     pollfd {
         fd,
         events,
@@ -36,7 +36,7 @@ pub(crate) fn poll_entry(fd: c_int, events: c_short) -> pollfd {
 }
 
 /// The count that `poll` returns, and each entry's events.
-pub(crate) fn poll_all(entries: &[(c_int, c_short)], timeout: c_int) -> Outcome<(i64, Vec<Flags>)> {
+pub fn poll_all(entries: &[(c_int, c_short)], timeout: c_int) -> Outcome<(i64, Vec<Flags>)> {
     let mut entries: Vec<_> = entries
         .iter()
         .map(|&(fd, asked)| poll_entry(fd, asked))
@@ -48,7 +48,7 @@ pub(crate) fn poll_all(entries: &[(c_int, c_short)], timeout: c_int) -> Outcome<
     ))
 }
 
-pub(crate) fn descriptor_set(members: &[c_int]) -> fd_set {
+pub fn descriptor_set(members: &[c_int]) -> fd_set {
     let mut set = fd_set::zeroed();
     for &fd in members {
         // SAFETY: the set is initialised, and libc checks the index.
@@ -58,7 +58,7 @@ pub(crate) fn descriptor_set(members: &[c_int]) -> fd_set {
 }
 
 /// The count that `select` returns, and for each descriptor the sets in which it stayed.
-pub(crate) fn select_all(
+pub fn select_all(
     [read, write, except]: [&[c_int]; 3],
     timeout: Option<&mut timeval>,
 ) -> Outcome<(i64, [Vec<bool>; 3])> {
@@ -79,7 +79,7 @@ pub(crate) fn select_all(
 }
 
 impl Descriptor {
-    pub(crate) fn poll(&self, asked: c_short, timeout: c_int) -> Outcome<Flags> {
+    pub fn poll(&self, asked: c_short, timeout: c_int) -> Outcome<Flags> {
         if !self.hidden {
             return Ok(poll_all(&[(self.fd, asked)], timeout)?.1[0]);
         }
@@ -88,12 +88,12 @@ impl Descriptor {
         Ok(events(entry.revents))
     }
 
-    pub(crate) fn events(&self) -> Flags {
+    pub fn events(&self) -> Flags {
         self.poll(EVERY_EVENT, 0).unwrap()
     }
 
     /// What poll, epoll and select each say of the descriptor now.
-    pub(crate) fn readiness(&self) -> (Flags, Vec<Flags>, [bool; 3]) {
+    pub fn readiness(&self) -> (Flags, Vec<Flags>, [bool; 3]) {
         let epoll = Epoll::watching(self, EVERY_EVENT.into());
         let by_epoll = epoll.now().into_iter().map(|(_, events)| events).collect();
         let (_, by_select) = select_all([&[self.fd]; 3], Some(&mut time_value(0))).unwrap();
@@ -101,18 +101,18 @@ impl Descriptor {
     }
 
     #[track_caller]
-    pub(crate) fn await_event(&self, event: c_short) {
+    pub fn await_event(&self, event: c_short) {
         eventually(|| self.poll(event, 100).unwrap().bits & c_int::from(event) != 0);
     }
 
     #[track_caller]
-    pub(crate) fn await_unread(&self, count: c_int) {
+    pub fn await_unread(&self, count: c_int) {
         eventually(|| self.unread() == Ok(count));
     }
 
     /// Sends on the peer's stream, and waits until the socket under test has it all.
     #[track_caller]
-    pub(crate) fn deliver(&self, data: &[u8], to: &Descriptor) {
+    pub fn deliver(&self, data: &[u8], to: &Descriptor) {
         let before = to.unread().unwrap();
         assert_eq!(self.write(data), Ok(data.len() as i64));
         to.await_unread(before + data.len() as c_int);
@@ -120,27 +120,21 @@ impl Descriptor {
 }
 
 /// An epoll instance. Its events are reported with the token that they were registered with.
-pub(crate) struct Epoll(pub(crate) Descriptor);
+pub struct Epoll(pub Descriptor);
 
 impl Epoll {
-    pub(crate) fn new() -> Self {
+    pub fn new() -> Self {
         Self(Descriptor::own(call!(epoll_create1(0)).unwrap()))
     }
 
     /// A set of one member, whose token is 0.
-    pub(crate) fn watching(member: &Descriptor, events: c_int) -> Self {
+    pub fn watching(member: &Descriptor, events: c_int) -> Self {
         let epoll = Self::new();
         epoll.add(member, events, 0).unwrap();
         epoll
     }
 
-    pub(crate) fn control(
-        &self,
-        operation: c_int,
-        fd: c_int,
-        events: c_int,
-        token: u64,
-    ) -> Outcome<i64> {
+    pub fn control(&self, operation: c_int, fd: c_int, events: c_int, token: u64) -> Outcome<i64> {
         let mut event = epoll_event {
             events: events as u32,
             u64: token,
@@ -148,35 +142,35 @@ impl Epoll {
         call!(epoll_ctl(self.0.fd, operation, fd, &mut event))
     }
 
-    pub(crate) fn add(&self, member: &Descriptor, events: c_int, token: u64) -> Outcome<i64> {
+    pub fn add(&self, member: &Descriptor, events: c_int, token: u64) -> Outcome<i64> {
         self.control(EPOLL_CTL_ADD, member.fd, events, token)
     }
 
-    pub(crate) fn modify(&self, member: &Descriptor, events: c_int, token: u64) -> Outcome<i64> {
+    pub fn modify(&self, member: &Descriptor, events: c_int, token: u64) -> Outcome<i64> {
         self.control(EPOLL_CTL_MOD, member.fd, events, token)
     }
 
-    pub(crate) fn remove(&self, member: &Descriptor) -> Outcome<i64> {
+    pub fn remove(&self, member: &Descriptor) -> Outcome<i64> {
         call!(epoll_ctl(self.0.fd, EPOLL_CTL_DEL, member.fd, null_mut()))
     }
 
-    pub(crate) fn wait_for(&self, room: c_int, timeout: c_int) -> Outcome<Vec<(u64, Flags)>> {
+    pub fn wait_for(&self, room: c_int, timeout: c_int) -> Outcome<Vec<(u64, Flags)>> {
         collect_events(|buffer| call!(epoll_wait(self.0.fd, buffer, room, timeout)))
     }
 
-    pub(crate) fn wait(&self) -> Outcome<Vec<(u64, Flags)>> {
+    pub fn wait(&self) -> Outcome<Vec<(u64, Flags)>> {
         self.wait_for(EVENT_ROOM, -1)
     }
 
-    pub(crate) fn now(&self) -> Vec<(u64, Flags)> {
+    pub fn now(&self) -> Vec<(u64, Flags)> {
         self.wait_for(EVENT_ROOM, 0).unwrap()
     }
 }
 
-pub(crate) const EVENT_ROOM: c_int = 256;
+pub const EVENT_ROOM: c_int = 256;
 
 /// Gives a call room for [`EVENT_ROOM`] events, and returns them in the order of their tokens.
-pub(crate) fn collect_events(
+pub fn collect_events(
     wait: impl FnOnce(*mut epoll_event) -> Outcome<i64>,
 ) -> Outcome<Vec<(u64, Flags)>> {
     let mut buffer = [epoll_event { events: 0, u64: 0 }; EVENT_ROOM as usize];

@@ -4,7 +4,7 @@ use super::*;
 use std::ffi::CStr;
 
 /// Runs `child` in a forked process and `parent` here; returns the child's wait status too.
-pub(crate) fn forked<T>(child: impl FnOnce(), parent: impl FnOnce() -> T) -> (T, c_int) {
+pub fn forked<T>(child: impl FnOnce(), parent: impl FnOnce() -> T) -> (T, c_int) {
     let pid = call!(fork()).unwrap() as pid_t;
     if pid == 0 {
         child();
@@ -16,36 +16,36 @@ pub(crate) fn forked<T>(child: impl FnOnce(), parent: impl FnOnce() -> T) -> (T,
     (result, status)
 }
 
-pub(crate) fn socket_pair() -> (Descriptor, Descriptor) {
+pub fn socket_pair() -> (Descriptor, Descriptor) {
     let mut ends = [0; 2];
     call!(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends.as_mut_ptr())).unwrap();
     ends.map(|fd| Descriptor::own(fd.into())).into()
 }
 
-pub(crate) fn rights(passed: &Descriptor) -> Control {
+pub fn rights(passed: &Descriptor) -> Control {
     control(SOL_SOCKET, SCM_RIGHTS, &passed.fd.to_ne_bytes())
 }
 
 impl Descriptor {
-    pub(crate) fn send_descriptor(&self, passed: &Self) -> Outcome<i64> {
+    pub fn send_descriptor(&self, passed: &Self) -> Outcome<i64> {
         self.send_message(Message::of(&[b"x"]).with(rights(passed)), 0)
     }
 
-    pub(crate) fn recv_descriptor(&self) -> Self {
+    pub fn recv_descriptor(&self) -> Self {
         let (_, _, Bytes(number)) = self.recv_control().unwrap().remove(0);
         Self::own(c_int::from_ne_bytes(number.try_into().unwrap()).into())
     }
 }
 
 /// A copy of the descriptor that has travelled in `SCM_RIGHTS`.
-pub(crate) fn passed_to_ourselves(socket: &Descriptor) -> Outcome<Descriptor> {
+pub fn passed_to_ourselves(socket: &Descriptor) -> Outcome<Descriptor> {
     let (sender, receiver) = socket_pair();
     sender.send_descriptor(socket)?;
     Ok(receiver.recv_descriptor())
 }
 
 /// Writes through a `FILE` on a duplicate of the socket; returns what `fclose` gave.
-pub(crate) fn print_through_stdio(socket: &Descriptor, text: &CStr) -> Outcome<i64> {
+pub fn print_through_stdio(socket: &Descriptor, text: &CStr) -> Outcome<i64> {
     let copy = socket.duplicate();
     // SAFETY: the mode is a C string.
     let stream = unsafe { fdopen(copy.fd, c"w".as_ptr()) };
