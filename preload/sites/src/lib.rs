@@ -5,6 +5,8 @@ mod aarch64;
 mod breakpoints;
 #[cfg(target_arch = "x86_64")]
 mod entry;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod image;
 mod loaded;
 mod pages;

@@ -1,7 +1,6 @@
 //! Finding and redirecting the sites of `shapes.s`, built as a library.
 #![cfg(target_arch = "x86_64")]
 
-mod garbage;
 mod vectors;
 
 use std::ffi::{CStr, CString, c_long, c_void};
@@ -181,6 +180,7 @@ fn a_breakpoint_is_left_alone_and_hides_no_site() {
     assert_eq!(breaking_at(c"padded", 2), Err(Obstacle::Breakpoint));
 }
 
+#[cfg(feature = "fuzzing")]
 #[test]
 fn damaged_files_are_withstood() {
     let (file, mut random) = (fs::read(&*PATH).unwrap(), fastrand::Rng::with_seed(1));
@@ -192,6 +192,6 @@ fn damaged_files_are_withstood() {
         for _ in 0..random.usize(1..20) {
             damaged[*random.choice(&telling).unwrap()] = random.u8(..);
         }
-        garbage::withstand(&damaged);
+        sidewire_sites::fuzzing::withstand(&damaged);
     }
 }

@@ -1,6 +1,6 @@
 //! With segmentation offload, the same segments leave in fewer calls.
 
-use crate::harness::script::Script;
+use sidewire_stack_harness::script::Script;
 use std::net::Shutdown;
 
 fn cutting(longest_burst: usize) -> Script {

@@ -1,7 +1,7 @@
 //! Half-close, close, resets and TIME-WAIT.
 
-use crate::harness::script::{OFFER, Script};
 use sidewire_stack::{ReceiveMode, TcpError, TcpOptions, TcpState};
+use sidewire_stack_harness::script::{OFFER, Script};
 use std::io::IoSliceMut;
 use std::net::Shutdown;
 

@@ -1,10 +1,10 @@
 //! UDP.
 
-use crate::harness::script::{INTERFACE, Script};
-use crate::harness::{binding, packet};
 use sidewire_stack::{
     Datagram, DatagramHeader, DatagramId, DropReason, Event, Readiness, Route, SendError, Token,
 };
+use sidewire_stack_harness::script::{INTERFACE, Script};
+use sidewire_stack_harness::{binding, packet};
 use smoltcp::wire::UdpPacket;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::SocketAddr;
@@ -153,7 +153,7 @@ fn every_length_that_fits_is_sent_intact() {
         ttl: 7,
         dont_fragment: true,
     };
-    let payload: Vec<u8> = (0..1500).map(crate::harness::byte_at).collect();
+    let payload: Vec<u8> = (0..1500).map(sidewire_stack_harness::byte_at).collect();
     for (source, destination, most) in
         [("10.0.0.1", "10.0.0.2", 1472), ("fd00::1", "fd00::2", 1452)]
     {

@@ -1,10 +1,10 @@
 //! The short way for datagrams must give what the general way gives, or decline.
 
-use crate::harness::script::{INTERFACE, Script};
-use crate::harness::{binding, byte_at, packet};
 use sidewire_stack::{
     Arrival, Channel, DatagramHeader, DatagramId, DatagramTemplate, Route, Sources, Stack, Token,
 };
+use sidewire_stack_harness::script::{INTERFACE, Script};
+use sidewire_stack_harness::{binding, byte_at, packet};
 use std::io::{IoSlice, IoSliceMut};
 
 const LOCAL: &str = "10.0.0.1:53";

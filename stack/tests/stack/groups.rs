@@ -1,9 +1,9 @@
 //! Multicast: who takes a datagram.
 
 use crate::datagrams::takers;
-use crate::harness::script::{INTERFACE, Script};
-use crate::harness::{binding, packet};
 use sidewire_stack::{Channel, DatagramId, DropReason, Overhearing, Sources, Token};
+use sidewire_stack_harness::script::{INTERFACE, Script};
+use sidewire_stack_harness::{binding, packet};
 use std::io::IoSliceMut;
 
 const PEER: &str = "10.0.0.2:5000";

@@ -1,8 +1,8 @@
 //! Snapshots, imports and strays. The simulation also moves connections at random.
 
-use crate::harness::script::{CONNECTION, OFFER, Script, options};
-use crate::harness::{byte_at, packet};
 use sidewire_stack::{Arrival, FinState, Snapshot, TcpError, TcpOptions, TcpState};
+use sidewire_stack_harness::script::{CONNECTION, OFFER, Script, options};
+use sidewire_stack_harness::{byte_at, packet};
 use std::net::Shutdown;
 use std::time::Duration;
 

@@ -1,8 +1,8 @@
 //! ICMP errors and changes of the path's MTU.
 
-use crate::harness::packet;
-use crate::harness::script::{OFFER, Script};
 use sidewire_stack::{DropReason, TcpError, TcpOptions, TcpState};
+use sidewire_stack_harness::packet;
+use sidewire_stack_harness::script::{OFFER, Script};
 
 fn ipv6() -> Script {
     Script::between("[fd00::1]:80", "[fd00::2]:5000")

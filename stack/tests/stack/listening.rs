@@ -1,8 +1,8 @@
 //! Passive opens.
 
-use crate::harness::binding;
-use crate::harness::script::{LISTENER, OFFER, Script, options};
 use sidewire_stack::{Binding, DropReason, Event, Readiness, TcpError, TcpOptions, Token};
+use sidewire_stack_harness::binding;
+use sidewire_stack_harness::script::{LISTENER, OFFER, Script, options};
 use std::time::Duration;
 
 fn listening(backlog: usize) -> Script {

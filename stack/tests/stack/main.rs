@@ -7,7 +7,6 @@ mod express;
 mod garbage;
 mod groups;
 mod hand_over;
-mod harness;
 mod icmp;
 mod listening;
 mod memory;

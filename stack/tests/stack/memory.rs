@@ -1,10 +1,10 @@
 //! What the stack allocates, counted for each thread so that tests can run side by side.
 
-use crate::harness::script::{CONNECTION, OFFER, Script};
-use crate::harness::{binding, packet};
 use sidewire_stack::{
     Busy, Config, DatagramHeader, DropReason, Path, ReceiveMode, Route, Stack, TcpOptions, Wire,
 };
+use sidewire_stack_harness::script::{CONNECTION, OFFER, Script};
+use sidewire_stack_harness::{binding, packet};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};

@@ -1,12 +1,12 @@
 //! Sockets that move whole between two stacks. The simulation also moves connections at random.
 
 use crate::datagrams::takers;
-use crate::harness::script::{INTERFACE, OFFER, Script};
-use crate::harness::{binding, packet};
 use sidewire_stack::{
     Absent, Arrival, Channel, DropReason, Event, Overhearing, Sources, Stack, TcpError, TcpOptions,
     TcpState, Token,
 };
+use sidewire_stack_harness::script::{INTERFACE, OFFER, Script};
+use sidewire_stack_harness::{binding, packet};
 use std::io::IoSliceMut;
 
 const LOCAL: &str = "10.0.0.1:53";

@@ -1,7 +1,7 @@
 //! Active opens.
 
-use crate::harness::script::{CONNECTION, INTERFACE, OFFER, Script, options};
 use sidewire_stack::{Config, Stack, TcpError, TcpOptions, TcpState};
+use sidewire_stack_harness::script::{CONNECTION, INTERFACE, OFFER, Script, options};
 use std::net::Shutdown;
 use std::time::Duration;
 

@@ -1,8 +1,8 @@
 //! Socket options take effect.
 
-use crate::harness::packet;
-use crate::harness::script::{OFFER, Script, options};
 use sidewire_stack::{Arrival, TcpError};
+use sidewire_stack_harness::packet;
+use sidewire_stack_harness::script::{OFFER, Script, options};
 use std::time::Duration;
 
 #[test]

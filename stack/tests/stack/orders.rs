@@ -1,7 +1,7 @@
 //! The early probe of a lone segment, on a link with a round trip of 100 µs.
 
-use crate::harness::script::{OFFER, Script};
 use sidewire_stack::{Config, CongestionState, Stack, TcpOptions};
+use sidewire_stack_harness::script::{OFFER, Script};
 use std::time::Duration;
 
 const ROUND_TRIP: Duration = Duration::from_micros(100);

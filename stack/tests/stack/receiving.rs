@@ -1,8 +1,8 @@
 //! Reading, acknowledging, and the window that we offer.
 
-use crate::harness::byte_at;
-use crate::harness::script::{OFFER, Script};
 use sidewire_stack::{DropReason, ReceiveMode, TcpError, TcpOptions};
+use sidewire_stack_harness::byte_at;
+use sidewire_stack_harness::script::{OFFER, Script};
 use std::io::IoSliceMut;
 
 /// A connection on which the program has answered once.

@@ -1,7 +1,7 @@
 //! Repairing losses. The handshake has measured a round trip of 10 ms.
 
-use crate::harness::script::{OFFER, RTT, Script};
 use sidewire_stack::{CongestionState, TcpError, TcpOptions};
+use sidewire_stack_harness::script::{OFFER, RTT, Script};
 
 /// `count` segments were sent one round trip ago.
 fn in_flight(offer: &str, count: usize) -> Script {

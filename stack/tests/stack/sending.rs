@@ -1,8 +1,8 @@
 //! What leaves, and when a writer must wait.
 
-use crate::harness::byte_at;
-use crate::harness::script::Script;
 use sidewire_stack::{TcpError, TcpState};
+use sidewire_stack_harness::byte_at;
+use sidewire_stack_harness::script::Script;
 use std::io::IoSlice;
 
 #[test]

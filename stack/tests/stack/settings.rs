@@ -1,8 +1,8 @@
 //! The host's settings take effect.
 
-use crate::harness::packet;
-use crate::harness::script::{OFFER, Script};
 use sidewire_stack::{BlackHoles, Config, TcpError, TcpOptions};
+use sidewire_stack_harness::packet;
+use sidewire_stack_harness::script::{OFFER, Script};
 use std::time::Duration;
 
 const EVERY_OPTION: &str = "mss 1000 sackok shift 7 ts 1:0";

@@ -1,10 +1,10 @@
 //! Faults of smoltcp 0.14's socket. Each test shows one on a bare socket and then its absence from
 //! the stack, so that after an upgrade a failing first half names a guard that can go.
 
-use crate::harness::notation::{self, End};
-use crate::harness::script::{OFFER, Script};
-use crate::harness::{byte_at, packet};
 use sidewire_stack::TcpState;
+use sidewire_stack_harness::notation::{self, End};
+use sidewire_stack_harness::script::{OFFER, Script};
+use sidewire_stack_harness::{byte_at, packet};
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{Device, Loopback, Medium, RxToken, TxToken};
 use smoltcp::socket::tcp::{RecvError, Socket, SocketBuffer, State};

@@ -1,7 +1,7 @@
 //! When data arrived, and how far what was written has come.
 
-use crate::harness::script::Script;
 use sidewire_stack::Stamp;
+use sidewire_stack_harness::script::Script;
 
 fn at(time: u64) -> Stamp {
     Stamp {

@@ -1,7 +1,7 @@
 //! Segments that do not belong (RFC 5961), and packets that cannot be right.
 
-use crate::harness::script::Script;
 use sidewire_stack::{DropReason, TcpError, TcpState};
+use sidewire_stack_harness::script::Script;
 
 #[test]
 fn a_segment_that_is_merely_in_the_window_is_challenged() {

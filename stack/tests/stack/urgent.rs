@@ -1,8 +1,8 @@
 //! Urgent data from the peer.
 
-use crate::harness::byte_at;
-use crate::harness::script::{CONNECTION, Script};
 use sidewire_stack::{ReceiveMode, TcpError};
+use sidewire_stack_harness::byte_at;
+use sidewire_stack_harness::script::{CONNECTION, Script};
 use std::io::IoSliceMut;
 
 /// Reads, and says which bytes of the stream came, by their sequence numbers.

@@ -1,7 +1,7 @@
 //! One direction of a link that loses, delays, repeats and damages packets.
 
-use crate::harness::packet;
 use fastrand::Rng;
+use sidewire_stack_harness::packet;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 

@@ -3,12 +3,12 @@
 //! It acts only on events, as under edge-triggered epoll, so a missing one leaves it stuck.
 
 use super::link::pick;
-use crate::harness::byte_at;
-use crate::harness::wire::Capture;
 use fastrand::Rng;
 use sidewire_stack::{
     ConnectionId, Instant, Readiness, ReceiveMode, Stack, TcpError, TcpOptions, TcpState,
 };
+use sidewire_stack_harness::byte_at;
+use sidewire_stack_harness::wire::Capture;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::Shutdown;
 

@@ -2,12 +2,12 @@
 
 use super::link::{Conditions, Link, pick};
 use super::program::{Plan, Program};
-use crate::harness::packet;
-use crate::harness::wire::Capture;
 use fastrand::Rng;
 use sidewire_stack::{
     Arrival, Binding, Config, Event, Instant, ListenerId, Stack, TcpOptions, TcpState, Token,
 };
+use sidewire_stack_harness::packet;
+use sidewire_stack_harness::wire::Capture;
 use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -194,7 +194,7 @@ impl World {
                 let time = Duration::from_nanos(self.now - self.start);
                 println!(
                     "{time:?} host {side} {}",
-                    crate::harness::notation::parse(&packet)
+                    sidewire_stack_harness::notation::parse(&packet)
                 );
             }
             hide_options(&mut packet, self.scenario.hidden_options);

@@ -13,9 +13,9 @@ const FLAGS: [(char, u8); 5] = [('S', 2), ('F', 1), ('R', 4), ('P', 8), ('.', 16
 
 /// One end of a connection, and its initial sequence number.
 #[derive(Clone, Copy)]
-pub(crate) struct End {
-    pub(crate) address: SocketAddr,
-    pub(crate) initial: u32,
+pub struct End {
+    pub address: SocketAddr,
+    pub initial: u32,
 }
 
 impl End {
@@ -33,7 +33,7 @@ fn pair(text: &str) -> (i64, i64) {
     (first.parse().unwrap(), second.parse().unwrap())
 }
 
-pub(crate) fn build(text: &str, from: End, to: End) -> Vec<u8> {
+pub fn build(text: &str, from: End, to: End) -> Vec<u8> {
     let mut words = text.split(' ');
     let (flags, (start, end)) = (words.next().unwrap(), pair(words.next().unwrap()));
     let (mut ack, mut window, mut options) = (0, 1000, Vec::new());
@@ -85,14 +85,14 @@ pub(crate) fn build(text: &str, from: End, to: End) -> Vec<u8> {
 }
 
 /// Checks the checksums too.
-pub(crate) fn parse(packet: &[u8]) -> TcpRepr<'_> {
+pub fn parse(packet: &[u8]) -> TcpRepr<'_> {
     let segment = TcpPacket::new_checked(packet::payload(packet)).unwrap();
     let unused = Ipv4Addr::UNSPECIFIED.into();
     TcpRepr::parse(&segment, &unused, &unused, &ChecksumCapabilities::ignored()).unwrap()
 }
 
 /// Checks the endpoints and the data too.
-pub(crate) fn describe(packet: &[u8], from: End, to: End) -> String {
+pub fn describe(packet: &[u8], from: End, to: End) -> String {
     let (segment, (source, destination, length)) = (parse(packet), packet::addresses(packet));
     assert_eq!(SocketAddr::new(source, segment.src_port), from.address);
     assert_eq!(SocketAddr::new(destination, segment.dst_port), to.address);

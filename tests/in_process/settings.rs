@@ -5,7 +5,7 @@
 use sidewire_control::settings::{Setting, Settings};
 
 /// Gives each line of `input` to each setting.
-pub(crate) fn withstand(input: &[u8]) {
+pub fn withstand(input: &[u8]) {
     let mut settings = Settings::default();
     for value in String::from_utf8_lossy(input).lines() {
         for &setting in Setting::ALL {

@@ -12,35 +12,35 @@ use std::io::{IoSlice, IoSliceMut};
 use std::net::Shutdown;
 use std::time::Duration;
 
-pub(crate) const LISTENER: Token = Token(1);
-pub(crate) const CONNECTION: Token = Token(2);
-pub(crate) const INTERFACE: u32 = 3;
+pub const LISTENER: Token = Token(1);
+pub const CONNECTION: Token = Token(2);
+pub const INTERFACE: u32 = 3;
 /// With the notation's default window of 1000, this offers 128,000 bytes.
-pub(crate) const OFFER: &str = "mss 1000 sackok shift 7";
+pub const OFFER: &str = "mss 1000 sackok shift 7";
 /// The round-trip time of the handshake, in milliseconds.
-pub(crate) const RTT: u64 = 10;
+pub const RTT: u64 = 10;
 
-pub(crate) struct Script {
-    pub(crate) stack: Stack,
-    pub(crate) wire: Capture,
-    pub(crate) now: Instant,
-    pub(crate) local: End,
-    pub(crate) peer: End,
-    pub(crate) listener: Option<ListenerId>,
-    pub(crate) id: Option<ConnectionId>,
+pub struct Script {
+    pub stack: Stack,
+    pub wire: Capture,
+    pub now: Instant,
+    pub local: End,
+    pub peer: End,
+    pub listener: Option<ListenerId>,
+    pub id: Option<ConnectionId>,
     /// The last packet that [`Self::sent`] took.
-    pub(crate) last: Vec<u8>,
+    pub last: Vec<u8>,
     written: usize,
     read: usize,
 }
 
 /// States to start from.
 impl Script {
-    pub(crate) fn new() -> Self {
+    pub fn new() -> Self {
         Self::between("10.0.0.1:80", "10.0.0.2:5000")
     }
 
-    pub(crate) fn between(local: &str, peer: &str) -> Self {
+    pub fn between(local: &str, peer: &str) -> Self {
         let now = Instant::from_nanos(1_000_000_000_000);
         let end = |address: &str, initial| End {
             address: address.parse().unwrap(),
@@ -61,49 +61,49 @@ impl Script {
         }
     }
 
-    pub(crate) fn configured(change: impl FnOnce(&mut Config)) -> Self {
+    pub fn configured(change: impl FnOnce(&mut Config)) -> Self {
         let (mut script, mut config) = (Self::new(), Config::default());
         change(&mut config);
         script.stack.reconfigure(config);
         script
     }
 
-    pub(crate) fn listening(mut self, backlog: usize, options: &TcpOptions) -> Self {
+    pub fn listening(mut self, backlog: usize, options: &TcpOptions) -> Self {
         let binding = binding("[::]:80");
         self.listener = Some(self.stack.listen(binding, backlog, options, LISTENER));
         self
     }
 
-    pub(crate) fn connecting(mut self, options: &TcpOptions) -> Self {
+    pub fn connecting(mut self, options: &TcpOptions) -> Self {
         self.connect(options).unwrap();
         self.expect(&["S 0"]);
         self
     }
 
     /// Completes an active open with a peer that offers `offer`.
-    pub(crate) fn answered(mut self, offer: &str) -> Self {
+    pub fn answered(mut self, offer: &str) -> Self {
         self.wait(RTT);
         self.exchange(&format!("S. 0 ack 1 win 65535 {offer}"), &[". 1 ack 1"]);
         self.events();
         self
     }
 
-    pub(crate) fn established() -> Self {
+    pub fn established() -> Self {
         Self::established_with(|_| {})
     }
 
-    pub(crate) fn established_with(change: impl FnOnce(&mut TcpOptions)) -> Self {
+    pub fn established_with(change: impl FnOnce(&mut TcpOptions)) -> Self {
         Self::new().connecting(&options(change)).answered(OFFER)
     }
 
-    pub(crate) fn close_wait() -> Self {
+    pub fn close_wait() -> Self {
         let mut script = Self::established();
         script.exchange("F. 1 ack 1", &[". 1 ack 2"]);
         script.events();
         script
     }
 
-    pub(crate) fn fin_wait_2(mut self) -> Self {
+    pub fn fin_wait_2(mut self) -> Self {
         self.shutdown(Shutdown::Write).unwrap();
         self.expect(&["F. 1 ack 1"]);
         self.exchange(". 1 ack 2", &[]);
@@ -111,7 +111,7 @@ impl Script {
         self
     }
 
-    pub(crate) fn time_wait(self) -> Self {
+    pub fn time_wait(self) -> Self {
         let mut script = self.fin_wait_2();
         script.exchange("F. 1 ack 2", &[". 2 ack 2"]);
         script.close();
@@ -120,7 +120,7 @@ impl Script {
     }
 }
 
-pub(crate) fn options(change: impl FnOnce(&mut TcpOptions)) -> TcpOptions {
+pub fn options(change: impl FnOnce(&mut TcpOptions)) -> TcpOptions {
     let mut options = TcpOptions::default();
     change(&mut options);
     options
@@ -128,11 +128,11 @@ pub(crate) fn options(change: impl FnOnce(&mut TcpOptions)) -> TcpOptions {
 
 /// The peer and the clock.
 impl Script {
-    pub(crate) fn packet(&self, segment: &str) -> Vec<u8> {
+    pub fn packet(&self, segment: &str) -> Vec<u8> {
         notation::build(segment, self.peer, self.local)
     }
 
-    pub(crate) fn deliver(&mut self, packet: &[u8]) {
+    pub fn deliver(&mut self, packet: &[u8]) {
         let arrival = Arrival {
             interface: INTERFACE,
             checksums_verified: false,
@@ -140,12 +140,12 @@ impl Script {
         self.stack.handle_packet(self.now, packet, arrival);
     }
 
-    pub(crate) fn inject(&mut self, segment: &str) {
+    pub fn inject(&mut self, segment: &str) {
         self.deliver(&self.packet(segment));
     }
 
     /// What the stack has sent since the last call.
-    pub(crate) fn sent(&mut self) -> Vec<String> {
+    pub fn sent(&mut self) -> Vec<String> {
         self.stack.transmit(self.now, &mut self.wire);
         let packets = std::mem::take(&mut self.wire.packets);
         let describe = |packet: Vec<u8>| {
@@ -159,23 +159,23 @@ impl Script {
         packets.into_iter().map(describe).collect()
     }
 
-    pub(crate) fn last_segment(&self) -> TcpRepr<'_> {
+    pub fn last_segment(&self) -> TcpRepr<'_> {
         notation::parse(&self.last)
     }
 
     #[track_caller]
-    pub(crate) fn expect(&mut self, segments: &[&str]) {
+    pub fn expect(&mut self, segments: &[&str]) {
         assert_eq!(self.sent(), segments);
     }
 
     #[track_caller]
-    pub(crate) fn exchange(&mut self, segment: &str, answers: &[&str]) {
+    pub fn exchange(&mut self, segment: &str, answers: &[&str]) {
         self.inject(segment);
         self.expect(answers);
     }
 
     /// Lets `millis` pass, and runs each timer on time.
-    pub(crate) fn wait(&mut self, millis: u64) {
+    pub fn wait(&mut self, millis: u64) {
         let end = self.now + Duration::from_millis(millis);
         while self.tick(end) {}
         self.now = end;
@@ -193,7 +193,7 @@ impl Script {
 
     /// Expects silence for just under `millis`, and then `segments`.
     #[track_caller]
-    pub(crate) fn expect_after(&mut self, millis: u64, segments: &[&str]) {
+    pub fn expect_after(&mut self, millis: u64, segments: &[&str]) {
         self.wait(millis - 1);
         self.expect(&[]);
         self.wait(1);
@@ -201,7 +201,7 @@ impl Script {
     }
 
     /// Runs timers until the connection ends, and says how many milliseconds that took.
-    pub(crate) fn wait_for_end(&mut self) -> u128 {
+    pub fn wait_for_end(&mut self) -> u128 {
         let start = self.now;
         while self.state() != TcpState::Closed {
             assert!(self.tick(start + Duration::from_secs(86_400)), "no end");
@@ -209,18 +209,18 @@ impl Script {
         self.now.saturating_duration_since(start).as_millis()
     }
 
-    pub(crate) fn dropped(&self, reason: DropReason) -> u64 {
+    pub fn dropped(&self, reason: DropReason) -> u64 {
         self.stack.counters().dropped(reason)
     }
 }
 
 /// The program.
 impl Script {
-    pub(crate) fn id(&self) -> ConnectionId {
+    pub fn id(&self) -> ConnectionId {
         self.id.unwrap()
     }
 
-    pub(crate) fn connect(&mut self, options: &TcpOptions) -> Result<(), TcpError> {
+    pub fn connect(&mut self, options: &TcpOptions) -> Result<(), TcpError> {
         let (local, remote) = (self.local.address, self.peer.address);
         self.id = Some(
             self.stack
@@ -230,12 +230,12 @@ impl Script {
         Ok(())
     }
 
-    pub(crate) fn accept(&mut self) -> bool {
+    pub fn accept(&mut self) -> bool {
         self.id = self.stack.accept(self.listener.unwrap(), CONNECTION);
         self.id.is_some()
     }
 
-    pub(crate) fn try_write(&mut self, length: usize, more: bool) -> Result<usize, TcpError> {
+    pub fn try_write(&mut self, length: usize, more: bool) -> Result<usize, TcpError> {
         let bytes: Vec<u8> = (self.written..self.written + length).map(byte_at).collect();
         let (id, data) = (self.id(), [IoSlice::new(&bytes)]);
         let count = self
@@ -246,12 +246,12 @@ impl Script {
     }
 
     #[track_caller]
-    pub(crate) fn write(&mut self, length: usize) {
+    pub fn write(&mut self, length: usize) {
         assert_eq!(self.try_write(length, false), Ok(length));
     }
 
     /// Checks the bytes too.
-    pub(crate) fn read(&mut self, length: usize) -> Result<usize, TcpError> {
+    pub fn read(&mut self, length: usize) -> Result<usize, TcpError> {
         let mut bytes = vec![0; length];
         let count = self.receive(&mut [IoSliceMut::new(&mut bytes)], 0, ReceiveMode::Consume)?;
         let expected = (self.read - count..self.read).map(byte_at);
@@ -259,7 +259,7 @@ impl Script {
         Ok(count)
     }
 
-    pub(crate) fn receive(
+    pub fn receive(
         &mut self,
         buffers: &mut [IoSliceMut<'_>],
         skip: usize,
@@ -272,39 +272,39 @@ impl Script {
         Ok(count)
     }
 
-    pub(crate) fn shutdown(&mut self, how: Shutdown) -> Result<(), TcpError> {
+    pub fn shutdown(&mut self, how: Shutdown) -> Result<(), TcpError> {
         self.stack.shutdown(self.now, self.id(), how)
     }
 
-    pub(crate) fn close(&mut self) {
+    pub fn close(&mut self) {
         self.stack.close(self.now, self.id());
     }
 
-    pub(crate) fn set(&mut self, change: impl FnOnce(&mut TcpOptions)) {
+    pub fn set(&mut self, change: impl FnOnce(&mut TcpOptions)) {
         let mut options = self.stack.options(self.id()).clone();
         change(&mut options);
         self.stack.set_options(self.now, self.id(), &options);
     }
 
-    pub(crate) fn state(&self) -> TcpState {
+    pub fn state(&self) -> TcpState {
         self.stack.state(self.id())
     }
 
-    pub(crate) fn info(&self) -> TcpInfo {
+    pub fn info(&self) -> TcpInfo {
         self.stack.info(self.now, self.id())
     }
 
-    pub(crate) fn error(&mut self) -> Option<TcpError> {
+    pub fn error(&mut self) -> Option<TcpError> {
         self.stack.take_error(self.id())
     }
 
     /// As in `"IN OUT"`.
-    pub(crate) fn readiness(&self) -> String {
+    pub fn readiness(&self) -> String {
         names(self.stack.readiness(self.id()))
     }
 
     /// Each is `"finished"`, `"urgent"`, `"accept"`, `"all"`, or the edges of the connection.
-    pub(crate) fn events(&mut self) -> Vec<String> {
+    pub fn events(&mut self) -> Vec<String> {
         let describe = |event| match event {
             Event::Urgent(CONNECTION) => "urgent".into(),
             Event::Finished(CONNECTION) => "finished".into(),

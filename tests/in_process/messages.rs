@@ -27,7 +27,7 @@ thread_local! {
 }
 
 /// Makes the calls that `input` dictates on a new socket. Says how many of them succeeded.
-pub(crate) fn withstand(input: &[u8]) -> usize {
+pub fn withstand(input: &[u8]) -> usize {
     IS_NEAR.with(|()| {});
     let choices = &mut Unstructured::new(input);
     let trial = FAR_ENDS.with(|ends| Trial::new(ends, choices).expect("there is a default"));

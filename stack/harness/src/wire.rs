@@ -3,23 +3,23 @@
 use super::packet;
 use sidewire_stack::{Busy, Cut, Path, Route, Wire};
 
-pub(crate) struct Capture {
-    pub(crate) path: Path,
+pub struct Capture {
+    pub path: Path,
     /// How many more packets it takes before it is busy.
-    pub(crate) room: usize,
+    pub room: usize,
     /// It drops packets without having them written, as when there is no route.
-    pub(crate) is_down: bool,
-    pub(crate) packets: Vec<Vec<u8>>,
-    pub(crate) last_route: Option<Route>,
+    pub is_down: bool,
+    pub packets: Vec<Vec<u8>>,
+    pub last_route: Option<Route>,
     /// What it notes in each route that has no note yet.
-    pub(crate) hint: u64,
-    pub(crate) longest_burst: usize,
+    pub hint: u64,
+    pub longest_burst: usize,
     /// How many of the packets each burst became.
-    pub(crate) bursts: Vec<usize>,
+    pub bursts: Vec<usize>,
 }
 
 impl Capture {
-    pub(crate) fn new() -> Self {
+    pub fn new() -> Self {
         Self {
             path: Path {
                 mtu: 1500,

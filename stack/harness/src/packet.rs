@@ -3,12 +3,12 @@
 use smoltcp::wire::TcpPacket;
 use std::net::{IpAddr, SocketAddr};
 
-pub(crate) const ICMP: u8 = 1;
-pub(crate) const TCP: u8 = 6;
-pub(crate) const UDP: u8 = 17;
+pub const ICMP: u8 = 1;
+pub const TCP: u8 = 6;
+pub const UDP: u8 = 17;
 
 /// RFC 1071, a word at a time.
-pub(crate) fn checksum(bytes: &[u8]) -> [u8; 2] {
+pub fn checksum(bytes: &[u8]) -> [u8; 2] {
     let (words, odd) = bytes.as_chunks();
     let last = odd.first().map_or(0, |&byte| u32::from(byte) << 8);
     let add = |sum: u32, word: &[u8; 2]| sum.wrapping_add(u16::from_be_bytes(*word).into());
@@ -17,7 +17,7 @@ pub(crate) fn checksum(bytes: &[u8]) -> [u8; 2] {
 }
 
 /// The source, the destination, and the length of the IP header, which is checked.
-pub(crate) fn addresses(packet: &[u8]) -> (IpAddr, IpAddr, usize) {
+pub fn addresses(packet: &[u8]) -> (IpAddr, IpAddr, usize) {
     let number = |at: usize| usize::from(packet[at]) << 8 | usize::from(packet[at + 1]);
     if packet[0] == 0x45 {
         assert_eq!((number(2), checksum(&packet[..20])), (packet.len(), [0; 2]));
@@ -44,19 +44,19 @@ fn transport(packet: &[u8]) -> (u8, [u8; 2], usize) {
 }
 
 /// The TCP segment or UDP datagram, whose checksum is checked.
-pub(crate) fn payload(packet: &[u8]) -> &[u8] {
+pub fn payload(packet: &[u8]) -> &[u8] {
     let (_, sum, start) = transport(packet);
     assert_eq!(sum, [0; 2], "wrong checksum");
     &packet[start..]
 }
 
-pub(crate) fn segment_mut(packet: &mut [u8]) -> TcpPacket<&mut [u8]> {
+pub fn segment_mut(packet: &mut [u8]) -> TcpPacket<&mut [u8]> {
     let start = addresses(packet).2;
     TcpPacket::new_unchecked(&mut packet[start..])
 }
 
 /// Writes every checksum afresh.
-pub(crate) fn seal(packet: &mut [u8]) {
+pub fn seal(packet: &mut [u8]) {
     if packet[0] == 0x45 {
         packet[10..12].fill(0);
         let sum = checksum(&packet[..20]);
@@ -73,7 +73,7 @@ pub(crate) fn seal(packet: &mut [u8]) {
 }
 
 /// A packet with a TTL of 57.
-pub(crate) fn ip(from: IpAddr, to: IpAddr, protocol: u8, payload: &[u8]) -> Vec<u8> {
+pub fn ip(from: IpAddr, to: IpAddr, protocol: u8, payload: &[u8]) -> Vec<u8> {
     let mut packet = match (from, to) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
             let [high, low] = (20 + payload.len() as u16).to_be_bytes();
@@ -91,7 +91,7 @@ pub(crate) fn ip(from: IpAddr, to: IpAddr, protocol: u8, payload: &[u8]) -> Vec<
     packet
 }
 
-pub(crate) fn udp(from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
+pub fn udp(from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
     let [from, to] = [from, to].map(|text| text.parse::<SocketAddr>().unwrap());
     let header = [from.port(), to.port(), 8 + payload.len() as u16, 0].map(u16::to_be_bytes);
     ip(
@@ -103,12 +103,12 @@ pub(crate) fn udp(from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
 }
 
 /// The TTL or hop limit.
-pub(crate) fn ttl(packet: &[u8]) -> u8 {
+pub fn ttl(packet: &[u8]) -> u8 {
     packet[if packet[0] >> 4 == 4 { 8 } else { 7 }]
 }
 
 /// The type of service or traffic class.
-pub(crate) fn tos(packet: &[u8]) -> u8 {
+pub fn tos(packet: &[u8]) -> u8 {
     match packet[0] >> 4 {
         4 => packet[1],
         _ => packet[0] << 4 | packet[1] >> 4,
