@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-/// Room for an order.
+/// The length of a typical small message.
 pub(crate) const MESSAGE: usize = 128;
 
-/// Is shown the start and the length of each piece.
+/// Is called with the start and the length of each piece of memory.
 pub type Visit = fn(*const u8, usize);
 
 pub(crate) fn value<T>(value: &T, visit: Visit) {

@@ -10,11 +10,11 @@ mod counters;
 mod event;
 mod flow;
 mod footprint;
-mod icmp;
 mod ip;
 mod multiset;
 mod ring;
 mod stack;
+mod stamp;
 mod strays;
 mod tcp;
 mod time;
@@ -29,9 +29,9 @@ pub use counters::{Counters, DropReason};
 pub use event::{Event, Readiness, Token};
 pub use footprint::Visit;
 pub use stack::{
-    Absent, ConnectionId, DatagramId, ListenerId, MovedConnection, MovedDatagramSocket, Progress,
-    Stack, Stamp,
+    Absent, ConnectionId, DatagramId, ListenerId, MovedConnection, MovedDatagramSocket, Stack,
 };
+pub use stamp::{Progress, Stamp};
 pub use strays::Opening;
 pub use tcp::connection::ReceiveMode;
 pub use tcp::error::TcpError;

@@ -31,35 +31,25 @@ impl Opening {
 }
 
 #[derive(Default)]
-pub(crate) struct Strays {
-    /// A SYN that no listener of ours takes is a stray: another stack's listener may want it.
-    pub(crate) diverts_openings: bool,
-    /// Every packet for no socket is a stray.
-    pub(crate) diverting: bool,
-    /// So is a segment for a listener's port that belongs to no connection.
-    pub(crate) shares_listeners: bool,
-    /// Or only one that opens none.
-    pub(crate) has_predecessors: bool,
-    packets: VecDeque<Vec<u8>>,
-}
+pub(crate) struct Strays(VecDeque<Vec<u8>>);
 
 impl Strays {
     /// A device may vouch for checksums that were never filled in, so they are computed afresh.
     pub(crate) fn push(&mut self, packet: &[u8]) -> Result<(), DropReason> {
-        if self.packets.len() == MAX_WAITING {
+        if self.0.len() == MAX_WAITING {
             return Err(DropReason::NoSocket);
         }
-        self.packets.push_back(ip::sealed(packet)?);
+        self.0.push_back(ip::sealed(packet)?);
         Ok(())
     }
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.packets.is_empty()
+        self.0.is_empty()
     }
 
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<Vec<u8>> {
-        self.packets.pop_front()
+        self.0.pop_front()
     }
 }

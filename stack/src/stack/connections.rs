@@ -20,7 +20,7 @@ pub struct ConnectionId(pub(super) Key);
 impl Stack {
     #[inline]
     pub(super) fn connection(&self, id: ConnectionId) -> Option<&Connection> {
-        self.tcp.connections.get(id.0).map(Box::as_ref)
+        self.tcp.connection(id.0)
     }
 
     /// Starts a handshake. A flow in TIME-WAIT is taken over if it had timestamps.
@@ -103,7 +103,7 @@ impl Stack {
         skip: usize,
         mode: ReceiveMode,
     ) -> Result<usize, TcpError> {
-        let connection = self.tcp.connections.get_mut(id.0);
+        let connection = self.tcp.connection_mut(id.0);
         let connection = connection.ok_or(TcpError::NotConnected)?;
         let outcome = connection.receive(now, buffers, skip, mode);
         if connection.is_unsettled_by_reading() {
@@ -117,7 +117,7 @@ impl Stack {
 
     /// `MSG_OOB`. `None` means that the stream has ended before the byte came.
     pub fn receive_urgent(&mut self, id: ConnectionId, peek: bool) -> Result<Option<u8>, TcpError> {
-        let connection = self.tcp.connections.get_mut(id.0);
+        let connection = self.tcp.connection_mut(id.0);
         connection.map_or(Err(TcpError::NotConnected), |it| it.receive_urgent(peek))
     }
 
@@ -155,7 +155,7 @@ impl Stack {
 
     /// `SO_ERROR`
     pub fn take_error(&mut self, id: ConnectionId) -> Option<TcpError> {
-        self.tcp.connections.get_mut(id.0)?.take_error()
+        self.tcp.connection_mut(id.0)?.take_error()
     }
 
     pub fn options(&self, id: ConnectionId) -> &TcpOptions {

@@ -29,8 +29,8 @@ impl Stack {
 
     /// `SO_RCVBUF`, doubled as Linux reads it back.
     pub fn set_datagram_buffer(&mut self, id: DatagramId, bytes: usize) {
-        if let Some(socket) = self.udp.sockets.get_mut(id.0) {
-            socket.buffer = bytes;
+        if let Some(socket) = self.udp.socket_mut(id.0) {
+            socket.set_buffer(bytes);
         }
     }
 
@@ -42,30 +42,30 @@ impl Stack {
         buffers: &mut [IoSliceMut<'_>],
         peek: bool,
     ) -> Option<Datagram> {
-        self.udp.sockets.get_mut(id.0)?.receive(buffers, peek)
+        self.udp.socket_mut(id.0)?.receive(buffers, peek)
     }
 
     #[inline]
     pub fn next_datagram_length(&self, id: DatagramId) -> Option<usize> {
-        self.udp.sockets.get(id.0)?.next_length()
+        self.udp.socket(id.0)?.next_length()
     }
 
     /// How many of the oldest datagrams came no later than `time`, or came with no stamp.
     pub fn count_datagrams_until(&self, id: DatagramId, time: u64) -> usize {
-        let socket = self.udp.sockets.get(id.0);
+        let socket = self.udp.socket(id.0);
         socket.map_or(0, |socket| socket.count_until(time))
     }
 
     /// Has no queued datagram count as having come after `time`.
     pub fn backdate_datagrams(&mut self, id: DatagramId, time: u64) {
-        if let Some(socket) = self.udp.sockets.get_mut(id.0) {
+        if let Some(socket) = self.udp.socket_mut(id.0) {
             socket.backdate(time);
         }
     }
 
     /// Shows the memory that the socket's next datagram will touch.
     pub fn visit_datagram_socket(&self, id: DatagramId, visit: crate::Visit) {
-        if let Some(socket) = self.udp.sockets.get(id.0) {
+        if let Some(socket) = self.udp.socket(id.0) {
             socket.visit(visit);
             self.tcp.shared.events.visit(visit);
         }
@@ -129,26 +129,26 @@ impl Stack {
         first: usize,
         keep: impl FnMut(&Datagram, &[u8]) -> bool,
     ) {
-        if let Some(socket) = self.udp.sockets.get_mut(id.0) {
+        if let Some(socket) = self.udp.socket_mut(id.0) {
             socket.sift(first, keep);
         }
     }
 
     /// What `SO_RXQ_OVFL` reports with the next datagram.
     pub fn next_drop_count(&self, id: DatagramId) -> u32 {
-        let socket = self.udp.sockets.get(id.0);
+        let socket = self.udp.socket(id.0);
         socket.map_or(0, |socket| socket.next_drop_count())
     }
 
     /// Counts datagrams that the socket lost in another stack.
     pub fn add_datagram_drops(&mut self, id: DatagramId, count: u32) {
-        if let Some(socket) = self.udp.sockets.get_mut(id.0) {
+        if let Some(socket) = self.udp.socket_mut(id.0) {
             socket.add_drops(count);
         }
     }
 
     pub fn datagram_queue(&self, id: DatagramId) -> DatagramQueue {
-        let socket = self.udp.sockets.get(id.0);
+        let socket = self.udp.socket(id.0);
         socket.map(|socket| socket.queue()).unwrap_or_default()
     }
 }

@@ -14,11 +14,24 @@ use crate::wire::Arrival;
 use core::net::SocketAddr;
 use core::time::Duration;
 
+/// Which packets are kept as strays when no socket takes them.
+#[derive(Default)]
+pub(super) struct Divert {
+    /// Every one but broadcast and multicast.
+    all: bool,
+    /// Every SYN.
+    openings: bool,
+    /// Every segment for the port of one of our listeners.
+    on_listening_ports: bool,
+    /// Every such segment that is no SYN.
+    for_predecessors: bool,
+}
+
 impl Stack {
     /// Describes a connection, even one that has ended, and leaves it as it is. There is no
     /// snapshot of one that is still opening.
     pub fn snapshot(&mut self, now: Instant, id: ConnectionId) -> Option<Snapshot> {
-        let connection = self.tcp.connections.get_mut(id.0)?;
+        let connection = self.tcp.connection_mut(id.0)?;
         (!connection.is_opening()).then(|| connection.snapshot(now))
     }
 
@@ -42,7 +55,7 @@ impl Stack {
 
     /// The connections that have been closed and have not finished. Visits every connection.
     pub fn orphans(&self) -> Vec<(ConnectionId, Token)> {
-        let connections = self.tcp.connections.iter();
+        let connections = self.tcp.connections();
         connections
             .filter_map(|(key, it)| Some((ConnectionId(key), it.orphan_token()?)))
             .collect()
@@ -54,8 +67,7 @@ impl Stack {
         &mut self,
         (local, remote): (SocketAddr, SocketAddr),
     ) -> Option<(Instant, Duration)> {
-        let state = self.tcp.time_wait(&Flow::new(local, remote))?;
-        Some((state.last_fin(), Duration::from_nanos(state.timeout)))
+        Some(self.tcp.time_wait(&Flow::new(local, remote))?.last_fin())
     }
 
     /// Describes such a connection, and leaves it as it is.
@@ -70,30 +82,31 @@ impl Stack {
 
     /// Whether one of [`Self::orphans`] is still there.
     pub fn is_orphan(&self, id: ConnectionId, token: Token) -> bool {
-        let connection = self.tcp.connections.get(id.0);
+        let connection = self.tcp.connection(id.0);
         connection.is_some_and(|it| it.orphan_token() == Some(token))
     }
 
-    /// While on, keeps packets for no socket for [`Self::poll_stray`], and resets nothing.
+    /// While on, a unicast packet that no socket takes is kept for [`Self::poll_stray`] and gets no
+    /// answer. Once 4096 wait, more are dropped as [`DropReason::NoSocket`].
     pub fn divert_strays(&mut self, on: bool) {
-        self.strays.diverting = on;
+        self.divert.all = on;
     }
 
     /// While on, another stack may have connections on our listeners' ports. A segment for such a
     /// port that belongs to none of ours is diverted, and not reset.
     pub fn share_listeners(&mut self, on: bool) {
-        self.strays.shares_listeners = on;
+        self.divert.on_listening_ports = on;
     }
 
     /// From now on, a SYN that no listener of ours takes is diverted, and not refused.
     pub fn divert_openings(&mut self) {
-        self.strays.diverts_openings = true;
+        self.divert.openings = true;
     }
 
     /// From now on, so is any other segment for a listener's port that belongs to no connection of
     /// ours. Another stack has closed connections there.
     pub fn divert_for_predecessors(&mut self) {
-        self.strays.has_predecessors = true;
+        self.divert.for_predecessors = true;
     }
 
     #[inline]
@@ -115,7 +128,7 @@ impl Stack {
 
     /// How many handshakes a listener has under way.
     pub fn half_open(&self, id: ListenerId) -> usize {
-        self.tcp.listeners.get(id.0).map_or(0, |it| it.requests)
+        self.tcp.listener(id.0).map_or(0, |it| it.half_open())
     }
 
     /// Diverts or refuses a sound packet that no socket has taken.
@@ -135,10 +148,10 @@ impl Stack {
             return Ok(());
         }
         // Whoever else has joined a group gets its own copy.
-        let diverts = self.strays.diverting && !ip::is_group(&packet.destination);
+        let diverts = self.divert.all && !ip::is_group(&packet.destination);
         let is_tcp = packet.protocol == ip::TCP;
         if is_tcp
-            && (self.strays.diverts_openings && Tcp::is_opening(&packet)
+            && (self.divert.openings && Tcp::is_opening(&packet)
                 || self.tcp.answers_a_successor(&packet))
         {
             return self.strays.push(bytes);
@@ -146,8 +159,8 @@ impl Stack {
         let listener = is_tcp.then(|| self.tcp.is_listener_paused(&packet, arrival.interface));
         let shared = |paused| {
             paused
-                || self.strays.shares_listeners
-                || self.strays.has_predecessors && !Tcp::is_opening(&packet)
+                || self.divert.on_listening_ports
+                || self.divert.for_predecessors && !Tcp::is_opening(&packet)
         };
         if diverts || listener.flatten().is_some_and(shared) {
             return self.strays.push(bytes);

@@ -26,15 +26,16 @@ impl Stack {
     }
 
     pub fn set_backlog(&mut self, id: ListenerId, backlog: usize) {
-        if let Some(listener) = self.tcp.listeners.get_mut(id.0) {
-            listener.backlog = backlog.min(self.tcp.shared.config.max_backlog);
+        let backlog = backlog.min(self.tcp.shared.config.max_backlog);
+        if let Some(listener) = self.tcp.listener_mut(id.0) {
+            listener.set_backlog(backlog);
         }
     }
 
     /// Sets the options of connections yet to come.
     pub fn set_listener_options(&mut self, id: ListenerId, options: &TcpOptions) {
-        if let Some(listener) = self.tcp.listeners.get_mut(id.0) {
-            listener.options = options.clone();
+        if let Some(listener) = self.tcp.listener_mut(id.0) {
+            listener.set_options(options);
         }
     }
 
@@ -46,7 +47,7 @@ impl Stack {
     }
 
     pub fn can_accept(&self, id: ListenerId) -> bool {
-        let listener = self.tcp.listeners.get(id.0);
+        let listener = self.tcp.listener(id.0);
         listener.is_some_and(|listener| listener.can_accept())
     }
 
@@ -57,10 +58,7 @@ impl Stack {
         id: ListenerId,
         from: usize,
     ) -> impl Iterator<Item = (SocketAddr, SocketAddr)> {
-        let listener = self.tcp.listeners.get(id.0).into_iter();
-        listener
-            .flat_map(move |it| it.queue.range(from.min(it.queue.len())..))
-            .map(|&key| self.tcp.connections[key].endpoints())
+        self.tcp.queued(id.0, from).map(|it| it.endpoints())
     }
 
     /// Takes the oldest waiting connection. As on Linux, it may have been reset already.

@@ -3,7 +3,7 @@
 mod connections;
 mod datagrams;
 mod hand_over;
-mod leisure;
+mod idle;
 mod listeners;
 mod migration;
 mod stamps;
@@ -12,16 +12,15 @@ pub use connections::ConnectionId;
 pub use datagrams::DatagramId;
 pub use listeners::ListenerId;
 pub use migration::{Absent, MovedConnection, MovedDatagramSocket};
-pub use stamps::{Progress, Stamp};
 
 use crate::config::Config;
 use crate::counters::{Counters, DropReason};
 use crate::event::Event;
-use crate::icmp::{self, Report};
 use crate::ip::{self, Packet};
 use crate::multiset::Multiset;
 use crate::strays::Strays;
 use crate::tcp::Tcp;
+use crate::tcp::icmp::{self, Report};
 use crate::time::Instant;
 use crate::udp::Udp;
 use crate::wire::{Arrival, Busy, Wire};
@@ -36,9 +35,10 @@ pub struct Stack {
     tcp: Tcp,
     udp: Udp,
     strays: Strays,
+    divert: hand_over::Divert,
     /// The ports of UDP sockets that are in another stack.
     ignored_ports: Multiset<u16>,
-    recent: leisure::Recent,
+    recent: idle::Recent,
     /// The IPv4 identification of the last datagram.
     fragment_id: u16,
 }
@@ -49,8 +49,9 @@ impl Stack {
             udp: Udp::new(&config.secret),
             tcp: Tcp::new(config),
             strays: Strays::default(),
+            divert: hand_over::Divert::default(),
             ignored_ports: Multiset::new(),
-            recent: leisure::Recent::default(),
+            recent: idle::Recent::default(),
             fragment_id: now.as_nanos() as u16,
         }
     }
@@ -170,7 +171,7 @@ impl Stack {
     }
 
     pub fn has_connections(&self) -> bool {
-        self.tcp.connections.iter().next().is_some()
+        self.tcp.connections().next().is_some()
     }
 
     /// Whether the stack could vanish without loss to any peer. Visits every connection.
@@ -180,7 +181,7 @@ impl Stack {
 
     /// Bytes and FINs that peers have yet to acknowledge. Visits every connection.
     pub fn unflushed(&self) -> usize {
-        let connections = self.tcp.connections.iter();
+        let connections = self.tcp.connections();
         connections.map(|(_, it)| it.unacknowledged()).sum()
     }
 }

@@ -1,29 +1,12 @@
 //! What timestamps need: when data arrived, and how far what was written has come.
 
 use super::{ConnectionId, Stack};
+use crate::stamp::{Progress, Stamp};
 use crate::time::Instant;
 use crate::udp::send::{self, DatagramHeader};
 use crate::wire::{Route, Wire};
 use core::ops::Range;
 use std::io::IoSlice;
-
-/// A moment, in nanoseconds by clocks that only the caller knows. Zero means unknown.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stamp {
-    pub software: u64,
-    pub hardware: u64,
-    /// The earliest that an arrival can have been, by the clock of `software`, which may be only when
-    /// it was noticed.
-    pub earliest: u64,
-}
-
-/// Positions in a connection's outgoing stream, each just past a byte.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Progress {
-    pub written: u64,
-    pub sent: u64,
-    pub acknowledged: u64,
-}
 
 impl Stack {
     /// Says when the packets that follow arrived. Until the first call, no connection keeps track.

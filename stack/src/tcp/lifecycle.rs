@@ -35,7 +35,7 @@ impl Tcp {
 
         let shared = &mut self.shared;
         let mut connection = Connection::connect(now, &flow, scope, initial, options, shared);
-        connection.owner = Owner::Program(token);
+        connection.give_to(token);
         shared.counters.active_opens += 1;
         let key = self.insert(connection);
         self.settle(now, key);
@@ -58,7 +58,7 @@ impl Tcp {
         }
         self.evict(now, &flow);
         let mut connection = Connection::import(now, snapshot, scope, options, &mut self.shared);
-        connection.owner = Owner::Program(token);
+        connection.give_to(token);
         let key = self.insert(connection);
         self.settle(now, key);
         Ok(key)
@@ -67,19 +67,19 @@ impl Tcp {
     pub(crate) fn forget(&mut self, key: Key) {
         self.release_flow(key);
         if let Some(connection) = self.connections.remove(key)
-            && let Owner::Program(token) = connection.owner
+            && let Owner::Program(token) = connection.owner()
         {
             self.shared.events.forget(token);
         }
     }
 
     pub(crate) fn detach(&mut self, key: Key) -> Option<(Detached, Token)> {
-        let Owner::Program(token) = self.connections.get(key)?.owner else {
+        let Owner::Program(token) = self.connections.get(key)?.owner() else {
             return None;
         };
         self.release_flow(key);
         let mut connection = self.connections.remove(key)?;
-        if connection.is_queued {
+        if connection.leave_queue() {
             self.ready.retain(|other| *other != key);
         }
         connection.leave_stack();
@@ -100,17 +100,16 @@ impl Tcp {
 
     pub(crate) fn attach(&mut self, now: Instant, detached: Detached) -> Key {
         let Detached {
-            mut connection,
+            connection,
             time_wait,
         } = detached;
         let flow = connection.flow();
-        connection.holds_flow = !connection.has_ended();
-        if connection.holds_flow {
+        if !connection.has_ended() {
             self.evict(now, &flow);
         } else if let Some(mut time_wait) = time_wait
             && self.flows.get(&flow).is_none()
         {
-            time_wait.envelope.route.hint = 0;
+            time_wait.reset_route();
             self.insert_time_wait(time_wait);
         }
         let key = self.insert(connection);
@@ -144,7 +143,7 @@ impl Tcp {
     /// Takes a connection's flow and timer from it, and gives the flow unless it had none.
     fn release_flow(&mut self, key: Key) -> Option<Flow> {
         let connection = self.connections.get_mut(key)?;
-        let flow = core::mem::take(&mut connection.holds_flow).then(|| connection.flow())?;
+        let flow = connection.release_flow()?;
         self.connection_timers.cancel(key);
         self.flows.remove(&flow);
         if connection.is_orphan() {
@@ -170,7 +169,7 @@ impl Tcp {
     pub(super) fn insert(&mut self, connection: impl Into<Box<Connection>>) -> Key {
         let key = self.connections.insert(connection.into());
         let connection = &self.connections[key];
-        if connection.holds_flow {
+        if !connection.has_ended() {
             self.flows.insert(connection.flow(), Entry::Connection(key));
         }
         self.connection_timers.admit(key);
@@ -188,7 +187,7 @@ impl Tcp {
             self.insert_time_wait(time_wait);
         }
         let connection = &mut self.connections[key];
-        if let Owner::Nobody(token) = connection.owner
+        if let Owner::Nobody(token) = connection.owner()
             && !connection.has_output()
         {
             self.connections.remove(key);
@@ -240,7 +239,7 @@ impl Tcp {
 
     pub(super) fn expire_time_waits(&mut self, now: Instant) {
         while let Some(key) = self.time_wait_timers.pop(now) {
-            match self.time_waits[key].expires {
+            match self.time_waits[key].expires() {
                 expires if expires > now => self.time_wait_timers.schedule(key, expires),
                 _ => drop(self.remove_time_wait(key)),
             }
@@ -251,7 +250,7 @@ impl Tcp {
         if self.time_waits.len() >= self.shared.config.max_time_wait {
             return;
         }
-        let (flow, expires) = (time_wait.envelope.flow(), time_wait.expires);
+        let (flow, expires) = (time_wait.flow(), time_wait.expires());
         if !time_wait.is_reusable() {
             self.shared.lingering.add(flow.local_port);
         }
@@ -263,7 +262,7 @@ impl Tcp {
     fn remove_time_wait(&mut self, key: Key) -> Option<TimeWait> {
         let time_wait = self.time_waits.remove(key)?;
         self.time_wait_timers.cancel(key);
-        let flow = time_wait.envelope.flow();
+        let flow = time_wait.flow();
         self.flows.remove(&flow);
         if !time_wait.is_reusable() {
             self.shared.lingering.remove(flow.local_port);

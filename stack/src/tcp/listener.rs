@@ -1,9 +1,9 @@
 //! Listeners: from a SYN, through a request or a cookie, to the accept queue.
 
-use super::connection::{Connection, Owner};
+use super::connection::Connection;
 use super::options::TcpOptions;
 use super::recovery::rtt::INITIAL_TIMEOUT;
-use super::request::{Request, Syn, Verdict};
+use super::request::{Handshake, Request, Syn, Verdict};
 use super::secrets::COOKIE_LIFETIME;
 use super::segment::{Flags, Segment};
 use super::seq::Seq;
@@ -20,13 +20,13 @@ use std::collections::VecDeque;
 pub(crate) struct Listener {
     binding: Binding,
     token: Token,
-    pub(crate) backlog: usize,
-    pub(crate) options: TcpOptions,
-    pub(crate) requests: usize,
+    backlog: usize,
+    options: TcpOptions,
+    requests: usize,
     /// It takes no new SYNs, and holds up no handshake.
     is_paused: bool,
     /// Connections that wait for `accept`.
-    pub(crate) queue: VecDeque<Key>,
+    queue: VecDeque<Key>,
     /// Until then an ACK may carry a cookie.
     cookies_until: Instant,
 }
@@ -34,6 +34,18 @@ pub(crate) struct Listener {
 impl Listener {
     pub(crate) fn can_accept(&self) -> bool {
         !self.queue.is_empty()
+    }
+
+    pub(crate) fn half_open(&self) -> usize {
+        self.requests
+    }
+
+    pub(crate) fn set_backlog(&mut self, backlog: usize) {
+        self.backlog = backlog;
+    }
+
+    pub(crate) fn set_options(&mut self, options: &TcpOptions) {
+        self.options = options.clone();
     }
 
     /// Linux queues one more than the backlog.
@@ -68,9 +80,24 @@ impl Tcp {
         key
     }
 
+    pub(crate) fn listener(&self, key: Key) -> Option<&Listener> {
+        self.listeners.get(key)
+    }
+
+    pub(crate) fn listener_mut(&mut self, key: Key) -> Option<&mut Listener> {
+        self.listeners.get_mut(key)
+    }
+
+    /// The connections that wait for `accept`, from position `from` on.
+    pub(crate) fn queued(&self, listener: Key, from: usize) -> impl Iterator<Item = &Connection> {
+        (self.listeners.get(listener).into_iter())
+            .flat_map(move |it| it.queue.range(from.min(it.queue.len())..))
+            .map(|&key| &*self.connections[key])
+    }
+
     pub(crate) fn accept(&mut self, listener: Key, token: Token) -> Option<Key> {
         let key = self.listeners.get_mut(listener)?.queue.pop_front()?;
-        self.connections[key].owner = Owner::Program(token);
+        self.connections[key].give_to(token);
         Some(key)
     }
 
@@ -94,7 +121,10 @@ impl Tcp {
             return;
         };
         listener.is_paused = true;
-        let own = self.requests.iter().filter(|(_, it)| it.listener == key);
+        let own = self
+            .requests
+            .iter()
+            .filter(|(_, it)| it.handshake().listener == key);
         for key in own.map(|(key, _)| key).collect::<Vec<_>>() {
             if self.requests[key].stop_deferring() {
                 self.request_timers.schedule(key, Instant::default());
@@ -120,7 +150,7 @@ impl Tcp {
     }
 
     /// Takes a segment of a flow that we know nothing about.
-    pub(super) fn handle_stranger(
+    pub(super) fn handle_unknown_flow(
         &mut self,
         now: Instant,
         segment: &Segment<'_>,
@@ -132,7 +162,7 @@ impl Tcp {
             }
             Some(_) if !segment.has(Flags::ACK | Flags::RST) => Err(DropReason::Unacceptable),
             Some(key) => match self.redeem_cookie(now, key, segment, interface) {
-                Some(request) => self.establish(now, &request, segment),
+                Some(request) => self.establish(now, request.handshake(), segment),
                 None => Err(DropReason::NoSocket),
             },
             None => Err(DropReason::NoSocket),
@@ -220,9 +250,9 @@ impl Tcp {
         interface: u32,
     ) -> Result<(), DropReason> {
         let request = &mut self.requests[key];
-        let Some(listener) = self.listeners.get(request.listener) else {
+        let Some(listener) = self.listeners.get(request.handshake().listener) else {
             self.remove_request(key);
-            return self.handle_stranger(now, segment, interface);
+            return self.handle_unknown_flow(now, segment, interface);
         };
         match request.handle_segment(now, segment, &mut self.shared) {
             Verdict::Wait => Ok(()),
@@ -240,7 +270,7 @@ impl Tcp {
                 Err(DropReason::BacklogFull)
             }
             Verdict::Confirmed => match self.remove_request(key) {
-                Some(request) => self.establish(now, &request, segment),
+                Some(request) => self.establish(now, request.handshake(), segment),
                 None => Ok(()),
             },
         }
@@ -249,16 +279,16 @@ impl Tcp {
     fn establish(
         &mut self,
         now: Instant,
-        request: &Request,
+        handshake: &Handshake,
         segment: &Segment<'_>,
     ) -> Result<(), DropReason> {
-        let listener = &self.listeners[request.listener];
+        let listener = &self.listeners[handshake.listener];
         if listener.is_full() {
             return Err(DropReason::BacklogFull);
         }
-        let connection = Connection::accept(now, request, &listener.options, &mut self.shared);
+        let connection = Connection::accept(now, handshake, &listener.options, &mut self.shared);
         let key = self.insert(connection);
-        let listener = &mut self.listeners[request.listener];
+        let listener = &mut self.listeners[handshake.listener];
         listener.queue.push_back(key);
         self.shared.events.wake(listener.token, Readiness::IN);
         self.shared.counters.passive_opens += 1;
@@ -268,7 +298,7 @@ impl Tcp {
     pub(super) fn expire_requests(&mut self, now: Instant) {
         while let Some(key) = self.request_timers.pop(now) {
             let request = &mut self.requests[key];
-            let listener = self.listeners.get(request.listener);
+            let listener = self.listeners.get(request.handshake().listener);
             match listener.and_then(|_| request.handle_timeout(now, &mut self.shared)) {
                 Some(deadline) => self.request_timers.schedule(key, deadline),
                 None => drop(self.remove_request(key)),
@@ -279,8 +309,8 @@ impl Tcp {
     pub(super) fn remove_request(&mut self, key: Key) -> Option<Request> {
         let request = self.requests.remove(key)?;
         self.request_timers.cancel(key);
-        self.flows.remove(&request.envelope.flow());
-        if let Some(listener) = self.listeners.get_mut(request.listener) {
+        self.flows.remove(&request.handshake().envelope.flow());
+        if let Some(listener) = self.listeners.get_mut(request.handshake().listener) {
             listener.requests -= 1;
         }
         Some(request)

@@ -3,6 +3,7 @@
 pub(crate) mod connection;
 pub(crate) mod error;
 mod header;
+pub(crate) mod icmp;
 pub(crate) mod info;
 mod lifecycle;
 mod listener;
@@ -17,6 +18,7 @@ pub(crate) mod seq;
 pub(crate) mod snapshot;
 mod time_wait;
 mod timestamps;
+mod window;
 
 pub(crate) use lifecycle::Detached;
 
@@ -26,14 +28,14 @@ use crate::config::Config;
 use crate::counters::{Counters, DropReason};
 use crate::event::Events;
 use crate::flow::{Flow, FlowTable};
-use crate::icmp::Report;
 use crate::ip::Packet;
 use crate::multiset::Multiset;
-use crate::stack::Stamp;
+use crate::stamp::Stamp;
 use crate::time::Instant;
 use crate::timers::Timers;
 use crate::wire::{Arrival, Busy, Wire};
 use connection::Connection;
+use icmp::Report;
 use listener::Listener;
 use machine::Engine;
 use replies::{Replies, Reply};
@@ -43,7 +45,7 @@ use segment::{Flags, Segment};
 use std::collections::VecDeque;
 use time_wait::TimeWait;
 
-/// What all sockets use.
+/// The parts of a stack that every socket uses, lent to each in turn. UDP borrows them too.
 pub(crate) struct Shared {
     pub(crate) config: Config,
     pub(crate) counters: Counters,
@@ -82,8 +84,8 @@ enum Entry {
 
 pub(crate) struct Tcp {
     pub(crate) shared: Shared,
-    pub(crate) connections: Arena<Box<Connection>>,
-    pub(crate) listeners: Arena<Listener>,
+    connections: Arena<Box<Connection>>,
+    listeners: Arena<Listener>,
     requests: Arena<Request>,
     time_waits: Arena<TimeWait>,
     flows: FlowTable<Entry>,
@@ -124,6 +126,28 @@ impl Tcp {
         }
     }
 
+    #[inline]
+    pub(crate) fn connection(&self, key: Key) -> Option<&Connection> {
+        self.connections.get(key).map(Box::as_ref)
+    }
+
+    /// After a change that may give it output or a deadline, call [`Self::settle`].
+    #[inline]
+    pub(crate) fn connection_mut(&mut self, key: Key) -> Option<&mut Connection> {
+        self.connections.get_mut(key).map(Box::as_mut)
+    }
+
+    pub(crate) fn connections(&self) -> impl Iterator<Item = (Key, &Connection)> {
+        self.connections.iter().map(|(key, it)| (key, &**it))
+    }
+
+    #[inline]
+    pub(crate) fn catch_up(&mut self, key: Key) {
+        if let Some(connection) = self.connections.get_mut(key) {
+            connection.catch_up(&mut self.shared);
+        }
+    }
+
     /// The caller answers for a segment that fails with [`DropReason::NoSocket`].
     #[inline(always)]
     pub(crate) fn handle_packet(
@@ -157,7 +181,7 @@ impl Tcp {
             Some(Entry::Connection(_)) => Err(DropReason::Unacceptable),
             Some(Entry::Request(key)) => self.handle_request(now, key, segment, interface),
             Some(Entry::TimeWait(key)) => self.handle_time_wait(now, key, segment, interface),
-            None => self.handle_stranger(now, segment, interface),
+            None => self.handle_unknown_flow(now, segment, interface),
         }
     }
 
@@ -190,7 +214,7 @@ impl Tcp {
                     connection.handle_report(now, &report, shared)
                 })
                 .unwrap_or(Ok(())),
-            Some(Entry::Request(key)) if self.requests[key].initial == report.seq => {
+            Some(Entry::Request(key)) if self.requests[key].handshake().initial == report.seq => {
                 if report.ends_request {
                     self.remove_request(key);
                 }
@@ -202,7 +226,7 @@ impl Tcp {
         }
     }
 
-    /// Runs `change` on a connection, and then sees to its output, its timer and its end.
+    /// Runs `change` on a connection, then queues its output, and sets its timer or retires it.
     #[inline(always)]
     pub(crate) fn update<R>(
         &mut self,
@@ -212,8 +236,7 @@ impl Tcp {
     ) -> Option<R> {
         let connection = self.connections.get_mut(key)?;
         let outcome = change(connection, &mut self.shared);
-        if !connection.is_queued && connection.has_output() {
-            connection.is_queued = true;
+        if connection.join_queue() {
             self.ready.push_back(key);
         }
         if connection.has_ended() {
@@ -224,7 +247,7 @@ impl Tcp {
         Some(outcome)
     }
 
-    /// Sees to a connection that was changed outside [`Self::update`].
+    /// The second half of [`Self::update`], for a connection that was changed without it.
     #[inline(never)]
     pub(crate) fn settle(&mut self, now: Instant, key: Key) {
         self.update(now, key, |_, _| {});
@@ -244,7 +267,7 @@ impl Tcp {
                 break;
             };
             self.update(now, key, |connection, shared| {
-                connection.is_queued = false;
+                connection.leave_queue();
                 connection.transmit(now, wire, shared)
             })
             .transpose()?;

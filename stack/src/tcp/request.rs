@@ -1,7 +1,6 @@
 //! A connection that a peer has asked for and not yet confirmed. It has no socket and no buffers.
 
 use super::Shared;
-use super::connection::window::ReceiveWindow;
 use super::header::{Envelope, Header};
 use super::options::TcpOptions;
 use super::recovery::rtt::{self, INITIAL_TIMEOUT};
@@ -9,6 +8,7 @@ use super::replies::{Reply, Throttle};
 use super::segment::{Flags, Offer, Segment};
 use super::seq::Seq;
 use super::timestamps::TimestampClock;
+use super::window::ReceiveWindow;
 use crate::arena::Key;
 use crate::time::{self, Instant, Nanos};
 
@@ -20,7 +20,8 @@ pub(super) struct Syn {
     pub(super) interface: u32,
 }
 
-pub(super) struct Request {
+/// What a request passes on to its connection.
+pub(super) struct Handshake {
     pub(super) listener: Key,
     pub(super) envelope: Envelope,
     pub(super) syn: Syn,
@@ -31,6 +32,10 @@ pub(super) struct Request {
     pub(super) max_segment: u16,
     /// Known once the only SYN-ACK is acknowledged, or the timestamp of any is echoed.
     pub(super) rtt: Option<Nanos>,
+}
+
+pub(super) struct Request {
+    handshake: Handshake,
     /// When the SYN-ACK left, if there has been just one.
     answered: Option<Instant>,
     retransmissions: u8,
@@ -65,7 +70,7 @@ impl Request {
         window.start(now, syn.seq + 1, syn.offer.window_shift.is_some());
         let clock =
             |recent| TimestampClock::new(now, shared.secrets.timestamp_offset(flow), recent);
-        Self {
+        let handshake = Handshake {
             listener,
             envelope: Envelope::new(flow, syn.interface, options, config),
             syn,
@@ -74,6 +79,9 @@ impl Request {
             clock: syn.offer.timestamp.map(clock),
             max_segment: options.max_segment.unwrap_or(u16::MAX),
             rtt: None,
+        };
+        Self {
+            handshake,
             answered: segment.is_opening().then_some(now),
             retransmissions: 0,
             max_retransmissions: options.syn_retries.unwrap_or(config.syn_ack_retries),
@@ -83,20 +91,29 @@ impl Request {
         }
     }
 
+    pub(super) fn handshake(&self) -> &Handshake {
+        &self.handshake
+    }
+
     pub(super) fn syn_ack(&self, now: Instant) -> Reply {
         Reply {
-            envelope: self.envelope,
+            envelope: self.handshake.envelope,
             header: Header {
-                seq: self.initial,
-                ack: self.syn.seq + 1,
+                seq: self.handshake.initial,
+                ack: self.handshake.syn.seq + 1,
                 flags: Flags::SYN | Flags::ACK,
-                window: self.window.initial(),
-                timestamps: self.clock.map(|clock| clock.stamp(now)),
+                window: self.handshake.window.initial(),
+                timestamps: self.handshake.clock.map(|clock| clock.stamp(now)),
             },
             offer: Some(Offer {
-                mss: self.max_segment,
-                window_shift: self.syn.offer.window_shift.map(|_| self.window.shift()),
-                ..self.syn.offer
+                mss: self.handshake.max_segment,
+                window_shift: self
+                    .handshake
+                    .syn
+                    .offer
+                    .window_shift
+                    .map(|_| self.handshake.window.shift()),
+                ..self.handshake.syn.offer
             }),
         }
     }
@@ -105,7 +122,7 @@ impl Request {
         let mut reply = self.syn_ack(now);
         reply.header.seq += 1;
         reply.header.flags = Flags::ACK;
-        reply.header.window >>= self.window.shift();
+        reply.header.window >>= self.handshake.window.shift();
         reply.offer = None;
         reply
     }
@@ -116,21 +133,21 @@ impl Request {
         segment: &Segment<'_>,
         shared: &mut Shared,
     ) -> Verdict {
-        let next = self.syn.seq + 1;
+        let next = self.handshake.syn.seq + 1;
         if segment.has(Flags::RST) {
             return match segment.seq == next {
                 true => Verdict::Withdrawn,
                 false => Verdict::Unacceptable,
             };
         }
-        if segment.is_opening() && segment.seq == self.syn.seq {
+        if segment.is_opening() && segment.seq == self.handshake.syn.seq {
             self.repeat(now, segment, shared);
             return Verdict::Wait;
         }
-        if segment.has(Flags::ACK) && segment.ack != self.initial + 1 {
+        if segment.has(Flags::ACK) && segment.ack != self.handshake.initial + 1 {
             return Verdict::Stray;
         }
-        let in_window = segment.seq.is_within(next, self.window.edge());
+        let in_window = segment.seq.is_within(next, self.handshake.window.edge());
         if !in_window || segment.flags & (Flags::SYN | Flags::ACK) != Flags::ACK {
             if self.throttle.admits(now, segment) {
                 shared.reply(self.challenge(now));
@@ -147,14 +164,14 @@ impl Request {
 
     /// Takes the round-trip time from the first ACK. Without one, a loss would cost a second.
     pub(super) fn measure(&mut self, now: Instant, ack: &Segment<'_>) {
-        self.rtt = self.rtt.or_else(|| match self.answered {
+        self.handshake.rtt = self.handshake.rtt.or_else(|| match self.answered {
             Some(at) => Some(now.since(at)),
-            None => self.clock?.round_trip(now, ack.timestamps),
+            None => self.handshake.clock?.round_trip(now, ack.timestamps),
         });
     }
 
     fn repeat(&mut self, now: Instant, syn: &Segment<'_>, shared: &mut Shared) {
-        if let Some((clock, timestamps)) = self.clock.as_mut().zip(syn.timestamps)
+        if let Some((clock, timestamps)) = self.handshake.clock.as_mut().zip(syn.timestamps)
             && clock.is_newer(timestamps.value)
         {
             clock.record(now, timestamps.value);

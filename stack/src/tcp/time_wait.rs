@@ -7,21 +7,22 @@ use super::segment::{Flags, Segment};
 use super::seq::Seq;
 use super::snapshot::{FinState, Snapshot};
 use super::timestamps::TimestampClock;
+use crate::flow::Flow;
 use crate::time::{Instant, Nanos, SECOND};
 use core::net::SocketAddr;
 use core::time::Duration;
 
-pub(super) const DURATION: Nanos = 60 * SECOND;
+const DURATION: Nanos = 60 * SECOND;
 
 pub(crate) struct TimeWait {
-    pub(super) envelope: Envelope,
+    envelope: Envelope,
     /// The ACK of the peer's FIN.
-    pub(super) last_ack: Header,
-    pub(super) clock: Option<TimestampClock>,
-    pub(super) throttle: Throttle,
-    pub(super) expires: Instant,
+    last_ack: Header,
+    clock: Option<TimestampClock>,
+    throttle: Throttle,
+    expires: Instant,
     /// The path's retransmission timeout.
-    pub(crate) timeout: Nanos,
+    timeout: Nanos,
 }
 
 /// What a segment means for a flow in TIME-WAIT.
@@ -33,6 +34,40 @@ pub(super) enum Verdict {
 }
 
 impl TimeWait {
+    pub(super) fn new(
+        now: Instant,
+        envelope: Envelope,
+        last_ack: Header,
+        clock: Option<TimestampClock>,
+        timeout: Nanos,
+    ) -> Self {
+        Self {
+            envelope,
+            last_ack,
+            clock,
+            throttle: Throttle::default(),
+            expires: now.after(DURATION),
+            timeout,
+        }
+    }
+
+    pub(super) fn flow(&self) -> Flow {
+        self.envelope.flow()
+    }
+
+    pub(super) fn expires(&self) -> Instant {
+        self.expires
+    }
+
+    /// SND.NXT
+    pub(super) fn send_next(&self) -> Seq {
+        self.last_ack.seq
+    }
+
+    pub(super) fn reset_route(&mut self) {
+        self.envelope.route.hint = 0;
+    }
+
     pub(super) fn handle_segment(
         &mut self,
         now: Instant,
@@ -106,8 +141,10 @@ impl TimeWait {
         }
     }
 
-    pub(crate) fn last_fin(&self) -> Instant {
-        Instant::from_nanos(self.expires.as_nanos().saturating_sub(DURATION))
+    /// When the peer's FIN last came, and how long it may take to repeat it.
+    pub(crate) fn last_fin(&self) -> (Instant, Duration) {
+        let time = Instant::from_nanos(self.expires.as_nanos().saturating_sub(DURATION));
+        (time, Duration::from_nanos(self.timeout))
     }
 
     /// Whether we may connect again at once: timestamps tell the new segments from the old.

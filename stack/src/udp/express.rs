@@ -12,13 +12,13 @@ const HEADERS: usize = V4_HEADER + HEADER;
 /// Version 4, with no options.
 const PLAIN_V4: u8 = 0x45;
 
-/// Datagrams that one socket alone takes.
+/// A flow whose datagrams go to one socket and no other.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Expected {
     addresses: [u8; 8],
     ports: [u8; 4],
     interface: u32,
-    /// [`Udp::changes`] when that was so.
+    /// [`Udp::changes`] when that was established. Any later change makes the comparison fail.
     changes: u64,
 }
 

@@ -52,7 +52,7 @@ type Table<T> = HashMap<Place, Vec<T>, FxBuildHasher>;
 /// One socket's part of [`Groups`].
 pub(super) struct Subscriptions {
     members: Vec<(Place, Member)>,
-    bystanders: Vec<(Place, (Key, Overhearing))>,
+    non_members: Vec<(Place, (Key, Overhearing))>,
     exclusive: bool,
 }
 
@@ -61,7 +61,7 @@ pub(crate) struct Groups {
     /// By group, oldest first.
     members: Table<Member>,
     /// By the address that each is bound to.
-    bystanders: Table<(Key, Overhearing)>,
+    non_members: Table<(Key, Overhearing)>,
     /// No other stack gets the groups' datagrams.
     exclusive: bool,
 }
@@ -92,17 +92,17 @@ impl Groups {
 
     pub(crate) fn overhear(&mut self, key: Key, bound: (IpAddr, u16), overhearing: Overhearing) {
         self.exclusive = true;
-        remove(&mut self.bystanders, |&(other, _)| other == key);
+        remove(&mut self.non_members, |&(other, _)| other == key);
         if overhearing != Overhearing::default() {
-            let bystanders = self.bystanders.entry(bound).or_default();
-            bystanders.push((key, overhearing));
+            let non_members = self.non_members.entry(bound).or_default();
+            non_members.push((key, overhearing));
         }
     }
 
     pub(super) fn take(&mut self, key: Key) -> Subscriptions {
         Subscriptions {
             members: remove(&mut self.members, |member| member.key == key),
-            bystanders: remove(&mut self.bystanders, |&(other, _)| other == key),
+            non_members: remove(&mut self.non_members, |&(other, _)| other == key),
             exclusive: self.exclusive,
         }
     }
@@ -113,9 +113,9 @@ impl Groups {
             let members = self.members.entry(place).or_default();
             members.push(Member { key, ..member });
         }
-        for (place, (_, overhearing)) in subscriptions.bystanders {
-            let bystanders = self.bystanders.entry(place).or_default();
-            bystanders.push((key, overhearing));
+        for (place, (_, overhearing)) in subscriptions.non_members {
+            let non_members = self.non_members.entry(place).or_default();
+            non_members.push((key, overhearing));
         }
     }
 
@@ -134,11 +134,11 @@ impl Groups {
         }
         // An interface takes only what some membership of its own admits.
         if self.exclusive && admitted {
-            self.each_bystander(members, flow, interface, take);
+            self.each_non_member(members, flow, interface, take);
         }
     }
 
-    fn each_bystander(
+    fn each_non_member(
         &self,
         members: &[Member],
         flow: &Flow,
@@ -155,12 +155,12 @@ impl Groups {
                 take(member.key);
             }
         }
-        if self.bystanders.is_empty() {
+        if self.non_members.is_empty() {
             return;
         }
         let wildcards = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         let bound = wildcards.into_iter().chain([flow.local]);
-        let lists = bound.filter_map(|address| self.bystanders.get(&(address, flow.local_port)));
+        let lists = bound.filter_map(|address| self.non_members.get(&(address, flow.local_port)));
         for &(key, hears) in lists.flatten() {
             let hears = if ipv6 { hears.ipv6 } else { hears.ipv4 };
             if hears && !joined_here(key) && newest(key).is_none() {

@@ -11,7 +11,7 @@ use crate::counters::{Counters, DropReason};
 use crate::event::{Events, Token};
 use crate::flow::{self, Flow, FlowTable};
 use crate::ip::{self, Packet};
-use crate::stack::Stamp;
+use crate::stamp::Stamp;
 use crate::wire::Arrival;
 use core::net::SocketAddr;
 use groups::{Groups, Subscriptions};
@@ -21,7 +21,7 @@ use socket::{Datagram, Socket};
 const HEADER: usize = 8;
 
 pub(crate) struct Udp {
-    pub(crate) sockets: Arena<Socket>,
+    sockets: Arena<Socket>,
     /// Connected sockets, of which a server may have thousands on one port.
     flows: FlowTable<Key>,
     /// All the others.
@@ -67,6 +67,16 @@ impl Udp {
             self.sockets[key].peer = peer;
             self.list(key);
         }
+    }
+
+    #[inline]
+    pub(crate) fn socket(&self, key: Key) -> Option<&Socket> {
+        self.sockets.get(key)
+    }
+
+    #[inline]
+    pub(crate) fn socket_mut(&mut self, key: Key) -> Option<&mut Socket> {
+        self.sockets.get_mut(key)
     }
 
     pub(crate) fn address_of(&self, key: Key) -> Option<SocketAddr> {

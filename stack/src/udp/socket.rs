@@ -7,7 +7,7 @@ use crate::event::{Events, Readiness, Token};
 use crate::flow::Flow;
 use crate::footprint::{self, Visit};
 use crate::ring::Ring;
-use crate::stack::Stamp;
+use crate::stamp::Stamp;
 use crate::{ip, vectored};
 use core::net::{IpAddr, SocketAddr};
 use std::collections::VecDeque;
@@ -43,7 +43,7 @@ pub(crate) struct Socket {
     pub(super) peer: Option<SocketAddr>,
     pub(super) token: Token,
     /// `SO_RCVBUF`
-    pub(crate) buffer: usize,
+    buffer: usize,
     charged: usize,
     pub(super) expected: Expected,
     pub(super) received: u64,
@@ -66,6 +66,10 @@ impl Socket {
             datagrams: VecDeque::with_capacity(32),
             payloads: Ring::new(4096),
         }
+    }
+
+    pub(crate) fn set_buffer(&mut self, bytes: usize) {
+        self.buffer = bytes;
     }
 
     /// The flow, if that alone decides what the socket takes.

@@ -48,7 +48,7 @@ fn a_datagram_goes_to_the_members_of_its_channel_that_admit_its_source() {
 }
 
 #[test]
-fn bystanders_overhear_only_what_some_member_admits() {
+fn non_members_overhear_only_what_some_member_admits() {
     let (mut script, ids) = sockets([FEED, FEED, "[::]:53", "239.1.1.2:53", "[::]:53"]);
     let only = Sources::Only(vec![[10, 0, 0, 2].into()]);
     (script.stack).subscribe(ids[0], channel("239.1.1.1", INTERFACE), only);

@@ -76,7 +76,7 @@ impl Acks {
             self.send_now();
         }
         // A peer with the same least timeout must not reach it while we wait.
-        let delay = (rtt.floor.saturating_sub(MILLISECOND)).clamp(MILLISECOND, ACK_DELAY);
+        let delay = (rtt.floor().saturating_sub(MILLISECOND)).clamp(MILLISECOND, ACK_DELAY);
         self.deadline = self.deadline.min(now.after(delay));
     }
 

@@ -1,13 +1,13 @@
 //! Reading, writing and setting options.
 
 use super::Connection;
-use super::window::MAX_BUFFER;
 use crate::config::Config;
 use crate::event::Readiness;
 use crate::tcp::Shared;
 use crate::tcp::error::TcpError;
 use crate::tcp::header::Envelope;
 use crate::tcp::options::TcpOptions;
+use crate::tcp::window::MAX_BUFFER;
 use crate::time::Instant;
 use crate::vectored;
 use crate::wire::{Busy, Wire};
@@ -224,7 +224,7 @@ impl Connection {
 
     #[inline]
     fn note_read(&mut self, now: Instant, count: usize) {
-        let rtt = self.recovery.rtt.smoothed;
+        let rtt = self.recovery.rtt().smoothed();
         self.receive_window.note_read(now, count, rtt);
         // No answer is likely to carry the ACK, and Nagle's algorithm may be holding the peer up.
         let is_drained = self.machine.unread() == 0;

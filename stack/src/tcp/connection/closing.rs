@@ -1,14 +1,13 @@
 //! The ways in which a connection ends.
 
 use super::acks::SackReport;
-use super::{Connection, Errands, Owner};
+use super::{Actions, Connection, Owner};
 use crate::ring::Ring;
 use crate::tcp::Shared;
 use crate::tcp::error::TcpError;
 use crate::tcp::info::TcpState;
-use crate::tcp::replies::Throttle;
 use crate::tcp::segment::Flags;
-use crate::tcp::time_wait::{self, TimeWait};
+use crate::tcp::time_wait::TimeWait;
 use crate::time::Instant;
 use std::net::Shutdown;
 
@@ -64,7 +63,7 @@ impl Connection {
             _ => true,
         };
         self.fail(TcpError::Reset, shared);
-        self.errands.set(Errands::RESET, is_peer_waiting);
+        self.actions.set(Actions::RESET, is_peer_waiting);
         (self.receive_shut, self.send_shut, self.fin_received) = (false, false, false);
     }
 
@@ -77,7 +76,7 @@ impl Connection {
     /// Ends the connection and tells the peer.
     pub(super) fn reset(&mut self, error: TcpError, shared: &mut Shared) {
         self.fail(error, shared);
-        self.errands = Errands::RESET;
+        self.actions = Actions::RESET;
     }
 
     pub(super) fn time_out(&mut self, shared: &mut Shared) {
@@ -102,7 +101,7 @@ impl Connection {
         self.outbox.bytes = Ring::new(0);
         (self.outbox.unsent, self.outbox.fin_pending) = (0, false);
         self.sacks = SackReport::default();
-        self.errands = Errands::empty();
+        self.actions = Actions::empty();
         self.wake_all(shared);
     }
 
@@ -120,7 +119,7 @@ impl Connection {
     }
 
     fn limit_wait_for_fin(&mut self, now: Instant, shared: &Shared) {
-        if self.machine.state() == TcpState::FinWait2 && matches!(self.owner, Owner::Nobody(_)) {
+        if self.machine.state() == TcpState::FinWait2 && self.is_orphan() {
             self.timers.abandon_at = now + shared.config.fin_timeout;
         }
     }
@@ -128,18 +127,15 @@ impl Connection {
     /// Whether `time_wait` is this connection's, and not that of a later one on its flow.
     pub(in crate::tcp) fn has_left(&self, time_wait: &TimeWait) -> bool {
         self.machine.state() == TcpState::TimeWait
-            && time_wait.last_ack.seq == self.machine.send_next()
+            && time_wait.send_next() == self.machine.send_next()
     }
 
     /// What must stay of a connection that has ended.
     pub(in crate::tcp) fn time_wait(&self, now: Instant) -> Option<TimeWait> {
-        (self.machine.state() == TcpState::TimeWait).then(|| TimeWait {
-            envelope: self.envelope,
-            last_ack: self.header(now, self.machine.send_next(), Flags::ACK),
-            clock: self.clock,
-            throttle: Throttle::default(),
-            expires: now.after(time_wait::DURATION),
-            timeout: self.recovery.rtt.timeout(),
+        (self.machine.state() == TcpState::TimeWait).then(|| {
+            let last_ack = self.header(now, self.machine.send_next(), Flags::ACK);
+            let timeout = self.recovery.rtt().timeout();
+            TimeWait::new(now, self.envelope, last_ack, self.clock, timeout)
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Moves a connection to larger buffers when received data needs them, as far as memory allows.
 
-use super::{ASSURED, Connection, Errands, roomy};
+use super::{ASSURED, Actions, Connection, roomy};
 use crate::counters::DropReason;
 use crate::tcp::Shared;
 use crate::tcp::machine::Capacity;
@@ -66,7 +66,7 @@ impl Connection {
             0 => self.acks.send_now(),
             _ => {
                 self.acks.cancel();
-                self.errands |= Errands::CLOSE_WINDOW;
+                self.actions |= Actions::CLOSE_WINDOW;
             }
         }
         DropReason::MemoryLimit

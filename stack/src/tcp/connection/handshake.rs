@@ -1,7 +1,6 @@
 //! Opening a connection.
 
-use super::window::ReceiveWindow;
-use super::{Connection, Errands, SendWindow};
+use super::{Actions, Connection, SendWindow};
 use crate::config::Config;
 use crate::counters::DropReason;
 use crate::flow::Flow;
@@ -12,10 +11,11 @@ use crate::tcp::info::TcpState;
 use crate::tcp::machine::{Capacity, Machine};
 use crate::tcp::options::TcpOptions;
 use crate::tcp::recovery::rtt::{self, INITIAL_TIMEOUT};
-use crate::tcp::request::Request;
+use crate::tcp::request::Handshake;
 use crate::tcp::segment::{Flags, Offer, Segment};
 use crate::tcp::seq::Seq;
 use crate::tcp::timestamps::TimestampClock;
+use crate::tcp::window::ReceiveWindow;
 use crate::time::{self, Instant, MILLISECOND, Nanos};
 use crate::wire::{Busy, Path, Wire};
 
@@ -41,37 +41,37 @@ impl Connection {
         connection.clock = (shared.config.timestamps).then(|| TimestampClock::new(now, offset, 0));
         connection.size.advertised = options.max_segment.unwrap_or(u16::MAX);
         connection.acks.interactive = options.delays_acks;
-        connection.errands = Errands::SYN;
+        connection.actions = Actions::SYN;
         connection.timers.stalled_since = Some(now);
         connection.timers.retry_at = now.after(INITIAL_TIMEOUT);
         connection
     }
 
-    /// The connection that `request` becomes, just before it takes the peer's ACK.
+    /// The connection that a request becomes, just before it takes the peer's ACK.
     pub(in crate::tcp) fn accept(
         now: Instant,
-        request: &Request,
+        handshake: &Handshake,
         options: &TcpOptions,
         shared: &mut Shared,
     ) -> Self {
-        let (syn, engine) = (&request.syn, &mut shared.engine);
+        let (syn, engine) = (&handshake.syn, &mut shared.engine);
         let machine =
-            Machine::established(engine, request.initial + 1, syn.seq + 1, Capacity::SMALL);
-        let envelope = (request.envelope, syn.interface);
-        let mut connection = Self::new(now, machine, envelope, request.window, options, shared);
-        connection.clock = request.clock;
+            Machine::established(engine, handshake.initial + 1, syn.seq + 1, Capacity::SMALL);
+        let envelope = (handshake.envelope, syn.interface);
+        let mut connection = Self::new(now, machine, envelope, handshake.window, options, shared);
+        connection.clock = handshake.clock;
         connection.acks.interactive = options.delays_acks;
-        connection.size.advertised = request.max_segment;
-        connection.errands = Errands::READ_PATH;
+        connection.size.advertised = handshake.max_segment;
+        connection.actions = Actions::READ_PATH;
         connection.agree(syn.seq, &syn.offer, 0);
-        if let Some(rtt) = request.rtt {
-            connection.recovery.rtt.sample(now, rtt);
+        if let Some(rtt) = handshake.rtt {
+            connection.recovery.sample_rtt(now, rtt);
         }
         connection
     }
 
     pub(super) fn agree(&mut self, seq: Seq, offer: &Offer, window: usize) {
-        self.recovery.sack = offer.sack;
+        self.recovery.set_sack(offer.sack);
         self.size.peer = offer.mss.min(self.size.advertised);
         self.send_window = SendWindow {
             end: self.machine.send_next() + window,
@@ -96,7 +96,7 @@ impl Connection {
         let offer = Offer {
             mss: self.advertised_mss(),
             window_shift: is_scaled.then_some(self.receive_window.shift()),
-            sack: is_first && config.sack || self.recovery.sack,
+            sack: is_first && config.sack || self.recovery.has_sack(),
             timestamp: None,
         };
         let mut header = Header {
@@ -108,7 +108,7 @@ impl Connection {
         };
         header.flags.set(Flags::ACK, !is_first);
         self.envelope.send_syn(wire, path, header, &offer)?;
-        self.recovery.last_sent = now;
+        self.recovery.on_syn_sent(now);
         Ok(())
     }
 
@@ -156,7 +156,7 @@ impl Connection {
             }
             self.finish_opening(now, segment, shared);
         } else {
-            self.errands |= Errands::SYN;
+            self.actions |= Actions::SYN;
         }
     }
 
@@ -190,13 +190,13 @@ impl Connection {
 
     fn finish_opening(&mut self, now: Instant, segment: &Segment<'_>, shared: &mut Shared) {
         let rtt = match self.totals.segments_sent {
-            1 => Some(now.since(self.recovery.last_sent)),
+            1 => Some(now.since(self.recovery.last_sent())),
             _ => (self.clock).and_then(|clock| clock.round_trip(now, segment.timestamps)),
         };
         if let Some(rtt) = rtt {
-            self.recovery.rtt.sample(now, rtt);
+            self.recovery.sample_rtt(now, rtt);
         }
-        self.errands -= Errands::SYN;
+        self.actions -= Actions::SYN;
         self.totals.bytes_acknowledged = 1;
         self.soft_error = None;
         self.timers.note_heard(now);
@@ -209,11 +209,11 @@ impl Connection {
     pub(super) fn retry_syn(&mut self, now: Instant, shared: &mut Shared) {
         let config = &shared.config;
         let retries = self.options.syn_retries.unwrap_or(config.syn_retries);
-        let patience = self
+        let timeout = self
             .options
             .user_timeout
-            .map_or_else(|| rtt::patience(INITIAL_TIMEOUT, retries), time::nanos);
-        let limit = self.timers.stalled_since.unwrap_or(now).after(patience);
+            .map_or_else(|| rtt::total_timeout(INITIAL_TIMEOUT, retries), time::nanos);
+        let limit = self.timers.stalled_since.unwrap_or(now).after(timeout);
         let linear = config.syn_linear_timeouts;
         if now >= limit || self.timers.probes >= retries.saturating_add(linear) {
             return self.time_out(shared);
@@ -224,7 +224,7 @@ impl Connection {
             Some(_) => now.after(wait).min(limit),
             None => now.after(wait),
         };
-        self.errands |= Errands::SYN;
+        self.actions |= Actions::SYN;
         self.totals.retransmissions += 1;
         shared.counters.retransmissions += 1;
     }

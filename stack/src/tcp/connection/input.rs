@@ -320,7 +320,7 @@ impl Connection {
     fn note_duplicate(&mut self, segment: &Segment<'_>) {
         let (start, next) = (segment.seq, self.machine.receive_next());
         let end = segment.end();
-        if !self.recovery.sack || start == end {
+        if !self.recovery.has_sack() || start == end {
             return;
         }
         if start < next {
@@ -341,7 +341,7 @@ impl Connection {
         let unacknowledged = next.since(self.receive_window.acknowledged());
         let length = length.min(self.size.mtu);
         self.acks
-            .on_data(now, length, unacknowledged, &self.recovery.rtt);
+            .on_data(now, length, unacknowledged, self.recovery.rtt());
         if self.is_readable() {
             self.wake(Readiness::IN | Readiness::PRI, shared);
         }
@@ -350,13 +350,15 @@ impl Connection {
     /// RFC 5681, section 4.2: whatever opens, widens or fills a gap is acknowledged at once.
     #[inline(never)]
     fn note_disorder(&mut self, placement: Placement, advanced: bool) -> Result<(), DropReason> {
-        match advanced || self.recovery.sack {
+        match advanced || self.recovery.has_sack() {
             true => self.acks.send_now(),
             false => self.acks.send_duplicate(),
         }
         self.sacks.advance(self.machine.receive_next());
         match placement {
-            Placement::Reassembled(Some(block)) if self.recovery.sack => self.sacks.add(block),
+            Placement::Reassembled(Some(block)) if self.recovery.has_sack() => {
+                self.sacks.add(block)
+            }
             Placement::Refused => return Err(DropReason::TooManyGaps),
             _ => {}
         }
@@ -389,7 +391,7 @@ impl Connection {
         let next = self.machine.receive_next();
         if start.is_within(next, self.window_edge()) {
             self.early_fin = Some(start);
-            if self.recovery.sack && start != next {
+            if self.recovery.has_sack() && start != next {
                 self.sacks.add(Block { start, end });
             }
         }

@@ -14,7 +14,6 @@ mod status;
 mod timers;
 mod transfer;
 mod urgent;
-pub(super) mod window;
 
 use super::Shared;
 use super::error::TcpError;
@@ -27,6 +26,7 @@ use super::replies::Throttle;
 use super::seq::Seq;
 use super::snapshot::Urgent;
 use super::timestamps::TimestampClock;
+use super::window::ReceiveWindow;
 use crate::event::{Readiness, Token};
 use crate::flow::Flow;
 use crate::ring::Ring;
@@ -35,7 +35,6 @@ use acks::{Acks, SackReport};
 use core::cell::Cell;
 use path::SegmentSize;
 use timers::Timers;
-use window::ReceiveWindow;
 
 pub use calls::ReceiveMode;
 
@@ -50,9 +49,9 @@ pub(super) enum Owner {
 }
 
 bitflags::bitflags! {
-    /// Rare things to do at the next turn on the wire.
+    /// What to do at the next transmission, besides sending data and ACKs.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    struct Errands: u8 {
+    struct Actions: u8 {
         const SYN = 1;
         const RESET = 2;
         /// A window probe or a keep-alive.
@@ -127,9 +126,11 @@ struct Totals {
 }
 
 pub(crate) struct Connection {
-    pub(super) owner: Owner,
-    pub(super) is_queued: bool,
-    pub(super) holds_flow: bool,
+    owner: Owner,
+    /// It is in the stack's queue of connections with output.
+    is_queued: bool,
+    /// The stack's table of flows leads to it.
+    holds_flow: bool,
     machine: Machine,
     envelope: Envelope,
     /// The interface of a link-local peer.
@@ -145,7 +146,7 @@ pub(crate) struct Connection {
     clock: Option<TimestampClock>,
     throttle: Throttle,
     timers: Timers,
-    errands: Errands,
+    actions: Actions,
     /// Where the peer's stream ends, if its FIN has overtaken data.
     early_fin: Option<Seq>,
     fin_received: bool,
@@ -201,7 +202,7 @@ impl Connection {
             clock: None,
             throttle: Throttle::default(),
             timers: Timers::new(now),
-            errands: Errands::empty(),
+            actions: Actions::empty(),
             early_fin: None,
             fin_received: false,
             urgent: None,
@@ -221,6 +222,35 @@ impl Connection {
 
     pub(super) fn flow(&self) -> Flow {
         self.envelope.flow()
+    }
+
+    pub(super) fn owner(&self) -> Owner {
+        self.owner
+    }
+
+    pub(super) fn give_to(&mut self, token: Token) {
+        self.owner = Owner::Program(token);
+    }
+
+    /// Says whether it has output and was not queued yet. The caller must then queue it.
+    #[inline(always)]
+    pub(super) fn join_queue(&mut self) -> bool {
+        let joins = !self.is_queued && self.has_output();
+        if joins {
+            self.is_queued = true;
+        }
+        joins
+    }
+
+    /// Says whether it was queued.
+    #[inline]
+    pub(super) fn leave_queue(&mut self) -> bool {
+        core::mem::take(&mut self.is_queued)
+    }
+
+    /// Gives up its flow, unless it has already.
+    pub(super) fn release_flow(&mut self) -> Option<Flow> {
+        core::mem::take(&mut self.holds_flow).then(|| self.flow())
     }
 
     /// Whether packets that come in on `interface` are for this connection.

@@ -1,6 +1,6 @@
 //! Decides what leaves, and writes it to the wire.
 
-use super::{Connection, Errands, roomy};
+use super::{Actions, Connection, roomy};
 use crate::tcp::Shared;
 use crate::tcp::error::TcpError;
 use crate::tcp::header::{Header, OptionBytes};
@@ -21,7 +21,7 @@ impl Connection {
     #[inline]
     pub(in crate::tcp) fn has_output(&mut self) -> bool {
         self.acks.is_due()
-            || !self.errands.is_empty()
+            || !self.actions.is_empty()
             || (self.outbox.has_pending() || self.recovery.has_losses()) && self.has_data_output()
     }
 
@@ -42,8 +42,8 @@ impl Connection {
     ) -> Result<(), Busy> {
         let path = wire.path(&mut self.envelope.route);
         self.note_mtu(now, path.mtu);
-        if !self.errands.is_empty() {
-            self.run_errands(now, wire, path, shared)?;
+        if !self.actions.is_empty() {
+            self.run_actions(now, wire, path, shared)?;
         }
         // Data has no room for SACK blocks, and does not count as a duplicate ACK.
         while self.acks.is_due() && (!self.sacks.is_empty() || self.acks.has_duplicates()) {
@@ -71,25 +71,25 @@ impl Connection {
     }
 
     #[cold]
-    fn run_errands(
+    fn run_actions(
         &mut self,
         now: Instant,
         wire: &mut impl Wire,
         path: Path,
         shared: &mut Shared,
     ) -> Result<(), Busy> {
-        self.errands -= Errands::READ_PATH;
-        for errand in self.errands {
-            if errand == Errands::SYN {
+        self.actions -= Actions::READ_PATH;
+        for action in self.actions {
+            if action == Actions::SYN {
                 self.send_syn(now, wire, path, &shared.config)?;
                 self.count_segment(shared);
             } else {
                 // An old sequence number makes the peer answer (RFC 1122, section 4.2.3.6).
-                let header = match errand {
-                    Errands::PROBE => {
+                let header = match action {
+                    Actions::PROBE => {
                         self.header(now, self.machine.unacknowledged() - 1, Flags::ACK)
                     }
-                    Errands::CLOSE_WINDOW => Header {
+                    Actions::CLOSE_WINDOW => Header {
                         window: 0,
                         ..self.header(now, self.bare_seq(), Flags::ACK)
                     },
@@ -98,9 +98,9 @@ impl Connection {
                 self.envelope.send_bare(wire, path, header, &[])?;
                 self.count_segment(shared);
                 self.note_window(&header);
-                shared.counters.resets_sent += u64::from(errand == Errands::RESET);
+                shared.counters.resets_sent += u64::from(action == Actions::RESET);
             }
-            self.errands -= errand;
+            self.actions -= action;
         }
         Ok(())
     }

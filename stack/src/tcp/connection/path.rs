@@ -1,11 +1,11 @@
 //! How long a segment may be, and what ICMP says about the path.
 
-use super::{Connection, Errands};
+use super::{Actions, Connection};
 use crate::config::{BlackHoles, Config};
 use crate::counters::DropReason;
-use crate::icmp::{Problem, Report};
 use crate::ip;
 use crate::tcp::Shared;
+use crate::tcp::icmp::{Problem, Report};
 use crate::tcp::segment::{HEADER, MIN_MSS, TIMESTAMPS_LENGTH};
 use crate::time::{Instant, Nanos, SECOND};
 
@@ -91,7 +91,7 @@ impl Connection {
 
     fn learn_mtu(&mut self, now: Instant, mtu: usize) {
         self.size.learned = (mtu, now.after(LEARNED_MTU_LIFETIME));
-        self.errands |= Errands::READ_PATH;
+        self.actions |= Actions::READ_PATH;
     }
 
     pub(in crate::tcp) fn handle_report(

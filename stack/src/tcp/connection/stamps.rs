@@ -1,7 +1,7 @@
 //! When each unread byte arrived, and how far the written ones have come.
 
 use super::Connection;
-use crate::stack::{Progress, Stamp};
+use crate::stamp::{Progress, Stamp};
 use crate::tcp::segment::Flags;
 use crate::time::Instant;
 use crate::wire::{Busy, Wire};

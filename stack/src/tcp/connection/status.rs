@@ -19,7 +19,7 @@ impl Connection {
         )
     }
 
-    /// Leaves out smoltcp's buffers: it hears of a small exchange only afterwards.
+    /// Leaves out smoltcp's buffers, which a small exchange touches only after its answer has left.
     pub(crate) fn visit(&self, visit: Visit) {
         footprint::value(self, visit);
         self.outbox.bytes.visit(visit);
@@ -70,8 +70,8 @@ impl Connection {
     #[inline]
     pub(super) fn is_enough_to_read(&self, unread: usize) -> bool {
         let window = &self.receive_window;
-        let is_choked = || window.promised(self.machine.receive_next()) <= self.acks.peer_mss;
-        unread >= window.low_water(&self.options) || unread > 0 && is_choked()
+        let is_window_full = || window.promised(self.machine.receive_next()) <= self.acks.peer_mss;
+        unread >= window.low_water(&self.options) || unread > 0 && is_window_full()
     }
 
     /// A third of the buffer must be free, so that a writer is not woken for every ACK.
@@ -124,7 +124,7 @@ impl Connection {
             advertised_mss: usize::from(self.advertised_mss()).saturating_sub(self.option_length())
                 as u32,
             path_mtu: self.size.mtu as u32,
-            since_data_sent: now.saturating_duration_since(self.recovery.last_sent),
+            since_data_sent: now.saturating_duration_since(self.recovery.last_sent()),
             since_data_received: now
                 .saturating_duration_since(last_data.unwrap_or(timers.last_heard)),
             since_ack_received: now.saturating_duration_since(timers.last_heard),

@@ -1,17 +1,17 @@
 //! A connection's deadlines, and what happens at each.
 
-use super::{Connection, Errands, Outbox, Owner};
+use super::{Actions, Connection, Outbox, Owner};
 use crate::ring::Ring;
 use crate::tcp::Shared;
 use crate::tcp::machine::Capacity;
-use crate::tcp::recovery::{Alarm, rtt};
+use crate::tcp::recovery::{Timer, rtt};
 use crate::time::{self, Instant, MILLISECOND, Nanos, SECOND};
 
 /// How long a connection keeps large buffers that it is not using.
 const SHRINK_AFTER: Nanos = SECOND;
 
 pub(super) struct Timers {
-    /// When the stack's heap will call, which may be before anything is due.
+    /// When the stack will call `handle_timeouts`, which may be before anything is due.
     scheduled: Instant,
     /// When to repeat the SYN, probe a closed window, or send what a cork holds.
     pub(super) retry_at: Instant,
@@ -42,7 +42,8 @@ impl Timers {
         }
     }
 
-    /// Whether the heap will call before a keep-alive or shrinking can be due.
+    /// Whether the timer that is scheduled fires before a keep-alive or shrinking can be due, so
+    /// that their deadlines need not be computed.
     #[inline]
     fn is_imminent(&self) -> bool {
         self.scheduled < self.last_heard.after(SHRINK_AFTER)
@@ -68,7 +69,7 @@ impl Connection {
     pub(in crate::tcp) fn earlier_deadline(&mut self, now: Instant) -> Option<Instant> {
         let is_blocked = self.outbox.has_pending() && self.recovery.is_idle();
         if is_blocked && self.timers.retry_at == Instant::NEVER {
-            self.timers.retry_at = now.after(self.recovery.rtt.timeout());
+            self.timers.retry_at = now.after(self.recovery.rtt().timeout());
         }
         let deadline = (self.acks.deadline.min(self.recovery.deadline()))
             .min(self.timers.retry_at)
@@ -84,10 +85,10 @@ impl Connection {
         })
     }
 
-    /// Forgets its places in a stack's timers and send queue, and the note of that stack's wire.
+    /// Readies it for another stack, which has no timer for it and another wire.
     pub(in crate::tcp) fn leave_stack(&mut self) {
         self.timers.scheduled = Instant::NEVER;
-        self.is_queued = false;
+        self.holds_flow = !self.has_ended();
         self.envelope.route.hint = 0;
     }
 
@@ -130,13 +131,13 @@ impl Connection {
 
     fn recover(&mut self, now: Instant, shared: &mut Shared) {
         match self.recovery.on_deadline(now, self.next_fresh().is_some()) {
-            Some(Alarm::Probe) => shared.counters.tail_probes += 1,
-            Some(Alarm::Timeout) => {
+            Some(Timer::Probe) => shared.counters.tail_probes += 1,
+            Some(Timer::Timeout) => {
                 shared.counters.retransmission_timeouts += 1;
                 let stalled = *self.timers.stalled_since.get_or_insert(now);
                 if let Some(rules) = shared.config.black_holes
                     && self.send_window.size > 0
-                    && now.since(stalled) >= rtt::patience(rtt::NOMINAL_TIMEOUT, rules.retries)
+                    && now.since(stalled) >= rtt::total_timeout(rtt::NOMINAL_TIMEOUT, rules.retries)
                 {
                     self.suspect_black_hole(now, rules);
                 }
@@ -145,12 +146,12 @@ impl Connection {
                     0 if !self.is_orphan() => stalled.max(self.timers.last_heard),
                     _ => stalled,
                 };
-                let patience = rtt::patience(rtt::NOMINAL_TIMEOUT, self.retries(shared));
-                if self.options.user_timeout.is_none() && now.since(since) >= patience {
+                let timeout = rtt::total_timeout(rtt::NOMINAL_TIMEOUT, self.retries(shared));
+                if self.options.user_timeout.is_none() && now.since(since) >= timeout {
                     self.time_out(shared);
                 }
             }
-            Some(Alarm::Reordering) | None => {}
+            Some(Timer::Reordering) | None => {}
         }
     }
 
@@ -185,17 +186,17 @@ impl Connection {
             }
             return;
         }
-        let (retries, timeout) = (self.retries(shared), self.recovery.rtt.timeout());
-        let is_hopeless =
+        let (retries, timeout) = (self.retries(shared), self.recovery.rtt().timeout());
+        let has_backed_off_fully =
             self.is_orphan() && rtt::back_off(timeout, self.timers.backoff) >= rtt::MAX_TIMEOUT;
-        if self.timers.probes >= retries || is_hopeless {
+        if self.timers.probes >= retries || has_backed_off_fully {
             return self.time_out(shared);
         }
         self.timers.stalled_since.get_or_insert(now);
         self.timers.probes += 1;
         self.timers.backoff = self.timers.backoff.saturating_add(1);
         self.timers.retry_at = now.after(rtt::back_off(timeout, self.timers.backoff));
-        self.errands |= Errands::PROBE;
+        self.actions |= Actions::PROBE;
     }
 
     fn keep_alive_at(&self) -> Instant {
@@ -220,11 +221,11 @@ impl Connection {
         };
         if is_dead {
             self.time_out(shared);
-            self.errands = Errands::RESET;
+            self.actions = Actions::RESET;
         } else {
             timers.probes = timers.probes.saturating_add(1);
             timers.keep_alive_from = now;
-            self.errands |= Errands::PROBE;
+            self.actions |= Actions::PROBE;
         }
     }
 

@@ -1,7 +1,6 @@
 //! Takes a connection's snapshot, and carries on from one.
 
-use super::window::ReceiveWindow;
-use super::{Connection, Errands, roomy};
+use super::{Actions, Connection, roomy};
 use crate::flow::Flow;
 use crate::tcp::Shared;
 use crate::tcp::header::Envelope;
@@ -12,6 +11,7 @@ use crate::tcp::segment::{MAX_WINDOW_SHIFT, Offer};
 use crate::tcp::seq::Seq;
 use crate::tcp::snapshot::{FinState, Snapshot};
 use crate::tcp::timestamps::TimestampClock;
+use crate::tcp::window::ReceiveWindow;
 use crate::time::{self, Instant};
 use core::time::Duration;
 
@@ -39,7 +39,7 @@ impl Connection {
             aborted: self.was_aborted,
             error: self.error,
             mss: self.size.peer,
-            sack: self.recovery.sack,
+            sack: self.recovery.has_sack(),
             window_scale: self.window_scale(),
             timestamp: self.clock.map(|clock| clock.stamp(now).value),
             peer_timestamp: self.clock.map_or(0, |clock| clock.stamp(now).echo),
@@ -47,7 +47,7 @@ impl Connection {
             owes_ack: true,
             max_send_window: self.send_window.largest as u32,
             receive_window: self.receive_window.edge().since(unread_end) as u32,
-            rtt: Duration::from_nanos(self.recovery.rtt.smoothed),
+            rtt: Duration::from_nanos(self.recovery.rtt().smoothed()),
         }
     }
 
@@ -95,7 +95,7 @@ impl Connection {
         if snapshot.owes_ack {
             connection.acks.send_now();
         }
-        connection.errands = Errands::READ_PATH;
+        connection.actions = Actions::READ_PATH;
         connection
     }
 
@@ -114,7 +114,7 @@ impl Connection {
         self.size_segments();
         self.is_imported = true;
         if !snapshot.rtt.is_zero() {
-            self.recovery.rtt.sample(now, time::nanos(snapshot.rtt));
+            self.recovery.sample_rtt(now, time::nanos(snapshot.rtt));
         }
     }
 

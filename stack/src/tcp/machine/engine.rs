@@ -1,6 +1,6 @@
 //! Carries one segment at a time into and out of a smoltcp socket.
 //!
-//! smoltcp takes only whole IP packets, so each segment is dressed as a plain IPv4 packet between
+//! smoltcp takes only whole IP packets, so each segment is wrapped as a plain IPv4 packet between
 //! two fixed endpoints, whatever it was on the wire. The clock stands still, so none of smoltcp's
 //! timers ever fires.
 

@@ -3,7 +3,7 @@
 //! Nothing outside this module names a smoltcp socket. The methods keep it away from the inputs
 //! that it handles badly; `tests/stack/smoltcp_defects.rs` shows each of those.
 
-mod arrears;
+mod deferred;
 mod engine;
 mod replay;
 
@@ -13,7 +13,7 @@ use super::header::OptionBytes;
 use super::info::TcpState;
 use super::segment::{Flags, MAX_WINDOW_SHIFT, Offer};
 use super::seq::{Block, Seq};
-use arrears::Arrears;
+use deferred::Deferred;
 use engine::Output;
 use smoltcp::iface::{SocketHandle, SocketSet, SocketStorage};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
@@ -66,7 +66,7 @@ pub(super) struct Machine {
     shift: u8,
     has_gaps: bool,
     /// How far smoltcp is behind the numbers above.
-    arrears: Arrears,
+    deferred: Deferred,
 }
 
 impl Machine {
@@ -93,7 +93,7 @@ impl Machine {
             edge: Seq(0),
             shift: (capacity.receive.ilog2() + 1).saturating_sub(16) as u8,
             has_gaps: false,
-            arrears: Arrears::new(initial),
+            deferred: Deferred::new(initial),
         }
     }
 
@@ -124,12 +124,12 @@ impl Machine {
     pub(super) fn receive_ack(&mut self, engine: &mut Engine, ack: Seq) {
         match self.state {
             TcpState::Established => self.unacknowledged = ack,
-            _ => self.receive_ack_through(engine, ack),
+            _ => self.receive_ack_in_smoltcp(engine, ack),
         }
     }
 
     #[inline(never)]
-    fn receive_ack_through(&mut self, engine: &mut Engine, ack: Seq) {
+    fn receive_ack_in_smoltcp(&mut self, engine: &mut Engine, ack: Seq) {
         self.feed(engine, self.receive_next, ack, Flags::ACK, &[]);
         self.note_state();
     }
@@ -144,14 +144,14 @@ impl Machine {
         payload: &[u8],
     ) -> Placement {
         let ack = ack.later(self.unacknowledged);
-        match seq == self.receive_next && self.receive_in_arrears(ack, payload) {
+        match seq == self.receive_next && self.defer_receive(ack, payload) {
             true => Placement::InOrder,
-            false => self.receive_through(engine, seq, ack, payload),
+            false => self.receive_in_smoltcp(engine, seq, ack, payload),
         }
     }
 
     #[inline(never)]
-    fn receive_through(
+    fn receive_in_smoltcp(
         &mut self,
         engine: &mut Engine,
         seq: Seq,
@@ -224,7 +224,7 @@ impl Machine {
         flags: Flags,
         payload: &[u8],
     ) -> Option<Option<Block>> {
-        (self.unacknowledged, self.arrears.acknowledged) = (ack, ack);
+        (self.unacknowledged, self.deferred.acknowledged) = (ack, ack);
         let header = engine::header(seq, self.inner(ack), flags);
         let (answer, block) = engine.feed(&mut self.sockets, header, &[], payload)?;
         self.note_window(&answer);
@@ -236,15 +236,15 @@ impl Machine {
     /// Returns false if smoltcp would not have sent them.
     #[inline]
     pub(super) fn send(&mut self, engine: &mut Engine, length: usize, fin: bool) -> bool {
-        if !fin && self.send_in_arrears(length) {
+        if !fin && self.defer_send(length) {
             return true;
         }
         self.catch_up(engine);
-        !fin && self.send_in_arrears(length) || self.send_through(engine, length, fin)
+        !fin && self.defer_send(length) || self.send_in_smoltcp(engine, length, fin)
     }
 
     #[inline(never)]
-    fn send_through(&mut self, engine: &mut Engine, length: usize, fin: bool) -> bool {
+    fn send_in_smoltcp(&mut self, engine: &mut Engine, length: usize, fin: bool) -> bool {
         let end = self.send_next + length + usize::from(fin);
         self.enqueue(length, fin);
         while self.send_next != end
@@ -307,17 +307,17 @@ impl Machine {
     /// Offers `take` the unread bytes, a run at a time, and drops as many as it says it took.
     #[inline]
     pub(super) fn read(&mut self, mut take: impl FnMut(&[u8]) -> usize) -> usize {
-        let held @ [_, ..] = self.arrears.unread() else {
-            return self.read_through(take);
+        let held @ [_, ..] = self.deferred.unread() else {
+            return self.read_in_smoltcp(take);
         };
         let taken = take(held);
-        self.arrears.consume(taken);
+        self.deferred.consume(taken);
         self.unread -= taken;
         taken
     }
 
     #[inline(never)]
-    fn read_through(&mut self, mut take: impl FnMut(&[u8]) -> usize) -> usize {
+    fn read_in_smoltcp(&mut self, mut take: impl FnMut(&[u8]) -> usize) -> usize {
         let before = self.unread;
         while self.unread > 0 {
             let run = self.socket_mut().recv(|bytes| {
@@ -336,7 +336,7 @@ impl Machine {
     /// Shows `look` the first `limit` unread bytes.
     pub(super) fn peek<R>(&mut self, limit: usize, look: impl FnOnce(&[u8]) -> R) -> R {
         let length = limit.min(self.unread);
-        if let Some(held) = self.arrears.unread().get(..length) {
+        if let Some(held) = self.deferred.unread().get(..length) {
             return look(held);
         }
         let socket = self.socket_mut();

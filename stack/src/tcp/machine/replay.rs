@@ -60,7 +60,7 @@ impl Machine {
     pub(in crate::tcp) fn replay_received(&mut self, engine: &mut Engine, bytes: &[u8]) -> usize {
         for chunk in bytes.chunks(MAX_PAYLOAD) {
             if self.has_room(engine, self.receive_next + chunk.len()) {
-                self.receive_through(engine, self.receive_next, self.unacknowledged, chunk);
+                self.receive_in_smoltcp(engine, self.receive_next, self.unacknowledged, chunk);
             }
         }
         bytes.len()

@@ -94,7 +94,8 @@ impl Recovery {
         // Out of order, the blocks of one ACK would look like reordering in the network.
         sorted[..count].sort_unstable_by_key(|block| block.start.since(ack.number));
         for &block in &sorted[..count] {
-            self.scoreboard.sack(now, block, self.rtt.minimum, delivery);
+            self.scoreboard
+                .sack(now, block, self.rtt.minimum(), delivery);
         }
         repeated.then_some(first)
     }
@@ -143,7 +144,7 @@ impl Recovery {
         if is_evident && !self.scoreboard.reordering_seen {
             return 0;
         }
-        (self.rtt.minimum / 4 * Nanos::from(self.reordering_steps)).min(self.rtt.smoothed)
+        (self.rtt.minimum() / 4 * Nanos::from(self.reordering_steps)).min(self.rtt.smoothed())
     }
 
     fn start_recovery(&mut self) {
@@ -216,7 +217,8 @@ impl Recovery {
         let Some(end) = self.probed.filter(|end: &Seq| ack.number >= *end) else {
             return;
         };
-        // Most early probes are needless, so a peer's silence about one must mean something.
+        // Most early probes repeat a segment that was not lost. So one counts as a loss only if
+        // the peer is known to report duplicates, and has not reported this one.
         let proves_nothing = self.probed_early && !self.reports_duplicates;
         if repeated || proves_nothing || !advanced && ack.is_bare && ack.blocks.is_empty() {
             self.probed = None;
@@ -261,7 +263,7 @@ impl Recovery {
             let window = self.cubic.window.max(before.window);
             self.cubic = before;
             self.cubic.window = window;
-            self.scoreboard.acquit();
+            self.scoreboard.unmark_losses();
             self.state = CongestionState::Open;
         }
     }

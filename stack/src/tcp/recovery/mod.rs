@@ -38,21 +38,21 @@ pub(super) struct Ack<'a> {
 
 /// Which timer has fired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Alarm {
+pub(super) enum Timer {
     Reordering,
     Probe,
     Timeout,
 }
 
 pub(super) struct Recovery {
-    pub(super) rtt: Rtt,
+    rtt: Rtt,
     scoreboard: Scoreboard,
     cubic: Cubic,
     state: CongestionState,
     episode: Episode,
     /// What is outstanding.
     flight: Block,
-    pub(super) sack: bool,
+    sack: bool,
     /// Duplicate ACKs from a peer without SACK, each of which stands for a segment delivered.
     duplicates: u32,
     /// The largest flight of this round trip, and where the round trip ends.
@@ -61,7 +61,7 @@ pub(super) struct Recovery {
     reordering_steps: u8,
     /// Episodes of real loss until that falls back to one quarter.
     reordering_lifetime: u8,
-    /// One segment may go whatever the window.
+    /// The next segment may go even if the congestion window is full.
     exempt: bool,
     /// Tail probes since the last delivery.
     probes: u8,
@@ -74,8 +74,8 @@ pub(super) struct Recovery {
     /// The peer has been seen to report a duplicate (RFC 2883).
     reports_duplicates: bool,
     /// Timeouts since the last progress.
-    pub(super) timeouts: u8,
-    pub(super) last_sent: Instant,
+    timeouts: u8,
+    last_sent: Instant,
     slow_start_after_idle: bool,
     reordering_at: Instant,
     probe_at: Instant,
@@ -116,11 +116,39 @@ impl Recovery {
     }
 
     #[inline]
+    pub(super) fn rtt(&self) -> &Rtt {
+        &self.rtt
+    }
+
+    #[inline]
+    pub(super) fn has_sack(&self) -> bool {
+        self.sack
+    }
+
+    #[inline]
+    pub(super) fn last_sent(&self) -> Instant {
+        self.last_sent
+    }
+
+    pub(super) fn set_sack(&mut self, sack: bool) {
+        self.sack = sack;
+    }
+
+    pub(super) fn on_syn_sent(&mut self, now: Instant) {
+        self.last_sent = now;
+    }
+
+    /// Takes a round-trip time that was measured by a handshake, or in another stack.
+    pub(super) fn sample_rtt(&mut self, now: Instant, rtt: Nanos) {
+        self.rtt.sample(now, rtt);
+    }
+
+    #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.scoreboard.outstanding() == 0
     }
 
-    /// Whether only a report of a duplicate could tell us anything.
+    /// Whether nothing is outstanding and no probe awaits its outcome.
     #[inline]
     pub(super) fn is_settled(&self) -> bool {
         self.is_idle() && self.probed.is_none()
@@ -208,22 +236,22 @@ impl Recovery {
     #[inline]
     fn restart_probe(&mut self, now: Instant) {
         self.probe_at = match self.probe_wait() {
-            Some(wait) if self.timeouts == 0 && self.rtt.smoothed > 0 => now.after(wait),
+            Some(wait) if self.timeouts == 0 && self.rtt.smoothed() > 0 => now.after(wait),
             _ => Instant::NEVER,
         };
     }
 
     #[inline]
     fn probe_wait(&self) -> Option<Nanos> {
-        let round_trips = 2 * self.rtt.smoothed;
+        let round_trips = 2 * self.rtt.smoothed();
         if self.probes_early() {
             // The smoothed time has the peer's delays in it, which are not to be waited for.
-            return Some(round_trips.min(2 * self.rtt.minimum + EARLY_MARGIN) + EARLY_MARGIN);
+            return Some(round_trips.min(2 * self.rtt.minimum() + EARLY_MARGIN) + EARLY_MARGIN);
         }
         // The peer may hold back its ACK of a lone segment, for 40 ms if it is Linux.
         let (margin, doublings) = match self.is_lone() {
             true => (
-                self.rtt.floor / 4,
+                self.rtt.floor() / 4,
                 self.probes - u8::from(self.early_probes),
             ),
             false => (PROBE_MARGIN, self.probes),
@@ -251,7 +279,7 @@ impl Recovery {
             self.flight.start = ack.number;
             self.timeouts = 0;
             self.scoreboard
-                .acknowledge(now, ack.number, self.rtt.minimum, &mut delivery);
+                .acknowledge(now, ack.number, self.rtt.minimum(), &mut delivery);
         }
         let is_plain = advanced
             && ack.blocks.is_empty()
@@ -298,8 +326,8 @@ impl Recovery {
             None if was_timed && self.is_idle() => Nanos::MAX,
             _ => 0,
         };
-        let rtt = at_most.min(4 * self.rtt.smoothed).max(at_least);
-        if rtt > self.rtt.smoothed {
+        let rtt = at_most.min(4 * self.rtt.smoothed()).max(at_least);
+        if rtt > self.rtt.smoothed() {
             self.rtt.sample(now, rtt);
         }
     }
@@ -307,7 +335,7 @@ impl Recovery {
     #[inline]
     fn grow(&mut self, now: Instant, delivered: u32) {
         if self.cubic.is_limiting(self.peak.0) {
-            self.cubic.grow(now, delivered, self.rtt.minimum);
+            self.cubic.grow(now, delivered, self.rtt.minimum());
         }
     }
 
@@ -324,7 +352,7 @@ impl Recovery {
         if advanced {
             self.restart_timeout(now);
             if self.scoreboard.has_reneged() {
-                self.timeout_at = now.after(RENEGING_WAIT.max(self.rtt.smoothed / 2));
+                self.timeout_at = now.after(RENEGING_WAIT.max(self.rtt.smoothed() / 2));
             }
         }
         if delivered {
@@ -339,17 +367,17 @@ impl Recovery {
     }
 
     /// Acts on a timer that is due. `has_new_data` says that a probe need not repeat anything.
-    pub(super) fn on_deadline(&mut self, now: Instant, has_new_data: bool) -> Option<Alarm> {
+    pub(super) fn on_deadline(&mut self, now: Instant, has_new_data: bool) -> Option<Timer> {
         if self.timeout_at <= now {
             self.time_out(now);
-            Some(Alarm::Timeout)
+            Some(Timer::Timeout)
         } else if self.reordering_at <= now {
             self.detect_losses(now);
             self.reduce_window(0);
-            Some(Alarm::Reordering)
+            Some(Timer::Reordering)
         } else if self.probe_at <= now {
             self.probe(now, has_new_data);
-            Some(Alarm::Probe)
+            Some(Timer::Probe)
         } else {
             None
         }
@@ -402,9 +430,9 @@ impl Recovery {
         info.sacked_segments = self.scoreboard.sacked() + self.duplicates;
         info.retransmitted_segments = self.scoreboard.retransmissions_in_flight();
         info.lost_segments = self.scoreboard.lost() + info.retransmitted_segments;
-        info.rtt = Duration::from_nanos(self.rtt.smoothed);
-        info.rtt_variance = Duration::from_nanos(self.rtt.variance);
-        info.min_rtt = Duration::from_nanos(self.rtt.minimum);
+        info.rtt = Duration::from_nanos(self.rtt.smoothed());
+        info.rtt_variance = Duration::from_nanos(self.rtt.variance());
+        info.min_rtt = Duration::from_nanos(self.rtt.minimum());
         info.slow_start_threshold = self.cubic.threshold;
         info.congestion_window = self.cubic.window;
     }

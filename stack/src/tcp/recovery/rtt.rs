@@ -4,19 +4,19 @@ use crate::time::{Instant, MILLISECOND, Nanos, SECOND};
 
 pub(crate) const INITIAL_TIMEOUT: Nanos = SECOND;
 pub(crate) const MAX_TIMEOUT: Nanos = 120 * SECOND;
-/// What [`patience`] starts from after the handshake, whatever `net.ipv4.tcp_rto_min_us` is.
+/// What [`total_timeout`] starts from after the handshake, whatever `net.ipv4.tcp_rto_min_us` is.
 pub(crate) const NOMINAL_TIMEOUT: Nanos = 200 * MILLISECOND;
 /// `net.ipv4.tcp_min_rtt_wlen`
 const MINIMUM_LIFETIME: Nanos = 300 * SECOND;
 
 pub(crate) struct Rtt {
     /// Zero until the first sample.
-    pub(crate) smoothed: Nanos,
-    pub(crate) variance: Nanos,
-    pub(crate) minimum: Nanos,
+    smoothed: Nanos,
+    variance: Nanos,
+    minimum: Nanos,
     minimum_expires: Instant,
     /// As on Linux, this bounds the allowance for variance rather than the whole timeout.
-    pub(crate) floor: Nanos,
+    floor: Nanos,
 }
 
 impl Rtt {
@@ -31,7 +31,27 @@ impl Rtt {
     }
 
     #[inline]
-    pub(crate) fn sample(&mut self, now: Instant, rtt: Nanos) {
+    pub(crate) fn smoothed(&self) -> Nanos {
+        self.smoothed
+    }
+
+    #[inline]
+    pub(crate) fn variance(&self) -> Nanos {
+        self.variance
+    }
+
+    #[inline]
+    pub(crate) fn minimum(&self) -> Nanos {
+        self.minimum
+    }
+
+    #[inline]
+    pub(crate) fn floor(&self) -> Nanos {
+        self.floor
+    }
+
+    #[inline]
+    pub(super) fn sample(&mut self, now: Instant, rtt: Nanos) {
         let rtt = rtt.clamp(1, MAX_TIMEOUT);
         if self.smoothed == 0 {
             (self.smoothed, self.variance) = (rtt, rtt / 2);
@@ -62,6 +82,6 @@ pub(crate) fn back_off(timeout: Nanos, times: u8) -> Nanos {
 
 /// How long `retries` retransmissions take to go unanswered, starting from `timeout`. Linux turns
 /// its limits on retries into limits on time in this way.
-pub(crate) fn patience(timeout: Nanos, retries: u8) -> Nanos {
+pub(crate) fn total_timeout(timeout: Nanos, retries: u8) -> Nanos {
     (0..=retries).map(|times| back_off(timeout, times)).sum()
 }

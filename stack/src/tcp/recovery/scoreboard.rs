@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 const SMALL_FLIGHT: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Fate {
+enum State {
     InFlight,
     Sacked,
     /// Waiting to be sent again.
@@ -22,7 +22,7 @@ struct Sent {
     at: Instant,
     /// Orders transmissions, many of which share an instant.
     serial: u64,
-    fate: Fate,
+    state: State,
     retransmitted: bool,
 }
 
@@ -97,7 +97,7 @@ impl Scoreboard {
     }
 
     pub(super) fn retransmissions_in_flight(&self) -> u32 {
-        let is_resent = |sent: &&Sent| sent.retransmitted && sent.fate == Fate::InFlight;
+        let is_resent = |sent: &&Sent| sent.retransmitted && sent.state == State::InFlight;
         self.segments.iter().filter(is_resent).count() as u32
     }
 
@@ -117,7 +117,7 @@ impl Scoreboard {
             block,
             at: now,
             serial: self.serial,
-            fate: Fate::InFlight,
+            state: State::InFlight,
             retransmitted: false,
         });
     }
@@ -135,7 +135,7 @@ impl Scoreboard {
         if self.segments.len() == 1
             && let Some(
                 &sent @ Sent {
-                    fate: Fate::InFlight,
+                    state: State::InFlight,
                     retransmitted: false,
                     ..
                 },
@@ -169,8 +169,8 @@ impl Scoreboard {
             self.segments.pop_front();
             self.first_original = self.first_original.saturating_sub(1);
             self.first_lost = self.first_lost.saturating_sub(1);
-            match sent.fate {
-                Fate::Sacked => self.sacked -= 1,
+            match sent.state {
+                State::Sacked => self.sacked -= 1,
                 _ => self.deliver(now, &sent, min_rtt, delivery),
             }
         }
@@ -193,9 +193,9 @@ impl Scoreboard {
         while let Some(sent) = self.segments.get(index).copied()
             && sent.block.end <= block.end
         {
-            if sent.fate != Fate::Sacked && sent.block.start >= block.start {
+            if sent.state != State::Sacked && sent.block.start >= block.start {
                 self.deliver(now, &sent, min_rtt, delivery);
-                self.segments[index].fate = Fate::Sacked;
+                self.segments[index].state = State::Sacked;
                 self.sacked += 1;
             }
             index += 1;
@@ -221,7 +221,7 @@ impl Scoreboard {
     #[inline]
     fn deliver(&mut self, now: Instant, sent: &Sent, min_rtt: Nanos, delivery: &mut Delivery) {
         let rtt = now.since(sent.at);
-        self.lost -= u32::from(sent.fate == Fate::Lost);
+        self.lost -= u32::from(sent.state == State::Lost);
         delivery.segments += 1;
         if sent.retransmitted {
             delivery.resent_at = delivery.resent_at.max(Some(sent.at));
@@ -240,7 +240,7 @@ impl Scoreboard {
     pub(super) fn detect_losses(&mut self, now: Instant, allowance: Nanos) -> Instant {
         let mut deadline = Instant::NEVER;
         while let Some(sent) = self.segments.get(self.first_original) {
-            let is_original = sent.fate == Fate::InFlight && !sent.retransmitted;
+            let is_original = sent.state == State::InFlight && !sent.retransmitted;
             if is_original && !self.judge(now, self.first_original, allowance, &mut deadline) {
                 break;
             }
@@ -248,7 +248,7 @@ impl Scoreboard {
         }
         while let Some(&(start, serial)) = self.retransmissions.front() {
             let index = self.index_of(start);
-            let is_current = |sent: &Sent| sent.serial == serial && sent.fate == Fate::InFlight;
+            let is_current = |sent: &Sent| sent.serial == serial && sent.state == State::InFlight;
             if self.segments.get(index).is_some_and(is_current)
                 && !self.judge(now, index, allowance, &mut deadline)
             {
@@ -282,9 +282,9 @@ impl Scoreboard {
 
     fn mark_lost(&mut self, index: usize) {
         if let Some(sent) = self.segments.get_mut(index)
-            && sent.fate == Fate::InFlight
+            && sent.state == State::InFlight
         {
-            sent.fate = Fate::Lost;
+            sent.state = State::Lost;
             self.lost += 1;
             self.first_lost = self.first_lost.min(index);
         }
@@ -295,7 +295,7 @@ impl Scoreboard {
     }
 
     pub(super) fn mark_last_lost(&mut self) {
-        let in_flight = |sent: &Sent| sent.fate == Fate::InFlight;
+        let in_flight = |sent: &Sent| sent.state == State::InFlight;
         if let Some(index) = self.segments.iter().rposition(in_flight) {
             self.mark_lost(index);
         }
@@ -312,33 +312,33 @@ impl Scoreboard {
     /// Whether the peer is waiting for a segment that it once reported (RFC 2018, section 8).
     #[inline]
     pub(super) fn has_reneged(&self) -> bool {
-        matches!(self.segments.front(), Some(sent) if sent.fate == Fate::Sacked)
+        matches!(self.segments.front(), Some(sent) if sent.state == State::Sacked)
     }
 
     /// Forgets the SACKs if the peer has reneged.
     pub(super) fn check_reneging(&mut self) {
         if self.has_reneged() {
-            self.restore(|sent| sent.fate == Fate::Sacked);
+            self.restore(|sent| sent.state == State::Sacked);
             self.sacked = 0;
         }
     }
 
-    /// Takes back the verdict on segments that have not been sent again yet.
-    pub(super) fn acquit(&mut self) {
-        self.lost -= self.restore(|sent| sent.fate == Fate::Lost && !sent.retransmitted);
+    /// Counts segments as in flight again that were marked lost but not yet retransmitted.
+    pub(super) fn unmark_losses(&mut self) {
+        self.lost -= self.restore(|sent| sent.state == State::Lost && !sent.retransmitted);
     }
 
     fn restore(&mut self, applies: impl Fn(&Sent) -> bool) -> u32 {
         self.first_original = 0;
         let chosen = self.segments.iter_mut().filter(|sent| applies(sent));
-        chosen.map(|sent| sent.fate = Fate::InFlight).count() as u32
+        chosen.map(|sent| sent.state = State::InFlight).count() as u32
     }
 
     /// The first lost segment.
     pub(super) fn next_lost(&mut self) -> Option<Block> {
         while self.lost > 0 {
             let sent = self.segments.get(self.first_lost)?;
-            if sent.fate == Fate::Lost {
+            if sent.state == State::Lost {
                 return Some(sent.block);
             }
             self.first_lost += 1;
@@ -360,7 +360,7 @@ impl Scoreboard {
             block: Block { end, ..rest.block },
             at: now,
             serial: self.serial,
-            fate: Fate::InFlight,
+            state: State::InFlight,
             retransmitted: true,
         };
         if end == rest.block.end {

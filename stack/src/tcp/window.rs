@@ -1,6 +1,6 @@
 //! The window that we offer, and the buffer size behind it.
 //!
-//! The window is a promise, not memory: the socket's buffer grows when the peer takes it up.
+//! No memory stands behind a window when it is offered: the socket's buffer grows as data comes.
 
 use crate::config::Config;
 use crate::tcp::machine::Capacity;
@@ -13,7 +13,7 @@ const MIN_BUFFER: usize = 2304;
 pub(super) const MAX_BUFFER: usize = Capacity::LIMIT / 4;
 
 #[derive(Clone, Copy)]
-pub(in crate::tcp) struct ReceiveWindow {
+pub(super) struct ReceiveWindow {
     /// `SO_RCVBUF`
     buffer: usize,
     /// How far the buffer may grow.
@@ -32,7 +32,7 @@ pub(in crate::tcp) struct ReceiveWindow {
 }
 
 impl ReceiveWindow {
-    pub(in crate::tcp) fn new(options: &TcpOptions, config: &Config) -> Self {
+    pub(super) fn new(options: &TcpOptions, config: &Config) -> Self {
         let mut window = Self {
             buffer: config.receive_buffer.clamp(MIN_BUFFER, MAX_BUFFER),
             max_buffer: 0,
@@ -62,7 +62,7 @@ impl ReceiveWindow {
     }
 
     /// Opens the window of our SYN at `next`.
-    pub(in crate::tcp) fn start(&mut self, now: Instant, next: Seq, is_scaled: bool) {
+    pub(super) fn start(&mut self, now: Instant, next: Seq, is_scaled: bool) {
         if !is_scaled {
             self.shift = 0;
         }
@@ -83,7 +83,7 @@ impl ReceiveWindow {
     }
 
     /// The window of a SYN, which is never scaled.
-    pub(in crate::tcp) fn initial(&self) -> u16 {
+    pub(super) fn initial(&self) -> u16 {
         self.space().try_into().unwrap_or(u16::MAX)
     }
 
@@ -141,12 +141,12 @@ impl ReceiveWindow {
     }
 
     #[inline]
-    pub(in crate::tcp) fn shift(&self) -> u8 {
+    pub(super) fn shift(&self) -> u8 {
         self.shift
     }
 
     #[inline]
-    pub(in crate::tcp) fn edge(&self) -> Seq {
+    pub(super) fn edge(&self) -> Seq {
         self.edge
     }
 

@@ -1,11 +1,12 @@
-//! Work that is kept off the way from a packet to its answer, for when the caller has time.
+//! Work for when the caller is idle: bringing smoltcp up to date, and prefetching.
 
 use super::Stack;
 use crate::arena::Key;
 
 const PLACES: usize = u16::BITS as usize;
 
-/// Connections that were read or written lately. One that is pushed out catches up by itself.
+/// Connections that were read or written lately, and so may have work deferred. One that loses its
+/// place to another does that work when it next has to.
 #[derive(Default)]
 pub(super) struct Recent {
     keys: [Option<Key>; PLACES],
@@ -55,13 +56,8 @@ impl Stack {
 
     #[inline(never)]
     fn catch_up_one(&mut self) {
-        let tcp = &mut self.tcp;
-        if let Some(connection) = self
-            .recent
-            .pop()
-            .and_then(|key| tcp.connections.get_mut(key))
-        {
-            connection.catch_up(&mut tcp.shared);
+        if let Some(key) = self.recent.pop() {
+            self.tcp.catch_up(key);
         }
     }
 }

@@ -10,24 +10,24 @@ use crate::tcp::info::TcpState;
 use crate::tcp::segment::Flags;
 use crate::tcp::seq::Seq;
 
-/// Every connection pays for this in memory. It holds an order, or a few.
+/// Room for a few small messages. Every connection has this much, so it is kept small.
 const MOST_RECEIVED: usize = 512;
 /// Bounds the time that catching up takes.
 const MOST_SENT: usize = 4096;
 
-/// What smoltcp has yet to hear of.
-pub(super) struct Arrears {
-    /// The last acknowledgment that it did hear of.
+/// What smoltcp has not been told yet.
+pub(super) struct Deferred {
+    /// The last acknowledgment that it was given.
     pub(super) acknowledged: Seq,
     sent: usize,
-    /// While there are any, smoltcp holds no received byte.
+    /// How much of `bytes` is filled. While any is, smoltcp holds no received byte.
     received: usize,
     /// How many of those the program has read.
     read: usize,
     bytes: [u8; MOST_RECEIVED],
 }
 
-impl Arrears {
+impl Deferred {
     pub(super) fn new(acknowledged: Seq) -> Self {
         Self {
             acknowledged,
@@ -53,17 +53,17 @@ impl Arrears {
 impl Machine {
     /// Takes the next bytes of the stream without smoltcp, and says whether it could.
     #[inline]
-    pub(super) fn receive_in_arrears(&mut self, ack: Seq, payload: &[u8]) -> bool {
-        let arrears = &mut self.arrears;
+    pub(super) fn defer_receive(&mut self, ack: Seq, payload: &[u8]) -> bool {
+        let deferred = &mut self.deferred;
         let is_plain = self.state == TcpState::Established
             && !self.has_gaps
-            && self.unread == arrears.received - arrears.read;
-        let place = arrears.received..arrears.received + payload.len();
-        let Some(room) = arrears.bytes.get_mut(place).filter(|_| is_plain) else {
+            && self.unread == deferred.received - deferred.read;
+        let place = deferred.received..deferred.received + payload.len();
+        let Some(room) = deferred.bytes.get_mut(place).filter(|_| is_plain) else {
             return false;
         };
         room.copy_from_slice(payload);
-        arrears.received += payload.len();
+        deferred.received += payload.len();
         self.receive_next += payload.len();
         self.unread += payload.len();
         self.unacknowledged = ack;
@@ -72,13 +72,13 @@ impl Machine {
 
     /// Notes that `length` bytes have left, and says whether smoltcp can do without the news.
     #[inline]
-    pub(super) fn send_in_arrears(&mut self, length: usize) -> bool {
+    pub(super) fn defer_send(&mut self, length: usize) -> bool {
         let end = self.send_next + length;
         let can_wait = self.state == TcpState::Established
-            && self.arrears.sent < MOST_SENT
-            && end.since(self.arrears.acknowledged) <= self.capacity.send;
+            && self.deferred.sent < MOST_SENT
+            && end.since(self.deferred.acknowledged) <= self.capacity.send;
         if can_wait {
-            self.arrears.sent += length;
+            self.deferred.sent += length;
             self.send_next = end;
         }
         can_wait
@@ -87,27 +87,27 @@ impl Machine {
     /// Brings smoltcp up to date.
     #[inline]
     pub(in crate::tcp) fn catch_up(&mut self, engine: &mut Engine) {
-        let arrears = &self.arrears;
+        let deferred = &self.deferred;
         let is_behind =
-            arrears.sent + arrears.received > 0 || arrears.acknowledged != self.unacknowledged;
+            deferred.sent + deferred.received > 0 || deferred.acknowledged != self.unacknowledged;
         // One that was aborted stays behind, with its unread bytes where they are.
         if is_behind && self.state == TcpState::Established {
-            self.replay_arrears(engine);
+            self.replay_deferred(engine);
         }
     }
 
     /// Steps back to where smoltcp is, and goes forward again with it.
     #[inline(never)]
-    fn replay_arrears(&mut self, engine: &mut Engine) {
+    fn replay_deferred(&mut self, engine: &mut Engine) {
         let (position, ack) = (self.position(), self.unacknowledged);
-        let sent = core::mem::take(&mut self.arrears.sent);
+        let sent = core::mem::take(&mut self.deferred.sent);
         if sent > 0 {
             self.send_next = self.send_next - sent;
-            self.send_through(engine, sent, false);
+            self.send_in_smoltcp(engine, sent, false);
         }
-        if self.arrears.received > 0 {
-            self.replay_received_arrears(engine);
-        } else if self.arrears.acknowledged != ack {
+        if self.deferred.received > 0 {
+            self.replay_deferred_data(engine);
+        } else if self.deferred.acknowledged != ack {
             self.feed(engine, self.receive_next, ack, Flags::ACK, &[]);
         }
         debug_assert_eq!(self.position(), position, "smoltcp has come out elsewhere");
@@ -116,12 +116,12 @@ impl Machine {
         }
     }
 
-    fn replay_received_arrears(&mut self, engine: &mut Engine) {
-        let (bytes, arrears) = (self.arrears.bytes, &mut self.arrears);
-        let payload = &bytes[..core::mem::take(&mut arrears.received)];
-        let mut read = core::mem::take(&mut arrears.read);
+    fn replay_deferred_data(&mut self, engine: &mut Engine) {
+        let (bytes, deferred) = (self.deferred.bytes, &mut self.deferred);
+        let payload = &bytes[..core::mem::take(&mut deferred.received)];
+        let mut read = core::mem::take(&mut deferred.read);
         // The data carries the acknowledgment.
-        arrears.acknowledged = self.unacknowledged;
+        deferred.acknowledged = self.unacknowledged;
         (self.receive_next, self.unread) = (self.receive_next - payload.len(), 0);
         self.replay_received(engine, payload);
         self.read(|run| {
