@@ -12,10 +12,10 @@ pub(crate) fn mark() {
     std::hint::black_box(std::os::unix::process::parent_id());
 }
 
-pub(crate) fn check(result: c_int) -> io::Result<c_int> {
-    match result {
-        -1 => Err(io::Error::last_os_error()),
-        _ => Ok(result),
+pub(crate) fn check<T: From<i8> + PartialEq>(result: T) -> io::Result<T> {
+    match result == T::from(-1) {
+        true => Err(io::Error::last_os_error()),
+        false => Ok(result),
     }
 }
 

@@ -81,7 +81,7 @@ impl Set {
             u64: token,
         };
         let (set, member) = (self.0.as_raw_fd(), member.as_raw_fd());
-        // SAFETY: the event is live.
+        // SAFETY: `event` outlives the call.
         check(unsafe { libc::epoll_ctl(set, libc::EPOLL_CTL_ADD, member, &mut event) }).map(drop)
     }
 
@@ -90,7 +90,7 @@ impl Set {
         let mut events = [epoll_event { events: 0, u64: 0 }; 64];
         loop {
             let (room, length) = (events.as_mut_ptr(), events.len() as i32);
-            // SAFETY: there is room for that many.
+            // SAFETY: `events` has room for `length` entries.
             let count = check(unsafe { libc::epoll_wait(self.0.as_raw_fd(), room, length, -1) })?;
             for event in &events[..count as usize] {
                 if !handle(event.u64)? {

@@ -18,6 +18,7 @@ mod memory;
 mod orders;
 mod own_time;
 mod redis;
+mod role;
 mod round_trip;
 mod run;
 mod server;
@@ -68,19 +69,19 @@ struct Arguments {
     #[command(flatten)]
     run: run::Run,
     #[command(subcommand)]
-    role: Option<Role>,
+    command: Option<Command>,
 }
 
 #[derive(clap::Subcommand)]
-enum Role {
+enum Command {
     #[command(hide = true, subcommand)]
-    Serve(server::Server),
+    Serve(role::Role),
 }
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let outcome = match arguments.role {
-        Some(Role::Serve(server)) => server.run(),
+    let outcome = match arguments.command {
+        Some(Command::Serve(role)) => role.run(),
         None => arguments.run.start(),
     };
     let Err(error) = outcome else {

@@ -1,20 +1,16 @@
 //! This executable as one of the programs that are measured.
 
-use std::env;
 use std::ffi::{CStr, CString, c_void};
 use std::io;
 use std::net::IpAddr;
-use std::path::PathBuf;
-use std::process::Command;
 use std::{mem, thread};
 
 use sidewire_lab::echo::{self, Protocol, Waiting};
-use sidewire_tests::accelerated;
 
 use crate::{Result, event_loop, floor, hand_over, instructions};
 
 #[derive(clap::Subcommand)]
-pub(crate) enum Server {
+pub(crate) enum Role {
     Echo {
         protocol: Protocol,
         address: IpAddr,
@@ -47,21 +43,7 @@ pub(crate) enum Server {
     Trader(crate::orders::Trader),
 }
 
-pub(crate) fn executable() -> PathBuf {
-    env::current_exe().expect("/proc is mounted")
-}
-
-/// This executable, under `driver` or else on the kernel. The next argument names a [`Server`].
-pub(crate) fn command(driver: Option<&str>) -> Command {
-    let mut command = match driver {
-        Some(driver) => accelerated(driver, executable()),
-        None => Command::new(executable()),
-    };
-    command.arg("serve");
-    command
-}
-
-impl Server {
+impl Role {
     pub(crate) fn run(self) -> Result<()> {
         match self {
             Self::Echo {

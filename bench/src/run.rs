@@ -64,7 +64,7 @@ impl Run {
             println!("\nIt took {:.1} s.", start.elapsed().as_secs_f64());
             failures.extend(outcome.err().map(|it| format!("{}: {it}", benchmark.name)));
         }
-        let (met, missed, folder) = (results.met, results.missed, folder.display());
+        let ((met, missed), folder) = (results.tally(), folder.display());
         println!("\nTargets: {met} met, {missed} missed. The JSON and the plots are in {folder}.");
         if self.check && missed > 0 {
             failures.push(format!("{missed} of the targets were missed"));

@@ -58,8 +58,8 @@ pub(crate) struct Results {
     folder: PathBuf,
     conditions: Value,
     rows: Vec<Value>,
-    pub(crate) met: usize,
-    pub(crate) missed: usize,
+    met: usize,
+    missed: usize,
 }
 
 impl Results {
@@ -96,6 +96,11 @@ impl Results {
         }
         let all = json!({ "conditions": self.conditions, "rows": self.rows });
         self.write("results.json", format!("{all:#}"))
+    }
+
+    /// How many targets were met, and how many missed.
+    pub(crate) fn tally(&self) -> (usize, usize) {
+        (self.met, self.missed)
     }
 
     fn write(&self, name: &str, text: String) -> Result<()> {

@@ -91,7 +91,7 @@ fn calls_of_an_adoption(bench: &Bench, driver: &str) -> Result<f64> {
     let trace = std::fs::read_to_string(&trace)?;
     let marked = format!("\n{MARK}(");
     let accepts = trace.split(&marked).skip(1).step_by(2);
-    // The first line of each is the rest of the mark.
+    // Each stretch starts with the remainder of the mark's own line.
     let mut counts: Vec<_> = accepts.map(|it| it.lines().skip(2).count()).collect();
     counts.sort_unstable();
     match counts.len() {

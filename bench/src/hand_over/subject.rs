@@ -113,7 +113,7 @@ fn is_with_kernel(connection: &TcpStream) -> bool {
         connection.as_raw_fd(),
         libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT,
     );
-    // SAFETY: it reads no byte.
+    // SAFETY: the length is zero, so the kernel does not read the null buffer.
     unsafe { unseen_call(libc::SYS_sendto, &[fd as usize, 0, 0, flags as usize]) == 0 }
 }
 
@@ -136,7 +136,7 @@ fn kernel_listener() -> io::Result<TcpListener> {
     };
     turn_on(&listener, libc::SO_REUSEPORT)?;
     rustix::net::bind(&listener, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, PORT)))?;
-    // SAFETY: it takes only numbers.
+    // SAFETY: `listen` takes no pointer.
     check(unsafe { libc::listen(listener.as_raw_fd(), 2 * SAMPLES as c_int) })?;
     Ok(listener)
 }

@@ -28,9 +28,9 @@ pub(super) fn bounds(driver: &str) -> Option<[&'static str; 2]> {
     }
 }
 
-/// A plain echo, and its system calls. Timers, sleep and the service thread add to some, so it is
-/// the lower quartile. callgrind credits some with the calls of the wait before, so those are the
-/// fewest in any.
+/// The cost of a plain echo, and its system calls. Timers and the service thread add instructions
+/// to some samples, so this takes the lower quartile. callgrind charges some with the system calls
+/// of the wait before them, so this takes the fewest.
 pub(super) fn count(
     bench: &Bench,
     driver: &str,

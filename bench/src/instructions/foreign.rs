@@ -74,7 +74,7 @@ pub(crate) fn make_calls(address: IpAddr) -> Result<()> {
     let foreign = UnixDatagram::unbound()?;
     foreign.set_nonblocking(true)?;
     for (_, call) in CALLS {
-        // SAFETY: the socket is as the calls need it.
+        // SAFETY: `foreign` is open, non-blocking and has no peer, as each of `CALLS` needs.
         let repeat = |times| (0..times).for_each(|_| unsafe { call(foreign.as_raw_fd()) });
         // The first call may have to bind its symbol.
         repeat(1);

@@ -101,19 +101,15 @@ fn connect(client: &mut Host, server: &mut Host, count: u32) -> Option<Vec<[Conn
         interface: None,
     };
     let listener = server.stack.listen(binding, 1, &options, Token(0));
-    let pair = |index| {
+    let pair = |index: u32| {
+        let token = Token(index.into());
         let local = SocketAddr::from((Ipv4Addr::from_bits(0x0a01_0000 + index), 40_000));
-        let near = client
-            .stack
-            .connect(now, local, SERVER, &options, Token(index.into()));
+        let near = client.stack.connect(now, local, SERVER, &options, token);
         for _ in 0..2 {
             client.take(now, &mut server.wire);
             server.take(now, &mut client.wire);
         }
-        Some([
-            near.ok()?,
-            server.stack.accept(listener, Token(index.into()))?,
-        ])
+        Some([near.ok()?, server.stack.accept(listener, token)?])
     };
     (1..=count).map(pair).collect()
 }

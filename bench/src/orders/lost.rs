@@ -107,7 +107,7 @@ fn delay_the_ack(exchange: &Exchange<'_>, tap: &Tap) -> io::Result<(usize, u64)>
 
 fn lose_an_order(exchange: &Exchange<'_>, tap: &Tap) -> io::Result<Duration> {
     while tap.receive(Duration::ZERO).is_some() {}
-    deafen(exchange)?;
+    drop_segments(exchange)?;
     exchange.request(Ask::Pause)?;
     let times = next_order(tap, PATIENCE).zip(next_order(tap, PATIENCE));
     let (first, second) = times.ok_or(io::Error::other("the order was never sent again"))?;
@@ -115,7 +115,7 @@ fn lose_an_order(exchange: &Exchange<'_>, tap: &Tap) -> io::Result<Duration> {
 }
 
 /// Has the exchange's socket drop every segment.
-fn deafen(exchange: &Exchange<'_>) -> io::Result<()> {
+fn drop_segments(exchange: &Exchange<'_>) -> io::Result<()> {
     let mut drop_all = libc::sock_filter {
         code: libc::BPF_RET as u16,
         jt: 0,

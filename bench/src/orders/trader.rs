@@ -14,7 +14,7 @@ use sidewire_lab::echo::{MESSAGE_LENGTH, Protocol};
 
 use super::{Ask, Message};
 use crate::Result;
-use crate::c_library::set_option;
+use crate::c_library::{check, set_option};
 
 #[derive(clap::Args)]
 pub(crate) struct Trader {
@@ -26,13 +26,9 @@ pub(crate) struct Trader {
 }
 
 /// Its calls go through the C library.
-struct Line(OwnedFd);
+struct Connection(OwnedFd);
 
-fn check(result: isize) -> io::Result<usize> {
-    usize::try_from(result).map_err(|_| io::Error::last_os_error())
-}
-
-impl Line {
+impl Connection {
     fn open(protocol: Protocol, exchange: SocketAddr) -> io::Result<Self> {
         if protocol == Protocol::Tcp {
             let stream = TcpStream::connect(exchange)?;
@@ -59,7 +55,7 @@ impl Line {
             iov_base: message.as_mut_ptr().cast(),
             iov_len: message.len(),
         };
-        // SAFETY: zeros are a header, and its buffers outlive the call.
+        // SAFETY: all zeros is a valid `msghdr`, and its buffers outlive the call.
         let length = check(unsafe {
             let mut header: libc::msghdr = mem::zeroed();
             (header.msg_iov, header.msg_iovlen) = (&mut buffer, 1);
@@ -68,7 +64,7 @@ impl Line {
             libc::recvmsg(self.0.as_raw_fd(), &mut header, flags)
         })?;
         // The times come first, after a header of two words.
-        Ok((length, control[2] * 1_000_000_000 + control[3]))
+        Ok((length as usize, control[2] * 1_000_000_000 + control[3]))
     }
 
     fn send(&self, message: &[u8]) -> io::Result<()> {
@@ -83,9 +79,13 @@ impl Line {
             let mut info: libc::tcp_info = mem::zeroed();
             let (value, mut length) = ((&raw mut info).cast(), size_of_val(&info) as u32);
             let fd = self.0.as_raw_fd();
-            check(
-                libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_INFO, value, &mut length) as isize,
-            )?;
+            check(libc::getsockopt(
+                fd,
+                libc::SOL_TCP,
+                libc::TCP_INFO,
+                value,
+                &mut length,
+            ))?;
             Ok(info.tcpi_snd_cwnd.into())
         }
     }
@@ -93,39 +93,39 @@ impl Line {
 
 impl Trader {
     pub(crate) fn run(self) -> Result<()> {
-        let line = Line::open(self.protocol, self.exchange)?;
+        let connection = Connection::open(self.protocol, self.exchange)?;
         if self.protocol == Protocol::Udp {
-            line.send(&[])?;
+            connection.send(&[])?;
         }
         if self.timed {
-            line.ask_for_timestamps()?;
+            connection.ask_for_timestamps()?;
         }
-        match self.trade(&line) {
+        match self.trade(&connection) {
             Err(error) if error.kind() == ErrorKind::ConnectionReset => Ok(()),
             ended => Ok(ended?),
         }
     }
 
-    fn trade(&self, line: &Line) -> io::Result<()> {
+    fn trade(&self, connection: &Connection) -> io::Result<()> {
         let (mut message, mut cost): (Message, u64) = ([0; MESSAGE_LENGTH], 0);
         loop {
-            let (length, arrived) = line.receive(&mut message, 0)?;
+            let (length, arrived) = connection.receive(&mut message, 0)?;
             let ask = message[0];
             if length == 0 || ask == Ask::Leave as u8 {
                 return Ok(());
             }
             let figure = if ask == Ask::Window as u8 {
-                line.window()?
+                connection.window()?
             } else {
                 cost
             };
             message[..8].copy_from_slice(&figure.to_ne_bytes());
-            line.send(&message)?;
+            connection.send(&message)?;
             if ask == Ask::Pause as u8 {
                 io::stdin().read_line(&mut String::new())?;
             }
             if self.timed
-                && let Ok((_, left)) = line.receive(&mut message, libc::MSG_ERRQUEUE)
+                && let Ok((_, left)) = connection.receive(&mut message, libc::MSG_ERRQUEUE)
             {
                 cost = left.saturating_sub(arrived);
             }
