@@ -1,15 +1,109 @@
-//! The contract between the runtime and every back end.
+//! The contract between the runtime and every back end: a [`Device`] steers flows, and its
+//! [`Queue`]s carry the frames.
+//!
+//! The device and each queue may be used by different threads at the same time, and dropped in
+//! any order. A rule change, however slow, holds up no queue.
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
+use sidewire_host::Interface;
 
-/// One interface's frames, in and out. Receiving and transmitting neither
-/// allocate nor make a system call, except for the kick that a device needs.
-pub trait Driver: Send {
-    /// What the device does for us. Constant for the driver's life.
+use crate::PortOverruns;
+
+/// One interface's flow rules, which end when it is dropped.
+pub trait Device: Send {
+    /// A further queue, or `None` if the driver has no more to give. Its buffers are held until
+    /// both it and the device are dropped. This needs the capabilities that opening the device did.
+    fn open_queue(&mut self) -> Result<Option<NewQueue>, DeviceError> {
+        Ok(None)
+    }
+
+    /// Takes a flow from the kernel to `queue`, from the moment this returns. The rule ends with
+    /// `release`, with the device, or with the process. A flow steered twice is released twice.
+    ///
+    /// - A connection's rule wins over a port's, also across queues: the port's queue gets no copy.
+    /// - A flow that is steered to several queues reaches each of them once, in order, whether it
+    ///   is unicast or multicast. So a flow moves without loss if it is steered to the new queue
+    ///   before the old rule is released. softnic does this, and so does an mlx5 going by its
+    ///   kernel driver, which adds a second destination to the same entry. xdp and ud have one
+    ///   queue. The copies of a datagram have the same timestamp on softnic, from a moment after
+    ///   the second queue was opened. Those of a TCP segment on a veth, or on a NIC, may not.
+    /// - During `steer` or `release`, a frame may reach both the queue that gains it and the one
+    ///   that loses it, but never neither, and never the kernel while a rule still covers it.
+    /// - While a UDP flow or a connection is first taken from the kernel, a frame may reach both
+    ///   us and the kernel, but never neither.
+    /// - Of a multicast group's frames the kernel keeps a copy, or else this fails. A rule for one
+    ///   of a group's senders does not keep frames from a rule for the whole group.
+    /// - From a UDP flow's first datagram in fragments or with extension headers until `release`,
+    ///   a driver may leave the whole flow to the kernel.
+    fn steer(&mut self, flow: &Flow, queue: QueueId) -> Result<FlowId, DeviceError>;
+
+    /// `steer` for a multicast group, of whose frames the kernel then gets none.
+    /// One group is not steered in both ways at once. A frame that matches both a rule for its
+    /// sender and one for the whole group may go to either rule's queue alone.
+    fn steer_exclusively(&mut self, _group: &Flow, _queue: QueueId) -> Result<FlowId, DeviceError> {
+        Err(DeviceError::of("keeping a group from the kernel")(
+            Errno::OPNOTSUPP,
+        ))
+    }
+
+    /// Ends a rule. Frames that have arrived under it stay in their queue.
+    fn release(&mut self, flow: FlowId);
+
+    /// Where its flow rules fall short of a NIC's.
+    fn gaps(&self) -> Gaps {
+        Gaps::default()
+    }
+
+    /// Tells the driver the interface's new name. One that knows the interface by its name
+    /// hides no flow from the kernel until then.
+    fn follow_rename(&mut self, _name: &str) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// Whether the device must be opened again to serve the interface as it now is, because it
+    /// was opened for another MAC address or for shorter frames.
+    fn is_outgrown_by(&self, interface: &Interface) -> bool;
+
+    /// Whether opening the interface again may cure a failure.
+    fn can_reopen(&self) -> bool {
+        true
+    }
+
+    /// Whether the kernel loses its own way to the peers when this device fails.
+    fn kernel_needs_it(&self) -> bool {
+        false
+    }
+}
+
+/// A queue, and the name by which flows are steered to it.
+pub type NewQueue = (QueueId, Box<dyn Queue>);
+
+/// A device and its first queue.
+pub(crate) type Parts = (Box<dyn Device>, Box<dyn Queue>);
+
+/// Names a queue to the device that it came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct QueueId(pub(crate) usize);
+
+impl QueueId {
+    /// The queue that comes with the device.
+    pub const FIRST: Self = Self(0);
+
+    /// Its place among a device's `count` queues.
+    pub(crate) fn index(self, count: usize) -> Result<usize, DeviceError> {
+        let index = Some(self.0).filter(|&index| index < count);
+        index.ok_or(DeviceError::of("finding the queue")(Errno::INVAL))
+    }
+}
+
+/// Frames, in and out. Receiving and transmitting neither allocate nor make a system call,
+/// except for the kick that a device needs. Each queue reports a failure of the device itself.
+pub trait Queue: Send {
+    /// What the device does for us. Constant for the queue's life.
     fn offloads(&self) -> Offloads;
 
     /// Hands at most `limit` waiting frames to `deliver`, oldest first, and
@@ -69,38 +163,6 @@ pub trait Driver: Send {
         self.flush().map(|()| None)
     }
 
-    /// Takes a flow from the kernel, from the moment this returns. The rule
-    /// ends with `release`, with the driver, or with the process. The same flow
-    /// may be steered twice, and a connection's rule wins over a port's.
-    /// Of a multicast group's frames the kernel keeps a copy, or else this fails.
-    /// A frame that arrives during the call, for UDP or a flow with a remote
-    /// end, may reach both us and the kernel, but never neither.
-    /// From a UDP flow's first datagram in fragments or with extension headers until
-    /// `release`, a driver may leave the whole flow to the kernel.
-    fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError>;
-
-    /// `steer` for a multicast group, of whose frames the kernel then gets none.
-    /// One group is not steered in both ways at once.
-    fn steer_exclusively(&mut self, _group: &Flow) -> Result<FlowId, DeviceError> {
-        Err(DeviceError::of("keeping a group from the kernel")(
-            Errno::OPNOTSUPP,
-        ))
-    }
-
-    /// Where its flow rules fall short of a NIC's.
-    fn gaps(&self) -> Gaps {
-        Gaps::default()
-    }
-
-    /// Gives a flow back to the kernel.
-    fn release(&mut self, flow: FlowId);
-
-    /// Tells the driver the interface's new name. One that knows the interface by its name
-    /// hides no flow from the kernel until then.
-    fn follow_rename(&mut self, _name: &str) -> Result<(), DeviceError> {
-        Ok(())
-    }
-
     /// Clears earlier wake-ups, and makes `descriptor` readable when the next
     /// frame arrives. Arm, `receive` once more, then sleep. Never blocks.
     fn arm(&mut self) -> Result<(), DeviceError>;
@@ -110,12 +172,12 @@ pub trait Driver: Send {
     /// `receive` has taken every waiting frame.
     fn descriptor(&self) -> BorrowedFd<'_>;
 
-    /// Totals since the driver was opened. May make system calls.
+    /// Totals since the queue was opened. May make system calls.
     fn counters(&mut self) -> Counters;
 
     /// The same, for a caller that holds up traffic. What would take a wait
     /// for firmware or another process is left out, and named if it can be.
-    fn counters_at_once(&mut self) -> (Counters, Option<crate::PortOverruns>) {
+    fn counters_at_once(&mut self) -> (Counters, Option<PortOverruns>) {
         (self.counters(), None)
     }
 }
@@ -189,7 +251,7 @@ pub struct Flow {
     pub remote: Option<SocketAddr>,
 }
 
-/// Names a steered flow to the driver that returned it.
+/// Names a steered flow to the device that returned it.
 #[derive(Debug, PartialEq, Eq)]
 pub struct FlowId(pub(crate) usize);
 
@@ -198,7 +260,8 @@ pub struct FlowId(pub(crate) usize);
 pub struct Counters {
     pub received: u64,
     pub transmitted: u64,
-    /// Arrived while the receive queue was full, where the device tells.
+    /// Arrived while the receive queue was full, where the device tells. A NIC counts for its
+    /// whole port, and the first queue reports that.
     pub receive_overruns: u64,
     /// Completed in error, or longer than `Offloads::max_frame`.
     pub receive_errors: u64,
@@ -217,7 +280,7 @@ pub enum TransmitError {
 }
 
 /// A device call that failed. From `receive`, `reserve`, `flush` or `arm` it
-/// means that the driver is finished; a link that is merely down is no error.
+/// means that the queue is finished; a link that is merely down is no error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{call} failed: {errno}")]
 pub struct DeviceError {

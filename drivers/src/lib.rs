@@ -5,17 +5,20 @@ mod driver;
 mod error;
 mod headers;
 mod kind;
+mod mapping;
 mod open;
+mod overruns;
 pub mod prefetch;
 pub mod softnic;
 mod steered;
+mod sysfs;
 mod ud;
 mod verbs;
 mod xdp;
 
 pub use driver::{
-    Checksums, Clock, Counters, Cut, DeviceError, Driver, Flow, FlowId, Frame, Gaps, Offloads,
-    Protocol, TransmitError,
+    Checksums, Clock, Counters, Cut, Device, DeviceError, Flow, FlowId, Frame, Gaps, NewQueue,
+    Offloads, Protocol, Queue, QueueId, TransmitError,
 };
 pub use error::OpenError;
 pub use headers::{
@@ -23,6 +26,7 @@ pub use headers::{
 };
 pub use kind::{DriverKind, UnknownDriver};
 pub use open::{Opened, load_libraries, open, probe, survey};
+pub use overruns::PortOverruns;
 pub use softnic::FragmentMarker;
 pub use ud::{Gateway, GatewayCounters, GatewayError, GatewayOptions};
-pub use verbs::{AsyncEvent, EntryPoints, PortDrops, PortOverruns};
+pub use verbs::{AsyncEvent, EntryPoints, PortDrops};

@@ -10,10 +10,11 @@ mod counters;
 mod event;
 mod flow;
 mod footprint;
-mod icmp;
 mod ip;
+mod multiset;
 mod ring;
 mod stack;
+mod stamp;
 mod strays;
 mod tcp;
 mod time;
@@ -27,8 +28,11 @@ pub use config::{BlackHoles, Config};
 pub use counters::{Counters, DropReason};
 pub use event::{Event, Readiness, Token};
 pub use footprint::Visit;
-pub use stack::{ConnectionId, DatagramId, ListenerId, Progress, Stack, Stamp};
-pub use strays::Opening;
+pub use stack::{
+    Absent, ConnectionId, DatagramId, ListenerId, MovedConnection, MovedDatagramSocket, Stack,
+};
+pub use stamp::{Progress, Stamp};
+pub use strays::{Opening, ends_of};
 pub use tcp::connection::ReceiveMode;
 pub use tcp::error::TcpError;
 pub use tcp::info::{CongestionState, TcpInfo, TcpState};

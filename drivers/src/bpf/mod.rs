@@ -51,11 +51,11 @@ struct Element {
 impl<const N: usize> Map<N> {
     /// A hash table, which takes memory for an entry only while it is in use.
     pub(crate) fn hash(capacity: u32) -> Result<Self, Errno> {
-        Self::create(BPF_MAP_TYPE_HASH, capacity, BPF_F_NO_PREALLOC)
+        Self::create(BPF_MAP_TYPE_HASH, 4, capacity, BPF_F_NO_PREALLOC)
     }
 
-    fn create(kind: u32, capacity: u32, flags: u32) -> Result<Self, Errno> {
-        let arguments = [kind, N as u32, size_of::<u32>() as u32, capacity, flags];
+    fn create(kind: u32, value_size: u32, capacity: u32, flags: u32) -> Result<Self, Errno> {
+        let arguments = [kind, N as u32, value_size, capacity, flags];
         // SAFETY: the arguments hold no pointer, and the result is a descriptor.
         unsafe { create(BPF_MAP_CREATE, &arguments) }.map(|fd| Self(fd, PhantomData))
     }
@@ -79,15 +79,25 @@ impl<const N: usize> Map<N> {
     }
 }
 
-impl Map<4> {
-    /// One number for each processor, under the key 0.
-    pub(crate) fn per_processor() -> Result<Self, Errno> {
-        Self::create(BPF_MAP_TYPE_PERCPU_ARRAY, 1, 0)
-    }
+/// Eight bytes for each processor, under the key 0, which only programs can read and write.
+pub(crate) struct PerProcessor(Map<4>);
 
+impl PerProcessor {
+    pub(crate) fn new() -> Result<Self, Errno> {
+        Map::create(BPF_MAP_TYPE_PERCPU_ARRAY, 8, 1, 0).map(Self)
+    }
+}
+
+impl AsRawFd for PerProcessor {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+impl Map<4> {
     /// An AF_XDP socket for each receive queue.
     pub(crate) fn sockets(queues: u32) -> Result<Self, Errno> {
-        Self::create(BPF_MAP_TYPE_XSKMAP, queues, 0)
+        Self::create(BPF_MAP_TYPE_XSKMAP, 4, queues, 0)
     }
 }
 
@@ -206,7 +216,7 @@ impl Drop for IngressLink {
 /// # Safety
 /// As for [`bpf`], and `command` must return a new descriptor.
 unsafe fn create<T>(command: u32, arguments: &T) -> Result<PrivateFd, Errno> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the arguments suit the command, whose new descriptor nothing else owns.
     PrivateFd::new(unsafe { OwnedFd::from_raw_fd(bpf(command, arguments)?) })
 }
 
@@ -215,6 +225,6 @@ unsafe fn create<T>(command: u32, arguments: &T) -> Result<PrivateFd, Errno> {
 unsafe fn bpf<T>(command: u32, arguments: &T) -> Result<RawFd, Errno> {
     let address = std::ptr::from_ref(arguments).expose_provenance();
     let arguments = [command as usize, address, size_of::<T>(), 0, 0, 0];
-    // SAFETY: the caller's promise.
+    // SAFETY: the kernel reads just these arguments, and the caller keeps their pointers valid.
     unsafe { unobserved_call(libc::SYS_bpf, arguments) }.map(|result| result as RawFd)
 }

@@ -5,10 +5,11 @@
 //! frames leave inside `post_send`, and arrive inside the polling calls.
 //!
 //! It offers less than an mlx5 in these ways:
-//! - Calls on one context must not overlap.
+//! - Calls on one context must not overlap, except that flows may be made and destroyed at any time.
 //! - A work request has one buffer.
 //! - A flow masks whole fields, and cannot name a VLAN.
-//! - Priorities do not count between queue pairs: each one that matches gets the frame.
+//! - Priorities count only between contexts that were opened from one `ibv_device`.
+//! - A device has at most 29 queue pairs.
 //! - Taking flows from the kernel also needs `CAP_NET_ADMIN`.
 //!
 //! It offers one thing more: a flow to the MAC address zero follows the interface's own.
@@ -24,18 +25,25 @@ mod queue_pair;
 mod regions;
 mod wire;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use rustix::io::Errno;
 use sidewire_host::Interface;
 
 pub use abi::ENTRY_POINTS;
 pub use wire::FragmentMarker;
 
-use crate::verbs::RawPacketDriver;
+use crate::driver::Parts;
 use crate::verbs::discovery::Port;
-use crate::{DeviceError, DriverKind, OpenError};
+use crate::{DeviceError, DriverKind, OpenError, verbs};
 
 /// Each device has one port.
 const PORT: u8 = 1;
+
+/// A panic cannot unwind through verbs' C functions, so poison means nothing here.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// The name of the device on an interface.
 pub fn device_name(interface: &str) -> String {
@@ -53,16 +61,12 @@ pub(crate) fn probe() -> Result<(), OpenError> {
     wire::probe_nftables().map_err(nftables_error)
 }
 
-pub(crate) fn open(interface: &Interface) -> Result<RawPacketDriver, OpenError> {
+pub(crate) fn open(interface: &Interface) -> Result<Parts, OpenError> {
     let port = Port {
         device: device_name(&interface.name),
         number: PORT,
     };
-    let any_address = Interface {
-        mac: pattern::OWN_MAC,
-        ..interface.clone()
-    };
-    RawPacketDriver::open(&ENTRY_POINTS, port, &any_address)
+    verbs::open_raw_packet(&ENTRY_POINTS, port, interface, None)
         .map_err(|error| explain(interface, error))
 }
 
@@ -74,8 +78,8 @@ fn explain(interface: &Interface, error: OpenError) -> OpenError {
             DeviceError::of("ibv_open_device")(Errno::NODEV).into()
         }
         _ => {
-            let shield = || wire::Shield::new(&interface.name).map_err(nftables_error);
-            probe().and_then(|()| shield()).err().unwrap_or(error)
+            let table = || wire::Table::new(&interface.name).map_err(nftables_error);
+            probe().and_then(|()| table()).err().unwrap_or(error)
         }
     }
 }

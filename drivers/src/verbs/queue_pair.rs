@@ -5,12 +5,14 @@ use rdma_sys::{
     ibv_qp_init_attr_mask as Extras, ibv_qp_state, ibv_qp_type,
 };
 
+use super::burst;
 use super::completion::CompletionQueue;
-use super::device::Device;
+use super::context::Context;
 use super::entry_points::{Owned, check, extended};
-use super::{burst, receiver, sender};
 use crate::DeviceError;
 
+pub(super) const RECEIVE_DEPTH: usize = 1024;
+pub(super) const SEND_DEPTH: usize = 512;
 /// With its headers, this fills four 64-byte blocks of an mlx5's send queue.
 const WANTED_INLINE: u32 = 204;
 
@@ -52,28 +54,34 @@ impl Transport {
     }
 }
 
+/// The right to post to a queue pair, and to change its state.
 pub(super) struct QueuePair {
-    pair: Owned<ibv_qp>,
+    pair: *mut ibv_qp,
     transport: Transport,
     /// What the device granted, which may differ from what we asked.
-    pub(super) max_inline: usize,
+    max_inline: usize,
 }
 
+// SAFETY: a queue pair is not tied to the thread that made it.
+unsafe impl Send for QueuePair {}
+
 impl QueuePair {
-    pub(super) fn new(
-        device: &Device,
+    /// # Safety
+    /// The caller keeps the owner that is returned for as long as it uses the queue pair.
+    pub(super) unsafe fn new(
+        device: &Context,
         transport: Transport,
         cuts: bool,
         sends: &CompletionQueue,
         receives: &CompletionQueue,
-    ) -> Result<Self, DeviceError> {
+    ) -> Result<(Self, Owned<ibv_qp>), DeviceError> {
         let create = |max_inline_data| {
             let mut attributes = ibv_qp_init_attr_ex {
                 send_cq: sends.as_ptr(),
                 recv_cq: receives.as_ptr(),
                 cap: ibv_qp_cap {
-                    max_send_wr: sender::DEPTH as u32,
-                    max_recv_wr: receiver::DEPTH as u32,
+                    max_send_wr: SEND_DEPTH as u32,
+                    max_recv_wr: RECEIVE_DEPTH as u32,
                     max_send_sge: 1,
                     max_recv_sge: 1,
                     max_inline_data,
@@ -81,27 +89,30 @@ impl QueuePair {
                 qp_type: transport.kind(),
                 comp_mask: (Extras::IBV_QP_INIT_ATTR_PD | Extras::IBV_QP_INIT_ATTR_MAX_TSO_HEADER)
                     .0,
-                pd: device.domain.as_ptr(),
+                pd: device.domain(),
                 max_tso_header: burst::LONGEST_HEADERS,
                 // SAFETY: the rest is numbers and raw pointers.
                 ..unsafe { std::mem::zeroed() }
             };
             // SAFETY: the domain and both completion queues are live. The extended attributes
             // start with the plain ones.
-            let pair = unsafe {
-                let context = device.context.as_ptr();
+            let owner = unsafe {
+                let context = device.as_ptr();
                 let pair = match cuts {
                     true => extended!(context, create_qp_ex)?(context, &mut attributes),
-                    false => (device.verbs.create_qp)(attributes.pd, (&raw mut attributes).cast()),
+                    false => {
+                        (device.verbs().create_qp)(attributes.pd, (&raw mut attributes).cast())
+                    }
                 };
-                Owned::new("ibv_create_qp", pair, device.verbs.destroy_qp)
+                Owned::new("ibv_create_qp", pair, device.verbs().destroy_qp)
             }?;
             let max_inline = attributes.cap.max_inline_data as usize;
-            Ok(Self {
-                pair,
+            let pair = Self {
+                pair: owner.as_ptr(),
                 transport,
                 max_inline,
-            })
+            };
+            Ok((pair, owner))
         };
         // Verbs cannot be asked for the limit, and some devices' is lower.
         create(WANTED_INLINE).or_else(|error: DeviceError| match error.errno {
@@ -112,7 +123,7 @@ impl QueuePair {
 
     pub(super) fn enter(
         &self,
-        device: &Device,
+        device: &Context,
         state: ibv_qp_state::Type,
     ) -> Result<(), DeviceError> {
         let mask = Mask::IBV_QP_STATE | self.transport.attributes(state);
@@ -120,16 +131,21 @@ impl QueuePair {
         let code = unsafe {
             let mut attributes = ibv_qp_attr {
                 qp_state: state,
-                port_num: device.port.number,
+                port_num: device.port().number,
                 qkey: match self.transport {
                     Transport::Datagram { key } => key,
                     Transport::RawPacket => 0,
                 },
                 ..std::mem::zeroed()
             };
-            (device.verbs.modify_qp)(self.as_ptr(), &mut attributes, mask.0 as i32)
+            (device.verbs().modify_qp)(self.as_ptr(), &mut attributes, mask.0 as i32)
         };
         check("ibv_modify_qp", code)
+    }
+
+    #[inline]
+    pub(super) fn max_inline(&self) -> usize {
+        self.max_inline
     }
 
     pub(super) fn number(&self) -> u32 {
@@ -139,6 +155,6 @@ impl QueuePair {
 
     #[inline]
     pub(super) fn as_ptr(&self) -> *mut ibv_qp {
-        self.pair.as_ptr()
+        self.pair
     }
 }

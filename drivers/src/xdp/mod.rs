@@ -4,21 +4,21 @@
 mod flows;
 mod key;
 mod layout;
-mod mapping;
 mod monitor;
 mod nic;
-mod patience;
 mod plan;
 mod program;
-mod queue;
+mod retry;
 mod ring;
 mod setup;
 mod sleep;
+mod socket;
 mod transmit;
 mod umem;
 mod unfinished;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use sidewire_host::{Interface, InterfaceKind};
@@ -27,13 +27,14 @@ use sidewire_sys::PrivateFd;
 use self::flows::Flows;
 use self::monitor::Monitor;
 use self::plan::Plan;
-use self::queue::Queue;
 use self::sleep::Wakers;
+use self::socket::Socket;
 use self::transmit::Transmitter;
 use self::unfinished::has_unfinished_checksum;
+use crate::driver::Parts;
 use crate::{
-    Checksums, Counters, DeviceError, Driver, Flow, FlowId, Frame, Offloads, OpenError,
-    TransmitError,
+    Checksums, Counters, Device, DeviceError, Flow, FlowId, Frame, Offloads, OpenError, Queue,
+    QueueId, TransmitError,
 };
 
 pub(crate) use self::plan::Modes;
@@ -47,18 +48,56 @@ pub(crate) fn probe(interface: &Interface, modes: Modes) -> Result<(), OpenError
     setup::load(&Plan::new(interface, modes)?, &Flows::new()?, &[]).map(drop)
 }
 
-pub(crate) fn open(interface: &Interface, modes: Modes) -> Result<Box<dyn Driver>, OpenError> {
-    Ok(Box::new(Xdp::open(Plan::new(interface, modes)?)?))
+pub(crate) fn open(interface: &Interface, modes: Modes) -> Result<Parts, OpenError> {
+    let (plan, flows) = (Plan::new(interface, modes)?, Flows::new()?);
+    let queue = Xdp::open(plan, &flows)?;
+    let _link = Arc::clone(&queue.link);
+    Ok((Box::new(XdpDevice { flows, _link }), Box::new(queue)))
+}
+
+struct XdpDevice {
+    flows: Flows,
+    _link: Arc<PrivateFd>,
+}
+
+impl Device for XdpDevice {
+    fn steer(&mut self, flow: &Flow, queue: QueueId) -> Result<FlowId, DeviceError> {
+        if flow.local_address.is_multicast() {
+            // XDP cannot copy a frame.
+            let call = "sharing a group through XDP, without --exclusive-multicast,";
+            return Err(DeviceError::of(call)(Errno::OPNOTSUPP));
+        }
+        self.steer_exclusively(flow, queue)
+    }
+
+    fn steer_exclusively(&mut self, group: &Flow, queue: QueueId) -> Result<FlowId, DeviceError> {
+        queue.index(1)?;
+        self.flows.add(group)
+    }
+
+    fn release(&mut self, flow: FlowId) {
+        self.flows.remove(flow);
+    }
+
+    /// It copes with a new address and a larger MTU. Opening it again would leave a gap in which
+    /// the kernel resets our connections.
+    fn is_outgrown_by(&self, _: &Interface) -> bool {
+        false
+    }
+
+    /// It fails only when its interface goes, or its program is detached.
+    fn can_reopen(&self) -> bool {
+        false
+    }
 }
 
 struct Xdp {
-    /// First, so that the kernel has its flows back before the sockets close.
-    _link: PrivateFd,
-    flows: Flows,
+    /// Keeps the program attached. First, so that it is detached before the sockets close.
+    link: Arc<PrivateFd>,
     /// Never empty. The first one also transmits.
-    queues: Vec<Queue>,
+    queues: Vec<Socket>,
     /// The queue to look at first. It moves on, so that a busy one starves no other.
-    turn: usize,
+    current: usize,
     transmitter: Transmitter,
     wakers: Wakers,
     monitor: Monitor,
@@ -71,9 +110,8 @@ struct Xdp {
 }
 
 impl Xdp {
-    fn open(plan: Plan) -> Result<Self, OpenError> {
-        let flows = Flows::new()?;
-        let (sockets, link) = setup::start(&plan, &flows)?;
+    fn open(plan: Plan, flows: &Flows) -> Result<Self, OpenError> {
+        let (sockets, link) = setup::start(&plan, flows)?;
         let sources = sockets.queues.iter().map(AsFd::as_fd);
         let wakers = Wakers::new(sources.chain([plan.watch.as_fd()]));
         let wakers = wakers.map_err(DeviceError::of("making an epoll set"))?;
@@ -85,10 +123,9 @@ impl Xdp {
             "opened AF_XDP"
         );
         Ok(Self {
-            _link: link,
-            flows,
+            link: Arc::new(link),
             queues: sockets.queues,
-            turn: 0,
+            current: 0,
             transmitter: sockets.transmitter,
             wakers,
             monitor: Monitor::new(plan.watch, interface.mac),
@@ -100,10 +137,10 @@ impl Xdp {
         })
     }
 
-    /// Delivers at most `limit` frames from the queue whose turn it is.
+    /// Delivers at most `limit` frames from the current queue.
     #[inline]
     fn drain(&mut self, limit: usize, deliver: &mut dyn FnMut(Frame<'_>)) -> usize {
-        let (queue, mut delivered) = (&mut self.queues[self.turn], 0);
+        let (queue, mut delivered) = (&mut self.queues[self.current], 0);
         let mut offer = |bytes: &[u8]| {
             let good = bytes.len() <= self.max_frame && self.monitor.is_addressed_to_us(bytes);
             if good {
@@ -130,14 +167,14 @@ impl Xdp {
         delivered
     }
 
-    fn keep_house(&mut self) -> Result<(), DeviceError> {
+    fn do_idle_work(&mut self) -> Result<(), DeviceError> {
         self.transmitter.reclaim();
-        self.queues.iter().for_each(Queue::wake_if_starved);
+        self.queues.iter().for_each(Socket::wake_if_starved);
         self.flush()
     }
 }
 
-impl Driver for Xdp {
+impl Queue for Xdp {
     fn offloads(&self) -> Offloads {
         Offloads {
             transmit_checksums: false,
@@ -153,8 +190,8 @@ impl Driver for Xdp {
         let mut delivered = 0;
         for _ in 0..self.queues.len() {
             delivered += self.drain(limit - delivered, deliver);
-            self.turn = if self.turn + 1 < self.queues.len() {
-                self.turn + 1
+            self.current = if self.current + 1 < self.queues.len() {
+                self.current + 1
             } else {
                 0
             };
@@ -164,7 +201,7 @@ impl Driver for Xdp {
         }
         self.counters.received += delivered as u64;
         if delivered == 0 {
-            self.keep_house()?;
+            self.do_idle_work()?;
             self.idle_calls = self.idle_calls.wrapping_add(1);
             if self.idle_calls.is_multiple_of(IDLE_CALLS_PER_CHECK) {
                 self.monitor.check()?;
@@ -186,26 +223,9 @@ impl Driver for Xdp {
         self.transmitter.flush(&mut self.queues[0])
     }
 
-    fn steer(&mut self, flow: &Flow) -> Result<FlowId, DeviceError> {
-        if flow.local_address.is_multicast() {
-            // XDP cannot copy a frame.
-            let call = "sharing a group through XDP, without --exclusive-multicast,";
-            return Err(DeviceError::of(call)(Errno::OPNOTSUPP));
-        }
-        self.flows.add(flow)
-    }
-
-    fn steer_exclusively(&mut self, group: &Flow) -> Result<FlowId, DeviceError> {
-        self.flows.add(group)
-    }
-
-    fn release(&mut self, flow: FlowId) {
-        self.flows.remove(flow);
-    }
-
     fn arm(&mut self) -> Result<(), DeviceError> {
         self.monitor.check()?;
-        self.keep_house()?;
+        self.do_idle_work()?;
         let retry = self.wakers.set_retry(self.transmitter.has_backlog());
         retry.map_err(DeviceError::of("timerfd_settime"))
     }

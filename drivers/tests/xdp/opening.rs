@@ -9,12 +9,12 @@ use rustix::net::xdp::{SocketAddrXdp, SocketAddrXdpFlags, XdpUmemReg, XdpUmemReg
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{self, CapabilitySet};
-use sidewire_drivers::{DriverKind, OpenError, Protocol, probe};
+use sidewire_drivers::{DriverKind, OpenError, Protocol, QueueId, probe};
 use sidewire_lab::{Lab, Process};
 
 use crate::frames::{NEAR_MAC, datagram};
 use crate::wire::Wire;
-use crate::{PATIENCE, interface, ip, lab, next_frame, port, try_xdp, xdp};
+use crate::{TIMEOUT, interface, ip, lab, next_frame, port, try_xdp, xdp};
 
 const NEEDED: CapabilitySet = CapabilitySet::NET_RAW
     .union(CapabilitySet::NET_ADMIN)
@@ -43,7 +43,7 @@ fn hold_the_interface() {
     assert_in_lab();
     let _driver = xdp("eth0");
     println!("holding");
-    std::thread::sleep(PATIENCE);
+    std::thread::sleep(TIMEOUT);
 }
 
 #[test]
@@ -66,14 +66,17 @@ fn a_killed_process_lets_go_and_its_successor_gets_the_queue() {
 fn a_taken_hook_is_reported_and_left_alone() {
     let lab = lab();
     let mut first = xdp("eth0");
-    first.steer(&port(Protocol::Udp, lab.near.ipv4())).unwrap();
+    first
+        .device
+        .steer(&port(Protocol::Udp, lab.near.ipv4()), QueueId::FIRST)
+        .unwrap();
     let taken = OpenError::XdpHookTaken {
         interface: "eth0".into(),
     };
     assert_eq!(try_xdp("eth0").err(), Some(taken.clone()));
     assert_eq!(probe(DriverKind::Xdp, &interface("eth0")), Err(taken));
     lab.far.run(|| Wire::on("eth0").send(&datagram(0)));
-    assert_eq!(next_frame(&mut *first).0, datagram(0));
+    assert_eq!(next_frame(&mut first).0, datagram(0));
 }
 
 /// Another program's socket on queue 0, with no XDP program.
@@ -140,9 +143,12 @@ fn flows_can_still_be_steered_after_dropping_every_capability() {
     keep_only(NEEDED | CapabilitySet::IPC_LOCK);
     let mut driver = xdp("eth0");
     keep_only(CapabilitySet::empty());
-    driver.steer(&port(Protocol::Udp, lab.near.ipv4())).unwrap();
+    driver
+        .device
+        .steer(&port(Protocol::Udp, lab.near.ipv4()), QueueId::FIRST)
+        .unwrap();
     far.send(&datagram(0));
-    assert_eq!(next_frame(&mut *driver).0, datagram(0));
+    assert_eq!(next_frame(&mut driver).0, datagram(0));
 }
 
 #[test]
@@ -185,7 +191,7 @@ fn fork_a_child_that_stays() {
     // SAFETY: the child makes nothing but raw system calls.
     if unsafe { libc::fork() } == 0 {
         sidewire_sys::private::close_all_in_child();
-        let _ = thread::nanosleep(&PATIENCE.try_into().unwrap());
+        let _ = thread::nanosleep(&TIMEOUT.try_into().unwrap());
         // SAFETY: it has no preconditions.
         unsafe { libc::_exit(0) }
     }

@@ -1,24 +1,25 @@
 //! Faults on request. Only a build for tests has them.
 
-use std::sync::atomic::AtomicI64;
+#[cfg(feature = "inject-faults")]
 use std::sync::atomic::Ordering::Relaxed;
 
-use sidewire_drivers::softnic::faults::{QUEUES_TO_RUIN, SENDS_ARE_STALLED};
-
-/// Nanoseconds that are added to the time of day.
-static CLOCK_OFFSET: AtomicI64 = AtomicI64::new(0);
-
-pub(crate) fn clock_offset() -> i64 {
-    CLOCK_OFFSET.load(Relaxed)
-}
-
 /// Says whether there is such a fault.
+#[cfg(feature = "inject-faults")]
 pub fn inject(fault: &[u8], value: i64) -> bool {
+    use sidewire_drivers::softnic::faults::{QUEUES_TO_RUIN, SENDS_ARE_STALLED};
     match fault {
         b"stalled-sends" => SENDS_ARE_STALLED.store(value != 0, Relaxed),
         b"ruined-queues" => QUEUES_TO_RUIN.store(value as u32, Relaxed),
-        b"clock-offset" => CLOCK_OFFSET.store(value * 1_000_000_000, Relaxed),
+        b"clock-offset" => sidewire_engine::clock::OFFSET.store(value * 1_000_000_000, Relaxed),
         _ => return false,
     }
     true
+}
+
+/// Whether every call moves its socket to the caller's engine, even in a process with one thread.
+#[inline(always)]
+pub(crate) fn moves_are_eager() -> bool {
+    static IS_ON: std::sync::LazyLock<bool> =
+        std::sync::LazyLock::new(|| std::env::var_os("TEST_EAGER_MOVES").is_some());
+    cfg!(feature = "inject-faults") && *IS_ON
 }

@@ -6,17 +6,18 @@
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{LazyLock, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use dlmalloc::GlobalDlmalloc;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
+use sidewire_control::settings;
+use sidewire_engine::clock;
 
 use crate::thread::stacks;
-use crate::{clock, start};
 
 const SMALLEST_MAPPING: usize = 16 << 10;
 const PAGE: usize = 4096;
@@ -38,7 +39,7 @@ static IS_EXHAUSTED: AtomicBool = AtomicBool::new(false);
 /// Whether `--memory-mb` leaves room for this many more bytes of buffers.
 pub(crate) fn has_room(bytes: usize) -> bool {
     static LIMIT: OnceLock<usize> = OnceLock::new();
-    let limit = LIMIT.get_or_init(|| start::settings().memory().unwrap_or_else(usual_limit));
+    let limit = LIMIT.get_or_init(|| settings::current().memory().unwrap_or_else(usual_limit));
     LARGE_BYTES.load(Relaxed).saturating_add(bytes) <= *limit && has_headroom(2 * bytes)
 }
 

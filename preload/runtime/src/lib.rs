@@ -1,41 +1,33 @@
-//! Linux's socket calls on sidewire's stack and drivers.
-//!
-//! [`calls`] has the entry points. Each takes a `Section` of the one `Runtime`, which holds the
-//! stack, the network, and the program's sockets and epoll sets.
+//! Linux's socket calls on sidewire's engines. `docs/architecture.md` has the layers, from the top:
+//! [`calls`], `section`, `process`, `shard`, `socket` and `file`.
 
-mod audit;
 pub mod calls;
-mod clock;
-mod epoll;
+mod capabilities;
 mod events;
-#[cfg(feature = "inject-faults")]
 pub mod faults;
 mod file;
-mod hand_over;
 mod headroom;
 mod heap;
+mod holders;
+mod identity;
 mod inline;
-mod lock;
-mod log;
+mod lifecycle;
 mod memory;
 mod message;
-mod network;
 mod outcome;
 mod placement;
 mod privileges;
 mod process;
-mod runtime;
 mod section;
 mod service;
+mod shard;
 mod shared_count;
+mod sharing;
 mod socket;
 mod start;
-mod strict;
 mod table;
 mod thread;
-mod uring;
-mod view;
-mod wait;
+mod watch;
 
 pub use heap::Heap;
 pub use outcome::{Outcome, Stop};

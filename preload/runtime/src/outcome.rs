@@ -13,7 +13,7 @@ pub enum Stop {
     /// It is the kernel's to make, with the program's own arguments.
     Kernel,
     /// The same, and the socket is lent to the kernel until `calls::take_back` is given this.
-    Lent(u32),
+    Lent(sidewire_engine::SocketKey),
     /// It starts again, now that a signal handler has run or the socket has changed hands.
     Restart,
 }

@@ -5,17 +5,19 @@
 //! need.
 
 use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use libc::{c_int, c_void, siginfo_t, uid_t};
 use rustix::io::Errno;
 use rustix::thread::{self, CapabilitiesSecureBits as SecureBits, CapabilitySet, CapabilitySets};
-use sidewire_drivers::DriverKind;
+use sidewire_control::{log, settings};
 use sidewire_sys::{kernel, syscall};
 
+use crate::capabilities::{self, held, users};
+use crate::{identity, memory, service, start};
+use crate::process::Process;
 use crate::section::Section;
-use crate::{log, memory, process, start};
 
 const ROOT: uid_t = 0;
 /// As an argument, leaves that user as it is.
@@ -25,7 +27,7 @@ const SIGSETXID: c_int = 33;
 /// The version of `capset` whose sets have one word, where later ones have two.
 const CAPABILITY_VERSION_1: u32 = 0x1998_0330;
 /// What steering and hand-over need with every driver.
-pub(crate) const NETWORK: CapabilitySet = CapabilitySet::NET_ADMIN.union(CapabilitySet::NET_RAW);
+const NETWORK: CapabilitySet = CapabilitySet::NET_ADMIN.union(CapabilitySet::NET_RAW);
 
 static ANNOUNCED: AtomicBool = AtomicBool::new(false);
 /// The C library's handler of [`SIGSETXID`].
@@ -62,7 +64,7 @@ pub struct CapabilityWords {
 pub fn set_user<T>(user: uid_t, call: impl FnOnce() -> T) -> T {
     if !concerns_us() {
         call()
-    } else if start::settings().keep_caps() && !has_secure_bit(SecureBits::KEEP_CAPS_LOCKED) {
+    } else if settings::current().keep_caps() && !has_secure_bit(SecureBits::KEEP_CAPS_LOCKED) {
         reach_other_threads();
         keep_across(call, announce)
     } else if rustix::process::geteuid().is_root() && !matches!(user, ROOT | UNCHANGED) {
@@ -82,25 +84,13 @@ pub unsafe fn set_capabilities(
 ) -> Result<usize, Errno> {
     // SAFETY: the caller's contract.
     let result = unsafe { set_own_capabilities(header, data) }?;
-    if start::is_enabled()
-        && process::is_owner()
+    if identity::is_enabled()
+        && identity::is_owner()
         && let Some(mut section) = Section::enter()
     {
-        section.service.ask_to_hold(held());
+        tell_service(section.process());
     }
     Ok(result)
-}
-
-/// Has the service thread follow a `capset`. A program that knows of one thread believes that the
-/// whole process has changed.
-pub(crate) fn hold_at_most(sets: CapabilitySets) {
-    let own = held();
-    let sets = CapabilitySets {
-        effective: sets.effective & own.permitted,
-        permitted: sets.permitted & own.permitted,
-        inheritable: sets.inheritable & own.inheritable,
-    };
-    let _ = thread::set_capabilities(None, sets);
 }
 
 unsafe fn set_own_capabilities(
@@ -117,7 +107,7 @@ unsafe fn set_own_capabilities(
     let [low, high] = words.map(|words| u64::from(words.effective));
     let effective = CapabilitySet::from_bits_retain(high << 32 | low);
     let losing = (needed() & held().effective) - effective;
-    if start::settings().keep_caps() && !losing.is_empty() {
+    if settings::current().keep_caps() && !losing.is_empty() {
         for (words, shift) in words.iter_mut().zip([0, 32]) {
             words.effective |= (losing.bits() >> shift) as u32;
             words.permitted |= (losing.bits() >> shift) as u32;
@@ -126,7 +116,7 @@ unsafe fn set_own_capabilities(
     } else if losing.intersects(NETWORK) {
         let (result, section) = drop_across(|| call(data));
         if let Some(mut section) = section {
-            section.service.ask_to_hold(held());
+            tell_service(section.process());
         }
         result
     } else {
@@ -153,31 +143,18 @@ unsafe fn read_sets(
 
 /// The child of a `vfork` has credentials of its own, and is about to call `exec`.
 fn concerns_us() -> bool {
-    start::is_enabled() && process::is_owner() && held().effective.intersects(NETWORK)
-}
-
-fn held() -> CapabilitySets {
-    thread::capabilities(None).unwrap_or(CapabilitySets {
-        effective: CapabilitySet::empty(),
-        permitted: CapabilitySet::empty(),
-        inheritable: CapabilitySet::empty(),
-    })
+    identity::is_enabled() && identity::is_owner() && held().effective.intersects(NETWORK)
 }
 
 fn needed() -> CapabilitySet {
-    NETWORK
-        | match start::settings().driver() {
-            DriverKind::Softnic => CapabilitySet::empty(),
-            DriverKind::Verbs | DriverKind::Ud => CapabilitySet::IPC_LOCK,
-            _ => CapabilitySet::IPC_LOCK | CapabilitySet::BPF,
-        }
+    NETWORK | settings::current().driver().extra_capabilities()
 }
 
 /// Holds the lock until the call is over, so that no thread accelerates a socket in between.
 fn drop_across<T>(call: impl FnOnce() -> T) -> (T, Option<Section>) {
     let mut section = Section::enter();
     if let Some(section) = &mut section {
-        section.with_room(|runtime| runtime.before_dropping_privileges());
+        section.with_room(|runtime| runtime.process().before_dropping_privileges());
     }
     (call(), section)
 }
@@ -211,15 +188,6 @@ fn keep_across<T>(call: impl FnOnce() -> T, report: impl FnOnce(CapabilitySet)) 
 
 fn has_root() -> bool {
     users().contains(&ROOT)
-}
-
-/// The real, effective and saved users.
-pub(crate) fn users() -> [uid_t; 3] {
-    let mut users = [UNCHANGED; 3];
-    let [real, effective, saved] = users.each_mut().map(ptr::from_mut);
-    // SAFETY: the kernel writes one user to each.
-    let _ = unsafe { syscall!(SYS_getresuid, real, effective, saved) };
-    users
 }
 
 fn has_secure_bit(bit: SecureBits) -> bool {
@@ -257,4 +225,12 @@ fn announce(kept: CapabilitySet) {
         kernel::process_id(),
         names.join(", CAP_")
     ));
+}
+
+fn tell_service(process: &mut Process) {
+    if service::is_running() {
+        process.sharing().set_losing_privileges(!held().effective.contains(NETWORK));
+        capabilities::wish_for(held());
+        sidewire_engine::service::nudge();
+    }
 }

@@ -1,415 +1,292 @@
-//! Forks, `exec` and the exit. Nothing of ours outlives the process, so what it has written must
-//! be delivered, or be the kernel's to deliver, before it goes.
+//! The process: the home shard, and all that only its lock guards. Every socket is made, changes
+//! hands and ends at home, so whatever needs more than one engine can do brings the socket here first.
 
-use std::collections::HashMap;
+mod adoption;
+mod audit;
+mod catching_up;
+mod exit;
+mod faults;
+mod files;
+mod frozen;
+mod hand_back;
+mod leaving;
+mod listeners;
+mod moving;
+mod review;
+mod uring;
+
+use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI32, AtomicU64};
-use std::time::Duration;
-use std::{mem, ptr};
 
-use libc::{c_int, c_void};
-use sidewire_stack::{Config, Stack, Token};
+use rustix::io::Errno;
+use sidewire_control::Reason;
+use sidewire_engine::clock::{self, NEVER};
+use sidewire_engine::{Engine, Links, News, SocketKey, service};
+use sidewire_network::{Hooks, Network, Place};
+use sidewire_stack::{Config, Instant, Stack};
 use sidewire_sys::kernel;
+use slotmap::SlotMap;
 
-use crate::hand_over::{Impossible, heir, spawning};
-use crate::network::{Lease, Network};
-use crate::runtime::Runtime;
-use crate::section::{self, Section};
-use crate::socket::Role;
-use crate::table::{Key, SocketKey};
-use crate::thread::checkers;
-use crate::{inline, log, start, strict};
+pub(crate) use audit::{GENTLE, Rejected};
+pub(crate) use catching_up::CALLS as NOTABLE_CALLS;
+pub(crate) use moving::moves;
 
-/// A peer that takes nothing for this long is left to the kernel.
-const STALL: Duration = Duration::from_millis(30);
-/// So is one that is still taking data after this long.
-const LONGEST_DELAY: Duration = Duration::from_millis(200);
-/// Where the kernel cannot take over: how long we wait for a peer that takes nothing more.
-const PATIENCE: Duration = Duration::from_secs(30);
-const PATIENCE_FOR_FINS: Duration = Duration::from_secs(1);
+use crate::outcome::Outcome;
+use crate::shard::{self, Shard};
+use crate::sharing::Sharing;
+use crate::socket::{FrozenSockets, Manager, Refusal};
+use crate::table::{HOME, Key, SetKey};
 
-const LONGEST_EXEC: Duration = Duration::from_secs(2);
-
-/// The process that the runtime belongs to.
-static OWNER: AtomicI32 = AtomicI32::new(0);
-/// The thread that holds the lock across a `fork`.
-static FORKING: AtomicU64 = AtomicU64::new(0);
-
-unsafe extern "C" {
-    fn fcloseall() -> c_int;
-    fn __cxa_atexit(
-        run: extern "C" fn(*mut c_void, c_int),
-        argument: *mut c_void,
-        library: *mut c_void,
-    ) -> c_int;
+/// It dereferences to its home shard.
+pub(crate) struct Process {
+    home: Shard,
+    network: Network,
+    sharing: Sharing,
+    frozen: FrozenSockets,
+    rings: uring::Rings,
+    others: moving::Others,
+    /// Every socket, on whichever shard.
+    socket_keys: SlotMap<SocketKey, ()>,
+    set_keys: SlotMap<SetKey, ()>,
+    /// Why the last `fork` could not hand every connection back.
+    stranded_by: Option<Errno>,
 }
 
-pub(crate) fn follow() {
-    OWNER.store(kernel::process_id(), Relaxed);
-    // SAFETY: the handlers are plain functions of a library that is never unloaded. Registered
-    // this early and for no library, `at_exit` runs after the program's handlers and destructors.
-    unsafe {
-        // The heap's lock must be taken after `before_fork`, which allocates.
-        dlmalloc::enable_alloc_after_fork();
-        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-        __cxa_atexit(at_exit, ptr::null_mut(), ptr::null_mut());
-    }
+fn idle_engine() -> Engine {
+    let stack = Stack::new(Config::default(), clock::now());
+    Engine::new(stack, Links::default(), shard::activity(HOME))
 }
 
-/// False in the child of a `vfork`, which shares our memory and not our descriptors.
-pub(crate) fn is_owner() -> bool {
-    OWNER.load(Relaxed) == kernel::process_id()
-}
-
-fn this_thread() -> u64 {
-    // SAFETY: it has no precondition.
-    unsafe { libc::pthread_self() }
-}
-
-/// Wraps a way of forking that runs no fork handlers. `is_child` tells from its result.
-pub fn fork_unannounced<T>(real: impl FnOnce() -> T, is_child: impl FnOnce(&T) -> bool) -> T {
-    before_fork();
-    let result = real();
-    if is_child(&result) {
-        in_child()
-    } else {
-        in_parent()
-    }
-    result
-}
-
-/// Nobody knows what the child will use, so everything is handed back. A connection that cannot be
-/// stays with the parent, and the child says so if it tries to use it.
-extern "C" fn before_fork() {
-    let Some(mut section) = Section::enter() else {
-        return;
-    };
-    spawning::note_birth();
-    section.with_room(|section| {
-        let keys = section.open_sockets();
-        if !keys.is_empty() {
-            section.stranded_by = section.hand_back(&keys).err();
-        }
-    });
-    inline::hold_scans();
-    FORKING.store(this_thread(), Relaxed);
-    mem::forget(section);
-}
-
-fn after_fork(is_child: bool) -> Option<Section> {
-    FORKING
-        .compare_exchange(this_thread(), 0, Relaxed, Relaxed)
-        .ok()?;
-    inline::resume_scans(is_child);
-    // SAFETY: `before_fork` forgot a section on this thread.
-    Some(unsafe { Section::resume() })
-}
-
-extern "C" fn in_parent() {
-    let _section = after_fork(false);
-    spawning::note_birth();
-}
-
-/// For a child that [`fork_unannounced`] does not return to.
-pub extern "C" fn in_child() {
-    if let Some(mut section) = after_fork(true) {
-        OWNER.store(kernel::process_id(), Relaxed);
-        section.forget_other_threads();
-        sidewire_sys::private::close_all_in_child();
-        section.with_room(|section| section.start_afresh());
-        strict::forget_parent();
-        inline::strangers::note_inherited();
-    }
-}
-
-/// The C library also passes the status.
-extern "C" fn at_exit(_: *mut c_void, status: c_int) {
-    if strict::exit_status(status) != status {
-        // SAFETY: it is what `exit` would do next. Unlike `fflush`, it waits for no stream's lock.
-        unsafe { fcloseall() };
-    }
-    exiting(status);
-}
-
-/// [`before_exit`], which ends the process itself if `--strict` has another status for it.
-pub fn exiting(status: c_int) {
-    before_exit();
-    if strict::exit_status(status) != status && is_owner() {
-        // SAFETY: the call takes no pointer.
-        let _ = unsafe { sidewire_sys::syscall!(SYS_exit_group, strict::exit_status(status)) };
-    }
-}
-
-/// Closes every connection. The lock is then kept, so that other threads stop at their next call
-/// rather than see their sockets fail.
-pub fn before_exit() {
-    if let Some(mut section) = is_owner().then(Section::enter).flatten()
-        && section.network.has_links()
-    {
-        section.with_room(wind_up);
-        checkers::note_lock(false);
-        mem::forget(section);
-    }
-}
-
-fn wind_up(section: &mut Section) {
-    let frozen = section.close_everything();
-    match start::settings().linger() {
-        Some(limit) => section.await_closes(limit),
-        None => section.flush(STALL, LONGEST_DELAY),
-    }
-    section.keep_shelters(frozen);
-    let listeners = section.hand_back_orphans();
-    if section.stack.is_flushed() {
-        section.refuse_clients();
-    } else {
-        for listener in listeners {
-            section.give_up_port(listener);
-        }
-    }
-    if let Some(capture) = section.network.capture.take() {
-        capture.finish();
-    }
-    // Its ring ends with this process, which the heir outlives.
-    mem::forget(mem::take(&mut section.network.doorbell));
-    // SAFETY: the lock is kept, and the caller exits.
-    if section.stack.is_flushed() || !unsafe { section.leave_the_rest_to_an_heir() } {
-        section.deliver_the_rest();
-    }
-}
-
-/// Wraps an `exec`, or another call that ends the program unseen unless it fails.
-pub fn exec<T>(real: impl FnOnce() -> T) -> T {
-    before_exec();
-    let result = real();
-    if is_owner() {
-        spawning::finish();
-    }
-    result
-}
-
-/// For `execl` and its relatives, whose failure we do not see.
-pub fn before_exec_by_list() {
-    before_exec();
-    if let Some(mut section) = is_owner().then(Section::enter).flatten() {
-        section.sharing.spawning = section.sharing.spawning.saturating_sub(1);
-        section.sharing.postpone_review(LONGEST_EXEC);
-    }
-}
-
-/// Nothing is adopted again until the call is known to have failed.
-fn before_exec() {
-    section::visit(prepare_for_exec);
-}
-
-fn prepare_for_exec(section: &mut Section) {
-    if !is_owner() {
-        return section.exec_in_vfork_child();
-    }
-    section.sharing.spawning += 1;
-    section.warn_of_stranded();
-    if section.network.has_links() {
-        let mut keys = section.hand_back_orphans();
-        keys.extend(section.open_sockets());
-        if let Err(errno) = section.hand_back(&keys) {
-            let why = Impossible(errno);
-            log::say(format_args!(
-                "accelerated connections end with this program: {why}"
-            ));
-        }
-        section.deliver_the_rest();
-        for key in section.open_sockets() {
-            section.return_leftovers(key);
-        }
-    }
-    if section.descriptors().into_iter().any(kernel::survives_exec) {
-        section.sharing.note_change();
-    }
-}
-
-impl Runtime {
-    /// The process is about to lose its capabilities, and its new flows are the kernel's. It can no
-    /// longer read the firewall, so only if it skips that does it keep its connections and UDP sockets.
-    pub(crate) fn before_dropping_privileges(&mut self) {
-        self.sharing.privileges_dropped = true;
-        let mut keys = self.hand_back_orphans();
-        keys.extend(self.open_sockets().into_iter().filter(|&key| {
-            let socket = &self.sockets[key];
-            matches!(socket.role, Role::Listener(_))
-                || socket.is_ours() && start::settings().obeys_firewall()
-        }));
-        let _ = self.hand_back(&keys);
-        self.network.retire_free_ports();
-        if self.stack.is_flushed() && !self.sockets.iter().any(|(_, socket)| socket.is_ours()) {
-            self.recall_sleepers();
-            self.endpoints.clear();
-            self.stack = Stack::new(Config::default(), self.now);
-            self.network = Network::default();
+impl Process {
+    #[cold]
+    pub(crate) fn new(hooks: Hooks) -> Self {
+        Self {
+            home: Shard::new(HOME, idle_engine()),
+            network: Network::new(hooks),
+            sharing: Sharing::default(),
+            frozen: FrozenSockets::default(),
+            rings: uring::Rings::default(),
+            others: moving::Others::default(),
+            socket_keys: SlotMap::with_key(),
+            set_keys: SlotMap::with_key(),
+            stranded_by: None,
         }
     }
 
-    /// The new program would see only that they are not connected.
-    fn warn_of_stranded(&mut self) {
-        for fd in self
-            .descriptors()
-            .into_iter()
-            .filter(|&fd| kernel::survives_exec(fd))
-        {
-            let _ = self.socket_at(fd);
-        }
-    }
-
-    pub(crate) fn open_sockets(&self) -> Vec<SocketKey> {
-        let open = self
-            .sockets
-            .iter()
-            .filter(|(_, socket)| socket.file.fd() >= 0);
-        open.map(|(key, _)| key).collect()
-    }
-
-    /// The devices are the parent's. Their memory is left untouched.
-    fn start_afresh(&mut self) {
-        mem::forget(mem::take(&mut self.network));
-        mem::forget(mem::take(&mut self.endpoints));
-        mem::forget(mem::replace(
-            &mut self.stack,
-            Stack::new(Config::default(), self.now),
-        ));
-        self.sleepers.forget_all();
-        self.service.forget();
-        self.rings.forget_parents();
-        self.reasons.publish_anew();
-        self.sharing.forget_other_threads();
-        let any_stranded = self.sockets.iter().any(|(_, socket)| socket.is_ours());
-        if any_stranded {
-            self.sharing.note_change();
-        }
-        self.senders = Default::default();
-        self.frozen = Default::default();
-        self.mixed = Default::default();
-        let mut keys = Vec::new();
-        for (key, socket) in &mut self.sockets {
-            socket.lent = 0;
-            socket.unaccepted.clear();
-            socket.file.forget_other_threads(any_stranded);
-            if any_stranded {
-                socket.role = if socket.is_ours() {
-                    Role::Stranded
-                } else {
-                    Role::Kernel
-                };
-            }
-            keys.push(Key::Socket(key));
-        }
-        for (key, set) in &mut self.sets {
-            set.forget_other_threads(any_stranded);
-            keys.push(Key::Set(key));
-        }
-        keys.into_iter().for_each(|key| self.end_if_unused(key));
-    }
-
-    /// Gives the frozen kernel sockets, which stay open, by their connections.
-    fn close_everything(&mut self) -> HashMap<Token, RawFd> {
-        self.drive();
-        let mut frozen = HashMap::new();
-        for key in self.socket_keys() {
-            match &self.sockets[key].role {
-                &Role::Connection(connection) => {
-                    if connection.frozen {
-                        frozen.insert(connection.token, self.sockets[key].file.fd());
-                    }
-                    self.drop_memberships(Key::Socket(key));
-                    self.end_socket(key);
-                }
-                // Its flow rule stays, for the connections that it accepted.
-                Role::Listener(listener) => self.stack.close_listener(self.now, listener.id),
-                _ => {}
-            }
-        }
-        frozen
-    }
-
-    /// A listener's flow rule and its kernel socket's filter would swallow SYNs while the devices
-    /// close, and cost each client a second.
-    fn refuse_clients(&mut self) {
-        for key in self.open_sockets() {
-            if matches!(self.sockets[key].role, Role::Listener(_)) {
-                let _ = kernel::shut_down(self.sockets[key].file.fd());
-                self.give_up_port(key);
-            }
-        }
-        self.drive();
-    }
-
-    /// For a listener that [`Runtime::close_everything`] has closed.
-    fn give_up_port(&mut self, key: SocketKey) {
-        if let Role::Listener(listener) = &self.sockets[key].role {
-            let lease = mem::replace(
-                &mut self.endpoints[listener.token.0 as usize].lease,
-                Lease::None,
-            );
-            self.surrender(lease);
-        }
-    }
-
-    /// Runs the stack until peers have acknowledged everything, or have stalled, or time is up.
-    fn flush(&mut self, stall: Duration, limit: Duration) {
-        let end = self.now + limit;
-        while !self.stack.is_flushed() && self.now < end {
-            let left = self.stack.unflushed();
-            if !self.idle_until((self.now + stall).min(end), |runtime| {
-                runtime.stack.unflushed() != left
-            }) {
-                return;
-            }
-        }
-    }
-
-    /// Runs the stack until peers have closed their ends too, or time is up.
-    fn await_closes(&mut self, limit: Duration) {
-        self.idle_until(self.now + limit, |runtime| {
-            runtime.stack.is_flushed() && runtime.stack.orphans().is_empty()
-        });
-    }
-
-    /// Written bytes that peers have yet to acknowledge.
-    fn undelivered(&self) -> usize {
-        let orphans = self.stack.orphans().into_iter();
-        let fins = orphans.filter(|&(id, _)| self.stack.unacknowledged(id) > 0);
-        self.stack.unflushed().saturating_sub(fins.count())
-    }
-
-    /// The heir gets no UDP socket, whose port the program's successor may want.
-    ///
     /// # Safety
-    /// As for [`heir::appoint`].
-    unsafe fn leave_the_rest_to_an_heir(&mut self) -> bool {
-        let mut keys = self.open_sockets();
-        keys.retain(|&key| matches!(self.sockets[key].role, Role::Datagram(_)));
-        let _ = self.hand_back(&keys);
-        // SAFETY: the caller's contract.
-        unsafe { heir::appoint(self, Self::deliver_the_rest) }
+    /// `this` is valid.
+    pub(crate) unsafe fn home_of(this: *mut Self) -> *mut Shard {
+        // SAFETY: it is a place inside what the caller vouches for.
+        unsafe { &raw mut (*this).home }
     }
 
-    /// Waits for the peers of the connections that the kernel could not take.
-    fn deliver_the_rest(&mut self) {
-        self.drive();
-        let patience = if self.undelivered() == 0 {
-            PATIENCE_FOR_FINS
-        } else {
-            PATIENCE
-        };
-        self.flush(patience, Duration::MAX);
-        for (id, token) in self.stack.orphans() {
-            if self.stack.unacknowledged(id) == 0 {
-                self.write_off(token);
+    pub(crate) fn network(&mut self) -> (&mut Network, &mut Engine) {
+        (&mut self.network, &mut self.home.engine)
+    }
+
+    pub(crate) fn sharing(&mut self) -> &mut Sharing {
+        &mut self.sharing
+    }
+
+    /// For a socket that is at home.
+    pub(crate) fn manage(&mut self, key: SocketKey) -> Manager<'_> {
+        if self.engine.activity().is_service_overdue(self.engine.now) {
+            self.recover_from_stop();
+        }
+        let Shard { engine, sockets, sets, .. } = &mut self.home;
+        let shared = (&mut self.network, &mut self.sharing, &mut self.frozen);
+        Manager::new((&mut sockets[key], engine, sets), shared)
+    }
+
+    /// Does `work`, which may accelerate the socket. If that takes the first scan for inline calls,
+    /// it is made, and `work` starts again. `stopped` is the result if the scan finds an obstacle.
+    fn with_scan<T>(&mut self, key: SocketKey, mut work: impl FnMut(&mut Manager<'_>) -> T, stopped: impl FnOnce(Reason) -> T) -> T {
+        self.sharing.take_wish_to_scan();
+        let result = work(&mut self.manage(key));
+        if !self.sharing.take_wish_to_scan() {
+            return result;
+        }
+        self.scan_for(key).map_or_else(stopped, |()| work(&mut self.manage(key)))
+    }
+
+    /// Does `work` for a call, and gives the socket to the kernel if it says so.
+    pub(crate) fn attempt<T: Default>(&mut self, key: SocketKey, work: impl FnMut(&mut Manager<'_>) -> Result<T, Refusal>) -> Outcome<T> {
+        let result = self.with_scan(key, work, |reason| Err(Refusal::Decline(reason)));
+        result.or_else(|refusal| self.follow_refusal(key, refusal).map(|()| T::default()))
+    }
+
+    pub(crate) fn follow_refusal(&mut self, key: SocketKey, refusal: Refusal) -> Outcome<()> {
+        match refusal {
+            Refusal::Stop(stop) => Err(stop),
+            Refusal::Decline(reason) => Err(self.decline(key, reason)),
+            Refusal::Leave(reason, outcome, _) if self.leave_to_kernel(key, reason.clone()) => outcome,
+            Refusal::Leave(.., errno) => Err(errno.into()),
+        }
+    }
+
+    /// Brings every socket at home up to date.
+    pub(crate) fn drive(&mut self) {
+        self.engine.drive();
+        self.attend();
+    }
+
+    /// Sees to the home engine's events and news, and to what the network has learnt. Ends no file.
+    pub(crate) fn attend(&mut self) {
+        loop {
+            self.home.dispatch();
+            self.network.pass_on_strays(&mut self.home.engine);
+            let news = self.engine.links.take_news();
+            self.follow_news(news);
+            let changes = self.network.take_changes(&mut self.home.engine);
+            self.tell_others(&changes);
+            if changes.has_new_links {
+                self.engine.sleepers.wake(u64::MAX);
+                service::nudge();
+                for key in self.home_sockets() {
+                    self.manage(key).review_channels();
+                }
+            }
+            if !self.engine.needs_attention() {
+                break;
             }
         }
-        if let left @ 1.. = self.undelivered() {
-            log::say(format_args!(
-                "gave up on {left} written bytes, which peers did not take"
-            ));
+        // The section has yet to conclude.
+        self.engine.links.news();
+    }
+
+    /// [`Process::attend`] at the end of a section, where nobody holds a key that is not pinned.
+    pub(crate) fn conclude(&mut self) {
+        loop {
+            self.attend();
+            let unused = self.home.take_unused();
+            if unused.is_empty() {
+                break;
+            }
+            unused.into_iter().for_each(|key| self.end_if_unused(key));
         }
+        self.engine.links.take_news();
+        self.publish_spans();
+        service::wake_by(self.sharing.next_review() + service::SLACK);
+    }
+
+    /// The news may be any engine's.
+    pub(crate) fn follow_news(&mut self, news: News) {
+        if news.is_overdue {
+            self.recover_from_stop();
+            self.engine.turn();
+        }
+        self.network.follow_news(&mut self.home.engine, &news);
+        for key in news.referred {
+            self.bring_home(key);
+            if self.sockets.contains_key(key) {
+                let (places, doubts_routes) = self.manage(key).attend();
+                self.follow_senders(&places);
+                if doubts_routes {
+                    self.network.follow_host(&mut self.home.engine);
+                }
+                if self.is_unused(Key::Socket(key)) {
+                    self.leave_to_end(Key::Socket(key));
+                }
+            }
+        }
+    }
+
+    /// For a process that has been stopped: the host may have got its first rules meanwhile.
+    #[cold]
+    pub(crate) fn recover_from_stop(&mut self) {
+        if self.network.has_missed_first_rules() {
+            self.network.sift_waiting_frames(&mut self.home.engine);
+            self.others.each(|it| self.network.sift_waiting_frames(&mut it.engine));
+        }
+        self.expect_service_by(NEVER);
+    }
+
+    pub(crate) fn expect_service_by(&self, time: Instant) {
+        (0..self.shard_count()).for_each(|it| shard::activity(it).expect_service_by(time));
+    }
+
+    /// For when senders have been allowed or refused at these places. A socket may get frames by
+    /// another's flow rule, so all take each step together.
+    fn follow_senders(&mut self, places: &[Place]) {
+        if places.is_empty() {
+            return;
+        }
+        self.bring_home_where(|away| away.places.iter().any(|it| places.contains(it)));
+        let mut switches = Vec::new();
+        for key in self.home_sockets() {
+            if self.sockets[key].places().any(|it| places.contains(&it)) {
+                let wanted = self.manage(key).wanted_feeds();
+                if self.sockets[key].needs_switch_to(&wanted) {
+                    switches.push((key, wanted, self.manage(key).begin_overlap()));
+                }
+            }
+        }
+        let begin = |(key, wanted, overlap)| (key, self.manage(key).begin_switch(&wanted), overlap);
+        let switches: Vec<_> = switches.into_iter().map(begin).collect();
+        self.engine.drive();
+        for (key, switch, overlap) in switches {
+            self.manage(key).end_switch(switch, &overlap);
+        }
+    }
+
+    /// Runs the home engine until `done`, with the lock held, and says whether that came before
+    /// `deadline`. For while the sockets are in no state for others to see.
+    fn idle_until(&mut self, deadline: Instant, done: impl Fn(&Self) -> bool) -> bool {
+        let mut list = Vec::new();
+        while !done(self) {
+            if self.engine.now >= deadline || self.engine.links.is_empty() {
+                return false;
+            }
+            let host_due = self.network.follow_host(&mut self.home.engine);
+            list.clear();
+            self.engine.links.arm(&mut list);
+            self.drive();
+            if !done(self) {
+                self.network.watch_host(&mut list);
+                let until = deadline.min(host_due).min(self.engine.deadline());
+                let _ = kernel::poll(&mut list, Some(until.saturating_duration_since(clock::now())));
+                self.drive();
+            }
+        }
+        true
+    }
+
+    /// Before and after a call that starts or carries traffic, under `--strict`.
+    pub(crate) fn check_strictly(&mut self, fd: RawFd, destination: Option<std::net::SocketAddr>) -> Result<(), Errno> {
+        let Some(Key::Socket(key)) = self.key_at(fd) else {
+            return Ok(());
+        };
+        let recorded = kernel::socket_inode(fd).and_then(|it| self.network.reasons().get(it));
+        if recorded.is_none() && matches!(self.sockets[key].state(), crate::socket::State::Kernel) {
+            // The C library may have closed it unseen.
+            self.detach(fd);
+            return Ok(());
+        }
+        let recorded = recorded.cloned();
+        let verdict = self.manage(key).check_strictly(recorded, destination);
+        self.end_if_unused(Key::Socket(key));
+        verdict
+    }
+
+    /// Lends `work` each shard in turn, with the network.
+    pub(crate) fn each_shard(&mut self, mut work: impl FnMut(&mut Shard, &Network)) {
+        work(&mut self.home, &self.network);
+        self.others.each(|shard| work(shard, &self.network));
+    }
+}
+
+impl Deref for Process {
+    type Target = Shard;
+
+    #[inline]
+    fn deref(&self) -> &Shard {
+        &self.home
+    }
+}
+
+impl DerefMut for Process {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Shard {
+        &mut self.home
     }
 }

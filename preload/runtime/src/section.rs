@@ -1,194 +1,379 @@
-//! The only way to the runtime: a thread that is inside, and holds the lock.
+//! A *section* is a thread that is inside the runtime and holds one shard's lock. It is the only way
+//! to a shard or to the process, and the modules below it have all that may give the lock up.
+
+mod accept;
+mod connect;
+mod datagram;
+mod epoll;
+mod poll;
+mod sleep;
+mod splice;
+mod stream;
+mod transfer;
+mod wait;
+mod warming;
 
 use std::cell::UnsafeCell;
-use std::mem::{self, ManuallyDrop};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::{Deref, DerefMut};
+use std::sync::OnceLock;
 
-use crate::lock::Lock;
+use rustix::io::Errno;
+use sidewire_engine::{Lock, SocketKey};
+use sidewire_network::Hooks;
+
+use crate::{heap, watch};
 use crate::outcome::{Outcome, Stop};
-use crate::runtime::Runtime;
-use crate::thread::{Inside, Thread, checkers, stacks};
+use crate::process::Process;
+use crate::shard::{self, Guard, REHEARSAL, Shard};
+use crate::table::{HOME, Key};
+use crate::thread::{Inside, Thread, stacks};
 
-struct Locked(UnsafeCell<Option<Runtime>>);
+pub(crate) use poll::{Rules, shards_of};
 
-// SAFETY: only the holder of `LOCK` looks inside, and nothing there belongs to one thread.
-unsafe impl Sync for Locked {}
+/// Made by the first section, and guarded by the home lock.
+struct Home(UnsafeCell<MaybeUninit<Process>>);
 
-static LOCK: Lock = Lock::new();
-static RUNTIME: Locked = Locked(UnsafeCell::new(None));
+// SAFETY: only the holder of the home lock looks inside, and nothing there belongs to one thread.
+unsafe impl Sync for Home {}
 
-/// Does `work` in a section, on a stack of ours. A call from inside the runtime is the kernel's. The
-/// result is `Copy` because signal handlers run before this returns, and may never come back.
-#[inline(never)]
-pub(crate) fn run<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
-    Section::enter().ok_or(Stop::Kernel)?.with_room(work)
+static PROCESS: Home = Home(UnsafeCell::new(MaybeUninit::uninit()));
+static START_SERVICE: OnceLock<fn() -> Result<(), Errno>> = OnceLock::new();
+
+/// Names the function that starts the service thread, which lies a layer above.
+pub(crate) fn serve_by(start: fn() -> Result<(), Errno>) {
+    START_SERVICE.get_or_init(|| start);
 }
 
-/// [`run`], for work that has no result.
-pub(crate) fn visit(work: impl FnOnce(&mut Section)) {
-    if let Some(mut section) = Section::enter() {
-        section.with_room(work);
-    }
+/// Does `work` in a section that starts on that shard, on a stack of ours. A call from inside the
+/// runtime is the kernel's. The result is `Copy` because signal handlers run before this returns,
+/// and may never come back.
+#[inline(never)]
+pub(crate) fn run<T: Copy>(shard: usize, work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
+    Section::enter_at(shard).ok_or(Stop::Kernel)?.with_room(work)
+}
+
+/// [`run`], for work that keeps the home lock.
+pub(crate) fn with_process<T: Copy>(work: impl FnOnce(&mut Process) -> Outcome<T>) -> Outcome<T> {
+    run(HOME, |section| work(section.process()))
+}
+
+/// The same, for work that has no result.
+pub(crate) fn visit(work: impl FnOnce(&mut Process)) {
+    let _ = with_process(|process| Ok(work(process)));
 }
 
 /// [`run`] for the hot path, which stays on the caller's stack and tells no checker, unless there is
 /// cause for care.
 #[inline(always)]
-pub(crate) fn run_hot<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
+pub(crate) fn run_hot<T: Copy>(shard: usize, work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
     if stacks::needs_care() {
         std::hint::cold_path();
         // Passed as it is, `work` would be put together in memory ahead of the branch.
         let mut work = Some(work);
-        return run(|section| work.take().ok_or(Stop::Kernel)?(section));
+        return run(shard, |section| work.take().ok_or(Stop::Kernel)?(section));
     }
     let inside = Inside::enter().ok_or(Stop::Kernel)?;
-    acquire_unwatched(inside.thread);
-    let mut section = ManuallyDrop::new(Section::holding(inside));
+    // SAFETY: a thread that was outside holds no lock, and `holding` fills a vacant home.
+    let guard = unsafe { Guard::lock_unwatched(shard, inside.thread) };
+    let mut section = ManuallyDrop::new(Section::holding(guard, inside));
     let outcome = work(&mut section);
     section.tidy();
-    LOCK.release();
+    section.guard.release_unwatched();
     // SAFETY: the section is not used again.
     unsafe { std::ptr::drop_in_place(&raw mut section.inside) };
     outcome
 }
 
-/// Whether some thread is waiting to enter.
-pub(crate) fn is_wanted() -> bool {
-    LOCK.is_wanted()
-}
-
+/// It dereferences to the shard whose lock it holds at the moment.
 pub(crate) struct Section {
+    /// It is dropped before the thread leaves.
+    guard: Guard,
     inside: Inside,
 }
 
 impl Section {
-    #[inline(always)]
+    /// At home.
     pub(crate) fn enter() -> Option<Self> {
-        Inside::enter().map(Self::lock)
+        Self::enter_at(HOME)
+    }
+
+    /// The number must come from the table of descriptors, so that there is such a shard.
+    fn enter_at(shard: usize) -> Option<Self> {
+        let inside = Inside::enter()?;
+        // SAFETY: a thread that was outside holds no lock, and `holding` fills a vacant home.
+        Some(Self::holding(unsafe { Guard::lock(shard, inside.thread) }, inside))
     }
 
     #[inline(always)]
-    pub(crate) fn lock(inside: Inside) -> Self {
-        acquire(inside.thread);
-        Self::holding(inside)
-    }
-
-    #[inline(always)]
-    fn holding(inside: Inside) -> Self {
-        // SAFETY: we hold the lock.
-        let runtime = unsafe { &mut *RUNTIME.0.get() };
-        if runtime.is_none() {
-            create(runtime);
+    fn holding(mut guard: Guard, inside: Inside) -> Self {
+        if guard.is_vacant() {
+            // SAFETY: the home shard lasts for ever, and we hold its lock.
+            unsafe { guard.replace(create_process()) };
         }
-        Self { inside }
+        Self { guard, inside }
     }
 
-    /// Takes over from a section that was forgotten.
+    /// Takes over from a section at home that was forgotten.
     ///
     /// # Safety
     /// This thread must have forgotten one, and not resumed it.
     pub(crate) unsafe fn resume() -> Self {
         let inside = Inside::resume(Thread::current());
-        Self { inside }
+        // SAFETY: that section held the home lock.
+        let guard = unsafe { Guard::resume(inside.thread) };
+        Self { guard, inside }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn thread(&self) -> &'static Thread {
-        self.inside.thread
+        self.guard.thread()
     }
 
-    /// Does `work`, and whatever that leaves to be settled, on a stack of ours.
+    #[inline(always)]
+    pub(crate) fn is_home(&self) -> bool {
+        self.number() == HOME
+    }
+
+    /// Goes home if need be, which lets other threads in.
+    pub(crate) fn process(&mut self) -> &mut Process {
+        assert_ne!(self.number(), REHEARSAL, "a rehearsal needs nothing of the process");
+        self.switch(HOME);
+        self.engine.links.news();
+        self.process_as_it_is()
+    }
+
+    fn process_as_it_is(&mut self) -> &mut Process {
+        debug_assert!(self.is_home());
+        // SAFETY: we hold the home lock, so the process has been made. This borrows the section, so
+        // the guard's way to the home shard is not used meanwhile.
+        unsafe { (*PROCESS.0.get()).assume_init_mut() }
+    }
+
+    /// The process, for a call that has changed nothing yet. A socket that is elsewhere is brought
+    /// home, and its call starts again.
+    pub(crate) fn process_for(&mut self, key: SocketKey) -> Outcome<&mut Process> {
+        if self.is_home() {
+            return Ok(self.process());
+        }
+        self.process().bring_home(key);
+        Err(Stop::Restart)
+    }
+
+    /// The same for an attempt of a call that waits, which would never sleep if each attempt left
+    /// news. So an attempt that changes anything must end the wait, or leave news itself.
+    fn process_for_attempt(&mut self, key: SocketKey) -> Outcome<&mut Process> {
+        match self.is_home() {
+            true => Ok(self.process_as_it_is()),
+            false => self.process_for(key),
+        }
+    }
+
+    /// Does `work`, and whatever that leaves to be seen to, on a stack of ours.
     pub(crate) fn with_room<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         stacks::on_large_stack(|| {
-            self.leave_if_out_of_memory();
+            if heap::is_exhausted() {
+                self.process().leave_if_out_of_memory();
+            }
             let result = work(self);
             self.tidy();
             result
         })
     }
 
-    /// Lets other threads in while `work` runs.
-    pub(crate) fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        self.tidy();
-        self.unlocked_as_it_is(work)
+    /// Goes to another shard.
+    #[inline]
+    pub(crate) fn switch(&mut self, number: usize) {
+        if self.number() != number {
+            self.pause(number, |_| ());
+        }
     }
 
-    /// [`Section::unlocked`], for a caller that has settled the runtime itself.
-    pub(crate) fn unlocked_as_it_is<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        release();
-        let result = work();
-        acquire(self.thread());
+    /// The same, unless that would mean waiting. Says whether it has.
+    fn try_switch(&mut self, number: usize) -> bool {
+        self.tidy();
+        // SAFETY: it is this thread's only guard, and shards are never removed.
+        self.number() == number || unsafe { self.guard.try_switch(number) }
+    }
+
+    /// Holds no lock while `work` runs, and then that of shard `number`.
+    #[inline(never)]
+    fn pause<T>(&mut self, number: usize, work: impl FnOnce(&Lock) -> T) -> T {
+        self.tidy();
+        // SAFETY: it is this thread's only guard, and shards are never removed.
+        unsafe { self.guard.switch(number, work) }
+    }
+
+    /// Goes to the shard that has a socket which this call has pinned.
+    #[inline]
+    pub(crate) fn follow(&mut self, key: SocketKey) {
+        while !self.sockets.contains_key(key) {
+            std::hint::cold_path();
+            match self.process().shard_of(key) {
+                HOME => return,
+                number => self.switch(number),
+            }
+        }
+    }
+
+    /// Keeps the socket open while `work` runs, which may let other threads in.
+    #[inline(always)]
+    pub(crate) fn pinning<T>(&mut self, key: SocketKey, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.sockets[key].file_mut().pin();
+        let result = work(self);
+        self.follow(key);
+        self.unpin(Key::Socket(key));
         result
     }
 
-    /// Gives a turn to any thread that is waiting for the lock.
+    /// Lets other threads in while `work` runs.
+    pub(crate) fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.pause(self.number(), |_| work())
+    }
+
+    /// The same in a call on a pinned socket, which may move meanwhile.
+    pub(crate) fn unlocked_on<T>(&mut self, key: SocketKey, work: impl FnOnce() -> T) -> T {
+        (self.unlocked(work), self.follow(key)).0
+    }
+
+    /// [`Section::unlocked`] at home, for `work` that uses the numbers of our descriptors.
+    pub(crate) fn polling<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.tidy();
+        let activity = self.engine.activity();
+        activity.begin_poll();
+        self.unlocked_as_it_is(|| (work(), activity.end_poll()).0)
+    }
+
+    /// [`Section::unlocked`], for a caller that has left nothing to be seen to.
+    pub(crate) fn unlocked_as_it_is<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: it is this thread's only guard, and takes the same lock again.
+        unsafe { self.guard.switch(self.number(), |_| work()) }
+    }
+
+    /// Gives a turn to any thread that is waiting for the lock, and says whether there was one.
     #[inline]
-    pub(crate) fn yield_lock(&mut self) {
-        if LOCK.is_wanted() {
-            self.unlocked(|| LOCK.stand_back());
+    pub(crate) fn yield_lock(&mut self) -> bool {
+        let is_wanted = self.guard.is_wanted();
+        if is_wanted {
+            self.pause(self.number(), Lock::stand_back);
         }
+        is_wanted
+    }
+
+    /// Brings every socket of the shard up to date. Keeps the lock.
+    #[inline]
+    pub(crate) fn drive(&mut self) {
+        self.engine.drive();
+        self.follow_drive();
+    }
+
+    #[inline]
+    fn follow_drive(&mut self) {
+        self.dispatch();
+        if self.engine.links.has_news() && self.is_home() {
+            self.process_as_it_is().attend();
+        }
+    }
+
+    /// May end any socket that is not pinned, so the caller must hold no other key.
+    #[inline]
+    pub(crate) fn review_if_due(&mut self) {
+        if watch::has(watch::REVIEW) && self.is_home() && self.process_as_it_is().is_review_due() {
+            self.process().review_if_due();
+        }
+    }
+
+    /// Counts a call on a file. One that this thread keeps using on another's shard is to follow it.
+    #[inline]
+    pub(crate) fn note_use(&mut self, key: Key, is_elsewhere: bool) {
+        let thread = self.thread();
+        if self.file(key).note_use(thread.id()) && is_elsewhere {
+            self.file(key).start_new_streak(false);
+            thread.wanted.set(Some(key));
+            self.engine.links.news();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_on_own_shard(&self) -> bool {
+        self.thread().shard.get() == Some(self.number())
     }
 
     /// Credits this thread with the traffic that it has moved.
     #[inline]
-    pub(crate) fn note_traffic(&mut self) {
-        if mem::take(&mut self.traffic) {
-            self.last_traffic = self.now;
-            self.thread().last_traffic.set(self.now);
+    fn note_traffic(&mut self) {
+        if let Some(now) = self.engine.take_traffic() {
+            self.thread().last_traffic.set(now);
         }
     }
 
-    pub(crate) fn forget_other_threads(&mut self) {
-        LOCK.forget_waiters();
+    /// Leaves nothing undone that must not wait for the program's next call. It may end at home.
+    #[inline(always)]
+    pub(crate) fn tidy(&mut self) {
+        self.note_traffic();
+        if self.engine.needs_attention() {
+            self.attend();
+        }
+        self.engine.publish_deadline();
     }
 
-    #[inline(always)]
-    fn tidy(&mut self) {
-        self.note_traffic();
-        self.settle();
+    #[inline(never)]
+    fn attend(&mut self) {
+        self.dispatch();
+        if !self.is_home() {
+            while self.engine.stack.poll_stray().is_some() {}
+            let (news, unused) = (self.engine.links.take_news(), self.take_unused());
+            if news.is_empty() && unused.is_empty() && self.thread().wanted.get().is_none() {
+                return;
+            }
+            self.engine.publish_deadline();
+            // SAFETY: it is this thread's only guard, and there is a home shard.
+            unsafe { self.guard.switch(HOME, |_| ()) };
+            self.process().follow_news(news);
+            unused.into_iter().for_each(|key| self.leave_to_end(key));
+        }
+        if self.engine.needs_attention() {
+            self.conclude();
+        }
+    }
+
+    fn conclude(&mut self) {
+        let (thread, process) = (self.thread(), self.process_as_it_is());
+        if let Some(key) = thread.wanted.take() {
+            // Opening a queue takes more stack than the caller may have.
+            stacks::on_large_stack(|| process.send_to(thread, key));
+        }
+        process.conclude();
     }
 }
 
 #[cold]
 #[inline(never)]
-fn create(runtime: &mut Option<Runtime>) {
-    stacks::on_large_stack(|| *runtime = Some(Runtime::new()));
-}
-
-#[inline]
-fn acquire(thread: &Thread) {
-    acquire_unwatched(thread);
-    checkers::note_lock(true);
-}
-
-#[inline(always)]
-fn acquire_unwatched(thread: &Thread) {
-    LOCK.acquire();
-    thread.shield_from_cancellation();
-}
-
-#[inline]
-fn release() {
-    checkers::note_lock(false);
-    LOCK.release();
+fn create_process() -> *mut Shard {
+    let start_service = || START_SERVICE.get().map_or(Err(Errno::NOSYS), |start| start());
+    let hooks = Hooks { start_service, has_room: heap::has_room };
+    // SAFETY: the caller holds the home lock and has found no process yet. The static lasts for ever.
+    stacks::on_large_stack(|| unsafe {
+        (*PROCESS.0.get()).write(Process::new(hooks));
+        let home = Process::home_of(PROCESS.0.get().cast());
+        shard::install(HOME, home);
+        home
+    })
 }
 
 impl Deref for Section {
-    type Target = Runtime;
+    type Target = Shard;
 
-    #[inline]
-    fn deref(&self) -> &Runtime {
-        // SAFETY: we hold the lock, and `enter` made the runtime.
-        unsafe { (*RUNTIME.0.get()).as_ref().unwrap_unchecked() }
+    #[inline(always)]
+    fn deref(&self) -> &Shard {
+        &self.guard
     }
 }
 
 impl DerefMut for Section {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Runtime {
-        // SAFETY: as in `deref`. The lock is released only through `&mut self`, so no borrow
-        // spans another thread's turn.
-        unsafe { (*RUNTIME.0.get()).as_mut().unwrap_unchecked() }
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Shard {
+        &mut self.guard
     }
 }
 
@@ -196,6 +381,5 @@ impl Drop for Section {
     #[inline]
     fn drop(&mut self) {
         self.tidy();
-        release();
     }
 }

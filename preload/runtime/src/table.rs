@@ -1,24 +1,35 @@
 //! Which descriptors are ours to handle. Every hook reads this before anything else, so it needs
-//! no lock, allocation or constructor. It is written under the runtime's lock.
+//! no lock, allocation or constructor. It is written under the home lock.
 
 use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+
+use sidewire_engine::SocketKey;
+use slotmap::{Key as _, KeyData};
 
 /// Linux's default `fs.nr_open`. Only the pages that are written take memory.
 const NUMBERS: usize = 1 << 20;
-const SOCKET: u32 = 1;
-const SET: u32 = 2;
-const KIND_BITS: u32 = 2;
+/// A slot has the kind of file in its lowest bits, then the number of the engine that has it, and
+/// then its key: the index, and in the upper half the generation.
+const SOCKET: u64 = 1;
+const SET: u64 = 2;
 /// An io_uring, which has no key.
-const RING: u32 = 1 << KIND_BITS;
+const RING: u64 = 4;
+const SHARD_SHIFT: u32 = 3;
+const INDEX_SHIFT: u32 = 9;
+/// How many engines a process may have.
+pub(crate) const MOST_SHARDS: usize = 1 << (INDEX_SHIFT - SHARD_SHIFT);
+/// The number of the first.
+pub(crate) const HOME: usize = 0;
 
-static SLOTS: [AtomicU32; NUMBERS] = [const { AtomicU32::new(0) }; NUMBERS];
+static SLOTS: [AtomicU64; NUMBERS] = [const { AtomicU64::new(0) }; NUMBERS];
 static FILLED: AtomicUsize = AtomicUsize::new(0);
 static SOCKETS: AtomicUsize = AtomicUsize::new(0);
 
-pub(crate) type SocketKey = usize;
-pub(crate) type SetKey = usize;
+slotmap::new_key_type! {
+    pub(crate) struct SetKey;
+}
 
 /// What a descriptor refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +39,7 @@ pub(crate) enum Key {
 }
 
 #[inline]
-fn slot(fd: RawFd) -> u32 {
+fn slot(fd: RawFd) -> u64 {
     SLOTS
         .get(fd as u32 as usize)
         .map_or(0, |slot| slot.load(Relaxed))
@@ -61,38 +72,55 @@ pub(crate) fn has_room_for(fd: RawFd) -> bool {
 }
 
 #[inline]
+fn key_in(slot: u64) -> KeyData {
+    KeyData::from_ffi(slot & !u64::from(u32::MAX) | u64::from(slot as u32 >> INDEX_SHIFT))
+}
+
+#[inline]
 pub(crate) fn get(fd: RawFd) -> Option<Key> {
     let slot = slot(fd);
-    let index = (slot >> KIND_BITS) as usize;
     match slot & (SOCKET | SET) {
-        SOCKET => Some(Key::Socket(index)),
-        SET => Some(Key::Set(index)),
+        SOCKET => Some(Key::Socket(key_in(slot).into())),
+        SET => Some(Key::Set(key_in(slot).into())),
         _ => None,
     }
 }
 
+#[inline]
 pub(crate) fn socket(fd: RawFd) -> Option<SocketKey> {
-    match get(fd)? {
-        Key::Socket(key) => Some(key),
-        Key::Set(_) => None,
-    }
+    let slot = slot(fd);
+    (slot & SOCKET != 0).then(|| key_in(slot).into())
 }
 
-pub(crate) fn set(fd: RawFd, key: Option<Key>) {
-    let value = match key {
-        Some(Key::Socket(index)) => (index as u32) << KIND_BITS | SOCKET,
-        Some(Key::Set(index)) => (index as u32) << KIND_BITS | SET,
-        None => 0,
+/// The engine that has the socket, or on which a wait for the epoll set starts. Without that
+/// engine's lock, it may change at any moment.
+#[inline]
+pub(crate) fn shard(fd: RawFd) -> usize {
+    (slot(fd) >> SHARD_SHIFT) as usize % MOST_SHARDS
+}
+
+pub(crate) fn set(fd: RawFd, key: Key, shard: usize) {
+    let (key, kind) = match key {
+        Key::Socket(key) => (key.data().as_ffi(), SOCKET),
+        Key::Set(key) => (key.data().as_ffi(), SET),
     };
-    store(fd, value);
+    let low = u64::from((key as u32) << INDEX_SHIFT) | (shard as u64) << SHARD_SHIFT | kind;
+    store(fd, key & !u64::from(u32::MAX) | low);
+}
+
+pub(crate) fn clear(fd: RawFd) {
+    store(fd, 0);
 }
 
 pub(crate) fn set_ring(fd: RawFd) {
     store(fd, RING);
 }
 
-fn store(fd: RawFd, value: u32) {
+fn store(fd: RawFd, value: u64) {
     if let Some(slot) = SLOTS.get(fd as u32 as usize) {
+        if fd == libc::STDERR_FILENO {
+            sidewire_control::log::note_stderr_taken(value != 0);
+        }
         let old = slot.swap(value, Relaxed);
         for (count, kinds) in [(&FILLED, !0), (&SOCKETS, SOCKET)] {
             let [came, went] = [value, old].map(|it| usize::from(it & kinds != 0));

@@ -3,22 +3,24 @@
 mod connections;
 mod datagrams;
 mod hand_over;
-mod leisure;
+mod idle;
 mod listeners;
+mod migration;
 mod stamps;
 
 pub use connections::ConnectionId;
 pub use datagrams::DatagramId;
 pub use listeners::ListenerId;
-pub use stamps::{Progress, Stamp};
+pub use migration::{Absent, MovedConnection, MovedDatagramSocket};
 
 use crate::config::Config;
 use crate::counters::{Counters, DropReason};
 use crate::event::Event;
-use crate::icmp::{self, Report};
 use crate::ip::{self, Packet};
+use crate::multiset::Multiset;
 use crate::strays::Strays;
 use crate::tcp::Tcp;
+use crate::tcp::icmp::{self, Report};
 use crate::time::Instant;
 use crate::udp::Udp;
 use crate::wire::{Arrival, Busy, Wire};
@@ -33,7 +35,10 @@ pub struct Stack {
     tcp: Tcp,
     udp: Udp,
     strays: Strays,
-    recent: leisure::Recent,
+    divert: hand_over::Divert,
+    /// The ports of UDP sockets that are in another stack.
+    ignored_ports: Multiset<u16>,
+    recent: idle::Recent,
     /// The IPv4 identification of the last datagram.
     fragment_id: u16,
 }
@@ -44,9 +49,15 @@ impl Stack {
             udp: Udp::new(&config.secret),
             tcp: Tcp::new(config),
             strays: Strays::default(),
-            recent: leisure::Recent::default(),
+            divert: hand_over::Divert::default(),
+            ignored_ports: Multiset::new(),
+            recent: idle::Recent::default(),
             fragment_id: now.as_nanos() as u16,
         }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.tcp.shared.config
     }
 
     /// Changes every setting but the secret. A connection keeps what its handshake agreed.
@@ -155,12 +166,17 @@ impl Stack {
         self.tcp.shared.events.pop()
     }
 
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        !self.tcp.shared.events.is_empty()
+    }
+
     pub fn counters(&self) -> &Counters {
         &self.tcp.shared.counters
     }
 
     pub fn has_connections(&self) -> bool {
-        self.tcp.connections.iter().next().is_some()
+        self.tcp.connections().next().is_some()
     }
 
     /// Whether the stack could vanish without loss to any peer. Visits every connection.
@@ -170,7 +186,7 @@ impl Stack {
 
     /// Bytes and FINs that peers have yet to acknowledge. Visits every connection.
     pub fn unflushed(&self) -> usize {
-        let connections = self.tcp.connections.iter();
+        let connections = self.tcp.connections();
         connections.map(|(_, it)| it.unacknowledged()).sum()
     }
 }

@@ -1,9 +1,9 @@
 //! Multicast: who takes a datagram.
 
 use crate::datagrams::takers;
-use crate::harness::script::{INTERFACE, Script};
-use crate::harness::{binding, packet};
 use sidewire_stack::{Channel, DatagramId, DropReason, Overhearing, Sources, Token};
+use sidewire_stack_harness::script::{INTERFACE, Script};
+use sidewire_stack_harness::{binding, packet};
 use std::io::IoSliceMut;
 
 const PEER: &str = "10.0.0.2:5000";
@@ -18,7 +18,7 @@ fn channel(group: &str, interface: u32) -> Channel {
 fn sockets<const N: usize>(addresses: [&str; N]) -> (Script, [DatagramId; N]) {
     let mut script = Script::new();
     let bind = |index: usize| {
-        let token = Token(index as u32);
+        let token = Token(index as u64);
         script.stack.bind_datagram(binding(addresses[index]), token)
     };
     let ids = std::array::from_fn(bind);
@@ -48,7 +48,7 @@ fn a_datagram_goes_to_the_members_of_its_channel_that_admit_its_source() {
 }
 
 #[test]
-fn bystanders_overhear_only_what_some_member_admits() {
+fn non_members_overhear_only_what_some_member_admits() {
     let (mut script, ids) = sockets([FEED, FEED, "[::]:53", "239.1.1.2:53", "[::]:53"]);
     let only = Sources::Only(vec![[10, 0, 0, 2].into()]);
     (script.stack).subscribe(ids[0], channel("239.1.1.1", INTERFACE), only);

@@ -15,6 +15,8 @@ use sidewire_control::settings::Settings;
 use sidewire_control::{Unavailable, preflight};
 use sidewire_host::Host;
 
+use crate::messages::fail;
+
 #[derive(clap::Args)]
 #[command(after_help = "\
 Run it as the user, and in the network namespace, that the program will have.
@@ -41,7 +43,7 @@ pub(crate) fn main(arguments: Arguments) -> ExitCode {
 }
 
 fn examine() -> Result<Report, Unavailable> {
-    let host = Host::open().map_err(Unavailable::Tables)?;
+    let host = Host::without_changes().map_err(Unavailable::Tables)?;
     let interfaces = host.interfaces().map_err(Unavailable::Tables)?;
     let problem = preflight(&Settings::default()).err().map(|why| match why {
         Unavailable::NoInterface => Problem::new(
@@ -64,9 +66,4 @@ fn print(report: &Report, json: bool) -> io::Result<()> {
         true => writeln!(output, "{}", serde_json::to_string_pretty(report)?),
         false => write!(output, "{report}"),
     }
-}
-
-fn fail(error: impl std::fmt::Display) -> ExitCode {
-    let _ = writeln!(io::stderr(), "sidewire: {error}");
-    ExitCode::FAILURE
 }

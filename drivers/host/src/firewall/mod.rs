@@ -15,20 +15,22 @@ mod packet;
 mod priority;
 mod ruleset;
 mod set;
-mod system;
 mod tcx;
 mod truth;
+mod verdict;
 mod watcher;
 mod xtables;
 
 use std::net::SocketAddr;
 
+pub use crate::transport::Transport;
 pub use tcx::{PROGRAM_NAME, note_own_program};
 pub use watcher::Watcher;
 
 use crate::Interface;
 use links::Links;
-use ruleset::{Effect, Field, Ruleset};
+use ruleset::{Field, Ruleset};
+use verdict::Effect;
 
 /// The most bytes that are read of nftables, and again of iptables-legacy. That is about
 /// 20,000 rules, or half a million addresses in sets.
@@ -161,21 +163,6 @@ impl Flow {
             transport,
             local,
             remote,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Transport {
-    Tcp,
-    Udp,
-}
-
-impl Transport {
-    pub(crate) fn number(self) -> u8 {
-        match self {
-            Self::Tcp => libc::IPPROTO_TCP as u8,
-            Self::Udp => libc::IPPROTO_UDP as u8,
         }
     }
 }

@@ -12,28 +12,28 @@ use rdma_sys::{
 };
 use rustix::io::Errno;
 
-use super::context::nic;
+use super::context::{nic, steering};
 use super::events::signal_if_fired;
 use super::{code, free, object};
 use crate::softnic::PORT;
+use crate::softnic::flow_table::{Action, Rule};
 use crate::softnic::nic::require_net_raw;
 use crate::softnic::pattern::Pattern;
-use crate::softnic::queue_pair::{Parents, QueuePair, Send, Shared, grant};
-use crate::softnic::wire::Rule;
+use crate::softnic::queue_pair::{Options, Parents, QueuePair, Send, Shared, grant, number_of};
 
 const LAST_PRIORITY: u16 = 7;
-/// Lower numbers are those of the management queue pairs.
-const FIRST_NUMBER: u32 = 0x100;
+
+#[repr(C, align(128))]
+struct Pair {
+    public: ibv_qp,
+    /// A copy of its wire's number, for `create_flow`, which may not touch the context.
+    wire: u8,
+}
 
 #[repr(C)]
 struct Flow {
     public: ibv_flow,
-    pair: usize,
     rule: Rule,
-}
-
-pub(super) fn number_of(handle: usize) -> u32 {
-    FIRST_NUMBER + handle as u32
 }
 
 pub(super) unsafe extern "C" fn create_qp(
@@ -41,11 +41,11 @@ pub(super) unsafe extern "C" fn create_qp(
     attributes: *mut ibv_qp_init_attr,
 ) -> *mut ibv_qp {
     // SAFETY: the domain is live, and the attributes are writable.
-    object(unsafe { new_pair(domain, &mut *attributes) })
+    object(unsafe { new_pair(domain, &mut *attributes, 0) }).cast()
 }
 
 pub(super) unsafe extern "C" fn create_qp_ex(
-    context: *mut ibv_context,
+    _: *mut ibv_context,
     attributes: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
     let known = Extras::IBV_QP_INIT_ATTR_PD | Extras::IBV_QP_INIT_ATTR_MAX_TSO_HEADER;
@@ -55,13 +55,15 @@ pub(super) unsafe extern "C" fn create_qp_ex(
             return object(Err(Errno::INVAL));
         }
         let (domain, headers) = ((*attributes).pd, (*attributes).max_tso_header);
-        object(new_pair(domain, &mut *attributes.cast()).inspect(|pair| {
-            nic(context).pairs[pair.handle as usize].longest_burst_headers = headers;
-        }))
+        object(new_pair(domain, &mut *attributes.cast(), headers)).cast()
     }
 }
 
-unsafe fn new_pair(pd: *mut ibv_pd, attributes: &mut ibv_qp_init_attr) -> Result<ibv_qp, Errno> {
+unsafe fn new_pair(
+    pd: *mut ibv_pd,
+    attributes: &mut ibv_qp_init_attr,
+    longest_burst_headers: u16,
+) -> Result<Pair, Errno> {
     let &mut ibv_qp_init_attr {
         qp_context,
         send_cq,
@@ -84,10 +86,15 @@ unsafe fn new_pair(pd: *mut ibv_pd, attributes: &mut ibv_qp_init_attr) -> Result
             send_queue: send_cq.as_ref().ok_or(Errno::INVAL)?.handle as usize,
             receive_queue: recv_cq.as_ref().ok_or(Errno::INVAL)?.handle as usize,
         };
-        let handle = nic(context).create_pair(parents, limits, attributes.sq_sig_all != 0)?;
+        let options = Options {
+            limits,
+            signal_all: attributes.sq_sig_all != 0,
+            longest_burst_headers,
+        };
+        let (handle, wire) = nic(context).create_pair(parents, options)?;
         attributes.cap = limits;
         let (handle, qp_num) = (handle as u32, number_of(handle));
-        Ok(ibv_qp {
+        let public = ibv_qp {
             context,
             qp_context,
             pd,
@@ -97,7 +104,8 @@ unsafe fn new_pair(pd: *mut ibv_pd, attributes: &mut ibv_qp_init_attr) -> Result
             qp_num,
             qp_type,
             ..zeroed()
-        })
+        };
+        Ok(Pair { public, wire })
     }
 }
 
@@ -109,14 +117,14 @@ unsafe fn with_pair(
 ) -> c_int {
     // SAFETY: the queue pair is live.
     let (nic, handle) = unsafe { (nic((*pair).context), (*pair).handle as usize) };
-    let pair = &mut nic.pairs[handle];
+    let (pair, shared) = nic.pair(handle);
     let Parents {
         send_queue,
         receive_queue,
         ..
-    } = pair.parents;
-    let had_fired = nic.shared.queues[receive_queue].fired;
-    let result = work(pair, &mut nic.shared);
+    } = pair.parents();
+    let had_fired = shared.queues[receive_queue].has_fired();
+    let result = work(pair, shared);
     if send_queue != receive_queue {
         signal_if_fired(nic, send_queue);
     }
@@ -146,7 +154,7 @@ pub(super) unsafe extern "C" fn destroy_qp(pair: *mut ibv_qp) -> c_int {
     // SAFETY: the queue pair is live.
     unsafe {
         free(
-            pair,
+            pair.cast::<Pair>(),
             nic((*pair).context).destroy_pair((*pair).handle as usize),
         )
     }
@@ -214,25 +222,28 @@ pub(super) unsafe extern "C" fn create_flow(
     // SAFETY: the queue pair is live, and the attribute is followed by its specifications.
     let flow = require_net_raw().and_then(|()| unsafe {
         let (context, handle) = ((*pair).context, (*pair).handle);
-        let rule = read_rule(attribute)?;
-        nic(context).pairs[handle as usize].wire.attach(&rule)?;
+        let rule = read_rule(attribute, (*pair.cast::<Pair>()).wire)?;
+        steering(context).attach(&rule)?;
         Ok(Flow {
             public: ibv_flow {
                 comp_mask: 0,
                 context,
                 handle,
             },
-            pair: handle as usize,
             rule,
         })
     });
     object(flow).cast()
 }
 
-unsafe fn read_rule(attribute: *const ibv_flow_attr) -> Result<Rule, Errno> {
+unsafe fn read_rule(attribute: *const ibv_flow_attr, wire: u8) -> Result<Rule, Errno> {
     // SAFETY: the attribute is readable.
     let head = unsafe { *attribute };
-    let trap = check_attribute(&head)?;
+    let action = Action {
+        wire,
+        priority: head.priority,
+        trap: check_attribute(&head)?,
+    };
     let mut pattern = Pattern::ANYTHING;
     let mut next = attribute.wrapping_add(1).cast::<u8>();
     for _ in 0..head.num_of_specs {
@@ -250,7 +261,7 @@ unsafe fn read_rule(attribute: *const ibv_flow_attr) -> Result<Rule, Errno> {
         pattern.add(kind, specification)?;
         next = next.wrapping_add(specification.len());
     }
-    Ok(Rule { pattern, trap })
+    Ok(Rule { pattern, action })
 }
 
 /// Says whether the flow takes its frames from the kernel.
@@ -272,9 +283,7 @@ pub(super) unsafe extern "C" fn destroy_flow(flow: *mut ibv_flow) -> c_int {
     let flow = flow.cast::<Flow>();
     // SAFETY: the flow is live, and keeps its queue pair so.
     unsafe {
-        nic((*flow).public.context).pairs[(*flow).pair]
-            .wire
-            .detach(&(*flow).rule);
+        steering((*flow).public.context).detach(&(*flow).rule);
         free(flow, Ok(()))
     }
 }

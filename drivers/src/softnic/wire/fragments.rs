@@ -9,7 +9,8 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netdevice};
 use sidewire_sys::PrivateFd;
 
 use super::nftables::{Expressions, FLAGS_AND_OFFSET, Payload};
-use super::{Shield, programs};
+use super::programs;
+use super::table::Table;
 use crate::bpf::IngressLink;
 use crate::headers::{ETHERNET_HEADER, FRAGMENT_BITS, Family, IPV6_FRAGMENT, UDP};
 
@@ -19,7 +20,7 @@ pub struct FragmentMarker(Means);
 
 enum Means {
     Program { _link: IngressLink },
-    Table(Shield),
+    Table(Table),
 }
 
 impl FragmentMarker {
@@ -32,7 +33,7 @@ impl FragmentMarker {
             .map_or_else(|| Self::by_table(interface), Ok)
     }
 
-    /// As [`Driver::follow_rename`](crate::Driver::follow_rename).
+    /// As [`Device::follow_rename`](crate::Device::follow_rename).
     pub fn follow_rename(&mut self, name: &str) -> Result<(), Errno> {
         match &mut self.0 {
             Means::Program { .. } => Ok(()),
@@ -49,7 +50,7 @@ impl FragmentMarker {
     }
 
     fn by_table(interface: &str) -> Result<Self, Errno> {
-        let mut table = Shield::new(interface)?;
+        let mut table = Table::new(interface)?;
         let ipv4 = multicast(Family::V4, UDP);
         let ipv4 = ipv4.has_any_of(FLAGS_AND_OFFSET, &FRAGMENT_BITS.to_be_bytes());
         for fragments in [ipv4, multicast(Family::V6, IPV6_FRAGMENT)] {

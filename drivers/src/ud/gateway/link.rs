@@ -11,7 +11,7 @@ use crate::headers::group_mac;
 use crate::ud::control::{Control, Message, Status};
 use crate::verbs::Queues;
 use crate::verbs::datagram::{Address, Place};
-use crate::{Checksums, DeviceError, Flow, OpenError, TransmitError};
+use crate::{Checksums, DeviceError, Flow, TransmitError};
 
 /// All that can be waiting, and a bound however fast more arrive.
 const BURST: usize = 1024;
@@ -46,7 +46,7 @@ impl Link {
     }
 
     /// Arms the link, then does all that the driver has asked. An error ends the link.
-    pub(super) fn attend(
+    pub(super) fn serve(
         &mut self,
         place: &Place,
         wire: &Tap,
@@ -63,7 +63,7 @@ impl Link {
             let Some(message) = message? else {
                 return Ok(());
             };
-            if let Some(answer) = self.obey(message, place)? {
+            if let Some(answer) = self.handle(message, place)? {
                 self.control.send(&answer)?;
             }
         }
@@ -83,7 +83,7 @@ impl Link {
         queues.receive(0, &mut |_| ()).map(drop)
     }
 
-    fn obey(&mut self, message: Message, place: &Place) -> Result<Option<Message>, Errno> {
+    fn handle(&mut self, message: Message, place: &Place) -> Result<Option<Message>, Errno> {
         match (message, &self.queues) {
             (Message::Hello, _) => return Ok(Some(Message::Place(place.clone()))),
             (Message::Join(driver, mac), None) => return Ok(Some(self.join(place, driver, mac))),
@@ -113,9 +113,7 @@ impl Link {
         });
         match joined {
             Ok(address) => Message::Joined(address),
-            Err(OpenError::Device(error)) => Message::Refused(error.errno.raw_os_error()),
-            Err(OpenError::LockedMemory { .. }) => Message::Refused(libc::ENOMEM),
-            Err(_) => Message::Refused(libc::ENODEV),
+            Err(error) => Message::Refused(error.into_device_error().errno.raw_os_error()),
         }
     }
 
@@ -129,7 +127,7 @@ impl Link {
         let queues = self
             .queues
             .as_mut()
-            .filter(|queues| queues.spent() < self.credit);
+            .filter(|queues| queues.committed() < self.credit);
         let queued = queues.ok_or(TransmitError::Full).and_then(|queues| {
             queues.reserve(frame.len())?.copy_from_slice(frame);
             queues.commit(Checksums::Filled);
@@ -148,7 +146,7 @@ impl Link {
         }
     }
 
-    /// A failure shows at the next `attend`.
+    /// A failure shows at the next `serve`.
     pub(super) fn flush(&mut self) {
         let _ = self.queues.as_mut().map(Queues::flush);
     }

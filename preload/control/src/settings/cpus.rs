@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
 
 use super::Setting;
 
@@ -34,8 +34,17 @@ impl Cpus {
 
     /// Where the calling thread may run.
     pub fn current() -> Option<Self> {
-        let set = sched_getaffinity(None).ok()?;
+        Self::of_thread(0)
+    }
+
+    /// Where the thread with this id may run.
+    pub fn of_thread(id: i32) -> Option<Self> {
+        let set = sched_getaffinity(Pid::from_raw(id)).ok()?;
         Self::matching(|cpu| set.is_set(cpu))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
     }
 
     /// `None` if that leaves none.

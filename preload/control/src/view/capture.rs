@@ -74,10 +74,12 @@ fn pieces_for(bytes: &[u8]) -> usize {
     (HEADER + bytes.len()).div_ceil(PIECE)
 }
 
-/// Only the holder of the runtime's lock pushes, and only one thread at a time pops.
+/// Only one thread at a time pops.
 struct Queue {
     pieces: ArrayQueue<[u8; PIECE]>,
     dropped: AtomicU64,
+    /// Keeps the pieces of two engines' frames apart.
+    pushing: Mutex<()>,
 }
 
 impl Queue {
@@ -85,10 +87,12 @@ impl Queue {
         Self {
             pieces: ArrayQueue::new(pieces),
             dropped: AtomicU64::new(0),
+            pushing: Mutex::new(()),
         }
     }
 
     fn push(&self, direction: Direction, interface: &str, bytes: &[u8]) {
+        let _turn = self.pushing.lock();
         // One place stays free. A push would wait for the one that a pop has begun to empty.
         if self.pieces.len() + pieces_for(bytes) >= self.pieces.capacity() {
             self.dropped.fetch_add(1, Relaxed);

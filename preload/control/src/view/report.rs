@@ -29,6 +29,10 @@ pub struct Summary {
     pub limits: Totals,
     /// The latest devices that were lost, oldest first.
     pub faults: Vec<Fault>,
+    /// How many stacks the process has.
+    pub stacks: u32,
+    /// Why threads share one although `--stacks thread` is set.
+    pub stacks_shared: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -48,7 +52,7 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn read_overruns(&mut self) {
+    pub(super) fn read_overruns(&mut self) {
         if let Some((device, port, before)) = self.unread_overruns.take() {
             let count = PortOverruns {
                 device,
@@ -81,6 +85,8 @@ pub struct Socket {
     pub local: Option<SocketAddr>,
     pub peer: Option<SocketAddr>,
     pub accelerated: bool,
+    /// Which of the process's stacks carries it, counted from 0.
+    pub stack: Option<u32>,
     /// Why it is not.
     pub reason: Option<String>,
     pub via: Vec<Via>,

@@ -5,18 +5,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{c_int, sockaddr, socklen_t};
 use rustix::io::Errno;
-use sidewire_control::Reason;
+use sidewire_control::{Reason, settings};
 use sidewire_drivers::Protocol;
 use sidewire_sys::address::{self, Family};
 use sidewire_sys::kernel;
 
+use crate::{identity, memory, section, table};
+use crate::outcome::{Outcome, Stop};
+use crate::socket::{Accepted, Socket, State, unreadable};
+use super::{close, is_socket, opened};
+use super::finding::{at_home, take_back};
 use super::passing::release;
 use super::sockets::{give_name, is_standard_stream, may_track};
-use super::{close, is_socket, on_socket, opened, take_back};
-use crate::hand_over::{self, Newcomer, spawning};
-use crate::outcome::{Outcome, Stop};
-use crate::socket::{Accepted, Role, Socket, unreadable};
-use crate::{memory, section, start};
 
 /// The process has given some socket an option that we cannot honour, and cannot tell from an
 /// accepted connection.
@@ -40,11 +40,11 @@ pub unsafe fn accept4(
 ) -> Outcome<c_int> {
     // SAFETY: see the module.
     let room = (!name.is_null()).then(|| unsafe { memory::read(length) }.unwrap_or(0));
-    let births = spawning::births();
+    let births = identity::births();
     let ours = match is_socket(fd) {
-        true => on_socket(fd, |runtime, key| match runtime.check_memory() {
-            Err(reason) if matches!(runtime.sockets[key].role, Role::Listener(_)) => {
-                (runtime.leave_to_kernel(key, reason), Err(Stop::Restart)).1
+        true => at_home(fd, |runtime, key| match runtime.process().check_memory() {
+            Err(reason) if matches!(runtime.sockets[key].state(), State::Listener(_)) => {
+                (runtime.process().leave_to_kernel(key, reason), Err(Stop::Restart)).1
             }
             _ => runtime.accept(key, flags),
         }),
@@ -81,12 +81,10 @@ pub unsafe fn accept4(
 
 /// The family of a connection from a listener that we do not follow, if it is TCP.
 fn examine(fd: c_int) -> Option<Result<Family, Reason>> {
-    let Socket {
-        family, protocol, ..
-    } = Socket::of_kernel(fd)?;
-    let is_tcp = protocol == Protocol::Tcp;
+    let socket = Socket::of_kernel(fd)?;
+    let (family, is_tcp) = (socket.family(), socket.protocol() == Protocol::Tcp);
     is_tcp.then(|| match UNREADABLE_OPTIONS.load(Relaxed) {
-        _ if !hand_over::is_permitted() => Err(Reason::NotPermitted),
+        _ if !sidewire_network::is_permitted() => Err(Reason::NotPermitted),
         true => Err(Reason::Unreadable),
         false => Ok(family),
     })
@@ -95,20 +93,21 @@ fn examine(fd: c_int) -> Option<Result<Family, Reason>> {
 fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
     let peer = kernel::peer_address(fd);
     let is_remote = peer.is_some_and(|peer| address::is_routable(peer.ip()));
-    let ends = peer.filter(|_| is_remote || start::settings().insists_on_sockets());
+    let ends = peer.filter(|_| is_remote || settings::current().insists_on_sockets());
     let Some(ends) = ends.and_then(|peer| Some((kernel::local_address(fd).ok()?, peer))) else {
         return;
     };
     if is_standard_stream(fd) || !may_track(fd) {
         return;
     } else if !is_remote || ends.0.ip() == ends.1.ip() {
-        if start::settings().insists_on_sockets() {
+        if settings::current().insists_on_sockets() {
             section::visit(|runtime| runtime.leave_accepted(fd, Reason::Route(ends.1.ip())));
         }
         return;
     }
     section::visit(|runtime| {
-        let (family, options) = match runtime.inheritance_of(listener) {
+        let listener = table::socket(listener).filter(|&key| runtime.sockets.contains_key(key));
+        let (family, options) = match listener.and_then(|key| runtime.manage(key).inheritance()) {
             Some((family, options)) => (family, Some(options)),
             None => match examine(fd) {
                 Some(Ok(family)) => (family, None),
@@ -116,16 +115,14 @@ fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
                 None => return,
             },
         };
-        let mut socket = Socket::new(family, Protocol::Tcp, flags & libc::SOCK_NONBLOCK != 0);
-        let is_known = options.is_some();
-        socket.options = options.unwrap_or_default();
-        let inheritable = runtime.sharing.spawning > 0 && flags & libc::SOCK_CLOEXEC == 0;
-        runtime.adopt_accepted(Newcomer {
-            fd,
-            socket,
-            ends,
-            is_known,
-            may_be_shared: inheritable || spawning::births() != births,
-        });
+        let socket = Socket::new(family, Protocol::Tcp, flags & libc::SOCK_NONBLOCK != 0);
+        let (is_known, socket) = (options.is_some(), socket.accepted(options));
+        let is_inheritable = runtime.sharing().is_spawning() && flags & libc::SOCK_CLOEXEC == 0;
+        if is_inheritable || identity::births() != births {
+            // Another thread has meanwhile made a process, which may hold it too.
+            let key = runtime.add_socket(fd, socket);
+            return runtime.manage(key).share_unknown();
+        }
+        runtime.adopt_accepted(fd, socket, ends, is_known);
     });
 }

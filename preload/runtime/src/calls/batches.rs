@@ -4,47 +4,56 @@ use std::ptr;
 
 use libc::{c_int, c_uint, mmsghdr, timespec};
 use rustix::io::Errno;
+use sidewire_engine::{SocketKey, clock};
 
+use crate::memory;
+use crate::message::Message;
+use crate::outcome::{Outcome, Stop};
+use crate::section::Section;
+use crate::socket::Socket;
+use crate::table::{self, Key};
+use super::finding::{carrying, receiving};
+use super::has_control;
 use super::passing::{has_any_to_pass, release_passed_sockets};
 use super::poll::{duration_of, timespec_of};
 use super::sockets::destination;
 use super::transfers::{copy_results, signal_broken_pipe};
 use super::warm_up::{is_dummy, rehearse_each};
-use super::{carrying, has_control, receiving};
-use crate::message::Message;
-use crate::outcome::{Outcome, Stop};
-use crate::section::Section;
-use crate::table::{self, Key, SocketKey};
-use crate::{clock, memory};
 
 unsafe fn batch<'a>(messages: *mut mmsghdr, count: c_uint) -> Outcome<&'a mut [mmsghdr]> {
     // SAFETY: see the module.
     unsafe { memory::slice_mut(messages, count as usize) }.map_err(|_| Stop::Kernel)
 }
 
-impl Section {
-    /// Does `each` for one message after another, until it says to stop. As on Linux, the call
-    /// fails only if the first does; a later failure comes back beside the count.
-    fn in_turn(
-        &mut self,
-        key: SocketKey,
-        messages: &mut [mmsghdr],
-        mut each: impl FnMut(&mut Self, &mut mmsghdr) -> Outcome<bool>,
-    ) -> (usize, Outcome<()>) {
+/// Does `each` for one message after another, until it says to stop. As on Linux, the call fails
+/// only if the first does. A later failure is shown to `late`.
+fn in_turn(
+    (section, key): (&mut Section, SocketKey),
+    messages: &mut [mmsghdr],
+    mut each: impl FnMut(&mut Section, &mut mmsghdr) -> Outcome<bool>,
+    late: impl FnOnce(&mut Socket, Errno),
+) -> Outcome<usize> {
+    section.pinning(key, |section| {
         let mut done = 0;
-        for message in messages {
-            match each(self, message) {
-                Ok(more) if more && self.is_open(key) => done += 1,
-                Ok(_) => return (done + 1, Ok(())),
-                Err(stop) => return (done, Err(stop)),
+        while let Some(message) = messages.get_mut(done) {
+            let (shard, outcome) = (section.number(), each(section, message));
+            // What one message has left for the process may bear on the next.
+            if section.engine.links.has_news() {
+                section.tidy();
+            }
+            section.follow(key);
+            match outcome {
+                Ok(more) if more && section.sockets[key].fd() >= 0 => done += 1,
+                Ok(_) => return Ok(done + 1),
+                // The socket has only been brought home.
+                Err(Stop::Restart) if shard != section.number() => {}
+                Err(stop) if done == 0 => return Err(stop),
+                Err(Stop::Errno(errno)) => return (late(&mut section.sockets[key], errno), Ok(done)).1,
+                Err(_) => break,
             }
         }
-        (done, Ok(()))
-    }
-
-    fn is_open(&self, key: SocketKey) -> bool {
-        !self.sockets[key].file.descriptors.is_empty()
-    }
+        Ok(done)
+    })
 }
 
 /// The timeout is looked at only after each datagram, as Linux does.
@@ -63,8 +72,7 @@ pub unsafe fn recvmmsg(
         .map(|limit| clock::now() + limit);
     let mut each_flags = flags & !libc::MSG_WAITFORONE;
     let received = receiving(fd, flags, |section, key| {
-        section.pin(Key::Socket(key));
-        let (count, ending) = section.in_turn(key, messages, |section, entry| {
+        let each = |section: &mut Section, entry: &mut mmsghdr| {
             // SAFETY: see the module.
             let mut message = unsafe { Message::new(entry.msg_hdr) }?;
             entry.msg_len = section.receive(key, &mut message, each_flags)? as c_uint;
@@ -73,17 +81,10 @@ pub unsafe fn recvmmsg(
                 each_flags |= libc::MSG_DONTWAIT;
             }
             Ok(deadline.is_none_or(|deadline| clock::now() < deadline))
-        });
-        if let (1.., Err(Stop::Errno(errno))) = (count, ending) {
-            section.sockets[key].error =
-                Some(errno).filter(|&errno| !matches!(errno, Errno::AGAIN | Errno::INTR));
-        }
-        section.unpin(Key::Socket(key));
-        if count > 0 {
-            Ok(count)
-        } else {
-            ending.map(|()| 0)
-        }
+        };
+        in_turn((section, key), messages, each, |socket, errno| {
+            socket.leave_error(Some(errno).filter(|&it| !matches!(it, Errno::AGAIN | Errno::INTR)));
+        })
     })?;
     if let Some(deadline) = deadline.filter(|_| received > 0) {
         // SAFETY: see the module.
@@ -131,8 +132,7 @@ pub unsafe fn sendmmsg(
     // SAFETY: see the module.
     let to = || first.and_then(|it| unsafe { destination(it.msg_name.cast(), it.msg_namelen) });
     let outcome = carrying(fd, to, |section, key| {
-        section.pin(Key::Socket(key));
-        let (count, ending) = section.in_turn(key, messages, |section, entry| {
+        let each = |section: &mut Section, entry: &mut mmsghdr| {
             let mut header = entry.msg_hdr;
             if header.msg_namelen == 0 {
                 header.msg_name = ptr::null_mut();
@@ -143,19 +143,14 @@ pub unsafe fn sendmmsg(
             let flags = flags | header.msg_flags & libc::MSG_EOR;
             let sent = match section.send(key, &message, flags) {
                 Err(Stop::Kernel) => {
-                    section.unlocked(|| message.send_by_kernel(fd, flags | libc::MSG_NOSIGNAL))?
+                    section.unlocked_on(key, || message.send_by_kernel(fd, flags | libc::MSG_NOSIGNAL))?
                 }
                 sent => sent?,
             };
             entry.msg_len = sent as c_uint;
             Ok(sent == message.length)
-        });
-        section.unpin(Key::Socket(key));
-        if count > 0 {
-            Ok(count)
-        } else {
-            ending.map(|()| 0)
-        }
+        };
+        in_turn((section, key), messages, each, |_, _| {})
     });
     signal_broken_pipe(outcome, flags)
 }

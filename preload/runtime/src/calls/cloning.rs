@@ -1,20 +1,21 @@
-//! `clone` and `unshare`. Our state belongs to one address space with one table of descriptors,
+//! `clone`, `unshare` and `pthread_cancel`. Our state belongs to one address space with one table of descriptors,
 //! and to threads that the C library knows.
 
 use libc::{CLONE_FILES, CLONE_SETTLS, CLONE_THREAD, CLONE_UNTRACED, CLONE_VFORK, CLONE_VM, c_int};
 use rustix::io::Errno;
 use sidewire_sys::kernel;
 
+use crate::{identity, process, section, service};
+use crate::lifecycle::fork_unannounced;
 use crate::outcome::{Outcome, Stop};
-use crate::process::{self, fork_unannounced};
-use crate::{section, service};
+use crate::thread::cancel;
 
 /// Gives the whole process to the kernel, before it does what we cannot follow.
 #[cold]
 pub fn before_unfollowed(what: &'static str) {
     // Other libraries' constructors run before ours.
-    super::start();
-    super::note_unfollowed(what);
+    super::starting::start();
+    super::starting::note_unfollowed(what);
 }
 
 /// Says whether the call amounts to a `fork`, and prepares for any other.
@@ -60,8 +61,8 @@ pub unsafe fn clone3(
 /// only our thread shares it, it is the program's own already, and must stay shared.
 pub(super) fn must_unshare() -> bool {
     let is_alone =
-        section::run(|_| Ok(kernel::threads().len() == 1 + usize::from(service::is_running())));
-    if !process::is_owner() {
+        section::with_process(|_| Ok(kernel::threads().len() == 1 + usize::from(service::is_running())));
+    if !identity::is_owner() {
         return true;
     } else if is_alone == Ok(false) {
         before_unfollowed("a thread with its own table of descriptors");
@@ -75,4 +76,16 @@ pub fn unshare(flags: c_int) -> Outcome<usize> {
         // SAFETY: the call takes no pointer.
         false => Ok(unsafe { sidewire_sys::syscall!(SYS_unshare, flags & !CLONE_FILES) }?),
     }
+}
+
+/// Wraps the C library's `pthread_cancel`, which does not wake a thread that waits in the runtime.
+pub fn pthread_cancel(target: libc::pthread_t, real: impl FnOnce() -> c_int) -> c_int {
+    // Whoever has a lock now is not shielded, and has to be out before the request is made.
+    section::visit(|process| (cancel::note_use(), process.each_shard(|_, _| ())).1);
+    let result = real();
+    section::visit(|process| {
+        cancel::note_request(target);
+        process.each_shard(|shard, _| shard.engine.sleepers.wake(u64::MAX));
+    });
+    result
 }

@@ -5,43 +5,37 @@ use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_sys::{kernel, private, syscall};
 
-use super::cloning::must_unshare;
-use super::on_socket;
-use crate::inline::{strangers, unseen_sharing};
+use crate::{identity, memory, watch};
+use crate::inline::strangers;
 use crate::outcome::{Outcome, Stop};
+use crate::process::{self, Process};
 use crate::section::{self, Section};
-use crate::table::{self, Key};
+use crate::table::{self, HOME, Key};
 use crate::thread::{Thread, checkers};
-use crate::{hand_over, memory, process};
+use super::cloning::must_unshare;
+use super::finding::{is_owner, on_socket};
+use super::unseen;
 
 /// Changes the table. The child of a `vfork` has descriptors of its own, and must leave it alone.
 fn in_table<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
     if is_owner() {
-        section::run(work)
+        section::run(HOME, work)
     } else {
         Err(Stop::Kernel)
     }
-}
-
-/// The child of a `vfork` that changes its descriptors can no longer go by the table.
-#[cold]
-pub(super) fn is_owner() -> bool {
-    let owner = process::is_owner();
-    Thread::current().may_be_vfork_child.set(!owner);
-    owner
 }
 
 /// Whether closing or replacing `fd` concerns the runtime. While shared sockets are being reviewed
 /// any number does, since another thread may have a file of ours open there for a moment.
 #[inline]
 pub fn is_known(fd: c_int) -> bool {
-    table::is_tracked(fd) || private::contains(fd) || hand_over::is_reviewing()
+    table::is_tracked(fd) || private::contains(fd) || watch::has(watch::REVIEW)
 }
 
 /// The same for a `dup2`, which closes `new`.
 #[inline]
 pub fn concerns_replacing(old: c_int, new: c_int) -> bool {
-    unseen_sharing::note_closing(new);
+    unseen::note_closing(new);
     is_known(old) || is_known(new)
 }
 
@@ -51,7 +45,7 @@ pub fn opened(fd: c_int) -> c_int {
     strangers::note_opened(fd);
     if table::is_tracked(fd) {
         let _ = in_table(|runtime| {
-            runtime.detach(fd);
+            runtime.process().detach(fd);
             Ok(())
         });
     }
@@ -63,58 +57,53 @@ pub fn close(fd: c_int) -> Outcome<()> {
         return Err(Errno::BADF.into());
     }
     in_table(|section| match table::get(fd) {
-        Some(key) => section.close(fd, key),
+        Some(key) => close_ours(section, fd, key),
         None if private::contains(fd) => Err(Errno::BADF.into()),
-        None if kernel::is_open(fd) => (section.detach(fd), Err(Stop::Kernel)).1,
+        None if kernel::is_open(fd) => (section.process().detach(fd), Err(Stop::Kernel)).1,
         None => Err(Errno::BADF.into()),
     })
 }
 
-impl Section {
-    fn close(&mut self, fd: c_int, key: Key) -> Outcome<()> {
-        let file = self.file(key);
-        let last = file.descriptors.len() == 1 && file.pins == 0;
-        self.keep_shelter(fd);
-        checkers::note_closing(fd);
-        let lingering = match key {
-            Key::Socket(socket) if last => self.sockets[socket]
-                .options
-                .linger
-                .map(|time| (socket, time)),
-            _ => None,
-        };
-        let Some((socket, time)) = lingering else {
-            self.detach(fd);
-            return Ok(kernel::close(fd)?);
-        };
-        self.pin(key);
-        self.detach(fd);
+fn close_ours(section: &mut Section, fd: c_int, key: Key) -> Outcome<()> {
+    let process = section.process();
+    process.keep_shelter(fd);
+    checkers::note_closing(fd);
+    let is_last = process.file(key).descriptors().len() == 1 && !process.file(key).is_pinned();
+    let lingering = match key {
+        Key::Socket(key) if is_last => process.sockets[key].options().linger.map(|time| (key, time)),
+        _ => None,
+    };
+    let Some((key, time)) = lingering else {
+        process.detach(fd);
+        return Ok(kernel::close(fd)?);
+    };
+    section.pinning(key, |section| {
+        section.process().detach(fd);
         // If the kernel has the connection, it lingers in this call.
-        let closed = self.unlocked(|| kernel::close(fd));
-        self.linger(socket, time);
-        self.unpin(key);
+        let closed = section.unlocked(|| kernel::close(fd));
+        section.linger(key, time);
         Ok(closed?)
-    }
+    })
+}
 
-    /// Follows a `dup` that the kernel has made.
-    fn follow_duplicate(&mut self, old: c_int, new: c_int) -> Outcome<c_int> {
-        self.detach(new);
-        let Some(key) = table::get(old) else {
-            return Ok(new);
-        };
-        if !table::has_room_for(new) {
-            let _ = kernel::close(new);
-            return Err(Errno::MFILE.into());
-        }
-        // The C library's streams use these numbers by calls that cannot be interposed.
-        if let (Key::Socket(socket), ..=libc::STDERR_FILENO) = (key, new)
-            && self.leave_to_other_readers(socket, Reason::Feature("a standard stream"))
-        {
-            return Ok(new);
-        }
-        self.attach(new, key);
-        Ok(new)
+/// Follows a `dup` that the kernel has made.
+fn follow_duplicate(process: &mut Process, old: c_int, new: c_int) -> Outcome<c_int> {
+    process.detach(new);
+    let Some(key) = process.key_at(old) else {
+        return Ok(new);
+    };
+    if !table::has_room_for(new) {
+        let _ = kernel::close(new);
+        return Err(Errno::MFILE.into());
     }
+    // The C library's streams use these numbers by calls that cannot be interposed.
+    if let (Key::Socket(socket), ..=libc::STDERR_FILENO) = (key, new)
+        && process.leave_to_other_readers(socket, Reason::Feature("a standard stream"))
+    {
+        return Ok(new);
+    }
+    process.attach(new, key);
+    Ok(new)
 }
 
 pub fn dup(fd: c_int, real: impl FnOnce() -> Result<usize, Errno>) -> Outcome<c_int> {
@@ -128,7 +117,7 @@ fn duplicate(fd: c_int, command: c_int, lowest: usize) -> Outcome<c_int> {
     in_table(|section| {
         // SAFETY: these commands take no pointer.
         let new = unsafe { syscall!(SYS_fcntl, fd, command, lowest) }?;
-        section.follow_duplicate(fd, new as c_int)
+        follow_duplicate(section.process(), fd, new as c_int)
     })
 }
 
@@ -141,15 +130,14 @@ pub fn dup3(old: c_int, new: c_int, flags: c_int) -> Outcome<c_int> {
         if private::contains(old) {
             return Err(Errno::BADF.into());
         } else if private::contains(new) {
-            section.recall_sleepers();
-            private::relocate(new)?;
+            section.process().while_all_are_still(|| private::relocate(new))?;
         }
         if table::is_tracked(new) && kernel::is_open(old) {
-            section.keep_shelter(new);
+            section.process().keep_shelter(new);
         }
         // SAFETY: the call takes no pointer.
         unsafe { syscall!(SYS_dup3, old, new, flags) }?;
-        section.follow_duplicate(old, new)
+        follow_duplicate(section.process(), old, new)
     })
 }
 
@@ -164,45 +152,21 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
         false => flags & !UNSHARE,
     };
     if flags & CLOEXEC != 0 {
-        return Ok(close_between(first, last, flags)?);
+        return Ok(private::close_between(first, last, flags)?);
     }
-    unseen_sharing::note_closing_range();
+    unseen::note_closing_range();
     // The child of a `vfork` needs our descriptors until its `exec` closes them.
-    section::run(|section| {
+    let close_all = |section: &mut Section| {
         let owner = is_owner();
-        for fd in section.descriptors() {
+        for fd in section.process().descriptors() {
             if owner && (first..=last).contains(&(fd as c_uint)) {
-                section.keep_shelter(fd);
-                section.detach(fd);
+                section.process().keep_shelter(fd);
+                section.process().detach(fd);
             }
         }
-        Ok(close_all_but_ours(first, last, flags)?)
-    })
-}
-
-pub(crate) fn close_all_but_ours(first: c_uint, last: c_uint, flags: c_int) -> Result<(), Errno> {
-    let mut start = first;
-    while let Some(ours) = c_int::try_from(start)
-        .ok()
-        .and_then(private::first_at_or_after)
-    {
-        let ours = ours as c_uint;
-        if ours > last {
-            break;
-        } else if ours > start {
-            close_between(start, ours - 1, flags)?;
-        }
-        start = ours + 1;
-    }
-    if start <= last {
-        close_between(start, last, flags)?;
-    }
-    Ok(())
-}
-
-fn close_between(first: c_uint, last: c_uint, flags: c_int) -> Result<(), Errno> {
-    // SAFETY: the call takes no pointer, and closes none of our descriptors.
-    unsafe { syscall!(SYS_close_range, first, last, flags) }.map(drop)
+        Ok(private::close_others(first, last, flags)?)
+    };
+    Thread::current().in_own_name(|| section::run(HOME, close_all))
 }
 
 pub fn fcntl(fd: c_int, command: c_int, argument: usize) -> Outcome<c_int> {
@@ -235,7 +199,10 @@ pub unsafe fn ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) -> Ou
             let call = || syscall!(SYS_ioctl, fd, request, argument);
             return set_mode(fd, nonblocking, on && request == libc::FIOASYNC, call);
         }
-        let length = on_socket(fd, |runtime, key| runtime.queue_length(key, request))?;
+        let length = on_socket(fd, |runtime, key| {
+ let (socket, engine) = runtime.socket(key);
+ socket.queue_length(engine, request)
+ })?;
         memory::write(argument, length.try_into().unwrap_or(c_int::MAX))?;
     }
     Ok(0)
@@ -249,7 +216,7 @@ fn set_mode(
 ) -> Outcome<c_int> {
     on_socket(fd, |runtime, key| {
         if signals {
-            let left = runtime.leave_to_kernel(key, Reason::Feature("SIGIO"));
+            let left = runtime.process_for(key)?.leave_to_kernel(key, Reason::Feature("SIGIO"));
             return Err(if left {
                 Stop::Kernel
             } else {
@@ -257,8 +224,7 @@ fn set_mode(
             });
         }
         call()?;
-        let socket = &mut runtime.sockets[key];
-        socket.nonblocking = nonblocking.unwrap_or(socket.nonblocking);
+        nonblocking.into_iter().for_each(|it| runtime.sockets[key].set_nonblocking(it));
         Ok(0)
     })
 }

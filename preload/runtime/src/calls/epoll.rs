@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use libc::{c_int, epoll_event, sigset_t};
 use rustix::io::Errno;
+use sidewire_engine::clock;
 
+use crate::file::epoll::{Tags, take_tags};
+use crate::{memory, watch};
+use crate::outcome::{Outcome, Stop};
+use crate::section::{self, Section};
+use crate::socket::Blocking;
+use crate::table::{self, HOME, Key, SetKey};
 use super::opened;
 use super::poll::{Timeout, mask_at};
 use super::sockets::may_track;
-use crate::outcome::{Outcome, Stop};
-use crate::table::{self, Key, SetKey};
-use crate::wait::Patience;
-use crate::{clock, memory, section};
 
 /// `EP_MAX_EVENTS`
 const MOST_EVENTS: usize = c_int::MAX as usize / size_of::<epoll_event>();
@@ -35,13 +38,27 @@ pub unsafe fn epoll_ctl(
         // SAFETY: see the module.
         _ => unsafe { memory::read(event) }.map(|event| (event.events, event.u64))?,
     };
-    section::run_hot(|runtime| runtime.epoll_control(set, operation, fd, wanted))
+    let shard = table::socket(fd).map_or(HOME, |_| table::shard(fd));
+    section::run_hot(shard, |section| match (table::get(set), table::get(fd)) {
+        // The other parts of a set have to hear of a change to the home one.
+        (Some(Key::Set(set)), Some(key @ Key::Socket(_)))
+            if section.has(key) && section.sets.contains(set) && !(section.is_home() && section.sets.has_parts(set)) =>
+        {
+            section.epoll_control(set, operation, (key, fd), wanted)
+        }
+        _ => section.process().epoll_control(set, operation, fd, wanted),
+    })
 }
 
-fn set_at(fd: c_int) -> Outcome<SetKey> {
-    match table::get(fd) {
-        Some(Key::Set(set)) => Ok(set),
-        _ => Err(Stop::Kernel),
+/// Goes to a shard that has a part of it.
+#[inline]
+fn set_at(section: &mut Section, fd: c_int) -> Outcome<SetKey> {
+    loop {
+        match table::get(fd) {
+            Some(Key::Set(set)) if section.sets.contains(set) => return Ok(set),
+            Some(Key::Set(_)) => section.switch(HOME),
+            _ => return Err(Stop::Kernel),
+        }
     }
 }
 
@@ -66,14 +83,15 @@ pub unsafe fn epoll_wait(
         )
     };
     // Unlike `ppoll`, a wait of no length takes no notice of signals.
-    let patience =
-        |timeout| Patience::of_poll(timeout, mask.filter(|_| timeout != Some(Duration::ZERO)));
-    let first = section::run_hot(|section| {
+    let blocking =
+        |timeout| Blocking::of_poll(timeout, mask.filter(|_| timeout != Some(Duration::ZERO)));
+    let first = section::run_hot(table::shard(fd), |section| {
         section.review_if_due();
-        let set = set_at(fd)?;
-        match section.wait_directly(set) {
+        let set = set_at(section, fd)?;
+        // While sockets are shared, any member may become accelerated by adoption.
+        match (!watch::has(watch::REVIEW)).then(|| section.sets.wait_directly(set)).flatten() {
             Some(ticket) => Ok(Err(ticket)),
-            None => section.epoll_wait(set, room, patience(timeout)).map(Ok),
+            None => section.epoll_wait(set, room, blocking(timeout)).map(Ok),
         }
     });
     let ticket = match first? {
@@ -82,15 +100,17 @@ pub unsafe fn epoll_wait(
     };
     let deadline = timeout.map(|timeout| clock::now() + timeout);
     let result = real();
-    section::run_hot(|section| {
-        match (
-            section.return_from_kernel(ticket, &mut room[..result.unwrap_or(0)]),
-            result?,
-        ) {
+    section::run_hot(HOME, |section| {
+        let mut tags = Tags::new();
+        let kept = take_tags(&mut room[..result.unwrap_or(0)], &mut tags);
+        if let Some(set) = section.sets.return_from_kernel(ticket) {
+            section.follow_tags(set, &mut tags);
+        }
+        match (kept, result?) {
             (0, 1..) => {
-                let left =
-                    deadline.map(|deadline| deadline.saturating_duration_since(clock::now()));
-                section.epoll_wait(set_at(fd)?, room, patience(left))
+                let left = deadline.map(|deadline| deadline.saturating_duration_since(clock::now()));
+                let set = set_at(section, fd)?;
+                section.epoll_wait(set, room, blocking(left))
             }
             (kept, _) => Ok(kept),
         }

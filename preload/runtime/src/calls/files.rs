@@ -7,17 +7,17 @@ use rustix::fs::{FileType, OFlags, SeekFrom};
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
+use sidewire_engine::SocketKey;
 use sidewire_stack::ConnectionId;
 
-use super::carrying;
-use super::passing::release;
-use super::transfers::signal_broken_pipe;
-use crate::memory;
+use crate::{memory, table};
 use crate::outcome::{Outcome, Stop};
-use crate::runtime::Runtime;
+use crate::process::Process;
 use crate::section::Section;
 use crate::socket::Pipe;
-use crate::table::{self, SocketKey};
+use super::finding::carrying;
+use super::passing::release;
+use super::transfers::signal_broken_pipe;
 
 /// `MAX_RW_COUNT`
 const LONGEST_TRANSFER: usize = 0x7fff_f000;
@@ -26,19 +26,19 @@ const LONGEST_TRANSFER: usize = 0x7fff_f000;
 /// socket from then on, by way of `leave`.
 fn on_connection(
     fd: c_int,
-    leave: fn(&mut Runtime, SocketKey, Reason) -> bool,
-    work: impl FnOnce(&mut Section, SocketKey, ConnectionId) -> Outcome<usize>,
+    leave: fn(&mut Process, SocketKey, Reason) -> bool,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<usize>,
 ) -> Outcome<usize> {
     carrying(
         fd,
         || None,
         |section, key| {
-            if section.sockets[key].protocol == Protocol::Udp {
-                leave(section, key, Reason::Feature("sendfile or splice"));
+            if section.sockets[key].protocol() == Protocol::Udp {
+                leave(section.process_for(key)?, key, Reason::Feature("sendfile or splice"));
                 return Err(Stop::Kernel);
             }
-            let id = section.sockets[key].connection().ok_or(Stop::Kernel)?;
-            work(section, key, id)
+            section.sockets[key].connection().ok_or(Stop::Kernel)?;
+            work(section, key)
         },
     )
 }
@@ -74,7 +74,7 @@ pub unsafe fn sendfile(
     }
     // SAFETY: see the module.
     let given = unsafe { memory::read_optional(offset) }?;
-    let outcome = on_connection(output, Runtime::leave_to_kernel, |section, key, _| {
+    let outcome = on_connection(output, Process::leave_to_kernel, |section, key| {
         let file = borrow(input)?;
         if rustix::fs::fcntl_getfl(file)? & OFlags::RWMODE == OFlags::WRONLY {
             return Err(Errno::BADF.into());
@@ -122,16 +122,15 @@ pub fn splice(
     if table::is_socket(input) {
         return on_connection(
             input,
-            Runtime::leave_to_other_readers,
-            |section, key, id| {
-                section.splice_to_pipe(key, id, pipe(output, OFlags::RDONLY, nonblocking)?, count)
+            Process::leave_to_other_readers,
+            |section, key| {
+                section.splice_to_pipe(key, pipe(output, OFlags::RDONLY, nonblocking)?, count)
             },
         );
     }
-    let outcome = on_connection(output, Runtime::leave_to_kernel, |section, key, id| {
+    let outcome = on_connection(output, Process::leave_to_kernel, |section, key| {
         section.splice_from_pipe(
             key,
-            id,
             pipe(input, OFlags::WRONLY, nonblocking)?,
             count,
             more,

@@ -4,11 +4,11 @@ use libc::{c_int, msghdr};
 use rustix::io::Errno;
 use sidewire_sys::{ancillary, kernel};
 
-use super::sockets::{is_standard_stream, may_track};
-use super::{opened, recvmsg};
-use crate::hand_over::marks;
+use crate::holders::marks;
+use crate::{identity, memory, process, section, table};
 use crate::outcome::Outcome;
-use crate::{memory, process, section, table};
+use super::{opened, recvmsg};
+use super::sockets::{is_standard_stream, may_track};
 
 #[inline]
 pub(super) fn has_any_to_pass() -> bool {
@@ -27,8 +27,8 @@ pub(super) unsafe fn release_passed_sockets(header: &msghdr) -> Outcome<()> {
     // SAFETY: see the module.
     let control = unsafe { memory::slice(header.msg_control.cast(), header.msg_controllen) };
     let passed = ancillary::passed(control.unwrap_or_default());
-    for fd in passed.filter(|&fd| kernel::socket_inode(fd).is_some() && process::is_owner()) {
-        let left = section::run(|runtime| {
+    for fd in passed.filter(|&fd| kernel::socket_inode(fd).is_some() && identity::is_owner()) {
+        let left = section::with_process(|runtime| {
             let key = runtime.socket_at(fd)?;
             Ok(runtime.leave_to_receiver(key))
         });
@@ -73,7 +73,7 @@ pub unsafe fn receive_message(
 
 /// Gives a socket to the kernel, before a use that we cannot follow.
 pub(super) fn release(fd: c_int, feature: &'static str) -> Result<(), Errno> {
-    let released = section::run(|runtime| {
+    let released = section::with_process(|runtime| {
         let key = runtime.socket_or_error_queue_at(fd, true)?;
         Ok(runtime.leave_for_good(key, feature))
     });

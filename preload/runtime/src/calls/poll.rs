@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use libc::{c_int, nfds_t, pollfd, sigset_t, timespec};
 use rustix::io::Errno;
+use sidewire_engine::clock;
 
+use crate::{memory, table};
 use crate::outcome::{Outcome, Stop};
-use crate::wait::{Patience, Rules};
-use crate::{clock, memory, section, table};
+use crate::section::{self, Rules};
+use crate::socket::Blocking;
 
 /// The longest list so far that the limit on descriptors allowed.
 static LONGEST_ALLOWED: AtomicU64 = AtomicU64::new(0);
@@ -122,6 +124,6 @@ pub unsafe fn poll(
     let entries = entries.filter(|entries| entries.iter().any(|entry| table::is_tracked(entry.fd)));
     let entries = entries.ok_or(Stop::Kernel)?;
     // SAFETY: see the module.
-    let patience = unsafe { Patience::of_poll(timeout.read()?, mask_at(mask)?) };
-    section::run_hot(|section| section.poll(entries, Rules::Poll, patience))
+    let blocking = unsafe { Blocking::of_poll(timeout.read()?, mask_at(mask)?) };
+    section::run_hot(section::shards_of(entries.iter().copied()).preferred(), |section| section.poll(entries, Rules::Poll, blocking))
 }

@@ -29,7 +29,7 @@ pub fn io_uring_enter(
 ) -> Outcome<usize> {
     const REGISTERED_RING: c_uint = 1 << 4;
     let ring = (flags & REGISTERED_RING == 0).then_some(fd);
-    if !section::run(|runtime| Ok(runtime.before_submitting(ring, count)))? {
+    if !section::with_process(|runtime| Ok(runtime.before_submitting(ring, count)))? {
         return Err(Stop::Kernel);
     }
     let result = real();
@@ -50,7 +50,7 @@ pub fn io_uring_register(
     const FILES_UPDATE2: c_uint = 14;
     const RING_FDS: c_uint = 20;
     const RESIZE_RINGS: c_uint = 33;
-    section::run(|runtime| {
+    section::with_process(|runtime| {
         let words = |length| memory::copy_of::<usize>(argument, length);
         let (list, count) = match opcode & !BY_INDEX {
             FILES => (argument, count),
@@ -68,7 +68,7 @@ pub fn io_uring_register(
             _ => {}
         }
         for fd in memory::copy_of::<c_int>(list, count as usize) {
-            match table::get(fd) {
+            match runtime.key_at(fd) {
                 Some(Key::Socket(key)) => _ = runtime.leave_out_of_sight(key, "io_uring"),
                 Some(Key::Set(_)) => {
                     runtime.rule_out(Unavailable::Unfollowed("io_uring to hold an epoll set"))

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI, c_int, fd_set, pollfd, sigset_t, timeval};
 use rustix::io::Errno;
+use sidewire_engine::clock;
 use sidewire_sys::{kernel, private};
 
-use super::poll::{Timeout, is_mask, mask_at, tracks_any};
+use crate::{memory, table};
 use crate::outcome::{Outcome, Stop};
+use crate::section::{self, Rules};
+use crate::socket::Blocking;
 use crate::thread::Inside;
-use crate::wait::{Patience, Rules};
-use crate::{clock, memory, section, table};
+use super::poll::{Timeout, is_mask, mask_at, tracks_any};
 
 const WORD: usize = u64::BITS as usize;
 /// What makes a descriptor count in each of the three sets.
@@ -122,7 +124,7 @@ fn trimmed(count: c_int) -> c_int {
 unsafe fn wait(
     count: c_int,
     sets: [*mut fd_set; 3],
-    patience: impl FnOnce() -> Result<Patience, Errno>,
+    blocking: impl FnOnce() -> Result<Blocking, Errno>,
 ) -> Outcome<usize> {
     let real_count = match count > libc::FD_SETSIZE as c_int {
         true => trimmed(count),
@@ -132,14 +134,14 @@ unsafe fn wait(
     let sets = unsafe { Sets::new(real_count, sets) };
     let lists_ours = |sets: &Sets| sets.entries().any(|entry| table::is_tracked(entry.fd));
     let sets = sets.filter(|sets| real_count != count || tracks_any() && lists_ours(sets));
-    let (mut sets, patience) = (sets.ok_or(Stop::Kernel)?, patience()?);
-    section::run_hot(|section| {
-        let mut entries = section.spare_lists.pop().unwrap_or_default();
-        entries.clear();
+    let (mut sets, blocking) = (sets.ok_or(Stop::Kernel)?, blocking()?);
+    section::run_hot(section::shards_of(sets.entries()).preferred(), |section| {
+        let (lender, mut entries) = (section.number(), section.take_list());
         entries.extend(sets.entries());
-        let outcome = section.poll(&mut entries, Rules::Select, patience);
+        let outcome = section.poll(&mut entries, Rules::Select, blocking);
         let outcome = outcome.and_then(|_| Ok(sets.report(&entries)?));
-        section.spare_lists.push(entries);
+        section.switch(lender);
+        section.return_list(entries);
         outcome
     })
 }
@@ -158,7 +160,7 @@ pub unsafe fn pselect(
             None => std::ptr::null(),
         };
         wait(count, sets, || {
-            Ok(Patience::of_poll(timeout.read()?, mask_at(mask)?))
+            Ok(Blocking::of_poll(timeout.read()?, mask_at(mask)?))
         })
     }
 }
@@ -177,7 +179,7 @@ pub unsafe fn select(
                 .map(duration_of)
                 .transpose()?;
             deadline = limit.map(|limit| clock::now() + limit);
-            Ok(Patience::of_poll(limit, None))
+            Ok(Blocking::of_poll(limit, None))
         });
         if let Some(left) =
             deadline.map(|deadline| deadline.saturating_duration_since(clock::now()))

@@ -8,10 +8,11 @@ use sidewire_drivers::Protocol;
 use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::kernel;
 
-use super::{follow_opened_libraries, on_socket, on_socket_or_error_queue, opened, starting};
+use crate::{identity, memory, process, section, start, table, watch};
 use crate::outcome::{Outcome, Stop};
-use crate::socket::{Socket, is_timestamp_option};
-use crate::{memory, process, section, start, table};
+use crate::socket::{Refusal, Socket, is_timestamp_option};
+use super::finding::{at_home, on_socket, on_socket_or_error_queue, starting};
+use super::{follow_opened_libraries, opened};
 
 /// Starts following a socket that the kernel has made, if it is TCP or UDP.
 pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> c_int {
@@ -27,7 +28,7 @@ pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> 
         follow_opened_libraries();
         let socket = || Socket::new(family, protocol, kind & SOCK_NONBLOCK != 0);
         section::visit(|runtime| match runtime.check_memory() {
-            Err(reason) if !runtime.is_strict => runtime.record_reason(fd, reason),
+            Err(reason) if !watch::has(watch::STRICT) => runtime.network().0.record_reason(fd, &reason),
             _ => _ = runtime.add_socket(fd, socket()),
         });
     }
@@ -41,8 +42,8 @@ pub(super) fn is_standard_stream(fd: c_int) -> bool {
 
 /// Another library's constructor may get here before ours has run.
 pub(super) fn may_track(fd: c_int) -> bool {
-    super::start();
-    start::is_enabled() && table::has_room_for(fd) && process::is_owner()
+    super::starting::start();
+    identity::is_enabled() && table::has_room_for(fd) && identity::is_owner()
 }
 
 /// Anything that is wrong with a name is for the kernel to say.
@@ -79,12 +80,13 @@ pub unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outco
         || None,
         |runtime, key| match &runtime.sockets[key] {
             socket if socket.is_connection() => Err(Errno::INVAL.into()),
-            socket if socket.protocol == Protocol::Tcp => runtime.bind_stream(key, name),
+            socket if socket.protocol() == Protocol::Tcp => runtime.process().manage(key).bind_stream(name),
             socket => {
-                kernel::bind(socket.file.fd(), name)?;
+                kernel::bind(socket.fd(), name)?;
                 let names_port = address::parse(name).is_some_and(|it| it.port() != 0);
-                runtime.sockets[key].has_named_port = names_port;
-                runtime.name_datagram_socket(key, |_| Ok(()))
+                runtime.sockets[key].note_named_port(names_port);
+                runtime.drive();
+                runtime.process().attempt(key, |it| it.follow_naming(true))
             }
         },
     )
@@ -96,15 +98,20 @@ pub unsafe fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> Ou
     starting(
         fd,
         || address::parse(name),
-        |runtime, key| match runtime.sockets[key].protocol {
+        |runtime, key| match runtime.sockets[key].protocol() {
             Protocol::Tcp => runtime.connect_stream(key, name),
-            Protocol::Udp => runtime.name_datagram_socket(key, |fd| kernel::connect(fd, name)),
+            Protocol::Udp => {
+                runtime.drive();
+                let result = kernel::connect(runtime.sockets[key].fd(), name);
+                runtime.process().attempt(key, |it| it.follow_naming(result.is_ok()))?;
+                Ok(result?)
+            }
         },
     )
 }
 
 pub fn listen(fd: c_int, backlog: c_int) -> Outcome<()> {
-    on_socket(fd, |runtime, key| runtime.listen(key, backlog))
+    at_home(fd, |runtime, key| runtime.process().attempt(key, |it| it.listen(backlog)))
 }
 
 pub fn shutdown(fd: c_int, how: c_int) -> Outcome<()> {
@@ -114,17 +121,23 @@ pub fn shutdown(fd: c_int, how: c_int) -> Outcome<()> {
         libc::SHUT_RDWR => Shutdown::Both,
         _ => return Err(Stop::Kernel),
     };
-    on_socket(fd, |runtime, key| runtime.shutdown(key, how))
+    on_socket(fd, |runtime, key| runtime.shut_down(key, how))
 }
 
 pub unsafe fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> Outcome<()> {
-    let local = on_socket(fd, |runtime, key| runtime.local_name(key))?;
+    let local = on_socket(fd, |runtime, key| {
+ let (socket, engine) = runtime.socket(key);
+ socket.local_name(engine)
+ })?;
     // SAFETY: see the module.
     Ok(unsafe { give_name(local, name, length) }?)
 }
 
 pub unsafe fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> Outcome<()> {
-    let peer = on_socket(fd, |runtime, key| runtime.peer_name(key))?;
+    let peer = on_socket(fd, |runtime, key| {
+ let (socket, engine) = runtime.socket(key);
+ socket.peer_name(engine)
+ })?;
     // SAFETY: see the module.
     Ok(unsafe { give_name(peer, name, length) }?)
 }
@@ -140,8 +153,9 @@ pub unsafe fn setsockopt(
     // SAFETY: see the module.
     let value = unsafe { memory::slice(value.cast(), length) }.map_err(|_| Stop::Kernel)?;
     on_socket_or_error_queue(fd, is_timestamp_option(level, name), |runtime, key| {
-        runtime.forget_template(key);
-        runtime.set_option(key, level, name, value)
+        let (socket, engine) = runtime.socket(key);
+        (socket.set_frequent_option(engine, level, name, value))
+            .unwrap_or_else(|| runtime.process_for(key)?.attempt(key, |it| it.set_option(level, name, value)))
     })
 }
 
@@ -155,7 +169,12 @@ pub unsafe fn getsockopt(
     // SAFETY: see the module.
     let room = unsafe { memory::room(length) }.map_err(|_| Stop::Kernel)?;
     on_socket(fd, |runtime, key| {
-        let ours = runtime.option(key, level, name)?;
+        let (socket, engine) = runtime.socket(key);
+        let ours = match socket.option(engine, level, name) {
+            Ok(value) => value,
+            Err(Refusal::Stop(stop)) => return Err(stop),
+            Err(refusal) => return runtime.process_for(key)?.follow_refusal(key, refusal),
+        };
         if (level, name) == (libc::SOL_SOCKET, libc::SO_PEERNAME) && room > ours.len() {
             return Err(Errno::INVAL.into());
         }

@@ -1,16 +1,16 @@
 //! Starting the runtime, with the table of calls as the target of rewritten sites.
 
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use libc::c_long;
 use rustix::io::Errno;
 use sidewire_control::Unavailable;
-use sidewire_control::settings::Rewrite;
+use sidewire_control::settings::{self, Rewrite};
 
+use crate::{identity, inline, process, section};
 use super::numbered::{self, Words};
-use crate::{inline, process, section};
 
 /// What the program did before the start that we cannot follow.
 static UNFOLLOWED: OnceLock<&str> = OnceLock::new();
@@ -18,7 +18,7 @@ static UNFOLLOWED: OnceLock<&str> = OnceLock::new();
 struct Table;
 
 impl sidewire_sites::Handler for Table {
-    const NOTABLE: &[c_long] = inline::unseen_sharing::CALLS;
+    const NOTABLE: &[c_long] = crate::process::NOTABLE_CALLS;
 
     fn matters(number: c_long) -> bool {
         numbered::concerns_us(number)
@@ -35,7 +35,7 @@ impl sidewire_sites::Handler for Table {
 pub fn start() {
     static HAS_STARTED: AtomicBool = AtomicBool::new(false);
     crate::start::start();
-    if crate::start::is_enabled() && !HAS_STARTED.load(Relaxed) {
+    if identity::is_enabled() && !HAS_STARTED.load(Relaxed) {
         inline::redirect_to::<Table>();
         HAS_STARTED.store(true, Relaxed);
         inline::strangers::note_inherited();
@@ -44,11 +44,11 @@ pub fn start() {
             note_unfollowed(what);
         }
         // A socket that we do not see being made could not be judged.
-        let insists = crate::start::settings().insists_on_sockets();
-        if insists || crate::start::settings().rewrite() == Rewrite::Start {
+        let insists = settings::current().insists_on_sockets();
+        if insists || settings::current().rewrite() == Rewrite::Start {
             section::visit(|runtime| {
                 runtime.scan_once();
-                if let Some(cause) = runtime.sharing.ruled_out.as_ref().filter(|_| insists) {
+                if let Some(cause) = runtime.sharing().ruled_out().filter(|_| insists) {
                     crate::start::refuse(cause);
                 }
             });
@@ -60,12 +60,12 @@ pub fn start() {
 /// sanitizer that is itself starting, so this does not start the runtime.
 #[cold]
 pub fn note_unfollowed(what: &'static str) {
-    if !crate::start::is_enabled() {
+    if !identity::is_enabled() {
         UNFOLLOWED.get_or_init(|| what);
         // Another thread may be starting it, and one of us must see the other.
         fence(SeqCst);
     }
-    if process::is_owner() {
+    if identity::is_owner() {
         section::visit(|runtime| runtime.rule_out(Unavailable::Unfollowed(what)));
     }
 }

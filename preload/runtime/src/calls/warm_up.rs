@@ -7,6 +7,7 @@ use sidewire_sys::kernel;
 use crate::message::Message;
 use crate::outcome::Outcome;
 use crate::{section, table};
+use super::finding::on_socket;
 
 /// `ONLOAD_MSG_WARM` and `VMA_SND_FLAGS_DUMMY`. To Linux it is the unused `MSG_SYN`.
 const WARM_UP: c_int = 0x400;
@@ -42,7 +43,7 @@ pub(super) unsafe fn rehearse(fd: c_int, header: &msghdr) -> Outcome<usize> {
     let message = unsafe { Message::new(*header) }?;
     message.data()?;
     if table::is_socket(fd) {
-        let _ = section::run(|section| section.socket_at(fd).map(|key| section.warm_socket(key)));
+        let _ = on_socket(fd, |section, key| Ok(section.warm_socket(key)));
     }
     Ok(message.length.min(c_int::MAX as usize))
 }

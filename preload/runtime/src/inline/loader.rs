@@ -5,17 +5,17 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::io::Errno;
 use rustix::thread::{Timespec, futex};
 use sidewire_control::Unavailable;
 use sidewire_sys::kernel;
 
+use crate::thread::{Inside, Thread, checkers, own};
 use super::waiters::{self, Blocker};
-use crate::thread::{Inside, checkers, own};
 
 const TICK: Timespec = Timespec {
     tv_sec: 0,
@@ -109,6 +109,7 @@ pub(super) fn forget_helper() {
 extern "C" fn main<T>(job: *mut c_void) -> *mut c_void {
     // SAFETY: `call` has leaked the job.
     let job = unsafe { &*job.cast::<Job<T>>() };
+    Thread::current().learn_id();
     let _inside = Inside::enter();
     job.thread.store(kernel::thread_id(), Relaxed);
     checkers::note_lock(true);

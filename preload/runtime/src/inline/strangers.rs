@@ -9,11 +9,9 @@ use std::time::Duration;
 
 use sidewire_sys::{kernel, private};
 
-use super::{unseen_sharing, waiters};
-use crate::hand_over::holders::Holders;
-use crate::runtime::Runtime;
+use crate::{identity, process, section, start, table};
 use crate::socket::Socket;
-use crate::{process, section, start, table};
+use super::waiters;
 
 /// A bit for each low number whose file, if it has one, came neither through us nor, as far as we
 /// know, from a parent.
@@ -42,7 +40,7 @@ pub(crate) fn note_inherited() {
 }
 
 /// For a process that has no inline calls.
-pub(super) fn expect_none() {
+pub(crate) fn expect_none() {
     UNEXPLAINED.iter().for_each(|word| word.store(0, Relaxed));
 }
 
@@ -60,54 +58,10 @@ pub(crate) fn note_closed(fd: RawFd) {
     {
         word.fetch_or(bit, Relaxed);
     }
-    unseen_sharing::note_closing(fd);
 }
 
 #[inline]
-fn is_unexplained(fd: RawFd) -> bool {
+pub(crate) fn is_unexplained(fd: RawFd) -> bool {
     word_and_bit(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
 }
 
-/// [`table::is_socket`], for a call that only sockets take.
-#[inline]
-pub(crate) fn is_or_becomes_socket(fd: RawFd) -> bool {
-    table::is_socket(fd) || is_unexplained(fd) && meet(fd)
-}
-
-#[cold]
-fn meet(fd: RawFd) -> bool {
-    let is_remote = !private::contains(fd)
-        && kernel::local_address(fd).is_ok_and(|local| !local.ip().is_loopback());
-    if is_remote && start::is_enabled() && process::is_owner() {
-        section::visit(|runtime| runtime.take_in(fd));
-    }
-    note_opened(fd);
-    table::is_socket(fd)
-}
-
-impl Runtime {
-    fn take_in(&mut self, fd: RawFd) {
-        let Some(socket) = Socket::of_kernel(fd).filter(|_| self.check_room_to_scan(fd).is_ok())
-        else {
-            return;
-        };
-        self.scan_once();
-        if !is_unexplained(fd) || table::is_tracked(fd) {
-            return;
-        }
-        // It may have been passed to us unseen, or be in a ring, or in a call that we do not know of.
-        let is_free = || {
-            self.rings.descriptors().next().is_none()
-                && !waiters::may_wait_on(fd)
-                && Holders::of_anyone().alone(&[fd]) == [fd]
-        };
-        if self.sharing.ruled_out.is_some() || is_free() {
-            let key = self.add_socket(fd, socket);
-            self.find_duplicates(&kernel::open_descriptors().unwrap_or_default());
-            let sets: Vec<RawFd> = self.sets.iter().map(|(_, set)| set.file.fd()).collect();
-            sets.into_iter().for_each(|set| self.import_members(set));
-            self.share_unknown(key);
-            self.review_now();
-        }
-    }
-}

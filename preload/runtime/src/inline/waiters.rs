@@ -79,7 +79,7 @@ pub(super) fn blocker_of(thread: i32) -> Blocker {
 }
 
 /// Whether some thread may be asleep in the kernel on the descriptor.
-pub(super) fn may_wait_on(fd: RawFd) -> bool {
+pub(crate) fn may_wait_on(fd: RawFd) -> bool {
     other_threads().any(|(_, activity)| match activity {
         Activity::Running => false,
         Activity::Asleep(call) if call.is(&[libc::SYS_ppoll], 7) => {
@@ -96,7 +96,7 @@ pub(super) fn may_wait_on(fd: RawFd) -> bool {
 
 /// Makes each thread call again that may be asleep at one of the `sites`, or in one of the epoll
 /// sets that we did not know of.
-pub(super) fn interrupt(sites: &[u64], new_sets: &[RawFd]) {
+pub(crate) fn interrupt(sites: &[u64], new_sets: &[RawFd]) {
     let mut action = [0_usize; 4];
     // SAFETY: the kernel writes one of its own actions, which is this long.
     let _ = unsafe { syscall!(SYS_rt_sigaction, SIGSETXID, 0, &raw mut action, 8) };

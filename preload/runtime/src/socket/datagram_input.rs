@@ -2,194 +2,21 @@
 
 use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
+use sidewire_engine::{Engine, Routing, SocketKey};
 use sidewire_stack::Datagram;
 use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::ancillary::{PacketInfo, Writer};
 use sidewire_sys::kernel;
 
-use super::options::Reports;
-use super::{Role, Socket};
 use crate::message::Message;
-use crate::network::Network;
 use crate::outcome::{Outcome, Stop};
-use crate::runtime::{Pace, Runtime};
 use crate::section::Section;
-use crate::table::SocketKey;
-use crate::wait::{Interest, SocketWatch, Wait, Watch};
-
-impl Section {
-    #[inline]
-    pub(crate) fn receive_datagram(
-        &mut self,
-        key: SocketKey,
-        message: &mut Message,
-        flags: c_int,
-    ) -> Outcome<usize> {
-        // What is queued is older than anything in the device.
-        if let Some(length) = self.try_receive(key, message, flags, false)? {
-            return Ok(length);
-        }
-        let socket = &self.sockets[key];
-        let patience = socket.patience(flags, socket.options.receive_timeout);
-        let mut wait = OnDatagram {
-            watch: SocketWatch::new(key, Interest::Input),
-            key,
-            message,
-            flags,
-        };
-        if let Some(length) = self.drive_and_catch(Pace::Thorough, key, wait.message, flags) {
-            return Ok(length);
-        }
-        self.wait_pinned(key, patience, &mut wait)?
-            .ok_or(Errno::AGAIN.into())
-    }
-}
-
-struct OnDatagram<'a> {
-    watch: SocketWatch,
-    key: SocketKey,
-    message: &'a mut Message,
-    flags: c_int,
-}
-
-impl Wait for OnDatagram<'_> {
-    type Output = usize;
-
-    #[inline]
-    fn attempt(&mut self, runtime: &mut Runtime, ask_kernel: bool) -> Outcome<Option<usize>> {
-        runtime.try_receive(self.key, self.message, self.flags, ask_kernel)
-    }
-
-    #[inline(always)]
-    fn drive(&mut self, runtime: &mut Runtime) -> Option<usize> {
-        runtime.drive_and_catch(Pace::Spinning, self.key, self.message, self.flags)
-    }
-
-    fn watch(&mut self, runtime: &mut Runtime, watch: &mut Watch) {
-        self.watch.add_to(runtime, watch);
-    }
-}
-
-impl Runtime {
-    #[inline]
-    fn try_receive(
-        &mut self,
-        key: SocketKey,
-        message: &mut Message,
-        flags: c_int,
-        ask_kernel: bool,
-    ) -> Outcome<Option<usize>> {
-        self.take_datagram(key, message, flags, ask_kernel)
-            .inspect_err(|&error| self.learn_from(error))
-    }
-
-    #[inline]
-    fn take_datagram(
-        &mut self,
-        key: SocketKey,
-        message: &mut Message,
-        flags: c_int,
-        ask_kernel: bool,
-    ) -> Outcome<Option<usize>> {
-        self.check_datagram_errors(key)?;
-        let (kernel_first, ours) = match &mut self.sockets[key].role {
-            Role::Datagram(datagram) => {
-                let id = datagram.id;
-                let has_ours = self.stack.next_datagram_length(id).is_some();
-                let is_ringing = self.network.doorbell.is_ringing();
-                let kernel_first = match datagram.peeked_at_kernel {
-                    _ if !has_ours && !ask_kernel => return Ok(None),
-                    None if has_ours && !datagram.order.is_mixed && !is_ringing => false,
-                    Some(at_kernel) if has_ours || at_kernel => at_kernel,
-                    _ => self.kernel_goes_first(key)?,
-                };
-                (kernel_first, Some(id))
-            }
-            Role::Fresh => (ask_kernel, None),
-            Role::Shared => match self.take_leftover(key, message, flags)? {
-                None => (ask_kernel, None),
-                length => return Ok(length),
-            },
-            _ => return Err(Stop::Restart),
-        };
-        let peek = flags & MSG_PEEK != 0;
-        let from_kernel = match kernel_first {
-            false => None,
-            true if self.network.screens() => self.receive_and_learn(key, message, flags)?,
-            true => self.receive_from_kernel(key, message, flags)?,
-        };
-        if let Some(length) = from_kernel {
-            self.sockets[key].note_peek(peek.then_some(true));
-            return Ok(Some(length));
-        }
-        let socket = &mut self.sockets[key];
-        let Some(datagram) =
-            ours.and_then(|id| self.stack.receive_datagram(id, message.buffers(), peek))
-        else {
-            return Ok(None);
-        };
-        self.traffic = true;
-        if let Role::Datagram(half) = &mut socket.role {
-            half.peeked_at_kernel = peek.then_some(false);
-            (half.flows).note_heard(
-                datagram.destination,
-                half.claim.binding.address.port(),
-                datagram.source,
-            );
-        }
-        Ok(Some(socket.describe(
-            &datagram,
-            &self.network,
-            message,
-            flags,
-        )?))
-    }
-
-    /// `FIONREAD`: the length of the datagram that the next call will get.
-    pub(crate) fn next_datagram_length(&mut self, key: SocketKey) -> Outcome<usize> {
-        self.drive();
-        let socket = &mut self.sockets[key];
-        let fd = socket.file.fd();
-        let Role::Datagram(datagram) = &mut socket.role else {
-            return socket.next_leftover_length().ok_or(Stop::Kernel);
-        };
-        let id = datagram.id;
-        let kernel_first = datagram.peeked_at_kernel.unwrap_or_else(|| {
-            (self.kernel_goes_first(key)).unwrap_or_else(|errno| self.keep_error(key, errno))
-        });
-        let ours = self.stack.next_datagram_length(id);
-        let kernel_has_one = || kernel::readiness(fd, libc::POLLIN) & libc::POLLIN != 0;
-        if (kernel_first || ours.is_none()) && kernel_has_one() {
-            self.sockets[key].note_peek(Some(true));
-            return Err(Stop::Kernel);
-        }
-        self.sockets[key].note_peek(ours.map(|_| false));
-        Ok(ours.unwrap_or(0))
-    }
-
-    pub(super) fn receive_from_kernel(
-        &mut self,
-        key: SocketKey,
-        message: &mut Message,
-        flags: c_int,
-    ) -> Result<Option<usize>, Errno> {
-        let (socket, room) = (&mut self.sockets[key], message.header.msg_controllen);
-        match message.receive_from_kernel(socket.file.fd(), flags | MSG_DONTWAIT) {
-            // Another thread has closed it.
-            Err(Errno::AGAIN | Errno::BADF) => {
-                socket.note_empty_kernel_queue();
-                Ok(None)
-            }
-            length => length
-                .inspect(|_| self.correct_drops(key, message, room))
-                .map(Some),
-        }
-    }
-}
+use super::{Socket, State};
+use super::options::Reports;
 
 impl Socket {
     pub(super) fn note_empty_kernel_queue(&mut self) {
-        if let Role::Datagram(datagram) = &mut self.role {
+        if let State::Datagram(datagram) = &mut self.state {
             datagram.order.note_empty_kernel_queue();
             datagram.peeked_at_kernel = None;
         }
@@ -197,17 +24,17 @@ impl Socket {
 
     #[inline]
     fn note_peek(&mut self, at_kernel: Option<bool>) {
-        if let Role::Datagram(datagram) = &mut self.role {
+        if let State::Datagram(datagram) = &mut self.state {
             datagram.peeked_at_kernel = at_kernel;
         }
     }
 
     /// Fills in all of the message but its data, and gives the call's result.
     #[inline]
-    pub(super) fn describe(
+    pub(super) fn fill_in(
         &self,
         datagram: &Datagram,
-        network: &Network,
+        routing: &Routing,
         message: &mut Message,
         flags: c_int,
     ) -> Result<usize, Errno> {
@@ -227,9 +54,9 @@ impl Socket {
                     .report_arrival(datagram.arrived, writer);
             }
             if !self.options.reports.is_empty() {
-                self.report(datagram, network, writer);
+                self.report(datagram, routing, writer);
             }
-            if matches!(self.role, Role::Shared) {
+            if matches!(self.state, State::Shared) {
                 self.report_destination(datagram, writer);
             }
         });
@@ -257,7 +84,7 @@ impl Socket {
     }
 
     /// In Linux's order.
-    fn report(&self, datagram: &Datagram, network: &Network, writer: &mut Writer) {
+    fn report(&self, datagram: &Datagram, routing: &Routing, writer: &mut Writer) {
         let wants = |report| self.options.reports.contains(report);
         let info = |address| PacketInfo {
             address,
@@ -279,7 +106,7 @@ impl Socket {
         }
         let ipv4 = Family::of(datagram.destination) == Family::Ipv4;
         if ipv4 && wants(Reports::PACKET_INFO) {
-            let local = network.answering_address(datagram.destination, datagram.interface);
+            let local = routing.answering_address(datagram.destination, datagram.interface);
             writer.packet_info_from(info(datagram.destination), local);
         }
         let fields = match ipv4 {
@@ -294,6 +121,126 @@ impl Socket {
         };
         for (_, level, kind, data) in fields.into_iter().filter(|field| wants(field.0)) {
             writer.put(level, kind, data);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn try_receive(
+        &mut self, engine: &mut Engine,
+        message: &mut Message,
+        flags: c_int,
+        ask_kernel: bool,
+    ) -> Outcome<Option<usize>> {
+        self.take_datagram(engine, message, flags, ask_kernel)
+            .inspect_err(|&error| self.learn_from(engine, error))
+    }
+
+    #[inline]
+    fn take_datagram(
+        &mut self, engine: &mut Engine,
+        message: &mut Message,
+        flags: c_int,
+        ask_kernel: bool,
+    ) -> Outcome<Option<usize>> {
+        self.check_datagram_errors(engine)?;
+        let (kernel_first, ours) = match &mut self.state {
+            State::Datagram(datagram) => {
+                let id = datagram.id;
+                let has_ours = engine.stack.next_datagram_length(id).is_some();
+                let is_ringing = engine.is_doorbell_ringing();
+                let kernel_first = match datagram.peeked_at_kernel {
+                    _ if !has_ours && !ask_kernel => return Ok(None),
+                    None if has_ours && !engine.is_mixed(self.key) && !is_ringing => false,
+                    Some(at_kernel) if has_ours || at_kernel => at_kernel,
+                    _ => self.kernel_goes_first(engine)?,
+                };
+                (kernel_first, Some(id))
+            }
+            State::Fresh => (ask_kernel, None),
+            State::Shared => match self.take_leftover(engine, message, flags)? {
+                None => (ask_kernel, None),
+                length => return Ok(length),
+            },
+            _ => return Err(Stop::Restart),
+        };
+        let peek = flags & MSG_PEEK != 0;
+        let from_kernel = match kernel_first {
+            false => None,
+            true if engine.links.routing().screens => self.receive_and_learn(engine, message, flags)?,
+            true => self.receive_from_kernel(engine, message, flags)?,
+        };
+        if let Some(length) = from_kernel {
+            self.note_peek(peek.then_some(true));
+            return Ok(Some(length));
+        }
+        let Some(datagram) =
+            ours.and_then(|id| engine.stack.receive_datagram(id, message.buffers(), peek))
+        else {
+            return Ok(None);
+        };
+        engine.note_traffic(true);
+        if let State::Datagram(half) = &mut self.state {
+            half.peeked_at_kernel = peek.then_some(false);
+            (half.flows).note_heard(
+                datagram.destination,
+                half.claim.binding.address.port(),
+                datagram.source,
+            );
+        }
+        Ok(Some(self.fill_in(
+            &datagram,
+            engine.links.routing(),
+            message,
+            flags,
+        )?))
+    }
+
+    /// A program that is told of a smaller path MTU must find it in force at its next send, even
+    /// if the service thread has not yet seen the ICMP message.
+    #[cold]
+    pub(super) fn learn_from(&mut self, engine: &mut Engine, error: Stop) {
+        if error == Errno::MSGSIZE.into() {
+            self.has_met_smaller_mtu = true;
+            self.refer(engine);
+        }
+    }
+
+    /// `FIONREAD`: the length of the datagram that the next call will get.
+    pub(crate) fn next_datagram_length(&mut self, engine: &mut Engine) -> Outcome<usize> {
+        engine.drive();
+        let fd = self.file.fd();
+        let State::Datagram(datagram) = &mut self.state else {
+            return self.next_leftover_length().ok_or(Stop::Kernel);
+        };
+        let id = datagram.id;
+        let kernel_first = datagram.peeked_at_kernel.unwrap_or_else(|| {
+            (self.kernel_goes_first(engine)).unwrap_or_else(|errno| self.keep_error(errno))
+        });
+        let ours = engine.stack.next_datagram_length(id);
+        let kernel_has_one = || kernel::readiness(fd, libc::POLLIN) & libc::POLLIN != 0;
+        if (kernel_first || ours.is_none()) && kernel_has_one() {
+            self.note_peek(Some(true));
+            return Err(Stop::Kernel);
+        }
+        self.note_peek(ours.map(|_| false));
+        Ok(ours.unwrap_or(0))
+    }
+
+    pub(super) fn receive_from_kernel(
+        &mut self, engine: &mut Engine,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Result<Option<usize>, Errno> {
+        let room = message.header.msg_controllen;
+        match message.receive_from_kernel(self.file.fd(), flags | MSG_DONTWAIT) {
+            // Another thread has closed it.
+            Err(Errno::AGAIN | Errno::BADF) => {
+                self.note_empty_kernel_queue();
+                Ok(None)
+            }
+            length => length
+                .inspect(|_| self.correct_drops(engine, message, room))
+                .map(Some),
         }
     }
 }

@@ -3,15 +3,14 @@
 //! anything is out of the ordinary, these decline and the general way decides.
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, c_int};
+use sidewire_engine::{Catcher, Engine, Pace, SocketKey};
 use sidewire_stack::{Arrival, DatagramHeader, DatagramId, DatagramTemplate, Route, Stack};
 use sidewire_sys::address::{self, Family, Name};
 
-use super::datagram::Datagram;
-use super::{Role, Socket};
 use crate::memory;
 use crate::message::Message;
-use crate::runtime::{Catcher, Pace, Runtime};
-use crate::table::SocketKey;
+use crate::socket::Datagram;
+use super::{Socket, State};
 
 /// Flags that change nothing about a datagram.
 const HARMLESS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_WAITALL;
@@ -45,7 +44,7 @@ impl<'a> Plain<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn of(message: &'a Message) -> Option<Self> {
+    pub(crate) fn of(message: &'a Message) -> Option<Self> {
         let ([payload], 0) = (message.data().ok()?, message.header.msg_controllen) else {
             return None;
         };
@@ -58,51 +57,45 @@ impl Socket {
     /// Our half, if the next call has no error to report.
     #[inline(always)]
     fn untroubled(&mut self, icmp_errors: u64) -> Option<&mut Datagram> {
-        let Role::Datagram(datagram) = &mut self.role else {
+        let State::Datagram(datagram) = &mut self.state else {
             return None;
         };
         (self.error.is_none() && !self.error_suspected && datagram.icmp_errors == icmp_errors)
             .then_some(datagram)
     }
-}
 
-impl Runtime {
     /// Sends a datagram that differs from the last only in its payload. `call` is not read for a
     /// socket that has sent none.
     #[inline(always)]
     pub(crate) fn send_like_last<'a>(
-        &mut self,
-        key: SocketKey,
+        &mut self, engine: &mut Engine,
         flags: c_int,
         call: impl FnOnce() -> Option<Plain<'a>>,
     ) -> Option<usize> {
-        let socket = self.sockets.get_mut(key)?;
-        let last = Option::as_ref(&socket.untroubled(self.network.icmp_errors)?.repeat)?;
+        let last = Option::as_ref(&self.untroubled(engine.links.icmp_errors())?.repeat)?;
         let Plain { payload, addressee } = call()?;
         let is_sent = flags & !HARMLESS == 0
             && addressee == last.addressee
-            && (self.stack).send_by_template(&last.template, payload, &mut self.network);
+            && engine.stack.send_by_template(&last.template, payload, &mut engine.links);
         is_sent.then(|| {
-            self.note_datagram_sent();
+            self.note_datagram_sent(engine);
             payload.len()
         })
     }
 
     /// For a datagram that has just left by the general way.
     pub(super) fn keep_template(
-        &mut self,
-        key: SocketKey,
+        &mut self, engine: &mut Engine,
         message: &Message,
         route: Route,
         header: DatagramHeader,
     ) {
-        let socket = &mut self.sockets[key];
-        if let Role::Datagram(datagram) = &mut socket.role
+        if let State::Datagram(datagram) = &mut self.state
             && let Some(Plain { addressee, .. }) = Plain::of(message)
-            && !socket.options.timestamps.is_on()
+            && !self.options.timestamps.is_on()
             && address::is_routable(route.destination)
         {
-            let template = DatagramTemplate::new(route, header, &mut self.network);
+            let template = DatagramTemplate::new(route, header, &mut engine.links);
             *datagram.repeat = template.map(|template| Repeat {
                 addressee,
                 template,
@@ -111,23 +104,22 @@ impl Runtime {
     }
 
     /// Any option may change what is sent.
-    pub(crate) fn forget_template(&mut self, key: SocketKey) {
-        if let Role::Datagram(datagram) = &mut self.sockets[key].role {
+    pub(crate) fn forget_template(&mut self) {
+        if let State::Datagram(datagram) = &mut self.state {
             *datagram.repeat = None;
         }
     }
 
     /// Drives, and gives the call's result if the next frame was its datagram.
     #[inline(always)]
-    pub(super) fn drive_and_catch(
-        &mut self,
+    pub(crate) fn drive_and_catch(
+        &mut self, engine: &mut Engine,
         pace: Pace,
-        key: SocketKey,
         message: &mut Message,
         flags: c_int,
     ) -> Option<usize> {
-        let Some((id, family)) = self.may_catch(key, message, flags) else {
-            self.drive();
+        let Some((id, family)) = self.may_catch(engine, message, flags) else {
+            engine.drive();
             return None;
         };
         let mut call = Receiving {
@@ -136,31 +128,30 @@ impl Runtime {
             message,
             result: 0,
         };
-        self.drive_eagerly(pace, &mut call).then(|| {
-            self.traffic = true;
+        engine.drive_eagerly(pace, &mut call).then(|| {
+            engine.note_traffic(true);
             call.result
         })
     }
 
     #[inline(always)]
     fn may_catch(
-        &mut self,
-        key: SocketKey,
+        &mut self, engine: &mut Engine,
         message: &Message,
         flags: c_int,
     ) -> Option<(DatagramId, Family)> {
-        let (socket, header) = (&mut self.sockets[key], &message.header);
+        let (socket, header) = (&mut *self, &message.header);
         let is_plain = flags & !HARMLESS == 0
             && socket.options.reports.is_empty()
             && !socket.options.timestamps.is_on()
-            && socket.file.memberships.is_empty()
+            && !socket.file.is_in_a_set()
             && !message.is_faulty()
             && header.msg_iovlen == 1
             && (header.msg_name.is_null()
                 || memory::is_plausible(header.msg_name.cast::<Name>(), 1));
-        let family = socket.family;
-        let datagram = socket.untroubled(self.network.icmp_errors)?;
-        let is_first = !datagram.order.is_mixed && datagram.peeked_at_kernel.is_none();
+        let (family, is_mixed) = (socket.family, engine.is_mixed(socket.key));
+        let datagram = socket.untroubled(engine.links.icmp_errors())?;
+        let is_first = !is_mixed && datagram.peeked_at_kernel.is_none();
         (is_plain && is_first).then_some((datagram.id, family))
     }
 }

@@ -7,16 +7,14 @@ use std::net::{IpAddr, SocketAddr};
 
 use sidewire_control::{Reason, view};
 use sidewire_drivers::Protocol;
+use sidewire_engine::{Limit, SocketKey, clock};
 use sidewire_host::firewall::{self, Objection, Transport};
-use sidewire_stack::Route;
+use sidewire_network::{Claim, Doubts, Lease, Network, Pass};
+use sidewire_stack::{Instant, Route};
 
-use super::Role;
-use super::overlap::queued_memory;
+use crate::socket::kernel_half::queued_memory;
+use super::{Manager, Socket, State};
 use super::sighting::Sightings;
-use crate::clock;
-use crate::network::{Claim, Doubts, Lease, Limit, Pass};
-use crate::runtime::Runtime;
-use crate::table::SocketKey;
 
 /// Of one socket. Each takes a flow rule.
 const MOST_STEERED: usize = 64;
@@ -71,6 +69,11 @@ impl Flows {
         }
     }
 
+    /// When the socket next needs an audit, if it has any flows.
+    pub(super) fn next_renewal(&self) -> Option<Instant> {
+        self.table.values().map(|it| it.pass.next_renewal).min()
+    }
+
     /// For a datagram from our half.
     #[inline]
     pub(super) fn note_heard(&mut self, local: IpAddr, port: u16, remote: SocketAddr) {
@@ -97,23 +100,32 @@ impl Flows {
             .collect()
     }
 
-    fn leases(&self) -> impl Iterator<Item = &Lease> {
+    pub(super) fn leases(&self) -> impl Iterator<Item = &Lease> {
         self.table.values().filter_map(Flow::lease)
     }
 }
 
-impl Runtime {
+fn takes(claim: &Claim, (local, remote): Ends) -> bool {
+    claim.covers(local.ip())
+        && claim.binding.address.port() == local.port()
+        && claim.remote.is_none_or(|it| it == remote)
+}
+
+/// The kernel's next datagram of the flow may give it one.
+fn awaits_entry<T>(verdict: &Result<T, Reason>) -> bool {
+    matches!(verdict, Err(Reason::Firewall(Objection::Untracked)))
+}
+
+impl Socket {
     /// The devices that carry a UDP socket's flows, and the flows that the kernel carries in one
     /// direction or both.
-    pub(crate) fn describe_flows(&self, key: SocketKey) -> (Vec<view::Via>, Vec<view::KernelFlow>) {
-        let (mut via, mut refused) = (Vec::new(), self.refused_senders(key));
-        if let Role::Datagram(datagram) = &self.sockets[key].role {
+    pub(crate) fn describe_flows(&self, network: &Network) -> (Vec<view::Via>, Vec<view::KernelFlow>) {
+        let (mut via, mut refused) = (Vec::new(), self.refused_senders(network));
+        if let State::Datagram(datagram) = &self.state {
             for flow in datagram.flows.table.values() {
-                if let Some(&Lease::Claim(claim)) = flow.lease() {
-                    via.extend(self.network.devices_of_claim(claim));
-                }
+                via.extend(flow.lease().and_then(|it| network.devices_of(it)).unwrap_or_default());
                 let way_out = flow.way_out.filter(|_| flow.sending == Some(Ok(())));
-                via.extend(way_out.and_then(|it| self.network.device_of(it)));
+                via.extend(way_out.and_then(|it| network.device_of(it)));
                 refused.extend(
                     flow.refusal()
                         .map(|it| view::KernelFlow::of(&flow.pass.flow, it)),
@@ -123,15 +135,16 @@ impl Runtime {
         refused.sort_by_key(|flow| (flow.local, flow.peer));
         (via, refused)
     }
+}
 
+impl Manager<'_> {
     /// Takes a flow out of the socket's table, or makes one if there is room for it.
-    fn take_flow(&mut self, key: SocketKey, (local, remote): Ends) -> Option<Flow> {
-        let socket = &mut self.sockets[key];
-        let (fd, flows) = (socket.file.fd(), &mut socket.datagram()?.flows);
+    fn take_flow(&mut self, (local, remote): Ends) -> Option<Flow> {
+        let (fd, flows) = (self.socket.file.fd(), &mut self.socket.datagram()?.flows);
         if let Some(known) = flows.table.remove(&(local, remote)) {
             return Some(known);
         } else if flows.table.len() == MOST_FLOWS {
-            self.network.incidents.reach(Limit::UdpFlows);
+            self.network.incidents().reach(Limit::UdpFlows);
             return None;
         }
         let mut pass = Pass::new(fd, firewall::Flow::new(Transport::Udp, (local, remote)));
@@ -145,69 +158,68 @@ impl Runtime {
         })
     }
 
-    fn keep_flow(&mut self, key: SocketKey, flow: Flow) {
-        if let Some(datagram) = self.sockets[key].datagram() {
+    fn keep_flow(&mut self, flow: Flow) {
+        if let Some(datagram) = self.socket.datagram() {
             let ends = (flow.pass.flow.local, flow.pass.flow.remote);
             datagram.flows.table.insert(ends, flow);
         }
     }
 
     /// Whether we may send a datagram on this route. If not, the kernel is going to.
-    pub(super) fn may_send(&mut self, key: SocketKey, route: &Route, ports: [u16; 2]) -> bool {
+    pub(super) fn may_send(&mut self, route: &Route, ports: [u16; 2]) -> bool {
         let ends = (
             (route.source, ports[0]).into(),
             (route.destination, ports[1]).into(),
         );
-        let way_out = self.network.interface_of(route);
-        let Some(mut flow) = self.take_flow(key, ends) else {
+        let way_out = self.engine.links.interface_of(route);
+        let Some(mut flow) = self.take_flow(ends) else {
             return false;
         };
         let last = mem::replace(&mut flow.way_out, way_out);
         if last.is_some() && (last != way_out || flow.sending.as_ref().is_none_or(awaits_entry)) {
             flow.sending = Some(Ok(()));
-            self.judge_flow(key, &mut flow);
+            self.judge_flow(&mut flow);
         }
         flow.is_active = true;
         let is_allowed = flow.sending == Some(Ok(()));
-        self.keep_flow(key, flow);
+        self.keep_flow(flow);
         is_allowed
     }
 
     /// For a datagram that the kernel's half has delivered. Says whether its flow was news.
-    pub(super) fn hear_flow(&mut self, key: SocketKey, ends: Ends) -> bool {
+    pub(super) fn hear_flow(&mut self, ends: Ends) -> bool {
         // It may have been queued before the socket was connected to another peer.
-        let socket = &mut self.sockets[key];
-        let is_wanted = socket.datagram().is_some_and(|it| takes(&it.claim, ends));
-        if !is_wanted || socket.unicast_obstacle.is_some() || self.has_long_kernel_queue(key) {
+        let is_wanted = self.socket.datagram().is_some_and(|it| takes(&it.claim, ends));
+        if !is_wanted || self.socket.unicast_obstacle.is_some() || self.has_long_kernel_queue() {
             return false;
         }
-        let Some(mut flow) = self.take_flow(key, ends) else {
+        let Some(mut flow) = self.take_flow(ends) else {
             return false;
         };
         let is_news = flow.receiving.is_none();
         if is_news || flow.receiving.as_ref().is_some_and(awaits_entry) {
             flow.receiving = Some(Err(Objection::Untracked.into()));
-            self.judge_flow(key, &mut flow);
+            self.judge_flow(&mut flow);
         }
         flow.is_active = true;
-        self.keep_flow(key, flow);
+        self.keep_flow(flow);
         is_news
     }
 
     /// Judges each direction that has started. An answer changes what the rules see of both.
-    fn judge_flow(&mut self, key: SocketKey, flow: &mut Flow) {
+    fn judge_flow(&mut self, flow: &mut Flow) {
         let entry = self.network.consult_conntrack(&mut flow.pass);
         if let (Some(sending), Some(way_out)) = (&mut flow.sending, flow.way_out) {
             *sending =
                 (entry.clone()).and_then(|()| self.network.judge_departure(&flow.pass, way_out));
-            if let Some(datagram) = self.sockets[key].datagram() {
+            if let Some(datagram) = self.socket.datagram() {
                 datagram.forget_last_send();
             }
         }
         if let Some(old) = flow.receiving.take() {
             let way_out = self.network.way_back(&flow.pass.flow);
             let entrances = entry.and_then(|()| self.network.entrances(&flow.pass, way_out));
-            flow.receiving = Some(self.steer_flow(key, &flow.pass, old.ok(), entrances));
+            flow.receiving = Some(self.steer_flow(&flow.pass, old.ok(), entrances));
         }
         if flow.is_ours() && flow.is_active {
             self.network.renew(&mut flow.pass);
@@ -216,7 +228,6 @@ impl Runtime {
 
     fn steer_flow(
         &mut self,
-        key: SocketKey,
         pass: &Pass,
         lease: Option<Lease>,
         entrances: Result<Vec<u32>, Reason>,
@@ -225,15 +236,15 @@ impl Runtime {
             return match entrances.and_then(|links| self.network.confine(&lease, links)) {
                 Ok(()) => Ok(lease),
                 Err(reason) => {
-                    self.return_unicast(key, lease);
+                    self.return_unicast(lease);
                     Err(reason)
                 }
             };
         }
-        let (entrances, datagram) = (entrances?, self.sockets[key].datagram());
+        let (entrances, datagram) = (entrances?, self.socket.datagram());
         let datagram = datagram.ok_or(Reason::Unused)?;
         if datagram.flows.leases().count() == MOST_STEERED {
-            self.network.incidents.reach(Limit::UdpFlows);
+            self.network.incidents().reach(Limit::UdpFlows);
             return Err(Reason::TooManyFlows(MOST_STEERED));
         }
         let mut claim = Claim {
@@ -242,32 +253,31 @@ impl Runtime {
             ..datagram.claim
         };
         claim.binding.address = pass.flow.local;
-        let overlap = self.begin_unicast_overlap(key);
-        let lease = self.network.claim_on(claim, Some(entrances));
-        self.end_unicast_overlap(key, &overlap);
-        self.order_after_taking(key, &overlap);
+        let overlap = self.begin_unicast_overlap();
+        let lease = self.network.claim_on(self.engine, claim, Some(entrances));
+        self.end_unicast_overlap(&overlap);
+        self.order_after_taking(&overlap);
         lease.map(Lease::Claim)
     }
 
     /// Gives some of a socket's unicast to its kernel half, behind what ours holds.
-    pub(super) fn return_unicast(&mut self, key: SocketKey, lease: Lease) {
-        let overlap = self.begin_unicast_overlap(key);
+    pub(super) fn return_unicast(&mut self, lease: Lease) {
+        let overlap = self.begin_unicast_overlap();
         self.network.end_lease(lease);
-        self.end_unicast_overlap(key, &overlap);
-        self.order_after_returning(key, &overlap);
+        self.end_unicast_overlap(&overlap);
+        self.order_after_returning(&overlap);
     }
 
     /// Whether some of the unicast in our half might be dropped or overtaken, if it were given to the
     /// kernel.
-    pub(super) fn has_unreturnable_unicast(&mut self, key: SocketKey) -> bool {
-        let socket = &mut self.sockets[key];
-        let fd = socket.file.fd();
-        let Some(datagram) = socket.datagram() else {
+    pub(super) fn has_unreturnable_unicast(&mut self) -> bool {
+        let fd = self.socket.file.fd();
+        let Some(datagram) = self.socket.datagram() else {
             return false;
         };
         let claim = datagram.claim;
         let (port, mut flows) = (claim.binding.address.port(), HashSet::new());
-        self.stack.sift_datagrams(datagram.id, 0, |unread, _| {
+        self.engine.stack.sift_datagrams(datagram.id, 0, |unread, _| {
             let ends = ((unread.destination, port).into(), unread.source);
             flows.insert(firewall::Flow::new(Transport::Udp, ends));
             true
@@ -282,13 +292,13 @@ impl Runtime {
             })
     }
 
-    pub(crate) fn audit_datagram_socket(&mut self, key: SocketKey, doubts: &Doubts) {
-        let Some(datagram) = self.sockets[key].datagram() else {
+    pub(crate) fn audit_datagram_socket(&mut self, doubts: &Doubts) {
+        let Some(datagram) = self.socket.datagram() else {
             return;
         };
         if datagram.flows.is_screened != self.network.screens() {
             let claim = datagram.claim;
-            return self.move_datagram_socket(key, claim);
+            return self.move_datagram_socket(claim);
         }
         datagram.flows.sightings = Sightings::default();
         let now = clock::now();
@@ -302,9 +312,9 @@ impl Runtime {
         if !due.is_empty() {
             // The short ways note no activity, so the next datagrams take the general ones.
             datagram.forget_last_send();
-            self.stack.forget_recent_datagrams();
+            self.engine.stack.forget_recent_datagrams();
             let port = datagram.claim.binding.address.port();
-            self.stack.sift_datagrams(datagram.id, 0, |unread, _| {
+            self.engine.stack.sift_datagrams(datagram.id, 0, |unread, _| {
                 datagram
                     .flows
                     .note_heard(unread.destination, port, unread.source);
@@ -312,16 +322,16 @@ impl Runtime {
             });
             datagram.flows.last_heard = None;
         }
-        due.into_iter().for_each(|ends| self.audit_flow(key, ends));
+        due.into_iter().for_each(|ends| self.audit_flow(ends));
     }
 
     /// An idle flow is forgotten as its entry lapses, so that the rules judge its next datagram.
-    fn audit_flow(&mut self, key: SocketKey, ends: Ends) {
-        let Some(mut flow) = self.take_flow(key, ends) else {
+    fn audit_flow(&mut self, ends: Ends) {
+        let Some(mut flow) = self.take_flow(ends) else {
             return;
         };
-        self.judge_flow(key, &mut flow);
-        let datagram = self.sockets[key].datagram();
+        self.judge_flow(&mut flow);
+        let datagram = self.socket.datagram();
         let has_room = datagram.is_some_and(|it| it.flows.table.len() + 1 < MOST_STEERED);
         let is_free_to_keep = flow.is_ours() && !flow.pass.is_tracked() && has_room;
         let now = clock::now();
@@ -334,21 +344,10 @@ impl Runtime {
             self.network.plan_audit(flow.pass.expires);
         } else {
             if let Some(Ok(lease)) = flow.receiving {
-                self.return_unicast(key, lease);
+                self.return_unicast(lease);
             }
             return;
         }
-        self.keep_flow(key, flow);
+        self.keep_flow(flow);
     }
-}
-
-fn takes(claim: &Claim, (local, remote): Ends) -> bool {
-    claim.covers(local.ip())
-        && claim.binding.address.port() == local.port()
-        && claim.remote.is_none_or(|it| it == remote)
-}
-
-/// The kernel's next datagram of the flow may give it one.
-fn awaits_entry<T>(verdict: &Result<T, Reason>) -> bool {
-    matches!(verdict, Err(Reason::Firewall(Objection::Untracked)))
 }

@@ -2,19 +2,16 @@
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP, c_int};
 use rustix::io::Errno;
+use sidewire_engine::{Engine, SocketKey};
 use sidewire_stack::{TcpInfo, TcpState};
 use sidewire_sys::address::Name;
 use sidewire_sys::kernel;
 
-use super::Role;
-use super::options::foreign;
-use super::timestamps::is_timestamping;
 use crate::outcome::{Outcome, Stop};
-use crate::runtime::Runtime;
-use crate::table::SocketKey;
+use super::{Refusal, Socket, State};
+use super::options::{CONGESTION_CONTROL, foreign};
+use super::timestamps::is_timestamping;
 
-/// Linux's name for the stack's congestion control.
-pub(super) const CONGESTION_CONTROL: &[u8] = b"cubic";
 /// On any but a raw socket, Linux answers this with the local port.
 const IP_PROTOCOL: c_int = 52;
 const TCP_CA_NAME_MAX: usize = 16;
@@ -23,114 +20,6 @@ const LONGEST_VALUE: usize = 512;
 
 pub const SIOCATMARK: libc::Ioctl = 0x8905;
 const SIOCOUTQNSD: libc::Ioctl = 0x894b;
-
-impl Runtime {
-    /// The value of an option.
-    pub(crate) fn option(&mut self, key: SocketKey, level: c_int, name: c_int) -> Outcome<Vec<u8>> {
-        let int = |value: c_int| Ok(value.to_ne_bytes().to_vec());
-        let socket = &self.sockets[key];
-        let (fd, family) = (socket.file.fd(), socket.family);
-        if (level, name) == (SOL_SOCKET, libc::SO_ERROR)
-            && (socket.is_connection() || socket.error.is_some())
-        {
-            self.drive();
-            return int(self
-                .take_connection_error(key)
-                .map_or(0, Errno::raw_os_error));
-        }
-        if (level, name) == (SOL_SOCKET, libc::SO_ERROR) && matches!(socket.role, Role::Datagram(_))
-        {
-            let error = kernel::int_option(fd, level, name);
-            if error != 0 {
-                self.learn_from(Errno::from_raw_os_error(error).into());
-            }
-            return int(error);
-        }
-        if (level, name) == (SOL_SOCKET, libc::SO_GET_FILTER)
-            && (socket.has_our_filter()
-                || socket.is_frozen()
-                || matches!(socket.role, Role::Listener(_)))
-        {
-            return Ok(Vec::new());
-        }
-        let id = socket.connection().ok_or(Stop::Kernel)?;
-        self.drive();
-        let info = self.stack.info(self.now, id);
-        let connected = !matches!(info.state, TcpState::Closed);
-        match (level, name) {
-            (SOL_SOCKET, libc::SO_SNDBUF) => int(info.send_buffer as c_int),
-            (SOL_SOCKET, libc::SO_RCVBUF) => int(info.receive_buffer as c_int),
-            (SOL_SOCKET, libc::SO_PEERNAME) if connected => {
-                Ok(Name::new(family, self.stack.endpoints(id).1)
-                    .as_bytes()
-                    .to_vec())
-            }
-            (SOL_SOCKET, _) if is_timestamping(name) => {
-                Ok(self.sockets[key].options.timestamps.read_back(fd, name))
-            }
-            (SOL_SOCKET, libc::SO_KEEPALIVE) => {
-                int(self.sockets[key].options.tcp.keep_alive.into())
-            }
-            (SOL_TCP, libc::TCP_REPAIR) => int(0),
-            (SOL_TCP, libc::TCP_REPAIR_QUEUE | libc::TCP_QUEUE_SEQ) => Err(Errno::INVAL.into()),
-            (SOL_TCP, libc::TCP_WINDOW_CLAMP) => int(info.window_clamp as c_int),
-            (SOL_TCP, libc::TCP_ZEROCOPY_RECEIVE) | (SOL_IP, libc::IP_PKTOPTIONS) => {
-                Err(self.ask_kernel(key, level, name))
-            }
-            (SOL_IPV6, libc::IPV6_2292PKTOPTIONS | libc::IPV6_PATHMTU | libc::IPV6_ADDRFORM)
-                if family.raw() == libc::AF_INET6 =>
-            {
-                Err(self.ask_kernel(key, level, name))
-            }
-            (SOL_TCP, libc::TCP_MAXSEG) => int(info.send_mss as c_int),
-            (SOL_TCP, libc::TCP_QUICKACK) => int(self.stack.is_quick_ack(id).into()),
-            (SOL_TCP, libc::TCP_CONGESTION) => Ok([CONGESTION_CONTROL, &[0; TCP_CA_NAME_MAX]]
-                .concat()[..TCP_CA_NAME_MAX]
-                .to_vec()),
-            (SOL_IP, IP_PROTOCOL) => int(self.stack.endpoints(id).0.port().into()),
-            (SOL_IP, libc::IP_MTU) if connected => int(info.path_mtu as c_int),
-            (SOL_IPV6, libc::IPV6_MTU) if connected && family.raw() == libc::AF_INET6 => {
-                int(info.path_mtu as c_int)
-            }
-            (SOL_TCP, libc::TCP_INFO) => {
-                // The placeholder gives the length, and the fields that we do not keep.
-                let mut value = vec![0; LONGEST_VALUE];
-                let length = kernel::option(fd, level, name, &mut value)?;
-                encode(&info, &mut value);
-                value.truncate(length);
-                Ok(value)
-            }
-            _ => Err(Stop::Kernel),
-        }
-    }
-
-    /// For a question that only a connection of the kernel's can answer.
-    fn ask_kernel(&mut self, key: SocketKey, level: c_int, name: c_int) -> Stop {
-        match self.leave_to_kernel(key, foreign::reason(level, name)) {
-            true => Stop::Kernel,
-            false => Errno::NOPROTOOPT.into(),
-        }
-    }
-
-    /// The answer to an `ioctl` that asks about its queues.
-    pub(crate) fn queue_length(&mut self, key: SocketKey, request: libc::Ioctl) -> Outcome<usize> {
-        let Some(id) = self.sockets[key].connection() else {
-            return if request == libc::FIONREAD {
-                self.next_datagram_length(key)
-            } else {
-                Err(Stop::Kernel)
-            };
-        };
-        self.drive();
-        match request {
-            libc::FIONREAD => Ok(self.stack.readable_before_mark(id)),
-            SIOCATMARK => Ok(self.stack.is_at_mark(id).into()),
-            libc::TIOCOUTQ => Ok(self.stack.unacknowledged(id)),
-            SIOCOUTQNSD => Ok(self.stack.unsent(id)),
-            _ => Err(Stop::Kernel),
-        }
-    }
-}
 
 /// Writes into a `struct tcp_info`, at the offsets of `<linux/tcp.h>`.
 fn encode(info: &TcpInfo, value: &mut [u8]) {
@@ -184,5 +73,103 @@ fn encode(info: &TcpInfo, value: &mut [u8]) {
     ];
     for (offset, total) in totals {
         value[offset..offset + 8].copy_from_slice(&total.to_ne_bytes());
+    }
+}
+
+impl Socket {
+    /// The value of an option.
+    pub(crate) fn option(&mut self, engine: &mut Engine, level: c_int, name: c_int) -> Result<Vec<u8>, Refusal> {
+        let int = |value: c_int| Ok(value.to_ne_bytes().to_vec());
+        let (fd, family) = (self.file.fd(), self.family);
+        if (level, name) == (SOL_SOCKET, libc::SO_ERROR)
+            && (self.is_connection() || self.error.is_some())
+        {
+            engine.drive();
+            return int(self.take_connection_error(engine)
+                .map_or(0, Errno::raw_os_error));
+        }
+        if (level, name) == (SOL_SOCKET, libc::SO_ERROR) && matches!(self.state, State::Datagram(_))
+        {
+            let error = kernel::int_option(fd, level, name);
+            if error != 0 {
+                self.learn_from(engine, Errno::from_raw_os_error(error).into());
+            }
+            return int(error);
+        }
+        if (level, name) == (SOL_SOCKET, libc::SO_GET_FILTER)
+            && (self.has_our_filter()
+                || self.is_frozen()
+                || matches!(self.state, State::Listener(_)))
+        {
+            return Ok(Vec::new());
+        }
+        let id = self.connection().ok_or(Stop::Kernel)?;
+        engine.drive();
+        let info = engine.stack.info(engine.now, id);
+        let connected = !matches!(info.state, TcpState::Closed);
+        match (level, name) {
+            (SOL_SOCKET, libc::SO_SNDBUF) => int(info.send_buffer as c_int),
+            (SOL_SOCKET, libc::SO_RCVBUF) => int(info.receive_buffer as c_int),
+            (SOL_SOCKET, libc::SO_PEERNAME) if connected => {
+                Ok(Name::new(family, engine.stack.endpoints(id).1)
+                    .as_bytes()
+                    .to_vec())
+            }
+            (SOL_SOCKET, _) if is_timestamping(name) => {
+                Ok(self.options.timestamps.read_back(fd, name))
+            }
+            (SOL_SOCKET, libc::SO_KEEPALIVE) => {
+                int(self.options.tcp.keep_alive.into())
+            }
+            (SOL_TCP, libc::TCP_REPAIR) => int(0),
+            (SOL_TCP, libc::TCP_REPAIR_QUEUE | libc::TCP_QUEUE_SEQ) => Err(Errno::INVAL.into()),
+            (SOL_TCP, libc::TCP_WINDOW_CLAMP) => int(info.window_clamp as c_int),
+            (SOL_TCP, libc::TCP_ZEROCOPY_RECEIVE) | (SOL_IP, libc::IP_PKTOPTIONS) => {
+                Err(Refusal::Leave(foreign::reason(level, name), Err(Stop::Kernel.into()), Errno::NOPROTOOPT))
+            }
+            (SOL_IPV6, libc::IPV6_2292PKTOPTIONS | libc::IPV6_PATHMTU | libc::IPV6_ADDRFORM)
+                if family.raw() == libc::AF_INET6 =>
+            {
+                Err(Refusal::Leave(foreign::reason(level, name), Err(Stop::Kernel.into()), Errno::NOPROTOOPT))
+            }
+            (SOL_TCP, libc::TCP_MAXSEG) => int(info.send_mss as c_int),
+            (SOL_TCP, libc::TCP_QUICKACK) => int(engine.stack.is_quick_ack(id).into()),
+            (SOL_TCP, libc::TCP_CONGESTION) => Ok([CONGESTION_CONTROL, &[0; TCP_CA_NAME_MAX]]
+                .concat()[..TCP_CA_NAME_MAX]
+                .to_vec()),
+            (SOL_IP, IP_PROTOCOL) => int(engine.stack.endpoints(id).0.port().into()),
+            (SOL_IP, libc::IP_MTU) if connected => int(info.path_mtu as c_int),
+            (SOL_IPV6, libc::IPV6_MTU) if connected && family.raw() == libc::AF_INET6 => {
+                int(info.path_mtu as c_int)
+            }
+            (SOL_TCP, libc::TCP_INFO) => {
+                // The placeholder gives the length, and the fields that we do not keep.
+                let mut value = vec![0; LONGEST_VALUE];
+                let length = kernel::option(fd, level, name, &mut value)?;
+                encode(&info, &mut value);
+                value.truncate(length);
+                Ok(value)
+            }
+            _ => Err(Stop::Kernel.into()),
+        }
+    }
+
+    /// The answer to an `ioctl` that asks about its queues.
+    pub(crate) fn queue_length(&mut self, engine: &mut Engine, request: libc::Ioctl) -> Outcome<usize> {
+        let Some(id) = self.connection() else {
+            return if request == libc::FIONREAD {
+                self.next_datagram_length(engine)
+            } else {
+                Err(Stop::Kernel)
+            };
+        };
+        engine.drive();
+        match request {
+            libc::FIONREAD => Ok(engine.stack.readable_before_mark(id)),
+            SIOCATMARK => Ok(engine.stack.is_at_mark(id).into()),
+            libc::TIOCOUTQ => Ok(engine.stack.unacknowledged(id)),
+            SIOCOUTQNSD => Ok(engine.stack.unsent(id)),
+            _ => Err(Stop::Kernel),
+        }
     }
 }

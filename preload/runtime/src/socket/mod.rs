@@ -1,20 +1,26 @@
-//! Sockets. Each has a real kernel socket at the program's descriptor, and a role that says how
+//! Sockets. Each has a real kernel socket at the program's descriptor, and a state that says how
 //! much of its work is ours.
 
+mod adoption;
+mod blocking;
 mod choice;
 mod connection;
 mod datagram;
 mod datagram_input;
 mod datagram_output;
+mod description;
 mod ephemeral;
 mod express;
 mod flows;
 mod frozen;
+mod hand_back;
 mod info;
-mod kernel_stream;
+mod kernel_half;
 mod listener;
+mod manager;
+mod mirror;
+mod moving;
 mod multicast;
-mod occupancy;
 mod options;
 mod order;
 mod overlap;
@@ -22,89 +28,99 @@ mod pending;
 mod sighting;
 mod splice;
 mod stream;
+pub(crate) mod strict;
 mod timestamps;
-mod transfer;
 mod unaccepted;
 pub(crate) mod unreadable;
 mod urgent;
-mod warming;
 
 use std::collections::VecDeque;
 use std::mem;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
-use sidewire_stack::{ConnectionId, Token};
+use sidewire_engine::{Engine, SocketKey};
+use sidewire_host::RouteQuery;
+use sidewire_network::Claim;
+use sidewire_stack::{ConnectionId, DatagramId, Route, Stack, Token};
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel;
 
+use crate::{events, identity};
 use crate::file::File;
-use crate::hand_over::{Impossible, spawning};
-use crate::outcome::{Outcome, Stop};
-use crate::runtime::Runtime;
-use crate::strict::Standing;
-use crate::table::{self, Key, SocketKey};
-use crate::wait::Patience;
-use crate::{events, log, start};
+use crate::file::epoll::{Place, Sets, Subject};
+use crate::outcome::Stop;
+use crate::table::Key;
 
+pub(crate) use blocking::Blocking;
+pub(crate) use connection::Connecting;
+pub(crate) use datagram_output::Unsent;
+pub(crate) use description::describe_connection;
 pub(crate) use express::Plain;
-pub(crate) use frozen::FrozenSockets;
+pub(crate) use frozen::{FrozenSockets, private_copy};
 pub use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
-pub(crate) use multicast::Senders;
+pub(crate) use manager::{Manager, Refusal};
+pub(crate) use mirror::Exchange;
+pub(crate) use multicast::Feeds;
 pub(crate) use options::Options;
-pub(crate) use order::MixedSockets;
-pub(crate) use splice::Pipe;
-pub(crate) use timestamps::{Request, is_option as is_timestamp_option};
-pub(crate) use unaccepted::Unaccepted;
-pub(crate) use warming::Warming;
+pub(crate) use splice::{CHUNK, Pipe};
+pub(crate) use stream::Stream;
+pub(crate) use timestamps::{Request, Stamping, is_option as is_timestamp_option};
 
 pub(crate) struct Socket {
-    pub(crate) file: File,
-    pub(crate) role: Role,
-    pub(crate) family: Family,
-    pub(crate) protocol: Protocol,
-    pub(crate) nonblocking: bool,
-    pub(crate) options: Options,
+    key: SocketKey,
+    file: File,
+    /// Only [`Socket::set_state`] replaces it.
+    state: State,
+    family: Family,
+    protocol: Protocol,
+    nonblocking: bool,
+    options: Options,
     /// An error of the runtime's own, which the next call reports and clears.
-    pub(crate) error: Option<Errno>,
+    error: Option<Errno>,
     /// The kernel's half may hold an error.
-    pub(crate) error_suspected: bool,
+    error_suspected: bool,
     /// It was handed back before `connect` had reported its success.
-    pub(crate) owes_connect: bool,
-    pub(crate) accepted: bool,
-    pub(crate) origin: Origin,
-    pub(crate) standing: Standing,
+    owes_connect: bool,
+    accepted: bool,
+    origin: Origin,
+    standing: strict::Standing,
     /// It has been a connection of ours, which its kernel socket does not know.
     was_connected: bool,
     /// It is a UDP socket that the program has bound to a port of its own choice.
-    pub(crate) has_named_port: bool,
+    has_named_port: bool,
     /// Why it is the kernel's for good, once its leftovers are read.
-    pub(crate) parting_reason: Option<Box<Reason>>,
+    parting_reason: Option<Box<Reason>>,
     /// It has been a listener. Only some kernels let such a socket connect.
     has_listened: bool,
     /// A Unix socket was closed while this one was open, before the first scan.
-    pub(crate) has_outlived_channel: bool,
+    has_outlived_channel: bool,
     /// Calls on it that are running in the kernel.
-    pub(crate) lent: u32,
+    lent: u32,
     /// While it is shared: the count of changes at which its options were as we have them.
-    pub(crate) known_since: Option<usize>,
+    known_since: Option<usize>,
     /// How many connections in its kernel socket's queue came before its options last changed.
     queued_unlike: u32,
-    pub(crate) unaccepted: VecDeque<Unaccepted>,
+    unaccepted: VecDeque<unaccepted::Unaccepted>,
     departures: Option<Box<timestamps::Departures>>,
     multicast: Option<Box<multicast::Multicast>>,
     /// Why the kernel gets a UDP socket's unicast, which does not rule out its multicast.
     unicast_obstacle: Option<Reason>,
+    /// The destination and the sender of a screened datagram that the kernel has just delivered.
+    sighting: Option<sighting::Sighting>,
+    /// A call has failed for a smaller path MTU, of which we may not have heard yet.
+    has_met_smaller_mtu: bool,
+    /// Its error queue has grown, and nobody has been woken for that yet.
+    has_new_notice: bool,
 }
 
 /// How the process came by a socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
-    /// At this count of [`spawning::births`]. While that stands, no child can have inherited it.
+    /// At this count of [`identity::births`]. While that stands, no child can have inherited it.
     Made(u64),
     /// In `SCM_RIGHTS`.
     Received,
@@ -116,7 +132,7 @@ pub(crate) enum Origin {
     clippy::large_enum_variant,
     reason = "a box would cost each datagram a load"
 )]
-pub(crate) enum Role {
+pub(crate) enum State {
     /// The kernel's, but nothing yet rules out acceleration.
     Fresh,
     /// Both halves take connections.
@@ -124,7 +140,7 @@ pub(crate) enum Role {
     /// Ours alone. The kernel socket is an unconnected placeholder, or frozen.
     Connection(Connection),
     /// Both halves carry datagrams.
-    Datagram(datagram::Datagram),
+    Datagram(Datagram),
     /// The kernel's for now, since another process may hold it too.
     Shared,
     /// The kernel's for now, while it shakes hands or the host's rules keep it there. TCP only.
@@ -135,18 +151,40 @@ pub(crate) enum Role {
     Stranded,
 }
 
+/// Our half of a UDP socket.
+pub(crate) struct Datagram {
+    id: DatagramId,
+    token: Token,
+    /// Its port is 0 again if the kernel chose it and the socket was then disconnected.
+    claim: Claim,
+    /// The last datagram's question to the path cache, and the answer.
+    route: Option<(RouteQuery, Route)>,
+    repeat: Box<Option<express::Repeat>>,
+    channels: Box<multicast::Channels>,
+    flows: Box<flows::Flows>,
+    order: order::Order,
+    /// Whether the datagram that the program has looked at, and not yet taken, is the kernel's.
+    peeked_at_kernel: Option<bool>,
+    /// The network's count when the kernel's half last had no error.
+    icmp_errors: u64,
+    /// The kernel's half has sent, and may have no room for more.
+    may_be_full: bool,
+    /// The kernel's half has sent to a peer of ours, and that may not have left yet.
+    is_behind_kernel: bool,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Connection {
     pub(crate) id: ConnectionId,
     pub(crate) token: Token,
     /// `connect` has returned its final answer, or `accept` made it.
-    pub(crate) announced: bool,
+    announced: bool,
     /// Its kernel socket is: see [`frozen`].
-    pub(crate) frozen: bool,
+    frozen: bool,
 }
 
 impl Socket {
-    /// For one that is [`Role::Shared`].
+    /// For one that is [`State::Shared`].
     pub(crate) fn reason_while_shared(&self) -> Reason {
         match (self.has_leftovers(), &self.parting_reason) {
             (_, Some(reason)) => Reason::clone(reason),
@@ -157,8 +195,9 @@ impl Socket {
 
     pub(crate) fn new(family: Family, protocol: Protocol, nonblocking: bool) -> Self {
         Self {
+            key: SocketKey::default(),
             file: File::default(),
-            role: Role::Fresh,
+            state: State::Fresh,
             family,
             protocol,
             nonblocking,
@@ -167,8 +206,8 @@ impl Socket {
             error_suspected: false,
             owes_connect: false,
             accepted: false,
-            origin: Origin::Made(spawning::births()),
-            standing: Standing::default(),
+            origin: Origin::Made(identity::births()),
+            standing: strict::Standing::default(),
             was_connected: false,
             has_named_port: false,
             parting_reason: None,
@@ -181,6 +220,9 @@ impl Socket {
             departures: None,
             multicast: None,
             unicast_obstacle: None,
+            sighting: None,
+            has_met_smaller_mtu: false,
+            has_new_notice: false,
         }
     }
 
@@ -199,10 +241,79 @@ impl Socket {
         })
     }
 
+    /// For a socket that is entering the table.
+    pub(crate) fn with_key(self, key: SocketKey) -> Self {
+        Self { key, ..self }
+    }
+
+    /// For one that has come from `accept`, with its listener's options if those are known.
+    pub(crate) fn accepted(self, options: Option<Options>) -> Self {
+        Self { accepted: true, options: options.unwrap_or_default(), ..self }
+    }
+
+    /// For one that has come in `SCM_RIGHTS`.
+    pub(crate) fn received(self, accepted: bool) -> Self {
+        Self { accepted, origin: Origin::Received, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn fd(&self) -> RawFd {
+        self.file.fd()
+    }
+
+    #[inline]
+    pub(crate) fn file(&self) -> &File {
+        &self.file
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> &State {
+        &self.state
+    }
+
+    #[inline]
+    pub(crate) fn family(&self) -> Family {
+        self.family
+    }
+
+    #[inline]
+    pub(crate) fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    #[inline]
+    pub(crate) fn options(&self) -> &Options {
+        &self.options
+    }
+
+    #[inline]
+    pub(crate) fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    #[inline]
+    pub(crate) fn file_mut(&mut self) -> &mut File {
+        &mut self.file
+    }
+
+    pub(crate) fn set_nonblocking(&mut self, nonblocking: bool) {
+        self.nonblocking = nonblocking;
+    }
+
+    /// The token of our half.
+    pub(crate) fn token(&self) -> Option<Token> {
+        match &self.state {
+            State::Connection(it) => Some(it.token),
+            State::Listener(it) => Some(it.token()),
+            State::Datagram(it) => Some(it.token),
+            _ => None,
+        }
+    }
+
     #[inline]
     pub(crate) fn connection(&self) -> Option<ConnectionId> {
-        match self.role {
-            Role::Connection(connection) => Some(connection.id),
+        match self.state {
+            State::Connection(connection) => Some(connection.id),
             _ => None,
         }
     }
@@ -215,7 +326,7 @@ impl Socket {
     /// Whether the kernel has all of it, and we may yet take it on.
     #[inline]
     pub(crate) fn awaits_adoption(&self) -> bool {
-        matches!(self.role, Role::Shared | Role::Pending(_))
+        matches!(self.state, State::Shared | State::Pending(_))
     }
 
     /// Whether it is shared, and yet we hold datagrams or connections that come first.
@@ -226,25 +337,24 @@ impl Socket {
     /// Whether the stack has a half of it.
     pub(crate) fn is_ours(&self) -> bool {
         matches!(
-            self.role,
-            Role::Connection(_) | Role::Listener(_) | Role::Datagram(_)
+            self.state,
+            State::Connection(_) | State::Listener(_) | State::Datagram(_)
         )
     }
 
     #[inline]
-    fn patience(&self, flags: libc::c_int, timeout: Option<Duration>) -> Patience {
-        // Another process may change the mode of a socket that it shares.
-        let nonblocking = match self.role {
-            Role::Shared => kernel::is_nonblocking(self.file.fd()),
-            _ => self.nonblocking,
-        };
-        let waits = !nonblocking && flags & libc::MSG_DONTWAIT == 0;
-        Patience::of_socket(if waits { timeout } else { Some(Duration::ZERO) })
+    pub(crate) fn take_error(&mut self) -> Result<(), Errno> {
+        self.error.take().map_or(Ok(()), Err)
     }
 
-    #[inline]
-    fn take_error(&mut self) -> Result<(), Errno> {
-        self.error.take().map_or(Ok(()), Err)
+    /// For the next call to report.
+    pub(crate) fn leave_error(&mut self, error: Option<Errno>) {
+        self.error = error;
+    }
+
+    /// How a call ends that is the kernel's, unless we have an error to report.
+    pub(crate) fn error_or_kernel(&mut self) -> Stop {
+        self.error.take().map_or(Stop::Kernel, Stop::Errno)
     }
 
     /// An error is left for the next call if this one has `moved` bytes to report.
@@ -258,191 +368,111 @@ impl Socket {
     }
 }
 
-impl Runtime {
-    pub(crate) fn add_socket(&mut self, fd: RawFd, socket: Socket) -> SocketKey {
-        self.sharing.note_socket();
-        let key = self.sockets.insert(socket);
-        self.attach(fd, Key::Socket(key));
-        key
-    }
-
-    pub(crate) fn socket_keys(&self) -> Vec<SocketKey> {
-        self.sockets.iter().map(|(key, _)| key).collect()
-    }
-
-    #[inline]
-    pub(crate) fn socket_at(&mut self, fd: RawFd) -> Outcome<SocketKey> {
-        let key = table::socket(fd).ok_or(Stop::Kernel)?;
-        match self.sockets[key].role {
-            Role::Stranded => Err(self.decline(key, Reason::Stranded)),
-            Role::Kernel => Err(Stop::Kernel),
-            Role::Pending(_) => self.pending_socket_at(fd, key),
-            _ => Ok(key),
-        }
-    }
-
-    /// The same for a call that may concern the error queue, which can outlast the rest of our half.
-    #[inline]
-    pub(crate) fn socket_or_error_queue_at(
-        &mut self,
-        fd: RawFd,
-        concerns_it: bool,
-    ) -> Outcome<SocketKey> {
-        self.socket_at(fd).or_else(|stop| {
-            let is_left = |&key: &SocketKey| concerns_it && self.sockets[key].has_own_error_queue();
-            table::socket(fd).filter(is_left).ok_or(stop)
-        })
-    }
-
-    #[cold]
-    fn pending_socket_at(&mut self, fd: RawFd, key: SocketKey) -> Outcome<SocketKey> {
-        self.reconsider(key);
-        let key = table::socket(fd).filter(|&key| !matches!(self.sockets[key].role, Role::Kernel));
-        key.ok_or(Stop::Kernel)
-    }
-
-    #[cold]
-    fn warn_if_stranded(&self, key: SocketKey) {
-        let socket = &self.sockets[key];
-        if matches!(socket.role, Role::Stranded) {
-            log::say(format_args!(
-                "descriptor {} is an accelerated connection that stayed with the parent process: {}",
-                socket.file.fd(),
-                Impossible(self.stranded_by.unwrap_or(Errno::PERM))
-            ));
-        }
-    }
-
-    /// Changes the role, and with it how the socket is waited on.
-    pub(crate) fn set_role(&mut self, key: SocketKey, role: Role) -> Role {
-        if matches!(self.sockets[key].role, Role::Fresh | Role::Pending(_))
-            && !matches!(role, Role::Shared | Role::Pending(_) | Role::Kernel)
+impl Socket {
+    /// Changes the state, and with it how the socket is waited on. Gives the old one.
+    fn set_state(&mut self, engine: &mut Engine, sets: &mut Sets, state: State) -> State {
+        if matches!(self.state, State::Fresh | State::Pending(_))
+            && !matches!(state, State::Shared | State::Pending(_) | State::Kernel)
         {
-            self.learn_fired_one_shots(&[key]);
+            sets.learn_fired_one_shots([&self.file]);
         }
-        let socket = &mut self.sockets[key];
-        let old = mem::replace(&mut socket.role, role);
-        let sleepers = mem::take(&mut socket.file.sleepers);
-        socket.file.kernel_ready = false;
-        socket.standing.since = crate::clock::now();
-        self.replace_memberships(Key::Socket(key));
-        self.sleepers.ring(sleepers);
-        self.move_timestamps(key, &old);
-        self.wake_ups += 1;
+        let old = mem::replace(&mut self.state, state);
+        self.file.forget_kernel_readiness();
+        self.standing.note_new_state();
+        sets.replace_memberships(self.subject(engine));
+        engine.sleepers.wake(self.file.take_sleepers());
+        self.move_timestamps(engine, &old);
         old
     }
 
-    /// Gives the socket to the kernel for good, after which `key` is valid only if it is pinned.
-    /// If a connection cannot go, this says why and returns false.
-    #[cold]
-    pub(crate) fn leave_to_kernel(&mut self, key: SocketKey, reason: Reason) -> bool {
-        let fd = self.sockets[key].file.fd();
-        if matches!(self.sockets[key].role, Role::Shared) {
-            self.sharing.note_change();
-        }
-        if self.sockets[key].is_ours()
-            && let Err(errno) = self.hand_back(&[key])
-        {
-            log::say(format_args!(
-                "descriptor {fd} cannot go on, since {reason}: {}",
-                Impossible(errno)
-            ));
-            return false;
-        }
-        if self.sockets[key].has_leftovers() {
-            // It stays shared until they are taken, since only we can give them.
-            self.sockets[key].parting_reason = Some(Box::new(reason));
-            self.sharing.note_change();
-            return true;
-        }
-        self.warn_if_stranded(key);
-        self.set_role(key, Role::Kernel);
-        self.record_reason(fd, reason);
-        self.end_if_unused(Key::Socket(key));
-        true
+    /// For changing its entries in epoll sets.
+    pub(crate) fn subject<'a>(&'a mut self, engine: &'a mut Engine) -> Subject<'a> {
+        let place = match self.state {
+            State::Connection(_) => Place::Ours,
+            State::Listener(_) | State::Datagram(_) => Place::Both,
+            State::Shared if self.has_leftovers() => Place::Both,
+            _ if self.has_notices() => Place::Both,
+            _ => Place::Kernel,
+        };
+        let (key, sleepers) = (Key::Socket(self.key), &mut engine.sleepers);
+        Subject { key, file: &mut self.file, place, sleepers }
     }
 
-    /// Keeps, for the log and for `sidewire stat`, why a descriptor's traffic is the kernel's.
-    #[cold]
-    pub(crate) fn record_reason(&mut self, fd: RawFd, reason: Reason) {
-        tracing::info!("descriptor {fd} is not accelerated: {reason}");
-        self.network.incidents.note_reason(&reason);
-        self.reasons.record(fd, &reason);
-        self.judge_reason(fd, &reason);
+    /// Whether it has only to wait for the calls that are in progress before it leaves the table.
+    #[inline]
+    pub(crate) fn is_finished(&self) -> bool {
+        let is_followed = || self.standing.is_followed() || self.has_own_error_queue();
+        self.fd() < 0 || matches!(self.state, State::Kernel) && !is_followed()
     }
 
-    /// Ends an attempt to accelerate a socket, and says what becomes of the call.
-    #[cold]
-    fn decline(&mut self, key: SocketKey, reason: Reason) -> Stop {
-        if let Reason::Unavailable(cause) = &reason {
-            start::warn_unavailable(cause, start::settings().strict());
-            if start::settings().strict() {
-                self.record_reason(self.sockets[key].file.fd(), reason);
-                return Errno::NODEV.into();
+    /// The poll events of our half.
+    #[inline]
+    pub(crate) fn own_readiness(&mut self, stack: &Stack) -> u32 {
+        let (fd, has_notices) = (self.file.fd(), self.has_notices());
+        let ready = match &mut self.state {
+            State::Connection(connection) => events::of(stack.readiness(connection.id)),
+            State::Listener(listener) => listener.readiness(stack),
+            State::Datagram(datagram) => datagram.readiness(stack, fd),
+            State::Shared if !self.unaccepted.is_empty() => events::READABLE,
+            State::Shared if self.multicast.as_ref().is_some_and(|it| it.has_leftovers()) => {
+                events::READABLE | events::WRITABLE | events::BAND_WRITABLE
             }
-        }
-        self.leave_to_kernel(key, reason);
-        Stop::Kernel
+            // Notices keep it on our ready lists, which then stand for the whole of it.
+            _ if has_notices => kernel::readiness(fd, !0) as u32,
+            _ => 0,
+        };
+        ready | if self.error.is_some() || has_notices { events::ERROR } else { 0 }
     }
 
-    /// The program's last use of the socket is over.
-    pub(crate) fn end_socket(&mut self, key: SocketKey) {
-        match self.sockets.remove(key).role {
-            Role::Connection(connection) => self.end_connection(connection),
-            Role::Listener(listener) => {
-                let lease = self.end_listener(listener);
-                self.network.end_lease(lease);
-            }
-            Role::Datagram(datagram) => self.end_datagram(datagram),
-            Role::Fresh | Role::Shared | Role::Pending(_) | Role::Kernel | Role::Stranded => {}
-        }
+    /// The poll events of both halves, as far as the kernel has told of its own.
+    #[inline]
+    pub(crate) fn readiness(&mut self, stack: &Stack) -> u32 {
+        let kernels = self.file.kernel_readiness();
+        self.error_suspected |= kernels & events::ERROR != 0;
+        self.own_readiness(stack) | kernels
     }
 
     #[inline]
-    pub(crate) fn socket_readiness(&mut self, key: SocketKey) -> u32 {
-        let socket = &mut self.sockets[key];
-        let ready = match &mut socket.role {
-            Role::Connection(connection) => events::of(self.stack.readiness(connection.id)),
-            Role::Listener(listener) => events::of(self.stack.listener_readiness(listener.id)),
-            Role::Datagram(datagram) => datagram.readiness(&self.stack, socket.file.fd()),
-            Role::Shared if !socket.unaccepted.is_empty() => events::READABLE,
-            Role::Shared
-                if socket
-                    .multicast
-                    .as_ref()
-                    .is_some_and(|it| it.has_leftovers()) =>
-            {
-                events::READABLE | events::WRITABLE | events::BAND_WRITABLE
-            }
-            Role::Fresh | Role::Shared | Role::Pending(_) | Role::Kernel | Role::Stranded => {
-                // Notices keep it on our ready lists, which then stand for the whole of it.
-                let kernels = || kernel::readiness(socket.file.fd(), !0) as u32;
-                if socket.has_notices() { kernels() } else { 0 }
-            }
-        };
-        ready
-            | if socket.error.is_some() || socket.has_notices() {
-                events::ERROR
-            } else {
-                0
-            }
+    pub(crate) fn note_kernel_readiness(&mut self, ready: u32) {
+        self.file.note_kernel_readiness(ready);
+        self.error_suspected |= ready & events::ERROR != 0;
     }
 
-    /// Fails the sockets that depended on a device which is gone. Listeners carry on in the kernel.
-    pub(crate) fn fail_sockets_on(&mut self, addresses: &[std::net::IpAddr]) {
-        for key in self.socket_keys() {
-            let failed = match &self.sockets[key].role {
-                &Role::Connection(Connection { id, .. }) => self.abort_if_on(id, addresses),
-                Role::Datagram(datagram) => {
-                    datagram.depends_on(addresses, self.network.has_links())
-                }
-                _ => false,
-            };
-            if failed {
-                self.sockets[key].error = Some(Errno::NETDOWN);
-                self.wake(Key::Socket(key), events::ALL);
-            }
+    /// Asks for what an engine cannot do. The process sees to it before the call returns.
+    #[cold]
+    fn refer(&self, engine: &mut Engine) {
+        engine.links.news().referred.push(self.key);
+    }
+
+    /// A call on a shared socket is about to run in the kernel, which rules out adoption meanwhile.
+    pub(crate) fn lend(&mut self) {
+        self.lent += 1;
+        self.file.pin();
+    }
+
+    /// A signal handler may have forked during the call, and the child has no loans.
+    pub(crate) fn take_back(&mut self) {
+        if self.lent > 0 {
+            self.lent -= 1;
+            self.file.unpin();
         }
-        self.pump();
+    }
+
+    /// Whether it is open, and no call on it is running in the kernel.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.lent == 0 && self.fd() >= 0
+    }
+
+    /// In the child of a `fork`. If the parent has kept any socket, none is followed from here.
+    pub(crate) fn forget_parent(&mut self, engine: &mut Engine, sets: &mut Sets, has_kept_any: bool) {
+        self.lent = 0;
+        self.unaccepted.clear();
+        self.file.forget_other_threads(has_kept_any);
+        if has_kept_any {
+            // The kernel socket is the parent's too, and must not be touched.
+            (self.options.timestamps, self.departures) = Default::default();
+            let state = if self.is_ours() { State::Stranded } else { State::Kernel };
+            self.set_state(engine, sets, state);
+        }
     }
 }

@@ -19,6 +19,26 @@ use sidewire_sys::kernel;
 use self::foreign::SO_BUF_LOCK;
 use super::timestamps::Request;
 
+/// Linux's name for the stack's congestion control.
+pub(super) const CONGESTION_CONTROL: &[u8] = b"cubic";
+
+/// Whether the option joins or leaves a group, or says how to send to one.
+pub(super) fn is_for_multicast(level: c_int, name: c_int) -> bool {
+    matches!(
+        (level, name),
+        (
+            SOL_IP,
+            libc::IP_MULTICAST_IF..=libc::MCAST_MSFILTER | libc::IP_MULTICAST_ALL
+        ) | (
+            SOL_IPV6,
+            libc::IPV6_MULTICAST_IF..=libc::IPV6_DROP_MEMBERSHIP
+        ) | (
+            SOL_IPV6,
+            libc::MCAST_JOIN_GROUP..=libc::MCAST_MSFILTER | libc::IPV6_MULTICAST_ALL
+        )
+    )
+}
+
 const SO_RCVTIMEO_NEW: c_int = 66;
 const SO_SNDTIMEO_NEW: c_int = 67;
 pub(super) const SO_BINDTOIFINDEX: c_int = 62;
@@ -103,7 +123,7 @@ pub(crate) struct Options {
     /// `None` leaves it to the host's setting.
     pub(super) dont_fragment: Option<bool>,
     /// `TCP_INQ`
-    pub(super) reports_queue: bool,
+    pub(crate) reports_queue: bool,
     pub(super) reuse_port: bool,
     /// What has been set on a socket that listens, or may: the level, the name and the value.
     history: Vec<(c_int, c_int, Vec<u8>)>,

@@ -4,17 +4,17 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
-use libc::{SO_PEEK_OFF, SOL_SOCKET, c_int};
+use libc::{SOL_SOCKET, SO_PEEK_OFF, c_int};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recvfrom};
+use sidewire_engine::{SocketKey, clock};
 use sidewire_stack::Datagram;
 use sidewire_sys::kernel;
 
-use crate::clock;
-use crate::runtime::Runtime;
 use crate::socket::Socket;
-use crate::socket::datagram::LONGEST_DATAGRAM;
-use crate::table::SocketKey;
+use crate::socket::kernel_half::LONGEST_DATAGRAM;
+use super::Manager;
+use super::kernel_half::queued_memory;
 
 /// How long the kernel is given to queue a datagram that our device has already shown us.
 const IN_FLIGHT: Duration = Duration::from_micros(200);
@@ -25,7 +25,7 @@ const LEAST_CHARGE: u32 = 256;
 const LONG_QUEUE: u32 = 512 << 10;
 
 /// What each half held before.
-pub(super) struct Overlap {
+pub(crate) struct Overlap {
     our_datagrams: usize,
     kernels_memory: u32,
     /// Those that are known to be no copies, whatever they hold. Linux shows an empty one only once,
@@ -35,134 +35,6 @@ pub(super) struct Overlap {
     is_timed: bool,
     /// By the time of day.
     began: u64,
-}
-
-impl Runtime {
-    /// The kernel's half is measured first: the device has by then shown us whatever that holds.
-    pub(super) fn begin_overlap(&mut self, key: SocketKey) -> Overlap {
-        let kernels_memory = queued_memory(self.sockets[key].file.fd());
-        self.drive();
-        Overlap {
-            our_datagrams: self.count_ours(key),
-            kernels_memory,
-            kernels_datagrams: 0,
-            is_timed: self.merges_by_time(key),
-            began: clock::wall(),
-        }
-    }
-
-    /// Whether it would take too long to find the copies that steering a flow may make.
-    pub(super) fn has_long_kernel_queue(&self, key: SocketKey) -> bool {
-        self.network.steers_with_overlap()
-            && queued_memory(self.sockets[key].file.fd()) > LONG_QUEUE
-    }
-
-    /// For just before a peer's unicast changes hands. A peer may well repeat a payload, so what the
-    /// kernel's half already holds is counted, and never taken for a copy.
-    pub(super) fn begin_unicast_overlap(&mut self, key: SocketKey) -> Overlap {
-        let (mut overlap, mut count) = (self.begin_overlap(key), 0);
-        if self.network.steers_with_overlap() && (1..=LONG_QUEUE).contains(&overlap.kernels_memory)
-        {
-            self.sockets[key]
-                .each_in_kernel(|_, payload| count += usize::from(!payload.is_empty()));
-        }
-        overlap.kernels_datagrams = count;
-        overlap
-    }
-
-    pub(super) fn end_unicast_overlap(&mut self, key: SocketKey, overlap: &Overlap) {
-        self.drive();
-        if self.network.steers_with_overlap() {
-            self.end_overlap(key, overlap, |datagram| {
-                !datagram.destination.is_multicast()
-            });
-        }
-    }
-
-    /// Drops our copies of what the kernel's half has got of the traffic that `moved`.
-    pub(super) fn end_overlap(
-        &mut self,
-        key: SocketKey,
-        overlap: &Overlap,
-        moved: impl Fn(&Datagram) -> bool,
-    ) {
-        let socket = &mut self.sockets[key];
-        let Some(id) = socket.datagram().map(|datagram| datagram.id) else {
-            return;
-        };
-        // One for each of our new datagrams, and `None` once it is known to be a copy.
-        let mut ours = Vec::new();
-        let mut any_moved = false;
-        let first = overlap.our_datagrams;
-        self.stack.sift_datagrams(id, first, |datagram, payload| {
-            let has_moved = moved(datagram);
-            any_moved |= has_moved;
-            ours.push(Some((has_moved, sender(datagram.source), payload.to_vec())));
-            true
-        });
-        if !any_moved {
-            return;
-        }
-        let settled = clock::now() + IN_FLIGHT;
-        while clock::now() < settled {
-            std::hint::spin_loop();
-        }
-        if queued_memory(socket.file.fd()) == overlap.kernels_memory {
-            return;
-        }
-        let mut older = 0..overlap.kernels_datagrams;
-        socket.each_in_kernel(|source, payload| {
-            let is_copy = |it: &mut (bool, _, Vec<u8>)| it.0 && it.1 == source && it.2 == payload;
-            if payload.is_empty() || older.next().is_none() {
-                ours.iter_mut().find_map(|entry| entry.take_if(is_copy));
-            }
-        });
-        let mut verdicts = ours.iter().map(Option::is_some);
-        self.stack
-            .sift_datagrams(id, first, |_, _| verdicts.next().unwrap_or(true));
-    }
-
-    /// What the kernel's half holds of traffic that we have just taken is older than ours, but for
-    /// so many of ours that are `older_still`.
-    pub(super) fn let_kernel_go_first(&mut self, key: SocketKey, older_still: usize) {
-        let most = queued_memory(self.sockets[key].file.fd()) / LEAST_CHARGE;
-        if most > 0 {
-            self.plan_order(key, older_still, most as usize);
-            if let Some(order) = self.sockets[key].order() {
-                order.taken_over_at = clock::wall();
-            }
-        }
-    }
-
-    /// The same, for traffic that we have taken during `overlap`.
-    pub(super) fn order_after_taking(&mut self, key: SocketKey, overlap: &Overlap) {
-        match overlap.is_timed {
-            true => self.plan_order(key, 0, 0),
-            false => self.let_kernel_go_first(key, 0),
-        }
-    }
-
-    /// And the other way round, unless the kernel's had some that are older still.
-    pub(super) fn order_after_returning(&mut self, key: SocketKey, overlap: &Overlap) {
-        if overlap.kernels_memory == 0 {
-            self.plan_order(key, self.count_ours(key), 0);
-        } else if let Some(datagram) = self.sockets[key].datagram()
-            && !self.network.has_arrival_times()
-        {
-            // Our last may bear the time at which they were found, after the kernel's first.
-            self.stack.backdate_datagrams(datagram.id, overlap.began);
-        }
-    }
-}
-
-pub(super) fn memory_info(fd: RawFd, item: c_int) -> u32 {
-    let info: [u8; 36] = kernel::option_bytes(fd, SOL_SOCKET, libc::SO_MEMINFO);
-    u32::from_ne_bytes(info.as_chunks().0[item as usize])
-}
-
-/// What the datagrams in a kernel socket count against its buffer.
-pub(super) fn queued_memory(fd: RawFd) -> u32 {
-    memory_info(fd, libc::SK_MEMINFO_RMEM_ALLOC)
 }
 
 fn sender(source: SocketAddr) -> (IpAddr, u16) {
@@ -203,5 +75,122 @@ impl Socket {
             }
         }
         let _ = peek_from(offset);
+    }
+}
+
+impl Manager<'_> {
+    /// The kernel's half is measured first: the device has by then shown us whatever that holds.
+    pub(crate) fn begin_overlap(&mut self) -> Overlap {
+        let kernels_memory = queued_memory(self.socket.file.fd());
+        self.engine.drive();
+        Overlap {
+            our_datagrams: self.socket.count_ours(self.engine),
+            kernels_memory,
+            kernels_datagrams: 0,
+            is_timed: self.socket.merges_by_time(self.engine),
+            began: clock::wall(),
+        }
+    }
+
+    /// Whether it would take too long to find the copies that steering a flow may make.
+    pub(super) fn has_long_kernel_queue(&self) -> bool {
+        self.network.steers_with_overlap()
+            && queued_memory(self.socket.file.fd()) > LONG_QUEUE
+    }
+
+    /// For just before a peer's unicast changes hands. A peer may well repeat a payload, so what the
+    /// kernel's half already holds is counted, and never taken for a copy.
+    pub(super) fn begin_unicast_overlap(&mut self) -> Overlap {
+        let (mut overlap, mut count) = (self.begin_overlap(), 0);
+        if self.network.steers_with_overlap() && (1..=LONG_QUEUE).contains(&overlap.kernels_memory)
+        {
+            self.socket
+                .each_in_kernel(|_, payload| count += usize::from(!payload.is_empty()));
+        }
+        overlap.kernels_datagrams = count;
+        overlap
+    }
+
+    pub(super) fn end_unicast_overlap(&mut self, overlap: &Overlap) {
+        self.engine.drive();
+        if self.network.steers_with_overlap() {
+            self.end_overlap(overlap, |datagram| {
+                !datagram.destination.is_multicast()
+            });
+        }
+    }
+
+    /// Drops our copies of what the kernel's half has got of the traffic that `moved`.
+    pub(super) fn end_overlap(
+        &mut self,
+        overlap: &Overlap,
+        moved: impl Fn(&Datagram) -> bool,
+    ) {
+        let Some(id) = self.socket.datagram().map(|datagram| datagram.id) else {
+            return;
+        };
+        // One for each of our new datagrams, and `None` once it is known to be a copy.
+        let mut ours = Vec::new();
+        let mut any_moved = false;
+        let first = overlap.our_datagrams;
+        self.engine.stack.sift_datagrams(id, first, |datagram, payload| {
+            let has_moved = moved(datagram);
+            any_moved |= has_moved;
+            ours.push(Some((has_moved, sender(datagram.source), payload.to_vec())));
+            true
+        });
+        if !any_moved {
+            return;
+        }
+        let settled = clock::now() + IN_FLIGHT;
+        while clock::now() < settled {
+            std::hint::spin_loop();
+        }
+        if queued_memory(self.socket.file.fd()) == overlap.kernels_memory {
+            return;
+        }
+        let mut older = 0..overlap.kernels_datagrams;
+        self.socket.each_in_kernel(|source, payload| {
+            let is_copy = |it: &mut (bool, _, Vec<u8>)| it.0 && it.1 == source && it.2 == payload;
+            if payload.is_empty() || older.next().is_none() {
+                ours.iter_mut().find_map(|entry| entry.take_if(is_copy));
+            }
+        });
+        let mut verdicts = ours.iter().map(Option::is_some);
+        self.engine.stack
+            .sift_datagrams(id, first, |_, _| verdicts.next().unwrap_or(true));
+    }
+
+    /// What the kernel's half holds of traffic that we have just taken is older than ours, but for
+    /// so many of ours that are `older_still`.
+    pub(super) fn let_kernel_go_first(&mut self, older_still: usize) {
+        let most = queued_memory(self.socket.file.fd()) / LEAST_CHARGE;
+        if most > 0 {
+            self.socket.plan_order(self.engine, older_still, most as usize);
+            if let Some(order) = self.socket.order() {
+                order.taken_over_at = clock::wall();
+            }
+        }
+    }
+
+    /// The same, for traffic that we have taken during `overlap`.
+    pub(super) fn order_after_taking(&mut self, overlap: &Overlap) {
+        match overlap.is_timed {
+            true => self.socket.plan_order(self.engine, 0, 0),
+            false => self.let_kernel_go_first(0),
+        }
+    }
+
+    /// And the other way round, unless the kernel's had some that are older still.
+    pub(super) fn order_after_returning(&mut self, overlap: &Overlap) {
+        if overlap.kernels_memory == 0 {
+            let ours = self.socket.count_ours(self.engine);
+            self.socket.plan_order(self.engine, ours, 0);
+        } else if let Some(datagram) = self.socket.datagram()
+            && !self.engine.links.has_arrival_times()
+        {
+            // Our last may bear the time at which they were found, after the kernel's first.
+            self.engine.stack.backdate_datagrams(datagram.id, overlap.began);
+        }
     }
 }

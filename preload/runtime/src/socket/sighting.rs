@@ -6,15 +6,15 @@ use std::os::fd::RawFd;
 
 use libc::{MSG_PEEK, SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
+use sidewire_engine::{Engine, SocketKey};
+use sidewire_network::Place;
 use sidewire_sys::address::{self, Family};
 use sidewire_sys::ancillary::PacketInfo;
 use sidewire_sys::kernel;
 
-use super::Socket;
-use super::options::Reports;
 use crate::message::Message;
-use crate::runtime::Runtime;
-use crate::table::SocketKey;
+use super::{Manager, Socket};
+use super::options::Reports;
 
 /// A prime, so that no regular pattern of flows hides one of them for ever.
 const LONGEST_PAUSE: u32 = 61;
@@ -30,6 +30,9 @@ pub(super) struct Sightings {
     pause: u32,
     senders: HashSet<SocketAddr>,
 }
+
+/// A datagram's destination and sender.
+pub(super) type Sighting = (SocketAddr, SocketAddr);
 
 impl Sightings {
     fn note_look(&mut self, found_news: bool) {
@@ -61,6 +64,42 @@ impl Socket {
         let found = peek(fd);
         kernel::set_int_option(fd, level, name, 0).and(found)
     }
+
+    /// [`Socket::receive_from_kernel`], after which the datagram's flow is ours if it may be.
+    pub(super) fn receive_and_learn(
+        &mut self, engine: &mut Engine,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Result<Option<usize>, Errno> {
+        let Some(datagram) = self.datagram() else {
+            return self.receive_from_kernel(engine, message, flags);
+        };
+        let bound = datagram.claim.binding.address;
+        let mut destination = address::specified(bound.ip());
+        if destination.is_none() && datagram.flows.sightings.to_skip == 0 {
+            match self.peek_at_destination() {
+                Err(Errno::AGAIN | Errno::BADF) => {
+                    self.note_empty_kernel_queue();
+                    return Ok(None);
+                }
+                found => destination = found?,
+            }
+        }
+        let (length, sender) =
+            message.with_sender(|it| self.receive_from_kernel(engine, it, flags))?;
+        let Some(sender) = sender else {
+            return Ok(length);
+        };
+        let local = destination.map(|address| SocketAddr::new(address, bound.port()));
+        if let Some(datagram) = self.datagram() {
+            datagram.flows.sightings.note_sender(sender);
+        }
+        if let Some(local) = local {
+            self.sighting = Some((local, sender));
+            self.refer(engine);
+        }
+        Ok(length)
+    }
 }
 
 fn peek(fd: RawFd) -> Result<Option<IpAddr>, Errno> {
@@ -69,55 +108,23 @@ fn peek(fd: RawFd) -> Result<Option<IpAddr>, Errno> {
     Ok(PacketInfo::received(&control[..used]).map(|info| info.address))
 }
 
-impl Runtime {
-    /// [`Runtime::receive_from_kernel`], after which the datagram's flow is ours if it may be.
-    pub(super) fn receive_and_learn(
-        &mut self,
-        key: SocketKey,
-        message: &mut Message,
-        flags: c_int,
-    ) -> Result<Option<usize>, Errno> {
-        let Some(datagram) = self.sockets[key].datagram() else {
-            return self.receive_from_kernel(key, message, flags);
+impl Manager<'_> {
+    /// Takes on the flow that was last sighted if it may. Gives the places that have a new sender.
+    pub(super) fn learn_from_sighting(&mut self) -> Vec<Place> {
+        let Some((local, sender)) = self.socket.sighting.take() else {
+            return Vec::new();
         };
-        let bound = datagram.claim.binding.address;
-        let mut destination = address::specified(bound.ip());
-        if destination.is_none() && datagram.flows.sightings.to_skip == 0 {
-            match self.sockets[key].peek_at_destination() {
-                Err(Errno::AGAIN | Errno::BADF) => {
-                    self.sockets[key].note_empty_kernel_queue();
-                    return Ok(None);
-                }
-                found => destination = found?,
-            }
-        }
-        let (length, sender) =
-            message.with_sender(|it| self.receive_from_kernel(key, it, flags))?;
-        let Some(sender) = sender else {
-            return Ok(length);
+        let is_ours = |end: SocketAddr| self.network.is_ours(end.ip());
+        let is_remote = address::is_routable(sender.ip()) && !is_ours(sender);
+        let is_unicast = address::is_routable(local.ip()) && is_ours(local);
+        let places = match is_remote && local.ip().is_multicast() {
+            true => self.hear_sender(local, sender),
+            false => Vec::new(),
         };
-        let local = destination.map(|address| SocketAddr::new(address, bound.port()));
-        let found_news = local.map(|local| self.learn_of(key, local, sender));
-        if let Some(datagram) = self.sockets[key].datagram() {
-            let sightings = &mut datagram.flows.sightings;
-            sightings.note_sender(sender);
-            found_news
-                .into_iter()
-                .for_each(|it| sightings.note_look(it));
+        let is_news = !places.is_empty() || is_remote && is_unicast && self.hear_flow((local, sender));
+        if let Some(datagram) = self.socket.datagram() {
+            datagram.flows.sightings.note_look(is_news);
         }
-        Ok(length)
-    }
-
-    /// Says whether the flow was news.
-    fn learn_of(&mut self, key: SocketKey, local: SocketAddr, sender: SocketAddr) -> bool {
-        if !address::is_routable(sender.ip()) || self.network.is_ours(sender.ip()) {
-            false
-        } else if local.ip().is_multicast() {
-            self.hear_sender(key, local, sender)
-        } else {
-            address::is_routable(local.ip())
-                && self.network.is_ours(local.ip())
-                && self.hear_flow(key, (local, sender))
-        }
+        places
     }
 }

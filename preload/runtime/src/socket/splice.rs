@@ -7,142 +7,18 @@ use std::time::Duration;
 use libc::{POLLHUP, POLLIN, POLLOUT};
 use rustix::io::Errno;
 use rustix::pipe::{IoSliceRaw, PipeFlags, SpliceFlags};
+use sidewire_engine::{Engine, SocketKey};
 use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, TcpError};
 use sidewire_sys::kernel;
 
 use crate::outcome::{Outcome, Stop, progress_or};
-use crate::runtime::Runtime;
 use crate::section::Section;
-use crate::table::{Key, SocketKey};
-use crate::wait::{Interest, Patience};
+use crate::table::Key;
+use super::Socket;
+use super::stream::push;
 
 /// A pipe's usual capacity.
-const CHUNK: usize = 64 << 10;
-/// What is read from a file when the connection has no room, to wait with or to fail with.
-const SMALLEST_CHUNK: usize = 4096;
-
-impl Section {
-    /// Sends up to `count` bytes of `file`, from `offset` on.
-    pub(crate) fn send_file(
-        &mut self,
-        key: SocketKey,
-        file: BorrowedFd,
-        offset: u64,
-        count: usize,
-    ) -> Outcome<usize> {
-        let socket = &self.sockets[key];
-        let patience = socket.patience(0, socket.options.send_timeout);
-        let mut buffer = vec![0; count.min(CHUNK)];
-        let mut sent = 0;
-        self.pin(Key::Socket(key));
-        let ending = loop {
-            let room = (count - sent).min(buffer.len());
-            match self.send_chunk(
-                key,
-                (file, offset + sent as u64),
-                &mut buffer[..room],
-                patience,
-            ) {
-                Ok((taken, whole)) => {
-                    sent += taken;
-                    if !whole || taken == 0 || sent == count {
-                        break Ok(Some(()));
-                    }
-                }
-                Err(stop) => break Err(stop),
-            }
-        };
-        self.unpin(Key::Socket(key));
-        progress_or(sent, ending)
-    }
-
-    /// Says how much went, and whether that was all that was read.
-    fn send_chunk(
-        &mut self,
-        key: SocketKey,
-        (file, offset): (BorrowedFd, u64),
-        buffer: &mut [u8],
-        patience: Patience,
-    ) -> Outcome<(usize, bool)> {
-        let room = self.sockets[key]
-            .connection()
-            .map_or(CHUNK, |id| self.stack.send_room(id));
-        let room = room.max(SMALLEST_CHUNK).min(buffer.len());
-        let length = match self.unlocked(|| rustix::io::pread(file, &mut buffer[..room], offset)) {
-            Ok(0) => return Ok((0, true)),
-            Err(Errno::SPIPE | Errno::ISDIR) => return Err(Errno::INVAL.into()),
-            length => length?,
-        };
-        self.drive();
-        let taken = self.send_all(
-            key,
-            (&[IoSlice::new(&buffer[..length])], length),
-            false,
-            patience,
-        )?;
-        Ok((taken, taken == length))
-    }
-
-    /// Takes from the pipe only what the connection has room for, so that nothing is lost.
-    pub(crate) fn splice_from_pipe(
-        &mut self,
-        key: SocketKey,
-        id: ConnectionId,
-        pipe: Pipe,
-        count: usize,
-        more: bool,
-    ) -> Outcome<usize> {
-        self.pin(Key::Socket(key));
-        let outcome = self.await_pipe(key, pipe, POLLIN).and_then(|()| {
-            let socket = &self.sockets[key];
-            let patience = socket.patience(0, socket.options.send_timeout);
-            let moved = self.block_on(key, patience, Interest::Output, |runtime, _| {
-                runtime.check_connection(key, id)?;
-                runtime.drain_pipe(id, pipe.fd, count, more)
-            });
-            moved?.ok_or(Errno::AGAIN.into())
-        });
-        self.unpin(Key::Socket(key));
-        outcome
-    }
-
-    /// Takes from the connection only what the pipe accepted.
-    pub(crate) fn splice_to_pipe(
-        &mut self,
-        key: SocketKey,
-        id: ConnectionId,
-        pipe: Pipe,
-        count: usize,
-    ) -> Outcome<usize> {
-        self.pin(Key::Socket(key));
-        let outcome = self.await_pipe(key, pipe, POLLOUT).and_then(|()| {
-            let socket = &self.sockets[key];
-            let patience = socket.patience(0, socket.options.receive_timeout);
-            let moved = self.block_on(key, patience, Interest::Input, |runtime, _| {
-                runtime.check_connection(key, id)?;
-                if runtime.stack.is_at_mark(id) && runtime.stack.unread(id) > 0 {
-                    // Linux does not splice past urgent data, and does not wait at it.
-                    let is_shut = runtime.stack.readiness(id).contains(Readiness::RDHUP);
-                    return Ok((is_shut || !patience.is_none()).then_some(0));
-                }
-                runtime.fill_pipe(id, pipe.fd, count)
-            });
-            moved?.ok_or(Errno::AGAIN.into())
-        });
-        self.unpin(Key::Socket(key));
-        outcome
-    }
-
-    fn await_pipe(&mut self, key: SocketKey, pipe: Pipe, events: i16) -> Outcome<()> {
-        let entry = kernel::poll_entry(pipe.fd.as_raw_fd(), events);
-        let patience = Patience::of_socket(pipe.nonblocking.then_some(Duration::ZERO));
-        self.drive();
-        let ready = self.block_on(key, patience, Interest::Other(entry), |_, ask_kernel| {
-            Ok((ask_kernel && kernel::readiness(entry.fd, events) != 0).then_some(()))
-        });
-        ready?.ok_or(Errno::AGAIN.into())
-    }
-}
+pub(crate) const CHUNK: usize = 64 << 10;
 
 /// One end of a pipe, open in the right direction.
 #[derive(Clone, Copy)]
@@ -160,33 +36,37 @@ fn start_again(errno: Errno) -> Stop {
     }
 }
 
-impl Runtime {
-    /// Checks, in the middle of a call, that the socket is still that connection and in order.
-    fn check_connection(&mut self, key: SocketKey, id: ConnectionId) -> Outcome<()> {
-        let socket = &mut self.sockets[key];
-        socket.take_error()?;
-        (socket.connection() == Some(id))
-            .then_some(())
-            .ok_or(Stop::Restart)
+/// Only `splice` can be told not to block on the program's pipe, so the bytes go through another.
+fn write_without_blocking(pipe: BorrowedFd, bytes: &[u8]) -> Result<usize, Errno> {
+    let (output, input) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+    let length = rustix::io::write(&input, bytes)?;
+    rustix::pipe::splice(&output, None, pipe, None, length, SpliceFlags::NONBLOCK)
+}
+
+impl Socket {
+    /// Checks, in the middle of a call, that the socket is still a connection of ours and in order.
+    fn spliced_connection(&mut self) -> Outcome<ConnectionId> {
+        self.take_error()?;
+        self.connection().ok_or(Stop::Restart)
     }
 
-    fn drain_pipe(
-        &mut self,
-        id: ConnectionId,
+    pub(crate) fn drain_pipe(
+        &mut self, engine: &mut Engine,
         pipe: BorrowedFd,
         count: usize,
         more: bool,
     ) -> Outcome<Option<usize>> {
+        let id = self.spliced_connection()?;
         if kernel::readiness(pipe.as_raw_fd(), POLLIN) == POLLHUP {
             return Ok(Some(0));
         }
         // An empty write finds out whether the connection has failed.
-        match self.push(id, &[], 0, true) {
+        match push(engine, id, &[], 0, true) {
             Err(TcpError::WouldBlock) => return Ok(None),
             result => result?,
         };
-        let room = self.stack.send_room(id).min(count);
-        if room == 0 && !self.stack.readiness(id).contains(Readiness::OUT) {
+        let room = engine.stack.send_room(id).min(count);
+        if room == 0 && !engine.stack.readiness(id).contains(Readiness::OUT) {
             return Ok(None);
         }
         let held = rustix::io::ioctl_fionread(pipe)? as usize;
@@ -200,18 +80,24 @@ impl Runtime {
             )
         };
         let data = IoSlice::new(&buffer[..length.map_err(start_again)?]);
-        Ok(Some(self.push(id, &[data], 0, more)?))
+        Ok(Some(push(engine, id, &[data], 0, more)?))
     }
 
-    fn fill_pipe(
-        &mut self,
-        id: ConnectionId,
+    pub(crate) fn fill_pipe(
+        &mut self, engine: &mut Engine,
         pipe: BorrowedFd,
         count: usize,
+        waits: bool,
     ) -> Outcome<Option<usize>> {
-        let mut buffer = vec![0; count.min(CHUNK).min(self.stack.unread(id).max(1))];
-        let length = match self.stack.receive(
-            self.now,
+        let id = self.spliced_connection()?;
+        if engine.stack.is_at_mark(id) && engine.stack.unread(id) > 0 {
+            // Linux does not splice past urgent data, and does not wait at it.
+            let is_shut = engine.stack.readiness(id).contains(Readiness::RDHUP);
+            return Ok((is_shut || waits).then_some(0));
+        }
+        let mut buffer = vec![0; count.min(CHUNK).min(engine.stack.unread(id).max(1))];
+        let length = match engine.stack.receive(
+            engine.now,
             id,
             &mut [IoSliceMut::new(&mut buffer)],
             0,
@@ -222,17 +108,10 @@ impl Runtime {
             length => length?,
         };
         let moved = write_without_blocking(pipe, &buffer[..length]).map_err(start_again)?;
-        self.stack
-            .receive(self.now, id, &mut [], 0, ReceiveMode::Discard(moved))?;
-        self.traffic = true;
-        self.pump();
+        engine.stack
+            .receive(engine.now, id, &mut [], 0, ReceiveMode::Discard(moved))?;
+        engine.note_traffic(true);
+        engine.transmit();
         Ok(Some(moved))
     }
-}
-
-/// Only `splice` can be told not to block on the program's pipe, so the bytes go through another.
-fn write_without_blocking(pipe: BorrowedFd, bytes: &[u8]) -> Result<usize, Errno> {
-    let (output, input) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-    let length = rustix::io::write(&input, bytes)?;
-    rustix::pipe::splice(&output, None, pipe, None, length, SpliceFlags::NONBLOCK)
 }

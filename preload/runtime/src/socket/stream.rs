@@ -1,270 +1,182 @@
-//! Reading and writing a TCP connection. It may change hands while a call waits, so each attempt
-//! goes to whichever half has it then.
+//! One attempt to read or write a connection, by whichever transport carries it at that moment.
 
 use std::io::IoSlice;
+use std::os::fd::RawFd;
 
-use libc::{
-    MSG_EOR, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, SOL_TCP, TCP_CM_INQ, c_int,
-};
+use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, c_int};
 use rustix::io::Errno;
-use sidewire_control::Reason;
-use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, TcpError};
+use sidewire_engine::Engine;
+use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, Stack, TcpError};
 use sidewire_sys::kernel;
 
 use super::info::SIOCATMARK;
+use super::{Socket, State};
 use crate::message::Message;
-use crate::outcome::{Outcome, Stop, progress_or};
-use crate::runtime::Runtime;
-use crate::section::Section;
-use crate::table::{Key, SocketKey};
-use crate::wait::{Interest, Patience};
+use crate::outcome::{Outcome, Stop};
 
-impl Section {
+/// What carries a connection. It may change whenever the lock is given up, so it is asked for anew
+/// at each attempt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stream {
+    Ours(ConnectionId),
+    Kernel(RawFd),
+}
+
+impl Stream {
+    /// Sends what follows the first `skip` bytes, as far as there is room. `None` if there is none.
     #[inline]
-    pub(crate) fn receive_stream(
-        &mut self,
-        key: SocketKey,
-        message: &mut Message,
-        flags: c_int,
-    ) -> Outcome<usize> {
-        let socket = &self.sockets[key];
-        if flags & MSG_OOB != 0 {
-            let id = socket.connection().ok_or(Stop::Kernel)?;
-            return self.receive_urgent(id, message, flags);
+    fn send(self, engine: &mut Engine, data: &[IoSlice<'_>], skip: usize, more: bool) -> Outcome<Option<usize>> {
+        let has_room = |id| (engine.stack.readiness(id)).intersects(Readiness::OUT | Readiness::ERR);
+        match self {
+            // Like Linux, a writer that has filled the buffer waits until a good part of it is free.
+            Self::Ours(id) if skip > 0 && !has_room(id) => Ok(None),
+            Self::Ours(id) => unless_blocked(push(engine, id, data, skip, more)),
+            Self::Kernel(fd) => send_by_kernel(fd, data, skip, more),
         }
-        let patience = socket.patience(flags, socket.options.receive_timeout);
-        let enough = if flags & MSG_WAITALL != 0 {
-            usize::MAX
-        } else {
-            socket.options.tcp.receive_low_water
-        };
-        let enough = enough.min(message.length);
-        if flags & MSG_PEEK != 0 && enough > 1 && !socket.is_connection() {
-            return Err(Stop::Kernel);
-        }
-        let mut received = 0;
-        self.drive();
-        let ending = self.block_on(key, patience, Interest::Input, |runtime, _| {
-            runtime.receive_until(key, message, &mut received, enough, flags)
-        });
-        message.header.msg_namelen = 0;
-        message.set_control(0, |_| {});
-        progress_or(received, ending)
     }
 
-    /// Reads from a socket with `TCP_INQ`, and says how much is left.
-    #[inline(never)]
-    pub(super) fn receive_counted_stream(
-        &mut self,
-        key: SocketKey,
-        message: &mut Message,
-        flags: c_int,
-    ) -> Outcome<usize> {
-        let room = message.header.msg_controllen;
-        self.pin(Key::Socket(key));
-        let outcome = match self.sockets[key].options.timestamps.is_on() {
-            true => self.receive_stamped_stream(key, message, flags),
-            false => self.receive_stream(key, message, flags),
-        };
-        if outcome.is_ok() {
-            let left = self.queued_input(key) as c_int;
-            message.add_control(room, |it| it.put(SOL_TCP, TCP_CM_INQ, &left.to_ne_bytes()));
-        }
-        self.unpin(Key::Socket(key));
-        outcome
-    }
-
+    /// Takes what has arrived, into what follows the first `skip` bytes. `None` means that nothing
+    /// has, and 0 that nothing more will for this call.
     #[inline]
-    pub(crate) fn send_stream(
-        &mut self,
-        key: SocketKey,
-        message: &Message,
-        flags: c_int,
-    ) -> Outcome<usize> {
-        if flags & (MSG_OOB | MSG_EOR | libc::MSG_FASTOPEN) != 0
-            || message.header.msg_controllen != 0
-        {
-            return Err(self.send_unusual(key, flags));
-        }
-        let socket = &self.sockets[key];
-        let patience = socket.patience(flags, socket.options.send_timeout);
-        self.drive_before_sending();
-        self.send_all(
-            key,
-            (message.data()?, message.length),
-            flags & MSG_MORE != 0,
-            patience,
-        )
-    }
-
-    #[cold]
-    fn send_unusual(&mut self, key: SocketKey, flags: c_int) -> Stop {
-        if flags & libc::MSG_FASTOPEN != 0 && self.sockets[key].is_connection() {
-            return Errno::ISCONN.into();
-        }
-        let feature = if flags & MSG_OOB != 0 {
-            "urgent data"
-        } else if flags & MSG_EOR != 0 {
-            "MSG_EOR"
-        } else {
-            "Fast Open or ancillary data on TCP"
-        };
-        match self.leave_to_kernel(key, Reason::Feature(feature)) {
-            true => Stop::Kernel,
-            false => Errno::OPNOTSUPP.into(),
+    fn receive(self, engine: &mut Engine, message: &mut Message, skip: usize, flags: c_int) -> Outcome<Option<usize>> {
+        match self {
+            Self::Ours(id) => pull(engine, id, message, skip, flags),
+            Self::Kernel(fd) => receive_from_kernel(fd, message, skip, flags),
         }
     }
 
-    #[inline]
-    pub(super) fn send_all(
-        &mut self,
-        key: SocketKey,
-        (data, length): (&[IoSlice<'_>], usize),
-        more: bool,
-        patience: Patience,
-    ) -> Outcome<usize> {
-        let mut sent = 0;
-        let ending = self.block_on(key, patience, Interest::Output, |runtime, _| {
-            runtime.adopt_if_connected(key);
-            let socket = &mut runtime.sockets[key];
-            socket.check_error(sent)?;
-            let taken = match socket.connection() {
-                Some(id) => runtime.offer(id, data, sent, more)?,
-                None => socket.send_by_kernel(data, sent, more)?,
-            };
-            sent += taken.unwrap_or(0);
-            Ok((taken.is_some() && sent == length).then_some(()))
-        });
-        progress_or(sent, ending)
+    /// The unread bytes, and one for the peer's FIN.
+    pub(crate) fn queued_input(self, stack: &Stack) -> usize {
+        match self {
+            Self::Ours(id) => stack.queued_input(id),
+            Self::Kernel(fd) => {
+                let has_ended = kernel::readiness(fd, libc::POLLRDHUP) & libc::POLLRDHUP != 0;
+                kernel::queue_length(fd, libc::FIONREAD) as usize + usize::from(has_ended)
+            }
+        }
+    }
+
+    /// How much a send would take now, if that can be told.
+    pub(crate) fn room(self, stack: &Stack) -> Option<usize> {
+        match self {
+            Self::Ours(id) => Some(stack.send_room(id)),
+            Self::Kernel(_) => None,
+        }
     }
 }
 
-impl Runtime {
-    /// For a call that has been waiting for the kernel's handshake, and has the socket pinned.
+impl Socket {
     #[inline]
-    fn adopt_if_connected(&mut self, key: SocketKey) {
-        if matches!(self.sockets[key].role, super::Role::Pending(it) if it.is_connecting) {
-            self.reconsider(key);
+    pub(crate) fn stream(&self) -> Stream {
+        match self.state {
+            State::Connection(connection) => Stream::Ours(connection.id),
+            _ => Stream::Kernel(self.fd()),
         }
     }
 
-    /// The unread bytes, and one for the peer's FIN, in whichever half has them.
-    fn queued_input(&self, key: SocketKey) -> usize {
-        let socket = &self.sockets[key];
-        let Some(id) = socket.connection() else {
-            let fd = socket.file.fd();
-            let has_ended = kernel::readiness(fd, libc::POLLRDHUP) & libc::POLLRDHUP != 0;
-            return kernel::queue_length(fd, libc::FIONREAD) as usize + usize::from(has_ended);
-        };
-        self.stack.queued_input(id)
+    /// Goes on with a send that has `sent` so much, and says whether any more was taken.
+    #[inline]
+    pub(crate) fn send_more(&mut self, engine: &mut Engine, data: &[IoSlice<'_>], sent: &mut usize, more: bool) -> Outcome<bool> {
+        self.check_error(*sent)?;
+        let taken = self.stream().send(engine, data, *sent, more);
+        let taken = taken.inspect_err(|&stop| self.keep_unreported(stop, *sent))?;
+        *sent += taken.unwrap_or(0);
+        Ok(taken.is_some())
     }
 
-    /// Gives the stack what it has room for.
+    /// Goes on with a read that has `received` so much, and says whether it is over.
     #[inline]
-    pub(super) fn push(
+    pub(crate) fn receive_more(
         &mut self,
-        id: ConnectionId,
-        data: &[IoSlice<'_>],
-        skip: usize,
-        more: bool,
-    ) -> Result<usize, TcpError> {
-        let result = self
-            .stack
-            .send(self.now, id, data, skip, more, &mut self.network);
-        self.pump();
-        self.traffic |= result.is_ok();
-        result
-    }
-
-    /// Like Linux, a writer that has filled the buffer waits until a good part of it is free.
-    #[inline]
-    fn offer(
-        &mut self,
-        id: ConnectionId,
-        data: &[IoSlice<'_>],
-        skip: usize,
-        more: bool,
-    ) -> Outcome<Option<usize>> {
-        if skip > 0
-            && !self
-                .stack
-                .readiness(id)
-                .intersects(Readiness::OUT | Readiness::ERR)
-        {
-            return Ok(None);
-        }
-        match self.push(id, data, skip, more) {
-            Err(TcpError::WouldBlock) => Ok(None),
-            taken => Ok(Some(taken?)),
-        }
-    }
-
-    #[inline]
-    fn receive_until(
-        &mut self,
-        key: SocketKey,
+        engine: &mut Engine,
         message: &mut Message,
-        received: &mut usize,
-        enough: usize,
+        (received, enough): (&mut usize, usize),
         flags: c_int,
-    ) -> Outcome<Option<()>> {
-        self.adopt_if_connected(key);
+    ) -> Outcome<bool> {
         loop {
-            let socket = &mut self.sockets[key];
-            socket.check_error(*received)?;
-            let more = match socket.connection() {
-                Some(id) => self.pull(id, message, *received, flags)?,
-                // The kernel cannot go on from the middle of a peek.
-                None if flags & MSG_PEEK != 0 && std::mem::take(received) > 0 => {
-                    return Err(Stop::Restart);
-                }
-                // Nor does it know that a call which has read up to urgent data is over.
-                None if *received > 0
-                    && kernel::queue_length(socket.file.fd(), SIOCATMARK) == 1 =>
-                {
-                    return Ok(Some(()));
-                }
-                None => socket.receive_stream_from_kernel(message, *received, flags)?,
+            self.check_error(*received)?;
+            let more = match self.stream().receive(engine, message, *received, flags) {
+                Err(Stop::Restart) => return (*received = 0, Err(Stop::Restart)).1,
+                more => more.inspect_err(|&stop| self.keep_unreported(stop, *received))?,
             };
             *received += more.unwrap_or(0);
             if more.is_none_or(|more| more == 0 || *received >= enough) {
-                return Ok(more.map(drop));
+                return Ok(more.is_some());
             }
         }
     }
 
-    /// Takes what has arrived. `None` means nothing has, and 0 that nothing will.
-    #[inline]
-    fn pull(
-        &mut self,
-        id: ConnectionId,
-        message: &mut Message,
-        skip: usize,
-        flags: c_int,
-    ) -> Outcome<Option<usize>> {
-        let wanted = message.length - skip;
-        let mode = match (flags & MSG_PEEK != 0, flags & MSG_TRUNC != 0) {
-            (false, true) => ReceiveMode::Discard(wanted),
-            (true, true) if self.stack.readable(id) > skip => {
-                return Ok(Some(wanted.min(self.stack.readable(id) - skip)));
-            }
-            _ if message.is_faulty() && self.stack.readable(id) > 0 => {
-                return Err(Errno::FAULT.into());
-            }
-            (true, _) => ReceiveMode::Peek,
-            (false, false) => ReceiveMode::Consume,
-        };
-        match self
-            .stack
-            .receive(self.now, id, message.buffers(), skip, mode)
+    /// The kernel has cleared its error, so one that this call will not report is kept for the next.
+    #[cold]
+    fn keep_unreported(&mut self, stop: Stop, moved: usize) {
+        if let (Stream::Kernel(_), Stop::Errno(errno), 1..) = (self.stream(), stop, moved)
+            && errno != Errno::PIPE
         {
-            Ok(length) => {
-                self.traffic = true;
-                self.pump();
-                Ok(Some(length))
-            }
-            Err(TcpError::WouldBlock) => Ok(None),
-            Err(error) => Err(error.into()),
+            self.error = Some(errno);
         }
+    }
+}
+
+#[inline]
+pub(super) fn unless_blocked(result: Result<usize, TcpError>) -> Outcome<Option<usize>> {
+    match result {
+        Err(TcpError::WouldBlock) => Ok(None),
+        moved => Ok(Some(moved?)),
+    }
+}
+
+/// Gives the stack what it has room for.
+#[inline]
+pub(super) fn push(engine: &mut Engine, id: ConnectionId, data: &[IoSlice<'_>], skip: usize, more: bool) -> Result<usize, TcpError> {
+    let result = (engine.stack).send(engine.now, id, data, skip, more, &mut engine.links);
+    engine.transmit();
+    engine.note_traffic(result.is_ok());
+    result
+}
+
+#[inline]
+fn pull(engine: &mut Engine, id: ConnectionId, message: &mut Message, skip: usize, flags: c_int) -> Outcome<Option<usize>> {
+    let (wanted, stack) = (message.length - skip, &mut engine.stack);
+    let mode = match (flags & MSG_PEEK != 0, flags & MSG_TRUNC != 0) {
+        (false, true) => ReceiveMode::Discard(wanted),
+        (true, true) if stack.readable(id) > skip => {
+            return Ok(Some(wanted.min(stack.readable(id) - skip)));
+        }
+        _ if message.is_faulty() && stack.readable(id) > 0 => return Err(Errno::FAULT.into()),
+        (true, _) => ReceiveMode::Peek,
+        (false, false) => ReceiveMode::Consume,
+    };
+    let result = stack.receive(engine.now, id, message.buffers(), skip, mode);
+    if result.is_ok() {
+        engine.note_traffic(true);
+        engine.transmit();
+    }
+    unless_blocked(result)
+}
+
+#[cold]
+fn send_by_kernel(fd: RawFd, data: &[IoSlice<'_>], skip: usize, more: bool) -> Outcome<Option<usize>> {
+    let mut list = data.to_vec();
+    let mut rest = list.as_mut_slice();
+    IoSlice::advance_slices(&mut rest, skip);
+    let flags = MSG_DONTWAIT | MSG_NOSIGNAL | if more { MSG_MORE } else { 0 };
+    unless_again(kernel::send(fd, rest, &[], &[], flags))
+}
+
+#[cold]
+fn receive_from_kernel(fd: RawFd, message: &mut Message, skip: usize, flags: c_int) -> Outcome<Option<usize>> {
+    match skip {
+        // The kernel cannot go on from the middle of a peek.
+        1.. if flags & MSG_PEEK != 0 => Err(Stop::Restart),
+        // Nor does it know that a call which has read up to urgent data is over.
+        1.. if kernel::queue_length(fd, SIOCATMARK) == 1 => Ok(Some(0)),
+        _ => unless_again(message.receive_rest_from_kernel(fd, skip, flags & !MSG_WAITALL | MSG_DONTWAIT)),
+    }
+}
+
+fn unless_again(result: Result<usize, Errno>) -> Outcome<Option<usize>> {
+    match result {
+        Err(Errno::AGAIN) => Ok(None),
+        moved => Ok(Some(moved?)),
     }
 }

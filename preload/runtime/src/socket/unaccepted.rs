@@ -5,14 +5,14 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, IntoRawFd};
 
-use libc::{SO_LINGER, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, c_int};
+use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, SO_LINGER, c_int};
 use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
-use sidewire_sys::address::Name;
+use sidewire_engine::SocketKey;
 use sidewire_sys::{PrivateFd, kernel};
+use sidewire_sys::address::Name;
 
-use super::Accepted;
-use crate::runtime::Runtime;
-use crate::table::{Key, SocketKey};
+use crate::table::Key;
+use super::{Accepted, Manager};
 
 /// However it comes to be closed, it resets its peer, as a closed listener's would.
 pub(crate) struct Unaccepted {
@@ -36,18 +36,21 @@ impl Unaccepted {
     }
 }
 
-impl Runtime {
+impl Manager<'_> {
+    pub(crate) fn reset_unaccepted(&mut self) {
+        self.socket.unaccepted.clear();
+        self.replace_memberships();
+    }
+
     #[cold]
-    pub(super) fn take_unaccepted(
+    pub(crate) fn take_unaccepted(
         &mut self,
-        key: SocketKey,
         flags: c_int,
     ) -> Result<Option<Accepted>, Errno> {
-        let socket = &mut self.sockets[key];
-        let Some(next) = socket.unaccepted.front() else {
+        let Some(next) = self.socket.unaccepted.front() else {
             return Ok(None);
         };
-        let name = Name::new(socket.family, next.peer);
+        let name = Name::new(self.socket.family, next.peer);
         let copy = fcntl_dupfd_cloexec(&next.socket, 0)?;
         if flags & SOCK_CLOEXEC == 0 {
             fcntl_setfd(&copy, FdFlags::empty())?;
@@ -55,9 +58,8 @@ impl Runtime {
         let fd = copy.into_raw_fd();
         kernel::set_nonblocking(fd, flags & SOCK_NONBLOCK != 0);
         let _ = kernel::set_option(fd, SOL_SOCKET, SO_LINGER, &next.linger);
-        socket.unaccepted.pop_front();
-        self.detach(fd);
-        self.replace_memberships(Key::Socket(key));
+        self.socket.unaccepted.pop_front();
+        self.replace_memberships();
         Ok(Some(Accepted::Kernels(fd, name)))
     }
 }

@@ -3,13 +3,12 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use libc::{c_int, pthread_t};
 
 use super::Thread;
-use crate::section;
 
 const ENABLE: c_int = 0;
 const DISABLE: c_int = 1;
@@ -126,17 +125,15 @@ pub fn point() {
     }
 }
 
-/// Wraps the C library's `pthread_cancel`, which does not wake a thread that waits in the runtime.
-pub fn pthread_cancel(target: pthread_t, real: impl FnOnce() -> c_int) -> c_int {
-    section::visit(|_| IN_USE.store(true, Relaxed));
-    let result = real();
-    section::visit(|runtime| {
-        let request = REQUESTS.load(Relaxed);
-        TARGETS[request % REMEMBERED].store(target, Relaxed);
-        REQUESTS.store(request + 1, Release);
-        runtime.sleepers.ring(u64::MAX);
-    });
-    result
+pub(crate) fn note_use() {
+    IN_USE.store(true, Relaxed);
+}
+
+/// For the holder of the home lock.
+pub(crate) fn note_request(target: pthread_t) {
+    let request = REQUESTS.load(Relaxed);
+    TARGETS[request % REMEMBERED].store(target, Relaxed);
+    REQUESTS.store(request + 1, Release);
 }
 
 /// Notes the type that `pthread_setcanceltype` is about to set.

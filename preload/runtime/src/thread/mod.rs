@@ -9,15 +9,39 @@ pub(crate) mod stacks;
 
 use std::cell::Cell;
 use std::ptr;
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicU8, compiler_fence};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, compiler_fence};
 
 use libc::c_int;
 use sidewire_stack::Instant;
+use sidewire_sys::kernel;
+
+use crate::{faults, watch};
+use crate::table::Key;
+
+const OUTSIDE: u8 = 0;
+const INSIDE: u8 = 1;
+const NEVER_INSIDE: u8 = 2;
+
+/// How many of the program's threads have been inside.
+static SEEN: AtomicU32 = AtomicU32::new(0);
+static LATEST: [AtomicU32; 256] = [const { AtomicU32::new(0) }; 256];
+
+/// The ids of the program's latest threads to have been inside. Some may have ended.
+pub(crate) fn latest() -> impl Iterator<Item = u32> {
+    let ids = LATEST.iter().take(SEEN.load(Relaxed) as usize);
+    ids.map(|it| it.load(Relaxed))
+}
 
 /// The atomics are those that a signal handler touches.
 pub(crate) struct Thread {
-    inside: AtomicBool,
+    place: AtomicU8,
+    /// As `gettid` gives it, from its first entry on.
+    id: Cell<u32>,
+    /// The number of its own shard, if it has been given one.
+    pub(crate) shard: Cell<Option<usize>>,
+    /// A file that it has kept using on another, and that is to follow it at the next pause.
+    pub(crate) wanted: Cell<Option<Key>>,
     /// Signals that arrived inside. They are pending again, and blocked until the thread leaves.
     deferred: AtomicU64,
     /// The bell that ends its sleep, or -1.
@@ -27,6 +51,8 @@ pub(crate) struct Thread {
     /// The child of a `vfork` has run on this thread's memory, and may be running still.
     pub(crate) may_be_vfork_child: Cell<bool>,
     pub(crate) has_opened_library: Cell<bool>,
+    /// Counts its looks across several shards.
+    pub(crate) turns: Cell<u8>,
     /// When it last moved accelerated traffic. Its spinning is counted from here.
     pub(crate) last_traffic: Cell<Instant>,
 }
@@ -35,7 +61,11 @@ thread_local! {
     // Constant and without a destructor, so that hooks work at any point of a thread's life.
     static THREAD: Thread = const {
         Thread {
-            inside: AtomicBool::new(false),
+            place: AtomicU8::new(NEVER_INSIDE),
+            id: Cell::new(0),
+            shard: Cell::new(None),
+            wanted: Cell::new(None),
+            turns: Cell::new(0),
             deferred: AtomicU64::new(0),
             bell: AtomicI32::new(-1),
             borrowed_mask: Cell::new(None),
@@ -53,6 +83,55 @@ impl Thread {
         // SAFETY: the value lasts as long as its thread, and `Cell` keeps the reference from others.
         unsafe { &*THREAD.with(ptr::from_ref) }
     }
+
+    #[inline(always)]
+    pub(crate) fn id(&self) -> u32 {
+        self.id.get()
+    }
+
+    fn is_inside(&self) -> bool {
+        self.place.load(Relaxed) == INSIDE
+    }
+
+    /// For a thread of ours, which does not count as the program's, and for the child of a `fork`.
+    pub(crate) fn learn_id(&self) {
+        self.id.set(kernel::thread_id() as u32);
+        let _ = self.place.compare_exchange(NEVER_INSIDE, OUTSIDE, Relaxed, Relaxed);
+    }
+
+    /// False if it is inside already.
+    #[cold]
+    fn enter_for_the_first_time(&self) -> bool {
+        if self.is_inside() {
+            return false;
+        }
+        self.learn_id();
+        let before = SEEN.fetch_add(1, Relaxed);
+        LATEST[before as usize % LATEST.len()].store(self.id(), Relaxed);
+        if before == 1 || faults::moves_are_eager() {
+            watch::set(watch::FOLLOW, true);
+        }
+        true
+    }
+
+    /// In the child of a `fork`.
+    pub(crate) fn become_the_only_one(&self) {
+        self.learn_id();
+        self.shard.set(None);
+        SEEN.store(1, Relaxed);
+        LATEST[0].store(self.id(), Relaxed);
+        watch::set(watch::FOLLOW, faults::moves_are_eager());
+    }
+
+    /// For what the child of a `vfork` may do, on its parent's memory. The kernel passes a lock on
+    /// only for the thread in whose name it is held.
+    pub(crate) fn in_own_name<T>(&self, work: impl FnOnce() -> T) -> T {
+        if self.place.load(Relaxed) == NEVER_INSIDE {
+            return (work(), self.place.store(NEVER_INSIDE, Relaxed)).0;
+        }
+        let parents = self.id.replace(kernel::thread_id() as u32);
+        (work(), self.id.set(parents)).0
+    }
 }
 
 /// Marks the thread as inside the runtime. Our own exports pass such a thread's calls straight
@@ -69,10 +148,10 @@ impl Inside {
     #[inline]
     pub(crate) fn enter() -> Option<Self> {
         let thread = Thread::current();
-        if thread.inside.load(Relaxed) {
+        if thread.place.load(Relaxed) != OUTSIDE && !thread.enter_for_the_first_time() {
             return None;
         }
-        thread.inside.store(true, Relaxed);
+        thread.place.store(INSIDE, Relaxed);
         compiler_fence(SeqCst);
         thread.cancellation.shield_if_asynchronous();
         Some(Self::resume(thread))
@@ -103,7 +182,7 @@ impl Drop for Inside {
         // SAFETY: this is the thread that the location belongs to.
         unsafe { *self.errno_location = self.errno };
         compiler_fence(SeqCst);
-        thread.inside.store(false, Relaxed);
+        thread.place.store(OUTSIDE, Relaxed);
         compiler_fence(SeqCst);
         if let Some(shield) = shield {
             shield.lower();

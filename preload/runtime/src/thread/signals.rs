@@ -4,17 +4,14 @@
 
 use std::mem::{self, MaybeUninit};
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use libc::{
-    SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_BLOCK, SIG_DFL, SIG_IGN, SIG_SETMASK, SIG_UNBLOCK,
-    c_int, c_void, sighandler_t, siginfo_t,
-};
+use libc::{SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_BLOCK, SIG_DFL, SIG_IGN, SIG_SETMASK, SIG_UNBLOCK, c_int, c_void, sighandler_t, siginfo_t};
+use sidewire_engine::Bell;
 use sidewire_sys::{kernel, syscall, valgrind};
 
 use super::Thread;
-use crate::wait::Bell;
 
 /// Usually raised by the instruction that is running, or by `abort`.
 const SYNCHRONOUS: [c_int; 7] = [
@@ -153,7 +150,7 @@ unsafe extern "C" fn wrapper(signal: c_int, info: *mut siginfo_t, context: *mut 
     // SAFETY: it is null or the kernel's.
     let deferrable = || unsafe { info.as_ref() }.is_some_and(|info| can_wait(signal, info));
     // A handler that chains to us may pass no context.
-    if thread.inside.load(Relaxed) && !context.is_null() && deferrable() {
+    if thread.is_inside() && !context.is_null() && deferrable() {
         // SAFETY: the kernel passed both.
         return unsafe { defer(thread, signal, info, context.cast()) };
     }

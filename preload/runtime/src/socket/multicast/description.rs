@@ -4,30 +4,28 @@ use std::collections::BTreeSet;
 
 use sidewire_control::Reason;
 use sidewire_control::view::{Group, KernelFlow, Via};
+use sidewire_engine::{Engine, SocketKey};
+use sidewire_network::Network;
 use sidewire_stack::Channel;
 
-use crate::runtime::Runtime;
-use crate::socket::Role;
-use crate::socket::datagram::Datagram;
-use crate::table::SocketKey;
+use crate::socket::{Datagram, Manager, Socket, State};
 
 const UNHEARD: &str = "the socket is not bound so as to receive it";
 
-impl Runtime {
-    fn our_half(&self, key: SocketKey) -> Option<&Datagram> {
-        match &self.sockets[key].role {
-            Role::Datagram(datagram) => Some(datagram),
+impl Socket {
+    pub(in crate::socket) fn our_half(&self) -> Option<&Datagram> {
+        match &self.state {
+            State::Datagram(datagram) => Some(datagram),
             _ => None,
         }
     }
 
     /// Its memberships from position `from` on. Only a socket that has our half lists any.
     pub(crate) fn describe_groups(
-        &self,
-        key: SocketKey,
+        &self, engine: &Engine, network: &Network,
         from: usize,
     ) -> impl Iterator<Item = Group> {
-        self.our_half(key).into_iter().flat_map(move |datagram| {
+        self.our_half().into_iter().flat_map(move |datagram| {
             datagram
                 .channels
                 .joined
@@ -36,12 +34,12 @@ impl Runtime {
                 .map(move |&channel| {
                     let accelerated = datagram.channels.holds(channel);
                     let reason = || {
-                        self.refusal(datagram, channel)
+                        self.refusal(engine, network, datagram, channel)
                             .map_or(UNHEARD.into(), |it| it.to_string())
                     };
                     Group {
                         address: Some(channel.group),
-                        interface: self.network.interface_name(channel.interface),
+                        interface: network.interface_name(channel.interface),
                         accelerated,
                         reason: (!accelerated).then(reason),
                     }
@@ -50,12 +48,10 @@ impl Runtime {
     }
 
     /// Why our half receives nothing of a channel that the socket is bound so as to hear.
-    fn refusal(&self, datagram: &Datagram, channel: Channel) -> Option<Reason> {
+    fn refusal(&self, engine: &Engine, network: &Network, datagram: &Datagram, channel: Channel) -> Option<Reason> {
         let binding = &datagram.claim.binding;
-        let senders = self
-            .senders
-            .refused(channel, binding.address.port())
-            .map(|(_, reason)| reason);
+        let senders = network.senders((channel, binding.address.port()));
+        let senders = senders.filter_map(|it| it.1.as_ref().err());
         let refusal = (datagram
             .channels
             .refused
@@ -63,24 +59,19 @@ impl Runtime {
             .into_iter()
             .chain(senders))
         .next();
-        let is_awaited = self.network.screens() && super::hears(binding, &channel);
+        let is_awaited = engine.links.routing().screens && super::hears(binding, &channel);
         refusal.cloned().or(is_awaited.then_some(Reason::Screened))
     }
 
     /// The senders of its groups whose datagrams the kernel delivers.
-    pub(in crate::socket) fn refused_senders(&self, key: SocketKey) -> Vec<KernelFlow> {
-        let refused = self.our_half(key).into_iter().flat_map(|datagram| {
-            let port = datagram.claim.binding.address.port();
-            (datagram.channels.joined.keys()).flat_map(move |&it| self.senders.refused(it, port))
-        });
-        refused
-            .map(|(flow, reason)| KernelFlow::of(flow, reason))
-            .collect()
+    pub(in crate::socket) fn refused_senders(&self, network: &Network) -> Vec<KernelFlow> {
+        let senders = self.places().flat_map(|it| network.senders(it));
+        (senders.filter_map(|(flow, verdict)| Some(KernelFlow::of(flow, verdict.as_ref().err()?)))).collect()
     }
 
     /// The devices that bring it groups, and the one on the way to the group that it last sent to.
-    pub(crate) fn devices_of_groups(&self, key: SocketKey) -> Vec<Via> {
-        let Some(datagram) = self.our_half(key) else {
+    pub(crate) fn devices_of_groups(&self, network: &Network) -> Vec<Via> {
+        let Some(datagram) = self.our_half() else {
             return Vec::new();
         };
         let route = datagram.route.map(|(_, route)| route);
@@ -89,26 +80,28 @@ impl Runtime {
             .map(|feed| feed.channel.interface)
             .chain(sending.and_then(|route| route.interface))
             .collect();
-        let devices = interfaces.into_iter().map(|it| self.network.device_of(it));
+        let devices = interfaces.into_iter().map(|it| network.device_of(it));
         devices.flatten().collect()
     }
+}
 
+impl Manager<'_> {
     /// Records why a socket that is bound to a group gets nothing from our devices, if that is so.
-    pub(super) fn explain_idle_subscriber(&mut self, key: SocketKey) {
+    pub(super) fn explain_idle_subscriber(&mut self) {
         if let Some(
             datagram @ Datagram {
                 claim, channels, ..
             },
-        ) = self.our_half(key)
+        ) = self.socket.our_half()
             && claim.binding.address.ip().is_multicast()
             && channels.leases.is_empty()
         {
             let reason = channels
                 .joined
                 .keys()
-                .find_map(|&it| self.refusal(datagram, it));
-            let fd = self.sockets[key].file.fd();
-            self.reasons.record(fd, &reason.unwrap_or(Reason::Unused));
+                .find_map(|&it| self.socket.refusal(self.engine, self.network, datagram, it));
+            let fd = self.socket.file.fd();
+            self.network.reasons_mut().record(fd, &reason.unwrap_or(Reason::Unused));
         }
     }
 }

@@ -4,16 +4,14 @@
 use std::mem;
 use std::ops::Range;
 
-use libc::{SO_RXQ_OVFL, SOL_SOCKET};
+use libc::{SOL_SOCKET, SO_RXQ_OVFL};
+use sidewire_engine::{Engine, SocketKey};
 use sidewire_sys::ancillary;
 
 use crate::message::Message;
-use crate::runtime::Runtime;
-use crate::socket::datagram::Datagram;
+use crate::socket::{Datagram, Socket, State};
+use crate::socket::kernel_half::memory_info;
 use crate::socket::options::Reports;
-use crate::socket::overlap::memory_info;
-use crate::socket::{Role, Socket};
-use crate::table::SocketKey;
 
 #[derive(Default)]
 pub(super) struct Drops {
@@ -50,41 +48,38 @@ impl Socket {
             }
         }
     }
-}
 
-impl Runtime {
     /// Has our half count on from the overflow so far. For a new half, and before the filter comes.
-    pub(super) fn take_over_kernel_drops(&mut self, key: SocketKey) {
-        let socket = &mut self.sockets[key];
-        let (&Role::Datagram(Datagram { id, .. }), false) = (&socket.role, socket.has_our_filter())
+    pub(super) fn take_over_kernel_drops(&mut self, engine: &mut Engine) {
+        let (&State::Datagram(Datagram { id, .. }), false) = (&self.state, self.has_our_filter())
         else {
             return;
         };
-        let now = memory_info(socket.file.fd(), libc::SK_MEMINFO_DROPS);
-        if now == 0 && socket.multicast.is_none() {
+        let now = memory_info(self.file.fd(), libc::SK_MEMINFO_DROPS);
+        if now == 0 && self.multicast.is_none() {
             return;
         }
-        let drops = &mut socket.multicast().drops;
-        self.stack
+        let drops = &mut self.multicast().drops;
+        engine.stack
             .add_datagram_drops(id, mem::take(&mut drops.carried));
         let before = mem::replace(&mut drops.kernels, now);
         if now != before {
-            drops.taken_over = (before..now, self.stack.datagram_queue(id).dropped);
-            self.stack.add_datagram_drops(id, now.wrapping_sub(before));
+            drops.taken_over = (before..now, engine.stack.datagram_queue(id).dropped);
+            engine.stack.add_datagram_drops(id, now.wrapping_sub(before));
         }
     }
 
     /// What Linux would report with a datagram to which the kernel's half has given this `count`.
-    fn true_drops(&self, socket: &Socket, count: u32) -> u32 {
+    fn true_drops(&self, engine: &mut Engine, socket: &Socket, count: u32) -> u32 {
         match (
             socket.multicast.as_ref().map(|it| &it.drops.taken_over),
-            &socket.role,
+            &socket.state,
         ) {
             (Some((counts, ours)), _) if counts.contains(&count) => {
                 ours.wrapping_add(count - counts.start)
             }
-            (_, Role::Datagram(datagram)) => {
-                (self.stack.next_drop_count(datagram.id)).wrapping_add(socket.other_drops(count))
+            (_, State::Datagram(datagram)) => {
+                (engine.stack.next_drop_count(datagram.id)).wrapping_add(socket.other_drops(count))
             }
             _ => socket.other_drops(count),
         }
@@ -92,10 +87,9 @@ impl Runtime {
 
     /// Puts the right count into a message that the kernel's half has given, and that had `room`
     /// for ancillary data.
-    pub(crate) fn correct_drops(&self, key: SocketKey, message: &mut Message, room: usize) {
-        let socket = &self.sockets[key];
-        let is_wanted = socket.options.reports.contains(Reports::DROPS)
-            && (socket.multicast.is_some() || self.true_drops(socket, 0) > 0);
+    pub(crate) fn correct_drops(&self, engine: &mut Engine, message: &mut Message, room: usize) {
+        let is_wanted = self.options.reports.contains(Reports::DROPS)
+            && (self.multicast.is_some() || self.true_drops(engine, self, 0) > 0);
         let (true, Ok(control)) = (is_wanted, message.control()) else {
             return;
         };
@@ -105,7 +99,7 @@ impl Runtime {
             .extract_if(.., |it| (it.0, it.1) == (SOL_SOCKET, SO_RXQ_OVFL))
             .last();
         let given = given.and_then(|it| it.2.first_chunk().copied());
-        let total = self.true_drops(socket, given.map_or(0, u32::from_ne_bytes));
+        let total = self.true_drops(engine, self, given.map_or(0, u32::from_ne_bytes));
         let count = total.to_ne_bytes();
         if total > 0 {
             // Linux puts it after the timestamps, and before what the protocols report.
@@ -118,3 +112,4 @@ impl Runtime {
         });
     }
 }
+

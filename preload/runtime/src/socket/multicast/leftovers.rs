@@ -10,19 +10,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_PEEK, c_int};
 use rustix::io::Errno;
+use sidewire_control::settings;
+use sidewire_engine::{Engine, SocketKey};
 use sidewire_stack::{Datagram, DatagramHeader, Overhearing, Route};
 use sidewire_sys::kernel;
 
-use super::{channel_of, memberships};
 use crate::message::Message;
-use crate::network::Reinjection;
 use crate::outcome::Outcome;
-use crate::runtime::Runtime;
 use crate::shared_count::SharedCount;
+use crate::socket::{Manager, Socket};
 use crate::socket::order::{Merge, Place};
-use crate::socket::{Socket, occupancy};
-use crate::start;
-use crate::table::{Key, SocketKey};
+use crate::table::Key;
+use super::{channel_of, memberships};
 
 struct Leftover {
     datagram: Datagram,
@@ -74,46 +73,87 @@ impl Socket {
         let next = self.leftovers()?.next(true)?;
         (is_next != Ok(false)).then_some(next.datagram.length)
     }
+
+    /// Receives on a shared socket, if it has leftovers.
+    #[cold]
+    pub(crate) fn take_leftover(
+        &mut self, engine: &mut Engine,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Outcome<Option<usize>> {
+        let received = self.next_leftover(engine, message, flags);
+        if self.leftovers().is_some() && !self.has_leftovers() {
+            self.multicast().leftovers = None;
+            // Its entries in epoll sets have to follow.
+            self.refer(engine);
+        }
+        Ok(received?)
+    }
+
+    fn next_leftover(
+        &mut self, engine: &mut Engine,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Result<Option<usize>, Errno> {
+        if self.leftovers().is_some()
+            && !self.is_leftover_next()?
+            && let Some(length) = self.receive_from_kernel(engine, message, flags)?
+        {
+            return Ok(Some(length));
+        }
+        let Some(next) = (self.leftovers()).and_then(|it| it.next(flags & MSG_PEEK != 0)) else {
+            return Ok(None);
+        };
+        message.fill(&next.payload)?;
+        (self.fill_in(&next.datagram, engine.links.routing(), message, flags)).map(Some)
+    }
 }
 
-impl Runtime {
+/// With a time to live of 0, the kernel delivers a group's datagram and does not send it.
+fn looped(datagram: &Datagram, port: u16) -> (Route, DatagramHeader) {
+    let (mut route, mut header) = crate::socket::kernel_half::sent_again(datagram, port);
+    if datagram.destination.is_multicast() {
+        (route.interface, header.ttl) = (Some(datagram.interface), 0);
+    }
+    (route, header)
+}
+
+impl Manager<'_> {
     /// Gives a socket's channels to the kernel, ahead of the rest of it.
-    pub(crate) fn hand_back_groups(&mut self, key: SocketKey) {
-        self.drive();
-        let keeps_unicast = self.has_unreturnable_unicast(key);
-        let socket = &mut self.sockets[key];
-        let exclusive = start::settings().exclusive_multicast();
-        let has_groups = socket.multicast.is_some() || exclusive;
-        let Some(datagram) = socket.datagram() else {
+    pub(crate) fn hand_back_groups(&mut self) {
+        self.engine.drive();
+        let keeps_unicast = self.has_unreturnable_unicast();
+        let exclusive = settings::current().exclusive_multicast();
+        let has_groups = self.socket.multicast.is_some() || exclusive;
+        let Some(datagram) = self.socket.datagram() else {
             return;
         };
         let id = datagram.id;
         if !has_groups && !keeps_unicast {
-            return socket.carry_drops(self.stack.datagram_queue(id).dropped);
+            return self.socket.carry_drops(self.engine.stack.datagram_queue(id).dropped);
         }
-        let merge = self.begin_merge(key);
-        self.switch_feeds(key, BTreeSet::new());
+        let merge = self.socket.begin_merge();
+        self.switch_feeds(BTreeSet::new());
         if exclusive {
-            self.stack.overhear(id, Overhearing::default());
+            self.engine.stack.overhear(id, Overhearing::default());
         }
-        self.keep_leftovers(key, merge, |it| {
+        self.keep_leftovers(merge, |it| {
             keeps_unicast || it.destination.is_multicast()
         });
-        self.sockets[key].carry_drops(self.stack.datagram_queue(id).dropped);
+        self.socket.carry_drops(self.engine.stack.datagram_queue(id).dropped);
     }
 
     /// Moves the `chosen` datagrams out of our half, behind any that this hand-back has kept.
     pub(in crate::socket) fn keep_leftovers(
         &mut self,
-        key: SocketKey,
         mut merge: Merge,
         chosen: impl Fn(&Datagram) -> bool,
     ) {
-        let (socket, mut all) = (&mut self.sockets[key], Vec::new());
+        let (socket, mut all) = (&mut self.socket, Vec::new());
         let Some(id) = socket.datagram().map(|it| it.id) else {
             return;
         };
-        self.stack.sift_datagrams(id, 0, |datagram, payload| {
+        self.engine.stack.sift_datagrams(id, 0, |datagram, payload| {
             let place = merge.place(datagram);
             all.extend(chosen(datagram).then(|| Leftover {
                 datagram: *datagram,
@@ -137,64 +177,26 @@ impl Runtime {
         }
     }
 
-    /// Receives on a shared socket, if it has leftovers.
-    #[cold]
-    pub(crate) fn take_leftover(
-        &mut self,
-        key: SocketKey,
-        message: &mut Message,
-        flags: c_int,
-    ) -> Outcome<Option<usize>> {
-        let received = self.next_leftover(key, message, flags);
-        let socket = &mut self.sockets[key];
-        if socket.leftovers().is_some() && !socket.has_leftovers() {
-            socket.multicast().leftovers = None;
-            self.replace_memberships(Key::Socket(key));
-        }
-        Ok(received?)
-    }
-
-    fn next_leftover(
-        &mut self,
-        key: SocketKey,
-        message: &mut Message,
-        flags: c_int,
-    ) -> Result<Option<usize>, Errno> {
-        if self.sockets[key].leftovers().is_some()
-            && !self.sockets[key].is_leftover_next()?
-            && let Some(length) = self.receive_from_kernel(key, message, flags)?
-        {
-            return Ok(Some(length));
-        }
-        let socket = &self.sockets[key];
-        let Some(next) = (socket.leftovers()).and_then(|it| it.next(flags & MSG_PEEK != 0)) else {
-            return Ok(None);
-        };
-        message.fill(&next.payload)?;
-        (socket.describe(&next.datagram, &self.network, message, flags)).map(Some)
-    }
-
-    /// [`Runtime::return_leftovers`], for a socket whose reads we are about to see no more.
-    pub(crate) fn give_up_leftovers(&mut self, key: SocketKey) {
-        self.return_leftovers(key);
-        if let Some(multicast) = &mut self.sockets[key].multicast {
+    /// [`Manager::return_leftovers`], for a socket whose reads we are about to see no more.
+    pub(crate) fn give_up_leftovers(&mut self) {
+        self.return_leftovers();
+        if let Some(multicast) = &mut self.socket.multicast {
             multicast.leftovers = None;
         }
     }
 
     /// Has the kernel loop the leftovers back to its socket, unless another has the port too.
     #[cold]
-    pub(crate) fn return_leftovers(&mut self, key: SocketKey) {
-        let socket = &self.sockets[key];
-        let fd = socket.file.fd();
-        let own = |it: &&Leftovers| it.process == kernel::process_id() && socket.has_leftovers();
+    pub(crate) fn return_leftovers(&mut self) {
+        let fd = self.socket.file.fd();
+        let own = |it: &&Leftovers| it.process == kernel::process_id() && self.socket.has_leftovers();
         let (Some(leftovers), Ok(local)) =
-            (socket.leftovers().filter(own), kernel::local_address(fd))
+            (self.socket.leftovers().filter(own), kernel::local_address(fd))
         else {
             return;
         };
         let is_theirs = |bound| (leftovers.all.iter()).any(|it| it.datagram.destination == bound);
-        if occupancy::has_others(local.port(), fd, is_theirs) {
+        if sidewire_network::has_other_udp_socket(local.port(), fd, is_theirs) {
             return tracing::info!("the kernel cannot be given the unread datagrams of {local}");
         }
         while let Some(Leftover {
@@ -207,19 +209,10 @@ impl Runtime {
                 || sources.is_some_and(|sources| sources.admit(&datagram.source.ip()))
             {
                 let (mut route, header) = looped(datagram, local.port());
-                let wire = &mut Reinjection(&mut self.network);
+                let wire = &mut self.engine.links.reinjection();
                 let _ =
-                    (self.stack).send_datagram(&mut route, header, &[IoSlice::new(payload)], wire);
+                    self.engine.stack.send_datagram(&mut route, header, &[IoSlice::new(payload)], wire);
             }
         }
     }
-}
-
-/// With a time to live of 0, the kernel delivers a group's datagram and does not send it.
-fn looped(datagram: &Datagram, port: u16) -> (Route, DatagramHeader) {
-    let (mut route, mut header) = crate::socket::datagram::sent_again(datagram, port);
-    if datagram.destination.is_multicast() {
-        (route.interface, header.ttl) = (Some(datagram.interface), 0);
-    }
-    (route, header)
 }

@@ -7,30 +7,25 @@ mod filter;
 mod leftovers;
 mod memberships;
 mod overhearing;
-mod senders;
 mod sending;
 mod switch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_IP, SOL_IPV6, SOL_SOCKET, c_int};
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SO_REUSEADDR, SO_REUSEPORT, c_int};
 use rustix::io::Errno;
 use sidewire_control::Reason;
-use sidewire_control::settings::Candidate;
+use sidewire_control::settings::{self, Candidate};
 use sidewire_drivers::Protocol;
+use sidewire_engine::SocketKey;
+use sidewire_network::{Lease, Place};
 use sidewire_stack::{Binding, Channel, Overhearing, Sources};
 use sidewire_sys::kernel;
 
-use super::datagram::Datagram;
-use super::{Role, Socket};
-use crate::network::Lease;
 use crate::outcome::Outcome;
-use crate::runtime::Runtime;
-use crate::start;
-use crate::table::SocketKey;
-
-pub(crate) use senders::Senders;
+use crate::socket::{Datagram, Manager, Refusal};
+use super::{Socket, State, options};
 
 /// What a socket that uses multicast, or has overflowed, keeps whichever half is carrying it.
 #[derive(Default)]
@@ -44,10 +39,12 @@ pub(crate) struct Multicast {
 
 /// What moves between the halves as one: a channel's datagrams from one sender, or from all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::socket) struct Feed {
+pub(crate) struct Feed {
     channel: Channel,
     sender: Option<SocketAddr>,
 }
+
+pub(crate) type Feeds = BTreeSet<Feed>;
 
 /// The memberships of an accelerated socket.
 #[derive(Default)]
@@ -81,6 +78,10 @@ impl Channels {
         !self.leases.is_empty()
     }
 
+    pub(super) fn leases(&self) -> impl Iterator<Item = &Lease> {
+        self.leases.values()
+    }
+
     pub(super) fn into_leases(self) -> impl Iterator<Item = Lease> {
         self.leases.into_values()
     }
@@ -88,10 +89,18 @@ impl Channels {
 
 impl Socket {
     pub(super) fn datagram(&mut self) -> Option<&mut Datagram> {
-        match &mut self.role {
-            Role::Datagram(datagram) => Some(datagram),
+        match &mut self.state {
+            State::Datagram(datagram) => Some(datagram),
             _ => None,
         }
+    }
+
+    /// The channels that our half has joined, each with its port.
+    pub(crate) fn places(&self) -> impl Iterator<Item = Place> {
+        self.our_half().into_iter().flat_map(|datagram| {
+            let port = datagram.claim.binding.address.port();
+            datagram.channels.joined.keys().map(move |&it| (it, port))
+        })
     }
 
     /// Marks it as a user of multicast.
@@ -106,25 +115,8 @@ impl Socket {
 
     /// Whether the filter that the kernel would show is not the program's.
     pub(super) fn has_our_filter(&self) -> bool {
-        matches!(&self.role, Role::Datagram(datagram) if datagram.channels.filtered)
+        matches!(&self.state, State::Datagram(datagram) if datagram.channels.filtered)
     }
-}
-
-/// Whether the option joins or leaves a group, or says how to send to one.
-pub(super) fn is_option(level: c_int, name: c_int) -> bool {
-    matches!(
-        (level, name),
-        (
-            SOL_IP,
-            libc::IP_MULTICAST_IF..=libc::MCAST_MSFILTER | libc::IP_MULTICAST_ALL
-        ) | (
-            SOL_IPV6,
-            libc::IPV6_MULTICAST_IF..=libc::IPV6_DROP_MEMBERSHIP
-        ) | (
-            SOL_IPV6,
-            libc::MCAST_JOIN_GROUP..=libc::MCAST_MSFILTER | libc::IPV6_MULTICAST_ALL
-        )
-    )
 }
 
 /// Whether a socket that is bound so gets the channel's datagrams from the wire.
@@ -136,52 +128,84 @@ fn hears(binding: &Binding, channel: &Channel) -> bool {
         && !stays_on_the_host
 }
 
-impl Runtime {
+fn channel_of(datagram: &sidewire_stack::Datagram) -> Channel {
+    Channel {
+        interface: datagram.interface,
+        group: datagram.destination,
+    }
+}
+
+impl Manager<'_> {
+    /// After the links have changed: the kernel takes over the channels that have lost theirs.
+    pub(crate) fn review_channels(&mut self) {
+        let channels = self.socket.datagram().map(|it| &mut it.channels);
+        let Some(channels) = channels.filter(|it| !it.leases.is_empty()) else {
+            return;
+        };
+        let lost = channels.leases.iter().filter(|it| !self.network.is_steered(it.1));
+        for channel in lost.map(|(feed, _)| feed.channel).collect::<Vec<_>>() {
+            channels.refuse(channel, Reason::System("its device", Errno::NETDOWN));
+        }
+        let mut kept = channels.held();
+        kept.retain(|it| !channels.refused.contains_key(&it.channel));
+        self.change_feeds(&kept);
+        self.explain_idle_subscriber();
+    }
+
+    /// For a datagram that the kernel's half has delivered. The kernel does not say by which
+    /// interface it came, so it stands for each on which the socket has joined the group. Gives
+    /// the places at which its sender is news.
+    pub(super) fn hear_sender(&mut self, group: SocketAddr, sender: SocketAddr) -> Vec<Place> {
+        let (fd, half) = (self.socket.fd(), self.socket.our_half());
+        let is_refused = |it: &Channel| half.is_none_or(|half| half.channels.refused.contains_key(it));
+        let places = self.socket.places().filter(|it| (it.0.group, it.1) == (group.ip(), group.port()));
+        let places = places.filter(|it| !is_refused(&it.0));
+        places.filter(|&it| self.network.hear_sender(fd, it, sender)).collect()
+    }
+
     /// Sets an option of a UDP socket that bears on multicast. False if it is some other.
     pub(super) fn set_multicast_option(
         &mut self,
-        key: SocketKey,
         level: c_int,
         name: c_int,
         value: &[u8],
-    ) -> Outcome<bool> {
-        let socket = &self.sockets[key];
-        let fd = socket.file.fd();
+    ) -> Result<bool, Refusal> {
+        let fd = self.socket.file.fd();
         match (level, name) {
-            _ if socket.protocol != Protocol::Udp => return Ok(false),
-            _ if is_option(level, name) => {
+            _ if self.socket.protocol != Protocol::Udp => return Ok(false),
+            _ if options::is_for_multicast(level, name) => {
                 // What has arrived so far is judged by the old memberships.
-                self.drive();
+                self.engine.drive();
                 match kernel::set_option(fd, level, name, value) {
                     Err(errno @ (Errno::NOBUFS | Errno::NOMEM))
-                        if self.sockets[key].has_our_filter()
+                        if self.socket.has_our_filter()
                             && filter::may_crowd_out(fd, value.len()) =>
                     {
-                        self.give_up_filter(key, errno);
+                        self.give_up_filter(errno);
                         kernel::set_option(fd, level, name, value)?;
                     }
                     outcome => outcome?,
                 }
-                self.follow_option(key, level, name, value)?;
-                self.reconsider_overhearing(key);
+                self.follow_option(level, name, value)?;
+                self.reconsider_overhearing();
             }
             // They share out unicast only, which is then left to the kernel.
             (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT)
-                if name == SO_REUSEADDR && socket.is_ours()
+                if name == SO_REUSEADDR && self.socket.is_ours()
                     || name == SO_REUSEPORT
-                        && (!socket.is_ours() || socket.multicast.is_some()) =>
+                        && (!self.socket.is_ours() || self.socket.multicast.is_some()) =>
             {
                 kernel::set_option(fd, level, name, value)?;
-                if let Some(claim) = self.sockets[key].datagram().map(|it| it.claim) {
-                    self.move_datagram_socket(key, claim);
+                if let Some(claim) = self.socket.datagram().map(|it| it.claim) {
+                    self.move_datagram_socket(claim);
                 }
             }
-            (SOL_SOCKET, _) if filter::is_option(name) && socket.has_our_filter() => {
-                self.switch_feeds(key, BTreeSet::new());
-                let outcome = self.set_option(key, level, name, value);
-                if self.sockets.contains(key) {
-                    self.follow_groups(key, None);
-                }
+            (SOL_SOCKET, _) if filter::is_option(name) && self.socket.has_our_filter() => {
+                self.switch_feeds(BTreeSet::new());
+                let outcome = self.set_option(level, name, value);
+                if !matches!(outcome, Err(Refusal::Leave(..))) {
+ self.follow_groups(None);
+ }
                 outcome?;
             }
             _ => return Ok(false),
@@ -191,27 +215,25 @@ impl Runtime {
 
     fn follow_option(
         &mut self,
-        key: SocketKey,
         level: c_int,
         name: c_int,
         value: &[u8],
-    ) -> Outcome<()> {
-        let socket = &mut self.sockets[key];
-        let fd = socket.file.fd();
+    ) -> Result<(), Refusal> {
+        let fd = self.socket.file.fd();
         let group = memberships::group_named(level, name, value);
-        let multicast = socket.multicast();
+        let multicast = self.socket.multicast();
         match group {
             Some(group) => _ = multicast.groups.insert(group),
             None => multicast.sending.follow(fd, level, name, value),
         }
-        match socket.role {
-            Role::Fresh => self.name_datagram_socket(key, |_| Ok(())),
+        match self.socket.state {
+            State::Fresh => self.follow_naming(true),
             _ if group.is_some() => {
-                self.follow_groups(key, group);
-                Ok(self.insist_on_devices(key, group)?)
+                self.follow_groups(group);
+                Ok(self.insist_on_devices(group)?)
             }
             _ => {
-                self.follow_overhearing(key);
+                self.follow_overhearing();
                 Ok(())
             }
         }
@@ -220,57 +242,53 @@ impl Runtime {
     /// Under `--strict`, fails if the device for this group, or for any, is unavailable.
     pub(super) fn insist_on_devices(
         &mut self,
-        key: SocketKey,
         group: Option<IpAddr>,
     ) -> Result<(), Errno> {
-        let datagram = self.sockets.get_mut(key).and_then(Socket::datagram);
+        let datagram = self.socket.datagram();
         let mut refused = datagram.iter().flat_map(|it| &it.channels.refused);
         let is_lacking = |(channel, reason): (&Channel, &Reason)| {
             group.is_none_or(|it| it == channel.group) && matches!(reason, Reason::Unavailable(_))
         };
-        match start::settings().strict() && refused.any(is_lacking) {
+        match settings::current().strict() && refused.any(is_lacking) {
             true => Err(Errno::NODEV),
             false => Ok(()),
         }
     }
 
     /// For a socket that has just got our half. Another process may have changed its options.
-    pub(super) fn take_on_groups(&mut self, key: SocketKey) {
-        let socket = &mut self.sockets[key];
-        if let Some(multicast) = &mut socket.multicast {
-            multicast.sending.read(socket.file.fd());
+    pub(super) fn take_on_groups(&mut self) {
+        if let Some(multicast) = &mut self.socket.multicast {
+            multicast.sending.read(self.socket.file.fd());
         }
-        self.take_over_kernel_drops(key);
-        self.let_kernel_go_first(key, 0);
-        self.follow_groups(key, None);
+        self.socket.take_over_kernel_drops(self.engine);
+        self.let_kernel_go_first(0);
+        self.follow_groups(None);
     }
 
     /// Brings our half into line with the kernel's memberships of one group, or of all.
-    pub(super) fn follow_groups(&mut self, key: SocketKey, changed: Option<IpAddr>) {
-        let socket = &self.sockets[key];
-        let (fd, Role::Datagram(_)) = (socket.file.fd(), &socket.role) else {
+    pub(super) fn follow_groups(&mut self, changed: Option<IpAddr>) {
+        let State::Datagram(_) = &self.socket.state else {
             return;
         };
-        let all = socket.multicast.iter().flat_map(|it| &it.groups).copied();
+        let all = self.socket.multicast.iter().flat_map(|it| &it.groups).copied();
         let groups = changed.map_or_else(|| all.collect(), |group| vec![group]);
         if !groups.is_empty() {
-            let obstacle = self.join_network(fd).err();
+            let obstacle = self.join_network().err();
             for group in groups {
-                self.read_memberships(key, group, obstacle.as_ref());
+                self.read_memberships(group, obstacle.as_ref());
             }
-            let wanted = self.wanted_feeds(key);
-            self.switch_feeds(key, wanted);
+            let wanted = self.wanted_feeds();
+            self.switch_feeds(wanted);
         }
         if changed.is_none() {
-            self.follow_overhearing(key);
+            self.follow_overhearing();
         }
-        self.explain_idle_subscriber(key);
+        self.explain_idle_subscriber();
     }
 
-    fn read_memberships(&mut self, key: SocketKey, group: IpAddr, obstacle: Option<&Reason>) {
-        let socket = &mut self.sockets[key];
-        let (fd, Some(multicast), Role::Datagram(datagram)) =
-            (socket.file.fd(), &mut socket.multicast, &mut socket.role)
+    fn read_memberships(&mut self, group: IpAddr, obstacle: Option<&Reason>) {
+        let (fd, Some(multicast), State::Datagram(datagram)) =
+            (self.socket.file.fd(), &mut self.socket.multicast, &mut self.socket.state)
         else {
             return;
         };
@@ -284,7 +302,7 @@ impl Runtime {
                 continue;
             };
             if channels.holds(channel) {
-                self.stack.subscribe(datagram.id, channel, sources.clone());
+                self.engine.stack.subscribe(datagram.id, channel, sources.clone());
             } else if let Some(reason) = obstacle {
                 channels.refuse(channel, reason.clone());
             }
@@ -296,11 +314,11 @@ impl Runtime {
     }
 
     /// Refuses the channels that our half may not receive, and gives what it may of the others.
-    fn wanted_feeds(&mut self, key: SocketKey) -> BTreeSet<Feed> {
+    pub(crate) fn wanted_feeds(&mut self) -> BTreeSet<Feed> {
         let mut wanted = BTreeSet::new();
         let Some(Datagram {
             channels, claim, ..
-        }) = self.sockets[key].datagram()
+        }) = self.socket.datagram()
         else {
             return wanted;
         };
@@ -311,16 +329,17 @@ impl Runtime {
         for channel in joined {
             let local = SocketAddr::new(channel.group, port);
             let chosen =
-                (start::settings().selection()).check(Candidate::Datagram { local, remote });
+                (settings::current().selection()).check(Candidate::Datagram { local, remote });
             let chosen = match channels.overheard.group {
                 Some(group) => Err(Reason::Overhears(group)),
                 None if unsteerable.contains(&channel.group) => Err(Reason::UnsteerableDatagrams),
                 None => chosen,
             };
-            match chosen.and_then(|()| self.network.open_link_on(channel.interface)) {
+            match chosen.and_then(|()| self.network.open_link_on(self.engine, channel.interface)) {
                 Err(reason) => channels.refuse(channel, reason),
                 Ok(()) if self.network.screens() => {
-                    wanted.extend(self.senders.allowed(channel, port))
+                    let allowed = self.network.senders((channel, port)).filter(|it| it.1.is_ok());
+                    wanted.extend(allowed.map(|(flow, _)| Feed { channel, sender: Some(flow.remote) }));
                 }
                 Ok(()) => {
                     _ = wanted.insert(Feed {
@@ -334,45 +353,17 @@ impl Runtime {
     }
 
     /// Where the kernel gets the groups too, it serves those who have not joined them.
-    fn follow_overhearing(&mut self, key: SocketKey) {
-        let socket = &self.sockets[key];
-        if let Role::Datagram(datagram) = &socket.role
-            && start::settings().exclusive_multicast()
+    fn follow_overhearing(&mut self) {
+        if let State::Datagram(datagram) = &self.socket.state
+            && settings::current().exclusive_multicast()
         {
-            let is_on = |level, name| kernel::int_option(socket.file.fd(), level, name) != 0;
+            let is_on = |level, name| kernel::int_option(self.socket.file.fd(), level, name) != 0;
             let overhearing = Overhearing {
                 ipv4: is_on(SOL_IP, libc::IP_MULTICAST_ALL),
                 ipv6: is_on(SOL_IPV6, libc::IPV6_MULTICAST_ALL),
             };
-            self.stack.overhear(datagram.id, overhearing);
+            self.engine.stack.overhear(datagram.id, overhearing);
         }
     }
 
-    /// After the links have changed: the kernel takes over the channels that have lost theirs.
-    pub(crate) fn review_channels(&mut self) {
-        for key in self.socket_keys() {
-            let datagram = self.sockets.get_mut(key).and_then(Socket::datagram);
-            let channels = datagram.map(|datagram| &mut datagram.channels);
-            let Some(channels) = channels.filter(|it| !it.leases.is_empty()) else {
-                continue;
-            };
-            let leases = channels.leases.iter();
-            let lost = leases.filter(|(_, lease)| !self.network.is_steered(lease));
-            for channel in lost.map(|(feed, _)| feed.channel).collect::<Vec<_>>() {
-                channels.refuse(channel, Reason::System("its device", Errno::NETDOWN));
-            }
-            let held = channels.leases.keys().copied();
-            let kept = held.filter(|it| !channels.refused.contains_key(&it.channel));
-            let kept = kept.collect();
-            self.change_feeds(&[(key, kept)]);
-            self.explain_idle_subscriber(key);
-        }
-    }
-}
-
-fn channel_of(datagram: &sidewire_stack::Datagram) -> Channel {
-    Channel {
-        interface: datagram.interface,
-        group: datagram.destination,
-    }
 }

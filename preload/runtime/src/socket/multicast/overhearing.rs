@@ -4,11 +4,10 @@
 use std::net::IpAddr;
 
 use rustix::io::Errno;
+use sidewire_engine::{Engine, SocketKey};
 use sidewire_stack::Channel;
 
-use crate::runtime::Runtime;
-use crate::socket::Socket;
-use crate::table::SocketKey;
+use crate::socket::{Manager, Socket};
 
 /// A look takes four system calls. A prime, so that no regular pattern hides a group for ever.
 const PAUSE: u8 = 61;
@@ -18,13 +17,14 @@ pub(super) struct Overheard {
     pub(super) group: Option<IpAddr>,
     /// Datagrams of the kernel's to let by before the next look.
     to_skip: u8,
+    /// The socket's feeds have yet to follow.
+    is_new: bool,
 }
 
-impl Runtime {
+impl Socket {
     /// For when the kernel's half has a datagram.
-    pub(in crate::socket) fn notice_overhearing(&mut self, key: SocketKey) -> Result<(), Errno> {
-        let socket = &mut self.sockets[key];
-        let Some(datagram) = socket.datagram() else {
+    pub(in crate::socket) fn notice_overhearing(&mut self, engine: &mut Engine) -> Result<(), Errno> {
+        let Some(datagram) = self.datagram() else {
             return Ok(());
         };
         if !datagram.channels.has_feeds() || !datagram.claim.binding.address.ip().is_unspecified() {
@@ -33,35 +33,41 @@ impl Runtime {
         let to_skip = &mut datagram.channels.overheard.to_skip;
         let is_due = *to_skip == 0;
         *to_skip = if is_due { PAUSE } else { *to_skip } - 1;
-        let found = match is_due.then(|| socket.peek_at_destination()) {
+        let found = match is_due.then(|| self.peek_at_destination()) {
             None | Some(Err(Errno::AGAIN)) => None,
             Some(found) => found?.filter(IpAddr::is_multicast),
         };
-        let (Some(group), Some(datagram)) = (found, socket.datagram()) else {
+        let (Some(group), Some(datagram)) = (found, self.datagram()) else {
             return Ok(());
         };
-        let interfaces: Vec<u32> = self.network.interface_indices().collect();
-        let mut channels = interfaces
-            .into_iter()
-            .map(|interface| Channel { interface, group });
+        let interfaces = engine.links.routing().interfaces.clone();
         // With no subscriber, it is left from a membership that has ended.
         if datagram.channels.joined.keys().all(|it| it.group != group)
-            && channels.any(|it| self.network.has_subscriber(it))
+            && interfaces.iter().any(|it| engine.links.has_subscriber(it.index, group))
         {
-            datagram.channels.overheard.group = Some(group);
-            self.follow_groups(key, None);
+            (datagram.channels.overheard.group, datagram.channels.overheard.is_new) = (Some(group), true);
+            self.refer(engine);
         }
         Ok(())
     }
+}
+
+impl Manager<'_> {
+    pub(in crate::socket) fn follow_overheard_group(&mut self) {
+        let datagram = self.socket.datagram();
+        if datagram.is_some_and(|it| std::mem::take(&mut it.channels.overheard.is_new)) {
+            self.follow_groups(None);
+        }
+    }
 
     /// For when the program has set a multicast option, which may have put an end to it.
-    pub(super) fn reconsider_overhearing(&mut self, key: SocketKey) {
-        if let Some(datagram) = self.sockets.get_mut(key).and_then(Socket::datagram)
+    pub(super) fn reconsider_overhearing(&mut self) {
+        if let Some(datagram) = self.socket.datagram()
             && std::mem::take(&mut datagram.channels.overheard)
                 .group
                 .is_some()
         {
-            self.follow_groups(key, None);
+            self.follow_groups(None);
         }
     }
 }

@@ -4,13 +4,12 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::RawFd;
 
 use libc::{IP_MULTICAST_IF, SOL_IP, SOL_IPV6, c_int};
+use sidewire_engine::{Engine, SocketKey};
 use sidewire_host::RouteQuery;
 use sidewire_stack::{Channel, Route};
 use sidewire_sys::{address, kernel};
 
-use crate::runtime::Runtime;
 use crate::socket::Socket;
-use crate::table::SocketKey;
 
 /// The options for one family.
 #[derive(Clone, Copy, Default)]
@@ -90,18 +89,17 @@ impl Socket {
         let is_scoped = matches!(query.destination, IpAddr::V6(it) if it.octets()[1] & 0xf <= 2);
         (is_clear && !is_scoped && options.ttl > 0).then_some(options.ttl)
     }
-}
 
-impl Runtime {
     /// Whether the kernel would loop a datagram on this route to a group back to the host.
     #[inline]
-    pub(crate) fn must_loop(&mut self, key: SocketKey, route: &Route) -> bool {
+    pub(crate) fn must_loop(&mut self, engine: &mut Engine, route: &Route) -> bool {
         let group = route.destination;
-        let multicast = self.sockets[key].multicast.as_ref();
+        let multicast = self.multicast.as_ref();
         let loops = multicast.is_none_or(|it| it.sending.loops);
         loops
             && route
                 .interface
-                .is_none_or(|interface| self.network.has_subscriber(Channel { interface, group }))
+                .is_none_or(|interface| engine.links.has_subscriber(interface, group))
     }
 }
+

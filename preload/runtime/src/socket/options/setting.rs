@@ -5,15 +5,14 @@ use libc::*;
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
+use sidewire_engine::{Engine, SocketKey};
 use sidewire_stack::TcpOptions;
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel;
 
-use super::{Options, SO_BINDTOIFINDEX, foreign};
 use crate::outcome::{Outcome, Stop};
-use crate::runtime::Runtime;
-use crate::socket::{Role, info, multicast, timestamps};
-use crate::table::SocketKey;
+use crate::socket::{Manager, Refusal, Socket, State, timestamps};
+use super::{Options, SO_BINDTOIFINDEX, foreign};
 
 const SO_PREFER_BUSY_POLL: c_int = 69;
 const SO_BUSY_POLL_BUDGET: c_int = 70;
@@ -36,11 +35,11 @@ fn is_harmless(protocol: Protocol, level: c_int, name: c_int, value: &[u8]) -> b
         // Where it has an effect, the socket leaves once its kernel half has the value.
         (SOL_SOCKET, SO_PRIORITY) => true,
         (SOL_IP, IP_RECVERR) | (SOL_IPV6, IPV6_RECVERR) if !tcp => true,
-        _ if multicast::is_option(level, name) => true,
+        _ if super::is_for_multicast(level, name) => true,
         // A listener is left to the kernel if the host's settings give these any effect.
         (SOL_TCP, TCP_FASTOPEN | TCP_FASTOPEN_KEY) => tcp,
         (SOL_TCP, TCP_CONGESTION) => {
-            value.split(|&byte| byte == 0).next() == Some(info::CONGESTION_CONTROL)
+            value.split(|&byte| byte == 0).next() == Some(super::CONGESTION_CONTROL)
         }
         (SOL_SOCKET, SO_PEEK_OFF | SO_MAX_PACING_RATE) => value.iter().all(|&byte| byte == 0xff),
         (SOL_IP, IP_OPTIONS) => value.is_empty(),
@@ -75,158 +74,167 @@ fn check_on_connection(level: c_int, name: c_int, value: &[u8]) -> Result<(), Er
     }
 }
 
-impl Runtime {
+impl Socket {
+    /// Sets the options that a busy connection may change at each message, which need no more than
+    /// its engine. `None` for any other.
+    pub(crate) fn set_frequent_option(&mut self, engine: &mut Engine, level: c_int, name: c_int, value: &[u8]) -> Option<Outcome<()>> {
+        let is_frequent = matches!(
+            (level, name),
+            (SOL_TCP, TCP_QUICKACK | TCP_NODELAY | TCP_CORK) | (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO | SO_RCVLOWAT)
+        );
+        (is_frequent && self.is_connection()).then(|| {
+            self.set_in_kernel(level, name, value)?;
+            engine.drive();
+            self.apply_to_connection(engine, (level, name), value);
+            engine.transmit();
+            Ok(())
+        })
+    }
+
+    fn apply_to_connection(&self, engine: &mut Engine, option: (c_int, c_int), value: &[u8]) {
+        let (Some(id), options) = (self.connection(), &self.options.tcp) else {
+            return;
+        };
+        if option == (SOL_TCP, TCP_QUICKACK) {
+            return engine.stack.quick_ack(engine.now, id, number(value) != 0);
+        }
+        engine.stack.set_options(engine.now, id, options);
+        if option == (SOL_TCP, TCP_NODELAY) && options.no_delay || option == (SOL_TCP, TCP_CORK) && !options.cork {
+            engine.stack.push(engine.now, id);
+        }
+    }
+}
+
+impl Manager<'_> {
     pub(crate) fn set_option(
         &mut self,
-        key: SocketKey,
         level: c_int,
         name: c_int,
         value: &[u8],
-    ) -> Outcome<()> {
-        if matches!(self.sockets[key].role, Role::Shared) {
+    ) -> Result<(), Refusal> {
+        self.socket.forget_template();
+        if matches!(self.socket.state, State::Shared) {
             self.sharing.note_change();
         }
         if timestamps::is_option(level, name) {
-            return self.set_timestamps(key, name, value);
+            return self.set_timestamps(name, value);
         }
-        if self.set_multicast_option(key, level, name, value)? {
+        if self.set_multicast_option(level, name, value)? {
             return Ok(());
         }
         if level == SOL_SOCKET
             && matches!(name, SO_ATTACH_FILTER | SO_ATTACH_BPF | SO_LOCK_FILTER)
-            && matches!(self.sockets[key].role, Role::Listener(_))
+            && matches!(self.socket.state, State::Listener(_))
         {
             // Its kernel socket has a filter of ours, which has to go first.
-            self.leave_to_kernel(key, foreign::reason(level, name));
-            return Err(Stop::Kernel);
+            return Err(Refusal::Leave(foreign::reason(level, name), Err(Stop::Kernel), Errno::NOPROTOOPT));
         }
-        let socket = &mut self.sockets[key];
-        let connected = socket.is_connection();
-        let has_level = level != SOL_IPV6 || socket.family == Family::Ipv6;
+        let connected = self.socket.is_connection();
+        let has_level = level != SOL_IPV6 || self.socket.family == Family::Ipv6;
         if connected && has_level {
             check_on_connection(level, name, value)?;
         }
         let is_foreign = match (level, name) {
             // The port of a listener or UDP socket of ours is steered already.
             (SOL_SOCKET, SO_REUSEPORT) => {
-                socket.is_ours() && !connected && value.iter().any(|&byte| byte != 0)
+                self.socket.is_ours() && !connected && value.iter().any(|&byte| byte != 0)
             }
-            (SOL_SOCKET, SO_LOCK_FILTER) if socket.is_frozen() => true,
+            (SOL_SOCKET, SO_LOCK_FILTER) if self.socket.is_frozen() => true,
             (SOL_IP, IP_MTU_DISCOVER) | (SOL_IPV6, IPV6_MTU_DISCOVER) => {
-                socket.protocol == Protocol::Tcp && !foreign::follows_path_mtu(number(value))
+                self.socket.protocol == Protocol::Tcp && !foreign::follows_path_mtu(number(value))
             }
             _ => {
                 !Options::default().read_back(-1, level, name, value)
-                    && !is_harmless(socket.protocol, level, name, value)
+                    && !is_harmless(self.socket.protocol, level, name, value)
             }
         };
         if is_foreign {
-            return self.set_foreign_option(key, level, name, value);
+            return self.set_foreign_option(level, name, value);
         }
-        socket.set_in_kernel(level, name, value)?;
-        if socket.protocol == Protocol::Tcp && !connected {
-            socket.options.remember(level, name, value);
-            socket.note_new_options();
+        self.socket.set_in_kernel(level, name, value)?;
+        if self.socket.protocol == Protocol::Tcp && !connected {
+            self.socket.options.remember(level, name, value);
+            self.socket.note_new_options();
         }
         if let (SOL_SOCKET, SO_PRIORITY) | (SOL_IP, IP_TOS) = (level, name)
-            && socket.is_ours()
-            && let Err(reason) = self.network.check_priority(socket.file.fd())
+            && self.socket.is_ours()
+            && let Err(reason) = self.network.check_priority(self.socket.file.fd())
         {
-            let has_left = self.leave_to_kernel(key, reason);
-            return has_left.then_some(()).ok_or(Errno::NOPROTOOPT.into());
+            return Err(Refusal::Leave(reason, Ok(()), Errno::NOPROTOOPT));
         }
-        self.apply_options(key, level, name, value)
+        self.apply_options(level, name, value)
     }
 
     /// An option that only the kernel can honour takes the socket there, if the kernel accepts it.
     pub(in crate::socket) fn set_foreign_option(
         &mut self,
-        key: SocketKey,
         level: c_int,
         name: c_int,
         value: &[u8],
-    ) -> Outcome<()> {
-        let socket = &self.sockets[key];
+    ) -> Result<(), Refusal> {
         let reason = foreign::reason(level, name);
-        if !socket.is_connection() {
-            let fd = socket.file.fd();
+        if !self.socket.is_connection() {
+            let fd = self.socket.file.fd();
             // A filter must not judge what is queued already, nor our peeks move the offset.
             if level == SOL_SOCKET && matches!(name, SO_ATTACH_FILTER | SO_ATTACH_BPF | SO_PEEK_OFF)
             {
-                self.hand_back_datagrams(key);
+                self.hand_back_datagrams();
             }
             kernel::set_option(fd, level, name, value)?;
             if (level, name) == (SOL_SOCKET, SO_PEEK_OFF) {
-                self.return_leftovers(key);
+                self.return_leftovers();
             }
-            self.leave_to_kernel(key, reason);
-            return Ok(());
+            return Err(Refusal::Leave(reason, Ok(()), Errno::NOPROTOOPT));
         }
         // A mistake must not cost a connection its acceleration, so another socket tries first.
-        if let Ok(trial) = kernel::socket(socket.family.raw(), SOCK_STREAM | SOCK_CLOEXEC, 0) {
+        if let Ok(trial) = kernel::socket(self.socket.family.raw(), SOCK_STREAM | SOCK_CLOEXEC, 0) {
             let accepted = kernel::set_option(trial, level, name, value);
             kernel::close(trial)?;
             if accepted != Err(Errno::NOTCONN) {
                 accepted?;
             }
         }
-        match self.leave_to_kernel(key, reason) {
-            true => Err(Stop::Kernel),
-            false => Err(Errno::NOPROTOOPT.into()),
-        }
+        Err(Refusal::Leave(reason, Err(Stop::Kernel), Errno::NOPROTOOPT))
     }
 
     fn apply_options(
         &mut self,
-        key: SocketKey,
         level: c_int,
         name: c_int,
         value: &[u8],
-    ) -> Outcome<()> {
-        self.drive();
-        let socket = &self.sockets[key];
-        let options = &socket.options.tcp;
+    ) -> Result<(), Refusal> {
+        self.engine.drive();
+        let options = &self.socket.options.tcp;
         let rebinds = matches!(
             (level, name),
             (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX)
         );
-        match &socket.role {
-            Role::Connection(connection) if (level, name) == (SOL_TCP, TCP_QUICKACK) => {
-                self.stack
-                    .quick_ack(self.now, connection.id, number(value) != 0);
+        match &self.socket.state {
+            State::Connection(_) => self.socket.apply_to_connection(self.engine, (level, name), value),
+            State::Listener(_) if rebinds => {
+                return Err(Refusal::Leave(Reason::Feature("SO_BINDTODEVICE after listen"), Ok(()), Errno::NOPROTOOPT));
             }
-            Role::Connection(connection) => {
-                self.stack.set_options(self.now, connection.id, options);
-                if (level, name) == (SOL_TCP, TCP_NODELAY) && options.no_delay
-                    || (level, name) == (SOL_TCP, TCP_CORK) && !options.cork
-                {
-                    self.stack.push(self.now, connection.id);
-                }
-            }
-            Role::Listener(_) if rebinds => {
-                _ = self.leave_to_kernel(key, Reason::Feature("SO_BINDTODEVICE after listen"))
-            }
-            Role::Listener(listener) => {
-                let fd = socket.file.fd();
+            State::Listener(listener) => {
+                let fd = self.socket.file.fd();
                 // `listen` has cleared what was set before it.
                 let options = TcpOptions {
                     delays_acks: kernel::int_option(fd, SOL_TCP, TCP_QUICKACK) == 0,
                     ..options.clone()
                 };
-                self.stack.set_listener_options(listener.id, &options);
-                if let Err(reason) = self.network.sysctls.check_listener(fd) {
-                    self.leave_to_kernel(key, reason);
+                self.engine.stack.set_listener_options(listener.id(), &options);
+                if let Err(reason) = self.network.check_fast_open(fd) {
+                    return Err(Refusal::Leave(reason, Ok(()), Errno::NOPROTOOPT));
                 }
             }
-            Role::Datagram(_) if rebinds => return self.name_datagram_socket(key, |_| Ok(())),
-            Role::Datagram(datagram) => {
+            State::Datagram(_) if rebinds => return self.follow_naming(true),
+            State::Datagram(datagram) => {
                 if let Some(size) = options.receive_buffer {
-                    self.stack.set_datagram_buffer(datagram.id, size);
+                    self.engine.stack.set_datagram_buffer(datagram.id, size);
                 }
             }
-            Role::Fresh | Role::Shared | Role::Pending(_) | Role::Kernel | Role::Stranded => {}
+            State::Fresh | State::Shared | State::Pending(_) | State::Kernel | State::Stranded => {}
         }
-        self.pump();
+        self.engine.transmit();
         Ok(())
     }
 }

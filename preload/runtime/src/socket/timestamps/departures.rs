@@ -4,23 +4,21 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
-use libc::{SO_TIMESTAMPING, SOL_SOCKET, c_int};
+use libc::{SOL_SOCKET, SO_TIMESTAMPING, c_int};
 use sidewire_control::Reason;
 use sidewire_drivers::{Clock, Protocol};
+use sidewire_engine::{Copier, Engine, SocketKey, clock};
 use sidewire_repair::{Numbering, Stamps};
 use sidewire_stack::{ConnectionId, Stamp, TcpState};
 use sidewire_sys::ancillary;
 
+use crate::message::Message;
+use crate::outcome::{Outcome, Stop};
+use crate::section::Section;
+use crate::socket::{Socket, State};
+use crate::table::Key;
 use super::Request;
 use super::error_queue::ErrorQueue;
-use crate::clock;
-use crate::message::Message;
-use crate::network::Copier;
-use crate::outcome::{Outcome, Stop};
-use crate::runtime::Runtime;
-use crate::section::Section;
-use crate::socket::{Role, Socket};
-use crate::table::{Key, SocketKey};
 
 const SCM_TS_OPT_ID: c_int = 81;
 
@@ -35,7 +33,7 @@ pub(crate) struct Departures {
 }
 
 /// A write whose last byte is followed.
-struct Mark {
+pub(crate) struct Mark {
     bytes: Range<u64>,
     wanted: Request,
     /// What goes with the notice of its acknowledgment.
@@ -43,7 +41,7 @@ struct Mark {
 }
 
 /// What a send asks for, by its socket's option and its own ancillary data.
-struct Order {
+pub(crate) struct Order {
     wanted: Request,
     number: Option<u32>,
     /// It has no other ancillary data.
@@ -68,7 +66,19 @@ impl Departures {
 }
 
 impl Order {
-    fn of(socket: &Socket, message: &Message) -> Self {
+    pub(crate) fn wants_any(&self) -> bool {
+        !self.wanted.is_empty()
+    }
+
+    pub(crate) fn is_all(&self) -> bool {
+        self.is_all
+    }
+
+    pub(crate) fn clock(&self) -> Clock {
+        clock_for(self.wanted)
+    }
+
+    pub(crate) fn of(socket: &Socket, message: &Message) -> Self {
         let request = socket.options.timestamps;
         let numbers = socket.protocol == Protocol::Udp && request.contains(Request::ID);
         let mut order = Self {
@@ -119,131 +129,69 @@ impl Socket {
         asked.unwrap_or_default().check_portable()
     }
 
+    /// For a send that the kernel stamps, and whose notice no adoption could take over.
+    pub(crate) fn note_stamped_send(&mut self) {
+        self.departures();
+    }
+
     fn departures(&mut self) -> &mut Departures {
         self.departures.get_or_insert_default()
     }
-}
 
-impl Section {
-    /// Any send on a socket that has a timestamp option.
-    #[inline(never)]
-    pub(crate) fn send_stamped(
-        &mut self,
-        key: SocketKey,
-        message: &Message,
-        flags: c_int,
-    ) -> Outcome<usize> {
-        let socket = &mut self.sockets[key];
-        let order = Order::of(socket, message);
-        if socket.awaits_adoption() {
-            if !order.wanted.is_empty() {
-                socket.departures();
-            }
-            socket.take_error()?;
-            return Err(Stop::Kernel);
-        }
-        let (protocol, id) = (socket.protocol, socket.connection());
-        self.pin(Key::Socket(key));
-        let outcome = message.with_control(!order.is_all, |ours| match (protocol, id) {
-            _ if order.wanted.is_empty() => self.send_unstamped(key, ours, flags),
-            (Protocol::Udp, _) => self.send_stamped_datagram(key, [ours, message], flags, &order),
-            (Protocol::Tcp, Some(id)) => self.send_marked(key, id, ours, flags, order.wanted),
-            (Protocol::Tcp, None) => self.send_unstamped(key, ours, flags),
-        });
-        self.unpin(Key::Socket(key));
-        outcome
+    /// The clock that its next mark to leave wants that timed by.
+    pub(crate) fn next_clock(&self) -> Option<Clock> {
+        let departures = self.departures.as_deref()?;
+        Some(clock_for(departures.marks.get(departures.left)?.wanted))
     }
 
-    /// `whole` is the message with all its ancillary data, for the kernel.
-    fn send_stamped_datagram(
-        &mut self,
-        key: SocketKey,
-        [message, whole]: [&Message; 2],
-        flags: c_int,
-        order: &Order,
-    ) -> Outcome<usize> {
-        self.network.time_departures(Some(clock_for(order.wanted)));
-        let outcome = self.send_unstamped(key, message, flags);
-        let stamp = self.network.departure();
-        self.time_marks();
-        let socket = &self.sockets[key];
-        let (fd, request) = (socket.file.fd(), socket.options.timestamps);
-        let is_shared_out = matches!(socket.role, Role::Fresh | Role::Datagram(_));
-        // A rehearsal's socket has no descriptor, and must never let other threads in.
-        let by_kernel = outcome == Err(Stop::Kernel) && is_shared_out && fd >= 0;
-        let length = match by_kernel {
-            true => self.unlocked(|| whole.send_by_kernel(fd, flags))?,
-            false => outcome?,
-        };
-        let departures = self.sockets[key].departures();
+    /// For a datagram that has left at `stamp` by our half, or without one by the kernel's.
+    pub(crate) fn note_stamped_datagram(&mut self, engine: &mut Engine, message: &Message, order: &Order, stamp: Option<Stamp>) {
+        let departures = self.departures();
         let number = order.number.unwrap_or(departures.origin as u32);
         match order.number {
             Some(_) => departures.queue.note_given_number(),
             None => departures.origin += 1,
         }
-        if by_kernel {
-            departures
-                .queue
-                .note_kernel_send(number, order.number.is_some());
-        } else {
-            let frame = match request.contains(Request::TSONLY) {
-                true => Vec::new(),
-                false => self.copy_datagram(key, message).unwrap_or_default(),
-            };
-            self.announce_departure(key, order.wanted, number, stamp, &frame);
-        }
-        Ok(length)
+        let Some(stamp) = stamp else {
+            return departures.queue.note_kernel_send(number, order.number.is_some());
+        };
+        let frame = match self.options.timestamps.contains(Request::TSONLY) {
+            true => Vec::new(),
+            false => self.copy_datagram(engine, message).unwrap_or_default(),
+        };
+        self.announce_departure(order.wanted, number, stamp, &frame);
     }
 
-    /// The mark is set first, since the bytes may leave at any point of the call.
-    fn send_marked(
-        &mut self,
-        key: SocketKey,
-        id: ConnectionId,
-        message: &Message,
-        flags: c_int,
-        wanted: Request,
-    ) -> Outcome<usize> {
-        let start = self.stack.progress(id).written;
-        let bytes = start..start.saturating_add(message.length as u64);
-        let departures = self.sockets[key].departures();
-        // Linux joins writes that wait to be sent, and stamps only the last.
-        let joined = departures.take_held(|_| !bytes.is_empty());
-        if !bytes.is_empty() {
-            self.add_mark(
-                key,
-                Mark {
-                    bytes: bytes.clone(),
-                    wanted,
-                    payload: Vec::new(),
-                },
-            );
-        }
-        let outcome = self.send_unstamped(key, message, flags);
-        let taken = outcome.unwrap_or(0) as u64;
-        if taken < bytes.end - start && self.sockets[key].connection() == Some(id) {
-            let departures = self.sockets[key].departures();
-            let cut = departures
-                .take_held(|mark| mark.bytes == bytes)
-                .map(|mark| Mark {
-                    bytes: start..start + taken,
-                    ..mark
-                });
-            if let Some(mark) = cut.filter(|_| taken > 0).or(joined) {
-                self.add_mark(key, mark);
-            }
-            self.follow_marks();
-        }
-        outcome
+    /// Marks a write before it is made, since its bytes may leave at any point of the call. Gives
+    /// them, and the mark that Linux would join with them: it stamps only the last of the writes
+    /// that wait to be sent.
+    pub(crate) fn mark(&mut self, engine: &Engine, length: usize, order: &Order) -> (Range<u64>, Option<Mark>) {
+        let start = self.connection().map_or(0, |id| engine.stack.progress(id).written);
+        let bytes = start..start.saturating_add(length as u64);
+        let departures = self.departures();
+        let joined = departures.take_held(|_| length > 0);
+        departures.marks.extend((length > 0).then(|| Mark {
+            bytes: bytes.clone(),
+            wanted: order.wanted,
+            payload: Vec::new(),
+        }));
+        (bytes, joined)
     }
-}
 
-impl Runtime {
-    pub(super) fn start_numbering(&mut self, key: SocketKey) {
-        let socket = &mut self.sockets[key];
-        let progress = socket.connection().map(|id| self.stack.progress(id));
-        let from_written = socket.options.timestamps.contains(Request::ID_TCP);
-        let departures = socket.departures();
+    /// For a marked write of which only so many bytes were `taken`.
+    pub(crate) fn cut_mark(&mut self, (bytes, joined): (Range<u64>, Option<Mark>), taken: usize) {
+        let departures = self.departures();
+        let cut = departures.take_held(|mark| mark.bytes == bytes).map(|mark| Mark {
+            bytes: bytes.start..bytes.start + taken as u64,
+            ..mark
+        });
+        departures.marks.extend(cut.filter(|_| taken > 0).or(joined));
+    }
+
+    pub(super) fn start_numbering(&mut self, engine: &mut Engine) {
+        let progress = self.connection().map(|id| engine.stack.progress(id));
+        let from_written = self.options.timestamps.contains(Request::ID_TCP);
+        let departures = self.departures();
         departures.origin = progress.map_or(0, |it| {
             if from_written {
                 it.written
@@ -255,8 +203,8 @@ impl Runtime {
     }
 
     /// For a connection that is about to go to the kernel.
-    pub(crate) fn owed_stamps(&mut self, key: SocketKey, id: ConnectionId) -> Stamps {
-        let (socket, progress) = (&self.sockets[key], self.stack.progress(id));
+    pub(crate) fn owed_stamps(&mut self, engine: &mut Engine, id: ConnectionId) -> Stamps {
+        let (socket, progress) = (&self, engine.stack.progress(id));
         let Some(departures) = &socket.departures else {
             return Stamps::default();
         };
@@ -278,41 +226,15 @@ impl Runtime {
         }
     }
 
-    fn add_mark(&mut self, key: SocketKey, mark: Mark) {
-        self.sockets[key].departures().marks.push_back(mark);
-        if !self.marked.contains(&key) {
-            self.marked.push(key);
-        }
-        self.time_marks();
-    }
-
-    /// Has flushes timed for as long as some mark has yet to leave.
-    fn time_marks(&mut self) {
-        let sockets = self.marked.iter().filter_map(|&key| self.sockets.get(key));
-        let departures = sockets.filter_map(|socket| socket.departures.as_deref());
-        let next = departures.filter_map(|it| Some(it.marks.get(it.left)?.wanted));
-        let wanted = next.reduce(Request::union);
-        self.network.time_departures(wanted.map(clock_for));
-    }
-
     /// Reports the marked bytes that have just left, and those that have just been acknowledged.
-    #[inline(never)]
-    pub(crate) fn follow_marks(&mut self) {
-        let mut marked = mem::take(&mut self.marked);
-        marked.retain(|&key| {
-            let id = self.sockets.get(key).and_then(Socket::connection);
-            id.is_some_and(|id| self.follow_marks_of(key, id))
-        });
-        self.marked = marked;
-        self.time_marks();
-    }
-
     /// Says whether any remain.
-    fn follow_marks_of(&mut self, key: SocketKey, id: ConnectionId) -> bool {
-        let progress = self.stack.progress(id);
-        let socket = &mut self.sockets[key];
-        let copies = !socket.options.timestamps.contains(Request::TSONLY);
-        let departures = socket.departures();
+    pub(crate) fn follow_marks(&mut self, engine: &mut Engine) -> bool {
+        let Some(id) = self.connection() else {
+            return false;
+        };
+        let progress = engine.stack.progress(id);
+        let copies = !self.options.timestamps.contains(Request::TSONLY);
+        let departures = self.departures();
         let (origin, mut left) = (departures.origin, departures.left);
         let mut marks = mem::take(&mut departures.marks);
         let number = |mark: &Mark| (mark.bytes.end - 1).wrapping_sub(origin) as u32;
@@ -321,12 +243,12 @@ impl Runtime {
             .filter(|it| it.bytes.end <= progress.sent)
         {
             let frame = if copies {
-                self.copy_marked(id, mark)
+                self.copy_marked(engine, id, mark)
             } else {
                 Vec::new()
             };
-            let stamp = self.network.departure();
-            self.announce_departure(key, mark.wanted, number(mark), stamp, &frame);
+            let stamp = engine.links.departure();
+            self.announce_departure(mark.wanted, number(mark), stamp, &frame);
             left += 1;
         }
         while left > 0
@@ -340,23 +262,25 @@ impl Runtime {
                     software: clock::wall(),
                     ..Stamp::default()
                 };
-                self.announce_acknowledgment(key, number(&mark), stamp, &mark.payload);
+                self.announce_acknowledgment(number(&mark), stamp, &mark.payload);
             }
         }
-        if self.stack.state(id) == TcpState::Closed {
+        if engine.stack.state(id) == TcpState::Closed {
             (marks, left) = (VecDeque::new(), 0);
         }
-        let departures = self.sockets[key].departures();
+        let departures = self.departures();
         (departures.marks, departures.left) = (marks, left);
         !departures.marks.is_empty()
     }
 
     /// The frame that carried the end of a write.
-    fn copy_marked(&mut self, id: ConnectionId, mark: &mut Mark) -> Vec<u8> {
-        let mut copier = Copier::new(&mut self.network);
-        self.stack
-            .copy_segment(self.now, id, mark.bytes.clone(), &mut copier);
-        mark.payload = tcp_payload(&copier.frame).unwrap_or_default().to_vec();
-        copier.frame
+    fn copy_marked(&mut self, engine: &mut Engine, id: ConnectionId, mark: &mut Mark) -> Vec<u8> {
+        let mut copier = Copier::new(&mut engine.links);
+        engine.stack
+            .copy_segment(engine.now, id, mark.bytes.clone(), &mut copier);
+        let frame = copier.into_frame();
+        mark.payload = tcp_payload(&frame).unwrap_or_default().to_vec();
+        frame
     }
 }
+

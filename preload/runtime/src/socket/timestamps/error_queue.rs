@@ -5,17 +5,17 @@ use std::net::IpAddr;
 
 use libc::{MSG_ERRQUEUE, MSG_TRUNC, SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
+use sidewire_engine::{Engine, SocketKey};
 use sidewire_stack::Stamp;
 use sidewire_sys::address::{Family, Name};
 use sidewire_sys::ancillary::{self, Writer};
 
-use super::Request;
 use crate::events;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
-use crate::runtime::Runtime;
-use crate::socket::Socket;
-use crate::table::{Key, SocketKey};
+use crate::socket::{Manager, Socket};
+use crate::table::Key;
+use super::Request;
 
 /// What Linux charges against `SO_RCVBUF` for a notice, without its packet.
 const CHARGE: usize = 832;
@@ -159,17 +159,18 @@ impl Socket {
         (self.departures.as_ref()).is_some_and(|it| !it.queue.notices.is_empty())
     }
 
+    pub(crate) fn take_new_notice(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_notice)
+    }
+
     /// Whether reading its error queue needs us, even if the kernel has all the rest of it.
     pub(crate) fn has_own_error_queue(&self) -> bool {
         self.has_notices() || (self.departures.as_ref()).is_some_and(|it| it.queue.shift != 0)
     }
-}
 
-impl Runtime {
     /// As on Linux, a hardware stamp replaces the software one unless both are asked for.
     pub(super) fn announce_departure(
         &mut self,
-        key: SocketKey,
         wanted: Request,
         number: u32,
         Stamp {
@@ -177,7 +178,7 @@ impl Runtime {
         }: Stamp,
         frame: &[u8],
     ) {
-        let both = self.sockets[key]
+        let both = self
             .options
             .timestamps
             .contains(Request::TX_SWHW);
@@ -194,9 +195,7 @@ impl Runtime {
             (by_hardware, Stage::Sent, 0, hardware),
         ] {
             if is_due {
-                self.announce(
-                    key,
-                    stage,
+                self.announce(stage,
                     number,
                     Stamp {
                         software,
@@ -211,20 +210,18 @@ impl Runtime {
 
     pub(super) fn announce_acknowledgment(
         &mut self,
-        key: SocketKey,
         number: u32,
         stamp: Stamp,
         payload: &[u8],
     ) {
-        self.announce(key, Stage::Acknowledged, number, stamp, payload);
+        self.announce(Stage::Acknowledged, number, stamp, payload);
     }
 
     /// A notice for which there is no room is dropped.
-    fn announce(&mut self, key: SocketKey, stage: Stage, number: u32, stamp: Stamp, packet: &[u8]) {
-        let socket = &mut self.sockets[key];
-        let room = socket.options.tcp.receive_buffer.unwrap_or(USUAL_BUFFER);
-        let is_numbered = socket.options.timestamps.contains(Request::ID);
-        let queue = &mut socket.departures.get_or_insert_default().queue;
+    fn announce(&mut self, stage: Stage, number: u32, stamp: Stamp, packet: &[u8]) {
+        let room = self.options.tcp.receive_buffer.unwrap_or(USUAL_BUFFER);
+        let is_numbered = self.options.timestamps.contains(Request::ID);
+        let queue = &mut self.departures.get_or_insert_default().queue;
         if queue.charged + CHARGE + packet.len() >= room {
             return;
         }
@@ -236,29 +233,19 @@ impl Runtime {
             packet: packet.to_vec(),
             kernel_sends: queue.kernel_sends,
         });
-        self.wake(Key::Socket(key), events::ERROR);
-    }
-
-    pub(crate) fn abandon_error_queue(&mut self, key: SocketKey) {
-        if self.sockets[key].departures.take().is_some() {
-            self.replace_memberships(Key::Socket(key));
-            self.end_if_unused(Key::Socket(key));
-        }
+        self.has_new_notice = true;
     }
 
     /// `MSG_ERRQUEUE`, which never waits.
     #[inline(never)]
     pub(crate) fn receive_notice(
-        &mut self,
-        key: SocketKey,
+        &mut self, engine: &mut Engine,
         message: &mut Message,
         flags: c_int,
     ) -> Outcome<usize> {
-        self.drive();
-        let socket = &mut self.sockets[key];
-        let (family, request) = (socket.family, socket.options.timestamps);
-        let has_kernel_half = !socket.is_connection();
-        let Some(queue) = socket.departures.as_mut().map(|it| &mut it.queue) else {
+        let (family, request) = (self.family, self.options.timestamps);
+        let has_kernel_half = !self.is_connection();
+        let Some(queue) = self.departures.as_mut().map(|it| &mut it.queue) else {
             return Err(if has_kernel_half {
                 Stop::Kernel
             } else {
@@ -266,7 +253,7 @@ impl Runtime {
             });
         };
         if has_kernel_half && queue.kernel_goes_first() {
-            match message.receive_from_kernel(socket.file.fd(), flags) {
+            match message.receive_from_kernel(self.file.fd(), flags) {
                 Err(Errno::AGAIN) => queue.kernel_drained = queue.kernel_sends,
                 length => {
                     let length = length?;
@@ -279,9 +266,9 @@ impl Runtime {
         }
         let notice = queue.notices.pop_front().ok_or(Errno::AGAIN)?;
         queue.charged -= CHARGE + notice.packet.len();
-        if queue.notices.is_empty() && !socket.is_ours() {
-            self.replace_memberships(Key::Socket(key));
-            self.end_if_unused(Key::Socket(key));
+        if queue.notices.is_empty() && !self.is_ours() {
+            // Its entries in epoll sets have to follow, and it may have no other use left.
+ self.refer(engine);
         }
         let copied = message.fill(&notice.packet)?;
         let truncated = if copied < notice.packet.len() {
@@ -295,5 +282,13 @@ impl Runtime {
             notice.describe(family, writer);
         });
         Ok(copied)
+    }
+}
+
+impl Manager<'_> {
+    pub(crate) fn abandon_error_queue(&mut self) {
+        if self.socket.departures.take().is_some() {
+            self.replace_memberships();
+        }
     }
 }

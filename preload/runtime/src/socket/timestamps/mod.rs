@@ -7,36 +7,71 @@ mod request;
 use libc::{MSG_PEEK, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
+use sidewire_engine::{Engine, SocketKey, service};
 use sidewire_stack::TcpState;
 use sidewire_sys::kernel;
 
-use super::Role;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
-use crate::runtime::Runtime;
 use crate::section::Section;
-use crate::table::{Key, SocketKey};
+use crate::socket::{Manager, Refusal, Socket};
+use crate::table::Key;
+use super::State;
 
-pub(crate) use departures::Departures;
+pub(crate) use departures::{Departures, Order as Stamping};
 pub(crate) use request::Request;
 pub(crate) use request::is_option;
 pub(super) use request::is_timestamping;
 
-impl Runtime {
+impl Socket {
+    pub(super) fn start_stamping(&self, engine: &mut Engine) {
+        if self.is_ours() && self.options.timestamps.is_on() && engine.links.start_stamping() {
+            service::nudge();
+        }
+    }
+
+    /// For a socket whose state has just changed from `old`.
+    pub(super) fn move_timestamps(&mut self, engine: &mut Engine, old: &State) {
+        self.start_stamping(engine);
+        let was_connection = matches!(old, State::Connection(_));
+        let (fd, request) = (self.file.fd(), self.options.timestamps);
+        let has_left = was_connection || matches!(self.state, State::Shared | State::Kernel);
+        if let Some(departures) = self.departures.as_mut().filter(|_| has_left) {
+            departures
+                .leave_to_kernel(self.protocol == Protocol::Udp && request.contains(Request::ID));
+        }
+        if was_connection && request.contains(Request::ID) {
+            self.options.timestamps = request.give_to_kernel(fd);
+        }
+    }
+
+    /// Says when the last of the bytes arrived that a read has just given. The
+    /// message had `room` for ancillary data.
+    pub(crate) fn report_arrival(&self, engine: &Engine, message: &mut Message, room: usize, peeked: usize) {
+        let Some(id) = self.connection() else { return };
+        let stamp = engine.stack.arrival(id, peeked);
+        message.header.msg_controllen = if stamp.software == 0 { 0 } else { room };
+        message.set_control(0, |writer| {
+            if stamp.software != 0 {
+                self.options.timestamps.report_arrival(stamp, writer);
+            }
+        });
+    }
+}
+
+impl Manager<'_> {
     /// Linux numbers a stream's bytes only on a socket that is connected, which a placeholder is
     /// not. So a connection's numbering is withheld from its kernel socket.
     pub(super) fn set_timestamps(
         &mut self,
-        key: SocketKey,
         name: c_int,
         value: &[u8],
-    ) -> Outcome<()> {
-        self.drive();
-        let socket = &self.sockets[key];
+    ) -> Result<(), Refusal> {
+        self.engine.drive();
         let (fd, id, old) = (
-            socket.file.fd(),
-            socket.connection(),
-            socket.options.timestamps,
+            self.socket.file.fd(),
+            self.socket.connection(),
+            self.socket.options.timestamps,
         );
         let given = value.first_chunk().filter(|_| is_timestamping(name));
         let given = given.map(|flags| u32::from_ne_bytes(*flags));
@@ -48,81 +83,26 @@ impl Runtime {
         }
         let is_foreign = given.is_some_and(|flags| !Request::can_serve(flags));
         if is_foreign && id.is_some() {
-            return self.set_foreign_option(key, SOL_SOCKET, name, &value);
+            return self.set_foreign_option(SOL_SOCKET, name, &value);
         }
         let starts_numbering = asked.contains(Request::ID) && !old.contains(Request::ID);
-        if starts_numbering && id.is_some_and(|id| self.stack.state(id) == TcpState::Closed) {
+        if starts_numbering && id.is_some_and(|id| self.engine.stack.state(id) == TcpState::Closed) {
             return Err(Errno::INVAL.into());
         }
         kernel::set_option(fd, SOL_SOCKET, name, &value)?;
-        let socket = &mut self.sockets[key];
-        socket.options.timestamps = Request::of_kernel(fd) | withheld;
-        if socket.protocol == Protocol::Tcp && id.is_none() {
-            socket.options.remember(SOL_SOCKET, name, &value);
-            socket.note_new_options();
+        self.socket.options.timestamps = Request::of_kernel(fd) | withheld;
+        if self.socket.protocol == Protocol::Tcp && id.is_none() {
+            self.socket.options.remember(SOL_SOCKET, name, &value);
+            self.socket.note_new_options();
         }
         if starts_numbering {
-            self.start_numbering(key);
+            self.socket.start_numbering(self.engine);
         }
-        if is_foreign && !matches!(self.sockets[key].role, Role::Kernel) {
-            return self.set_foreign_option(key, SOL_SOCKET, name, &value);
+        if is_foreign && !matches!(self.socket.state, State::Kernel) {
+            return self.set_foreign_option(SOL_SOCKET, name, &value);
         }
-        self.start_stamping_for(key);
+        self.socket.start_stamping(self.engine);
         Ok(())
     }
 
-    fn start_stamping_for(&mut self, key: SocketKey) {
-        let socket = &self.sockets[key];
-        if socket.is_ours() && socket.options.timestamps.is_on() && self.network.start_stamping() {
-            self.service.nudge();
-        }
-    }
-
-    /// For a socket whose role has just changed from `old`.
-    pub(super) fn move_timestamps(&mut self, key: SocketKey, old: &Role) {
-        self.start_stamping_for(key);
-        let socket = &mut self.sockets[key];
-        let was_connection = matches!(old, Role::Connection(_));
-        let (fd, request) = (socket.file.fd(), socket.options.timestamps);
-        let has_left = was_connection || matches!(socket.role, Role::Shared | Role::Kernel);
-        if let Some(departures) = socket.departures.as_mut().filter(|_| has_left) {
-            departures
-                .leave_to_kernel(socket.protocol == Protocol::Udp && request.contains(Request::ID));
-        }
-        if was_connection && request.contains(Request::ID) {
-            socket.options.timestamps = request.give_to_kernel(fd);
-        }
-    }
-}
-
-impl Section {
-    /// Reads from a TCP socket, and says when the last of the bytes arrived.
-    #[inline(never)]
-    pub(crate) fn receive_stamped_stream(
-        &mut self,
-        key: SocketKey,
-        message: &mut Message,
-        flags: c_int,
-    ) -> Outcome<usize> {
-        if !self.sockets[key].is_connection() {
-            self.sockets[key].take_error()?;
-            return Err(Stop::Kernel);
-        }
-        let room = message.header.msg_controllen;
-        self.pin(Key::Socket(key));
-        let outcome = self.receive_stream(key, message, flags);
-        let socket = &self.sockets[key];
-        if let (Ok(length @ 1..), Some(id)) = (outcome, socket.connection()) {
-            let peeked = if flags & MSG_PEEK != 0 { length } else { 0 };
-            let (request, stamp) = (socket.options.timestamps, self.stack.arrival(id, peeked));
-            message.header.msg_controllen = if stamp.software == 0 { 0 } else { room };
-            message.set_control(0, |writer| {
-                if stamp.software != 0 {
-                    request.report_arrival(stamp, writer);
-                }
-            });
-        }
-        self.unpin(Key::Socket(key));
-        outcome
-    }
 }

@@ -1,0 +1,29 @@
+//! An engine is one `Stack` with its queues, paths, timers and sleepers, for use under one [`Lock`].
+//! Frames and time go in, and [`Event`]s come out. It knows nothing of descriptors, epoll or forks,
+//! and it changes no flow rule. A process may have several.
+
+mod bell;
+pub mod clock;
+mod doorbell;
+mod engine;
+mod incidents;
+mod keys;
+mod links;
+mod lock;
+mod lookout;
+mod raw;
+mod routing;
+pub mod service;
+mod sleepers;
+
+pub use bell::Bell;
+pub use engine::{Catcher, Engine, Event, Pace, align};
+pub use incidents::{Incidents, Limit};
+pub use keys::{SocketKey, key_of, token_of};
+pub use links::{
+    Copier, ETHERNET_HEADER, Links, MIRROR_HOSTS, News, NextHop, Received, connection_query,
+};
+pub use lock::Lock;
+pub use raw::{RawSender, Reinjection};
+pub use routing::{Routing, namespace_of};
+pub use sleepers::{Sleeper, Sleepers};

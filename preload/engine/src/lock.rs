@@ -1,0 +1,158 @@
+//! An engine's lock. It inherits priority: while a real-time thread waits, the kernel runs the
+//! holder at that thread's priority. Unlike std's, it also tells a spinning holder that someone
+//! else wants a turn, and the child of a `fork` can take it over.
+
+use std::hint::spin_loop;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::thread::futex::{self, Flags, Timespec};
+use rustix::thread::{nanosleep, sched_yield};
+
+const FREE: u32 = 0;
+/// Long enough to outlast a holder's kick of a software device.
+const SPINS: u32 = 500;
+const YIELDS: u32 = 16;
+/// A waiter looks again after this many nanoseconds: see [`Lock::hand_on`].
+const LONGEST_SLEEP: u64 = 10_000_000;
+/// Between two tries, where the kernel will not queue the waiter.
+const PAUSE: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 50_000,
+};
+
+/// Each method that takes a `thread` wants the caller's id, as `gettid` gives it.
+#[derive(Default)]
+pub struct Lock {
+    /// The holder's id, with the kernel's flags. See futex(2).
+    holder: AtomicU32,
+    /// Threads that found it held and do not have it yet.
+    waiting: AtomicU32,
+}
+
+impl Lock {
+    pub const fn new() -> Self {
+        Self {
+            holder: AtomicU32::new(FREE),
+            waiting: AtomicU32::new(0),
+        }
+    }
+
+    #[inline]
+    pub fn acquire(&self, thread: u32) {
+        if !self.try_acquire(thread) {
+            self.contend(thread);
+        }
+    }
+
+    #[inline]
+    pub fn try_acquire(&self, thread: u32) -> bool {
+        (self.holder.compare_exchange(FREE, thread, Acquire, Relaxed)).is_ok()
+    }
+
+    #[inline]
+    pub fn release(&self, thread: u32) {
+        if (self.holder.compare_exchange(thread, FREE, Release, Relaxed)).is_err() {
+            self.hand_on();
+        }
+    }
+
+    #[inline]
+    pub fn is_wanted(&self) -> bool {
+        self.waiting.load(Relaxed) != 0
+    }
+
+    /// After a release, gives a waiting thread the time to take the lock.
+    pub fn stand_back(&self) {
+        for turn in 0..SPINS + YIELDS {
+            if !self.is_wanted() || self.holder.load(Relaxed) != FREE {
+                return;
+            }
+            if turn < SPINS {
+                spin_loop()
+            } else {
+                sched_yield()
+            }
+        }
+    }
+
+    /// For the holder in the child of a `fork`, which has a new id, and no other thread.
+    pub fn inherit(&self, thread: u32) {
+        self.waiting.store(0, Relaxed);
+        self.holder.store(thread, Relaxed);
+    }
+
+    #[cold]
+    fn contend(&self, thread: u32) {
+        self.waiting.fetch_add(1, Relaxed);
+        let is_taken = || self.holder.load(Relaxed) == FREE && self.try_acquire(thread);
+        let spun = (0..SPINS).any(|_| (spin_loop(), is_taken()).1);
+        while !spun && !is_taken() && !self.sleep() {}
+        self.waiting.fetch_sub(1, Relaxed);
+    }
+
+    /// Says whether the kernel has given us the lock.
+    fn sleep(&self) -> bool {
+        let end = sidewire_sys::clock::wall() + LONGEST_SLEEP;
+        let end = Timespec::try_from(Duration::from_nanos(end)).unwrap_or(PAUSE);
+        match futex::lock_pi(&self.holder, Flags::PRIVATE, Some(&end)) {
+            Ok(()) => self.holder.load(Acquire) != FREE,
+            Err(Errno::TIMEDOUT) => false,
+            Err(_) => (nanosleep(&PAUSE), false).1,
+        }
+    }
+
+    /// The child of a `vfork` may hold the lock in its parent's name, and the kernel then refuses
+    /// to pass it on. The waiters find it free when their sleep ends.
+    #[cold]
+    fn hand_on(&self) {
+        self.holder.fetch_or(0, Release);
+        if futex::unlock_pi(&self.holder, Flags::PRIVATE).is_err() {
+            self.holder.store(FREE, Release);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn count_under_the_lock(name: impl Fn() -> u32 + Sync) {
+        let (lock, total) = (Lock::new(), AtomicU32::new(0));
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| {
+                    let thread = name();
+                    for round in 0..20_000 {
+                        lock.acquire(thread);
+                        let before = total.load(Relaxed);
+                        if round % 5000 == 0 {
+                            std::thread::sleep(Duration::from_millis(1));
+                        }
+                        total.store(before + 1, Relaxed);
+                        lock.release(thread);
+                    }
+                });
+            }
+        });
+        assert_eq!(total.into_inner(), 80_000);
+        assert!(!lock.is_wanted());
+    }
+
+    fn own_id() -> u32 {
+        sidewire_sys::kernel::thread_id() as u32
+    }
+
+    #[test]
+    fn no_update_is_lost_between_threads() {
+        count_under_the_lock(own_id);
+    }
+
+    #[test]
+    fn nor_if_they_hold_it_in_the_name_of_another() {
+        let parent = own_id();
+        count_under_the_lock(|| parent);
+    }
+}

@@ -1,0 +1,145 @@
+//! Giving connections to the kernel, above all the *orphans*: those that the program has closed.
+
+use std::os::fd::{AsRawFd, RawFd};
+
+use rustix::io::Errno;
+use sidewire_engine::{Engine, SocketKey, key_of};
+use sidewire_host::firewall::{Flow, Transport};
+use sidewire_repair as repair;
+use sidewire_repair::Stamps;
+use sidewire_stack::{ConnectionId, Snapshot, TcpState, Token};
+use sidewire_sys::address::Family;
+
+use crate::loopback;
+use super::Network;
+use super::time_wait::socket_for_closed;
+
+impl Network {
+    /// Puts a connection into the kernel socket `fd`.
+    pub fn restore(
+        &mut self, engine: &mut Engine,
+        id: ConnectionId,
+        token: Token,
+        fd: RawFd,
+        family: Family,
+        stamps: &Stamps,
+    ) -> Result<(), Errno> {
+        if let Some(pass) = &self.endpoints[key_of(token)].pass {
+            self.return_entry(pass);
+        }
+        let quietly = self.strays.is_quiet;
+        self.with_snapshot(engine, id, |snapshot, inject| {
+            repair::restore(fd, family, snapshot, stamps, quietly, inject)
+        })
+    }
+
+    /// Lets `work` give the kernel packets in the peer's name, each of which takes effect at once.
+    pub fn with_snapshot(
+        &mut self, engine: &mut Engine,
+        id: ConnectionId,
+        work: impl FnOnce(&Snapshot, &mut dyn FnMut(&[u8])) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        let snapshot = engine.stack.snapshot(engine.now, id).ok_or(Errno::NOTCONN)?;
+        self.as_peer(&snapshot, |inject| {
+            work(&snapshot, &mut |packet| {
+                inject(packet);
+                loopback::await_delivery();
+            })
+        })
+    }
+
+    /// The same, where a packet may take effect later.
+    pub(super) fn as_peer(
+        &mut self,
+        snapshot: &Snapshot,
+        work: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        let flow = Flow::new(Transport::Tcp, (snapshot.local, snapshot.remote));
+        let mut is_lent = None;
+        let result = work(&mut |packet| {
+            is_lent.get_or_insert_with(|| self.lend_entry(&flow));
+            self.inject(packet);
+        });
+        if is_lent == Some(true) {
+            self.recall_entry(&flow);
+        }
+        result
+    }
+
+    /// Restores a connection that the program has closed into a new socket, and closes that.
+    fn restore_closed(&mut self, engine: &mut Engine, id: ConnectionId, token: Token) -> Result<(), Errno> {
+        let (local, _) = engine.stack.endpoints(id);
+        let frozen = self.endpoints[key_of(token)].frozen.take();
+        let _cover = frozen.as_ref().map(|_| repair::cover(local));
+        if let Some(frozen) = frozen {
+            repair::thaw(frozen.as_raw_fd());
+        }
+        if engine.stack.state(id) == TcpState::FinWait2 {
+            self.end_pass(token);
+            return self.leave_half_closed(engine, id, token);
+        }
+        let socket = socket_for_closed(local.ip())?;
+        self.restore(engine, id, token, socket.as_raw_fd(), Family::of(local.ip()), &Stamps::default())
+    }
+
+    /// Forgets a connection that the kernel now has. Gives the listener whose rule still covers it.
+    pub fn let_go(&mut self, engine: &mut Engine, id: ConnectionId, token: Token) -> Option<SocketKey> {
+        engine.stack.forget(id);
+        let lease = self.take_endpoint(engine, token);
+        let listener = self.covering_listener(&lease);
+        self.surrender(engine, lease);
+        listener
+    }
+
+    /// Has the kernel finish the connections that the program has closed, since the process is
+    /// about to go. Gives the listeners that have to follow.
+    pub fn hand_back_orphans(&mut self, engine: &mut Engine) -> Vec<SocketKey> {
+        let (mut listeners, mut staying) = (Vec::new(), Vec::new());
+        for (id, token) in engine.stack.orphans() {
+            let has_ended = engine.stack.state(id) == TcpState::Closed;
+            let stays = has_ended || self.is_better_ended_here(engine, id, token);
+            if !stays && self.restore_closed(engine, id, token).is_ok() {
+                listeners.extend(self.let_go(engine, id, token));
+            } else if engine.stack.unacknowledged(id) == 0 {
+                self.write_off(token);
+            } else {
+                staying.push(token);
+            }
+        }
+        self.leave_time_waits(engine);
+        if !listeners.is_empty() {
+            staying
+                .into_iter()
+                .for_each(|token| _ = self.steer_alone(engine, token));
+        }
+        listeners
+    }
+
+    /// Has the kernel finish one that the rules no longer let us. Gives the listener to follow.
+    pub fn hand_back_orphan(
+        &mut self, engine: &mut Engine,
+        id: ConnectionId,
+        token: Token,
+    ) -> Result<Option<SocketKey>, Errno> {
+        self.keep_quiet(engine);
+        self.restore_closed(engine, id, token)?;
+        Ok(self.let_go(engine, id, token))
+    }
+
+    /// An unaccepted connection that has not moved is reset.
+    pub fn conclude_move(
+        &mut self, engine: &mut Engine,
+        id: ConnectionId,
+        token: Token,
+        moved: Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        if moved.is_ok() {
+            self.let_go(engine, id, token);
+        } else {
+            engine.stack.abort(engine.now, id);
+            engine.stack.close(engine.now, id);
+            engine.transmit();
+        }
+        moved
+    }
+}

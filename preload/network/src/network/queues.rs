@@ -1,0 +1,80 @@
+//! Further engines: their queues, and the flow rules that bring them their sockets' frames.
+
+use sidewire_control::Reason;
+use sidewire_engine::{Links, key_of};
+use sidewire_host::{Host, Interface};
+use sidewire_stack::Token;
+
+use super::Network;
+use super::claims::{Claim, OldRules};
+use super::devices::check_descriptors;
+use super::leases::Lease;
+
+impl Network {
+    /// Links with no queue yet, which ask the kernel for routes as the first engine's do.
+    pub fn further_links(&self) -> Result<Links, Reason> {
+        self.routing.check_namespace()?;
+        let ours = self.host.as_ref().ok_or(Reason::NoDevice)?;
+        let host = Host::without_changes().map_err(|it| Reason::System("netlink", it))?;
+        match self.routes_by_user && host.user() != ours.user() {
+            true => Err(Reason::OtherUser(ours.user())),
+            false => Ok(Links::new(host)),
+        }
+    }
+
+    /// Opens a queue for that engine on each device that has none for it, and gives it to `add`.
+    pub fn open_queues(
+        &mut self,
+        engine_number: usize,
+        mut add: impl FnMut(&Interface, Box<dyn sidewire_drivers::Queue>),
+    ) -> Result<(), Reason> {
+        for link in (self.links.iter_mut()).filter(|it| !it.queues.contains_key(&engine_number)) {
+            self.routing.check_namespace()?;
+            let host = self.host.as_ref().ok_or(Reason::NoDevice)?;
+            check_descriptors(std::os::fd::AsRawFd::as_raw_fd(&host.changes_descriptor()))?;
+            let opened = link.device.open_queue().map_err(|it| Reason::System(it.call, it.errno))?;
+            let (id, queue) = opened.ok_or(Reason::OneQueue(link.kind.name()))?;
+            link.queues.insert(engine_number, id);
+            add(&link.interface, queue);
+        }
+        Ok(())
+    }
+
+    /// For an engine that has dropped its queues.
+    pub fn forget_queues(&mut self, engine_number: usize) {
+        self.links.iter_mut().for_each(|it| _ = it.queues.remove(&engine_number));
+    }
+
+    /// Whether the queue that the engine has on this interface is of the device that is open now.
+    pub fn has_queue(&self, engine_number: usize, interface: u32) -> bool {
+        let link = self.position_of(interface).map(|it| &self.links[it]);
+        link.is_some_and(|it| it.queues.contains_key(&engine_number))
+    }
+
+    /// Has the frames of an endpoint, and of its socket's `other` claims, come to that engine. The
+    /// engine that had them may get them too, until the caller releases the `old` rules.
+    pub fn redirect_endpoint(
+        &mut self,
+        token: Token,
+        others: &[usize],
+        engine_number: usize,
+        old: &mut OldRules,
+    ) -> Result<(), Reason> {
+        let endpoint = &mut self.endpoints[key_of(token)];
+        let own = match endpoint.lease {
+            Lease::Accepted { local, remote, .. } if engine_number != 0 => {
+                let id = self.add_claim(Claim::tcp(local, Some(remote)), None, engine_number)?;
+                self.endpoints[key_of(token)].diversion = Some(id);
+                return Ok(());
+            }
+            Lease::Port(ref port) => Some(port.claim_id()),
+            ref lease => lease.claim_id(),
+        };
+        if let Some(id) = endpoint.diversion.take() {
+            self.release(id);
+        }
+        let claims = own.into_iter().chain(others.iter().copied());
+        let outcomes = claims.map(|id| self.redirect(id, engine_number, old));
+        outcomes.fold(Ok(()), Result::and)
+    }
+}

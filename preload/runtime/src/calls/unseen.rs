@@ -1,0 +1,78 @@
+//! The calls that bear on what the program does without the C library.
+
+use std::os::fd::RawFd;
+
+use libc::c_long;
+use sidewire_sys::{kernel, private};
+
+use crate::holders::{in_flight, marks};
+use crate::{identity, process, section, table};
+use crate::inline::{self, strangers};
+use crate::socket::{Origin, Socket, State};
+
+/// Once a Unix socket is closed, nothing shows where it led. That may have been to a process that
+/// `/proc` hides.
+#[inline]
+pub(crate) fn note_closing(fd: RawFd) {
+    if has_suspects() && !table::is_tracked(fd) && in_flight::is_channel(fd) {
+        lose_trace();
+    }
+}
+
+/// The same for many descriptors, any of which may be a Unix socket.
+pub(crate) fn note_closing_range() {
+    if has_suspects() {
+        lose_trace();
+    }
+}
+
+#[inline]
+fn has_suspects() -> bool {
+    !inline::has_scanned() && table::has_sockets()
+}
+
+#[cold]
+fn lose_trace() {
+    if identity::is_owner() {
+        section::visit(|it| it.sockets.values_mut().for_each(Socket::note_closed_channel));
+    }
+}
+
+#[inline]
+pub(super) fn note_closed(fd: RawFd) {
+    strangers::note_closed(fd);
+    note_closing(fd);
+}
+
+/// [`table::is_socket`], for a call that only sockets take.
+#[inline]
+pub(crate) fn is_or_becomes_socket(fd: RawFd) -> bool {
+    table::is_socket(fd) || strangers::is_unexplained(fd) && meet(fd)
+}
+
+#[cold]
+fn meet(fd: RawFd) -> bool {
+    let is_remote = !private::contains(fd)
+        && kernel::local_address(fd).is_ok_and(|local| !local.ip().is_loopback());
+    if is_remote && identity::is_enabled() && identity::is_owner() {
+        section::visit(|runtime| runtime.take_in(fd));
+    }
+    strangers::note_opened(fd);
+    table::is_socket(fd)
+}
+
+/// For an object that is about to run its constructors. Takes the home lock only if that object
+/// keeps the process with the kernel, since its holder may be waiting for the loader's.
+pub fn follow_loader() {
+    if let Err(cause) = inline::scan_new_objects() {
+        section::visit(|process| process.rule_out(cause));
+    }
+}
+
+/// For a call that may come between such an object's loading and its use of a socket.
+#[inline]
+pub fn follow_opened_libraries() {
+    if inline::may_have_new_objects() {
+        follow_loader();
+    }
+}

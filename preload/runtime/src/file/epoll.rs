@@ -1,0 +1,215 @@
+//! epoll. The program's set is a real one, which holds the kernel's descriptors. Beside it we keep
+//! the members that we track, and a ready list for those that are accelerated.
+//!
+//! Each engine has the *part* of a set whose members it carries. The home engine's part always
+//! exists, and stands for the set as a file.
+
+mod control;
+mod direct;
+mod listing;
+mod parts;
+mod reporting;
+
+use std::collections::{HashMap, VecDeque};
+use std::mem;
+
+use std::os::fd::RawFd;
+
+use sidewire_engine::Sleepers;
+use sidewire_stack::Instant;
+use slab::Slab;
+use slotmap::SecondaryMap;
+
+pub(crate) use control::Subject;
+pub(crate) use direct::Ticket;
+pub(crate) use parts::ShardSet;
+pub(crate) use reporting::{Tags, take_tags};
+
+use super::File;
+use crate::events;
+use crate::table::{Key, SetKey};
+
+const EDGE: u32 = libc::EPOLLET as u32;
+const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
+const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
+/// Marks our own entries in the kernel's set. It is no pointer, and no number that a program
+/// counts to. The lower half names the member.
+const TAG: u64 = 0x9e37_79b9_0000_0000;
+
+#[derive(Default)]
+pub(crate) struct Sets(SecondaryMap<SetKey, Set>);
+
+#[derive(Default)]
+struct Set {
+    file: File,
+    members: Slab<Member>,
+    /// The members that are [`Place::Both`], by the lower half of their tags.
+    tagged: HashMap<u32, usize>,
+    /// Members that may be ready, oldest first.
+    ready: VecDeque<usize>,
+    /// How many members are not [`Place::Kernel`].
+    accelerated: usize,
+    /// The engines on which a waiter has to look. Empty while there is no other part.
+    shards: ShardSet,
+    /// Its members have to stay at home, since something waits on the set itself.
+    is_confined: bool,
+    direct: direct::Direct,
+    /// Takes turns at the odd slot of a result between our members and the kernel's.
+    favour_ours: bool,
+    /// When the kernel's set was last asked.
+    kernel_asked: Instant,
+}
+
+struct Member {
+    key: Key,
+    fd: RawFd,
+    events: u32,
+    data: u64,
+    place: Place,
+    /// False once a one-shot has fired.
+    armed: bool,
+    queued: bool,
+    /// The lower half of its tag.
+    number: u32,
+}
+
+/// Where a member's events come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// It is in the kernel's set, as the program asked.
+    Kernel,
+    /// Its kernel half is in the kernel's set under a tag, and we report for both halves.
+    Both,
+    Ours,
+}
+
+/// A file's entry in a set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Membership {
+    set: SetKey,
+    index: usize,
+}
+
+impl Membership {
+    pub(super) fn set(self) -> SetKey {
+        self.set
+    }
+}
+
+impl Member {
+    fn interest(&self) -> u32 {
+        let reported = self.armed && self.place != Place::Kernel;
+        if reported {
+            self.events | events::UNASKED
+        } else {
+            0
+        }
+    }
+}
+
+impl Set {
+    fn enqueue(&mut self, index: usize) {
+        if !mem::replace(&mut self.members[index].queued, true) {
+            self.ready.push_back(index);
+        }
+    }
+
+    fn insert(&mut self, member: Member) -> usize {
+        let (place, number) = (member.place, member.number);
+        let index = self.members.insert(member);
+        self.accelerated += usize::from(place != Place::Kernel);
+        self.tagged.extend((place == Place::Both).then_some((number, index)));
+        index
+    }
+
+    fn remove(&mut self, index: usize) -> Member {
+        let member = self.members.remove(index);
+        self.accelerated -= usize::from(member.place != Place::Kernel);
+        if member.place == Place::Both {
+            self.tagged.remove(&member.number);
+        }
+        if member.queued {
+            self.ready.retain(|&other| other != index);
+        }
+        member
+    }
+}
+
+impl Sets {
+    pub(crate) fn add(&mut self, key: SetKey) {
+        self.0.insert(key, Set::default());
+    }
+
+    /// Gives the files that were its members. Each needs [`File::leave_set`].
+    pub(crate) fn end(&mut self, key: SetKey) -> Vec<Key> {
+        let members = self.0.remove(key).into_iter().flat_map(|it| it.members);
+        members.map(|(_, member)| member.key).collect()
+    }
+
+    pub(crate) fn keys(&self) -> Vec<SetKey> {
+        self.0.keys().collect()
+    }
+
+    #[inline]
+    pub(crate) fn contains(&self, key: SetKey) -> bool {
+        self.0.contains_key(key)
+    }
+
+    #[inline]
+    pub(crate) fn file(&mut self, key: SetKey) -> &mut File {
+        &mut self.0[key].file
+    }
+
+    pub(crate) fn files(&self) -> impl Iterator<Item = &File> {
+        self.0.values().map(|it| &it.file)
+    }
+
+    /// Lends `work` a set's file beside the sets. No set is a member of itself, however indirectly.
+    pub(crate) fn with_file<T>(&mut self, key: SetKey, work: impl FnOnce(&mut Self, &mut File) -> T) -> T {
+        let mut file = mem::take(self.file(key));
+        let result = work(self, &mut file);
+        *self.file(key) = file;
+        result
+    }
+
+    /// Wakes those who wait on the file for any of `edges`.
+    #[inline]
+    pub(crate) fn wake(&mut self, file: &mut File, edges: u32, sleepers: &mut Sleepers) {
+        sleepers.wake(file.take_sleepers());
+        for &membership in &file.memberships {
+            self.notify(membership, edges, sleepers);
+        }
+    }
+
+    /// Passes on a member's wake-up.
+    pub(crate) fn notify(&mut self, Membership { set, index }: Membership, edges: u32, sleepers: &mut Sleepers) {
+        let part = &mut self.0[set];
+        if part.members[index].interest() & edges != 0 {
+            part.enqueue(index);
+            sleepers.wake(part.file.take_sleepers());
+            for position in 0..part.file.memberships.len() {
+                self.notify(self.0[set].file.memberships[position], events::READABLE, sleepers);
+            }
+        }
+    }
+
+    /// In the child of a `fork`. The kernel's sets are shared with the parent, so if that has kept
+    /// accelerated members, the child leaves all of them alone.
+    pub(crate) fn forget_other_threads(&mut self, and_members: bool) {
+        for set in self.0.values_mut() {
+            set.file.forget_other_threads(and_members);
+            set.direct.forget_waiters();
+            set.shards = ShardSet::default();
+            if and_members {
+                let (file, direct) = (mem::take(&mut set.file), mem::take(&mut set.direct));
+                *set = Set { file, direct, ..Set::default() };
+            }
+        }
+    }
+}
+
+impl File {
+    pub(crate) fn leave_set(&mut self, set: SetKey) {
+        self.memberships.retain(|it| it.set != set);
+    }
+}

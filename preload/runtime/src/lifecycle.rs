@@ -1,0 +1,171 @@
+//! The hooks for `fork`, `exec`, spawning and the exit.
+
+mod linger;
+pub(crate) mod spawning;
+
+use std::collections::HashMap;
+use std::{mem, ptr};
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use libc::{c_int, c_void};
+use sidewire_control::{log, settings};
+use sidewire_engine::SocketKey;
+use sidewire_stack::{Config, Stack, Token};
+use sidewire_sys::kernel;
+
+use crate::{identity, inline, service, shard};
+use crate::process::Process;
+use crate::section::{self, Section};
+use crate::socket::{State, strict};
+use crate::table::Key;
+use crate::thread::{Thread, checkers};
+
+const LONGEST_EXEC: Duration = Duration::from_secs(2);
+
+/// The thread that holds the lock across a `fork`.
+static FORKING: AtomicU64 = AtomicU64::new(0);
+
+unsafe extern "C" {
+    fn fcloseall() -> c_int;
+    fn __cxa_atexit(
+        run: extern "C" fn(*mut c_void, c_int),
+        argument: *mut c_void,
+        library: *mut c_void,
+    ) -> c_int;
+}
+
+pub(crate) fn follow() {
+    identity::take_ownership();
+    // SAFETY: the handlers are plain functions of a library that is never unloaded. Registered
+    // this early and for no library, `at_exit` runs after the program's handlers and destructors.
+    unsafe {
+        // The heap's lock must be taken after `before_fork`, which allocates.
+        dlmalloc::enable_alloc_after_fork();
+        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        __cxa_atexit(at_exit, ptr::null_mut(), ptr::null_mut());
+    }
+}
+
+fn this_thread() -> u64 {
+    // SAFETY: it has no precondition.
+    unsafe { libc::pthread_self() }
+}
+
+/// Wraps a way of forking that runs no fork handlers. `is_child` tells from its result.
+pub fn fork_unannounced<T>(real: impl FnOnce() -> T, is_child: impl FnOnce(&T) -> bool) -> T {
+    before_fork();
+    let result = real();
+    if is_child(&result) {
+        in_child()
+    } else {
+        in_parent()
+    }
+    result
+}
+
+/// The lock is held across the `fork`.
+extern "C" fn before_fork() {
+    let Some(mut section) = Section::enter() else {
+        return;
+    };
+    identity::note_birth();
+    section.with_room(|section| section.process().before_fork());
+    inline::hold_scans();
+    FORKING.store(this_thread(), Relaxed);
+    mem::forget(section);
+}
+
+fn after_fork(is_child: bool) -> Option<Section> {
+    FORKING
+        .compare_exchange(this_thread(), 0, Relaxed, Relaxed)
+        .ok()?;
+    if is_child {
+        Thread::current().become_the_only_one();
+        shard::forget_others(Thread::current());
+    }
+    inline::resume_scans(is_child);
+    // SAFETY: `before_fork` forgot a section on this thread.
+    Some(unsafe { Section::resume() })
+}
+
+extern "C" fn in_parent() {
+    let _section = after_fork(false);
+    identity::note_birth();
+}
+
+/// For a child that [`fork_unannounced`] does not return to.
+pub extern "C" fn in_child() {
+    if let Some(mut section) = after_fork(true) {
+        identity::take_ownership();
+        service::forget();
+        sidewire_sys::private::close_all_in_child();
+        section.with_room(|section| section.process().start_afresh());
+        strict::forget_parent();
+        inline::strangers::note_inherited();
+    }
+}
+
+/// The C library also passes the status.
+extern "C" fn at_exit(_: *mut c_void, status: c_int) {
+    if strict::exit_status(status) != status {
+        // SAFETY: it is what `exit` would do next. Unlike `fflush`, it waits for no stream's lock.
+        unsafe { fcloseall() };
+    }
+    exiting(status);
+}
+
+/// [`before_exit`], which ends the process itself if `--strict` has another status for it.
+pub fn exiting(status: c_int) {
+    before_exit();
+    if strict::exit_status(status) != status && identity::is_owner() {
+        // SAFETY: the call takes no pointer.
+        let _ = unsafe { sidewire_sys::syscall!(SYS_exit_group, strict::exit_status(status)) };
+    }
+}
+
+/// Closes every connection. The lock is then kept, so that other threads stop at their next call
+/// rather than see their sockets fail.
+pub fn before_exit() {
+    if let Some(mut section) = identity::is_owner().then(Section::enter).flatten()
+        && !section.engine.links.is_empty()
+    {
+        section.with_room(|section| {
+            let process = section.process();
+            // SAFETY: the lock is kept, and the caller exits.
+            if !process.before_exit() || !unsafe { linger::start(process) } {
+                process.deliver_the_rest();
+            }
+        });
+        checkers::note_lock(false);
+        mem::forget(section);
+    }
+}
+
+/// Wraps an `exec`, or another call that ends the program unseen unless it fails.
+pub fn exec<T>(real: impl FnOnce() -> T) -> T {
+    before_exec();
+    let result = real();
+    if identity::is_owner() {
+        spawning::finish();
+    }
+    result
+}
+
+/// For `execl` and its relatives, whose failure we do not see.
+pub fn before_exec_by_list() {
+    before_exec();
+    if let Some(mut section) = identity::is_owner().then(Section::enter).flatten() {
+        section.process().sharing().end_spawning();
+        section.process().sharing().postpone_review(LONGEST_EXEC);
+    }
+}
+
+fn before_exec() {
+    match identity::is_owner() {
+        true => section::visit(Process::before_exec),
+        false => Thread::current().in_own_name(spawning::exec_in_vfork_child),
+    }
+}

@@ -1,0 +1,102 @@
+//! Starting another program. Only the sockets that it will inherit go to the kernel.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use libc::c_int;
+use sidewire_control::log;
+use sidewire_engine::{SocketKey, clock, service};
+use sidewire_sys::kernel;
+
+use crate::{identity, process};
+use crate::section::{self, Section};
+use crate::socket::State;
+use crate::table::{self, HOME};
+
+/// How long the child of a `vfork` waits for its parent's service thread.
+const LONGEST_REQUEST: Duration = Duration::from_secs(10);
+
+/// Wraps `posix_spawn`, `system` or `popen`, none of which runs the fork handlers.
+pub fn spawn<T>(real: impl FnOnce() -> T) -> T {
+    let counted = identity::is_owner()
+        && section::with_process(|runtime| {
+            runtime.sharing().begin_spawning();
+            identity::note_birth();
+            let offered: Vec<RawFd> = runtime.sharing().offered().iter().map(|&(_, fd)| fd).collect();
+            runtime.share_with_program(|fd| offered.contains(&fd) || kernel::survives_exec(fd));
+            Ok(())
+        })
+        .is_ok();
+    if counted { then_finish(real) } else { real() }
+}
+
+/// A thread can be cancelled inside `system`, or jump out of it. The C library runs its own kind
+/// of clean-up handler in both cases, where a destructor would not be run.
+fn then_finish<T>(real: impl FnOnce() -> T) -> T {
+    type Record = [usize; 4];
+    unsafe extern "C" {
+        fn _pthread_cleanup_push(record: *mut Record, run: extern "C" fn(usize), argument: usize);
+        fn _pthread_cleanup_pop(record: *mut Record, run: c_int);
+    }
+    extern "C" fn handler(_: usize) {
+        finish();
+    }
+    let mut record = Record::default();
+    // SAFETY: the record has the size of the C library's, and stays here until it is popped.
+    unsafe {
+        _pthread_cleanup_push(&raw mut record, handler, 0);
+        let result = real();
+        _pthread_cleanup_pop(&raw mut record, 1);
+        result
+    }
+}
+
+/// Ends a call that held adoption back.
+pub(crate) fn finish() {
+    section::visit(|runtime| {
+        runtime.sharing().end_spawning();
+        identity::note_birth();
+    });
+}
+
+/// Notes that the file actions at `actions` will duplicate `fd` for a spawned program.
+pub fn offer_to_spawn(actions: usize, fd: c_int) {
+    if table::is_socket(fd) {
+        section::visit(|runtime| runtime.sharing().offered().push((actions, fd)));
+    }
+}
+
+pub fn withdraw_from_spawn(actions: usize) {
+    section::visit(|runtime| {
+        runtime
+            .sharing().offered()
+            .retain(|&(other, _)| other != actions);
+    });
+}
+
+/// In the child of a `vfork`. Its descriptors are its own, and only the parent can move the sockets
+/// behind them, so it asks the parent's service thread.
+pub(super) fn exec_in_vfork_child() {
+    let _ = section::run(HOME, |section| {
+        identity::note_birth();
+        let process = section.process();
+        let open = kernel::open_descriptors().unwrap_or_else(|| process.descriptors());
+        let inherited = open.into_iter().filter(|&fd| kernel::survives_exec(fd));
+        let inodes: Vec<u64> = inherited.filter_map(kernel::socket_inode).collect();
+        if !inodes.is_empty() && process.engine.links.is_empty() {
+            // There is no such thread, but neither is there anything to move. A socket that the
+            // child has closed may live on under another number.
+            process.share_with_program(|fd| kernel::socket_inode(fd).is_none_or(|it| inodes.contains(&it)));
+            return Ok(());
+        }
+        process.sharing().wanted_by_child().extend(inodes);
+        let give_up = clock::now() + LONGEST_REQUEST;
+        while !section.process().sharing().wanted_by_child().is_empty() && clock::now() < give_up {
+            service::nudge();
+            let _ = section.unlocked(|| kernel::poll(&mut [], Some(Duration::from_micros(200))));
+        }
+        Ok(())
+    });
+}

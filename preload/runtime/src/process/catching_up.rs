@@ -1,0 +1,220 @@
+//! Learning from the kernel what the program's inline calls did before they were redirected.
+
+use std::collections::HashMap;
+use std::os::fd::RawFd;
+
+use libc::c_long;
+use sidewire_control::{Reason, Unavailable};
+use sidewire_drivers::Protocol;
+use sidewire_engine::SocketKey;
+use sidewire_network::check_descriptors;
+use sidewire_repair::Info;
+use sidewire_sites::Redirected;
+use sidewire_stack::TcpState;
+use sidewire_sys::{kernel, private};
+
+use crate::file::File;
+use crate::file::epoll::Sets;
+use crate::holders::{Holders, in_flight, marks};
+use crate::{identity, shard};
+use crate::inline::{self, strangers, waiters};
+use crate::process::Process;
+use crate::socket::{Origin, Request, Socket, State, unreadable};
+use crate::table::{self, Key};
+
+const PASSING: [c_long; 2] = [libc::SYS_sendmsg, libc::SYS_sendmmsg];
+/// The calls by which another process can come to hold a socket.
+pub(crate) const CALLS: &[c_long] = &[
+    PASSING[0],
+    PASSING[1],
+    libc::SYS_clone,
+    libc::SYS_clone3,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_fork,
+];
+
+impl Process {
+    /// Fails unless every call that the program makes on the socket will reach us.
+    pub(super) fn scan_for(&mut self, key: SocketKey) -> Result<(), Reason> {
+        // The child of a `fork` that we did not see.
+        if !identity::is_owner() {
+            return Err(Reason::Stranded);
+        }
+        self.check_room_to_scan(self.sockets[key].fd())?;
+        // The scan may find that it was closed.
+        self.sockets[key].file_mut().pin();
+        let must_check = self.scan_once() && self.sockets[key].origin() != Origin::Received;
+        let outcome = if must_check { self.manage(key).check_unchanged() } else { Ok(()) };
+        self.unpin(Key::Socket(key));
+        outcome
+    }
+
+    /// A scan that fails for want of descriptors would keep the process with the kernel for good.
+    fn check_room_to_scan(&self, fd: RawFd) -> Result<(), Unavailable> {
+        match inline::has_scanned() || self.sharing.ruled_out().is_some() {
+            true => Ok(()),
+            false => check_descriptors(fd),
+        }
+    }
+
+    /// Says whether this was the first scan, and the program may have made calls that we missed.
+    /// Nothing is accelerated yet, and no socket leaves the table unless it was closed unseen.
+    #[cold]
+    pub(crate) fn scan_once(&mut self) -> bool {
+        if inline::has_scanned() || self.sharing.ruled_out().is_some() {
+            return false;
+        }
+        let found = inline::scan_first(shard::is_home_wanted);
+        let caught_up = match found {
+            Ok(found) if found.sites.is_empty() => (strangers::expect_none(), Ok(false)).1,
+            Ok(found) => self.catch_up(&found).map(|()| true),
+            Err(cause) => Err(cause),
+        };
+        caught_up.unwrap_or_else(|cause| {
+            self.sharing.rule_out(cause.into());
+            false
+        })
+    }
+
+    /// For a socket that was made inline.
+    pub(crate) fn take_in(&mut self, fd: RawFd) {
+        let Some(socket) = Socket::of_kernel(fd).filter(|_| self.check_room_to_scan(fd).is_ok())
+        else {
+            return;
+        };
+        self.scan_once();
+        if !strangers::is_unexplained(fd) || table::is_tracked(fd) {
+            return;
+        }
+        // It may have been passed to us unseen, or be in a ring, or in a call that we do not know of.
+        let is_free = || {
+            self.rings.descriptors().next().is_none()
+                && !waiters::may_wait_on(fd)
+                && Holders::of_anyone().alone(&[fd]) == [fd]
+        };
+        if self.sharing.ruled_out().is_some() || is_free() {
+            let key = self.add_socket(fd, socket);
+            self.find_duplicates(&kernel::open_descriptors().unwrap_or_default());
+            let sets: Vec<RawFd> = self.sets.files().map(File::fd).collect();
+            sets.into_iter().for_each(|set| self.import_members(set));
+            self.manage(key).share_unknown();
+            self.review_now();
+        }
+    }
+
+    /// `possible` has those of [`CALLS`] that some site can make.
+    fn mark_shared_unseen(&self, possible: &[c_long], open: &[RawFd]) {
+        let may_have_passed = PASSING.iter().any(|it| possible.contains(it));
+        let (untraceable, others): (Vec<_>, Vec<_>) = (self.open_sockets().into_iter())
+            .map(|key| &self.sockets[key])
+            .filter(|socket| socket.origin() != Origin::Received)
+            // The review of a shared socket finds any child that holds it.
+            .filter(|socket| may_have_passed || !matches!(socket.state(), State::Shared))
+            .partition(|socket| may_have_passed && socket.has_outlived_channel());
+        for socket in untraceable {
+            marks::mark_kernel_only(socket.fd());
+        }
+        let suspects: Vec<RawFd> = others.iter().map(|socket| socket.fd()).collect();
+        if possible.is_empty() || suspects.is_empty() {
+            return;
+        }
+        let alone = match may_have_passed {
+            true => in_flight::ours_alone(&suspects, open),
+            false => Holders::default().alone(&suspects),
+        };
+        (suspects.into_iter())
+            .filter(|fd| !alone.contains(fd))
+            .for_each(marks::mark_kernel_only);
+    }
+
+    pub(super) fn catch_up(&mut self, redirected: &Redirected) -> Result<(), Unavailable> {
+        let mut open = kernel::open_descriptors().ok_or(Unavailable::NoProc)?;
+        open.retain(|&fd| !private::contains(fd));
+        let of_kind = |kind| -> Vec<RawFd> {
+            let others = open.iter().filter(|&&fd| !table::is_socket(fd));
+            others
+                .copied()
+                .filter(|&fd| kernel::is_anonymous(fd, kind))
+                .collect()
+        };
+        self.forget_closed();
+        let (sets, rings) = (of_kind("[eventpoll]"), of_kind("[io_uring]"));
+        let rings_hold_sockets = self.add_unseen_rings(&rings, !sets.is_empty())?;
+        self.find_duplicates(&open);
+        self.mark_shared_unseen(&redirected.notable_calls, &open);
+        let mut new_sets = sets.clone();
+        new_sets.retain(|&fd| !table::is_tracked(fd) && table::has_room_for(fd));
+        for &fd in &new_sets {
+            self.add_set(fd);
+        }
+        for fd in sets {
+            self.forget_members(fd);
+            self.import_members(fd);
+        }
+        for key in self.open_sockets() {
+            if self.sockets[key].origin() == Origin::Received {
+                continue;
+            }
+            if rings_hold_sockets {
+                marks::mark_kernel_only(self.sockets[key].fd());
+            }
+            if rings_hold_sockets || self.manage(key).check_unchanged().is_err() {
+                self.manage(key).share_as_stranger();
+            }
+        }
+        waiters::interrupt(&redirected.sites, &new_sets);
+        Ok(())
+    }
+
+    /// For a set none of whose members is accelerated.
+    fn forget_members(&mut self, set_fd: RawFd) {
+        if let Some(Key::Set(set)) = table::get(set_fd) {
+            for key in self.sets.forget_members(set) {
+                self.file(key).leave_set(set);
+            }
+        }
+    }
+
+    /// Adds the members that only the kernel knows of, if we track their files.
+    fn import_members(&mut self, set_fd: RawFd) {
+        let Some(Key::Set(set)) = table::get(set_fd) else {
+            return;
+        };
+        for (fd, key, wanted) in Sets::listed(set_fd) {
+            if self.has(key) {
+                self.as_member(key, |sets, subject| sets.import(set, (subject, fd), wanted));
+            }
+        }
+    }
+
+    fn forget_closed(&mut self) {
+        for fd in self.descriptors() {
+            let is_same = match table::get(fd) {
+                Some(Key::Socket(key)) => Socket::of_kernel(fd).is_some_and(|found| {
+                    let known = &self.sockets[key];
+                    (found.family(), found.protocol()) == (known.family(), known.protocol())
+                }),
+                Some(Key::Set(_)) => kernel::is_anonymous(fd, "[eventpoll]"),
+                None => true,
+            };
+            if !is_same {
+                self.detach(fd);
+            }
+        }
+    }
+
+    pub(super) fn find_duplicates(&mut self, open: &[RawFd]) {
+        let inode_and_key = |&fd: &RawFd| Some((kernel::socket_inode(fd)?, table::get(fd)?));
+        let known: HashMap<u64, Key> = open.iter().filter_map(inode_and_key).collect();
+        for &fd in open.iter().filter(|&&fd| !table::is_tracked(fd)) {
+            match kernel::socket_inode(fd).and_then(|inode| known.get(&inode)) {
+                Some(&key) if fd > libc::STDERR_FILENO && table::has_room_for(fd) => {
+                    self.attach(fd, key)
+                }
+                Some(_) => marks::mark_kernel_only(fd),
+                None => {}
+            }
+        }
+    }
+}
+

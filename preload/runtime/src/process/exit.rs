@@ -1,0 +1,232 @@
+//! Forks, `exec`, the exit and the loss of privileges. Nothing of ours outlives the process, so what
+//! it has written must be delivered, or be the kernel's to deliver, before it goes.
+
+use std::collections::HashMap;
+use std::mem;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use sidewire_control::{log, settings};
+use sidewire_engine::{Links, SocketKey};
+use sidewire_engine::clock::NEVER;
+use sidewire_network::Lease;
+use sidewire_stack::{Config, Stack, Token};
+use sidewire_sys::kernel;
+
+use crate::process::Process;
+use crate::shard::Shard;
+use crate::sharing::Impossible;
+use crate::socket::{Socket, State};
+use crate::table::{HOME, Key};
+
+/// A peer that takes nothing for this long is left to the kernel.
+const STALL: Duration = Duration::from_millis(30);
+/// So is one that is still taking data after this long.
+const LONGEST_DELAY: Duration = Duration::from_millis(200);
+/// Where the kernel cannot take over: how long we wait for a peer that takes nothing more.
+const WAIT_FOR_DATA: Duration = Duration::from_secs(30);
+const WAIT_FOR_FINS: Duration = Duration::from_secs(1);
+
+impl Process {
+    /// Nobody knows what the child will use, so everything is handed back. A connection that cannot
+    /// be stays with the parent, and the child says so if it tries to use it.
+    pub(crate) fn before_fork(&mut self) {
+        self.bring_all_home();
+        let keys = self.open_sockets();
+        if !keys.is_empty() {
+            self.stranded_by = self.hand_back(&keys).err();
+        }
+    }
+
+    /// In the child of a `fork`. The devices are the parent's. Their memory is left untouched.
+    pub(crate) fn start_afresh(&mut self) {
+        mem::forget(self.network.reset());
+        mem::forget(mem::replace(&mut self.engine, super::idle_engine()));
+        self.rings.forget_parents();
+        self.network.reasons_mut().publish_anew();
+        self.sharing.forget_other_threads();
+        (self.frozen, self.others) = Default::default();
+        let has_kept_any = self.sockets.values().any(Socket::is_ours);
+        if has_kept_any {
+            self.sharing.note_change();
+        }
+        let Shard { engine, sockets, sets, .. } = &mut self.home;
+        sets.forget_other_threads(has_kept_any);
+        sockets.values_mut().for_each(|it| it.forget_parent(engine, sets, has_kept_any));
+        for set in self.sets.keys() {
+            self.sets.file(set).direct_calls_to(Key::Set(set), HOME);
+        }
+        let sets = self.sets.keys().into_iter().map(Key::Set);
+        for key in self.home_sockets().into_iter().map(Key::Socket).chain(sets) {
+            self.end_if_unused(key);
+        }
+    }
+
+    /// Nothing is adopted again until the call is known to have failed.
+    pub(crate) fn before_exec(&mut self) {
+        self.sharing.begin_spawning();
+        self.bring_all_home();
+        self.warn_of_stranded();
+        if !self.engine.links.is_empty() {
+            let mut keys = self.network.hand_back_orphans(&mut self.home.engine);
+            keys.extend(self.open_sockets());
+            if let Err(errno) = self.hand_back(&keys) {
+                let why = Impossible(errno);
+                log::say(format_args!("accelerated connections end with this program: {why}"));
+            }
+            self.deliver_the_rest();
+            (self.open_sockets().into_iter()).for_each(|key| self.manage(key).return_leftovers());
+        }
+        if self.descriptors().into_iter().any(kernel::survives_exec) {
+            self.sharing.note_change();
+        }
+    }
+
+    /// Closes every connection, and says whether [`Process::deliver_the_rest`] will have to wait.
+    pub(crate) fn before_exit(&mut self) -> bool {
+        self.bring_all_home();
+        let frozen = self.close_everything();
+        match settings::current().linger() {
+            Some(limit) => self.await_closes(limit),
+            None => self.flush(STALL, LONGEST_DELAY),
+        }
+        self.keep_shelters(frozen);
+        let listeners = self.network.hand_back_orphans(&mut self.home.engine);
+        match self.engine.stack.is_flushed() {
+            true => self.refuse_clients(),
+            false => listeners.into_iter().for_each(|key| self.give_up_port(key)),
+        }
+        if let Some(capture) = self.engine.links.set_capture(None) {
+            capture.finish();
+        }
+        self.engine.abandon_doorbell();
+        !self.engine.stack.is_flushed()
+    }
+
+    /// For a process that will linger, which must keep no port that the program's successor may want.
+    pub(crate) fn give_up_ports(&mut self) {
+        let _ = self.hand_back(&self.open_sockets());
+    }
+
+    /// The process is about to lose its capabilities, and its new flows are the kernel's. It can no
+    /// longer read the firewall, so only if it skips that does it keep its connections and UDP sockets.
+    pub(crate) fn before_dropping_privileges(&mut self) {
+        self.network.note_dropped_privileges();
+        self.bring_all_home();
+        let mut keys = self.network.hand_back_orphans(&mut self.home.engine);
+        keys.extend(self.open_sockets().into_iter().filter(|&key| {
+            let socket = &self.sockets[key];
+            matches!(socket.state(), State::Listener(_))
+                || socket.is_ours() && settings::current().obeys_firewall()
+        }));
+        let _ = self.hand_back(&keys);
+        self.network.retire_free_ports();
+        if self.engine.stack.is_flushed() && !self.sockets.iter().any(|(_, socket)| socket.is_ours()) {
+            self.engine.recall_sleepers();
+            self.engine.links = Links::default();
+            self.engine.stack = Stack::new(Config::default(), self.engine.now);
+            drop(self.network.reset());
+            self.close_stale_queues();
+            self.expect_service_by(NEVER);
+        }
+    }
+
+    /// The new program would see only that they are not connected.
+    fn warn_of_stranded(&mut self) {
+        for fd in self
+            .descriptors()
+            .into_iter()
+            .filter(|&fd| kernel::survives_exec(fd))
+        {
+            let _ = self.socket_at(fd);
+        }
+    }
+
+    /// Gives the frozen kernel sockets, which stay open, by their connections.
+    fn close_everything(&mut self) -> HashMap<Token, RawFd> {
+        self.drive();
+        let mut frozen = HashMap::new();
+        for key in self.home_sockets() {
+            let socket = &self.home.sockets[key];
+            match socket.state() {
+                State::Connection(it) => {
+                    frozen.extend(socket.is_frozen().then_some((it.token, socket.fd())));
+                    self.end_socket(key);
+                }
+                // Its flow rule stays, for the connections that it accepted.
+                State::Listener(it) => self.home.engine.stack.close_listener(self.home.engine.now, it.id()),
+                _ => {}
+            }
+        }
+        self.attend();
+        frozen
+    }
+
+    /// A listener's flow rule and its kernel socket's filter would swallow SYNs while the devices
+    /// close, and cost each client a second.
+    fn refuse_clients(&mut self) {
+        for key in self.open_sockets() {
+            if matches!(self.sockets[key].state(), State::Listener(_)) {
+                let _ = kernel::shut_down(self.sockets[key].fd());
+                self.give_up_port(key);
+            }
+        }
+        self.drive();
+    }
+
+    /// For a listener that [`Process::close_everything`] has closed.
+    fn give_up_port(&mut self, key: SocketKey) {
+        if let State::Listener(listener) = self.home.sockets[key].state() {
+            let lease = mem::replace(self.network.lease_mut(listener.token()), Lease::None);
+            self.network.surrender(&mut self.home.engine, lease);
+        }
+    }
+
+    /// Runs the stack until peers have acknowledged everything, or have stalled, or time is up.
+    fn flush(&mut self, stall: Duration, limit: Duration) {
+        let end = self.engine.now + limit;
+        while !self.engine.stack.is_flushed() && self.engine.now < end {
+            let left = self.engine.stack.unflushed();
+            if !self.idle_until((self.engine.now + stall).min(end), |it| {
+                it.engine.stack.unflushed() != left
+            }) {
+                return;
+            }
+        }
+    }
+
+    /// Runs the stack until peers have closed their ends too, or time is up.
+    fn await_closes(&mut self, limit: Duration) {
+        self.idle_until(self.engine.now + limit, |it| {
+            it.engine.stack.is_flushed() && it.engine.stack.orphans().is_empty()
+        });
+    }
+
+    /// Written bytes that peers have yet to acknowledge.
+    fn undelivered(&self) -> usize {
+        let orphans = self.engine.stack.orphans().into_iter();
+        let fins = orphans.filter(|&(id, _)| self.engine.stack.unacknowledged(id) > 0);
+        self.engine.stack.unflushed().saturating_sub(fins.count())
+    }
+
+    /// Waits for the peers of the connections that the kernel could not take.
+    pub(crate) fn deliver_the_rest(&mut self) {
+        self.drive();
+        let stall = if self.undelivered() == 0 {
+            WAIT_FOR_FINS
+        } else {
+            WAIT_FOR_DATA
+        };
+        self.flush(stall, Duration::MAX);
+        for (id, token) in self.engine.stack.orphans() {
+            if self.engine.stack.unacknowledged(id) == 0 {
+                self.network.write_off(token);
+            }
+        }
+        if let left @ 1.. = self.undelivered() {
+            log::say(format_args!(
+                "gave up on {left} written bytes, which peers did not take"
+            ));
+        }
+    }
+}

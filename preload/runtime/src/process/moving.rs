@@ -1,0 +1,401 @@
+//! A stack for each thread: the other shards, and moving sockets to them and back.
+//!
+//! A socket's flow rules change with only the home lock held. The other shard's is taken just to move
+//! the socket itself, so its thread never waits for a device.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use sidewire_control::Reason;
+use sidewire_control::settings::{self, Stacks};
+use sidewire_engine::{Engine, SocketKey, align, clock};
+use sidewire_host::RouteQuery;
+use sidewire_network::{Changes, Lease, Network, OldRules, Place};
+use sidewire_stack::{Absent, Instant, Stack, Token};
+use sidewire_sys::kernel;
+use slotmap::SecondaryMap;
+
+use crate::{faults, placement, watch};
+use crate::file::epoll::ShardSet;
+use crate::shard::{self, Guard, Shard};
+use crate::table::{HOME, Key, MOST_SHARDS, SetKey};
+use crate::thread::Thread;
+use super::Process;
+
+/// A thread that keeps waiting on a set is sent its idle members too, unless there are more than these.
+const MOST_IDLE_MEMBERS: usize = 64;
+
+/// Sockets leave home only while moves have taken less than one part in so many of the time.
+const TIME_SHARE: u32 = 50;
+/// How far back that time is counted, so that a program's first sockets can all move at once.
+const SAVINGS: Duration = Duration::from_secs(10);
+
+/// Counts the moves, so that a call which visits several shards can tell that it may have missed one.
+static MOVES: AtomicU64 = AtomicU64::new(0);
+
+pub(crate) fn moves() -> u64 {
+    MOVES.load(Relaxed)
+}
+
+#[derive(Default)]
+pub(super) struct Others {
+    /// The thread that each was given to, from shard 1 on.
+    threads: Vec<u32>,
+    away: SecondaryMap<SocketKey, Away>,
+    /// The shards that have a part of each set that has any there.
+    parts: SecondaryMap<SetKey, ShardSet>,
+    /// Why the last thread that wanted a shard of its own has none.
+    obstacle: Option<String>,
+    /// No socket leaves home before then.
+    rests_until: Instant,
+    has_new_spans: bool,
+}
+
+/// What the process knows of a socket that is on another shard, none of which changes there.
+pub(super) struct Away {
+    shard: usize,
+    absent: Absent,
+    pub(super) token: Token,
+    pub(super) descriptors: Vec<RawFd>,
+    /// What a connection is routed by.
+    pub(super) query: Option<RouteQuery>,
+    pub(super) places: Vec<Place>,
+    pub(super) next_audit: Option<Instant>,
+    /// The claims beside its endpoint's.
+    claims: Vec<usize>,
+}
+
+impl Others {
+    fn pay_for_move(&mut self, start: Instant) {
+        let now = clock::now();
+        let earliest = Instant::from_nanos(now.as_nanos().saturating_sub(SAVINGS.as_nanos() as u64));
+        self.rests_until = self.rests_until.max(earliest) + now.saturating_duration_since(start) * TIME_SHARE;
+    }
+
+    pub(super) fn each(&self, mut work: impl FnMut(&mut Shard)) {
+        (1..=self.threads.len()).for_each(|number| work(&mut Guard::other(number)));
+    }
+
+    pub(super) fn away(&self) -> impl Iterator<Item = &Away> {
+        self.away.values()
+    }
+
+    pub(super) fn keys(&self) -> Vec<SocketKey> {
+        self.away.keys().collect()
+    }
+
+    pub(super) fn get(&self, key: SocketKey) -> Option<&Away> {
+        self.away.get(key)
+    }
+}
+
+impl Away {
+    pub(super) fn is_on_port(&self, ports: &[u16]) -> bool {
+        matches!(self.absent, Absent::DatagramPort(port) if ports.contains(&port))
+    }
+
+    /// Has its frames come to `shard`. The caller releases the old rules when it has moved.
+    fn redirect(&self, network: &mut Network, shard: usize, old: &mut OldRules) -> Result<(), Reason> {
+        network.redirect_endpoint(self.token, &self.claims, shard, old)
+    }
+}
+
+impl Process {
+    pub(crate) fn shard_count(&self) -> usize {
+        1 + self.others.threads.len()
+    }
+
+    pub(crate) fn shard_of(&self, key: SocketKey) -> usize {
+        self.others.get(key).map_or(HOME, |it| it.shard)
+    }
+
+    /// Why threads share a shard, if they have wanted their own.
+    pub(crate) fn obstacle_to_shards(&self) -> Option<String> {
+        self.others.obstacle.clone()
+    }
+
+    /// Lends `work` the shard that has the socket, with the network. The socket stays there.
+    pub(crate) fn inspect<T>(&self, key: SocketKey, work: impl FnOnce(&Shard, &Network) -> T) -> T {
+        match self.shard_of(key) {
+            HOME => work(&self.home, &self.network),
+            number => work(&Guard::other(number), &self.network),
+        }
+    }
+
+    /// Gives the thread a shard with a queue on every device, if it can.
+    fn equip(&mut self, thread: &Thread) -> Result<usize, Reason> {
+        let number = match thread.shard.get() {
+            Some(number) => number,
+            None => self.choose_shard(thread.id())?,
+        };
+        let add = |interface: &_, queue| Guard::other(number).engine.links.add(interface, queue);
+        self.network.open_queues(number, add)?;
+        thread.shard.set(Some(number));
+        let mut shard = Guard::other(number);
+        shard.engine.links.follow(&self.engine.links);
+        shard.engine.sleepers.wake(u64::MAX);
+        sidewire_engine::service::nudge();
+        Ok(number)
+    }
+
+    /// One whose thread has ended, or else a new one, or else that with the fewest sockets.
+    fn choose_shard(&mut self, thread: u32) -> Result<usize, Reason> {
+        let threads = &mut self.others.threads;
+        if let Some(free) = threads.iter().position(|&it| it == thread || !kernel::has_thread(it as i32)) {
+            threads[free] = thread;
+            return Ok(free + 1);
+        }
+        let (number, most) = (threads.len() + 1, placement::processors().min(MOST_SHARDS - 1));
+        if number > most {
+            self.others.obstacle = Some(format!("the process may use only {most} processors"));
+            let sockets = |&number: &usize| self.others.away().filter(|it| it.shard == number).count();
+            return Ok((1..number).min_by_key(sockets).unwrap_or(HOME));
+        }
+        self.check_memory()?;
+        let mut stack = Stack::new(self.engine.stack.config().clone(), self.engine.now);
+        // It answers nothing that is not its own, such as the last frames of a socket that has left.
+        stack.divert_strays(true);
+        let mut links = self.network.further_links()?;
+        self.network.open_queues(number, |interface, queue| links.add(interface, queue))
+            .inspect_err(|_| self.network.forget_queues(number))?;
+        let shard = Shard::new(number, Engine::new(stack, links, shard::activity(number)));
+        // SAFETY: a `Process` is reached only under the home lock, and the shard is never freed.
+        unsafe { shard::install(number, Box::into_raw(Box::new(shard))) };
+        self.others.threads.push(thread);
+        Ok(number)
+    }
+
+    /// For a socket that `thread` keeps using, or a set that it keeps waiting on.
+    pub(crate) fn send_to(&mut self, thread: &Thread, key: Key) {
+        match key {
+            _ if settings::current().stacks() == Stacks::Process => watch::set(watch::FOLLOW, false),
+            Key::Socket(key) => self.send_socket_to(thread, key),
+            Key::Set(key) if self.sets.contains(key) => self.send_idle_member_to(thread, key),
+            Key::Set(_) => {}
+        }
+    }
+
+    fn send_socket_to(&mut self, thread: &Thread, key: SocketKey) {
+        if clock::now() < self.others.rests_until && !faults::moves_are_eager() {
+            return;
+        }
+        self.bring_home(key);
+        let (start, Some(away)) = (clock::now(), self.prepare_departure(key)) else {
+            return;
+        };
+        let outcome = self.equip(thread).and_then(|shard| self.move_out(key, Away { shard, ..away }));
+        self.others.pay_for_move(start);
+        if let Err(reason) = outcome {
+            tracing::info!("a socket stays on the first stack: {reason}");
+            if matches!(reason, Reason::OneQueue(_)) && self.others.threads.is_empty() {
+                watch::set(watch::FOLLOW, false);
+            }
+            self.others.obstacle = Some(reason.to_string());
+        }
+    }
+
+    /// Sends one member that no other thread uses.
+    fn send_idle_member_to(&mut self, thread: &Thread, set: SetKey) {
+        let is_idle = |&key: &SocketKey| {
+            let socket = &self.sockets[key];
+            !socket.file().is_used_by_other_than(thread.id())
+                && !socket.file().has_been_moved()
+                && socket.absence(&self.engine).is_some()
+        };
+        let mut sockets = self.sets.members(set).filter_map(|it| match it {
+            Key::Socket(key) => Some(key),
+            Key::Set(_) => None,
+        });
+        let chosen = (self.sets.count(set) <= MOST_IDLE_MEMBERS).then(|| sockets.find(is_idle));
+        drop(sockets);
+        if let Some(key) = chosen.flatten() {
+            self.send_socket_to(thread, key);
+        }
+    }
+
+    /// `None` for a socket that has to stay.
+    fn prepare_departure(&mut self, key: SocketKey) -> Option<Away> {
+        self.drive();
+        self.sockets.get_mut(key)?.file_mut().start_new_streak(true);
+        let socket = self.sockets.get(key).filter(|it| self.sets.lets_go(it.file()))?;
+        let is_calm = !self.sharing.is_spawning() && self.network.check_privileges().is_ok();
+        Some(Away {
+            shard: HOME,
+            absent: socket.absence(&self.engine).filter(|_| is_calm && !self.engine.links.is_empty())?,
+            token: socket.token()?,
+            descriptors: socket.file().descriptors().to_vec(),
+            query: socket.route_query(&self.engine),
+            places: socket.places().collect(),
+            next_audit: socket.next_audit(),
+            claims: socket.leases().filter_map(Lease::claim_id).collect(),
+        })
+    }
+
+    fn move_out(&mut self, key: SocketKey, away: Away) -> Result<(), Reason> {
+        let (number, absent, mut old) = (away.shard, away.absent, OldRules::default());
+        // A connection goes ahead of its rule, which may leave the home queue no copies. A UDP
+        // socket follows its own, since each datagram must be taken from one queue only.
+        if let Absent::Connection(..) = absent {
+            self.transfer(key, absent, &mut Guard::other(number), true);
+        }
+        let redirected = away.redirect(&mut self.network, number, &mut old);
+        let mut other = Guard::other(number);
+        match absent {
+            Absent::Connection(local, remote) => self.home.engine.forward((local, remote), &mut other.engine),
+            Absent::DatagramPort(_) => self.transfer(key, absent, &mut other, true),
+        }
+        other.dispatch();
+        drop(other);
+        self.others.away.insert(key, away);
+        if redirected.is_err() {
+            self.bring_home(key);
+        }
+        self.network.release_old(old);
+        redirected
+    }
+
+    /// Does nothing to a socket that is at home, or gone.
+    pub(crate) fn bring_home(&mut self, key: SocketKey) {
+        let Some(away) = self.others.away.remove(key) else {
+            return;
+        };
+        let (start, mut old) = (clock::now(), OldRules::default());
+        if let Err(reason) = away.redirect(&mut self.network, HOME, &mut old) {
+            sidewire_control::log::say(format_args!("the kernel gets an accelerated flow: {reason}"));
+        }
+        self.transfer(key, away.absent, &mut Guard::other(away.shard), false);
+        self.network.release_old(old);
+        self.others.pay_for_move(start);
+    }
+
+    /// Moves the socket itself, once the shard that has it has taken all that has come for it.
+    fn transfer(&mut self, key: SocketKey, absent: Absent, other: &mut Shard, is_leaving: bool) {
+        let number = other.number();
+        let (from, to) = match is_leaving {
+            true => (&mut self.home, other),
+            false => (other, &mut self.home),
+        };
+        if is_leaving {
+            from.engine.stack.ignore(absent);
+        }
+        from.engine.catch_up();
+        to.engine.now = from.engine.now;
+        if let Absent::DatagramPort(port) = absent {
+            align(&mut from.engine, &mut to.engine, port);
+        }
+        from.dispatch();
+        let sets = from.sockets[key].file().sets();
+        from.give(key, to);
+        MOVES.fetch_add(1, Relaxed);
+        for &set in &sets {
+            let both = from.sets.shards(set).union(to.sets.shards(set)).with(number, true);
+            for Shard { sets, engine, .. } in [&mut *from, &mut *to] {
+                sets.set_shards(set, both.with(HOME, true), &mut engine.sleepers);
+            }
+        }
+        if !is_leaving {
+            to.engine.stack.heed(absent);
+        }
+        to.engine.transmit();
+        to.dispatch();
+        for set in sets {
+            let parts = self.others.parts.get(set).copied().unwrap_or_default();
+            self.others.parts.insert(set, parts.with(number, true));
+        }
+        // The sets' other parts are told at the end of the section.
+        self.others.has_new_spans = true;
+        self.engine.links.news();
+    }
+
+    pub(super) fn bring_home_where(&mut self, is_wanted: impl Fn(&Away) -> bool) {
+        for key in self.others.keys() {
+            if self.others.get(key).is_some_and(&is_wanted) {
+                self.bring_home(key);
+            }
+        }
+    }
+
+    pub(crate) fn bring_all_home(&mut self) {
+        self.bring_home_where(|_| true);
+    }
+
+    /// Keeps a set and its members at home for good: it is about to be waited on as a file, or to
+    /// change its descriptors.
+    pub(crate) fn confine(&mut self, set: SetKey) {
+        if !self.sets.confine(set) {
+            return;
+        }
+        let parts = self.others.parts.get(set).copied().unwrap_or_default();
+        for number in parts.iter() {
+            // Its thread may add a member until the part has gone.
+            loop {
+                let mut other = Guard::other(number);
+                let Some(Key::Socket(key)) = other.sets.members(set).next() else {
+                    let Shard { sets, engine, .. } = &mut *other;
+                    break self.home.sets.absorb(set, sets, &mut engine.sleepers);
+                };
+                drop(other);
+                self.bring_home(key);
+            }
+        }
+        self.others.parts.remove(set);
+        self.home.sets.set_shards(set, ShardSet::default(), &mut self.home.engine.sleepers);
+        self.sets.file(set).direct_calls_to(Key::Set(set), HOME);
+    }
+
+    /// Tells each part of a set which shards a waiter has to look at, where that has changed.
+    pub(super) fn publish_spans(&mut self) {
+        let is_all = std::mem::take(&mut self.others.has_new_spans);
+        for (set, &parts) in &self.others.parts {
+            let home = &mut self.home;
+            let shards = parts.with(HOME, home.sets.has_accelerated(set));
+            if is_all || home.sets.shards(set) != shards {
+                for number in parts.iter() {
+                    let Shard { sets, engine, .. } = &mut *Guard::other(number);
+                    sets.set_shards(set, shards, &mut engine.sleepers);
+                }
+                home.sets.set_shards(set, shards, &mut home.engine.sleepers);
+                home.sets.file(set).direct_calls_to(Key::Set(set), shards.preferred());
+            }
+        }
+    }
+
+    pub(super) fn tell_others(&mut self, changes: &Changes) {
+        if changes.has_new_links {
+            self.bring_all_home();
+            self.close_stale_queues();
+        }
+        if changes.concern_other_engines() {
+            self.others.each(|shard| {
+                shard.engine.links.follow(&self.home.engine.links);
+                shard.engine.now = self.home.engine.now.max(shard.engine.now);
+                changes.tell(&mut shard.engine);
+                shard.engine.transmit();
+                shard.dispatch();
+            });
+        }
+    }
+
+    /// Closes the other shards' queues on devices that have been closed. Every socket is at home.
+    pub(super) fn close_stale_queues(&mut self) {
+        self.others.each(|shard| {
+            for interface in shard.engine.links.interfaces() {
+                if !self.network.has_queue(shard.number(), interface) {
+                    shard.engine.recall_sleepers();
+                    shard.engine.links.remove(interface);
+                }
+            }
+        });
+    }
+
+    /// Does `work` while no thread is using the numbers of our descriptors.
+    pub(crate) fn while_all_are_still<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let mut others: Vec<Guard> = (1..self.shard_count()).map(Guard::other).collect();
+        others.iter_mut().for_each(|it| it.engine.sleepers.wake(u64::MAX));
+        self.engine.recall_sleepers();
+        others.iter_mut().for_each(|it| it.engine.recall_sleepers());
+        work()
+    }
+}

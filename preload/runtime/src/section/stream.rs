@@ -1,0 +1,109 @@
+//! Reading and writing a TCP connection. It may change hands while a call waits.
+
+use std::io::IoSlice;
+
+use libc::{MSG_EOR, MSG_FASTOPEN, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_WAITALL, SOL_TCP, TCP_CM_INQ, c_int};
+use rustix::io::Errno;
+use sidewire_control::Reason;
+use sidewire_engine::SocketKey;
+
+use super::Section;
+use super::wait::Interest;
+use crate::message::Message;
+use crate::outcome::{Outcome, Stop, progress_or};
+use crate::socket::Blocking;
+
+impl Section {
+    #[inline]
+    pub(super) fn receive_stream(&mut self, key: SocketKey, message: &mut Message, flags: c_int) -> Outcome<usize> {
+        let (socket, engine) = self.socket(key);
+        if flags & MSG_OOB != 0 {
+            return socket.receive_urgent(engine, message, flags);
+        }
+        let blocking = socket.blocking_of_input(flags);
+        let enough = match flags & MSG_WAITALL {
+            0 => socket.options().tcp.receive_low_water.min(message.length),
+            _ => message.length,
+        };
+        if flags & MSG_PEEK != 0 && enough > 1 && !socket.is_connection() {
+            return Err(Stop::Kernel);
+        }
+        let mut received = 0;
+        self.drive();
+        let ending = self.block_on(key, blocking, Interest::Input, |section, _| {
+            section.adopt_if_connected(key);
+            let (socket, engine) = section.socket(key);
+            Ok(socket.receive_more(engine, message, (&mut received, enough), flags)?.then_some(()))
+        });
+        message.header.msg_namelen = 0;
+        message.set_control(0, |_| {});
+        progress_or(received, ending)
+    }
+
+    /// The same with ancillary data: when the last of the bytes arrived, and how much is left.
+    #[inline(never)]
+    pub(super) fn receive_stream_with_reports(&mut self, key: SocketKey, message: &mut Message, flags: c_int) -> Outcome<usize> {
+        let socket = &mut self.sockets[key];
+        if socket.options().timestamps.is_on() && !socket.is_connection() {
+            return Err(socket.error_or_kernel());
+        }
+        let room = message.header.msg_controllen;
+        self.pinning(key, |section| {
+            let length = section.receive_stream(key, message, flags)?;
+            let (socket, engine) = section.socket(key);
+            if socket.options().timestamps.is_on() && length > 0 {
+                socket.report_arrival(engine, message, room, if flags & MSG_PEEK != 0 { length } else { 0 });
+            }
+            if socket.options().reports_queue {
+                let left = socket.stream().queued_input(&engine.stack) as c_int;
+                message.add_control(room, |it| it.put(SOL_TCP, TCP_CM_INQ, &left.to_ne_bytes()));
+            }
+            Ok(length)
+        })
+    }
+
+    #[inline]
+    pub(super) fn send_stream(&mut self, key: SocketKey, message: &Message, flags: c_int) -> Outcome<usize> {
+        if flags & (MSG_OOB | MSG_EOR | MSG_FASTOPEN) != 0 || message.header.msg_controllen != 0 {
+            return self.send_unusual(key, flags);
+        }
+        let blocking = self.sockets[key].blocking_of_output(flags);
+        if self.engine.drive_before_sending() {
+            self.follow_drive();
+        }
+        self.send_all(key, (message.data()?, message.length), flags & MSG_MORE != 0, blocking)
+    }
+
+    #[cold]
+    fn send_unusual(&mut self, key: SocketKey, flags: c_int) -> Outcome<usize> {
+        let feature = match flags {
+            _ if flags & MSG_FASTOPEN != 0 && self.sockets[key].is_connection() => return Err(Errno::ISCONN.into()),
+            _ if flags & MSG_OOB != 0 => "urgent data",
+            _ if flags & MSG_EOR != 0 => "MSG_EOR",
+            _ => "Fast Open or ancillary data on TCP",
+        };
+        match self.process_for(key)?.leave_to_kernel(key, Reason::Feature(feature)) {
+            true => Err(Stop::Kernel),
+            false => Err(Errno::OPNOTSUPP.into()),
+        }
+    }
+
+    #[inline]
+    pub(super) fn send_all(&mut self, key: SocketKey, (data, length): (&[IoSlice<'_>], usize), more: bool, blocking: Blocking) -> Outcome<usize> {
+        let mut sent = 0;
+        let ending = self.block_on(key, blocking, Interest::Output, |section, _| {
+            section.adopt_if_connected(key);
+            let (socket, engine) = section.socket(key);
+            Ok((socket.send_more(engine, data, &mut sent, more)? && sent == length).then_some(()))
+        });
+        progress_or(sent, ending)
+    }
+
+    /// For a call that has been waiting for the kernel's handshake, and has the socket pinned.
+    #[inline(always)]
+    fn adopt_if_connected(&mut self, key: SocketKey) {
+        if self.sockets[key].is_connecting_in_kernel() {
+            self.process_as_it_is().reconsider(key);
+        }
+    }
+}

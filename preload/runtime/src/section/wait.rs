@@ -1,0 +1,272 @@
+//! Blocking: spin on the queues, then arm them and sleep in the kernel.
+
+use std::time::Duration;
+
+use libc::pollfd;
+use sidewire_engine::{Pace, Sleeper, SocketKey};
+use sidewire_engine::clock::NEVER;
+use sidewire_sys::kernel;
+
+use crate::file::epoll::ShardSet;
+use crate::outcome::{Outcome, Stop};
+use crate::process;
+use crate::shard::Shard;
+use crate::socket::Blocking;
+use crate::table::Key;
+use super::Section;
+
+/// How often a spinning call spends a system call on the kernel's descriptors.
+pub(super) const KERNEL_INTERVAL: Duration = Duration::from_micros(20);
+
+/// A call that may block.
+pub(super) trait Wait {
+    type Output;
+
+    /// Tries once, on all its shards. It may leave out what needs a system call, unless told to
+    /// `ask_kernel`.
+    fn attempt(&mut self, section: &mut Section, ask_kernel: bool) -> Outcome<Option<Self::Output>>;
+
+    /// Looks at the queues while spinning. A call that can be served from a frame may end here.
+    #[inline(always)]
+    fn drive(&mut self, section: &mut Section) -> Option<Self::Output> {
+        section.engine.drive_eagerly(Pace::Spinning, &mut ());
+        None
+    }
+
+    /// Names what should end a sleep, as far as it is on this shard.
+    fn watch(&mut self, shard: &mut Shard, watch: &mut Watch<'_>);
+
+    /// For after other threads have had a turn. Gives the shards on which it now has to look, and
+    /// goes there if that is only one.
+    fn rejoin(&mut self, section: &mut Section) -> ShardSet;
+
+    /// Tells a call that spans shards that it will try again, and so need wait for no lock.
+    fn allow_skipping(&mut self, _is_allowed: bool) {}
+}
+
+/// What a sleeping thread waits for.
+pub(super) struct Watch<'a> {
+    pub(super) sleeper: &'a Sleeper,
+    pub(super) list: &'a mut Vec<pollfd>,
+    /// The first of the call's shards, which also names what is on none.
+    pub(super) is_first: bool,
+    /// Something cannot be slept on, so the sleep must be short.
+    pub(super) is_restless: bool,
+}
+
+impl Watch<'_> {
+    pub(super) fn own(&mut self, shard: &mut Shard, key: Key) {
+        shard.file(key).add_sleeper(self.sleeper);
+    }
+
+    pub(super) fn kernel(&mut self, entry: pollfd) {
+        if entry.fd >= 0 {
+            self.list.push(entry);
+        }
+    }
+}
+
+impl Section {
+    /// Attempts until that succeeds. `None` means that the time ran out. The caller has driven.
+    #[inline]
+    pub(super) fn wait<W: Wait>(&mut self, blocking: Blocking, wait: &mut W) -> Outcome<Option<W::Output>> {
+        if let Some(done) = wait.attempt(self, true)? {
+            return Ok(Some(done));
+        }
+        self.engine.stack.catch_up();
+        self.keep_warm();
+        if !blocking.is_none() || blocking.mask().is_some() {
+            self.keep_waiting(blocking, wait)
+        } else if self.engine.links.is_overdue() {
+            self.attempt_after_stop(wait)
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// The engine has taken no frames, and will once the process has looked at the firewall.
+    #[cold]
+    fn attempt_after_stop<W: Wait>(&mut self, wait: &mut W) -> Outcome<Option<W::Output>> {
+        self.tidy();
+        wait.rejoin(self);
+        self.drive();
+        wait.attempt(self, true)
+    }
+
+    #[inline(always)]
+    fn keep_waiting<W: Wait>(&mut self, blocking: Blocking, wait: &mut W) -> Outcome<Option<W::Output>> {
+        let thread = self.thread();
+        if let Some(mask) = blocking.mask() {
+            thread.borrow_mask(mask);
+        }
+        let deadline = blocking.timeout().map_or(NEVER, |timeout| self.engine.now + timeout);
+        let mut next_look = self.engine.now + KERNEL_INTERVAL;
+        let mut shards = wait.rejoin(self);
+        let mut wake_ups = self.engine.sleepers.wake_ups();
+        let mut futile_sleeps = 0;
+        loop {
+            if let Some(restarts) = thread.interruption() {
+                return Err(blocking.after_signal(restarts));
+            } else if thread.is_cancelled() {
+                return Err(Stop::Restart);
+            } else if self.engine.now >= deadline {
+                return Ok(None);
+            }
+            let (mut ask_kernel, mut has_paused) = (false, true);
+            if self.engine.needs_attention() {
+                self.tidy();
+            } else if !self.may_spin() {
+                wait.allow_skipping(false);
+                match self.sleep(wait, shards, (deadline, blocking), &mut futile_sleeps)? {
+                    Ok(done) => return Ok(Some(done)),
+                    Err(is_kernel_ready) => ask_kernel = is_kernel_ready,
+                }
+            } else {
+                self.engine.stack.catch_up();
+                self.keep_warm();
+                has_paused = self.yield_lock() || shards.has_several();
+                if !has_paused {
+                    if let Some(done) = wait.drive(self) {
+                        return Ok(Some(done));
+                    }
+                    self.dispatch();
+                }
+                ask_kernel = self.engine.now >= next_look;
+            }
+            self.review_if_due();
+            if has_paused {
+                shards = wait.rejoin(self);
+                wait.allow_skipping(self.engine.now < deadline && self.may_spin());
+                if !shards.has_several() {
+                    self.drive();
+                }
+            }
+            ask_kernel |= self.engine.now >= deadline;
+            if ask_kernel || has_paused || self.engine.sleepers.wake_ups() != wake_ups {
+                if let Some(done) = wait.attempt(self, ask_kernel)? {
+                    return Ok(Some(done));
+                }
+                wake_ups = self.engine.sleepers.wake_ups();
+            }
+            if ask_kernel {
+                next_look = self.engine.now + KERNEL_INTERVAL;
+            }
+        }
+    }
+
+    /// The budget runs from the thread's last traffic, so an idle event loop goes quiet.
+    #[inline]
+    fn may_spin(&mut self) -> bool {
+        self.note_traffic();
+        let since = self.thread().last_traffic.get().as_nanos();
+        self.engine.now.as_nanos() < since.saturating_add(self.spin()) && !self.engine.links.is_empty()
+    }
+
+    /// Drives each shard and shows it to `look`, which is told whether it is the first. With
+    /// `may_skip`, one that another thread holds is left out. Says whether all have been seen, with
+    /// no socket moving between them meanwhile.
+    pub(super) fn look_across(
+        &mut self,
+        shards: ShardSet,
+        may_skip: bool,
+        mut look: impl FnMut(&mut Self, bool) -> Outcome<()>,
+    ) -> Outcome<bool> {
+        // They take turns at going first, so that none is starved of a small result.
+        let turn = self.thread().turns.replace(self.thread().turns.get().wrapping_add(1));
+        let count = shards.iter().count();
+        let (moves, mut seen) = (process::moves(), 0);
+        for number in shards.iter().cycle().skip(usize::from(turn) % count).take(count) {
+            if !may_skip || self.thread().shard.get() == Some(number) {
+                self.switch(number);
+            } else if !self.try_switch(number) {
+                continue;
+            }
+            self.drive();
+            look(self, seen == 0)?;
+            seen += 1;
+        }
+        Ok(seen == count && process::moves() == moves)
+    }
+
+    /// [`Section::wait`] for one socket, which stays open meanwhile.
+    #[inline]
+    pub(super) fn block_on<T>(
+        &mut self,
+        key: SocketKey,
+        blocking: Blocking,
+        interest: Interest,
+        attempt: impl FnMut(&mut Self, bool) -> Outcome<Option<T>>,
+    ) -> Outcome<Option<T>> {
+        let mut wait = OnSocket { watch: SocketWatch::new(key, interest), attempt };
+        self.pinning(key, #[inline(always)] |section| section.wait(blocking, &mut wait))
+    }
+}
+
+/// What a call on a socket waits for in the kernel.
+#[derive(Clone, Copy)]
+pub(super) enum Interest {
+    Input,
+    Output,
+    /// Some other descriptor.
+    Other(pollfd),
+}
+
+struct OnSocket<F> {
+    watch: SocketWatch,
+    attempt: F,
+}
+
+impl<T, F: FnMut(&mut Section, bool) -> Outcome<Option<T>>> Wait for OnSocket<F> {
+    type Output = T;
+
+    #[inline]
+    fn attempt(&mut self, section: &mut Section, ask_kernel: bool) -> Outcome<Option<T>> {
+        (self.attempt)(section, ask_kernel)
+    }
+
+    fn watch(&mut self, shard: &mut Shard, watch: &mut Watch<'_>) {
+        self.watch.add_to(shard, watch);
+    }
+
+    #[inline]
+    fn rejoin(&mut self, section: &mut Section) -> ShardSet {
+        self.watch.rejoin(section)
+    }
+}
+
+/// What ends the sleep of a call on one socket.
+pub(super) struct SocketWatch {
+    key: SocketKey,
+    interest: Interest,
+    has_slept: bool,
+}
+
+impl SocketWatch {
+    #[inline]
+    pub(super) fn new(key: SocketKey, interest: Interest) -> Self {
+        Self { key, interest, has_slept: false }
+    }
+
+    #[inline]
+    pub(super) fn rejoin(&self, section: &mut Section) -> ShardSet {
+        section.follow(self.key);
+        ShardSet::of(section.number())
+    }
+
+    pub(super) fn add_to(&mut self, shard: &mut Shard, watch: &mut Watch<'_>) {
+        watch.own(shard, Key::Socket(self.key));
+        let socket = &shard.sockets[self.key];
+        let half = if socket.is_connection() { -1 } else { socket.fd() };
+        // An unread error queue makes the kernel's half ready for ever.
+        let slept_in_vain = std::mem::replace(&mut self.has_slept, true);
+        if slept_in_vain && half >= 0 && kernel::readiness(half, 0) & libc::POLLERR != 0 {
+            watch.is_restless = true;
+            return;
+        }
+        watch.kernel(match self.interest {
+            Interest::Input => kernel::poll_entry(half, libc::POLLIN),
+            Interest::Output => kernel::poll_entry(half, libc::POLLOUT),
+            Interest::Other(entry) => entry,
+        });
+    }
+}
