@@ -13,6 +13,8 @@ const LIBRARY: &str = "libsidewire.so";
 const READY_FOLDER: &str = "TEST_PRODUCT_DIR";
 /// The cargo profile to build them with, in place of `release`.
 const PROFILE: &str = "TEST_PRODUCT_PROFILE";
+/// The value of `--stacks` for every test that does not choose one.
+const STACKS: &str = "TEST_STACKS";
 /// A library that already has the feature `count-allocations`.
 const READY_COUNTING_LIBRARY: &str = "TEST_COUNTING_LIBRARY";
 
@@ -78,7 +80,7 @@ pub fn clear_settings(command: &mut Command) -> &mut Command {
             command.env_remove(name);
         }
     }
-    command
+    command.envs(env::var_os(STACKS).map(|value| ("SIDEWIRE_STACKS", value)))
 }
 
 pub fn target_folder() -> PathBuf {

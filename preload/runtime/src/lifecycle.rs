@@ -3,24 +3,17 @@
 mod linger;
 pub(crate) mod spawning;
 
-use std::collections::HashMap;
 use std::{mem, ptr};
-use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::{c_int, c_void};
-use sidewire_control::{log, settings};
-use sidewire_engine::SocketKey;
-use sidewire_stack::{Config, Stack, Token};
-use sidewire_sys::kernel;
 
 use crate::{identity, inline, service, shard};
 use crate::process::Process;
 use crate::section::{self, Section};
-use crate::socket::{State, strict};
-use crate::table::Key;
+use crate::socket::strict;
 use crate::thread::{Thread, checkers};
 
 const LONGEST_EXEC: Duration = Duration::from_secs(2);

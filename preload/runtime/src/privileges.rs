@@ -4,18 +4,17 @@
 //! first, and new sockets are the kernel's. With `--keep-caps` the process keeps the few that we
 //! need.
 
-use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use libc::{c_int, c_void, siginfo_t, uid_t};
 use rustix::io::Errno;
-use rustix::thread::{self, CapabilitiesSecureBits as SecureBits, CapabilitySet, CapabilitySets};
+use rustix::thread::{self, CapabilitiesSecureBits as SecureBits, CapabilitySet};
 use sidewire_control::{log, settings};
 use sidewire_sys::{kernel, syscall};
 
 use crate::capabilities::{self, held, users};
-use crate::{identity, memory, service, start};
+use crate::{identity, memory, service};
 use crate::process::Process;
 use crate::section::Section;
 

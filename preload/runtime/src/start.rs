@@ -1,15 +1,14 @@
 //! What happens once in a process: reading the settings, and asking to hear of forks and the exit.
 
 use std::fmt::Display;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use sidewire_control::{Unavailable, log, preflight};
 use sidewire_control::settings::{self, Settings, WARNED_VARIABLE};
 use sidewire_drivers::OpenError;
 
-use crate::{identity, lifecycle, placement, process, watch};
+use crate::{identity, lifecycle, placement, watch};
 use crate::thread::{Inside, checkers};
 
 static STARTED: AtomicBool = AtomicBool::new(false);

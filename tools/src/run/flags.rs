@@ -29,6 +29,9 @@ pub(super) struct Flags {
     /// Keep the send path warm while spinning: on (the default with --profile latency) or off
     #[arg(long, value_name = "on|off")]
     warm: Option<String>,
+    /// One stack for the process (the default), or one for each thread (the default with --profile latency)
+    #[arg(long, value_name = "process|thread")]
+    stacks: Option<String>,
     /// Pin the program to these CPUs, as in 3 or 2,4-6
     #[arg(long, value_name = "CPUS", allow_negative_numbers = true)]
     cpu: Option<String>,
@@ -94,6 +97,7 @@ impl Flags {
             Setting::Profile => self.profile.clone(),
             Setting::SpinUs => self.spin_us.clone(),
             Setting::Warm => self.warm.clone(),
+            Setting::Stacks => self.stacks.clone(),
             Setting::Cpu => self.cpu.clone(),
             Setting::ServiceCpu => self.service_cpu.clone(),
             Setting::Only => list(&self.only),

@@ -27,6 +27,7 @@ impl Display for Report {
         if !self.summary.counters.is_empty() {
             writeln!(out)?;
             write_traffic(out, &self.summary.counters)?;
+            write_stacks(out, &self.summary)?;
             write_troubles(out, &self.summary)?;
         }
         Ok(())
@@ -78,8 +79,10 @@ pub(super) fn protocol(protocol: Protocol) -> &'static str {
 fn verdict(socket: &Socket) -> String {
     let devices = socket.via.iter();
     let devices = devices.map(|via| format!("{} on {}", via.driver, via.interface));
+    let stack = socket.stack.filter(|&it| it > 0);
+    let places: Vec<_> = devices.chain(stack.map(|it| format!("stack {it}"))).collect();
     match socket.accelerated {
-        true => format!("yes, {}", devices.collect::<Vec<_>>().join(", ")),
+        true => format!("yes, {}", places.join(", ")),
         false => "no".into(),
     }
 }
@@ -236,6 +239,16 @@ fn write_traffic(out: &mut Formatter<'_>, counters: &Totals) -> fmt::Result {
     );
     write_line(out, "TCP", &tcp)?;
     write_line(out, "UDP", &both_ways("datagram"))
+}
+
+/// Nothing for a process that has one, and has wanted no more.
+fn write_stacks(out: &mut Formatter<'_>, summary: &Summary) -> fmt::Result {
+    let text = match (summary.stacks, &summary.stacks_shared) {
+        (..=1, None) => return Ok(()),
+        (count, None) => count.to_string(),
+        (count, Some(cause)) => format!("{count}; threads share one, because {cause}"),
+    };
+    write_line(out, "Stacks", &text)
 }
 
 pub(super) fn write_troubles(out: &mut impl fmt::Write, summary: &Summary) -> fmt::Result {

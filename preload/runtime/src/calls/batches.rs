@@ -6,12 +6,11 @@ use libc::{c_int, c_uint, mmsghdr, timespec};
 use rustix::io::Errno;
 use sidewire_engine::{SocketKey, clock};
 
-use crate::memory;
+use crate::{memory, table};
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
 use crate::section::Section;
 use crate::socket::Socket;
-use crate::table::{self, Key};
 use super::finding::{carrying, receiving};
 use super::has_control;
 use super::passing::{has_any_to_pass, release_passed_sockets};

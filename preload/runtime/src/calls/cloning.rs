@@ -5,7 +5,7 @@ use libc::{CLONE_FILES, CLONE_SETTLS, CLONE_THREAD, CLONE_UNTRACED, CLONE_VFORK,
 use rustix::io::Errno;
 use sidewire_sys::kernel;
 
-use crate::{identity, process, section, service};
+use crate::{identity, section, service};
 use crate::lifecycle::fork_unannounced;
 use crate::outcome::{Outcome, Stop};
 use crate::thread::cancel;

@@ -5,10 +5,10 @@ use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_sys::{kernel, private, syscall};
 
-use crate::{identity, memory, watch};
 use crate::inline::strangers;
+use crate::{memory, watch};
 use crate::outcome::{Outcome, Stop};
-use crate::process::{self, Process};
+use crate::process::Process;
 use crate::section::{self, Section};
 use crate::table::{self, HOME, Key};
 use crate::thread::{Thread, checkers};

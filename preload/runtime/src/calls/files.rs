@@ -8,7 +8,6 @@ use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_engine::SocketKey;
-use sidewire_stack::ConnectionId;
 
 use crate::{memory, table};
 use crate::outcome::{Outcome, Stop};

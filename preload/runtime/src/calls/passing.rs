@@ -5,7 +5,7 @@ use rustix::io::Errno;
 use sidewire_sys::{ancillary, kernel};
 
 use crate::holders::marks;
-use crate::{identity, memory, process, section, table};
+use crate::{identity, memory, section, table};
 use crate::outcome::Outcome;
 use super::{opened, recvmsg};
 use super::sockets::{is_standard_stream, may_track};

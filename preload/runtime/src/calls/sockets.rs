@@ -8,7 +8,7 @@ use sidewire_drivers::Protocol;
 use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::kernel;
 
-use crate::{identity, memory, process, section, start, table, watch};
+use crate::{identity, memory, section, table, watch};
 use crate::outcome::{Outcome, Stop};
 use crate::socket::{Refusal, Socket, is_timestamp_option};
 use super::finding::{at_home, on_socket, on_socket_or_error_queue, starting};

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use sidewire_control::Unavailable;
 use sidewire_control::settings::{self, Rewrite};
 
-use crate::{identity, inline, process, section};
+use crate::{identity, inline, section};
 use super::numbered::{self, Words};
 
 /// What the program did before the start that we cannot follow.

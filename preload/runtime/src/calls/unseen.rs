@@ -2,13 +2,12 @@
 
 use std::os::fd::RawFd;
 
-use libc::c_long;
 use sidewire_sys::{kernel, private};
 
-use crate::holders::{in_flight, marks};
-use crate::{identity, process, section, table};
+use crate::holders::in_flight;
+use crate::{identity, section, table};
 use crate::inline::{self, strangers};
-use crate::socket::{Origin, Socket, State};
+use crate::socket::Socket;
 
 /// Once a Unix socket is closed, nothing shows where it led. That may have been to a process that
 /// `/proc` hides.

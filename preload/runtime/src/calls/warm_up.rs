@@ -6,7 +6,7 @@ use sidewire_sys::kernel;
 
 use crate::message::Message;
 use crate::outcome::Outcome;
-use crate::{section, table};
+use crate::table;
 use super::finding::on_socket;
 
 /// `ONLOAD_MSG_WARM` and `VMA_SND_FLAGS_DUMMY`. To Linux it is the unused `MSG_SYN`.

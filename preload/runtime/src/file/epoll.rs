@@ -12,7 +12,6 @@ mod reporting;
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
-
 use std::os::fd::RawFd;
 
 use sidewire_engine::Sleepers;
@@ -20,14 +19,13 @@ use sidewire_stack::Instant;
 use slab::Slab;
 use slotmap::SecondaryMap;
 
-pub(crate) use control::Subject;
-pub(crate) use direct::Ticket;
-pub(crate) use parts::ShardSet;
-pub(crate) use reporting::{Tags, take_tags};
-
-use super::File;
 use crate::events;
 use crate::table::{Key, SetKey};
+use super::File;
+
+pub(crate) use control::Subject;
+pub(crate) use parts::ShardSet;
+pub(crate) use reporting::{Tags, take_tags};
 
 const EDGE: u32 = libc::EPOLLET as u32;
 const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;

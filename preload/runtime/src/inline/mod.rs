@@ -5,20 +5,16 @@ mod loader;
 pub(crate) mod strangers;
 pub(crate) mod waiters;
 
-use std::os::fd::RawFd;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use sidewire_control::{Reason, Unavailable};
+use sidewire_control::Unavailable;
 use sidewire_control::settings::{self, Rewrite};
 use sidewire_engine::Lock;
 use sidewire_sites::{Failure, Handler, Redirected, Rewriter};
 use sidewire_sys::kernel;
 
-use crate::{identity, process};
-use crate::section::{self, Section};
-use crate::socket::Origin;
 use crate::thread::{Inside, Thread};
 use crate::thread::stacks::on_large_stack;
 

@@ -7,11 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use sidewire_sys::{kernel, private};
-
-use crate::{identity, process, section, start, table};
-use crate::socket::Socket;
-use super::waiters;
+use sidewire_sys::kernel;
 
 /// A bit for each low number whose file, if it has one, came neither through us nor, as far as we
 /// know, from a parent.

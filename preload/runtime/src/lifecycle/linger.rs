@@ -13,7 +13,6 @@ use libc::{c_int, c_void};
 use rustix::process::{self, Pid, WaitOptions};
 use sidewire_sys::{kernel, private};
 
-use crate::calls;
 use crate::process::Process;
 
 /// What `ps` calls it.

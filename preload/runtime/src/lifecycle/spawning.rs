@@ -1,18 +1,13 @@
 //! Starting another program. Only the sockets that it will inherit go to the kernel.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::c_int;
-use sidewire_control::log;
-use sidewire_engine::{SocketKey, clock, service};
+use sidewire_engine::{clock, service};
 use sidewire_sys::kernel;
 
-use crate::{identity, process};
-use crate::section::{self, Section};
-use crate::socket::State;
+use crate::{identity, section};
 use crate::table::{self, HOME};
 
 /// How long the child of a `vfork` waits for its parent's service thread.

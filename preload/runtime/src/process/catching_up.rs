@@ -5,12 +5,9 @@ use std::os::fd::RawFd;
 
 use libc::c_long;
 use sidewire_control::{Reason, Unavailable};
-use sidewire_drivers::Protocol;
 use sidewire_engine::SocketKey;
 use sidewire_network::check_descriptors;
-use sidewire_repair::Info;
 use sidewire_sites::Redirected;
-use sidewire_stack::TcpState;
 use sidewire_sys::{kernel, private};
 
 use crate::file::File;
@@ -19,7 +16,7 @@ use crate::holders::{Holders, in_flight, marks};
 use crate::{identity, shard};
 use crate::inline::{self, strangers, waiters};
 use crate::process::Process;
-use crate::socket::{Origin, Request, Socket, State, unreadable};
+use crate::socket::{Origin, Socket, State};
 use crate::table::{self, Key};
 
 const PASSING: [c_long; 2] = [libc::SYS_sendmsg, libc::SYS_sendmmsg];

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use rustix::io::Errno;
-use sidewire_control::{Reason, log};
+use sidewire_control::Reason;
 use sidewire_control::settings::{self, Candidate};
 use sidewire_drivers::Protocol;
-use sidewire_engine::{SocketKey, connection_query};
+use sidewire_engine::connection_query;
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_network::{Claim, Lease, Pass};
 use sidewire_repair as repair;
@@ -18,7 +18,6 @@ use sidewire_sys::{address, kernel};
 use crate::events;
 use crate::holders::marks;
 use crate::socket::{Connection, Origin, Socket, State, unreadable};
-use crate::table::Key;
 use super::{Manager, Request};
 
 fn endpoints_of(fd: RawFd) -> Result<(SocketAddr, SocketAddr), Reason> {

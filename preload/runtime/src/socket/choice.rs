@@ -4,10 +4,9 @@ use std::net::SocketAddr;
 
 use sidewire_control::Reason;
 use sidewire_control::settings::{self, Candidate};
-use sidewire_engine::SocketKey;
 use sidewire_sys::kernel;
 
-use crate::outcome::{Outcome, Stop};
+use crate::outcome::Stop;
 use super::{Manager, Refusal, State};
 
 impl Manager<'_> {

@@ -1,20 +1,17 @@
 //! Opening and ending TCP connections.
 
 use std::net::{IpAddr, Shutdown, SocketAddr};
-use std::time::Duration;
 
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_control::settings::{self, Candidate};
-use sidewire_engine::{Engine, Limit, SocketKey};
+use sidewire_engine::{Engine, Limit};
 use sidewire_host::RouteQuery;
 use sidewire_network::Lease;
-use sidewire_stack::{ConnectionId, Route, TcpError, TcpState};
+use sidewire_stack::{Route, TcpError, TcpState};
 use sidewire_sys::address::{self, Name};
 
 use crate::outcome::{Outcome, Stop, errno_of};
-use crate::section::Section;
-use crate::table::Key;
 use super::{Connection, Manager, Refusal, Socket, State};
 
 /// Who does a connection's handshake.

@@ -9,20 +9,18 @@ use std::os::fd::RawFd;
 use rustix::io::Errno;
 use sidewire_control::{Reason, settings};
 use sidewire_drivers::Protocol;
-use sidewire_engine::{Engine, SocketKey};
-use sidewire_host::{Ports, RouteQuery};
+use sidewire_engine::Engine;
+use sidewire_host::Ports;
 use sidewire_host::firewall::Transport;
 use sidewire_network::{Claim, Lease};
-use sidewire_stack::{DatagramHeader, DatagramId, Route, Stack, Token};
+use sidewire_stack::{DatagramId, Stack, Token};
 use sidewire_sys::{address, kernel};
 
 use crate::events;
-use crate::outcome::{Outcome, Stop};
+use crate::outcome::Stop;
 use super::{Datagram, Manager, Refusal, Socket, State};
-use super::express::Repeat;
 use super::flows::Flows;
 use super::kernel_half::{LONGEST_DATAGRAM, sent_again};
-use super::multicast::Channels;
 use super::order::{Merge, Order};
 
 const MOST_ROUNDS: usize = 8;

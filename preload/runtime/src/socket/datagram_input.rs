@@ -2,7 +2,7 @@
 
 use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
-use sidewire_engine::{Engine, Routing, SocketKey};
+use sidewire_engine::{Engine, Routing};
 use sidewire_stack::Datagram;
 use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::ancillary::{PacketInfo, Writer};
@@ -10,7 +10,6 @@ use sidewire_sys::kernel;
 
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
-use crate::section::Section;
 use super::{Socket, State};
 use super::options::Reports;
 

@@ -5,9 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use libc::{SOL_IP, SOL_IPV6, c_int};
-use rustix::io::Errno;
 use sidewire_control::Reason;
-use sidewire_engine::{Copier, Engine, SocketKey, clock};
+use sidewire_engine::{Copier, Engine, clock};
 use sidewire_host::RouteQuery;
 use sidewire_stack::{DatagramHeader, Route, SendError, Wire};
 use sidewire_sys::address::{self, Family, Name};
@@ -15,7 +14,7 @@ use sidewire_sys::ancillary::{self, PacketInfo};
 use sidewire_sys::kernel;
 
 use crate::message::Message;
-use crate::outcome::{Outcome, Stop};
+use crate::outcome::Stop;
 use crate::socket::kernel_half::memory_info;
 use super::{Manager, Refusal, Socket, State};
 use super::datagram::udp_ports;

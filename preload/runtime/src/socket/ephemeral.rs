@@ -7,7 +7,6 @@ use std::os::fd::RawFd;
 use libc::{IP_BIND_ADDRESS_NO_PORT, SOL_IP, c_int};
 use rustix::io::Errno;
 use sidewire_control::Reason;
-use sidewire_engine::SocketKey;
 use sidewire_network::reserve_any_port;
 use sidewire_stack::Binding;
 use sidewire_sys::address::{self, Name};

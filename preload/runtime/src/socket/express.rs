@@ -3,7 +3,7 @@
 //! anything is out of the ordinary, these decline and the general way decides.
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, c_int};
-use sidewire_engine::{Catcher, Engine, Pace, SocketKey};
+use sidewire_engine::{Catcher, Engine, Pace};
 use sidewire_stack::{Arrival, DatagramHeader, DatagramId, DatagramTemplate, Route, Stack};
 use sidewire_sys::address::{self, Family, Name};
 

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use sidewire_control::{Reason, view};
 use sidewire_drivers::Protocol;
-use sidewire_engine::{Limit, SocketKey, clock};
+use sidewire_engine::{Limit, clock};
 use sidewire_host::firewall::{self, Objection, Transport};
 use sidewire_network::{Claim, Doubts, Lease, Network, Pass};
 use sidewire_stack::{Instant, Route};

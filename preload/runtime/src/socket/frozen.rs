@@ -1,7 +1,7 @@
 //! A connection's kernel socket, where that is *frozen*: connected, in repair mode, and deaf. The
 //! kernel then resets no segment that gets past our flow rules, and `ss` lists the connection.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
@@ -12,11 +12,10 @@ use sidewire_engine::clock::NEVER;
 use sidewire_network::Lease;
 use sidewire_repair as repair;
 use sidewire_repair::Info;
-use sidewire_stack::{ConnectionId, Instant, TcpState, Token};
+use sidewire_stack::{Instant, TcpState, Token};
 use sidewire_sys::{PrivateFd, kernel};
 use slotmap::{Key as _, KeyData};
 
-use crate::table;
 use super::{Connection, Manager, Socket, State};
 
 /// By then no segment from before the flow rule is still inside the kernel.

@@ -1,26 +1,21 @@
 //! Hand-back: our half of a socket goes to its kernel socket, unseen by the peer.
 
-use std::mem;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
-use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use sidewire_control::log;
 use sidewire_engine::SocketKey;
-use sidewire_engine::clock::{self, NEVER};
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_network::Lease;
 use sidewire_repair as repair;
-use sidewire_stack::{ConnectionId, ListenerId, Opening, Snapshot, TcpState, Token};
+use sidewire_stack::{ConnectionId, ListenerId, TcpState, Token};
 use sidewire_sys::{PrivateFd, kernel};
-use sidewire_sys::address::{Family, Name};
+use sidewire_sys::address::Name;
 
 use crate::{events, identity};
 use crate::holders::marks;
 use crate::socket::{Connection, Listener, State};
-use crate::table::Key;
 use super::{Manager, Origin};
 use super::unaccepted::Unaccepted;
 

@@ -2,7 +2,7 @@
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_TCP, c_int};
 use rustix::io::Errno;
-use sidewire_engine::{Engine, SocketKey};
+use sidewire_engine::Engine;
 use sidewire_stack::{TcpInfo, TcpState};
 use sidewire_sys::address::Name;
 use sidewire_sys::kernel;

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
-use libc::{IPV6_V6ONLY, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_IPV6, SOL_SOCKET, SO_REUSEADDR, c_int};
+use libc::{IPV6_V6ONLY, SOL_IPV6, SOL_SOCKET, SO_REUSEADDR, c_int};
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_control::settings::{self, Candidate};
 use sidewire_drivers::Protocol;
-use sidewire_engine::{Engine, SocketKey};
+use sidewire_engine::Engine;
 use sidewire_network::{Claim, Lease, Network};
 use sidewire_repair::{AcceptQueue, Info, hold_port};
 use sidewire_stack::{Binding, ListenerId, Stack, TcpState, Token};
@@ -17,8 +17,6 @@ use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::{filter, kernel};
 
 use crate::outcome::{Outcome, Stop};
-use crate::section::Section;
-use crate::table;
 use super::{Connection, Manager, Options, Refusal, Socket, State};
 
 /// Our connections are accepted first, but only so many in a row.

@@ -64,10 +64,8 @@ pub use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
 pub(crate) use manager::{Manager, Refusal};
 pub(crate) use mirror::Exchange;
-pub(crate) use multicast::Feeds;
 pub(crate) use options::Options;
 pub(crate) use splice::{CHUNK, Pipe};
-pub(crate) use stream::Stream;
 pub(crate) use timestamps::{Request, Stamping, is_option as is_timestamp_option};
 
 pub(crate) struct Socket {

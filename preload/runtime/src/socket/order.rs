@@ -5,15 +5,12 @@
 //! arrival. Where the device has no such times, a frame came no earlier than our last look there,
 //! which the lookout prompts. A socket that the doorbell cannot watch is always mixed.
 
-use std::collections::BTreeSet;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use libc::{MSG_PEEK, MSG_TRUNC, SOL_SOCKET, SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS};
 use rustix::io::Errno;
-use sidewire_engine::{Engine, SocketKey};
-use sidewire_engine::clock::NEVER;
-use sidewire_stack::{Datagram, Instant, Stamp};
+use sidewire_engine::Engine;
+use sidewire_stack::Datagram;
 use sidewire_sys::{ancillary, kernel, syscall};
 
 use super::{Socket, State};

@@ -1,13 +1,13 @@
 //! The datagrams that both halves of a socket received while some of its traffic moved between them.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use libc::{SOL_SOCKET, SO_PEEK_OFF, c_int};
+use libc::{SOL_SOCKET, SO_PEEK_OFF};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recvfrom};
-use sidewire_engine::{SocketKey, clock};
+use sidewire_engine::clock;
 use sidewire_stack::Datagram;
 use sidewire_sys::kernel;
 

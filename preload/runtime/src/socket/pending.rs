@@ -5,14 +5,11 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use sidewire_control::Reason;
-use sidewire_engine::SocketKey;
 use sidewire_engine::clock::{self, NEVER};
 use sidewire_repair::Info;
 use sidewire_stack::{Instant, TcpState};
 use sidewire_sys::kernel;
 
-use crate::outcome::{Outcome, Stop};
-use crate::section::Section;
 use super::{Manager, Socket, State};
 
 /// An obstacle that passes unannounced is tried at so many calls, and then at pauses that double.

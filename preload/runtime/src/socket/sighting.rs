@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 
 use libc::{MSG_PEEK, SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
-use sidewire_engine::{Engine, SocketKey};
+use sidewire_engine::Engine;
 use sidewire_network::Place;
 use sidewire_sys::address::{self, Family};
 use sidewire_sys::ancillary::PacketInfo;

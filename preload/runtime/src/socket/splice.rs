@@ -2,18 +2,15 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::time::Duration;
 
-use libc::{POLLHUP, POLLIN, POLLOUT};
+use libc::{POLLHUP, POLLIN};
 use rustix::io::Errno;
 use rustix::pipe::{IoSliceRaw, PipeFlags, SpliceFlags};
-use sidewire_engine::{Engine, SocketKey};
+use sidewire_engine::Engine;
 use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, TcpError};
 use sidewire_sys::kernel;
 
-use crate::outcome::{Outcome, Stop, progress_or};
-use crate::section::Section;
-use crate::table::Key;
+use crate::outcome::{Outcome, Stop};
 use super::Socket;
 use super::stream::push;
 

@@ -3,7 +3,6 @@
 
 use std::fmt::Display;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -12,14 +11,12 @@ use rustix::io::Errno;
 use sidewire_control::{Reason, log};
 use sidewire_control::settings::{self, Candidate};
 use sidewire_drivers::Protocol;
-use sidewire_engine::{SocketKey, clock};
+use sidewire_engine::clock;
 use sidewire_repair::Info;
 use sidewire_stack::{Instant, TcpState};
 use sidewire_sys::kernel;
 
 use crate::socket::{Socket, State};
-use crate::start;
-use crate::table::{self, Key};
 use super::Manager;
 
 /// How long a socket may wait for adoption, as it does after each `fork`.

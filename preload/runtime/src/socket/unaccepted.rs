@@ -7,11 +7,9 @@ use std::os::fd::{AsRawFd, IntoRawFd};
 
 use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, SO_LINGER, c_int};
 use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
-use sidewire_engine::SocketKey;
 use sidewire_sys::{PrivateFd, kernel};
 use sidewire_sys::address::Name;
 
-use crate::table::Key;
 use super::{Accepted, Manager};
 
 /// However it comes to be closed, it resets its peer, as a closed listener's would.

@@ -2,8 +2,6 @@
 
 use libc::{MSG_OOB, MSG_PEEK, MSG_TRUNC, c_int};
 use sidewire_engine::Engine;
-use sidewire_stack::{ConnectionId, Token};
-use sidewire_sys::Owner;
 
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};

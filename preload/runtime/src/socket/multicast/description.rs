@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use sidewire_control::Reason;
 use sidewire_control::view::{Group, KernelFlow, Via};
-use sidewire_engine::{Engine, SocketKey};
+use sidewire_engine::Engine;
 use sidewire_network::Network;
 use sidewire_stack::Channel;
 

@@ -5,7 +5,7 @@ use std::mem;
 use std::ops::Range;
 
 use libc::{SOL_SOCKET, SO_RXQ_OVFL};
-use sidewire_engine::{Engine, SocketKey};
+use sidewire_engine::Engine;
 use sidewire_sys::ancillary;
 
 use crate::message::Message;

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{MSG_PEEK, c_int};
 use rustix::io::Errno;
 use sidewire_control::settings;
-use sidewire_engine::{Engine, SocketKey};
+use sidewire_engine::Engine;
 use sidewire_stack::{Datagram, DatagramHeader, Overhearing, Route};
 use sidewire_sys::kernel;
 
@@ -20,7 +20,6 @@ use crate::outcome::Outcome;
 use crate::shared_count::SharedCount;
 use crate::socket::{Manager, Socket};
 use crate::socket::order::{Merge, Place};
-use crate::table::Key;
 use super::{channel_of, memberships};
 
 struct Leftover {

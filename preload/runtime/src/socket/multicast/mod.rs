@@ -18,12 +18,10 @@ use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_control::settings::{self, Candidate};
 use sidewire_drivers::Protocol;
-use sidewire_engine::SocketKey;
 use sidewire_network::{Lease, Place};
 use sidewire_stack::{Binding, Channel, Overhearing, Sources};
 use sidewire_sys::kernel;
 
-use crate::outcome::Outcome;
 use crate::socket::{Datagram, Manager, Refusal};
 use super::{Socket, State, options};
 

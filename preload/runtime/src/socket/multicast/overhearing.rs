@@ -4,8 +4,7 @@
 use std::net::IpAddr;
 
 use rustix::io::Errno;
-use sidewire_engine::{Engine, SocketKey};
-use sidewire_stack::Channel;
+use sidewire_engine::Engine;
 
 use crate::socket::{Manager, Socket};
 

@@ -4,9 +4,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::RawFd;
 
 use libc::{IP_MULTICAST_IF, SOL_IP, SOL_IPV6, c_int};
-use sidewire_engine::{Engine, SocketKey};
+use sidewire_engine::Engine;
 use sidewire_host::RouteQuery;
-use sidewire_stack::{Channel, Route};
+use sidewire_stack::Route;
 use sidewire_sys::{address, kernel};
 
 use crate::socket::Socket;

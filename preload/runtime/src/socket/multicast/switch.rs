@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 
 use rustix::io::Errno;
 use sidewire_control::{Reason, log, settings};
-use sidewire_engine::SocketKey;
 use sidewire_stack::Channel;
 
 use crate::socket::{Manager, Socket};

@@ -5,7 +5,7 @@ use libc::*;
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
-use sidewire_engine::{Engine, SocketKey};
+use sidewire_engine::Engine;
 use sidewire_stack::TcpOptions;
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel;

@@ -7,16 +7,13 @@ use std::ops::Range;
 use libc::{SOL_SOCKET, SO_TIMESTAMPING, c_int};
 use sidewire_control::Reason;
 use sidewire_drivers::{Clock, Protocol};
-use sidewire_engine::{Copier, Engine, SocketKey, clock};
+use sidewire_engine::{Copier, Engine, clock};
 use sidewire_repair::{Numbering, Stamps};
 use sidewire_stack::{ConnectionId, Stamp, TcpState};
 use sidewire_sys::ancillary;
 
 use crate::message::Message;
-use crate::outcome::{Outcome, Stop};
-use crate::section::Section;
-use crate::socket::{Socket, State};
-use crate::table::Key;
+use crate::socket::Socket;
 use super::Request;
 use super::error_queue::ErrorQueue;
 

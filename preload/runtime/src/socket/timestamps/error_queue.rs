@@ -5,16 +5,14 @@ use std::net::IpAddr;
 
 use libc::{MSG_ERRQUEUE, MSG_TRUNC, SOL_IP, SOL_IPV6, c_int};
 use rustix::io::Errno;
-use sidewire_engine::{Engine, SocketKey};
+use sidewire_engine::Engine;
 use sidewire_stack::Stamp;
 use sidewire_sys::address::{Family, Name};
 use sidewire_sys::ancillary::{self, Writer};
 
-use crate::events;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
 use crate::socket::{Manager, Socket};
-use crate::table::Key;
 use super::Request;
 
 /// What Linux charges against `SO_RCVBUF` for a notice, without its packet.

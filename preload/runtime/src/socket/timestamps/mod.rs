@@ -4,18 +4,15 @@ mod departures;
 mod error_queue;
 mod request;
 
-use libc::{MSG_PEEK, SOL_SOCKET, c_int};
+use libc::{SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_drivers::Protocol;
-use sidewire_engine::{Engine, SocketKey, service};
+use sidewire_engine::{Engine, service};
 use sidewire_stack::TcpState;
 use sidewire_sys::kernel;
 
 use crate::message::Message;
-use crate::outcome::{Outcome, Stop};
-use crate::section::Section;
 use crate::socket::{Manager, Refusal, Socket};
-use crate::table::Key;
 use super::State;
 
 pub(crate) use departures::{Departures, Order as Stamping};
