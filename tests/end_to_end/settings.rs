@@ -1,11 +1,11 @@
 //! Pinning, choosing sockets, and the variables of other stacks.
 
-use std::fs;
 use std::net::{SocketAddr, TcpListener};
 use std::process::Command;
-use std::slice;
+use std::{fs, slice};
 
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
+use serde_json::Value;
 use sidewire_tests::{
     Program, assert_bypassed, clear_settings, counters, lab, product, sidewire, wait_until,
 };
@@ -18,6 +18,8 @@ use crate::{Cases, cases, subject};
 
 pub(crate) const CASES: Cases<fn()> = cases![
     each_thread_runs_where_it_was_told,
+    the_service_thread_leaves_a_cpu_that_is_taken_late,
+    stat_says_whether_threads_have_their_own_stacks,
     a_bad_cpu_or_rule_is_refused,
     only_the_chosen_sockets_are_accelerated,
     an_excepted_socket_opens_no_device,
@@ -72,6 +74,65 @@ fn each_thread_runs_where_it_was_told() {
     }
 }
 
+fn the_service_thread_leaves_a_cpu_that_is_taken_late() {
+    let (lab, allowed) = (lab(), sched_getaffinity(None).unwrap());
+    let cpus: Vec<_> = (0..CpuSet::MAX_CPU)
+        .filter(|&it| allowed.is_set(it))
+        .collect();
+    let [first, last] = [cpus[0], cpus[cpus.len() - 1]];
+    let puppet = Puppet::start(&lab.near, &format!("taskset -c {first},{last}"));
+    let peers = puppet.connect(&lab);
+    for (taken, left) in [(first, last), (last, first)] {
+        let mut only = CpuSet::new();
+        only.set(taken);
+        sched_setaffinity(Pid::from_raw(puppet.pid() as i32), &only).unwrap();
+        wait_until("the service thread has left", || {
+            puppet.order(format_args!("write {} 1", peers.0));
+            placement(&puppet) == [taken, left].map(|it| it.to_string())
+        });
+    }
+}
+
+fn stat_says_whether_threads_have_their_own_stacks() {
+    for (flags, stacks, cause) in [
+        ("--driver softnic --stacks thread", 2, Value::Null),
+        (
+            "--driver softnic --profile latency --stacks process",
+            1,
+            Value::Null,
+        ),
+        (
+            "--driver xdp --stacks thread",
+            1,
+            "the xdp driver has no further queue to give".into(),
+        ),
+    ] {
+        let (lab, mut command) = (lab(), sidewire());
+        command
+            .args(["run", "--strict"])
+            .args(flags.split(' '))
+            .arg(subject::path());
+        let puppet = Puppet::start_as(&lab.near, command);
+        let peers = puppet.echoing(&lab);
+        converse(&peers, 600);
+        let report = puppet.stat();
+        assert_eq!(
+            (&report["stacks"], &report["stacks_shared"]),
+            (&stacks.into(), &cause),
+            "{flags}"
+        );
+        assert_eq!(report["sockets"][0]["stack"], stacks - 1);
+        let text =
+            Program::start_here(sidewire().args(["stat", &puppet.pid().to_string()])).succeed();
+        assert_eq!(
+            text.contains("share one, because the xdp"),
+            !cause.is_null(),
+            "{text}"
+        );
+        assert_bypassed(&lab.near, 600);
+    }
+}
+
 fn a_bad_cpu_or_rule_is_refused() {
     for (flag, value, words) in [
         ("--cpu", "1023", "CPU 1023, which is absent"),
@@ -79,6 +140,7 @@ fn a_bad_cpu_or_rule_is_refused() {
         ("--cpu", "3-1", "as in 3 or 2,4-6"),
         ("--only", "tcp:venue", "protocol, address and port"),
         ("--except", "10.0.0.0/33", "protocol, address and port"),
+        ("--stacks", "core", "process or thread"),
         ("--linger-ms", "-1", "milliseconds"),
     ] {
         let mut command = sidewire();

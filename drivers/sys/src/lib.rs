@@ -7,6 +7,7 @@ pub mod clock;
 mod descriptor;
 pub mod filter;
 pub mod kernel;
+mod lock;
 mod memory_file;
 mod owner;
 pub mod private;
@@ -14,6 +15,7 @@ mod system_call;
 pub mod valgrind;
 
 pub use descriptor::{PinnedFd, PrivateFd};
+pub use lock::Lock;
 pub use memory_file::{check_file_size, memory_file};
 pub use owner::Owner;
 pub use system_call::{padded, system_call};

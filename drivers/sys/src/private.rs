@@ -210,10 +210,7 @@ fn duplicate_high(fd: BorrowedFd<'_>, lowest: RawFd) -> Option<OwnedFd> {
 /// `close_range`, which spares our descriptors.
 pub fn close_others(first: u32, last: u32, flags: i32) -> Result<(), Errno> {
     let mut start = first;
-    while let Some(ours) = i32::try_from(start)
-        .ok()
-        .and_then(first_at_or_after)
-    {
+    while let Some(ours) = i32::try_from(start).ok().and_then(first_at_or_after) {
         let ours = ours as u32;
         if ours > last {
             break;

@@ -8,10 +8,10 @@ use std::ptr;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{EPOLLIN, EPOLLONESHOT, EPOLL_CTL_ADD, EPOLL_CTL_MOD, epoll_event};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLIN, EPOLLONESHOT, epoll_event};
 use rustix::io::Errno;
-use sidewire_sys::{PrivateFd, kernel, padded, syscall};
 use sidewire_sys::valgrind::unobserved_call;
+use sidewire_sys::{PrivateFd, kernel, padded, syscall};
 use slotmap::{Key, KeyData};
 
 use crate::keys::SocketKey;
@@ -124,8 +124,9 @@ impl Doorbell {
     pub(crate) fn watch(&self, socket: RawFd, key: SocketKey) -> bool {
         self.parts().is_some_and(|Parts { set, .. }| {
             let events = (EPOLLIN | EPOLLONESHOT) as u32;
-            let control =
-                |it| kernel::epoll_control(set.as_raw_fd(), it, socket, events, key.data().as_ffi());
+            let control = |it| {
+                kernel::epoll_control(set.as_raw_fd(), it, socket, events, key.data().as_ffi())
+            };
             (control(EPOLL_CTL_MOD).or_else(|_| control(EPOLL_CTL_ADD))).is_ok()
         })
     }
@@ -150,7 +151,11 @@ impl Doorbell {
         let (mut keys, mut room) = (Vec::new(), [epoll_event { events: 0, u64: 0 }; 64]);
         let parts = self.parts()?;
         while let count @ 1.. = kernel::epoll_events(parts.set.as_raw_fd(), &mut room) {
-            keys.extend(room[..count].iter().map(|event| SocketKey::from(KeyData::from_ffi(event.u64))));
+            keys.extend(
+                room[..count]
+                    .iter()
+                    .map(|event| SocketKey::from(KeyData::from_ffi(event.u64))),
+            );
             if count < room.len() {
                 break;
             }

@@ -1,4 +1,4 @@
-//! An engine is one `Stack` with its queues, paths, timers and sleepers, for use under one [`Lock`].
+//! An engine is one `Stack` with its queues, paths, timers and sleepers, for use under one lock.
 //! Frames and time go in, and [`Event`]s come out. It knows nothing of descriptors, epoll or forks,
 //! and it changes no flow rule. A process may have several.
 
@@ -9,7 +9,6 @@ mod engine;
 mod incidents;
 mod keys;
 mod links;
-mod lock;
 mod lookout;
 mod raw;
 mod routing;
@@ -23,7 +22,6 @@ pub use keys::{SocketKey, key_of, token_of};
 pub use links::{
     Copier, ETHERNET_HEADER, Links, MIRROR_HOSTS, News, NextHop, Received, connection_query,
 };
-pub use lock::Lock;
 pub use raw::{RawSender, Reinjection};
 pub use routing::{Routing, namespace_of};
 pub use sleepers::{Sleeper, Sleepers};

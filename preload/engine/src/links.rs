@@ -144,7 +144,8 @@ impl Links {
 
     /// Whether an address of the host's is on an interface with a link, or on loopback.
     pub fn serves(&self, address: IpAddr) -> bool {
-        let mut owners = (self.routing.interfaces.iter()).filter(|it| it.addresses.contains(&address));
+        let mut owners =
+            (self.routing.interfaces.iter()).filter(|it| it.addresses.contains(&address));
         owners.any(|it| it.kind == InterfaceKind::Loopback || self.position_of(it.index).is_some())
     }
 
@@ -257,7 +258,10 @@ impl Links {
     }
 
     pub fn take_news(&mut self) -> News {
-        let failures = self.links.iter().filter_map(|it| Some((it.interface, it.failure?)));
+        let failures = self
+            .links
+            .iter()
+            .filter_map(|it| Some((it.interface, it.failure?)));
         self.news.failures.extend(failures);
         self.has_news = false;
         mem::take(&mut self.news)
@@ -265,7 +269,12 @@ impl Links {
 
     /// Delivers a burst of IP packets from each link, and says whether more may be waiting.
     #[inline(always)]
-    pub(crate) fn receive(&mut self, burst: usize, doorbell: &Doorbell, mut deliver: impl FnMut(Received<'_>)) -> bool {
+    pub(crate) fn receive(
+        &mut self,
+        burst: usize,
+        doorbell: &Doorbell,
+        mut deliver: impl FnMut(Received<'_>),
+    ) -> bool {
         let mut more = false;
         for link in &mut self.links {
             let (interface, clock) = (link.interface, &link.clock);

@@ -5,7 +5,7 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
-use libc::{EPOLLET, EPOLLIN, EPOLL_CTL_ADD, EPOLL_CTL_DEL, POLLIN, epoll_event, pollfd};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, POLLIN, epoll_event, pollfd};
 use sidewire_sys::{PrivateFd, kernel};
 
 #[derive(Default)]
@@ -42,4 +42,3 @@ impl Lookout {
         (self.set.take_if(|set| delete(set.as_raw_fd()).is_err())).is_some()
     }
 }
-

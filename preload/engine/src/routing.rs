@@ -5,8 +5,8 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use sidewire_control::Reason;
-use sidewire_host::{Interface, Metrics, Route, sysctl};
 use sidewire_host::firewall::Transport;
+use sidewire_host::{Interface, Metrics, Route, sysctl};
 use sidewire_sys::kernel;
 
 #[derive(Clone, Default, PartialEq)]
@@ -29,7 +29,11 @@ pub struct Routing {
 
 pub fn namespace_of(socket: RawFd) -> u64 {
     const SO_NETNS_COOKIE: i32 = 71;
-    u64::from_ne_bytes(kernel::option_bytes(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE))
+    u64::from_ne_bytes(kernel::option_bytes(
+        socket,
+        libc::SOL_SOCKET,
+        SO_NETNS_COOKIE,
+    ))
 }
 
 impl Routing {

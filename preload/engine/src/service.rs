@@ -1,8 +1,8 @@
 //! What the engines and the service thread tell each other without a lock.
 
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, fence};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
 use sidewire_stack::Instant;

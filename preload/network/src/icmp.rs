@@ -5,8 +5,8 @@ use std::os::fd::{AsRawFd, RawFd};
 use libc::{IPPROTO_ICMP, IPPROTO_ICMPV6, SOCK_RAW, c_int};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use sidewire_sys::{PrivateFd, kernel};
 use sidewire_sys::address::Family;
+use sidewire_sys::{PrivateFd, kernel};
 
 /// `ICMP_FILTER` and `ICMP6_FILTER`. A bit that is set blocks its type.
 const FILTER: c_int = 1;
@@ -29,7 +29,12 @@ pub(crate) fn private_socket(
     kernel::own_socket(family.raw(), kind | libc::SOCK_NONBLOCK, protocol).and_then(PrivateFd::new)
 }
 
-fn open(family: Family, icmp: c_int, level: c_int, passed: &[u32]) -> Result<(Family, PrivateFd), Errno> {
+fn open(
+    family: Family,
+    icmp: c_int,
+    level: c_int,
+    passed: &[u32],
+) -> Result<(Family, PrivateFd), Errno> {
     let socket = private_socket(family, SOCK_RAW, icmp)?;
     let blocked: Vec<u8> = passed.iter().flat_map(|it| (!it).to_ne_bytes()).collect();
     kernel::set_option(socket.as_raw_fd(), level, FILTER, &blocked)?;
@@ -40,7 +45,12 @@ impl IcmpErrors {
     pub(crate) fn open() -> Result<Self, Errno> {
         let mut passed = [ICMPV6_ERRORS, 0, 0, 0, 0, 0, 0, 0];
         passed[usize::from(ICMPV6_REDIRECT / 32)] |= 1 << (ICMPV6_REDIRECT % 32);
-        let mut sockets = vec![open(Family::Ipv4, IPPROTO_ICMP, libc::SOL_RAW, &[ICMP_ERRORS])?];
+        let mut sockets = vec![open(
+            Family::Ipv4,
+            IPPROTO_ICMP,
+            libc::SOL_RAW,
+            &[ICMP_ERRORS],
+        )?];
         match open(Family::Ipv6, IPPROTO_ICMPV6, IPPROTO_ICMPV6, &passed) {
             Err(Errno::AFNOSUPPORT) => {}
             socket => sockets.push(socket?),
@@ -57,7 +67,8 @@ impl IcmpErrors {
         let (mut errors, mut buffer) = (Vec::new(), [0; 1280]);
         for (family, socket) in &self.0 {
             let next = || {
-                let (length, _) = rustix::net::recv(socket, &mut buffer, RecvFlags::empty()).ok()?;
+                let (length, _) =
+                    rustix::net::recv(socket, &mut buffer, RecvFlags::empty()).ok()?;
                 Some((*family, buffer[..length].to_vec()))
             };
             errors.extend(std::iter::from_fn(next).take(MOST_ERRORS));

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 
-use sidewire_control::{Reason, settings};
 use sidewire_control::view::publish_reason;
+use sidewire_control::{Reason, settings};
 use sidewire_engine::service;
 use sidewire_sys::{PrivateFd, kernel};
 

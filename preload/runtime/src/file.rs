@@ -119,7 +119,11 @@ impl File {
     #[inline]
     pub(crate) fn note_use(&mut self, thread: u32) -> bool {
         let is_same = mem::replace(&mut self.user, thread) == thread;
-        self.streak = if is_same { self.streak.saturating_add(1) } else { 1 };
+        self.streak = if is_same {
+            self.streak.saturating_add(1)
+        } else {
+            1
+        };
         self.streak >= FIRST_STREAK << self.doublings || crate::faults::moves_are_eager()
     }
 

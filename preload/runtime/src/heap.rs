@@ -4,18 +4,21 @@
 //! Each large block is a mapping. Among small blocks, the buffers that idle connections have given
 //! up would stay resident for good.
 
+mod small;
+
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr;
-use std::sync::{LazyLock, OnceLock};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
-use dlmalloc::GlobalDlmalloc;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 use sidewire_control::settings;
 use sidewire_engine::clock;
+
+pub(crate) use small::{after_fork_in_child, after_fork_in_parent, before_fork};
 
 use crate::thread::stacks;
 
@@ -162,18 +165,13 @@ impl Heap {
         Some(block)
     }
 
-    /// # Safety
-    /// The layout is not empty.
     #[inline]
-    unsafe fn allocate(&self, layout: Layout, zeroed: bool) -> *mut u8 {
-        let attempt = || match zeroed {
-            _ if is_large(layout) => self
+    fn allocate(&self, layout: Layout, zeroed: bool) -> *mut u8 {
+        let attempt = || match is_large(layout) {
+            true => self
                 .allocate_large(layout.size(), zeroed)
                 .unwrap_or_default(),
-            // SAFETY: the caller's contract.
-            true => unsafe { GlobalDlmalloc.alloc_zeroed(layout) },
-            // SAFETY: the caller's contract.
-            false => unsafe { GlobalDlmalloc.alloc(layout) },
+            false => small::allocate(layout, zeroed),
         };
         if is_large(layout) {
             LARGE_BYTES.fetch_add(layout.size(), Relaxed);
@@ -195,8 +193,7 @@ impl Heap {
             Some(block) => block,
             None => match self.map(size, flags) {
                 Some(block) => return Some(block),
-                // SAFETY: the layout is not empty.
-                None => ptr::NonNull::new(unsafe { GlobalDlmalloc.alloc(skewed(size)?) })?
+                None => ptr::NonNull::new(small::allocate(skewed(size)?, false))?
                     .as_ptr()
                     .wrapping_add(SKEW),
             },
@@ -219,7 +216,7 @@ impl Heap {
         };
         if let Some(layout) = skewed(size).filter(|_| block.addr() % PAGE == SKEW) {
             // SAFETY: dlmalloc gave it, with this layout.
-            unsafe { GlobalDlmalloc.dealloc(block.sub(SKEW), layout) };
+            unsafe { small::free(block.sub(SKEW), layout) };
         } else if !self.spares(size).iter().any(keeps) {
             // SAFETY: it is a mapping of this size.
             let _ = unsafe { mm::munmap(block.cast(), size) };
@@ -232,23 +229,21 @@ impl Heap {
 unsafe impl GlobalAlloc for Heap {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's contract.
-        unsafe { self.allocate(layout, false) }
+        self.allocate(layout, false)
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's contract.
-        unsafe { self.allocate(layout, true) }
+        self.allocate(layout, true)
     }
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's contract.
+        // SAFETY: the block came from `allocate` with this layout, which chose the allocator alike.
         unsafe {
             match is_large(layout) {
                 true => self.free_large(block, layout.size()),
-                false => GlobalDlmalloc.dealloc(block, layout),
+                false => small::free(block, layout),
             }
         }
     }

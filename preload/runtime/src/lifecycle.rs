@@ -3,18 +3,18 @@
 mod linger;
 pub(crate) mod spawning;
 
-use std::{mem, ptr};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use std::{mem, ptr};
 
 use libc::{c_int, c_void};
 
-use crate::{identity, inline, service, shard};
 use crate::process::Process;
 use crate::section::{self, Section};
 use crate::socket::strict;
 use crate::thread::{Thread, checkers};
+use crate::{heap, identity, inline, service, shard};
 
 const LONGEST_EXEC: Duration = Duration::from_secs(2);
 
@@ -36,7 +36,11 @@ pub(crate) fn follow() {
     // this early and for no library, `at_exit` runs after the program's handlers and destructors.
     unsafe {
         // The heap's lock must be taken after `before_fork`, which allocates.
-        dlmalloc::enable_alloc_after_fork();
+        libc::pthread_atfork(
+            Some(heap::before_fork),
+            Some(heap::after_fork_in_parent),
+            Some(heap::after_fork_in_child),
+        );
         libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
         __cxa_atexit(at_exit, ptr::null_mut(), ptr::null_mut());
     }
@@ -50,10 +54,12 @@ fn this_thread() -> u64 {
 /// Wraps a way of forking that runs no fork handlers. `is_child` tells from its result.
 pub fn fork_unannounced<T>(real: impl FnOnce() -> T, is_child: impl FnOnce(&T) -> bool) -> T {
     before_fork();
+    heap::before_fork();
     let result = real();
     if is_child(&result) {
         in_child()
     } else {
+        heap::after_fork_in_parent();
         in_parent()
     }
     result
@@ -91,6 +97,7 @@ extern "C" fn in_parent() {
 
 /// For a child that [`fork_unannounced`] does not return to.
 pub extern "C" fn in_child() {
+    heap::after_fork_in_child();
     if let Some(mut section) = after_fork(true) {
         identity::take_ownership();
         service::forget();

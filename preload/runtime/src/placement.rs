@@ -28,7 +28,10 @@ pub(crate) fn place_program() -> Result<(), CpuError> {
 /// How many the process may use.
 pub(crate) fn processors() -> usize {
     let original = ORIGINAL.get().and_then(Option::as_ref);
-    settings::current().cpu().or(original).map_or(1, Cpus::count)
+    settings::current()
+        .cpu()
+        .or(original)
+        .map_or(1, Cpus::count)
 }
 
 /// Where the service thread runs. It makes and uses this itself.
@@ -41,7 +44,9 @@ impl ServicePlace {
     /// Applies `--service-cpu`.
     pub(crate) fn take() -> Self {
         let chosen = settings::current().service_cpu();
-        chosen.into_iter().for_each(|it| it.pin(Setting::ServiceCpu).unwrap_or_else(log::say));
+        chosen
+            .into_iter()
+            .for_each(|it| it.pin(Setting::ServiceCpu).unwrap_or_else(log::say));
         Self {
             current: Cpus::current(),
             next_look: chosen.map_or(Instant::default(), |_| NEVER),
@@ -55,8 +60,12 @@ impl ServicePlace {
             return;
         };
         self.next_look = now + Duration::from_millis(100);
-        let threads = thread::latest().map(|it| it as i32).filter(|&it| kernel::has_thread(it));
-        let mut confined = threads.filter_map(Cpus::of_thread).filter(|it| original.without(it).is_some());
+        let threads = thread::latest()
+            .map(|it| it as i32)
+            .filter(|&it| kernel::has_thread(it));
+        let mut confined = threads
+            .filter_map(Cpus::of_thread)
+            .filter(|it| original.without(it).is_some());
         let free = confined.try_fold(original.clone(), |free, taken| free.without(&taken));
         if let Some(free) = free.filter(|it| self.current.as_ref() != Some(it)) {
             let _ = free.pin(Setting::ServiceCpu);

@@ -4,8 +4,8 @@
 //! first, and new sockets are the kernel's. With `--keep-caps` the process keeps the few that we
 //! need.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use libc::{c_int, c_void, siginfo_t, uid_t};
 use rustix::io::Errno;
@@ -14,9 +14,9 @@ use sidewire_control::{log, settings};
 use sidewire_sys::{kernel, syscall};
 
 use crate::capabilities::{self, held, users};
-use crate::{identity, memory, service};
 use crate::process::Process;
 use crate::section::Section;
+use crate::{identity, memory, service};
 
 const ROOT: uid_t = 0;
 /// As an argument, leaves that user as it is.
@@ -228,7 +228,9 @@ fn announce(kept: CapabilitySet) {
 
 fn tell_service(process: &mut Process) {
     if service::is_running() {
-        process.sharing().set_losing_privileges(!held().effective.contains(NETWORK));
+        process
+            .sharing()
+            .set_losing_privileges(!held().effective.contains(NETWORK));
         capabilities::wish_for(held());
         sidewire_engine::service::nudge();
     }

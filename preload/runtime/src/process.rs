@@ -27,15 +27,15 @@ use sidewire_stack::{Config, Instant, Stack};
 use sidewire_sys::kernel;
 use slotmap::SlotMap;
 
-pub(crate) use audit::{GENTLE, Rejected};
-pub(crate) use catching_up::CALLS as NOTABLE_CALLS;
-pub(crate) use moving::moves;
-
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Stop};
 use crate::shard::{self, Shard};
 use crate::sharing::Sharing;
 use crate::socket::{FrozenSockets, Manager, Refusal};
 use crate::table::{HOME, Key, SetKey};
+
+pub(crate) use audit::{GENTLE, Rejected};
+pub(crate) use catching_up::CALLS as NOTABLE_CALLS;
+pub(crate) use moving::moves;
 
 /// It dereferences to its home shard.
 pub(crate) struct Process {
@@ -93,25 +93,53 @@ impl Process {
         if self.engine.activity().is_service_overdue(self.engine.now) {
             self.recover_from_stop();
         }
-        let Shard { engine, sockets, sets, .. } = &mut self.home;
+        let Shard {
+            engine,
+            sockets,
+            sets,
+            ..
+        } = &mut self.home;
         let shared = (&mut self.network, &mut self.sharing, &mut self.frozen);
         Manager::new((&mut sockets[key], engine, sets), shared)
     }
 
     /// Does `work`, which may accelerate the socket. If that takes the first scan for inline calls,
-    /// it is made, and `work` starts again. `stopped` is the result if the scan finds an obstacle.
-    fn with_scan<T>(&mut self, key: SocketKey, mut work: impl FnMut(&mut Manager<'_>) -> T, stopped: impl FnOnce(Reason) -> T) -> T {
+    /// it is made, and `work` starts again. If the scan finds an obstacle, `stopped` makes the result.
+    fn with_scan<T>(
+        &mut self,
+        key: SocketKey,
+        mut work: impl FnMut(&mut Manager<'_>) -> T,
+        stopped: impl FnOnce(Reason, T) -> T,
+    ) -> T {
         self.sharing.take_wish_to_scan();
         let result = work(&mut self.manage(key));
         if !self.sharing.take_wish_to_scan() {
             return result;
         }
-        self.scan_for(key).map_or_else(stopped, |()| work(&mut self.manage(key)))
+        self.scan_for(key).map_or_else(
+            |reason| stopped(reason, result),
+            |()| work(&mut self.manage(key)),
+        )
     }
 
     /// Does `work` for a call, and gives the socket to the kernel if it says so.
-    pub(crate) fn attempt<T: Default>(&mut self, key: SocketKey, work: impl FnMut(&mut Manager<'_>) -> Result<T, Refusal>) -> Outcome<T> {
-        let result = self.with_scan(key, work, |reason| Err(Refusal::Decline(reason)));
+    pub(crate) fn attempt<T: Default>(
+        &mut self,
+        key: SocketKey,
+        mut work: impl FnMut(&mut Manager<'_>) -> Result<T, Refusal>,
+    ) -> Outcome<T> {
+        let mut is_made = false;
+        let work = |manager: &mut Manager<'_>| {
+            let result = match is_made {
+                true => manager.follow_naming(true).map(|()| T::default()),
+                false => work(manager),
+            };
+            result.inspect_err(|it| is_made = matches!(it, Refusal::DeclineAfterwards(_)))
+        };
+        let result = self.with_scan(key, work, |reason, first| match first {
+            Err(Refusal::DeclineAfterwards(_)) => Err(Refusal::DeclineAfterwards(reason)),
+            _ => Err(Refusal::Decline(reason)),
+        });
         result.or_else(|refusal| self.follow_refusal(key, refusal).map(|()| T::default()))
     }
 
@@ -119,7 +147,13 @@ impl Process {
         match refusal {
             Refusal::Stop(stop) => Err(stop),
             Refusal::Decline(reason) => Err(self.decline(key, reason)),
-            Refusal::Leave(reason, outcome, _) if self.leave_to_kernel(key, reason.clone()) => outcome,
+            Refusal::DeclineAfterwards(reason) => match self.decline(key, reason) {
+                Stop::Kernel => Ok(()),
+                stop => Err(stop),
+            },
+            Refusal::Leave(reason, outcome, _) if self.leave_to_kernel(key, reason.clone()) => {
+                outcome
+            }
             Refusal::Leave(.., errno) => Err(errno.into()),
         }
     }
@@ -134,9 +168,9 @@ impl Process {
     pub(crate) fn attend(&mut self) {
         loop {
             self.home.dispatch();
-            self.network.pass_on_strays(&mut self.home.engine);
             let news = self.engine.links.take_news();
             self.follow_news(news);
+            self.network.pass_on_strays(&mut self.home.engine);
             let changes = self.network.take_changes(&mut self.home.engine);
             self.tell_others(&changes);
             if changes.has_new_links {
@@ -196,7 +230,8 @@ impl Process {
     pub(crate) fn recover_from_stop(&mut self) {
         if self.network.has_missed_first_rules() {
             self.network.sift_waiting_frames(&mut self.home.engine);
-            self.others.each(|it| self.network.sift_waiting_frames(&mut it.engine));
+            self.others
+                .each(|it| self.network.sift_waiting_frames(&mut it.engine));
         }
         self.expect_service_by(NEVER);
     }
@@ -244,7 +279,10 @@ impl Process {
             if !done(self) {
                 self.network.watch_host(&mut list);
                 let until = deadline.min(host_due).min(self.engine.deadline());
-                let _ = kernel::poll(&mut list, Some(until.saturating_duration_since(clock::now())));
+                let _ = kernel::poll(
+                    &mut list,
+                    Some(until.saturating_duration_since(clock::now())),
+                );
                 self.drive();
             }
         }
@@ -252,7 +290,11 @@ impl Process {
     }
 
     /// Before and after a call that starts or carries traffic, under `--strict`.
-    pub(crate) fn check_strictly(&mut self, fd: RawFd, destination: Option<std::net::SocketAddr>) -> Result<(), Errno> {
+    pub(crate) fn check_strictly(
+        &mut self,
+        fd: RawFd,
+        destination: Option<std::net::SocketAddr>,
+    ) -> Result<(), Errno> {
         let Some(Key::Socket(key)) = self.key_at(fd) else {
             return Ok(());
         };

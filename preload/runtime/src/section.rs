@@ -19,15 +19,16 @@ use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
 
 use rustix::io::Errno;
-use sidewire_engine::{Lock, SocketKey};
+use sidewire_engine::SocketKey;
 use sidewire_network::Hooks;
+use sidewire_sys::Lock;
 
-use crate::{heap, watch};
 use crate::outcome::{Outcome, Stop};
 use crate::process::Process;
 use crate::shard::{self, Guard, REHEARSAL, Shard};
 use crate::table::{HOME, Key};
 use crate::thread::{Inside, Thread, stacks};
+use crate::{heap, watch};
 
 pub(crate) use poll::{Rules, shards_of};
 
@@ -49,8 +50,13 @@ pub(crate) fn serve_by(start: fn() -> Result<(), Errno>) {
 /// runtime is the kernel's. The result is `Copy` because signal handlers run before this returns,
 /// and may never come back.
 #[inline(never)]
-pub(crate) fn run<T: Copy>(shard: usize, work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
-    Section::enter_at(shard).ok_or(Stop::Kernel)?.with_room(work)
+pub(crate) fn run<T: Copy>(
+    shard: usize,
+    work: impl FnOnce(&mut Section) -> Outcome<T>,
+) -> Outcome<T> {
+    Section::enter_at(shard)
+        .ok_or(Stop::Kernel)?
+        .with_room(work)
 }
 
 /// [`run`], for work that keeps the home lock.
@@ -60,13 +66,19 @@ pub(crate) fn with_process<T: Copy>(work: impl FnOnce(&mut Process) -> Outcome<T
 
 /// The same, for work that has no result.
 pub(crate) fn visit(work: impl FnOnce(&mut Process)) {
-    let _ = with_process(|process| Ok(work(process)));
+    let _ = with_process(|process| {
+        work(process);
+        Ok(())
+    });
 }
 
 /// [`run`] for the hot path, which stays on the caller's stack and tells no checker, unless there is
 /// cause for care.
 #[inline(always)]
-pub(crate) fn run_hot<T: Copy>(shard: usize, work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
+pub(crate) fn run_hot<T: Copy>(
+    shard: usize,
+    work: impl FnOnce(&mut Section) -> Outcome<T>,
+) -> Outcome<T> {
     if stacks::needs_care() {
         std::hint::cold_path();
         // Passed as it is, `work` would be put together in memory ahead of the branch.
@@ -102,7 +114,10 @@ impl Section {
     fn enter_at(shard: usize) -> Option<Self> {
         let inside = Inside::enter()?;
         // SAFETY: a thread that was outside holds no lock, and `holding` fills a vacant home.
-        Some(Self::holding(unsafe { Guard::lock(shard, inside.thread) }, inside))
+        Some(Self::holding(
+            unsafe { Guard::lock(shard, inside.thread) },
+            inside,
+        ))
     }
 
     #[inline(always)]
@@ -137,7 +152,11 @@ impl Section {
 
     /// Goes home if need be, which lets other threads in.
     pub(crate) fn process(&mut self) -> &mut Process {
-        assert_ne!(self.number(), REHEARSAL, "a rehearsal needs nothing of the process");
+        assert_ne!(
+            self.number(),
+            REHEARSAL,
+            "a rehearsal needs nothing of the process"
+        );
         self.switch(HOME);
         self.engine.links.news();
         self.process_as_it_is()
@@ -153,8 +172,10 @@ impl Section {
     /// The process, for a call that has changed nothing yet. A socket that is elsewhere is brought
     /// home, and its call starts again.
     pub(crate) fn process_for(&mut self, key: SocketKey) -> Outcome<&mut Process> {
-        if self.is_home() {
-            return Ok(self.process());
+        match self.number() {
+            HOME => return Ok(self.process()),
+            REHEARSAL => return Err(Stop::Kernel),
+            _ => {}
         }
         self.process().bring_home(key);
         Err(Stop::Restart)
@@ -350,8 +371,15 @@ impl Section {
 #[cold]
 #[inline(never)]
 fn create_process() -> *mut Shard {
-    let start_service = || START_SERVICE.get().map_or(Err(Errno::NOSYS), |start| start());
-    let hooks = Hooks { start_service, has_room: heap::has_room };
+    let start_service = || {
+        START_SERVICE
+            .get()
+            .map_or(Err(Errno::NOSYS), |start| start())
+    };
+    let hooks = Hooks {
+        start_service,
+        has_room: heap::has_room,
+    };
     // SAFETY: the caller holds the home lock and has found no process yet. The static lasts for ever.
     stacks::on_large_stack(|| unsafe {
         (*PROCESS.0.get()).write(Process::new(hooks));

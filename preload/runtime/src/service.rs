@@ -53,7 +53,10 @@ pub(crate) fn start() -> Result<(), Errno> {
         return Ok(());
     }
     // Opened here, since a new descriptor briefly takes a number that this thread may count on.
-    let (bell, window) = (Bell::new().ok_or(Errno::MFILE)?, Box::into_raw(Box::new(Window::open())));
+    let (bell, window) = (
+        Bell::new().ok_or(Errno::MFILE)?,
+        Box::into_raw(Box::new(Window::open())),
+    );
     let result = own::spawn(main, window.cast());
     service::set_bell(result.ok().map(|()| bell));
     // SAFETY: no thread has taken the box.
@@ -136,7 +139,13 @@ impl Service {
         let limit = self.serve_process(section);
         let (recalls, count) = (service::recalls(), section.process().shard_count());
         let (attended, watched) = Default::default();
-        let mut plan = Plan { attended, watched, count, longest_tick: LONGEST_TICK, limit };
+        let mut plan = Plan {
+            attended,
+            watched,
+            count,
+            longest_tick: LONGEST_TICK,
+            limit,
+        };
         self.list.clear();
         let is_full = section.engine.now >= self.next_full_round;
         if is_full {
@@ -191,8 +200,15 @@ impl Service {
         // The audit lets the program run, which may have given up the right to adopt.
         follow_capabilities(process);
         process.review_if_due();
-        let end = if MAIN_HAS_ENDED.load(Relaxed) { now + LULL } else { NEVER };
-        self.host_due.min(audit_due).min(process.sharing().next_review()).min(end)
+        let end = if MAIN_HAS_ENDED.load(Relaxed) {
+            now + LULL
+        } else {
+            NEVER
+        };
+        self.host_due
+            .min(audit_due)
+            .min(process.sharing().next_review())
+            .min(end)
     }
 
     /// Makes a turn, and adds the section's engine to the plan.
@@ -218,7 +234,11 @@ impl Service {
         }
         // A turn that was not made leaves frames for which the queues will not wake us.
         let is_void = engine.links.is_overdue();
-        plan.limit = plan.limit.min(if is_void { engine.now } else { section.review_mixed_sockets() });
+        plan.limit = plan.limit.min(if is_void {
+            engine.now
+        } else {
+            section.review_mixed_sockets()
+        });
         plan.attended = plan.attended.with(number, is_attended);
         plan.watched = plan.watched.with(number, has_watchers);
     }
@@ -254,7 +274,10 @@ impl Service {
         let tick = self.tick.min(plan.longest_tick);
         let due = |number| {
             let deadline = shard::activity(number).deadline();
-            match (plan.attended.contains(number), plan.watched.contains(number)) {
+            match (
+                plan.attended.contains(number),
+                plan.watched.contains(number),
+            ) {
                 (true, _) => (now + tick).min(deadline.max(now) + SLACK),
                 (false, true) => deadline + SLACK,
                 (false, false) => deadline,

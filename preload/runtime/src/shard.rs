@@ -168,7 +168,9 @@ impl Shard {
         while let Some(event) = self.engine.next_event() {
             match event {
                 Event::Ready(key, edges) => self.report(key, edges),
-                Event::Urgent(key) => Owner::of(self.sockets[key].fd()).into_iter().for_each(Owner::signal),
+                Event::Urgent(key) => Owner::of(self.sockets[key].fd())
+                    .into_iter()
+                    .for_each(Owner::signal),
             }
         }
     }
@@ -179,7 +181,11 @@ impl Shard {
         if edges.contains(Readiness::HUP) || matches!(socket.state(), State::Listener(_)) {
             self.engine.links.news().referred.push(key);
         }
-        self.sets.wake(socket.file_mut(), events::of(edges), &mut self.engine.sleepers);
+        self.sets.wake(
+            socket.file_mut(),
+            events::of(edges),
+            &mut self.engine.sleepers,
+        );
     }
 
     /// The poll events of our half.
@@ -188,7 +194,9 @@ impl Shard {
         let (sockets, stack) = (&mut self.sockets, &self.engine.stack);
         match key {
             Key::Socket(key) => sockets[key].own_readiness(stack),
-            Key::Set(key) => self.sets.readiness(key, &mut |it| sockets[it].readiness(stack)),
+            Key::Set(key) => self
+                .sets
+                .readiness(key, &mut |it| sockets[it].readiness(stack)),
         }
     }
 
@@ -201,25 +209,49 @@ impl Shard {
     }
 
     /// Lets `work` change the file's entries in epoll sets.
-    pub(crate) fn as_member<T>(&mut self, key: Key, work: impl FnOnce(&mut Sets, Subject<'_>) -> T) -> T {
+    pub(crate) fn as_member<T>(
+        &mut self,
+        key: Key,
+        work: impl FnOnce(&mut Sets, Subject<'_>) -> T,
+    ) -> T {
         match key {
             Key::Socket(key) => work(&mut self.sets, self.sockets[key].subject(&mut self.engine)),
             Key::Set(set) => {
                 let (place, sleepers) = (self.sets.place_of(set), &mut self.engine.sleepers);
-                (self.sets).with_file(set, |sets, file| work(sets, Subject { key, file, place, sleepers }))
+                (self.sets).with_file(set, |sets, file| {
+                    work(
+                        sets,
+                        Subject {
+                            key,
+                            file,
+                            place,
+                            sleepers,
+                        },
+                    )
+                })
             }
         }
     }
 
     /// `epoll_ctl`, for a file and a set that are both here.
-    pub(crate) fn epoll_control(&mut self, set: SetKey, operation: c_int, (key, fd): (Key, RawFd), wanted: (u32, u64)) -> Outcome<()> {
+    pub(crate) fn epoll_control(
+        &mut self,
+        set: SetKey,
+        operation: c_int,
+        (key, fd): (Key, RawFd),
+        wanted: (u32, u64),
+    ) -> Outcome<()> {
         if key == Key::Set(set) {
             return Err(rustix::io::Errno::INVAL.into());
         }
-        let changed = self.as_member(key, |sets, it| sets.control(set, operation, (it, fd), wanted));
+        let changed = self.as_member(key, |sets, it| {
+            sets.control(set, operation, (it, fd), wanted)
+        });
         if let Some(at) = changed? {
             let (sockets, stack) = (&mut self.sockets, &self.engine.stack);
-            let ready = self.sets.member_events(at, &mut |it| sockets[it].readiness(stack));
+            let ready = self
+                .sets
+                .member_events(at, &mut |it| sockets[it].readiness(stack));
             self.sets.notify(at, ready, &mut self.engine.sleepers);
         }
         Ok(())
@@ -242,14 +274,17 @@ impl Shard {
     #[inline]
     pub(crate) fn collect(&mut self, set: SetKey, room: &mut [epoll_event]) -> usize {
         let (sockets, stack) = (&mut self.sockets, &self.engine.stack);
-        let count = self.sets.collect(set, room, &mut |it| sockets[it].readiness(stack));
+        let count = self
+            .sets
+            .collect(set, room, &mut |it| sockets[it].readiness(stack));
         self.engine.note_traffic(count > 0);
         count
     }
 
     /// Stops stamping frames once no UDP socket needs that. Says when to come again.
     pub(crate) fn review_mixed_sockets(&mut self) -> sidewire_stack::Instant {
-        self.engine.review_mixed(|engine, key| self.sockets[key].review_order(engine))
+        self.engine
+            .review_mixed(|engine, key| self.sockets[key].review_order(engine))
     }
 
     /// Moves a socket to another shard, with its entries in epoll sets.

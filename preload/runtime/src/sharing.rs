@@ -144,7 +144,10 @@ impl Sharing {
     }
 
     /// Drops the others from the list.
-    pub(crate) fn sockets_that(&mut self, are_shared: impl Fn(SocketKey) -> bool) -> Vec<SocketKey> {
+    pub(crate) fn sockets_that(
+        &mut self,
+        are_shared: impl Fn(SocketKey) -> bool,
+    ) -> Vec<SocketKey> {
         self.sockets.sort_unstable();
         self.sockets.dedup();
         self.sockets.retain(|&key| are_shared(key));

@@ -4,12 +4,12 @@ use std::fmt::Display;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sidewire_control::{Unavailable, log, preflight};
 use sidewire_control::settings::{self, Settings, WARNED_VARIABLE};
+use sidewire_control::{Unavailable, log, preflight};
 use sidewire_drivers::OpenError;
 
-use crate::{identity, lifecycle, placement, watch};
 use crate::thread::{Inside, checkers};
+use crate::{identity, lifecycle, placement, watch};
 
 static STARTED: AtomicBool = AtomicBool::new(false);
 

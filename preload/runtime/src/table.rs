@@ -2,8 +2,8 @@
 //! no lock, allocation or constructor. It is written under the home lock.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use sidewire_engine::SocketKey;
 use slotmap::{Key as _, KeyData};

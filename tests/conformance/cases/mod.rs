@@ -32,6 +32,7 @@ mod shared_ports;
 mod signal_masks;
 mod signals;
 mod splicing;
+mod stacks;
 mod streams;
 mod sysctls;
 mod time_wait;
@@ -86,6 +87,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         signal_masks::CASES,
         signals::CASES,
         splicing::CASES,
+        stacks::CASES,
         streams::CASES,
         sysctls::CASES,
         time_wait::CASES,

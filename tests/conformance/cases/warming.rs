@@ -4,12 +4,12 @@ use crate::kit::*;
 use std::time::Instant;
 
 cases! {
-    WAITS: [rehearsals_are_unseen, dummies_hold_no_order_up],
+    WAITS: [rehearsals_happen_unseen, dummies_hold_no_order_up],
 }
 
 const WARM_UP: c_int = 0x400;
 
-fn rehearsals_are_unseen() {
+fn rehearsals_happen_unseen() {
     let stamps =
         SOF_TIMESTAMPING_TX_SOFTWARE | SOF_TIMESTAMPING_OPT_ID | SOF_TIMESTAMPING_OPT_TSONLY;
     let pairs = [connection(), connected_datagram_pair()];
@@ -20,6 +20,10 @@ fn rehearsals_are_unseen() {
             ours.set(SOL_SOCKET, SO_TIMESTAMPING, flags).unwrap();
             see!((ours.poll(POLLIN, SHORT_MS), ours.recv_now()));
         }
+    }
+    if variant().spins && crate::proof::under_sidewire() {
+        let (before, ours) = (reported("/counters/rehearsals"), &pairs[0].0);
+        eventually(|| ours.poll(POLLIN, 5).is_ok() && reported("/counters/rehearsals") > before);
     }
     let mut seen = tap.drain();
     seen.retain(|packet| !packet.payload.0.is_empty());

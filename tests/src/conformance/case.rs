@@ -74,6 +74,8 @@ pub struct Variant {
     pub spins: bool,
     /// Multicast groups are kept from the kernel.
     pub exclusive: bool,
+    /// Threads have their own stacks, even if they do not spin.
+    pub has_stacks: bool,
     pub setting: Setting,
     pub proof: Proof,
 }
@@ -85,6 +87,7 @@ impl Variant {
             accepts: false,
             spins: false,
             exclusive: false,
+            has_stacks: false,
             setting: Setting::Bare,
             proof: Proof::Whole,
         }
@@ -108,6 +111,13 @@ impl Variant {
     const fn exclusive(self) -> Self {
         Self {
             exclusive: true,
+            ..self
+        }
+    }
+
+    const fn with_stacks(self) -> Self {
+        Self {
+            has_stacks: true,
             ..self
         }
     }
@@ -152,6 +162,17 @@ pub const FAMILIES: &[Variant] = &[V4, V6, MAPPED];
 pub const CONNECTIONS: &[Variant] = &[V4, V4.accepting(), V6, MAPPED.accepting()];
 /// For cases on a blocked call: asleep and spinning.
 pub const WAITS: &[Variant] = &[V4, V6.accepting().spinning(), MAPPED];
+/// For cases on sockets that follow threads.
+pub const STACKS: &[Variant] = &[
+    V4.with_stacks(),
+    V6.accepting().spinning(),
+    MAPPED.accepting().with_stacks(),
+];
+pub const STACKS_WITH_GROUPS: &[Variant] = &[
+    V4.with_stacks(),
+    V6.with_stacks(),
+    V4.exclusive().with_stacks(),
+];
 pub const VERSIONS: &[Variant] = &[V4, V6];
 /// For cases on multicast: with the groups shared, and kept from the kernel.
 pub const GROUPS: &[Variant] = &[V4, V6, MAPPED, V4.exclusive(), V6.exclusive()];

@@ -81,3 +81,37 @@ pub fn await_first_adoption(ours: &Descriptor) {
         !under_sidewire() || !kernel_has_connection(ours.fd)
     });
 }
+
+/// Whether threads can have stacks of their own.
+fn has_queues() -> bool {
+    env::var("SIDEWIRE_DRIVER").is_ok_and(|it| it != "xdp" && it != "ud")
+}
+
+fn stack_of(ours: &Descriptor) -> u64 {
+    reported(&format!("/sockets/{}/stack", ours.fd))
+}
+
+/// Has a new thread repeat `call` until the socket is on that thread's stack.
+#[track_caller]
+pub fn draw_by(ours: &Descriptor, mut call: impl FnMut() + Send) {
+    let draw = || {
+        eventually(|| {
+            (0..300).for_each(|_| call());
+            !has_queues() || stack_of(ours) != 0
+        })
+    };
+    together(|| (), draw);
+}
+
+/// The same with calls that take nothing.
+#[track_caller]
+pub fn draw(ours: &Descriptor) {
+    draw_by(ours, || _ = ours.recv(1, MSG_PEEK | MSG_DONTWAIT));
+}
+
+/// Brings a socket back to the first stack, by a change of its descriptors.
+#[track_caller]
+pub fn recall(ours: &Descriptor) {
+    drop(ours.duplicate());
+    assert!(!under_sidewire() || stack_of(ours) == 0);
+}

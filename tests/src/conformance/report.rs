@@ -14,6 +14,8 @@ pub enum Line {
         words: String,
     },
     AddLink,
+    /// Send the number at this JSON pointer in `sidewire stat`, or 0.
+    Stat(String),
 }
 
 pub struct Observation {
@@ -50,6 +52,7 @@ impl Display for Line {
             Self::Command { namespace, words } => {
                 write!(formatter, "command\t{namespace}\t{words}")
             }
+            Self::Stat(pointer) => write!(formatter, "stat\t{pointer}"),
             Self::AddLink => write!(formatter, "link"),
         }
     }
@@ -72,6 +75,7 @@ impl Line {
                 namespace: namespace.into(),
                 words: words.into(),
             },
+            ["stat", pointer] => Self::Stat(pointer.into()),
             ["link"] => Self::AddLink,
             _ => return None,
         })

@@ -1,12 +1,5 @@
 //! One run of a case, in a process and a lab of its own.
 
-use super::case::{Case, Proof, Setting, Variant};
-use super::report::{Carrier, Line, Observation};
-use crate::{
-    Allowance, Counters, Firewall, Host, Lab, PATIENCE, clear_settings, counters, drivers, product,
-};
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::thread::move_into_link_name_space;
 use std::error::Error;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
@@ -15,6 +8,16 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::{env, mem, thread};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::thread::move_into_link_name_space;
+use serde_json::Value;
+
+use super::case::{Case, Proof, Setting, Variant};
+use super::report::{Carrier, Line, Observation};
+use crate::{
+    Allowance, Counters, Firewall, Host, Lab, PATIENCE, clear_settings, counters, drivers, product,
+};
 
 type Fallible<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -119,7 +122,7 @@ impl Run {
         let meter = Meter::start(&lab.near, variant);
         let process = lab.near.spawn(&mut command)?;
         drop(command);
-        self.serve(&channel, &mut lab, meter)?;
+        self.serve(&channel, process.id(), &mut lab, meter)?;
         match process.wait(PATIENCE)? {
             Some(status) if status.success() => Ok(()),
             Some(status) => Err(format!("the case ended with {status}").into()),
@@ -127,7 +130,13 @@ impl Run {
         }
     }
 
-    fn serve(&mut self, mut channel: &UnixStream, lab: &mut Lab, mut meter: Meter) -> Fallible<()> {
+    fn serve(
+        &mut self,
+        mut channel: &UnixStream,
+        pid: u32,
+        lab: &mut Lab,
+        mut meter: Meter,
+    ) -> Fallible<()> {
         let mut carrier = Carrier::Sidewire;
         let mut has_spare_link = meter.variant.setting == Setting::TwoPaths;
         for line in BufReader::new(channel).lines() {
@@ -136,6 +145,12 @@ impl Run {
                 Line::Observation(observation) => {
                     self.observations.push(observation);
                     continue;
+                }
+                Line::Stat(pointer) => {
+                    let number = by_descriptor(crate::stat(pid))
+                        .pointer(&pointer)
+                        .and_then(|it| it.as_u64());
+                    channel.write_all(&number.unwrap_or(0).to_ne_bytes())?;
                 }
                 Line::Warning(text) => self.expected_warnings.push(text),
                 Line::Carrier(next) => {
@@ -150,6 +165,15 @@ impl Run {
         }
         Ok(())
     }
+}
+
+/// The report, with its sockets as a map.
+fn by_descriptor(mut report: Value) -> Value {
+    let sockets = report["sockets"].as_array().into_iter().flatten();
+    report["sockets"] = sockets
+        .map(|it| (it["fd"].to_string(), it.clone()))
+        .collect();
+    report
 }
 
 fn command(case: &Case, variant: Variant, stack: Stack) -> Command {
@@ -168,6 +192,7 @@ fn command(case: &Case, variant: Variant, stack: Stack) -> Command {
                     .exclusive
                     .then_some(("SIDEWIRE_EXCLUSIVE_MULTICAST", "1")),
             )
+            .envs(variant.has_stacks.then_some(("SIDEWIRE_STACKS", "thread")))
             .envs((variant.setting == Setting::Skipping).then_some(("SIDEWIRE_FIREWALL", "skip")))
             .env(
                 "SIDEWIRE_PROFILE",

@@ -58,7 +58,12 @@ impl Metrics {
             let help = format!("Of accelerated sockets: {name}");
             self.add(&format!("{name}_total"), &help, &labels, count);
         }
-        self.add("stacks", "Stacks that the process has", &labels, summary.stacks.into());
+        self.add(
+            "stacks",
+            "Stacks that the process has",
+            &labels,
+            summary.stacks.into(),
+        );
         let help = "Packets that the stack dropped";
         self.add_each("drops_total", help, &labels, "reason", &summary.drops);
         let help = "How often a limit was reached";

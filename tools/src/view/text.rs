@@ -80,7 +80,9 @@ fn verdict(socket: &Socket) -> String {
     let devices = socket.via.iter();
     let devices = devices.map(|via| format!("{} on {}", via.driver, via.interface));
     let stack = socket.stack.filter(|&it| it > 0);
-    let places: Vec<_> = devices.chain(stack.map(|it| format!("stack {it}"))).collect();
+    let places: Vec<_> = devices
+        .chain(stack.map(|it| format!("stack {it}")))
+        .collect();
     match socket.accelerated {
         true => format!("yes, {}", places.join(", ")),
         false => "no".into(),

@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use crossbeam_queue::ArrayQueue;
 use rustix::io::Errno;
+use sidewire_sys::{Lock, kernel};
 
 use super::channel::{Address, Channel};
 use super::protocol::answer;
@@ -79,7 +80,7 @@ struct Queue {
     pieces: ArrayQueue<[u8; PIECE]>,
     dropped: AtomicU64,
     /// Keeps the pieces of two engines' frames apart.
-    pushing: Mutex<()>,
+    pushing: Lock,
 }
 
 impl Queue {
@@ -87,12 +88,16 @@ impl Queue {
         Self {
             pieces: ArrayQueue::new(pieces),
             dropped: AtomicU64::new(0),
-            pushing: Mutex::new(()),
+            pushing: Lock::new(),
         }
     }
 
     fn push(&self, direction: Direction, interface: &str, bytes: &[u8]) {
-        let _turn = self.pushing.lock();
+        let push = || self.push_alone(direction, interface, bytes);
+        self.pushing.hold(kernel::thread_id() as u32, push);
+    }
+
+    fn push_alone(&self, direction: Direction, interface: &str, bytes: &[u8]) {
         // One place stays free. A push would wait for the one that a pop has begun to empty.
         if self.pieces.len() + pieces_for(bytes) >= self.pieces.capacity() {
             self.dropped.fetch_add(1, Relaxed);

@@ -38,7 +38,10 @@ impl Engine {
     #[inline(always)]
     pub fn drive_eagerly(&mut self, pace: Pace, catcher: &mut impl Catcher) -> bool {
         self.now = clock::now();
-        if !mem::take(&mut self.was_empty) || self.is_doorbell_ringing() || self.activity.is_service_overdue(self.now) {
+        if !mem::take(&mut self.was_empty)
+            || self.is_doorbell_ringing()
+            || self.activity.is_service_overdue(self.now)
+        {
             self.drive_now();
             return false;
         }
@@ -73,7 +76,9 @@ impl Engine {
         match longest {
             None => self.conclude_turn(),
             // A timer must not run while the packet that stops it may be waiting.
-            Some(..BULK) if pace == Pace::Spinning && !self.is_timer_due() => return self.transmit(),
+            Some(..BULK) if pace == Pace::Spinning && !self.is_timer_due() => {
+                return self.transmit();
+            }
             Some(_) => self.turn(),
         }
         self.note_emptied();

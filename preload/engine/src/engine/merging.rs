@@ -48,7 +48,10 @@ impl Engine {
     /// `fd` is -1 if it is closed.
     pub fn forget_kernel_half(&mut self, key: SocketKey, fd: RawFd) {
         self.merging.sockets.remove(key);
-        if self.merging.descriptors.remove(key).is_some() && fd >= 0 && self.merging.lookout.remove(fd) {
+        if self.merging.descriptors.remove(key).is_some()
+            && fd >= 0
+            && self.merging.lookout.remove(fd)
+        {
             let others: Vec<RawFd> = self.merging.descriptors.values().copied().collect();
             others.into_iter().for_each(|fd| self.add_to_lookout(fd));
             service::nudge();
@@ -57,7 +60,11 @@ impl Engine {
 
     /// For a socket that the kernel now knows by another number.
     pub fn renumber_kernel_half(&mut self, key: SocketKey, fd: RawFd) {
-        self.merging.descriptors.get_mut(key).into_iter().for_each(|it| *it = fd);
+        self.merging
+            .descriptors
+            .get_mut(key)
+            .into_iter()
+            .for_each(|it| *it = fd);
     }
 
     fn add_to_lookout(&mut self, fd: RawFd) {
@@ -124,7 +131,9 @@ impl Engine {
         if self.merging.review_at.is_some_and(|it| it <= self.now) {
             let mixed = |it: &Self| -> Vec<SocketKey> {
                 let sockets = it.merging.sockets.iter();
-                sockets.filter_map(|(key, last)| last.and(Some(key))).collect()
+                sockets
+                    .filter_map(|(key, last)| last.and(Some(key)))
+                    .collect()
             };
             mixed(self).into_iter().for_each(|key| review(self, key));
             self.merging.review_at = (!mixed(self).is_empty()).then(|| self.now + REVIEW);

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use sidewire_stack::{Instant, Opening, ends_of};
 
-use crate::clock;
 use super::{Engine, deliver};
+use crate::clock;
 
 /// The two copies of a frame reach their queues at most this far apart.
 const SKEW: Duration = Duration::from_micros(200);
@@ -26,7 +26,8 @@ impl Engine {
     pub fn forward(&mut self, ends: (SocketAddr, SocketAddr), to: &mut Self) {
         (self.now, to.now) = (clock::now(), clock::now());
         self.sift_frames(|received| {
-            let is_theirs = ends_of(received.packet) == Some(ends) && Opening::of(received.packet).is_none_or(|it| it.is_tcp);
+            let is_theirs = ends_of(received.packet) == Some(ends)
+                && Opening::of(received.packet).is_none_or(|it| it.is_tcp);
             if is_theirs {
                 deliver(&mut to.stack, to.now, *received);
             }
@@ -47,7 +48,9 @@ pub fn align(one: &mut Engine, other: &mut Engine, port: u16) {
         let now = clock::now();
         for (side, engine) in [&mut *one, &mut *other].into_iter().enumerate() {
             engine.sift_frames(|received| {
-                if Opening::of(received.packet).is_some_and(|it| !it.is_tcp && it.destination.port() == port) {
+                if Opening::of(received.packet)
+                    .is_some_and(|it| !it.is_tcp && it.destination.port() == port)
+                {
                     let hash = hasher.hash_one(received.packet);
                     match unmatched[1 - side].iter().position(|it| it.0 == hash) {
                         Some(position) => _ = unmatched[1 - side].remove(position),

@@ -4,11 +4,13 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::BorrowedFd;
 
-use sidewire_drivers::{Checksums, Counters, DeviceError, Frame, Offloads, Queue, TransmitError, prefetch};
+use sidewire_drivers::{
+    Checksums, Counters, DeviceError, Frame, Offloads, Queue, TransmitError, prefetch,
+};
 use sidewire_host::RouteQuery;
 
-use super::{Link, Links};
 use super::paths::{Direct, ETHERNET_HEADER, NextHop, Path, Reach, ethernet_header};
+use super::{Link, Links};
 
 /// The two hosts, from the range that RFC 5737 keeps for examples.
 pub const MIRROR_HOSTS: [IpAddr; 2] = [
@@ -95,7 +97,10 @@ impl Links {
         });
         let mut mirror = Self::default();
         mirror.routing.default_ttl = self.routing.default_ttl;
-        mirror.add(self.routing.interface(real.interface)?, queue);
+        let mut interface = self.routing.interface(real.interface)?.clone();
+        interface.addresses = MIRROR_HOSTS.into();
+        mirror.add(&interface, queue);
+        mirror.routing.interfaces = [interface].into();
         mirror.take_news();
         let [one, other] = MIRROR_HOSTS;
         mirror.lay_path(one, other);

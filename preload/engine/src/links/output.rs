@@ -7,9 +7,9 @@ use sidewire_control::view::{Capture, Direction};
 use sidewire_drivers::{Checksums, TransmitError};
 use sidewire_stack::{Busy, Cut, Path, Route, Wire};
 
-use crate::incidents::Limit;
-use super::{Link, Links};
 use super::paths::{ETHERNET_HEADER, Reach};
+use super::{Link, Links};
+use crate::incidents::Limit;
 
 #[inline(always)]
 fn fill(
@@ -168,12 +168,9 @@ impl Wire for Links {
             headers: (ETHERNET_HEADER + cut.headers) as u16,
             segment: cut.segment as u16,
         };
-        let Link {
-            queue, name, ..
-        } = &mut self.links[way.link];
+        let Link { queue, name, .. } = &mut self.links[way.link];
         let outcome = queue.reserve_burst(ETHERNET_HEADER + length, cut);
-        let written =
-            outcome.map(|frame| fill(frame, &way.header, write, &self.capture, name));
+        let written = outcome.map(|frame| fill(frame, &way.header, write, &self.capture, name));
         match written.and_then(|()| Ok(queue.commit_burst()?)) {
             Ok(()) => Ok(()),
             Err(error) => self.note_refusal(way.link, error),

@@ -6,12 +6,12 @@ use std::net::{IpAddr, SocketAddr};
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_drivers::group_mac;
-use sidewire_host::{Neighbour, Ports, RouteKind, RouteQuery};
 use sidewire_host::firewall::Transport;
+use sidewire_host::{Neighbour, Ports, RouteKind, RouteQuery};
 use sidewire_stack::{Route, TcpOptions};
 
-use crate::incidents::Limit;
 use super::Links;
+use crate::incidents::Limit;
 
 /// A full cache starts again, so that a flood from forged sources cannot grow it.
 const MOST_PATHS: usize = 4096;
@@ -72,11 +72,7 @@ impl Path {
 }
 
 /// What the kernel would route a connection's segments by.
-pub fn connection_query(
-    local: SocketAddr,
-    remote: SocketAddr,
-    options: &TcpOptions,
-) -> RouteQuery {
+pub fn connection_query(local: SocketAddr, remote: SocketAddr, options: &TcpOptions) -> RouteQuery {
     const ECN: u8 = 0b11;
     let tos = if remote.is_ipv4() {
         options.tos
@@ -244,7 +240,12 @@ impl Links {
     /// The interface by which such packets leave, if the cache has their route.
     pub fn known_way(&self, query: &RouteQuery) -> Option<Result<u32, Reason>> {
         let path = self.paths.known(query)?;
-        Some(path.way.as_ref().map(|_| path.interface).map_err(Reason::clone))
+        Some(
+            path.way
+                .as_ref()
+                .map(|_| path.interface)
+                .map_err(Reason::clone),
+        )
     }
 
     /// Fails if a connection that is routed by `query` has to be the kernel's for its metrics.
@@ -363,7 +364,7 @@ impl Links {
             Ok(answer) => self.find_shared_path(without_ports(&query), answer),
             Err(errno) => self.paths.push(Path::unroutable(errno)),
         };
-                    self.paths.by_flow.insert(query, position);
+        self.paths.by_flow.insert(query, position);
         position
     }
 
@@ -381,7 +382,7 @@ impl Links {
                 self.path_of(query.destination, &answer, is_multipath)
             });
         let position = self.paths.push(path);
-                    self.paths.positions.insert(query, position);
+        self.paths.positions.insert(query, position);
         position
     }
 
@@ -391,7 +392,7 @@ impl Links {
         }
         let path = self.path_of(query.destination, &answer, !self.routing.by_port);
         let position = self.paths.push(path);
-                    self.paths.by_answer.insert((query, answer), position);
+        self.paths.by_answer.insert((query, answer), position);
         position
     }
 
@@ -428,7 +429,9 @@ impl Links {
         is_multipath: bool,
     ) -> Path {
         let way = self.direct_way(destination, route);
-        let tcp_metric = self.routing.foreign_metric_to(destination, route, Transport::Tcp);
+        let tcp_metric = self
+            .routing
+            .foreign_metric_to(destination, route, Transport::Tcp);
         if tcp_metric.is_some() {
             // A connection that has come to take it is found by the next audit.
             self.has_seen_metrics = true;
@@ -437,7 +440,8 @@ impl Links {
         }
         let limits = [
             route.mtu.map(|mtu| mtu as usize),
-            self.routing.interface(route.interface)
+            self.routing
+                .interface(route.interface)
                 .map(|interface| interface.mtu as usize),
             (way.as_ref().ok())
                 .map(|way| self.links[way.link].offloads.max_frame - ETHERNET_HEADER),
@@ -466,7 +470,10 @@ impl Links {
             return Err(Reason::Ipsec);
         } else if !matches!(route.kind, RouteKind::Unicast | RouteKind::Multicast) {
             return Err(Reason::Route(destination));
-        } else if let Some(name) = self.routing.foreign_metric_to(destination, route, Transport::Udp) {
+        } else if let Some(name) =
+            self.routing
+                .foreign_metric_to(destination, route, Transport::Udp)
+        {
             return Err(Reason::Metric(name));
         }
         let Some(link) = self.position_of(route.interface) else {

@@ -6,9 +6,9 @@ use std::num::NonZeroU64;
 use sidewire_drivers::Clock;
 use sidewire_stack::{Busy, Path, Route, Stamp, Wire};
 
-use crate::clock;
 use super::Links;
 use super::paths::ETHERNET_HEADER;
+use crate::clock;
 
 #[derive(Default)]
 pub(super) struct Stamping {

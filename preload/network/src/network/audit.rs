@@ -11,7 +11,13 @@ use super::doubts::Doubts;
 
 impl Network {
     /// Fails if the kernel has to carry from now on the open connection that is routed by `query`.
-    pub fn audit_connection(&mut self, engine: &mut Engine, token: Token, query: RouteQuery, doubts: &Doubts) -> Result<(), Reason> {
+    pub fn audit_connection(
+        &mut self,
+        engine: &mut Engine,
+        token: Token,
+        query: RouteQuery,
+        doubts: &Doubts,
+    ) -> Result<(), Reason> {
         let endpoint = &self.endpoints[key_of(token)];
         let Some((local, remote)) = endpoint.connection.map(|it| it.ends) else {
             return Ok(());

@@ -5,15 +5,15 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use libc::{POLLIN, pollfd};
-use sidewire_engine::{Engine, News, NextHop, service};
 use sidewire_engine::clock::NEVER;
+use sidewire_engine::{Engine, News, NextHop, service};
 use sidewire_host::{Change, Interface, Neighbour};
 use sidewire_stack::Instant;
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel;
 
-use crate::icmp::changes_a_route;
 use super::Network;
+use crate::icmp::changes_a_route;
 
 /// A raw socket gets an ICMP error just before the kernel acts on it, so we look a second time.
 const SECOND_LOOK: Duration = Duration::from_millis(5);
@@ -83,7 +83,8 @@ impl Network {
     }
 
     pub(super) fn publish_routing(&mut self, engine: &mut Engine) {
-        (self.routing.screens, self.routing.heeds_priority) = (self.screens(), self.heeds_priority());
+        (self.routing.screens, self.routing.heeds_priority) =
+            (self.screens(), self.heeds_priority());
         self.changes.has_new_routes |= engine.links.set_routing(&self.routing);
     }
 
@@ -125,7 +126,9 @@ impl Network {
         let doubts_routes = errors.iter().any(|it| changes_a_route(it.0, &it.1));
         self.doubt(engine, doubts_routes);
         let due = engine.now + SECOND_LOOK;
-        let look = self.second_look.get_or_insert(SecondLook { due, doubts_routes });
+        let look = self
+            .second_look
+            .get_or_insert(SecondLook { due, doubts_routes });
         look.doubts_routes |= doubts_routes;
         self.changes.icmp_errors.extend(errors);
         engine.transmit();
@@ -167,7 +170,11 @@ impl Network {
         let (mut routes, mut interfaces) = (false, false);
         let (mut tuned, mut overflowed) = (Vec::new(), false);
         host.changes(&mut |change| match change {
-            Change::Neighbour { interface, address, neighbour } => {
+            Change::Neighbour {
+                interface,
+                address,
+                neighbour,
+            } => {
                 let next_hop = NextHop { interface, address };
                 engine.links.learn_neighbour(next_hop, neighbour);
                 self.changes.neighbours.push((next_hop, neighbour));
@@ -210,7 +217,9 @@ impl Network {
             let link = &self.links[position];
             let new = self.interface(link.interface.index).cloned();
             match new.filter(|it| it.eligibility().is_ok()) {
-                Some(new) if link.device.is_outgrown_by(&new) => self.reopen_link(engine, position, &new),
+                Some(new) if link.device.is_outgrown_by(&new) => {
+                    self.reopen_link(engine, position, &new)
+                }
                 Some(new) => self.links[position].follow(new),
                 None => {
                     let gone = self.remove_link(engine, position);

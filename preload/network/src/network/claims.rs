@@ -105,7 +105,8 @@ impl Network {
 
     /// The same, on these interfaces only.
     pub fn claim_on(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         claim: Claim,
         entrances: Option<Vec<u32>>,
     ) -> Result<usize, Reason> {
@@ -113,7 +114,12 @@ impl Network {
         self.add_claim(claim, entrances, 0)
     }
 
-    pub(super) fn add_claim(&mut self, claim: Claim, entrances: Option<Vec<u32>>, engine_number: usize) -> Result<usize, Reason> {
+    pub(super) fn add_claim(
+        &mut self,
+        claim: Claim,
+        entrances: Option<Vec<u32>>,
+        engine_number: usize,
+    ) -> Result<usize, Reason> {
         let rules = Vec::new();
         let id = self.claims.insert(Steered {
             claim,
@@ -173,7 +179,12 @@ impl Network {
     }
 
     /// Steers the claim to another engine too, and adds its rules so far to `old`.
-    pub(super) fn redirect(&mut self, id: usize, engine_number: usize, old: &mut OldRules) -> Result<(), Reason> {
+    pub(super) fn redirect(
+        &mut self,
+        id: usize,
+        engine_number: usize,
+        old: &mut OldRules,
+    ) -> Result<(), Reason> {
         self.claims[id].engine_number = engine_number;
         old.0.append(&mut self.claims[id].rules);
         self.steer(id).map_err(Reason::Steering)
@@ -212,7 +223,9 @@ impl Network {
             .map(|interface| interface.index)
             .filter(|&index| self.usable_interface(index).is_ok())
             .collect();
-        let outcomes = covered.into_iter().map(|index| self.link(engine, index).map(drop));
+        let outcomes = covered
+            .into_iter()
+            .map(|index| self.link(engine, index).map(drop));
         let outcome = outcomes.reduce(Result::or);
         outcome.unwrap_or_else(|| Err(self.unavailability().unwrap_or(Reason::NoAddress)))
     }

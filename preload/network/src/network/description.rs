@@ -55,7 +55,10 @@ impl Network {
     /// The devices on which a lease's claim is steered.
     pub fn devices_of(&self, lease: &Lease) -> Option<Vec<Via>> {
         let claim = &self.claims[lease.claim_id()?];
-        let links = self.links.iter().filter(|it| claim.is_on(it.interface.index));
+        let links = self
+            .links
+            .iter()
+            .filter(|it| claim.is_on(it.interface.index));
         Some(links.map(via).collect())
     }
 
@@ -64,10 +67,16 @@ impl Network {
     pub fn device_between(&self, paths: &Links, query: &RouteQuery) -> Result<Via, Reason> {
         if let Some(index) = paths.missing_link(query) {
             self.usable_interface(index)?;
-            return Err(self.refused.get(&index).cloned().unwrap_or(Reason::NoDevice));
+            return Err(self
+                .refused
+                .get(&index)
+                .cloned()
+                .unwrap_or(Reason::NoDevice));
         }
         let owner = || Some(self.owner_of(query.source?)?.index);
         let index = paths.known_way(query).transpose()?.or_else(owner);
-        index.and_then(|it| self.device_of(it)).ok_or(Reason::NoDevice)
+        index
+            .and_then(|it| self.device_of(it))
+            .ok_or(Reason::NoDevice)
     }
 }

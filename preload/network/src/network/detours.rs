@@ -16,13 +16,13 @@ use sidewire_engine::Engine;
 use sidewire_engine::clock::{self, NEVER};
 use sidewire_host::{Interface, InterfaceKind};
 use sidewire_stack::Instant;
-use sidewire_sys::{PrivateFd, kernel};
 use sidewire_sys::address::{Family, Name};
 use sidewire_sys::ancillary::PacketInfo;
 use sidewire_sys::filter::{self, DISCARD, KEEP, ancillary, only_from, only_if};
+use sidewire_sys::{PrivateFd, kernel};
 
-use crate::icmp::private_socket;
 use super::Network;
+use crate::icmp::private_socket;
 
 /// The filter lists them, so that a busy kernel connection is reported once and not per packet.
 const MOST_KNOWN: usize = 48;
@@ -106,7 +106,12 @@ impl Network {
 
     /// Opens a link on each interface by which `remote` is known to reach `local`. Fails if some
     /// of its segments would still pass us by.
-    pub fn serve_detours(&mut self, engine: &mut Engine, local: IpAddr, remote: IpAddr) -> Result<(), Reason> {
+    pub fn serve_detours(
+        &mut self,
+        engine: &mut Engine,
+        local: IpAddr,
+        remote: IpAddr,
+    ) -> Result<(), Reason> {
         if self.unsteerable.has_tcp_peer(local, remote) {
             return Err(Reason::UnsteerableSegments);
         }
@@ -122,7 +127,11 @@ impl Network {
 
     fn detour_filter(&self, local: IpAddr) -> Vec<sock_filter> {
         let came_by = |interface, body| only_if(ancillary(SKF_AD_IFINDEX), interface, body);
-        let usual = self.routing.interfaces.iter().filter(|it| self.is_no_detour(it));
+        let usual = self
+            .routing
+            .interfaces
+            .iter()
+            .filter(|it| self.is_no_detour(it));
         let known = self.detours.known.iter().filter(|it| it.local == local);
         (usual.flat_map(|it| came_by(it.index, vec![DISCARD])))
             .chain(known.flat_map(|it| came_by(it.interface, only_from(it.remote, vec![DISCARD]))))
@@ -132,7 +141,12 @@ impl Network {
 
     /// For when the interfaces have changed.
     pub(super) fn forget_closed_detours(&mut self) {
-        let is_open = |index| self.routing.interfaces.iter().any(|it| it.index == index && it.up);
+        let is_open = |index| {
+            self.routing
+                .interfaces
+                .iter()
+                .any(|it| it.index == index && it.up)
+        };
         self.detours.known.retain(|it| is_open(it.interface));
     }
 

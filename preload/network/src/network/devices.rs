@@ -14,9 +14,9 @@ use sidewire_host::{Interface, InterfaceKind, RouteQuery};
 use sidewire_stack::Route;
 use sidewire_sys::PrivateFd;
 
-use crate::icmp::IcmpErrors;
-use super::{Network, too_few_descriptors};
 use super::unsteerable::Watches;
+use super::{Network, too_few_descriptors};
+use crate::icmp::IcmpErrors;
 
 /// Enough for a device, the raw sockets, the service thread and the guardian.
 const SPARE_DESCRIPTORS: usize = 32;
@@ -84,7 +84,6 @@ impl Link {
         }
         self.interface = interface;
     }
-
 }
 
 /// Fails unless there is room for more descriptors like the `open` one. Running out halfway would
@@ -166,12 +165,14 @@ impl Network {
 
     /// What keeps every socket from being accelerated, if anything does.
     pub(super) fn unavailability(&self) -> Option<Reason> {
-        let check = || sidewire_control::check_interfaces(settings::current(), &self.routing.interfaces);
+        let check =
+            || sidewire_control::check_interfaces(settings::current(), &self.routing.interfaces);
         self.links.is_empty().then(check)?.err().map(Reason::from)
     }
 
     fn open_link(&mut self, engine: &mut Engine, interface: &Interface) -> Result<Link, Reason> {
-        let link = Link::open(settings::current().driver(), interface).map_err(Unavailable::from)?;
+        let link =
+            Link::open(settings::current().driver(), interface).map_err(Unavailable::from)?;
         if self.raw.is_none() {
             let sender = Arc::new(RawSender::open().map_err(Unavailable::RawSocket)?);
             let errors = IcmpErrors::open().map_err(Unavailable::RawSocket)?;
@@ -228,7 +229,12 @@ impl Network {
 
     /// Opens the device again for an interface that has changed. The old one keeps our flows from
     /// the kernel meanwhile, unless the two cannot be open together.
-    pub(super) fn reopen_link(&mut self, engine: &mut Engine, position: usize, interface: &Interface) {
+    pub(super) fn reopen_link(
+        &mut self,
+        engine: &mut Engine,
+        position: usize,
+        interface: &Interface,
+    ) {
         let old = self.remove_link(engine, position);
         let (kind, is_severed) = (old.kind, old.device.kernel_needs_it());
         if let Ok(link) = Link::open(kind, interface) {

@@ -39,7 +39,12 @@ pub(super) struct Opened {
 }
 
 impl Network {
-    pub fn add_endpoint(&mut self, engine: &mut Engine, owner: Option<SocketKey>, lease: Lease) -> Token {
+    pub fn add_endpoint(
+        &mut self,
+        engine: &mut Engine,
+        owner: Option<SocketKey>,
+        lease: Lease,
+    ) -> Token {
         let token = token_of(self.endpoints.insert(Endpoint {
             owner,
             lease,
@@ -90,7 +95,12 @@ impl Network {
     }
 
     /// For a connection that has just become ours. Has the peer told if the process dies.
-    pub fn open_connection(&mut self, token: Token, ends: (SocketAddr, SocketAddr), was_accepted: bool) {
+    pub fn open_connection(
+        &mut self,
+        token: Token,
+        ends: (SocketAddr, SocketAddr),
+        was_accepted: bool,
+    ) {
         self.make_way_between(ends);
         self.endpoints[key_of(token)].guarded = self.guard(ends);
         self.endpoints[key_of(token)].connection = Some(Opened { ends, was_accepted });
@@ -126,7 +136,11 @@ impl Network {
 
     /// Gives a connection a flow rule of its own, if it has been covered by a listener's. Gives its
     /// local address then.
-    pub fn steer_alone(&mut self, engine: &mut Engine, token: Token) -> Result<Option<SocketAddr>, Reason> {
+    pub fn steer_alone(
+        &mut self,
+        engine: &mut Engine,
+        token: Token,
+    ) -> Result<Option<SocketAddr>, Reason> {
         let lease = self.endpoints.get(key_of(token)).map(|it| &it.lease);
         let Some(&Lease::Accepted { local, remote, .. }) = lease else {
             return Ok(None);
@@ -217,4 +231,3 @@ impl Network {
         }
     }
 }
-

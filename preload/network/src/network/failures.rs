@@ -40,7 +40,12 @@ impl Failures {
 }
 
 impl Network {
-    pub(super) fn replace_failed_link(&mut self, engine: &mut Engine, index: u32, error: DeviceError) {
+    pub(super) fn replace_failed_link(
+        &mut self,
+        engine: &mut Engine,
+        index: u32,
+        error: DeviceError,
+    ) {
         let Some(position) = self.position_of(index) else {
             return;
         };
@@ -70,9 +75,17 @@ impl Network {
     /// and what to keep until they have.
     pub fn take_losses(&mut self) -> (Vec<IpAddr>, Vec<IpAddr>, impl Sized + use<>) {
         let lost = mem::take(&mut self.failures.lost);
-        let remaining = if lost.is_empty() { lost } else { self.still_has(&lost) };
+        let remaining = if lost.is_empty() {
+            lost
+        } else {
+            self.still_has(&lost)
+        };
         let failures = &mut self.failures;
-        (mem::take(&mut failures.severed), remaining, mem::take(&mut failures.retired))
+        (
+            mem::take(&mut failures.severed),
+            remaining,
+            mem::take(&mut failures.retired),
+        )
     }
 
     /// Asks the kernel, since a device may fail before its interface's end is announced.
@@ -82,4 +95,3 @@ impl Network {
         present.filter(|it| addresses.contains(it)).collect()
     }
 }
-

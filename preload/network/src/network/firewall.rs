@@ -91,7 +91,9 @@ impl Network {
             Some(watcher) => self.reread_if_changed(&watcher, self.raw.is_none()),
         }
         match self.firewall.rules {
-            Err(errno) if settings::current().obeys_firewall() && self.firewall.watcher.is_none() => {
+            Err(errno)
+                if settings::current().obeys_firewall() && self.firewall.watcher.is_none() =>
+            {
                 // A missing device is the first thing to put right.
                 Err((self.unavailability()).unwrap_or(Unavailable::Firewall(errno).into()))
             }

@@ -24,7 +24,8 @@ fn mark_fragments(interface: &str) -> Option<FragmentMarker> {
 impl Network {
     /// Has a group's datagrams for one port on one interface come to us: one sender's, or all.
     pub fn claim_group(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         group: SocketAddr,
         index: u32,
         remote: Option<SocketAddr>,
@@ -63,7 +64,10 @@ impl Network {
     }
 
     pub fn interface_indices(&self) -> impl Iterator<Item = u32> {
-        self.routing.interfaces.iter().map(|interface| interface.index)
+        self.routing
+            .interfaces
+            .iter()
+            .map(|interface| interface.index)
     }
 
     /// Its number, once it has gone.

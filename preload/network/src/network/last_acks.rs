@@ -1,8 +1,8 @@
 //! The connections in TIME-WAIT whose peers may have missed our last ACK. The kernel does not know
 //! them, and would reset a repeated FIN, so it is told of each before its flow rule goes.
 
-use std::collections::{HashMap, HashSet, VecDeque};
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 

@@ -37,7 +37,8 @@ impl Lease {
 impl Network {
     /// Claims one connection. If it was `accepted`, a listener may come to want its port.
     pub fn claim_connection(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         local: SocketAddr,
         remote: SocketAddr,
         accepted: bool,
@@ -55,18 +56,24 @@ impl Network {
 
     /// For a socket on the lease's port: discards what has got past the flow rules.
     pub fn filter_like(&self, lease: &Lease) -> Vec<sock_filter> {
-        let rules = lease.claim_id().map(|id| self.claims[id].discarding_filter());
+        let rules = lease
+            .claim_id()
+            .map(|id| self.claims[id].discarding_filter());
         [rules.unwrap_or_default(), vec![sidewire_sys::filter::KEEP]].concat()
     }
 
     /// Changes the interfaces on which a flow is steered.
     pub fn confine(&mut self, lease: &Lease, entrances: Vec<u32>) -> Result<(), Reason> {
-        lease.claim_id().map_or(Ok(()), |id| self.confine_claim(id, entrances))
+        lease
+            .claim_id()
+            .map_or(Ok(()), |id| self.confine_claim(id, entrances))
     }
 
     /// False once its interface has lost its device.
     pub fn is_steered(&self, lease: &Lease) -> bool {
-        lease.claim_id().is_some_and(|id| self.claims[id].has_rules())
+        lease
+            .claim_id()
+            .is_some_and(|id| self.claims[id].has_rules())
     }
 
     pub fn end_lease(&mut self, lease: Lease) {

@@ -18,7 +18,6 @@ pub(super) struct TunedRoutes {
 }
 
 impl Network {
-
     /// Why the kernel has to answer every SYN, if it has.
     pub fn obstacle_to_listeners(&self) -> Option<Reason> {
         self.obstacle_to_handshakes()

@@ -16,7 +16,12 @@ use super::claims::Claim;
 impl Network {
     /// A connection that is changing hands shows in both places for a moment, so looking at the
     /// markers before and after the kernel's table cannot miss it. In doubt, the port is in use.
-    pub fn is_in_use(&self, engine: &mut Engine, claim: &Claim, kernel_may_have_some: bool) -> bool {
+    pub fn is_in_use(
+        &self,
+        engine: &mut Engine,
+        claim: &Claim,
+        kernel_may_have_some: bool,
+    ) -> bool {
         let port = claim.binding.address.port();
         if self.markers.is_marked_elsewhere(port) {
             return true;
@@ -34,7 +39,10 @@ impl Network {
         theirs.retain(|it| can_lose_data(it) && claim.covers(it.local.ip()));
         if !theirs.is_empty() {
             // The table lists the frozen sockets of our own connections.
-            let ours = self.endpoints.values().filter_map(|it| Some(it.connection?.ends));
+            let ours = self
+                .endpoints
+                .values()
+                .filter_map(|it| Some(it.connection?.ends));
             let ours: HashSet<_> = ours.collect();
             theirs.retain(|it| !ours.contains(&(it.local, it.remote)));
         }
@@ -53,5 +61,7 @@ fn can_lose_data(socket: &KernelSocket) -> bool {
 pub fn has_other_udp_socket(port: u16, ours: RawFd, concerns: impl Fn(IpAddr) -> bool) -> bool {
     let ours = kernel::socket_inode(ours);
     let overlaps = |it: &KernelSocket| it.local.ip().is_unspecified() || concerns(it.local.ip());
-    sockets::udp(port).map_or(true, |all| all.iter().any(|it| overlaps(it) && ours != Some(it.inode)))
+    sockets::udp(port).map_or(true, |all| {
+        all.iter().any(|it| overlaps(it) && ours != Some(it.inode))
+    })
 }

@@ -10,14 +10,15 @@ use sidewire_repair::Stamps;
 use sidewire_stack::{ConnectionId, Snapshot, TcpState, Token};
 use sidewire_sys::address::Family;
 
-use crate::loopback;
 use super::Network;
 use super::time_wait::socket_for_closed;
+use crate::loopback;
 
 impl Network {
     /// Puts a connection into the kernel socket `fd`.
     pub fn restore(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         id: ConnectionId,
         token: Token,
         fd: RawFd,
@@ -35,11 +36,15 @@ impl Network {
 
     /// Lets `work` give the kernel packets in the peer's name, each of which takes effect at once.
     pub fn with_snapshot(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         id: ConnectionId,
         work: impl FnOnce(&Snapshot, &mut dyn FnMut(&[u8])) -> Result<(), Errno>,
     ) -> Result<(), Errno> {
-        let snapshot = engine.stack.snapshot(engine.now, id).ok_or(Errno::NOTCONN)?;
+        let snapshot = engine
+            .stack
+            .snapshot(engine.now, id)
+            .ok_or(Errno::NOTCONN)?;
         self.as_peer(&snapshot, |inject| {
             work(&snapshot, &mut |packet| {
                 inject(packet);
@@ -67,7 +72,12 @@ impl Network {
     }
 
     /// Restores a connection that the program has closed into a new socket, and closes that.
-    fn restore_closed(&mut self, engine: &mut Engine, id: ConnectionId, token: Token) -> Result<(), Errno> {
+    fn restore_closed(
+        &mut self,
+        engine: &mut Engine,
+        id: ConnectionId,
+        token: Token,
+    ) -> Result<(), Errno> {
         let (local, _) = engine.stack.endpoints(id);
         let frozen = self.endpoints[key_of(token)].frozen.take();
         let _cover = frozen.as_ref().map(|_| repair::cover(local));
@@ -79,11 +89,23 @@ impl Network {
             return self.leave_half_closed(engine, id, token);
         }
         let socket = socket_for_closed(local.ip())?;
-        self.restore(engine, id, token, socket.as_raw_fd(), Family::of(local.ip()), &Stamps::default())
+        self.restore(
+            engine,
+            id,
+            token,
+            socket.as_raw_fd(),
+            Family::of(local.ip()),
+            &Stamps::default(),
+        )
     }
 
     /// Forgets a connection that the kernel now has. Gives the listener whose rule still covers it.
-    pub fn let_go(&mut self, engine: &mut Engine, id: ConnectionId, token: Token) -> Option<SocketKey> {
+    pub fn let_go(
+        &mut self,
+        engine: &mut Engine,
+        id: ConnectionId,
+        token: Token,
+    ) -> Option<SocketKey> {
         engine.stack.forget(id);
         let lease = self.take_endpoint(engine, token);
         let listener = self.covering_listener(&lease);
@@ -117,7 +139,8 @@ impl Network {
 
     /// Has the kernel finish one that the rules no longer let us. Gives the listener to follow.
     pub fn hand_back_orphan(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         id: ConnectionId,
         token: Token,
     ) -> Result<Option<SocketKey>, Errno> {
@@ -128,7 +151,8 @@ impl Network {
 
     /// An unaccepted connection that has not moved is reset.
     pub fn conclude_move(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         id: ConnectionId,
         token: Token,
         moved: Result<(), Errno>,

@@ -8,9 +8,11 @@ use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
 use sidewire_control::{Reason, Unavailable, settings};
 use sidewire_engine::{Engine, clock};
-use sidewire_host::{RouteQuery, sysctl};
 use sidewire_host::conntrack::Entry;
-use sidewire_host::firewall::{Direction, Flow, Objection, Packets, Rules, Tracking, Transport, WayBack};
+use sidewire_host::firewall::{
+    Direction, Flow, Objection, Packets, Rules, Tracking, Transport, WayBack,
+};
+use sidewire_host::{RouteQuery, sysctl};
 use sidewire_stack::{Instant, Opening};
 use sidewire_sys::kernel;
 
@@ -260,7 +262,8 @@ impl Network {
 
     /// Judges both directions of a connection that is routed by `query`, and gives its entrances.
     pub fn judge_connection(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         pass: &mut Pass,
         query: RouteQuery,
     ) -> Result<Vec<u32>, Reason> {

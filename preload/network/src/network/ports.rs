@@ -7,12 +7,12 @@ use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
 use sidewire_engine::Engine;
-use sidewire_sys::{PrivateFd, filter, kernel};
 use sidewire_sys::address::{Family, Name};
+use sidewire_sys::{PrivateFd, filter, kernel};
 
-use crate::icmp::private_socket;
 use super::Network;
 use super::claims::Claim;
+use crate::icmp::private_socket;
 
 const FIRST_PORTS: usize = 8;
 /// Each takes a descriptor. Further connections reserve their port with their own socket.

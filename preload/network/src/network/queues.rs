@@ -32,7 +32,10 @@ impl Network {
             self.routing.check_namespace()?;
             let host = self.host.as_ref().ok_or(Reason::NoDevice)?;
             check_descriptors(std::os::fd::AsRawFd::as_raw_fd(&host.changes_descriptor()))?;
-            let opened = link.device.open_queue().map_err(|it| Reason::System(it.call, it.errno))?;
+            let opened = link
+                .device
+                .open_queue()
+                .map_err(|it| Reason::System(it.call, it.errno))?;
             let (id, queue) = opened.ok_or(Reason::OneQueue(link.kind.name()))?;
             link.queues.insert(engine_number, id);
             add(&link.interface, queue);
@@ -42,7 +45,9 @@ impl Network {
 
     /// For an engine that has dropped its queues.
     pub fn forget_queues(&mut self, engine_number: usize) {
-        self.links.iter_mut().for_each(|it| _ = it.queues.remove(&engine_number));
+        self.links
+            .iter_mut()
+            .for_each(|it| _ = it.queues.remove(&engine_number));
     }
 
     /// Whether the queue that the engine has on this interface is of the device that is open now.

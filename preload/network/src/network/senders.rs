@@ -38,7 +38,12 @@ struct Sender {
 impl Network {
     /// The verdict on each known sender.
     pub fn senders(&self, place: Place) -> impl Iterator<Item = (&Flow, &Result<(), Reason>)> {
-        let known = self.senders.0.get(&place).into_iter().flat_map(BTreeMap::values);
+        let known = self
+            .senders
+            .0
+            .get(&place)
+            .into_iter()
+            .flat_map(BTreeMap::values);
         known.map(|it| (&it.pass.flow, &it.verdict))
     }
 
@@ -53,7 +58,14 @@ impl Network {
         let is_news = verdict != Err(Objection::Untracked.into());
         if is_news {
             let known = self.senders.0.entry(place).or_default();
-            known.insert(sender, Sender { pass, verdict, since });
+            known.insert(
+                sender,
+                Sender {
+                    pass,
+                    verdict,
+                    since,
+                },
+            );
         }
         is_news
     }
@@ -89,7 +101,11 @@ impl Network {
     }
 
     /// Forgets the places that are no longer `joined`, and gives those at which a verdict has changed.
-    pub fn audit_senders(&mut self, doubts: &Doubts, joined: impl FnOnce() -> BTreeSet<Place>) -> BTreeSet<Place> {
+    pub fn audit_senders(
+        &mut self,
+        doubts: &Doubts,
+        joined: impl FnOnce() -> BTreeSet<Place>,
+    ) -> BTreeSet<Place> {
         if self.senders.0.is_empty() || !self.screens() {
             self.senders.0.clear();
             return BTreeSet::new();

@@ -3,8 +3,8 @@
 use std::mem;
 use std::time::Duration;
 
-use sidewire_engine::{Engine, service};
 use sidewire_engine::clock::{self, NEVER};
+use sidewire_engine::{Engine, service};
 use sidewire_stack::{Instant, Opening};
 
 use super::Network;
@@ -70,7 +70,12 @@ impl Network {
     /// Says when to come again. Until a turn after the deadline has emptied the queues, a straggler
     /// may still be waiting there, however late we are.
     pub fn end_strays_if_due(&mut self, engine: &mut Engine) -> Instant {
-        if self.strays.until.take_if(|it| engine.was_emptied_after(*it)).is_some() {
+        if self
+            .strays
+            .until
+            .take_if(|it| engine.was_emptied_after(*it))
+            .is_some()
+        {
             self.strays.is_quiet = false;
             engine.stack.divert_strays(false);
         }

@@ -35,7 +35,6 @@ impl Sysctls {
             fast_open: number("ipv4/tcp_fastopen").unwrap_or(0),
         }
     }
-
 }
 
 impl Network {
@@ -60,7 +59,9 @@ impl Network {
         if clock::now() >= self.sysctls.expire {
             self.read_sysctls_again(engine);
         }
-        self.sysctls.foreign.map_or(Ok(()), |name| Err(Reason::Sysctl(name)))
+        self.sysctls
+            .foreign
+            .map_or(Ok(()), |name| Err(Reason::Sysctl(name)))
     }
 
     /// Fails if Linux would give this listener's clients Fast Open.
@@ -175,6 +176,10 @@ fn read_switches(config: &mut Config) {
 
 /// Not in a user namespace.
 fn may_force_buffers() -> bool {
-    let force = |it: OwnedFd| kernel::set_int_option(it.as_raw_fd(), libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, 0);
-    kernel::own_socket(libc::AF_UNIX, libc::SOCK_DGRAM, 0).and_then(force).is_ok()
+    let force = |it: OwnedFd| {
+        kernel::set_int_option(it.as_raw_fd(), libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, 0)
+    };
+    kernel::own_socket(libc::AF_UNIX, libc::SOCK_DGRAM, 0)
+        .and_then(force)
+        .is_ok()
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use libc::{SOL_SOCKET, SOL_TCP, SO_REUSEADDR, SO_REUSEPORT, TCP_LINGER2, c_int};
+use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_SOCKET, SOL_TCP, TCP_LINGER2, c_int};
 use rustix::io::Errno;
 use sidewire_engine::{Engine, clock, key_of};
 use sidewire_host::sysctl::ephemeral_ports;
@@ -43,8 +43,7 @@ impl Network {
     /// Ends the flow rules that closed connections have had for long enough. Says when to come again.
     pub fn end_last_acks(&mut self, engine: &mut Engine) -> Instant {
         engine.now = clock::now();
-        while let Some((closed, lease)) =
-            self.take_expired_last_ack(&mut engine.stack, engine.now)
+        while let Some((closed, lease)) = self.take_expired_last_ack(&mut engine.stack, engine.now)
         {
             self.leave_time_wait(engine, closed);
             self.end_lease(lease);
@@ -69,7 +68,8 @@ impl Network {
     /// For when every flow rule is about to go.
     pub(super) fn leave_time_waits(&mut self, engine: &mut Engine) {
         let (list, leases) = self.take_last_acks();
-        list.into_iter().for_each(|it| self.leave_time_wait(engine, it));
+        list.into_iter()
+            .for_each(|it| self.leave_time_wait(engine, it));
         for lease in leases {
             self.end_lease(lease);
         }
@@ -94,22 +94,34 @@ impl Network {
     /// For one whose peer has acknowledged our FIN, and has yet to send its own. The caller may
     /// forget it, whether or not the kernel was told.
     pub(super) fn leave_half_closed(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         id: ConnectionId,
         token: Token,
     ) -> Result<(), Errno> {
         if !can_afford_record(self.was_accepted(token)) {
             return Ok(());
         }
-        let snapshot = engine.stack.snapshot(engine.now, id).ok_or(Errno::NOTCONN)?;
+        let snapshot = engine
+            .stack
+            .snapshot(engine.now, id)
+            .ok_or(Errno::NOTCONN)?;
         self.leave_acknowledged(snapshot, 0)
     }
 
     /// Whether it lacks only the acknowledgment of its FIN, which is not worth a port that is scarce.
     /// Still less is it worth a device that stays open in a process which has dropped root.
-    pub(super) fn is_better_ended_here(&self, engine: &mut Engine, id: ConnectionId, token: Token) -> bool {
+    pub(super) fn is_better_ended_here(
+        &self,
+        engine: &mut Engine,
+        id: ConnectionId,
+        token: Token,
+    ) -> bool {
         !self.has_dropped_privileges
-            && matches!(engine.stack.state(id), TcpState::FinWait1 | TcpState::Closing)
+            && matches!(
+                engine.stack.state(id),
+                TcpState::FinWait1 | TcpState::Closing
+            )
             && engine.stack.unacknowledged(id) == 1
             && !can_afford_record(self.was_accepted(token))
     }

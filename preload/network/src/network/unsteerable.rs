@@ -9,14 +9,19 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-use libc::{BPF_B, BPF_H, BPF_JSET, ETH_P_IP, ETH_P_IPV6, POLLIN, SKF_AD_PKTTYPE, c_int, pollfd, sock_filter};
+use libc::{
+    BPF_B, BPF_H, BPF_JSET, ETH_P_IP, ETH_P_IPV6, POLLIN, SKF_AD_PKTTYPE, c_int, pollfd,
+    sock_filter,
+};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
-use sidewire_drivers::{Flow, IPV4_MORE_FRAGMENTS, IPV4_OFFSET, IPV6_EXTENSIONS, IPV6_FRAGMENT, IPV6_OFFSET, Protocol};
+use sidewire_drivers::{
+    Flow, IPV4_MORE_FRAGMENTS, IPV4_OFFSET, IPV6_EXTENSIONS, IPV6_FRAGMENT, IPV6_OFFSET, Protocol,
+};
 use sidewire_engine::clock::{self, NEVER};
 use sidewire_stack::Instant;
-use sidewire_sys::{PrivateFd, kernel};
 use sidewire_sys::filter::{self, DISCARD, KEEP, ancillary, jump, load, only_if};
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::Network;
 use super::detours::{BATCH, MEMORY, REST};
@@ -88,10 +93,7 @@ impl Network {
 
     /// Reads the watches that are `ready`. Says when to come again, and which UDP ports have
     /// started or ceased to get such packets.
-    pub fn find_unsteerable(
-        &mut self,
-        ready: impl Fn(RawFd) -> bool,
-    ) -> (Instant, Vec<u16>) {
+    pub fn find_unsteerable(&mut self, ready: impl Fn(RawFd) -> bool) -> (Instant, Vec<u16>) {
         let now = clock::now();
         let mut udp_news = Vec::new();
         for flow in self.read_unsteerable(ready, now) {

@@ -10,13 +10,13 @@ use sidewire_drivers::Protocol;
 use sidewire_sys::address::{self, Family};
 use sidewire_sys::kernel;
 
-use crate::{identity, memory, section, table};
-use crate::outcome::{Outcome, Stop};
-use crate::socket::{Accepted, Socket, State, unreadable};
-use super::{close, is_socket, opened};
 use super::finding::{at_home, take_back};
 use super::passing::release;
 use super::sockets::{give_name, is_standard_stream, may_track};
+use super::{close, is_socket, opened};
+use crate::outcome::{Outcome, Stop};
+use crate::socket::{Accepted, Socket, State, unreadable};
+use crate::{identity, memory, section, table};
 
 /// The process has given some socket an option that we cannot honour, and cannot tell from an
 /// accepted connection.
@@ -44,7 +44,11 @@ pub unsafe fn accept4(
     let ours = match is_socket(fd) {
         true => at_home(fd, |runtime, key| match runtime.process().check_memory() {
             Err(reason) if matches!(runtime.sockets[key].state(), State::Listener(_)) => {
-                (runtime.process().leave_to_kernel(key, reason), Err(Stop::Restart)).1
+                (
+                    runtime.process().leave_to_kernel(key, reason),
+                    Err(Stop::Restart),
+                )
+                    .1
             }
             _ => runtime.accept(key, flags),
         }),

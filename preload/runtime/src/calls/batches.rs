@@ -6,11 +6,6 @@ use libc::{c_int, c_uint, mmsghdr, timespec};
 use rustix::io::Errno;
 use sidewire_engine::{SocketKey, clock};
 
-use crate::{memory, table};
-use crate::message::Message;
-use crate::outcome::{Outcome, Stop};
-use crate::section::Section;
-use crate::socket::Socket;
 use super::finding::{carrying, receiving};
 use super::has_control;
 use super::passing::{has_any_to_pass, release_passed_sockets};
@@ -18,6 +13,11 @@ use super::poll::{duration_of, timespec_of};
 use super::sockets::destination;
 use super::transfers::{copy_results, signal_broken_pipe};
 use super::warm_up::{is_dummy, rehearse_each};
+use crate::message::Message;
+use crate::outcome::{Outcome, Stop};
+use crate::section::Section;
+use crate::socket::Socket;
+use crate::{memory, table};
 
 unsafe fn batch<'a>(messages: *mut mmsghdr, count: c_uint) -> Outcome<&'a mut [mmsghdr]> {
     // SAFETY: see the module.
@@ -47,7 +47,9 @@ fn in_turn(
                 // The socket has only been brought home.
                 Err(Stop::Restart) if shard != section.number() => {}
                 Err(stop) if done == 0 => return Err(stop),
-                Err(Stop::Errno(errno)) => return (late(&mut section.sockets[key], errno), Ok(done)).1,
+                Err(Stop::Errno(errno)) => {
+                    return (late(&mut section.sockets[key], errno), Ok(done)).1;
+                }
                 Err(_) => break,
             }
         }
@@ -141,9 +143,9 @@ pub unsafe fn sendmmsg(
             // Linux takes this one flag from each message.
             let flags = flags | header.msg_flags & libc::MSG_EOR;
             let sent = match section.send(key, &message, flags) {
-                Err(Stop::Kernel) => {
-                    section.unlocked_on(key, || message.send_by_kernel(fd, flags | libc::MSG_NOSIGNAL))?
-                }
+                Err(Stop::Kernel) => section.unlocked_on(key, || {
+                    message.send_by_kernel(fd, flags | libc::MSG_NOSIGNAL)
+                })?,
                 sent => sent?,
             };
             entry.msg_len = sent as c_uint;

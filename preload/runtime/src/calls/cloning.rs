@@ -5,10 +5,10 @@ use libc::{CLONE_FILES, CLONE_SETTLS, CLONE_THREAD, CLONE_UNTRACED, CLONE_VFORK,
 use rustix::io::Errno;
 use sidewire_sys::kernel;
 
-use crate::{identity, section, service};
 use crate::lifecycle::fork_unannounced;
 use crate::outcome::{Outcome, Stop};
 use crate::thread::cancel;
+use crate::{identity, section, service};
 
 /// Gives the whole process to the kernel, before it does what we cannot follow.
 #[cold]
@@ -60,8 +60,9 @@ pub unsafe fn clone3(
 /// Says whether the kernel has to give the calling thread a table of descriptors of its own. If
 /// only our thread shares it, it is the program's own already, and must stay shared.
 pub(super) fn must_unshare() -> bool {
-    let is_alone =
-        section::with_process(|_| Ok(kernel::threads().len() == 1 + usize::from(service::is_running())));
+    let is_alone = section::with_process(|_| {
+        Ok(kernel::threads().len() == 1 + usize::from(service::is_running()))
+    });
     if !identity::is_owner() {
         return true;
     } else if is_alone == Ok(false) {

@@ -5,16 +5,16 @@ use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_sys::{kernel, private, syscall};
 
+use super::cloning::must_unshare;
+use super::finding::{is_owner, on_socket};
+use super::unseen;
 use crate::inline::strangers;
-use crate::{memory, watch};
 use crate::outcome::{Outcome, Stop};
 use crate::process::Process;
 use crate::section::{self, Section};
 use crate::table::{self, HOME, Key};
 use crate::thread::{Thread, checkers};
-use super::cloning::must_unshare;
-use super::finding::{is_owner, on_socket};
-use super::unseen;
+use crate::{memory, watch};
 
 /// Changes the table. The child of a `vfork` has descriptors of its own, and must leave it alone.
 fn in_table<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
@@ -70,7 +70,10 @@ fn close_ours(section: &mut Section, fd: c_int, key: Key) -> Outcome<()> {
     checkers::note_closing(fd);
     let is_last = process.file(key).descriptors().len() == 1 && !process.file(key).is_pinned();
     let lingering = match key {
-        Key::Socket(key) if is_last => process.sockets[key].options().linger.map(|time| (key, time)),
+        Key::Socket(key) if is_last => process.sockets[key]
+            .options()
+            .linger
+            .map(|time| (key, time)),
         _ => None,
     };
     let Some((key, time)) = lingering else {
@@ -130,7 +133,9 @@ pub fn dup3(old: c_int, new: c_int, flags: c_int) -> Outcome<c_int> {
         if private::contains(old) {
             return Err(Errno::BADF.into());
         } else if private::contains(new) {
-            section.process().while_all_are_still(|| private::relocate(new))?;
+            section
+                .process()
+                .while_all_are_still(|| private::relocate(new))?;
         }
         if table::is_tracked(new) && kernel::is_open(old) {
             section.process().keep_shelter(new);
@@ -200,9 +205,9 @@ pub unsafe fn ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) -> Ou
             return set_mode(fd, nonblocking, on && request == libc::FIOASYNC, call);
         }
         let length = on_socket(fd, |runtime, key| {
- let (socket, engine) = runtime.socket(key);
- socket.queue_length(engine, request)
- })?;
+            let (socket, engine) = runtime.socket(key);
+            socket.queue_length(engine, request)
+        })?;
         memory::write(argument, length.try_into().unwrap_or(c_int::MAX))?;
     }
     Ok(0)
@@ -216,7 +221,9 @@ fn set_mode(
 ) -> Outcome<c_int> {
     on_socket(fd, |runtime, key| {
         if signals {
-            let left = runtime.process_for(key)?.leave_to_kernel(key, Reason::Feature("SIGIO"));
+            let left = runtime
+                .process_for(key)?
+                .leave_to_kernel(key, Reason::Feature("SIGIO"));
             return Err(if left {
                 Stop::Kernel
             } else {
@@ -224,7 +231,9 @@ fn set_mode(
             });
         }
         call()?;
-        nonblocking.into_iter().for_each(|it| runtime.sockets[key].set_nonblocking(it));
+        nonblocking
+            .into_iter()
+            .for_each(|it| runtime.sockets[key].set_nonblocking(it));
         Ok(0)
     })
 }

@@ -6,15 +6,15 @@ use libc::{c_int, epoll_event, sigset_t};
 use rustix::io::Errno;
 use sidewire_engine::clock;
 
+use super::opened;
+use super::poll::{Timeout, mask_at};
+use super::sockets::may_track;
 use crate::file::epoll::{Tags, take_tags};
-use crate::{memory, watch};
 use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Section};
 use crate::socket::Blocking;
 use crate::table::{self, HOME, Key, SetKey};
-use super::opened;
-use super::poll::{Timeout, mask_at};
-use super::sockets::may_track;
+use crate::{memory, watch};
 
 /// `EP_MAX_EVENTS`
 const MOST_EVENTS: usize = c_int::MAX as usize / size_of::<epoll_event>();
@@ -42,7 +42,9 @@ pub unsafe fn epoll_ctl(
     section::run_hot(shard, |section| match (table::get(set), table::get(fd)) {
         // The other parts of a set have to hear of a change to the home one.
         (Some(Key::Set(set)), Some(key @ Key::Socket(_)))
-            if section.has(key) && section.sets.contains(set) && !(section.is_home() && section.sets.has_parts(set)) =>
+            if section.has(key)
+                && section.sets.contains(set)
+                && !(section.is_home() && section.sets.has_parts(set)) =>
         {
             section.epoll_control(set, operation, (key, fd), wanted)
         }
@@ -89,7 +91,10 @@ pub unsafe fn epoll_wait(
         section.review_if_due();
         let set = set_at(section, fd)?;
         // While sockets are shared, any member may become accelerated by adoption.
-        match (!watch::has(watch::REVIEW)).then(|| section.sets.wait_directly(set)).flatten() {
+        match (!watch::has(watch::REVIEW))
+            .then(|| section.sets.wait_directly(set))
+            .flatten()
+        {
             Some(ticket) => Ok(Err(ticket)),
             None => section.epoll_wait(set, room, blocking(timeout)).map(Ok),
         }
@@ -108,7 +113,8 @@ pub unsafe fn epoll_wait(
         }
         match (kept, result?) {
             (0, 1..) => {
-                let left = deadline.map(|deadline| deadline.saturating_duration_since(clock::now()));
+                let left =
+                    deadline.map(|deadline| deadline.saturating_duration_since(clock::now()));
                 let set = set_at(section, fd)?;
                 section.epoll_wait(set, room, blocking(left))
             }

@@ -9,14 +9,14 @@ use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_engine::SocketKey;
 
-use crate::{memory, table};
+use super::finding::carrying;
+use super::passing::release;
+use super::transfers::signal_broken_pipe;
 use crate::outcome::{Outcome, Stop};
 use crate::process::Process;
 use crate::section::Section;
 use crate::socket::Pipe;
-use super::finding::carrying;
-use super::passing::release;
-use super::transfers::signal_broken_pipe;
+use crate::{memory, table};
 
 /// `MAX_RW_COUNT`
 const LONGEST_TRANSFER: usize = 0x7fff_f000;
@@ -33,7 +33,11 @@ fn on_connection(
         || None,
         |section, key| {
             if section.sockets[key].protocol() == Protocol::Udp {
-                leave(section.process_for(key)?, key, Reason::Feature("sendfile or splice"));
+                leave(
+                    section.process_for(key)?,
+                    key,
+                    Reason::Feature("sendfile or splice"),
+                );
                 return Err(Stop::Kernel);
             }
             section.sockets[key].connection().ok_or(Stop::Kernel)?;
@@ -119,21 +123,12 @@ pub fn splice(
         flags & libc::SPLICE_F_MORE != 0,
     );
     if table::is_socket(input) {
-        return on_connection(
-            input,
-            Process::leave_to_other_readers,
-            |section, key| {
-                section.splice_to_pipe(key, pipe(output, OFlags::RDONLY, nonblocking)?, count)
-            },
-        );
+        return on_connection(input, Process::leave_to_other_readers, |section, key| {
+            section.splice_to_pipe(key, pipe(output, OFlags::RDONLY, nonblocking)?, count)
+        });
     }
     let outcome = on_connection(output, Process::leave_to_kernel, |section, key| {
-        section.splice_from_pipe(
-            key,
-            pipe(input, OFlags::WRONLY, nonblocking)?,
-            count,
-            more,
-        )
+        section.splice_from_pipe(key, pipe(input, OFlags::WRONLY, nonblocking)?, count, more)
     });
     signal_broken_pipe(outcome, 0)
 }

@@ -33,18 +33,36 @@ pub(super) fn is_owner() -> bool {
 }
 
 /// For a call that needs only the socket and its engine.
-pub(super) fn on_socket<T: Copy>(fd: RawFd, work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>) -> Outcome<T> {
+pub(super) fn on_socket<T: Copy>(
+    fd: RawFd,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
     on_socket_or_error_queue(fd, false, work)
 }
 
-pub(super) fn on_socket_or_error_queue<T: Copy>(fd: RawFd, reads_error_queue: bool, work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>) -> Outcome<T> {
-    let call = Call { reads_error_queue, ..Call::default() };
-    section::run(table::shard(fd), |section| make(section, fd, call, || None, work))
+pub(super) fn on_socket_or_error_queue<T: Copy>(
+    fd: RawFd,
+    reads_error_queue: bool,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
+    let call = Call {
+        reads_error_queue,
+        ..Call::default()
+    };
+    section::run(table::shard(fd), |section| {
+        make(section, fd, call, || None, work)
+    })
 }
 
 /// For one that needs the process.
-pub(super) fn at_home<T: Copy>(fd: RawFd, work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>) -> Outcome<T> {
-    let call = Call { needs_home: true, ..Call::default() };
+pub(super) fn at_home<T: Copy>(
+    fd: RawFd,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
+    let call = Call {
+        needs_home: true,
+        ..Call::default()
+    };
     section::run(HOME, |section| make(section, fd, call, || None, work))
 }
 
@@ -54,7 +72,11 @@ pub(super) fn starting<T: Copy>(
     destination: impl Fn() -> Option<SocketAddr> + Copy,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    let call = Call { needs_home: true, has_traffic: true, reads_error_queue: false };
+    let call = Call {
+        needs_home: true,
+        has_traffic: true,
+        reads_error_queue: false,
+    };
     section::run(HOME, |section| make(section, fd, call, destination, work))
 }
 
@@ -65,22 +87,50 @@ pub(super) fn carrying<T: Copy>(
     destination: impl Fn() -> Option<SocketAddr> + Copy,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    let call = Call { has_traffic: true, ..Call::default() };
-    section::run_hot(table::shard(fd), #[inline(always)] move |section| make(section, fd, call, destination, work))
+    let call = Call {
+        has_traffic: true,
+        ..Call::default()
+    };
+    section::run_hot(
+        table::shard(fd),
+        #[inline(always)]
+        move |section| make(section, fd, call, destination, work),
+    )
 }
 
 /// And for one that receives, with these flags.
 #[inline(always)]
-pub(super) fn receiving<T: Copy>(fd: RawFd, flags: libc::c_int, work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>) -> Outcome<T> {
-    section::run_hot(table::shard(fd), #[inline(always)] move |section| {
-        let reads_error_queue = flags & libc::MSG_ERRQUEUE != 0;
-        make(section, fd, Call { needs_home: false, has_traffic: true, reads_error_queue }, || None, work)
-    })
+pub(super) fn receiving<T: Copy>(
+    fd: RawFd,
+    flags: libc::c_int,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
+    section::run_hot(
+        table::shard(fd),
+        #[inline(always)]
+        move |section| {
+            let reads_error_queue = flags & libc::MSG_ERRQUEUE != 0;
+            make(
+                section,
+                fd,
+                Call {
+                    needs_home: false,
+                    has_traffic: true,
+                    reads_error_queue,
+                },
+                || None,
+                work,
+            )
+        },
+    )
 }
 
 #[inline(always)]
 fn is_ordinary(socket: &Socket) -> bool {
-    !matches!(socket.state(), State::Pending(_) | State::Kernel | State::Stranded)
+    !matches!(
+        socket.state(),
+        State::Pending(_) | State::Kernel | State::Stranded
+    )
 }
 
 #[inline(always)]
@@ -91,7 +141,8 @@ fn make<T: Copy>(
     destination: impl Fn() -> Option<SocketAddr> + Copy,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    let is_plain = !call.needs_home && !watch::has(!0) && !section.thread().may_be_vfork_child.get();
+    let is_plain =
+        !call.needs_home && !watch::has(!0) && !section.thread().may_be_vfork_child.get();
     let key = match table::socket(fd) {
         Some(key) if is_plain && section.sockets.get(key).is_some_and(is_ordinary) => key,
         _ => find(section, fd, call, destination)?,
@@ -104,11 +155,18 @@ fn make<T: Copy>(
 
 fn is_suspect(section: &Section, key: SocketKey, call: Call) -> bool {
     let is_in_order = |it: &Socket| it.is_in_order(section.engine.now);
-    call.has_traffic && watch::has(watch::STRICT) && !section.sockets.get(key).is_some_and(is_in_order)
+    call.has_traffic
+        && watch::has(watch::STRICT)
+        && !section.sockets.get(key).is_some_and(is_in_order)
 }
 
 #[inline(never)]
-fn find(section: &mut Section, fd: RawFd, call: Call, destination: impl Fn() -> Option<SocketAddr>) -> Outcome<SocketKey> {
+fn find(
+    section: &mut Section,
+    fd: RawFd,
+    call: Call,
+    destination: impl Fn() -> Option<SocketAddr>,
+) -> Outcome<SocketKey> {
     if section.thread().may_be_vfork_child.get() && !is_owner() {
         return Err(Stop::Kernel);
     }
@@ -117,7 +175,9 @@ fn find(section: &mut Section, fd: RawFd, call: Call, destination: impl Fn() -> 
         let key = table::socket(fd).ok_or(Stop::Kernel)?;
         match section.sockets.get(key) {
             None if !call.needs_home => section.switch(table::shard(fd)),
-            Some(socket) if !call.needs_home && is_ordinary(socket) && !is_suspect(section, key, call) => {
+            Some(socket)
+                if !call.needs_home && is_ordinary(socket) && !is_suspect(section, key, call) =>
+            {
                 if call.has_traffic && watch::has(watch::FOLLOW) && socket.is_ours() {
                     section.note_use(Key::Socket(key), !section.is_on_own_shard());
                 }
@@ -130,16 +190,29 @@ fn find(section: &mut Section, fd: RawFd, call: Call, destination: impl Fn() -> 
     if table::socket(fd).is_some_and(|key| is_suspect(section, key, call)) {
         section.process().check_strictly(fd, destination())?;
     }
-    section.process().socket_or_error_queue_at(fd, call.reads_error_queue)
+    section
+        .process()
+        .socket_or_error_queue_at(fd, call.reads_error_queue)
 }
 
 /// Says how a call ends that has turned out to be the kernel's.
 #[inline(never)]
-fn leave_to_kernel(section: &mut Section, (fd, key): (RawFd, SocketKey), call: Call, destination: impl Fn() -> Option<SocketAddr>) -> Stop {
-    if is_suspect(section, key, call) && section.process().check_strictly(fd, destination()).is_err() {
+fn leave_to_kernel(
+    section: &mut Section,
+    (fd, key): (RawFd, SocketKey),
+    call: Call,
+    destination: impl Fn() -> Option<SocketAddr>,
+) -> Stop {
+    if is_suspect(section, key, call)
+        && section.process().check_strictly(fd, destination()).is_err()
+    {
         return Errno::NODEV.into();
     }
-    match section.sockets.get_mut(key).filter(|it| it.awaits_adoption()) {
+    match section
+        .sockets
+        .get_mut(key)
+        .filter(|it| it.awaits_adoption())
+    {
         Some(socket) => (socket.lend(), Stop::Lent(key)).1,
         None => Stop::Kernel,
     }
@@ -150,7 +223,11 @@ fn leave_to_kernel(section: &mut Section, (fd, key): (RawFd, SocketKey), call: C
 pub fn take_back(stop: Stop) {
     if let Stop::Lent(key) = stop {
         section::visit(|process| {
-            process.sockets.get_mut(key).into_iter().for_each(Socket::take_back);
+            process
+                .sockets
+                .get_mut(key)
+                .into_iter()
+                .for_each(Socket::take_back);
             process.end_if_unused(Key::Socket(key));
         });
     }

@@ -42,7 +42,9 @@ pub use unseen::{follow_loader, follow_opened_libraries};
 
 pub use crate::inline::{note_opening_library, with_objects_loaded};
 pub use crate::lifecycle::spawning::{offer_to_spawn, spawn, withdraw_from_spawn};
-pub use crate::lifecycle::{before_exec_by_list, before_exit, exec, exiting, fork_unannounced, in_child};
+pub use crate::lifecycle::{
+    before_exec_by_list, before_exit, exec, exiting, fork_unannounced, in_child,
+};
 pub use crate::privileges::{set_capabilities, set_user};
 pub use crate::service::before_thread_exit;
 pub use crate::socket::SIOCATMARK;

@@ -3,15 +3,18 @@
 
 use std::ptr::null;
 
-use libc::{c_int, c_long, c_uint, c_void, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pollfd, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t};
+use libc::{
+    c_int, c_long, c_uint, c_void, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t,
+    pollfd, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
+};
 use rustix::io::Errno;
 use rustix::io_uring::io_uring_params;
 use sidewire_sys::system_call;
 
-use crate::outcome::{Outcome, Stop};
-use super::*;
 use super::Timeout::{At, Milliseconds};
 use super::unseen::{is_or_becomes_socket, note_closed};
+use super::*;
+use crate::outcome::{Outcome, Stop};
 
 /// A system call's argument registers.
 pub type Words = [usize; 6];

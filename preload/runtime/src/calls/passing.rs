@@ -4,11 +4,11 @@ use libc::{c_int, msghdr};
 use rustix::io::Errno;
 use sidewire_sys::{ancillary, kernel};
 
-use crate::holders::marks;
-use crate::{identity, memory, section, table};
-use crate::outcome::Outcome;
-use super::{opened, recvmsg};
 use super::sockets::{is_standard_stream, may_track};
+use super::{opened, recvmsg};
+use crate::holders::marks;
+use crate::outcome::Outcome;
+use crate::{identity, memory, section, table};
 
 #[inline]
 pub(super) fn has_any_to_pass() -> bool {

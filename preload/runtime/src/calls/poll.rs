@@ -8,10 +8,10 @@ use libc::{c_int, nfds_t, pollfd, sigset_t, timespec};
 use rustix::io::Errno;
 use sidewire_engine::clock;
 
-use crate::{memory, table};
 use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Rules};
 use crate::socket::Blocking;
+use crate::{memory, table};
 
 /// The longest list so far that the limit on descriptors allowed.
 static LONGEST_ALLOWED: AtomicU64 = AtomicU64::new(0);
@@ -125,5 +125,8 @@ pub unsafe fn poll(
     let entries = entries.ok_or(Stop::Kernel)?;
     // SAFETY: see the module.
     let blocking = unsafe { Blocking::of_poll(timeout.read()?, mask_at(mask)?) };
-    section::run_hot(section::shards_of(entries.iter().copied()).preferred(), |section| section.poll(entries, Rules::Poll, blocking))
+    section::run_hot(
+        section::shards_of(entries.iter().copied()).preferred(),
+        |section| section.poll(entries, Rules::Poll, blocking),
+    )
 }

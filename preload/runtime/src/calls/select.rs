@@ -7,12 +7,12 @@ use rustix::io::Errno;
 use sidewire_engine::clock;
 use sidewire_sys::{kernel, private};
 
-use crate::{memory, table};
+use super::poll::{Timeout, is_mask, mask_at, tracks_any};
 use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Rules};
 use crate::socket::Blocking;
 use crate::thread::Inside;
-use super::poll::{Timeout, is_mask, mask_at, tracks_any};
+use crate::{memory, table};
 
 const WORD: usize = u64::BITS as usize;
 /// What makes a descriptor count in each of the three sets.

@@ -8,11 +8,11 @@ use sidewire_drivers::Protocol;
 use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::kernel;
 
-use crate::{identity, memory, section, table, watch};
-use crate::outcome::{Outcome, Stop};
-use crate::socket::{Refusal, Socket, is_timestamp_option};
 use super::finding::{at_home, on_socket, on_socket_or_error_queue, starting};
 use super::{follow_opened_libraries, opened};
+use crate::outcome::{Outcome, Stop};
+use crate::socket::{Refusal, Socket, is_timestamp_option};
+use crate::{identity, memory, section, table, watch};
 
 /// Starts following a socket that the kernel has made, if it is TCP or UDP.
 pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> c_int {
@@ -28,7 +28,9 @@ pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> 
         follow_opened_libraries();
         let socket = || Socket::new(family, protocol, kind & SOCK_NONBLOCK != 0);
         section::visit(|runtime| match runtime.check_memory() {
-            Err(reason) if !watch::has(watch::STRICT) => runtime.network().0.record_reason(fd, &reason),
+            Err(reason) if !watch::has(watch::STRICT) => {
+                runtime.network().0.record_reason(fd, &reason)
+            }
             _ => _ = runtime.add_socket(fd, socket()),
         });
     }
@@ -80,7 +82,9 @@ pub unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outco
         || None,
         |runtime, key| match &runtime.sockets[key] {
             socket if socket.is_connection() => Err(Errno::INVAL.into()),
-            socket if socket.protocol() == Protocol::Tcp => runtime.process().manage(key).bind_stream(name),
+            socket if socket.protocol() == Protocol::Tcp => {
+                runtime.process().manage(key).bind_stream(name)
+            }
             socket => {
                 kernel::bind(socket.fd(), name)?;
                 let names_port = address::parse(name).is_some_and(|it| it.port() != 0);
@@ -103,7 +107,9 @@ pub unsafe fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> Ou
             Protocol::Udp => {
                 runtime.drive();
                 let result = kernel::connect(runtime.sockets[key].fd(), name);
-                runtime.process().attempt(key, |it| it.follow_naming(result.is_ok()))?;
+                runtime
+                    .process()
+                    .attempt(key, |it| it.follow_naming(result.is_ok()))?;
                 Ok(result?)
             }
         },
@@ -111,7 +117,9 @@ pub unsafe fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> Ou
 }
 
 pub fn listen(fd: c_int, backlog: c_int) -> Outcome<()> {
-    at_home(fd, |runtime, key| runtime.process().attempt(key, |it| it.listen(backlog)))
+    at_home(fd, |runtime, key| {
+        runtime.process().attempt(key, |it| it.listen(backlog))
+    })
 }
 
 pub fn shutdown(fd: c_int, how: c_int) -> Outcome<()> {
@@ -126,18 +134,18 @@ pub fn shutdown(fd: c_int, how: c_int) -> Outcome<()> {
 
 pub unsafe fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> Outcome<()> {
     let local = on_socket(fd, |runtime, key| {
- let (socket, engine) = runtime.socket(key);
- socket.local_name(engine)
- })?;
+        let (socket, engine) = runtime.socket(key);
+        socket.local_name(engine)
+    })?;
     // SAFETY: see the module.
     Ok(unsafe { give_name(local, name, length) }?)
 }
 
 pub unsafe fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> Outcome<()> {
     let peer = on_socket(fd, |runtime, key| {
- let (socket, engine) = runtime.socket(key);
- socket.peer_name(engine)
- })?;
+        let (socket, engine) = runtime.socket(key);
+        socket.peer_name(engine)
+    })?;
     // SAFETY: see the module.
     Ok(unsafe { give_name(peer, name, length) }?)
 }
@@ -154,8 +162,11 @@ pub unsafe fn setsockopt(
     let value = unsafe { memory::slice(value.cast(), length) }.map_err(|_| Stop::Kernel)?;
     on_socket_or_error_queue(fd, is_timestamp_option(level, name), |runtime, key| {
         let (socket, engine) = runtime.socket(key);
-        (socket.set_frequent_option(engine, level, name, value))
-            .unwrap_or_else(|| runtime.process_for(key)?.attempt(key, |it| it.set_option(level, name, value)))
+        (socket.set_frequent_option(engine, level, name, value)).unwrap_or_else(|| {
+            runtime
+                .process_for(key)?
+                .attempt(key, |it| it.set_option(level, name, value))
+        })
     })
 }
 

@@ -1,16 +1,16 @@
 //! Starting the runtime, with the table of calls as the target of rewritten sites.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, fence};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
 
 use libc::c_long;
 use rustix::io::Errno;
 use sidewire_control::Unavailable;
 use sidewire_control::settings::{self, Rewrite};
 
-use crate::{identity, inline, section};
 use super::numbered::{self, Words};
+use crate::{identity, inline, section};
 
 /// What the program did before the start that we cannot follow.
 static UNFOLLOWED: OnceLock<&str> = OnceLock::new();

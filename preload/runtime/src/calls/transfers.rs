@@ -6,14 +6,14 @@ use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, c_void, iovec, msghdr, off_t, sock
 use rustix::io::Errno;
 use sidewire_sys::kernel;
 
-use crate::{memory, table};
-use crate::message::Message;
-use crate::outcome::{Outcome, Stop};
-use crate::socket::Plain;
 use super::finding::{carrying, receiving};
 use super::passing::release_passed_sockets;
 use super::sockets::destination;
 use super::warm_up::{is_dummy, rehearse};
+use crate::message::Message;
+use crate::outcome::{Outcome, Stop};
+use crate::socket::Plain;
+use crate::{memory, table};
 
 /// Raises `SIGPIPE` where Linux would. The caller has left the runtime.
 #[inline]
@@ -214,7 +214,8 @@ pub unsafe fn sendto(
         move |section, key| {
             let (socket, engine) = section.socket(key);
             // SAFETY: see the module.
-            let sent = socket.send_like_last(engine,
+            let sent = socket.send_like_last(
+                engine,
                 flags,
                 #[inline(always)]
                 || unsafe { plain(start, length, name, name_length) },

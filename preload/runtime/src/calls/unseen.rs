@@ -5,9 +5,9 @@ use std::os::fd::RawFd;
 use sidewire_sys::{kernel, private};
 
 use crate::holders::in_flight;
-use crate::{identity, section, table};
 use crate::inline::{self, strangers};
 use crate::socket::Socket;
+use crate::{identity, section, table};
 
 /// Once a Unix socket is closed, nothing shows where it led. That may have been to a process that
 /// `/proc` hides.
@@ -33,7 +33,11 @@ fn has_suspects() -> bool {
 #[cold]
 fn lose_trace() {
     if identity::is_owner() {
-        section::visit(|it| it.sockets.values_mut().for_each(Socket::note_closed_channel));
+        section::visit(|it| {
+            it.sockets
+                .values_mut()
+                .for_each(Socket::note_closed_channel)
+        });
     }
 }
 

@@ -4,10 +4,10 @@
 use libc::{SOL_SOCKET, c_int, mmsghdr, msghdr};
 use sidewire_sys::kernel;
 
+use super::finding::on_socket;
 use crate::message::Message;
 use crate::outcome::Outcome;
 use crate::table;
-use super::finding::on_socket;
 
 /// `ONLOAD_MSG_WARM` and `VMA_SND_FLAGS_DUMMY`. To Linux it is the unused `MSG_SYN`.
 const WARM_UP: c_int = 0x400;
@@ -43,7 +43,10 @@ pub(super) unsafe fn rehearse(fd: c_int, header: &msghdr) -> Outcome<usize> {
     let message = unsafe { Message::new(*header) }?;
     message.data()?;
     if table::is_socket(fd) {
-        let _ = on_socket(fd, |section, key| Ok(section.warm_socket(key)));
+        let _ = on_socket(fd, |section, key| {
+            section.warm_socket(key);
+            Ok(())
+        });
     }
     Ok(message.length.min(c_int::MAX as usize))
 }

@@ -19,9 +19,9 @@ use sidewire_stack::Instant;
 use slab::Slab;
 use slotmap::SecondaryMap;
 
+use super::File;
 use crate::events;
 use crate::table::{Key, SetKey};
-use super::File;
 
 pub(crate) use control::Subject;
 pub(crate) use parts::ShardSet;
@@ -116,7 +116,8 @@ impl Set {
         let (place, number) = (member.place, member.number);
         let index = self.members.insert(member);
         self.accelerated += usize::from(place != Place::Kernel);
-        self.tagged.extend((place == Place::Both).then_some((number, index)));
+        self.tagged
+            .extend((place == Place::Both).then_some((number, index)));
         index
     }
 
@@ -163,7 +164,11 @@ impl Sets {
     }
 
     /// Lends `work` a set's file beside the sets. No set is a member of itself, however indirectly.
-    pub(crate) fn with_file<T>(&mut self, key: SetKey, work: impl FnOnce(&mut Self, &mut File) -> T) -> T {
+    pub(crate) fn with_file<T>(
+        &mut self,
+        key: SetKey,
+        work: impl FnOnce(&mut Self, &mut File) -> T,
+    ) -> T {
         let mut file = mem::take(self.file(key));
         let result = work(self, &mut file);
         *self.file(key) = file;
@@ -180,13 +185,22 @@ impl Sets {
     }
 
     /// Passes on a member's wake-up.
-    pub(crate) fn notify(&mut self, Membership { set, index }: Membership, edges: u32, sleepers: &mut Sleepers) {
+    pub(crate) fn notify(
+        &mut self,
+        Membership { set, index }: Membership,
+        edges: u32,
+        sleepers: &mut Sleepers,
+    ) {
         let part = &mut self.0[set];
         if part.members[index].interest() & edges != 0 {
             part.enqueue(index);
             sleepers.wake(part.file.take_sleepers());
             for position in 0..part.file.memberships.len() {
-                self.notify(self.0[set].file.memberships[position], events::READABLE, sleepers);
+                self.notify(
+                    self.0[set].file.memberships[position],
+                    events::READABLE,
+                    sleepers,
+                );
             }
         }
     }
@@ -200,7 +214,11 @@ impl Sets {
             set.shards = ShardSet::default();
             if and_members {
                 let (file, direct) = (mem::take(&mut set.file), mem::take(&mut set.direct));
-                *set = Set { file, direct, ..Set::default() };
+                *set = Set {
+                    file,
+                    direct,
+                    ..Set::default()
+                };
             }
         }
     }

@@ -5,17 +5,17 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
+use std::sync::{Mutex, PoisonError};
 
 use rustix::io::Errno;
 use rustix::thread::{Timespec, futex};
 use sidewire_control::Unavailable;
 use sidewire_sys::kernel;
 
-use crate::thread::{Inside, Thread, checkers, own};
 use super::waiters::{self, Blocker};
+use crate::thread::{Inside, Thread, checkers, own};
 
 const TICK: Timespec = Timespec {
     tv_sec: 0,

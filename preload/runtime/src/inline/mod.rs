@@ -6,17 +6,16 @@ pub(crate) mod strangers;
 pub(crate) mod waiters;
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use sidewire_control::Unavailable;
 use sidewire_control::settings::{self, Rewrite};
-use sidewire_engine::Lock;
 use sidewire_sites::{Failure, Handler, Redirected, Rewriter};
-use sidewire_sys::kernel;
+use sidewire_sys::{Lock, kernel};
 
-use crate::thread::{Inside, Thread};
 use crate::thread::stacks::on_large_stack;
+use crate::thread::{Inside, Thread};
 
 type CatchUp = fn(&Rewriter, bool) -> Result<Redirected, Failure>;
 
@@ -111,4 +110,3 @@ pub(crate) fn resume_scans(is_child: bool) {
     }
     SCANNING.release(Thread::current().id());
 }
-

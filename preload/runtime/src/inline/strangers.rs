@@ -60,4 +60,3 @@ pub(crate) fn note_closed(fd: RawFd) {
 pub(crate) fn is_unexplained(fd: RawFd) -> bool {
     word_and_bit(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
 }
-

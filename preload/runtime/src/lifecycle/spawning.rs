@@ -7,8 +7,8 @@ use libc::c_int;
 use sidewire_engine::{clock, service};
 use sidewire_sys::kernel;
 
-use crate::{identity, section};
 use crate::table::{self, HOME};
+use crate::{identity, section};
 
 /// How long the child of a `vfork` waits for its parent's service thread.
 const LONGEST_REQUEST: Duration = Duration::from_secs(10);
@@ -19,7 +19,12 @@ pub fn spawn<T>(real: impl FnOnce() -> T) -> T {
         && section::with_process(|runtime| {
             runtime.sharing().begin_spawning();
             identity::note_birth();
-            let offered: Vec<RawFd> = runtime.sharing().offered().iter().map(|&(_, fd)| fd).collect();
+            let offered: Vec<RawFd> = runtime
+                .sharing()
+                .offered()
+                .iter()
+                .map(|&(_, fd)| fd)
+                .collect();
             runtime.share_with_program(|fd| offered.contains(&fd) || kernel::survives_exec(fd));
             Ok(())
         })
@@ -66,7 +71,8 @@ pub fn offer_to_spawn(actions: usize, fd: c_int) {
 pub fn withdraw_from_spawn(actions: usize) {
     section::visit(|runtime| {
         runtime
-            .sharing().offered()
+            .sharing()
+            .offered()
             .retain(|&(other, _)| other != actions);
     });
 }
@@ -83,7 +89,9 @@ pub(super) fn exec_in_vfork_child() {
         if !inodes.is_empty() && process.engine.links.is_empty() {
             // There is no such thread, but neither is there anything to move. A socket that the
             // child has closed may live on under another number.
-            process.share_with_program(|fd| kernel::socket_inode(fd).is_none_or(|it| inodes.contains(&it)));
+            process.share_with_program(|fd| {
+                kernel::socket_inode(fd).is_none_or(|it| inodes.contains(&it))
+            });
             return Ok(());
         }
         process.sharing().wanted_by_child().extend(inodes);

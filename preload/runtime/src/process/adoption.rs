@@ -11,8 +11,12 @@ use super::Process;
 use crate::socket::{Manager, Socket, State};
 
 impl Process {
-    pub(super) fn try_adopting(&mut self, key: SocketKey, adopt: impl Fn(&mut Manager<'_>) -> Result<(), Reason>) -> Result<(), Reason> {
-        let outcome = self.with_scan(key, adopt, Err);
+    pub(super) fn try_adopting(
+        &mut self,
+        key: SocketKey,
+        adopt: impl Fn(&mut Manager<'_>) -> Result<(), Reason>,
+    ) -> Result<(), Reason> {
+        let outcome = self.with_scan(key, adopt, |reason, _| Err(reason));
         if !self.sockets[key].is_connecting_in_kernel() {
             self.attend();
         }
@@ -21,7 +25,13 @@ impl Process {
 
     /// For a connection between `ends` that a kernel listener has just given out. Its options are
     /// `known` if they are those of a listener that we follow.
-    pub(crate) fn adopt_accepted(&mut self, fd: RawFd, socket: Socket, ends: (SocketAddr, SocketAddr), known: bool) {
+    pub(crate) fn adopt_accepted(
+        &mut self,
+        fd: RawFd,
+        socket: Socket,
+        ends: (SocketAddr, SocketAddr),
+        known: bool,
+    ) {
         let key = self.add_socket(fd, socket);
         if let Err(reason) = self.try_adopting(key, |it| it.adopt_accepted(ends, known)) {
             self.refuse_adoption(key, reason);

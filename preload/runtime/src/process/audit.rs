@@ -45,7 +45,12 @@ impl Process {
         }
         let joined = || {
             let away = self.others.away().flat_map(|it| it.places.iter().copied());
-            self.home.sockets.values().flat_map(Socket::places).chain(away).collect()
+            self.home
+                .sockets
+                .values()
+                .flat_map(Socket::places)
+                .chain(away)
+                .collect()
         };
         let changed = self.network.audit_senders(doubts, joined);
         self.follow_senders(&Vec::from_iter(changed));
@@ -54,8 +59,14 @@ impl Process {
 
     pub(crate) fn audit_socket(&mut self, key: SocketKey, doubts: &Doubts) -> Option<Rejected> {
         let is_thorough = doubts.cover_everything();
-        match self.others.get(key).map(|it| (it.token, it.query, it.next_audit)) {
-            Some((token, Some(query), _)) if !is_thorough => return self.audit_connection(key, token, query, doubts),
+        match self
+            .others
+            .get(key)
+            .map(|it| (it.token, it.query, it.next_audit))
+        {
+            Some((token, Some(query), _)) if !is_thorough => {
+                return self.audit_connection(key, token, query, doubts);
+            }
             Some((_, _, None)) if !is_thorough => return None,
             Some((_, _, Some(due))) if doubts.is_empty() && self.engine.now < due => {
                 self.network.plan_audit(due);
@@ -66,14 +77,16 @@ impl Process {
         let socket = self.home.sockets.get(key).filter(|it| it.fd() >= 0)?;
         if is_thorough
             && socket.is_ours()
-            && let Err(reason) = (self.network.check_owner(socket.fd())).and_then(|()| self.network.check_priority(socket.fd()))
+            && let Err(reason) = (self.network.check_owner(socket.fd()))
+                .and_then(|()| self.network.check_priority(socket.fd()))
         {
             self.leave_to_kernel(key, reason);
             return None;
         }
         match socket.state() {
             State::Connection(it) => {
-                let rejected = self.audit_connection(key, it.token, socket.route_query(&self.engine)?, doubts);
+                let rejected =
+                    self.audit_connection(key, it.token, socket.route_query(&self.engine)?, doubts);
                 if is_thorough && rejected.is_none() {
                     self.manage(key).shelter();
                 }
@@ -87,8 +100,16 @@ impl Process {
         None
     }
 
-    fn audit_connection(&mut self, key: SocketKey, token: Token, query: RouteQuery, doubts: &Doubts) -> Option<Rejected> {
-        let verdict = self.network.audit_connection(&mut self.home.engine, token, query, doubts);
+    fn audit_connection(
+        &mut self,
+        key: SocketKey,
+        token: Token,
+        query: RouteQuery,
+        doubts: &Doubts,
+    ) -> Option<Rejected> {
+        let verdict = self
+            .network
+            .audit_connection(&mut self.home.engine, token, query, doubts);
         verdict.err().map(|reason| Rejected { key, token, reason })
     }
 
@@ -99,9 +120,16 @@ impl Process {
             return;
         }
         let (local, remote) = stack.endpoints(id);
-        let (query, lacks_pass) = (connection_query(local, remote, stack.options(id)), self.lacks_pass(id, token));
+        let (query, lacks_pass) = (
+            connection_query(local, remote, stack.options(id)),
+            self.lacks_pass(id, token),
+        );
         let (network, engine) = self.network();
-        if lacks_pass || network.audit_connection(engine, token, query, doubts).is_err() {
+        if lacks_pass
+            || network
+                .audit_connection(engine, token, query, doubts)
+                .is_err()
+        {
             match network.hand_back_orphan(engine, id, token) {
                 Ok(None) => {}
                 Ok(Some(listener)) => self.suspend(vec![(listener, Reason::Screened)]),
@@ -132,7 +160,9 @@ impl Process {
     }
 
     fn lacks_pass(&self, id: ConnectionId, token: Token) -> bool {
-        self.network.screens() && self.engine.stack.state(id) != TcpState::Closed && self.network.pass(token).is_none()
+        self.network.screens()
+            && self.engine.stack.state(id) != TcpState::Closed
+            && self.network.pass(token).is_none()
     }
 
     /// Leaves the sockets to the kernel until they can be adopted again.
@@ -141,11 +171,19 @@ impl Process {
             return;
         };
         let keys: Vec<_> = sockets.iter().map(|it| it.0).collect();
-        let tokens: Vec<_> = keys.iter().filter_map(|&key| self.sockets[key].token()).collect();
-        if !tokens.iter().all(|&it| self.network.pass(it).is_some_and(Pass::is_tracked)) {
+        let tokens: Vec<_> = keys
+            .iter()
+            .filter_map(|&key| self.sockets[key].token())
+            .collect();
+        if !tokens
+            .iter()
+            .all(|&it| self.network.pass(it).is_some_and(Pass::is_tracked))
+        {
             self.network.keep_quiet(&mut self.home.engine);
         }
-        let listeners = tokens.iter().filter_map(|&it| self.network.covering_listener(self.network.lease(it)));
+        let listeners = tokens
+            .iter()
+            .filter_map(|&it| self.network.covering_listener(self.network.lease(it)));
         sockets.extend(listeners.map(|key| (key, reason.clone())));
         if let Err(errno) = self.hand_back(&keys) {
             static SAID: AtomicBool = AtomicBool::new(false);
@@ -169,6 +207,7 @@ impl Process {
     /// For when these UDP `ports` start or cease to get datagrams that no flow rule can match.
     pub(crate) fn follow_unsteerable_datagrams(&mut self, ports: &[u16]) {
         self.bring_home_where(|away| away.is_on_port(ports));
-        (self.open_sockets().into_iter()).for_each(|key| self.manage(key).follow_unsteerable(ports));
+        (self.open_sockets().into_iter())
+            .for_each(|key| self.manage(key).follow_unsteerable(ports));
     }
 }

@@ -13,11 +13,11 @@ use sidewire_sys::{kernel, private};
 use crate::file::File;
 use crate::file::epoll::Sets;
 use crate::holders::{Holders, in_flight, marks};
-use crate::{identity, shard};
 use crate::inline::{self, strangers, waiters};
 use crate::process::Process;
 use crate::socket::{Origin, Socket, State};
 use crate::table::{self, Key};
+use crate::{identity, shard};
 
 const PASSING: [c_long; 2] = [libc::SYS_sendmsg, libc::SYS_sendmmsg];
 /// The calls by which another process can come to hold a socket.
@@ -41,7 +41,11 @@ impl Process {
         // The scan may find that it was closed.
         self.sockets[key].file_mut().pin();
         let must_check = self.scan_once() && self.sockets[key].origin() != Origin::Received;
-        let outcome = if must_check { self.manage(key).check_unchanged() } else { Ok(()) };
+        let outcome = if must_check {
+            self.manage(key).check_unchanged()
+        } else {
+            Ok(())
+        };
         self.unpin(Key::Socket(key));
         outcome
     }
@@ -214,4 +218,3 @@ impl Process {
         }
     }
 }
-

@@ -7,8 +7,8 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use sidewire_control::{log, settings};
-use sidewire_engine::{Links, SocketKey};
 use sidewire_engine::clock::NEVER;
+use sidewire_engine::{Links, SocketKey};
 use sidewire_network::Lease;
 use sidewire_stack::{Config, Stack, Token};
 use sidewire_sys::kernel;
@@ -50,9 +50,16 @@ impl Process {
         if has_kept_any {
             self.sharing.note_change();
         }
-        let Shard { engine, sockets, sets, .. } = &mut self.home;
+        let Shard {
+            engine,
+            sockets,
+            sets,
+            ..
+        } = &mut self.home;
         sets.forget_other_threads(has_kept_any);
-        sockets.values_mut().for_each(|it| it.forget_parent(engine, sets, has_kept_any));
+        sockets
+            .values_mut()
+            .for_each(|it| it.forget_parent(engine, sets, has_kept_any));
         for set in self.sets.keys() {
             self.sets.file(set).direct_calls_to(Key::Set(set), HOME);
         }
@@ -72,7 +79,9 @@ impl Process {
             keys.extend(self.open_sockets());
             if let Err(errno) = self.hand_back(&keys) {
                 let why = Impossible(errno);
-                log::say(format_args!("accelerated connections end with this program: {why}"));
+                log::say(format_args!(
+                    "accelerated connections end with this program: {why}"
+                ));
             }
             self.deliver_the_rest();
             (self.open_sockets().into_iter()).for_each(|key| self.manage(key).return_leftovers());
@@ -121,7 +130,9 @@ impl Process {
         }));
         let _ = self.hand_back(&keys);
         self.network.retire_free_ports();
-        if self.engine.stack.is_flushed() && !self.sockets.iter().any(|(_, socket)| socket.is_ours()) {
+        if self.engine.stack.is_flushed()
+            && !self.sockets.iter().any(|(_, socket)| socket.is_ours())
+        {
             self.engine.recall_sleepers();
             self.engine.links = Links::default();
             self.engine.stack = Stack::new(Config::default(), self.engine.now);
@@ -154,7 +165,11 @@ impl Process {
                     self.end_socket(key);
                 }
                 // Its flow rule stays, for the connections that it accepted.
-                State::Listener(it) => self.home.engine.stack.close_listener(self.home.engine.now, it.id()),
+                State::Listener(it) => self
+                    .home
+                    .engine
+                    .stack
+                    .close_listener(self.home.engine.now, it.id()),
                 _ => {}
             }
         }

@@ -33,7 +33,9 @@ impl Process {
 
     /// What `fd` refers to. A socket is brought home.
     pub(crate) fn key_at(&mut self, fd: RawFd) -> Option<Key> {
-        table::socket(fd).into_iter().for_each(|key| self.bring_home(key));
+        table::socket(fd)
+            .into_iter()
+            .for_each(|key| self.bring_home(key));
         table::get(fd)
     }
 
@@ -50,7 +52,11 @@ impl Process {
     }
 
     /// The same for a call that may concern the error queue, which can outlast the rest of our half.
-    pub(crate) fn socket_or_error_queue_at(&mut self, fd: RawFd, concerns_it: bool) -> Outcome<SocketKey> {
+    pub(crate) fn socket_or_error_queue_at(
+        &mut self,
+        fd: RawFd,
+        concerns_it: bool,
+    ) -> Outcome<SocketKey> {
         self.socket_at(fd).or_else(|stop| {
             let is_left = |&key: &SocketKey| concerns_it && self.sockets[key].has_own_error_queue();
             table::socket(fd).filter(is_left).ok_or(stop)
@@ -106,7 +112,11 @@ impl Process {
     pub(crate) fn descriptors(&self) -> Vec<RawFd> {
         let files = (self.sockets.values().map(Socket::file)).chain(self.sets.files());
         (files.flat_map(|file| file.descriptors().iter().copied()))
-            .chain(self.others.away().flat_map(|it| it.descriptors.iter().copied()))
+            .chain(
+                self.others
+                    .away()
+                    .flat_map(|it| it.descriptors.iter().copied()),
+            )
             .chain(self.rings.descriptors())
             .collect()
     }
@@ -139,7 +149,13 @@ impl Process {
     }
 
     /// `epoll_ctl`, wherever the file is.
-    pub(crate) fn epoll_control(&mut self, set_fd: RawFd, operation: c_int, fd: RawFd, wanted: (u32, u64)) -> Outcome<()> {
+    pub(crate) fn epoll_control(
+        &mut self,
+        set_fd: RawFd,
+        operation: c_int,
+        fd: RawFd,
+        wanted: (u32, u64),
+    ) -> Outcome<()> {
         let key = self.key_at(fd).ok_or(Stop::Kernel)?;
         let set = match table::get(set_fd) {
             Some(Key::Set(set)) => set,

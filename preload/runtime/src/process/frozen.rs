@@ -21,7 +21,8 @@ impl Process {
         }
         while let Some((key, token)) = self.frozen.take_due(self.home.engine.now) {
             self.bring_home(key);
-            if (self.sockets.get(key)).is_some_and(|it| it.is_frozen() && it.token() == Some(token)) {
+            if (self.sockets.get(key)).is_some_and(|it| it.is_frozen() && it.token() == Some(token))
+            {
                 self.manage(key).freeze_empty();
             }
         }

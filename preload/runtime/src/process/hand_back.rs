@@ -35,10 +35,12 @@ impl Process {
         let mut outcome = Ok(());
         for &key in keys {
             match *self.sockets[key].state() {
-                State::Connection(connection) => match self.manage(key).hand_back_connection(connection) {
-                    Ok(listener) => listeners.extend(listener),
-                    Err(errno) => outcome = Err(errno),
-                },
+                State::Connection(connection) => {
+                    match self.manage(key).hand_back_connection(connection) {
+                        Ok(listener) => listeners.extend(listener),
+                        Err(errno) => outcome = Err(errno),
+                    }
+                }
                 State::Listener(_) => listeners.push(key),
                 State::Fresh | State::Datagram(_) | State::Pending(_) => self.share(key),
                 State::Shared | State::Kernel | State::Stranded => {}
@@ -62,10 +64,16 @@ impl Process {
         network.disown(engine, token);
         network.surrender(engine, Lease::None);
         engine.stack.pause_listener(id);
-        self.idle_until(clock::now() + TO_BE_ACCEPTED, |it| it.engine.stack.half_open(id) == 0);
+        self.idle_until(clock::now() + TO_BE_ACCEPTED, |it| {
+            it.engine.stack.half_open(id) == 0
+        });
         let (mut moved, mut prepared) = (Ok(()), Vec::new());
         while fd >= 0 && self.engine.stack.can_accept(id) {
-            moved = moved.and(self.manage(key).hand_back_next(id).map(|it| prepared.extend(it)));
+            moved = moved.and(
+                self.manage(key)
+                    .hand_back_next(id)
+                    .map(|it| prepared.extend(it)),
+            );
         }
         // The kernel socket is about to be given connections, which would inherit its filter.
         if self.network.needs_shelters() {
@@ -74,7 +82,8 @@ impl Process {
         filter::detach(fd);
         let (network, engine) = self.network();
         for (id, token) in prepared {
-            let enqueued = network.with_snapshot(engine, id, |it, inject| repair::enqueue(fd, it, inject));
+            let enqueued =
+                network.with_snapshot(engine, id, |it, inject| repair::enqueue(fd, it, inject));
             moved = moved.and(network.conclude_move(engine, id, token, enqueued));
         }
         if let Err(errno) = moved {

@@ -16,7 +16,12 @@ use crate::table;
 
 impl Process {
     /// One attempt at `accept`, on a listener of ours.
-    pub(crate) fn try_accept(&mut self, key: SocketKey, flags: c_int, ask_kernel: bool) -> Outcome<Option<Accepted>> {
+    pub(crate) fn try_accept(
+        &mut self,
+        key: SocketKey,
+        flags: c_int,
+        ask_kernel: bool,
+    ) -> Outcome<Option<Accepted>> {
         match self.manage(key).choose_queue(ask_kernel)? {
             // Nobody else in the process can take it in between, so this does not block.
             (true, _) => {
@@ -31,7 +36,9 @@ impl Process {
     }
 
     fn accept_ours(&mut self, key: SocketKey, flags: c_int) -> Outcome<Option<Accepted>> {
-        let (family, State::Listener(listener)) = (self.sockets[key].family(), self.sockets[key].state()) else {
+        let (family, State::Listener(listener)) =
+            (self.sockets[key].family(), self.sockets[key].state())
+        else {
             return Ok(None);
         };
         let listener = (listener.id(), listener.token());
@@ -79,7 +86,10 @@ impl Process {
         self.attend();
         for connection in self.network.accepted_by(token).collect::<Vec<_>>() {
             let owner = self.network.owner(connection);
-            match (self.network.steer_alone(&mut self.home.engine, connection), owner) {
+            match (
+                self.network.steer_alone(&mut self.home.engine, connection),
+                owner,
+            ) {
                 (Ok(Some(local)), Some(owner)) => self.manage(owner).outlive_listener(local),
                 (Ok(_), _) => {}
                 (Err(reason), _) => {
@@ -95,8 +105,16 @@ impl Process {
     fn hand_back_endpoint(&mut self, token: Token, owner: Option<SocketKey>) {
         if let Some(owner) = owner {
             let _ = self.hand_back(&[owner]);
-        } else if let Some((id, _)) = self.engine.stack.orphans().into_iter().find(|it| it.1 == token) {
-            let _ = self.network.hand_back_orphan(&mut self.home.engine, id, token);
+        } else if let Some((id, _)) = self
+            .engine
+            .stack
+            .orphans()
+            .into_iter()
+            .find(|it| it.1 == token)
+        {
+            let _ = self
+                .network
+                .hand_back_orphan(&mut self.home.engine, id, token);
         }
     }
 }

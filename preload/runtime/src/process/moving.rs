@@ -17,12 +17,12 @@ use sidewire_stack::{Absent, Instant, Stack, Token};
 use sidewire_sys::kernel;
 use slotmap::SecondaryMap;
 
-use crate::{faults, placement, watch};
+use super::Process;
 use crate::file::epoll::ShardSet;
 use crate::shard::{self, Guard, Shard};
 use crate::table::{HOME, Key, MOST_SHARDS, SetKey};
 use crate::thread::Thread;
-use super::Process;
+use crate::{faults, placement, watch};
 
 /// A thread that keeps waiting on a set is sent its idle members too, unless there are more than these.
 const MOST_IDLE_MEMBERS: usize = 64;
@@ -70,8 +70,10 @@ pub(super) struct Away {
 impl Others {
     fn pay_for_move(&mut self, start: Instant) {
         let now = clock::now();
-        let earliest = Instant::from_nanos(now.as_nanos().saturating_sub(SAVINGS.as_nanos() as u64));
-        self.rests_until = self.rests_until.max(earliest) + now.saturating_duration_since(start) * TIME_SHARE;
+        let earliest =
+            Instant::from_nanos(now.as_nanos().saturating_sub(SAVINGS.as_nanos() as u64));
+        self.rests_until =
+            self.rests_until.max(earliest) + now.saturating_duration_since(start) * TIME_SHARE;
     }
 
     pub(super) fn each(&self, mut work: impl FnMut(&mut Shard)) {
@@ -97,7 +99,12 @@ impl Away {
     }
 
     /// Has its frames come to `shard`. The caller releases the old rules when it has moved.
-    fn redirect(&self, network: &mut Network, shard: usize, old: &mut OldRules) -> Result<(), Reason> {
+    fn redirect(
+        &self,
+        network: &mut Network,
+        shard: usize,
+        old: &mut OldRules,
+    ) -> Result<(), Reason> {
         network.redirect_endpoint(self.token, &self.claims, shard, old)
     }
 }
@@ -143,14 +150,21 @@ impl Process {
     /// One whose thread has ended, or else a new one, or else that with the fewest sockets.
     fn choose_shard(&mut self, thread: u32) -> Result<usize, Reason> {
         let threads = &mut self.others.threads;
-        if let Some(free) = threads.iter().position(|&it| it == thread || !kernel::has_thread(it as i32)) {
+        if let Some(free) = threads
+            .iter()
+            .position(|&it| it == thread || !kernel::has_thread(it as i32))
+        {
             threads[free] = thread;
             return Ok(free + 1);
         }
-        let (number, most) = (threads.len() + 1, placement::processors().min(MOST_SHARDS - 1));
+        let (number, most) = (
+            threads.len() + 1,
+            placement::processors().min(MOST_SHARDS - 1),
+        );
         if number > most {
             self.others.obstacle = Some(format!("the process may use only {most} processors"));
-            let sockets = |&number: &usize| self.others.away().filter(|it| it.shard == number).count();
+            let sockets =
+                |&number: &usize| self.others.away().filter(|it| it.shard == number).count();
             return Ok((1..number).min_by_key(sockets).unwrap_or(HOME));
         }
         self.check_memory()?;
@@ -158,7 +172,8 @@ impl Process {
         // It answers nothing that is not its own, such as the last frames of a socket that has left.
         stack.divert_strays(true);
         let mut links = self.network.further_links()?;
-        self.network.open_queues(number, |interface, queue| links.add(interface, queue))
+        self.network
+            .open_queues(number, |interface, queue| links.add(interface, queue))
             .inspect_err(|_| self.network.forget_queues(number))?;
         let shard = Shard::new(number, Engine::new(stack, links, shard::activity(number)));
         // SAFETY: a `Process` is reached only under the home lock, and the shard is never freed.
@@ -170,7 +185,9 @@ impl Process {
     /// For a socket that `thread` keeps using, or a set that it keeps waiting on.
     pub(crate) fn send_to(&mut self, thread: &Thread, key: Key) {
         match key {
-            _ if settings::current().stacks() == Stacks::Process => watch::set(watch::FOLLOW, false),
+            _ if settings::current().stacks() == Stacks::Process => {
+                watch::set(watch::FOLLOW, false)
+            }
             Key::Socket(key) => self.send_socket_to(thread, key),
             Key::Set(key) if self.sets.contains(key) => self.send_idle_member_to(thread, key),
             Key::Set(_) => {}
@@ -185,7 +202,9 @@ impl Process {
         let (start, Some(away)) = (clock::now(), self.prepare_departure(key)) else {
             return;
         };
-        let outcome = self.equip(thread).and_then(|shard| self.move_out(key, Away { shard, ..away }));
+        let outcome = self
+            .equip(thread)
+            .and_then(|shard| self.move_out(key, Away { shard, ..away }));
         self.others.pay_for_move(start);
         if let Err(reason) = outcome {
             tracing::info!("a socket stays on the first stack: {reason}");
@@ -219,11 +238,16 @@ impl Process {
     fn prepare_departure(&mut self, key: SocketKey) -> Option<Away> {
         self.drive();
         self.sockets.get_mut(key)?.file_mut().start_new_streak(true);
-        let socket = self.sockets.get(key).filter(|it| self.sets.lets_go(it.file()))?;
+        let socket = self
+            .sockets
+            .get(key)
+            .filter(|it| self.sets.lets_go(it.file()))?;
         let is_calm = !self.sharing.is_spawning() && self.network.check_privileges().is_ok();
         Some(Away {
             shard: HOME,
-            absent: socket.absence(&self.engine).filter(|_| is_calm && !self.engine.links.is_empty())?,
+            absent: socket
+                .absence(&self.engine)
+                .filter(|_| is_calm && !self.engine.links.is_empty())?,
             token: socket.token()?,
             descriptors: socket.file().descriptors().to_vec(),
             query: socket.route_query(&self.engine),
@@ -243,7 +267,9 @@ impl Process {
         let redirected = away.redirect(&mut self.network, number, &mut old);
         let mut other = Guard::other(number);
         match absent {
-            Absent::Connection(local, remote) => self.home.engine.forward((local, remote), &mut other.engine),
+            Absent::Connection(local, remote) => {
+                self.home.engine.forward((local, remote), &mut other.engine)
+            }
             Absent::DatagramPort(_) => self.transfer(key, absent, &mut other, true),
         }
         other.dispatch();
@@ -263,7 +289,9 @@ impl Process {
         };
         let (start, mut old) = (clock::now(), OldRules::default());
         if let Err(reason) = away.redirect(&mut self.network, HOME, &mut old) {
-            sidewire_control::log::say(format_args!("the kernel gets an accelerated flow: {reason}"));
+            sidewire_control::log::say(format_args!(
+                "the kernel gets an accelerated flow: {reason}"
+            ));
         }
         self.transfer(key, away.absent, &mut Guard::other(away.shard), false);
         self.network.release_old(old);
@@ -290,7 +318,11 @@ impl Process {
         from.give(key, to);
         MOVES.fetch_add(1, Relaxed);
         for &set in &sets {
-            let both = from.sets.shards(set).union(to.sets.shards(set)).with(number, true);
+            let both = from
+                .sets
+                .shards(set)
+                .union(to.sets.shards(set))
+                .with(number, true);
             for Shard { sets, engine, .. } in [&mut *from, &mut *to] {
                 sets.set_shards(set, both.with(HOME, true), &mut engine.sleepers);
             }
@@ -341,7 +373,9 @@ impl Process {
             }
         }
         self.others.parts.remove(set);
-        self.home.sets.set_shards(set, ShardSet::default(), &mut self.home.engine.sleepers);
+        self.home
+            .sets
+            .set_shards(set, ShardSet::default(), &mut self.home.engine.sleepers);
         self.sets.file(set).direct_calls_to(Key::Set(set), HOME);
     }
 
@@ -357,7 +391,9 @@ impl Process {
                     sets.set_shards(set, shards, &mut engine.sleepers);
                 }
                 home.sets.set_shards(set, shards, &mut home.engine.sleepers);
-                home.sets.file(set).direct_calls_to(Key::Set(set), shards.preferred());
+                home.sets
+                    .file(set)
+                    .direct_calls_to(Key::Set(set), shards.preferred());
             }
         }
     }
@@ -393,7 +429,9 @@ impl Process {
     /// Does `work` while no thread is using the numbers of our descriptors.
     pub(crate) fn while_all_are_still<T>(&mut self, work: impl FnOnce() -> T) -> T {
         let mut others: Vec<Guard> = (1..self.shard_count()).map(Guard::other).collect();
-        others.iter_mut().for_each(|it| it.engine.sleepers.wake(u64::MAX));
+        others
+            .iter_mut()
+            .for_each(|it| it.engine.sleepers.wake(u64::MAX));
         self.engine.recall_sleepers();
         others.iter_mut().for_each(|it| it.engine.recall_sleepers());
         work()

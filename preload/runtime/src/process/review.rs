@@ -98,7 +98,9 @@ impl Process {
             .map(Socket::fd)
             .collect();
         let mut alone = self.sharing.holders().alone(&idle);
-        alone.sort_by_cached_key(|&fd| kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN));
+        alone.sort_by_cached_key(|&fd| {
+            kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN)
+        });
         alone.into_iter().filter_map(table::socket).collect()
     }
 
@@ -106,7 +108,9 @@ impl Process {
     pub(crate) fn serve_child(&mut self) {
         let wanted: HashSet<u64> = self.sharing.wanted_by_child().iter().copied().collect();
         if !wanted.is_empty() {
-            self.share_with_program(|fd| kernel::socket_inode(fd).is_some_and(|it| wanted.contains(&it)));
+            self.share_with_program(|fd| {
+                kernel::socket_inode(fd).is_some_and(|it| wanted.contains(&it))
+            });
             self.sharing.wanted_by_child().clear();
         }
     }

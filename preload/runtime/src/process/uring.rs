@@ -12,11 +12,11 @@ use rustix::io_uring::io_uring_params;
 use sidewire_control::Unavailable;
 use sidewire_sys::kernel;
 
+use self::listing::Listing;
+use self::queue::{Entry, Layout, Queue};
 use crate::memory;
 use crate::process::Process;
 use crate::table::{self, Key};
-use self::listing::Listing;
-use self::queue::{Entry, Layout, Queue};
 
 const POLL_ADD: u8 = 6;
 const SENDMSG: u8 = 9;

@@ -28,7 +28,10 @@ impl Section {
         }
         let blocking = self.sockets[key].blocking_of_input(0);
         self.drive();
-        let accept = |it: &mut Self, ask_kernel| it.process_for_attempt(key)?.try_accept(key, flags, ask_kernel);
+        let accept = |it: &mut Self, ask_kernel| {
+            it.process_for_attempt(key)?
+                .try_accept(key, flags, ask_kernel)
+        };
         let accepted = self.block_on(key, blocking, Interest::Input, accept);
         self.engine.links.news();
         accepted?.ok_or(Errno::AGAIN.into())
@@ -38,8 +41,12 @@ impl Section {
     /// goes there only when a connection waits. If another process is quicker, it blocks after all.
     #[cold]
     fn await_kernels_queue(&mut self, key: SocketKey) -> Stop {
-        let (blocking, fd) = (self.sockets[key].blocking_of_input(0), self.sockets[key].fd());
-        if blocking.is_none() || kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN) == 0 {
+        let (blocking, fd) = (
+            self.sockets[key].blocking_of_input(0),
+            self.sockets[key].fd(),
+        );
+        if blocking.is_none() || kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN) == 0
+        {
             return Stop::Kernel;
         }
         self.drive();

@@ -39,7 +39,12 @@ impl Section {
         connected?.ok_or(errno.into())
     }
 
-    fn finish_connecting(&mut self, key: SocketKey, name: &[u8], ask_kernel: bool) -> Outcome<Option<()>> {
+    fn finish_connecting(
+        &mut self,
+        key: SocketKey,
+        name: &[u8],
+        ask_kernel: bool,
+    ) -> Outcome<Option<()>> {
         let process = self.process_for_attempt(key)?;
         if matches!(process.sockets[key].state(), State::Pending(_)) {
             if !ask_kernel || !process.sockets[key].has_kernel_connected()? {
@@ -69,7 +74,9 @@ impl Section {
                 Err(Stop::Kernel)
             }
             (_, Protocol::Tcp) => Err(Stop::Kernel),
-            (_, Protocol::Udp) => Err(self.process_for(key)?.decline(key, Reason::Feature("shutdown"))),
+            (_, Protocol::Udp) => Err(self
+                .process_for(key)?
+                .decline(key, Reason::Feature("shutdown"))),
         }
     }
 
@@ -78,14 +85,22 @@ impl Section {
     pub(crate) fn linger(&mut self, key: SocketKey, time: Duration) {
         self.drive();
         let (socket, engine) = self.socket(key);
-        let Some(id) = socket.connection().filter(|&id| engine.stack.unread(id) == 0) else {
+        let Some(id) = socket
+            .connection()
+            .filter(|&id| engine.stack.unread(id) == 0)
+        else {
             return;
         };
         let _ = engine.stack.shutdown(engine.now, id, Shutdown::Write);
         engine.transmit();
-        let _ = self.block_on(key, Blocking::of_socket(Some(time)), Interest::Output, |section, _| {
-            let state = section.engine.stack.state(id);
-            Ok(matches!(state, TcpState::FinWait2 | TcpState::Closed).then_some(()))
-        });
+        let _ = self.block_on(
+            key,
+            Blocking::of_socket(Some(time)),
+            Interest::Output,
+            |section, _| {
+                let state = section.engine.stack.state(id);
+                Ok(matches!(state, TcpState::FinWait2 | TcpState::Closed).then_some(()))
+            },
+        );
     }
 }

@@ -15,7 +15,12 @@ use crate::socket::Unsent;
 
 impl Section {
     #[inline]
-    pub(super) fn receive_datagram(&mut self, key: SocketKey, message: &mut Message, flags: c_int) -> Outcome<usize> {
+    pub(super) fn receive_datagram(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
         let (socket, engine) = self.socket(key);
         // What is queued is older than anything in the device.
         if let Some(length) = socket.try_receive(engine, message, flags, false)? {
@@ -26,15 +31,31 @@ impl Section {
         }
         let blocking = socket.blocking_of_input(flags);
         self.follow_drive();
-        let mut wait = OnDatagram { watch: SocketWatch::new(key, Interest::Input), key, message, flags };
-        let received = self.pinning(key, #[inline(always)] |section| section.wait(blocking, &mut wait));
+        let mut wait = OnDatagram {
+            watch: SocketWatch::new(key, Interest::Input),
+            key,
+            message,
+            flags,
+        };
+        let received = self.pinning(
+            key,
+            #[inline(always)]
+            |section| section.wait(blocking, &mut wait),
+        );
         received?.ok_or(Errno::AGAIN.into())
     }
 
     #[inline]
-    pub(super) fn send_datagram(&mut self, key: SocketKey, message: &Message, flags: c_int) -> Outcome<usize> {
+    pub(super) fn send_datagram(
+        &mut self,
+        key: SocketKey,
+        message: &Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
         if flags & libc::MSG_MORE != 0 {
-            return Err(self.process_for(key)?.decline(key, Reason::Feature("MSG_MORE")));
+            return Err(self
+                .process_for(key)?
+                .decline(key, Reason::Feature("MSG_MORE")));
         }
         // It may need a port, and then a route.
         for _ in 0..3 {
@@ -42,9 +63,14 @@ impl Section {
             match socket.send_datagram(engine, message, flags) {
                 Ok(length) => return Ok(length),
                 Err(Unsent::Stop(stop)) => return Err(stop),
-                Err(Unsent::NeedsPort(to)) => self.process_for(key)?.attempt(key, |it| it.bind_for(to))?,
+                Err(Unsent::NeedsPort(to)) => {
+                    self.process_for(key)?.attempt(key, |it| it.bind_for(to))?
+                }
                 Err(Unsent::NeedsRoute(query)) => {
-                    self.process_for(key)?.manage(key).find_route(query).ok_or(Stop::Kernel)?;
+                    self.process_for(key)?
+                        .manage(key)
+                        .find_route(query)
+                        .ok_or(Stop::Kernel)?;
                 }
             }
         }

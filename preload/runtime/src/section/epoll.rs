@@ -14,7 +14,12 @@ use crate::watch;
 
 impl Section {
     /// For a set of which this shard has a part.
-    pub(crate) fn epoll_wait(&mut self, set: SetKey, room: &mut [epoll_event], blocking: Blocking) -> Outcome<usize> {
+    pub(crate) fn epoll_wait(
+        &mut self,
+        set: SetKey,
+        room: &mut [epoll_event],
+        blocking: Blocking,
+    ) -> Outcome<usize> {
         let (start, shards) = (self.number(), self.sets.shards(set));
         self.sets.file(set).pin();
         if watch::has(watch::FOLLOW) {
@@ -24,13 +29,23 @@ impl Section {
         self.drive();
         // What has only just arrived does not wait for a system call, if there was one lately.
         let is_urgent = self.engine.sleepers.wake_ups() != wake_ups
-            && self.sets.has_asked_kernel_within(set, KERNEL_INTERVAL, self.engine.now)
+            && self
+                .sets
+                .has_asked_kernel_within(set, KERNEL_INTERVAL, self.engine.now)
             && !shards.has_several();
         let outcome = match is_urgent.then(|| self.collect(set, room)) {
             Some(count @ 1..) => Ok(Some(count)),
             _ => {
                 let may_skip = !blocking.is_none();
-                self.wait(blocking, &mut OnSet { set, room, shards, may_skip })
+                self.wait(
+                    blocking,
+                    &mut OnSet {
+                        set,
+                        room,
+                        shards,
+                        may_skip,
+                    },
+                )
             }
         };
         self.switch(start);
@@ -45,7 +60,8 @@ impl Section {
     /// Passes on the kernel's events for members that are not on this shard.
     #[cold]
     pub(crate) fn follow_tags_everywhere(&mut self, set: SetKey, tags: &mut Tags) {
-        self.process().each_shard(|shard, _| shard.follow_tags(set, tags));
+        self.process()
+            .each_shard(|shard, _| shard.follow_tags(set, tags));
     }
 }
 
@@ -58,7 +74,13 @@ struct OnSet<'a> {
 
 /// Adds this shard's events to `room`, and before them the kernel's if it is to be asked.
 #[inline]
-fn look(shard: &mut Shard, set: SetKey, room: &mut [epoll_event], tags: &mut Tags, ask_kernel: bool) -> usize {
+fn look(
+    shard: &mut Shard,
+    set: SetKey,
+    room: &mut [epoll_event],
+    tags: &mut Tags,
+    ask_kernel: bool,
+) -> usize {
     loop {
         let now = shard.engine.now;
         let (count, has_kept_room) = match ask_kernel {
@@ -75,14 +97,25 @@ fn look(shard: &mut Shard, set: SetKey, room: &mut [epoll_event], tags: &mut Tag
 
 impl OnSet<'_> {
     #[inline(never)]
-    fn look_across(&mut self, section: &mut Section, ask_kernel: bool, tags: &mut Tags) -> Outcome<usize> {
+    fn look_across(
+        &mut self,
+        section: &mut Section,
+        ask_kernel: bool,
+        tags: &mut Tags,
+    ) -> Outcome<usize> {
         let (set, mut count) = (self.set, 0);
         loop {
             let before = self.shards;
             let is_whole = section.look_across(before, self.may_skip, |section, is_first| {
                 self.shards = section.sets.shards(set);
                 if section.sets.contains(set) {
-                    count += look(section, set, &mut self.room[count..], tags, ask_kernel && is_first);
+                    count += look(
+                        section,
+                        set,
+                        &mut self.room[count..],
+                        tags,
+                        ask_kernel && is_first,
+                    );
                 }
                 Ok(())
             })?;
@@ -118,7 +151,10 @@ impl Wait for OnSet<'_> {
         if shard.sets.contains(self.set) {
             watch.own(shard, Key::Set(self.set));
             if watch.is_first {
-                watch.kernel(kernel::poll_entry(shard.sets.file(self.set).fd(), libc::POLLIN));
+                watch.kernel(kernel::poll_entry(
+                    shard.sets.file(self.set).fd(),
+                    libc::POLLIN,
+                ));
             }
         }
     }

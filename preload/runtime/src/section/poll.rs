@@ -45,15 +45,28 @@ fn shard_of(fd: i32) -> Option<usize> {
 pub(crate) fn shards_of(entries: impl Iterator<Item = pollfd>) -> ShardSet {
     let all = watch::has(watch::FOLLOW).then(|| entries.filter_map(|it| shard_of(it.fd)));
     let shards = all.map(|all| all.fold(ShardSet::default(), |shards, it| shards.with(it, true)));
-    shards.filter(|it| !it.is_empty()).unwrap_or(ShardSet::of(HOME))
+    shards
+        .filter(|it| !it.is_empty())
+        .unwrap_or(ShardSet::of(HOME))
 }
 
 impl Section {
     /// Fills in the entries, and counts those that are ready.
-    pub(crate) fn poll(&mut self, entries: &mut [pollfd], rules: Rules, blocking: Blocking) -> Outcome<usize> {
+    pub(crate) fn poll(
+        &mut self,
+        entries: &mut [pollfd],
+        rules: Rules,
+        blocking: Blocking,
+    ) -> Outcome<usize> {
         self.review_if_due();
         let (lender, kernels) = (self.number(), self.take_list());
-        let mut poll = Poll { entries, rules, kernels, shards: ShardSet::default(), may_skip: false };
+        let mut poll = Poll {
+            entries,
+            rules,
+            kernels,
+            shards: ShardSet::default(),
+            may_skip: false,
+        };
         poll.rejoin(self);
         self.drive();
         let outcome = self.wait(blocking, &mut poll);
@@ -79,7 +92,10 @@ fn view(shard: &Shard, entry: &pollfd, is_first: bool) -> Option<(pollfd, Option
 
 impl Poll<'_> {
     fn ask_kernel(&mut self, shard: &Shard, is_first: bool) -> Result<(), Errno> {
-        let views = self.entries.iter().map(|entry| view(shard, entry, is_first));
+        let views = self
+            .entries
+            .iter()
+            .map(|entry| view(shard, entry, is_first));
         (self.kernels).extend(views.map(|it| it.map_or(kernel::poll_entry(-1, 0), |it| it.0)));
         if self.kernels.iter().all(|entry| entry.fd < 0) {
             return Ok(());
@@ -119,9 +135,11 @@ impl Poll<'_> {
             let mut ready = 0;
             self.entries.iter_mut().for_each(|it| it.revents = 0);
             let is_whole = section.look_across(self.shards, may_skip, |section, is_first| {
-                self.look(section, ask_kernel, is_first).map(|count| ready = count)
+                self.look(section, ask_kernel, is_first)
+                    .map(|count| ready = count)
             })?;
-            let before = std::mem::replace(&mut self.shards, shards_of(self.entries.iter().copied()));
+            let before =
+                std::mem::replace(&mut self.shards, shards_of(self.entries.iter().copied()));
             if is_whole && before == self.shards || may_skip && ready == 0 {
                 return Ok(ready);
             }

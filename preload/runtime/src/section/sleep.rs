@@ -55,14 +55,31 @@ impl Section {
         futile_sleeps: &mut u32,
     ) -> Outcome<Result<W::Output, bool>> {
         let (start, counts) = (self.number(), (service::recalls(), process::moves()));
-        let mut plan = Plan { list: self.take_list(), until: deadline, is_restless: false, is_void: false };
+        let mut plan = Plan {
+            list: self.take_list(),
+            until: deadline,
+            is_restless: false,
+            is_void: false,
+        };
         let would_watch = *futile_sleeps < MOST_FUTILE_SLEEPS;
         // Only a call that spans shards allocates.
         let others = shards.iter().filter(|&it| it != start);
         let first = self.lie_down(wait, &mut plan, would_watch, true);
-        let rest: Vec<Visit> = others.map(|it| (self.switch(it), self.lie_down(wait, &mut plan, would_watch, false)).1).collect();
+        let rest: Vec<Visit> = others
+            .map(|it| {
+                (
+                    self.switch(it),
+                    self.lie_down(wait, &mut plan, would_watch, false),
+                )
+                    .1
+            })
+            .collect();
         // An event may have come to a shard after the last look, and before its bell was there.
-        let early = if rest.is_empty() { Ok(None) } else { wait.attempt(self, false) };
+        let early = if rest.is_empty() {
+            Ok(None)
+        } else {
+            wait.attempt(self, false)
+        };
         plan.is_void |= !matches!(early, Ok(None)) || self.engine.needs_attention();
         plan.is_void |= !rest.is_empty() && process::moves() != counts.1;
         let bell = first.bell.map_or(-1, |it| plan.list[it].fd);
@@ -75,7 +92,8 @@ impl Section {
             self.engine.sleepers.wake_up(&visit.sleeper, heard);
             self.engine.sleepers.leave(visit.sleeper);
             if !plan.is_void {
-                *futile_sleeps = (*futile_sleeps + 1) * u32::from(self.engine.drives() != visit.drives);
+                *futile_sleeps =
+                    (*futile_sleeps + 1) * u32::from(self.engine.drives() != visit.drives);
             }
         }
         self.return_list(plan.list);
@@ -83,7 +101,9 @@ impl Section {
         match (early?, woken) {
             (Some(done), _) => Ok(Ok(done)),
             // A handler that is not wrapped, such as the C library's own, has run.
-            (_, Err(Errno::INTR)) if !blocking.is_transfer() && self.thread().interruption().is_none() => {
+            (_, Err(Errno::INTR))
+                if !blocking.is_transfer() && self.thread().interruption().is_none() =>
+            {
                 Err(Errno::INTR.into())
             }
             (_, Ok(_) | Err(Errno::INTR)) => Ok(Err(is_kernel_ready)),
@@ -92,9 +112,20 @@ impl Section {
     }
 
     /// Adds this shard to the plan. From then on, whatever wakes the call there rings a bell.
-    fn lie_down(&mut self, wait: &mut impl Wait, plan: &mut Plan, would_watch: bool, is_first: bool) -> Visit {
+    fn lie_down(
+        &mut self,
+        wait: &mut impl Wait,
+        plan: &mut Plan,
+        would_watch: bool,
+        is_first: bool,
+    ) -> Visit {
         let (sleeper, start) = (self.engine.sleepers.enter(would_watch), plan.list.len());
-        let mut watch = Watch { sleeper: &sleeper, list: &mut plan.list, is_first, is_restless: false };
+        let mut watch = Watch {
+            sleeper: &sleeper,
+            list: &mut plan.list,
+            is_first,
+            is_restless: false,
+        };
         wait.watch(self, &mut watch);
         plan.is_restless |= watch.is_restless;
         let (kernels, wake_ups) = (start..plan.list.len(), self.engine.sleepers.wake_ups());
@@ -106,7 +137,9 @@ impl Section {
             self.engine.rely_on_service();
         }
         if self.is_home() {
-            plan.until = plan.until.min(self.process_as_it_is().sharing().next_review());
+            plan.until = plan
+                .until
+                .min(self.process_as_it_is().sharing().next_review());
         }
         plan.is_void |= self.engine.sleepers.wake_ups() != wake_ups;
         let bell = self.engine.sleepers.fall_asleep(&sleeper);
@@ -115,14 +148,28 @@ impl Section {
             plan.until = plan.until.min(self.engine.now + NAP);
         }
         let (bell, drives) = (bell.map(|_| plan.list.len() - 1), self.engine.drives());
-        Visit { number: self.number(), sleeper, kernels, bell, drives }
+        Visit {
+            number: self.number(),
+            sleeper,
+            kernels,
+            bell,
+            drives,
+        }
     }
 
     /// A signal rings `bell`. `recalls` is from before the list was begun.
-    fn poll_unlocked(&mut self, plan: &mut Plan, shards: ShardSet, bell: i32, recalls: u64) -> Result<usize, Errno> {
+    fn poll_unlocked(
+        &mut self,
+        plan: &mut Plan,
+        shards: ShardSet,
+        bell: i32,
+        recalls: u64,
+    ) -> Result<usize, Errno> {
         let thread = self.thread();
         self.engine.publish_deadline();
-        shards.iter().for_each(|it| shard::activity(it).begin_poll());
+        shards
+            .iter()
+            .for_each(|it| shard::activity(it).begin_poll());
         let end = || {
             thread.bell.store(-1, Relaxed);
             shards.iter().for_each(|it| shard::activity(it).end_poll());
@@ -133,9 +180,12 @@ impl Section {
         }
         thread.bell.store(bell, Relaxed);
         compiler_fence(SeqCst);
-        let until = thread.interruption().map_or(plan.until, |_| Instant::default());
+        let until = thread
+            .interruption()
+            .map_or(plan.until, |_| Instant::default());
         self.unlocked_as_it_is(|| {
-            let timeout = (until != clock::NEVER).then(|| until.saturating_duration_since(clock::now()));
+            let timeout =
+                (until != clock::NEVER).then(|| until.saturating_duration_since(clock::now()));
             (kernel::poll(&mut plan.list, timeout), end()).0
         })
     }

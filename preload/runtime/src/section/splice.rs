@@ -9,10 +9,10 @@ use rustix::io::Errno;
 use sidewire_engine::SocketKey;
 use sidewire_sys::kernel;
 
-use crate::outcome::{Outcome, progress_or};
-use crate::socket::{Blocking, CHUNK, Pipe};
 use super::Section;
 use super::wait::Interest;
+use crate::outcome::{Outcome, progress_or};
+use crate::socket::{Blocking, CHUNK, Pipe};
 
 /// What is read from a file when the connection has no room, to wait with or to fail with.
 const SMALLEST_CHUNK: usize = 4096;
@@ -29,12 +29,19 @@ impl Section {
         let blocking = self.sockets[key].blocking_of_output(0);
         let mut buffer = vec![0; count.min(CHUNK)];
         let mut sent = 0;
-        let ending = self.pinning(key, |section| loop {
-            let room = (count - sent).min(buffer.len());
-            let (taken, whole) = section.send_chunk(key, (file, offset + sent as u64), &mut buffer[..room], blocking)?;
-            sent += taken;
-            if !whole || taken == 0 || sent == count {
-                break Ok(Some(()));
+        let ending = self.pinning(key, |section| {
+            loop {
+                let room = (count - sent).min(buffer.len());
+                let (taken, whole) = section.send_chunk(
+                    key,
+                    (file, offset + sent as u64),
+                    &mut buffer[..room],
+                    blocking,
+                )?;
+                sent += taken;
+                if !whole || taken == 0 || sent == count {
+                    break Ok(Some(()));
+                }
             }
         });
         progress_or(sent, ending)
@@ -48,13 +55,17 @@ impl Section {
         buffer: &mut [u8],
         blocking: Blocking,
     ) -> Outcome<(usize, bool)> {
-        let room = self.sockets[key].stream().room(&self.engine.stack).unwrap_or(CHUNK);
+        let room = self.sockets[key]
+            .stream()
+            .room(&self.engine.stack)
+            .unwrap_or(CHUNK);
         let room = room.max(SMALLEST_CHUNK).min(buffer.len());
-        let length = match self.unlocked_on(key, || rustix::io::pread(file, &mut buffer[..room], offset)) {
-            Ok(0) => return Ok((0, true)),
-            Err(Errno::SPIPE | Errno::ISDIR) => return Err(Errno::INVAL.into()),
-            length => length?,
-        };
+        let length =
+            match self.unlocked_on(key, || rustix::io::pread(file, &mut buffer[..room], offset)) {
+                Ok(0) => return Ok((0, true)),
+                Err(Errno::SPIPE | Errno::ISDIR) => return Err(Errno::INVAL.into()),
+                length => length?,
+            };
         self.drive();
         let taken = self.send_all(
             key,
@@ -66,7 +77,13 @@ impl Section {
     }
 
     /// Takes from the pipe only what the connection has room for, so that nothing is lost.
-    pub(crate) fn splice_from_pipe(&mut self, key: SocketKey, pipe: Pipe, count: usize, more: bool) -> Outcome<usize> {
+    pub(crate) fn splice_from_pipe(
+        &mut self,
+        key: SocketKey,
+        pipe: Pipe,
+        count: usize,
+        more: bool,
+    ) -> Outcome<usize> {
         self.pinning(key, |section| {
             section.await_pipe(key, pipe, POLLIN)?;
             let blocking = section.sockets[key].blocking_of_output(0);
@@ -79,7 +96,12 @@ impl Section {
     }
 
     /// Takes from the connection only what the pipe accepted.
-    pub(crate) fn splice_to_pipe(&mut self, key: SocketKey, pipe: Pipe, count: usize) -> Outcome<usize> {
+    pub(crate) fn splice_to_pipe(
+        &mut self,
+        key: SocketKey,
+        pipe: Pipe,
+        count: usize,
+    ) -> Outcome<usize> {
         self.pinning(key, |section| {
             section.await_pipe(key, pipe, POLLOUT)?;
             let blocking = section.sockets[key].blocking_of_input(0);

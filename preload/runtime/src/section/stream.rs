@@ -2,7 +2,9 @@
 
 use std::io::IoSlice;
 
-use libc::{MSG_EOR, MSG_FASTOPEN, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_WAITALL, SOL_TCP, TCP_CM_INQ, c_int};
+use libc::{
+    MSG_EOR, MSG_FASTOPEN, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_WAITALL, SOL_TCP, TCP_CM_INQ, c_int,
+};
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_engine::SocketKey;
@@ -15,7 +17,12 @@ use crate::socket::Blocking;
 
 impl Section {
     #[inline]
-    pub(super) fn receive_stream(&mut self, key: SocketKey, message: &mut Message, flags: c_int) -> Outcome<usize> {
+    pub(super) fn receive_stream(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
         let (socket, engine) = self.socket(key);
         if flags & MSG_OOB != 0 {
             return socket.receive_urgent(engine, message, flags);
@@ -33,7 +40,9 @@ impl Section {
         let ending = self.block_on(key, blocking, Interest::Input, |section, _| {
             section.adopt_if_connected(key);
             let (socket, engine) = section.socket(key);
-            Ok(socket.receive_more(engine, message, (&mut received, enough), flags)?.then_some(()))
+            Ok(socket
+                .receive_more(engine, message, (&mut received, enough), flags)?
+                .then_some(()))
         });
         message.header.msg_namelen = 0;
         message.set_control(0, |_| {});
@@ -42,7 +51,12 @@ impl Section {
 
     /// The same with ancillary data: when the last of the bytes arrived, and how much is left.
     #[inline(never)]
-    pub(super) fn receive_stream_with_reports(&mut self, key: SocketKey, message: &mut Message, flags: c_int) -> Outcome<usize> {
+    pub(super) fn receive_stream_with_reports(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
         let socket = &mut self.sockets[key];
         if socket.options().timestamps.is_on() && !socket.is_connection() {
             return Err(socket.error_or_kernel());
@@ -52,7 +66,12 @@ impl Section {
             let length = section.receive_stream(key, message, flags)?;
             let (socket, engine) = section.socket(key);
             if socket.options().timestamps.is_on() && length > 0 {
-                socket.report_arrival(engine, message, room, if flags & MSG_PEEK != 0 { length } else { 0 });
+                socket.report_arrival(
+                    engine,
+                    message,
+                    room,
+                    if flags & MSG_PEEK != 0 { length } else { 0 },
+                );
             }
             if socket.options().reports_queue {
                 let left = socket.stream().queued_input(&engine.stack) as c_int;
@@ -63,7 +82,12 @@ impl Section {
     }
 
     #[inline]
-    pub(super) fn send_stream(&mut self, key: SocketKey, message: &Message, flags: c_int) -> Outcome<usize> {
+    pub(super) fn send_stream(
+        &mut self,
+        key: SocketKey,
+        message: &Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
         if flags & (MSG_OOB | MSG_EOR | MSG_FASTOPEN) != 0 || message.header.msg_controllen != 0 {
             return self.send_unusual(key, flags);
         }
@@ -71,25 +95,41 @@ impl Section {
         if self.engine.drive_before_sending() {
             self.follow_drive();
         }
-        self.send_all(key, (message.data()?, message.length), flags & MSG_MORE != 0, blocking)
+        self.send_all(
+            key,
+            (message.data()?, message.length),
+            flags & MSG_MORE != 0,
+            blocking,
+        )
     }
 
     #[cold]
     fn send_unusual(&mut self, key: SocketKey, flags: c_int) -> Outcome<usize> {
         let feature = match flags {
-            _ if flags & MSG_FASTOPEN != 0 && self.sockets[key].is_connection() => return Err(Errno::ISCONN.into()),
+            _ if flags & MSG_FASTOPEN != 0 && self.sockets[key].is_connection() => {
+                return Err(Errno::ISCONN.into());
+            }
             _ if flags & MSG_OOB != 0 => "urgent data",
             _ if flags & MSG_EOR != 0 => "MSG_EOR",
             _ => "Fast Open or ancillary data on TCP",
         };
-        match self.process_for(key)?.leave_to_kernel(key, Reason::Feature(feature)) {
+        match self
+            .process_for(key)?
+            .leave_to_kernel(key, Reason::Feature(feature))
+        {
             true => Err(Stop::Kernel),
             false => Err(Errno::OPNOTSUPP.into()),
         }
     }
 
     #[inline]
-    pub(super) fn send_all(&mut self, key: SocketKey, (data, length): (&[IoSlice<'_>], usize), more: bool, blocking: Blocking) -> Outcome<usize> {
+    pub(super) fn send_all(
+        &mut self,
+        key: SocketKey,
+        (data, length): (&[IoSlice<'_>], usize),
+        more: bool,
+        blocking: Blocking,
+    ) -> Outcome<usize> {
         let mut sent = 0;
         let ending = self.block_on(key, blocking, Interest::Output, |section, _| {
             section.adopt_if_connected(key);

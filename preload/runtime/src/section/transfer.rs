@@ -11,7 +11,12 @@ use crate::socket::{Plain, Stamping, State};
 
 impl Section {
     #[inline(never)]
-    pub(crate) fn receive(&mut self, key: SocketKey, message: &mut Message, flags: c_int) -> Outcome<usize> {
+    pub(crate) fn receive(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
         let socket = &mut self.sockets[key];
         let options = socket.options();
         match (socket.state(), socket.protocol()) {
@@ -27,14 +32,24 @@ impl Section {
 
     /// `MSG_ERRQUEUE`, which never waits.
     #[inline(never)]
-    fn receive_notice(&mut self, key: SocketKey, message: &mut Message, flags: c_int) -> Outcome<usize> {
+    fn receive_notice(
+        &mut self,
+        key: SocketKey,
+        message: &mut Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
         self.drive();
         let (socket, engine) = self.socket(key);
         socket.receive_notice(engine, message, flags)
     }
 
     #[inline(always)]
-    pub(crate) fn send(&mut self, key: SocketKey, message: &Message, flags: c_int) -> Outcome<usize> {
+    pub(crate) fn send(
+        &mut self,
+        key: SocketKey,
+        message: &Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
         let (socket, engine) = self.socket(key);
         match socket.send_like_last(engine, flags, || Plain::of(message)) {
             Some(length) => Ok(length),
@@ -43,7 +58,12 @@ impl Section {
     }
 
     #[inline(never)]
-    pub(crate) fn send_afresh(&mut self, key: SocketKey, message: &Message, flags: c_int) -> Outcome<usize> {
+    pub(crate) fn send_afresh(
+        &mut self,
+        key: SocketKey,
+        message: &Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
         match self.sockets[key].options().timestamps.is_on() {
             true => self.send_stamped(key, message, flags),
             false => self.send_unstamped(key, message, flags),
@@ -51,13 +71,26 @@ impl Section {
     }
 
     #[inline]
-    fn send_unstamped(&mut self, key: SocketKey, message: &Message, flags: c_int) -> Outcome<usize> {
+    fn send_unstamped(
+        &mut self,
+        key: SocketKey,
+        message: &Message,
+        flags: c_int,
+    ) -> Outcome<usize> {
         let socket = &mut self.sockets[key];
         match (socket.state(), socket.protocol()) {
-            (State::Fresh | State::Datagram(_), Protocol::Udp) => (self.send_datagram(key, message, flags))
-                .inspect_err(|_| self.sockets.get_mut(key).into_iter().for_each(|it| it.note_kernel_send())),
+            (State::Fresh | State::Datagram(_), Protocol::Udp) => {
+                (self.send_datagram(key, message, flags)).inspect_err(|_| {
+                    self.sockets
+                        .get_mut(key)
+                        .into_iter()
+                        .for_each(|it| it.note_kernel_send())
+                })
+            }
             (_, Protocol::Udp) => Err(socket.error_or_kernel()),
-            (State::Fresh | State::Listener(_), _) if flags & libc::MSG_FASTOPEN == 0 => Err(socket.error_or_kernel()),
+            (State::Fresh | State::Listener(_), _) if flags & libc::MSG_FASTOPEN == 0 => {
+                Err(socket.error_or_kernel())
+            }
             _ => self.send_stream(key, message, flags),
         }
     }
@@ -76,15 +109,25 @@ impl Section {
         let (protocol, is_connection) = (socket.protocol(), socket.is_connection());
         self.pinning(key, |section| {
             message.with_control(!order.is_all(), |ours| match protocol {
-                Protocol::Udp if order.wants_any() => section.send_stamped_datagram(key, [ours, message], flags, &order),
-                Protocol::Tcp if order.wants_any() && is_connection => section.send_marked(key, ours, flags, &order),
+                Protocol::Udp if order.wants_any() => {
+                    section.send_stamped_datagram(key, [ours, message], flags, &order)
+                }
+                Protocol::Tcp if order.wants_any() && is_connection => {
+                    section.send_marked(key, ours, flags, &order)
+                }
                 _ => section.send_unstamped(key, ours, flags),
             })
         })
     }
 
     /// `whole` is the message with all its ancillary data, for the kernel.
-    fn send_stamped_datagram(&mut self, key: SocketKey, [message, whole]: [&Message; 2], flags: c_int, order: &Stamping) -> Outcome<usize> {
+    fn send_stamped_datagram(
+        &mut self,
+        key: SocketKey,
+        [message, whole]: [&Message; 2],
+        flags: c_int,
+        order: &Stamping,
+    ) -> Outcome<usize> {
         let start = self.number();
         self.engine.links.time_departures(Some(order.clock()));
         let outcome = self.send_unstamped(key, message, flags);
@@ -94,7 +137,9 @@ impl Section {
         self.follow(key);
         let (fd, state) = (self.sockets[key].fd(), self.sockets[key].state());
         // A rehearsal's socket has no descriptor, and must never let other threads in.
-        let by_kernel = outcome == Err(Stop::Kernel) && matches!(state, State::Fresh | State::Datagram(_)) && fd >= 0;
+        let by_kernel = outcome == Err(Stop::Kernel)
+            && matches!(state, State::Fresh | State::Datagram(_))
+            && fd >= 0;
         let length = match stamp.take_if(|_| by_kernel) {
             Some(_) => self.unlocked_on(key, || whole.send_by_kernel(fd, flags))?,
             None => outcome?,
@@ -105,7 +150,13 @@ impl Section {
         Ok(length)
     }
 
-    fn send_marked(&mut self, key: SocketKey, message: &Message, flags: c_int, order: &Stamping) -> Outcome<usize> {
+    fn send_marked(
+        &mut self,
+        key: SocketKey,
+        message: &Message,
+        flags: c_int,
+        order: &Stamping,
+    ) -> Outcome<usize> {
         let (socket, engine) = self.socket(key);
         let (token, mark) = (socket.token(), socket.mark(engine, message.length, order));
         self.note_marks(key);

@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use libc::pollfd;
-use sidewire_engine::{Pace, Sleeper, SocketKey};
 use sidewire_engine::clock::NEVER;
+use sidewire_engine::{Pace, Sleeper, SocketKey};
 use sidewire_sys::kernel;
 
+use super::Section;
 use crate::file::epoll::ShardSet;
 use crate::outcome::{Outcome, Stop};
 use crate::process;
 use crate::shard::Shard;
 use crate::socket::Blocking;
 use crate::table::Key;
-use super::Section;
 
 /// How often a spinning call spends a system call on the kernel's descriptors.
 pub(super) const KERNEL_INTERVAL: Duration = Duration::from_micros(20);
@@ -24,7 +24,8 @@ pub(super) trait Wait {
 
     /// Tries once, on all its shards. It may leave out what needs a system call, unless told to
     /// `ask_kernel`.
-    fn attempt(&mut self, section: &mut Section, ask_kernel: bool) -> Outcome<Option<Self::Output>>;
+    fn attempt(&mut self, section: &mut Section, ask_kernel: bool)
+    -> Outcome<Option<Self::Output>>;
 
     /// Looks at the queues while spinning. A call that can be served from a frame may end here.
     #[inline(always)]
@@ -69,7 +70,11 @@ impl Watch<'_> {
 impl Section {
     /// Attempts until that succeeds. `None` means that the time ran out. The caller has driven.
     #[inline]
-    pub(super) fn wait<W: Wait>(&mut self, blocking: Blocking, wait: &mut W) -> Outcome<Option<W::Output>> {
+    pub(super) fn wait<W: Wait>(
+        &mut self,
+        blocking: Blocking,
+        wait: &mut W,
+    ) -> Outcome<Option<W::Output>> {
         if let Some(done) = wait.attempt(self, true)? {
             return Ok(Some(done));
         }
@@ -94,12 +99,18 @@ impl Section {
     }
 
     #[inline(always)]
-    fn keep_waiting<W: Wait>(&mut self, blocking: Blocking, wait: &mut W) -> Outcome<Option<W::Output>> {
+    fn keep_waiting<W: Wait>(
+        &mut self,
+        blocking: Blocking,
+        wait: &mut W,
+    ) -> Outcome<Option<W::Output>> {
         let thread = self.thread();
         if let Some(mask) = blocking.mask() {
             thread.borrow_mask(mask);
         }
-        let deadline = blocking.timeout().map_or(NEVER, |timeout| self.engine.now + timeout);
+        let deadline = blocking
+            .timeout()
+            .map_or(NEVER, |timeout| self.engine.now + timeout);
         let mut next_look = self.engine.now + KERNEL_INTERVAL;
         let mut shards = wait.rejoin(self);
         let mut wake_ups = self.engine.sleepers.wake_ups();
@@ -159,7 +170,8 @@ impl Section {
     fn may_spin(&mut self) -> bool {
         self.note_traffic();
         let since = self.thread().last_traffic.get().as_nanos();
-        self.engine.now.as_nanos() < since.saturating_add(self.spin()) && !self.engine.links.is_empty()
+        self.engine.now.as_nanos() < since.saturating_add(self.spin())
+            && !self.engine.links.is_empty()
     }
 
     /// Drives each shard and shows it to `look`, which is told whether it is the first. With
@@ -172,10 +184,18 @@ impl Section {
         mut look: impl FnMut(&mut Self, bool) -> Outcome<()>,
     ) -> Outcome<bool> {
         // They take turns at going first, so that none is starved of a small result.
-        let turn = self.thread().turns.replace(self.thread().turns.get().wrapping_add(1));
+        let turn = self
+            .thread()
+            .turns
+            .replace(self.thread().turns.get().wrapping_add(1));
         let count = shards.iter().count();
         let (moves, mut seen) = (process::moves(), 0);
-        for number in shards.iter().cycle().skip(usize::from(turn) % count).take(count) {
+        for number in shards
+            .iter()
+            .cycle()
+            .skip(usize::from(turn) % count)
+            .take(count)
+        {
             if !may_skip || self.thread().shard.get() == Some(number) {
                 self.switch(number);
             } else if !self.try_switch(number) {
@@ -197,8 +217,15 @@ impl Section {
         interest: Interest,
         attempt: impl FnMut(&mut Self, bool) -> Outcome<Option<T>>,
     ) -> Outcome<Option<T>> {
-        let mut wait = OnSocket { watch: SocketWatch::new(key, interest), attempt };
-        self.pinning(key, #[inline(always)] |section| section.wait(blocking, &mut wait))
+        let mut wait = OnSocket {
+            watch: SocketWatch::new(key, interest),
+            attempt,
+        };
+        self.pinning(
+            key,
+            #[inline(always)]
+            |section| section.wait(blocking, &mut wait),
+        )
     }
 }
 
@@ -244,7 +271,11 @@ pub(super) struct SocketWatch {
 impl SocketWatch {
     #[inline]
     pub(super) fn new(key: SocketKey, interest: Interest) -> Self {
-        Self { key, interest, has_slept: false }
+        Self {
+            key,
+            interest,
+            has_slept: false,
+        }
     }
 
     #[inline]
@@ -256,7 +287,11 @@ impl SocketWatch {
     pub(super) fn add_to(&mut self, shard: &mut Shard, watch: &mut Watch<'_>) {
         watch.own(shard, Key::Socket(self.key));
         let socket = &shard.sockets[self.key];
-        let half = if socket.is_connection() { -1 } else { socket.fd() };
+        let half = if socket.is_connection() {
+            -1
+        } else {
+            socket.fd()
+        };
         // An unread error queue makes the kernel's half ready for ever.
         let slept_in_vain = std::mem::replace(&mut self.has_slept, true);
         if slept_in_vain && half >= 0 && kernel::readiness(half, 0) & libc::POLLERR != 0 {

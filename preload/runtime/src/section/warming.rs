@@ -34,7 +34,11 @@ fn build_stage(real: &Engine) -> Option<(Box<Shard>, [[SocketKey; 2]; 2])> {
         early_probes: settings::current().early_probes(),
         ..Config::default()
     };
-    let mut engine = Engine::new(Stack::new(config, real.now), real.links.mirror()?, shard::activity(REHEARSAL));
+    let mut engine = Engine::new(
+        Stack::new(config, real.now),
+        real.links.mirror()?,
+        shard::activity(REHEARSAL),
+    );
     let sockets = Socket::in_mirror(&mut engine)?;
     let [a, b, c, d] = sockets.each_ref().map(|it| it.0);
     let mut shard = Box::new(Shard::new(REHEARSAL, engine));
@@ -43,13 +47,21 @@ fn build_stage(real: &Engine) -> Option<(Box<Shard>, [[SocketKey; 2]; 2])> {
 }
 
 /// Prefetches the next few sockets, and picks one's kind to rehearse.
-fn visit_some(Shard { warming, sockets, engine, .. }: &mut Shard) -> Option<Exchange> {
+fn visit_some(
+    Shard {
+        warming,
+        sockets,
+        engine,
+        ..
+    }: &mut Shard,
+) -> Option<Exchange> {
     if warming.to_visit.is_empty() {
         warming.to_visit.extend(sockets.keys());
     }
     warming.favours_tcp ^= true;
     let rest = warming.to_visit.len().saturating_sub(SOCKETS_AT_ONCE);
-    let kinds = (warming.to_visit.drain(rest..)).filter_map(|key| sockets.get(key)?.prefetch(engine));
+    let kinds =
+        (warming.to_visit.drain(rest..)).filter_map(|key| sockets.get(key)?.prefetch(engine));
     let chosen = kinds.max_by_key(|it| (it.protocol == Protocol::Tcp) == warming.favours_tcp);
     warming.exchange = chosen.or(warming.exchange);
     warming.exchange

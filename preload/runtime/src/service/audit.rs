@@ -29,7 +29,9 @@ impl Auditor {
         }
         next = next.min(follow_firewall(section, ready));
         let (network, engine) = section.process().network();
-        next = next.min(network.end_last_acks(engine)).min(network.find_detours(ready));
+        next = next
+            .min(network.end_last_acks(engine))
+            .min(network.find_detours(ready));
         next = next.min(section.process().tend_frozen_sockets(ready));
         if self.due(section) <= clock::now() {
             let doubts = section.process().network().0.take_doubts();
@@ -41,7 +43,12 @@ impl Auditor {
     }
 
     fn due(&self, section: &mut Section) -> Instant {
-        section.process().network().0.audit_due().max(self.rests_until)
+        section
+            .process()
+            .network()
+            .0
+            .audit_due()
+            .max(self.rests_until)
     }
 }
 
@@ -60,7 +67,8 @@ fn follow_firewall(section: &mut Section, ready: impl Fn(i32) -> bool) -> Instan
     let is_announced = (watcher.get().descriptors()).any(|fd| ready(fd.as_raw_fd()));
     let mut has_changed = is_announced && watcher.get().take_notices();
     if !has_changed && now >= network.next_firewall_poll() {
-        has_changed = network.begin_firewall_poll(now) || section.polling(|| watcher.get().has_unannounced_changes());
+        has_changed = network.begin_firewall_poll(now)
+            || section.polling(|| watcher.get().has_unannounced_changes());
         section.process().network().0.end_screening_if_calm();
     }
     if has_changed {

@@ -4,12 +4,12 @@
 use sidewire_control::view::{Group, Page, Socket, Summary, Totals, totals};
 use sidewire_stack::DropReason;
 
+use super::kernel_sockets::SOCKETS_IN_A_PAGE;
 use crate::process::{self, Process};
 use crate::section::Section;
 use crate::shard::Shard;
 use crate::socket::describe_connection;
 use crate::table;
-use super::kernel_sockets::SOCKETS_IN_A_PAGE;
 
 /// With the longest of reasons, these still fit in an answer beside a page of sockets.
 const GROUPS_IN_A_PAGE: usize = 128;
@@ -22,7 +22,10 @@ pub(super) fn summary(process: &mut Process) -> Summary {
     let (fault_count, faults) = network.incidents().faults();
     let mut summary = Summary {
         devices: network.describe_devices(),
-        counters: totals([("device_faults", fault_count), ("stack_moves", process::moves())]),
+        counters: totals([
+            ("device_faults", fault_count),
+            ("stack_moves", process::moves()),
+        ]),
         limits: totals(network.incidents().limits()),
         faults,
         stacks,
@@ -33,21 +36,29 @@ pub(super) fn summary(process: &mut Process) -> Summary {
         network.count_frames(&mut shard.engine.links, &mut summary.devices);
         add(&mut summary.limits, shard.engine.links.incidents().limits());
         let counters = shard.engine.stack.counters();
-        add(&mut summary.drops, DropReason::ALL.iter().map(|&it| (it.name(), counters.dropped(it))));
-        add(&mut summary.counters, [
-            ("segments_received", counters.segments_received),
-            ("segments_sent", counters.segments_sent),
-            ("datagrams_received", counters.datagrams_received),
-            ("datagrams_sent", counters.datagrams_sent),
-            ("active_opens", counters.active_opens),
-            ("passive_opens", counters.passive_opens),
-            ("resets_sent", counters.resets_sent),
-            ("retransmissions", counters.retransmissions),
-            ("retransmission_timeouts", counters.retransmission_timeouts),
-            ("tail_probes", counters.tail_probes),
-            ("syn_cookies_sent", counters.syn_cookies_sent),
-            ("rehearsals", shard.warming.rehearsals),
-        ]);
+        add(
+            &mut summary.drops,
+            DropReason::ALL
+                .iter()
+                .map(|&it| (it.name(), counters.dropped(it))),
+        );
+        add(
+            &mut summary.counters,
+            [
+                ("segments_received", counters.segments_received),
+                ("segments_sent", counters.segments_sent),
+                ("datagrams_received", counters.datagrams_received),
+                ("datagrams_sent", counters.datagrams_sent),
+                ("active_opens", counters.active_opens),
+                ("passive_opens", counters.passive_opens),
+                ("resets_sent", counters.resets_sent),
+                ("retransmissions", counters.retransmissions),
+                ("retransmission_timeouts", counters.retransmission_timeouts),
+                ("tail_probes", counters.tail_probes),
+                ("syn_cookies_sent", counters.syn_cookies_sent),
+                ("rehearsals", shard.warming.rehearsals),
+            ],
+        );
     });
     summary
 }
@@ -64,17 +75,27 @@ pub(super) fn complete(runtime: &mut Section, page: &mut Page) {
     let mut room = GROUPS_IN_A_PAGE;
     for socket in &mut page.sockets {
         let process = runtime.process();
-        let recorded = socket.inode.and_then(|it| process.network().0.reasons().get(it).cloned());
+        let recorded = socket
+            .inode
+            .and_then(|it| process.network().0.reasons().get(it).cloned());
         let reason = match socket.fd.and_then(table::socket) {
             None => recorded,
-            Some(key) => process.inspect(key, |Shard { sockets, engine, .. }, network| {
-                let mut groups = sockets[key].describe_groups(engine, network, 0);
-                socket.groups = groups.by_ref().take(room).collect();
-                room -= socket.groups.len();
-                page.unfinished.extend(groups.next().and(socket.fd));
-                socket.stack = sockets[key].is_ours().then(|| process.shard_of(key) as u32);
-                sockets[key].describe(engine, network, recorded.as_ref(), socket).err()
-            }),
+            Some(key) => process.inspect(
+                key,
+                |Shard {
+                     sockets, engine, ..
+                 },
+                 network| {
+                    let mut groups = sockets[key].describe_groups(engine, network, 0);
+                    socket.groups = groups.by_ref().take(room).collect();
+                    room -= socket.groups.len();
+                    page.unfinished.extend(groups.next().and(socket.fd));
+                    socket.stack = sockets[key].is_ours().then(|| process.shard_of(key) as u32);
+                    sockets[key]
+                        .describe(engine, network, recorded.as_ref(), socket)
+                        .err()
+                },
+            ),
         };
         socket.reason = reason.map(|reason| reason.to_string());
         // A socket none of whose flows is accelerated has their cause as its own.
@@ -114,4 +135,3 @@ pub(super) fn orphans(process: &mut Process, from: u32) -> Page {
         unfinished: Vec::new(),
     }
 }
-

@@ -11,14 +11,16 @@ use std::time::Duration;
 use libc::{MSG_DONTWAIT, MSG_PEEK, pollfd};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::Serialize;
-use sidewire_control::view::{Address, Capture, Channel, Letter, Page, Question, answer, socket_name_prefix};
+use sidewire_control::view::{
+    Address, Capture, Channel, Letter, Page, Question, answer, socket_name_prefix,
+};
 use sidewire_engine::clock::{self, NEVER};
 use sidewire_stack::Instant;
 use sidewire_sys::kernel;
 
-use crate::section::Section;
 use super::access::Access;
 use super::{kernel_sockets, survey};
+use crate::section::Section;
 
 const REST: Duration = Duration::from_millis(1);
 /// Strangers turned away between two rests.
@@ -112,7 +114,9 @@ impl Window {
         let running = self.dump.as_ref().filter(|dump| !dump.stopped);
         let capture = running.map(|dump| dump.capture.clone());
         if mem::replace(&mut self.is_capturing, capture.is_some()) || capture.is_some() {
-            runtime.process().each_shard(|it, _| drop(it.engine.links.set_capture(capture.clone())));
+            runtime
+                .process()
+                .each_shard(|it, _| drop(it.engine.links.set_capture(capture.clone())));
         }
         match self.pending.take() {
             Some((client, Task::Summary)) => {

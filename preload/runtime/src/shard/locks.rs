@@ -6,8 +6,8 @@ use std::ptr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sidewire_engine::Lock;
 use sidewire_engine::service::Activity;
+use sidewire_sys::Lock;
 
 use super::Shard;
 use crate::table::{HOME, MOST_SHARDS};
@@ -44,7 +44,8 @@ pub(crate) unsafe fn install(number: usize, shard: *mut Shard) {
 pub(crate) fn forget_others(thread: &Thread) {
     ACTIVITIES.iter().for_each(Activity::forget_threads);
     for (number, slot) in SLOTS.iter().enumerate() {
-        slot.lock.inherit(if number == HOME { thread.id() } else { 0 });
+        slot.lock
+            .inherit(if number == HOME { thread.id() } else { 0 });
     }
 }
 
@@ -87,7 +88,11 @@ impl Guard {
         slot.lock.acquire(thread.id());
         thread.shield_from_cancellation();
         let shard = slot.shard.load(Relaxed);
-        Self { slot, shard, thread }
+        Self {
+            slot,
+            shard,
+            thread,
+        }
     }
 
     /// Takes over from a guard of the home lock that was forgotten.
@@ -96,7 +101,11 @@ impl Guard {
     /// This thread must have forgotten one, and not resumed it.
     pub(crate) unsafe fn resume(thread: &'static Thread) -> Self {
         let (slot, shard) = (&SLOTS[HOME], SLOTS[HOME].shard.load(Relaxed));
-        Self { slot, shard, thread }
+        Self {
+            slot,
+            shard,
+            thread,
+        }
     }
 
     #[inline(always)]

@@ -21,7 +21,10 @@ impl Shard {
 
     /// Has flushes timed for as long as some mark has yet to leave.
     pub(crate) fn time_marks(&mut self) {
-        let wanted = self.marked.iter().filter_map(|&key| self.sockets.get(key)?.next_clock());
+        let wanted = self
+            .marked
+            .iter()
+            .filter_map(|&key| self.sockets.get(key)?.next_clock());
         let best = wanted.max_by_key(|&it| it == Clock::Hardware);
         self.engine.links.time_departures(best);
     }
@@ -41,7 +44,8 @@ impl Shard {
     pub(crate) fn announce_notices(&mut self, key: SocketKey) {
         let socket = &mut self.sockets[key];
         if socket.take_new_notice() {
-            self.sets.wake(socket.file_mut(), events::ERROR, &mut self.engine.sleepers);
+            self.sets
+                .wake(socket.file_mut(), events::ERROR, &mut self.engine.sleepers);
         }
     }
 }

@@ -15,10 +15,10 @@ use sidewire_repair::Info;
 use sidewire_stack::TcpState;
 use sidewire_sys::{address, kernel};
 
+use super::{Manager, Request};
 use crate::events;
 use crate::holders::marks;
 use crate::socket::{Connection, Origin, Socket, State, unreadable};
-use super::{Manager, Request};
 
 fn endpoints_of(fd: RawFd) -> Result<(SocketAddr, SocketAddr), Reason> {
     let remote = kernel::peer_address(fd).ok_or(Reason::Closing)?;
@@ -39,7 +39,11 @@ impl Socket {
 impl Manager<'_> {
     /// Takes on a connection that a kernel listener has just given out, unless another process may
     /// hold it. Its options need not be read if they are `known`.
-    pub(crate) fn adopt_accepted(&mut self, ends: (SocketAddr, SocketAddr), known: bool) -> Result<(), Reason> {
+    pub(crate) fn adopt_accepted(
+        &mut self,
+        ends: (SocketAddr, SocketAddr),
+        known: bool,
+    ) -> Result<(), Reason> {
         if !known {
             self.read_settings()?;
         }
@@ -142,7 +146,8 @@ impl Manager<'_> {
         self.socket.nonblocking = flags & libc::O_NONBLOCK != 0;
         if flags & libc::O_ASYNC != 0 {
             return Err(Reason::Feature("SIGIO"));
-        } else if self.socket.protocol == Protocol::Tcp && self.sharing.is_untouched(self.socket.known_since)
+        } else if self.socket.protocol == Protocol::Tcp
+            && self.sharing.is_untouched(self.socket.known_since)
         {
             return Ok(());
         } else if (self.socket.protocol, self.socket.origin) == (Protocol::Tcp, Origin::Unknown) {
@@ -171,9 +176,12 @@ impl Manager<'_> {
             return Err(Reason::UnreadStamps);
         }
         let (lease, pass) = self.take_flow_from_kernel(local, remote)?;
-        let token = self.network.add_endpoint(self.engine, Some(self.socket.key), lease);
+        let token = self
+            .network
+            .add_endpoint(self.engine, Some(self.socket.key), lease);
         // A frozen socket would end with the process, and not tell its peer.
-        self.network.open_connection(token, (local, remote), self.socket.accepted);
+        self.network
+            .open_connection(token, (local, remote), self.socket.accepted);
         self.engine.now = sidewire_engine::clock::now();
         let frozen = repair::freeze(
             self.socket.file.fd(),
@@ -186,7 +194,9 @@ impl Manager<'_> {
             if is_stamped && !snapshot.unread.is_empty() {
                 return Err(Reason::UnreadStamps);
             }
-            let id = self.engine.stack
+            let id = self
+                .engine
+                .stack
                 .import(self.engine.now, &snapshot, &self.socket.options.tcp, token)
                 .map_err(|_| failed(Errno::INVAL))?;
             frozen.keep();
@@ -197,9 +207,11 @@ impl Manager<'_> {
         });
         match imported {
             Ok((id, holds_bytes)) => {
-                pass.into_iter().for_each(|pass| self.network.grant_pass(token, pass));
+                pass.into_iter()
+                    .for_each(|pass| self.network.grant_pass(token, pass));
                 self.socket.lend_keep_alive(false);
-                let is_connecting = matches!(self.socket.state, State::Pending(it) if it.is_connecting);
+                let is_connecting =
+                    matches!(self.socket.state, State::Pending(it) if it.is_connecting);
                 let connection = Connection {
                     id,
                     token,
@@ -253,8 +265,14 @@ impl Manager<'_> {
         let flow = Flow::new(Transport::Tcp, (local, remote));
         network.check_late_translation(fd, &flow)?;
         let mut pass = (network.needs_pass(local.is_ipv6())).then(|| Pass::new(fd, flow));
-        let entrances = pass.as_mut().map(|it| network.judge_connection(engine, it, query));
-        let claim = network.claim_on(engine, Claim::tcp(local, Some(remote)), entrances.transpose()?)?;
+        let entrances = pass
+            .as_mut()
+            .map(|it| network.judge_connection(engine, it, query));
+        let claim = network.claim_on(
+            engine,
+            Claim::tcp(local, Some(remote)),
+            entrances.transpose()?,
+        )?;
         // Where flows are screened, no listener steers a whole port.
         if accepted && !network.screens() {
             network.mark_port(claim);

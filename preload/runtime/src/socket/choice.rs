@@ -6,8 +6,8 @@ use sidewire_control::Reason;
 use sidewire_control::settings::{self, Candidate};
 use sidewire_sys::kernel;
 
-use crate::outcome::Stop;
 use super::{Manager, Refusal, State};
+use crate::outcome::Stop;
 
 impl Manager<'_> {
     /// Leaves the socket to the kernel unless the rules choose it. `destination` is that of a
@@ -27,8 +27,9 @@ impl Manager<'_> {
             return Ok(());
         }
         // A port that the kernel has chosen says nothing of the socket, so its peer decides.
-        let awaits_peer =
-            remote.is_none() && !self.socket.has_named_port && matches!(self.socket.state, State::Fresh);
+        let awaits_peer = remote.is_none()
+            && !self.socket.has_named_port
+            && matches!(self.socket.state, State::Fresh);
         match selection.check(Candidate::Datagram { local, remote }) {
             Err(reason @ Reason::NotSelected) if awaits_peer => {
                 self.network.reasons_mut().record(fd, &reason);

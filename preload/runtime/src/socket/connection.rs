@@ -11,8 +11,8 @@ use sidewire_network::Lease;
 use sidewire_stack::{Route, TcpError, TcpState};
 use sidewire_sys::address::{self, Name};
 
-use crate::outcome::{Outcome, Stop, errno_of};
 use super::{Connection, Manager, Refusal, Socket, State};
+use crate::outcome::{Outcome, Stop, errno_of};
 
 /// Who does a connection's handshake.
 enum Opener {
@@ -45,7 +45,9 @@ impl Manager<'_> {
             State::Shared | State::Pending(_) if !disconnects && self.socket.owes_connect => {
                 self.socket.owes_connect = false;
             }
-            State::Shared | State::Pending(_) if self.socket.error.is_some() => self.socket.take_error()?,
+            State::Shared | State::Pending(_) if self.socket.error.is_some() => {
+                self.socket.take_error()?
+            }
             State::Pending(_) if !disconnects => return Ok(self.connect_by_kernel(name)?),
             _ => return Err(Stop::Kernel.into()),
         }
@@ -99,7 +101,8 @@ impl Manager<'_> {
         let selection = settings::current().selection();
         selection.check_server(remote)?;
         self.join_network_for_tcp()?;
-        let query = self.socket
+        let query = self
+            .socket
             .options
             .route_query(bound.address.ip(), remote.ip())?;
         if self.network.obstacle_to_handshakes().is_some() || self.socket.options.reuse_port {
@@ -123,7 +126,11 @@ impl Manager<'_> {
         let mut local = SocketAddr::new(route.source, bound.address.port());
         let (client, server) = (local.ip(), remote);
         selection.check(Candidate::Connection { client, server })?;
-        if self.network.serve_detours(self.engine, client, remote.ip()).is_err() {
+        if self
+            .network
+            .serve_detours(self.engine, client, remote.ip())
+            .is_err()
+        {
             return Ok(None);
         }
         if local.port() == 0 {
@@ -135,7 +142,9 @@ impl Manager<'_> {
             self.network.incidents().reach(Limit::PortPool);
             local.set_port(self.reserve_port(local)?);
         }
-        let lease = self.network.claim_connection(self.engine, local, remote, false)?;
+        let lease = self
+            .network
+            .claim_connection(self.engine, local, remote, false)?;
         Ok(Some(self.send_syn(local, remote, lease)))
     }
 
@@ -154,11 +163,17 @@ impl Manager<'_> {
         remote: SocketAddr,
         lease: Lease,
     ) -> Result<Connection, TcpError> {
-        let token = self.network.add_endpoint(self.engine, Some(self.socket.key), lease);
+        let token = self
+            .network
+            .add_endpoint(self.engine, Some(self.socket.key), lease);
         let options = &self.socket.options.tcp;
-        let id = self.engine.stack.connect(self.engine.now, local, remote, options, token);
+        let id = self
+            .engine
+            .stack
+            .connect(self.engine.now, local, remote, options, token);
         let id = id.inspect_err(|_| self.network.remove_endpoint(self.engine, token))?;
-        self.network.open_connection(token, (local, remote), self.socket.accepted);
+        self.network
+            .open_connection(token, (local, remote), self.socket.accepted);
         tracing::debug!("connecting {local} to {remote}, accelerated");
         Ok(Connection {
             id,
@@ -221,7 +236,8 @@ impl Connection {
     pub(super) fn abort_if_on(self, engine: &mut Engine, addresses: &[IpAddr]) -> bool {
         let id = self.id;
         let (local, _) = engine.stack.endpoints(id);
-        let affected = addresses.contains(&local.ip()) && engine.stack.state(id) != TcpState::Closed;
+        let affected =
+            addresses.contains(&local.ip()) && engine.stack.state(id) != TcpState::Closed;
         if affected {
             engine.stack.abort(engine.now, id);
             engine.stack.take_error(id);
@@ -249,7 +265,8 @@ impl Socket {
     }
 
     pub(crate) fn local_name(&self, engine: &mut Engine) -> Outcome<Name> {
-        let (local, _) = engine.stack
+        let (local, _) = engine
+            .stack
             .endpoints(self.connection().ok_or(Stop::Kernel)?);
         Ok(Name::new(self.family, local))
     }
@@ -259,10 +276,7 @@ impl Socket {
         engine.drive();
         match engine.stack.state(id) {
             TcpState::SynSent | TcpState::Closed => Err(Errno::NOTCONN.into()),
-            _ => Ok(Name::new(
-                self.family,
-                engine.stack.endpoints(id).1,
-            )),
+            _ => Ok(Name::new(self.family, engine.stack.endpoints(id).1)),
         }
     }
 }

@@ -16,19 +16,26 @@ use sidewire_network::{Claim, Lease};
 use sidewire_stack::{DatagramId, Stack, Token};
 use sidewire_sys::{address, kernel};
 
-use crate::events;
-use crate::outcome::Stop;
-use super::{Datagram, Manager, Refusal, Socket, State};
 use super::flows::Flows;
 use super::kernel_half::{LONGEST_DATAGRAM, sent_again};
 use super::order::{Merge, Order};
+use super::{Datagram, Manager, Refusal, Socket, State};
+use crate::events;
+use crate::outcome::Stop;
 
 const MOST_ROUNDS: usize = 8;
 
 impl Datagram {
-    pub(super) fn open(engine: &mut Engine, claim: Claim, token: Token, buffer: Option<usize>) -> Self {
+    pub(super) fn open(
+        engine: &mut Engine,
+        claim: Claim,
+        token: Token,
+        buffer: Option<usize>,
+    ) -> Self {
         let id = engine.stack.bind_datagram(claim.binding, token);
-        engine.stack.rebind_datagram(id, claim.binding, claim.remote);
+        engine
+            .stack
+            .rebind_datagram(id, claim.binding, claim.remote);
         if let Some(size) = buffer {
             engine.stack.set_datagram_buffer(id, size);
         }
@@ -93,6 +100,7 @@ impl Manager<'_> {
             let chosen = self.choose_datagram_socket(None);
             match chosen.and_then(|()| self.follow_kernel_names()) {
                 Ok(()) | Err(Refusal::Stop(Stop::Kernel)) => {}
+                Err(Refusal::Decline(reason)) => return Err(Refusal::DeclineAfterwards(reason)),
                 refusal => return refusal,
             }
             self.insist_on_devices(None)?;
@@ -185,8 +193,15 @@ impl Manager<'_> {
             // It stays fresh, since it may yet join a group.
             return Ok(());
         }
-        let token = self.network.add_endpoint(self.engine, Some(self.socket.key), lease);
-        let datagram = Datagram::open(self.engine, claim, token, self.socket.options.tcp.receive_buffer);
+        let token = self
+            .network
+            .add_endpoint(self.engine, Some(self.socket.key), lease);
+        let datagram = Datagram::open(
+            self.engine,
+            claim,
+            token,
+            self.socket.options.tcp.receive_buffer,
+        );
         self.set_state(State::Datagram(datagram));
         self.socket.start_ordering(self.engine);
         self.end_unicast_overlap(&overlap);
@@ -224,7 +239,8 @@ impl Manager<'_> {
             let old_claim = mem::replace(&mut datagram.claim, claim);
             let is_on_same_interface = old_claim.binding.interface == claim.binding.interface;
             datagram.forget_last_send();
-            self.engine.stack
+            self.engine
+                .stack
                 .rebind_datagram(datagram.id, claim.binding, claim.remote);
             let was_screened =
                 mem::replace(&mut datagram.flows.is_screened, self.network.screens());
@@ -252,7 +268,8 @@ impl Manager<'_> {
     }
 
     pub(crate) fn end_datagram(&mut self, mut datagram: Datagram) {
-        self.engine.forget_kernel_half(self.socket.key, self.socket.fd());
+        self.engine
+            .forget_kernel_half(self.socket.key, self.socket.fd());
         self.engine.stack.close_datagram(datagram.id);
         self.network.remove_endpoint(self.engine, datagram.token);
         for lease in datagram
@@ -270,16 +287,15 @@ impl Manager<'_> {
             return;
         };
         let (id, claim) = (datagram.id, datagram.claim);
-        let lease = mem::replace(
-            self.network.lease_mut(datagram.token),
-            Lease::None,
-        );
+        let lease = mem::replace(self.network.lease_mut(datagram.token), Lease::None);
         let leases: Vec<Lease> = datagram.flows.take_leases().chain([lease]).collect();
         // More come while a backlog moves.
         let _ = (0..MOST_ROUNDS).any(|_| self.reinject(id, &claim) == 0);
         let overlap = self.begin_unicast_overlap();
         let merge = Merge::behind(sidewire_engine::clock::wall());
-        leases.into_iter().for_each(|lease| self.network.surrender(self.engine, lease));
+        leases
+            .into_iter()
+            .for_each(|lease| self.network.surrender(self.engine, lease));
         self.end_unicast_overlap(&overlap);
         match self.sharing.is_spawning() {
             // The kernel's half may already have some that follow these.
@@ -295,7 +311,8 @@ impl Manager<'_> {
         let count = self.engine.stack.datagram_queue(id).datagrams;
         let mut buffer = vec![0; LONGEST_DATAGRAM];
         while let Some(queued) =
-            self.engine.stack
+            self.engine
+                .stack
                 .receive_datagram(id, &mut [IoSliceMut::new(&mut buffer)], false)
         {
             let (mut route, header) = sent_again(&queued, claim.binding.address.port());

@@ -8,10 +8,10 @@ use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::ancillary::{PacketInfo, Writer};
 use sidewire_sys::kernel;
 
+use super::options::Reports;
+use super::{Socket, State};
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
-use super::{Socket, State};
-use super::options::Reports;
 
 impl Socket {
     pub(super) fn note_empty_kernel_queue(&mut self) {
@@ -125,7 +125,8 @@ impl Socket {
 
     #[inline]
     pub(crate) fn try_receive(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         message: &mut Message,
         flags: c_int,
         ask_kernel: bool,
@@ -136,7 +137,8 @@ impl Socket {
 
     #[inline]
     fn take_datagram(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         message: &mut Message,
         flags: c_int,
         ask_kernel: bool,
@@ -165,7 +167,9 @@ impl Socket {
         let peek = flags & MSG_PEEK != 0;
         let from_kernel = match kernel_first {
             false => None,
-            true if engine.links.routing().screens => self.receive_and_learn(engine, message, flags)?,
+            true if engine.links.routing().screens => {
+                self.receive_and_learn(engine, message, flags)?
+            }
             true => self.receive_from_kernel(engine, message, flags)?,
         };
         if let Some(length) = from_kernel {
@@ -226,7 +230,8 @@ impl Socket {
     }
 
     pub(super) fn receive_from_kernel(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         message: &mut Message,
         flags: c_int,
     ) -> Result<Option<usize>, Errno> {

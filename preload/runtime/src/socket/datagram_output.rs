@@ -13,11 +13,11 @@ use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::ancillary::{self, PacketInfo};
 use sidewire_sys::kernel;
 
+use super::datagram::udp_ports;
+use super::{Manager, Refusal, Socket, State};
 use crate::message::Message;
 use crate::outcome::Stop;
 use crate::socket::kernel_half::memory_info;
-use super::{Manager, Refusal, Socket, State};
-use super::datagram::udp_ports;
 
 /// How long a full device is waited for. The kernel's way would overtake the frames in it.
 const LONGEST_WAIT: Duration = Duration::from_millis(2);
@@ -74,7 +74,12 @@ impl<T: Into<Stop>> From<T> for Unsent {
 
 impl Socket {
     #[inline]
-    pub(crate) fn send_datagram(&mut self, engine: &mut Engine, message: &Message, flags: c_int) -> Result<usize, Unsent> {
+    pub(crate) fn send_datagram(
+        &mut self,
+        engine: &mut Engine,
+        message: &Message,
+        flags: c_int,
+    ) -> Result<usize, Unsent> {
         let destination = self.destination(message).ok_or(Stop::Kernel)?;
         if flags & UNUSUAL != 0 || message.is_faulty() {
             return Err(self.send_ahead_by_kernel().into());
@@ -83,7 +88,10 @@ impl Socket {
         if to_group {
             self.multicast();
         }
-        if self.datagram().is_none_or(|it| it.claim.binding.address.port() == 0) {
+        if self
+            .datagram()
+            .is_none_or(|it| it.claim.binding.address.port() == 0)
+        {
             return Err(Unsent::NeedsPort(destination));
         }
         let Some((query, header)) = self.plan(engine, destination, message) else {
@@ -102,7 +110,8 @@ impl Socket {
         } else if self.would_overtake_kernel() {
             return Err(self.error_or_kernel().into());
         }
-        (self.check_datagram_errors(engine)).inspect_err(|&it| self.learn_from(engine, it.into()))?;
+        (self.check_datagram_errors(engine))
+            .inspect_err(|&it| self.learn_from(engine, it.into()))?;
         let data = message.data()?;
         let mut give_up = None;
         loop {
@@ -111,7 +120,8 @@ impl Socket {
             match result {
                 Ok(()) => break,
                 Err(SendError::Busy)
-                    if clock::now() < *give_up.get_or_insert_with(|| clock::now() + LONGEST_WAIT) => {}
+                    if clock::now()
+                        < *give_up.get_or_insert_with(|| clock::now() + LONGEST_WAIT) => {}
                 Err(_) => return Err(self.send_ahead_by_kernel().into()),
             }
         }
@@ -134,7 +144,10 @@ impl Socket {
                 Err(_) => return Err(Stop::Kernel.into()),
             },
         };
-        links.is_direct(&mut route).then_some(route).ok_or(Stop::Kernel.into())
+        links
+            .is_direct(&mut route)
+            .then_some(route)
+            .ok_or(Stop::Kernel.into())
     }
 
     /// For a datagram that the kernel has to send, although the next to that peer may be ours.
@@ -172,11 +185,16 @@ impl Socket {
     }
 
     /// The frame in which [`Socket::send_datagram`] has just sent this message.
-    pub(super) fn copy_datagram(&mut self, engine: &mut Engine, message: &Message) -> Option<Vec<u8>> {
+    pub(super) fn copy_datagram(
+        &mut self,
+        engine: &mut Engine,
+        message: &Message,
+    ) -> Option<Vec<u8>> {
         let (query, header) = self.plan(engine, self.destination(message)?, message)?;
         let mut route = self.route_of(engine, query).ok()?;
         let mut copier = Copier::new(&mut engine.links);
-        engine.stack
+        engine
+            .stack
             .copy_datagram(&mut route, header, message.data().ok()?, &mut copier);
         Some(copier.into_frame())
     }
@@ -185,9 +203,7 @@ impl Socket {
     fn destination(&self, message: &Message) -> Option<SocketAddr> {
         let destination = match message.name().ok()? {
             [] if message.header.msg_name.is_null() => self.datagram_peer()?,
-            name if self.family == Family::Ipv4
-                && address::raw_family(name)? != libc::AF_INET =>
-            {
+            name if self.family == Family::Ipv4 && address::raw_family(name)? != libc::AF_INET => {
                 return None;
             }
             name => address::parse(name)?,
@@ -198,7 +214,8 @@ impl Socket {
 
     #[inline]
     fn plan(
-        &self, engine: &mut Engine,
+        &self,
+        engine: &mut Engine,
         destination: SocketAddr,
         message: &Message,
     ) -> Option<(RouteQuery, DatagramHeader)> {
@@ -218,17 +235,23 @@ impl Socket {
             destination_port: destination.port(),
             ttl: match destination {
                 _ if destination.ip().is_multicast() => self.aim_at_group(&mut query)?,
-                SocketAddr::V4(_) => options.tcp.ttl.unwrap_or(engine.links.routing().default_ttl),
+                SocketAddr::V4(_) => options
+                    .tcp
+                    .ttl
+                    .unwrap_or(engine.links.routing().default_ttl),
                 SocketAddr::V6(_) => options
                     .tcp
                     .hop_limit
                     .unwrap_or(engine.links.routing().default_hop_limit),
             },
-            dont_fragment: (options.dont_fragment).unwrap_or(!engine.links.routing().allows_fragments),
+            dont_fragment: (options.dont_fragment)
+                .unwrap_or(!engine.links.routing().allows_fragments),
         };
         for item in ancillary::read(message.control().ok()?) {
             // It gives the datagram a priority too.
-            if matches!(item, Some((SOL_IP, libc::IP_TOS, _))) && engine.links.routing().heeds_priority {
+            if matches!(item, Some((SOL_IP, libc::IP_TOS, _)))
+                && engine.links.routing().heeds_priority
+            {
                 return None;
             }
             apply(item?, self.family, &mut query, &mut header)?;
@@ -238,7 +261,6 @@ impl Socket {
         }
         Some((query, header))
     }
-
 }
 
 impl Manager<'_> {
@@ -255,7 +277,10 @@ impl Manager<'_> {
         self.choose_datagram_socket(Some(destination))?;
         let (fd, family) = (self.socket.file.fd(), self.socket.family);
         let local = kernel::local_address(fd)?;
-        let mut query = self.socket.options.route_query(local.ip(), destination.ip());
+        let mut query = self
+            .socket
+            .options
+            .route_query(local.ip(), destination.ip());
         if let Ok(query) = &mut query {
             query.ports = udp_ports(local.port(), destination.port());
             if destination.ip().is_multicast() {
@@ -287,8 +312,7 @@ impl Manager<'_> {
     /// For a datagram whose route needs a new link, or the firewall's verdict.
     pub(crate) fn find_route(&mut self, query: RouteQuery) -> Option<Route> {
         let (route, ports) = (self.network.route(self.engine, query).ok()?, query.ports?);
-        if self.network.screens() && !self.may_send(&route, [ports.source, ports.destination])
-        {
+        if self.network.screens() && !self.may_send(&route, [ports.source, ports.destination]) {
             self.socket.send_ahead_by_kernel();
             return None;
         }

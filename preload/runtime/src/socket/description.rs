@@ -10,11 +10,15 @@ use super::{Socket, State};
 impl Socket {
     /// What `stat` says against the socket, unless that is excused.
     pub(crate) fn why_not_accelerated(
-        &self, engine: &Engine, network: &Network,
+        &self,
+        engine: &Engine,
+        network: &Network,
         recorded: Option<&Reason>,
     ) -> Option<String> {
         let mut socket = view::Socket::default();
-        let reason = self.describe(engine, network, recorded, &mut socket).err()?;
+        let reason = self
+            .describe(engine, network, recorded, &mut socket)
+            .err()?;
         let flow = socket.kernel_flows.into_iter().next();
         (flow.map(|flow| flow.reason))
             .or_else(|| (!reason.is_excused()).then(|| reason.to_string()))
@@ -22,7 +26,9 @@ impl Socket {
 
     /// Fails with the reason if the socket is not accelerated.
     pub(crate) fn describe(
-        &self, engine: &Engine, network: &Network,
+        &self,
+        engine: &Engine,
+        network: &Network,
         cause: Option<&Reason>,
         socket: &mut view::Socket,
     ) -> Result<(), Reason> {
@@ -64,10 +70,14 @@ impl Socket {
         (socket.accelerated, socket.via) = (!via.is_empty(), via);
         socket.accelerated.then_some(()).ok_or(otherwise)
     }
-
 }
 
-pub(crate) fn describe_connection(engine: &Engine, network: &Network, id: ConnectionId, socket: &mut view::Socket) -> Result<(), Reason> {
+pub(crate) fn describe_connection(
+    engine: &Engine,
+    network: &Network,
+    id: ConnectionId,
+    socket: &mut view::Socket,
+) -> Result<(), Reason> {
     let info = engine.stack.info(clock::now(), id);
     let (local, peer) = engine.stack.endpoints(id);
     (socket.local, socket.peer) = (Some(local), Some(peer));

@@ -12,8 +12,8 @@ use sidewire_stack::Binding;
 use sidewire_sys::address::{self, Name};
 use sidewire_sys::kernel;
 
-use crate::outcome::{Outcome, Stop};
 use super::{Manager, State};
+use crate::outcome::{Outcome, Stop};
 
 /// How many of the kernel's choices are turned down, at most, in search of one port.
 const MOST_OFFERS: usize = 64;
@@ -67,7 +67,9 @@ impl Manager<'_> {
     pub(super) fn tcp_binding_of(&self) -> Result<Binding, Reason> {
         let mut binding = self.socket.binding_of()?;
         let name = Name::new(self.socket.family, SocketAddr::new(binding.address.ip(), 0));
-        if binding.address.port() != 0 && bind_address(self.socket.file.fd(), name, Port::None).is_ok() {
+        if binding.address.port() != 0
+            && bind_address(self.socket.file.fd(), name, Port::None).is_ok()
+        {
             binding.address.set_port(0);
         }
         Ok(binding)
@@ -78,7 +80,11 @@ impl Manager<'_> {
         self.engine.stack.has_lingering_ports()
             && self.find_clear_port(local.ip()).is_some_and(|port| {
                 local.set_port(port);
-                kernel::bind(self.socket.file.fd(), Name::new(self.socket.family, local).as_bytes()).is_ok()
+                kernel::bind(
+                    self.socket.file.fd(),
+                    Name::new(self.socket.family, local).as_bytes(),
+                )
+                .is_ok()
             })
     }
 

@@ -7,10 +7,10 @@ use sidewire_engine::{Catcher, Engine, Pace};
 use sidewire_stack::{Arrival, DatagramHeader, DatagramId, DatagramTemplate, Route, Stack};
 use sidewire_sys::address::{self, Family, Name};
 
+use super::{Socket, State};
 use crate::memory;
 use crate::message::Message;
 use crate::socket::Datagram;
-use super::{Socket, State};
 
 /// Flags that change nothing about a datagram.
 const HARMLESS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_WAITALL;
@@ -68,7 +68,8 @@ impl Socket {
     /// socket that has sent none.
     #[inline(always)]
     pub(crate) fn send_like_last<'a>(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         flags: c_int,
         call: impl FnOnce() -> Option<Plain<'a>>,
     ) -> Option<usize> {
@@ -76,7 +77,9 @@ impl Socket {
         let Plain { payload, addressee } = call()?;
         let is_sent = flags & !HARMLESS == 0
             && addressee == last.addressee
-            && engine.stack.send_by_template(&last.template, payload, &mut engine.links);
+            && engine
+                .stack
+                .send_by_template(&last.template, payload, &mut engine.links);
         is_sent.then(|| {
             self.note_datagram_sent(engine);
             payload.len()
@@ -85,7 +88,8 @@ impl Socket {
 
     /// For a datagram that has just left by the general way.
     pub(super) fn keep_template(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         message: &Message,
         route: Route,
         header: DatagramHeader,
@@ -113,7 +117,8 @@ impl Socket {
     /// Drives, and gives the call's result if the next frame was its datagram.
     #[inline(always)]
     pub(crate) fn drive_and_catch(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         pace: Pace,
         message: &mut Message,
         flags: c_int,
@@ -136,7 +141,8 @@ impl Socket {
 
     #[inline(always)]
     fn may_catch(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         message: &Message,
         flags: c_int,
     ) -> Option<(DatagramId, Family)> {

@@ -12,9 +12,9 @@ use sidewire_host::firewall::{self, Objection, Transport};
 use sidewire_network::{Claim, Doubts, Lease, Network, Pass};
 use sidewire_stack::{Instant, Route};
 
-use crate::socket::kernel_half::queued_memory;
-use super::{Manager, Socket, State};
 use super::sighting::Sightings;
+use super::{Manager, Socket, State};
+use crate::socket::kernel_half::queued_memory;
 
 /// Of one socket. Each takes a flow rule.
 const MOST_STEERED: usize = 64;
@@ -119,11 +119,18 @@ fn awaits_entry<T>(verdict: &Result<T, Reason>) -> bool {
 impl Socket {
     /// The devices that carry a UDP socket's flows, and the flows that the kernel carries in one
     /// direction or both.
-    pub(crate) fn describe_flows(&self, network: &Network) -> (Vec<view::Via>, Vec<view::KernelFlow>) {
+    pub(crate) fn describe_flows(
+        &self,
+        network: &Network,
+    ) -> (Vec<view::Via>, Vec<view::KernelFlow>) {
         let (mut via, mut refused) = (Vec::new(), self.refused_senders(network));
         if let State::Datagram(datagram) = &self.state {
             for flow in datagram.flows.table.values() {
-                via.extend(flow.lease().and_then(|it| network.devices_of(it)).unwrap_or_default());
+                via.extend(
+                    flow.lease()
+                        .and_then(|it| network.devices_of(it))
+                        .unwrap_or_default(),
+                );
                 let way_out = flow.way_out.filter(|_| flow.sending == Some(Ok(())));
                 via.extend(way_out.and_then(|it| network.device_of(it)));
                 refused.extend(
@@ -189,7 +196,10 @@ impl Manager<'_> {
     /// For a datagram that the kernel's half has delivered. Says whether its flow was news.
     pub(super) fn hear_flow(&mut self, ends: Ends) -> bool {
         // It may have been queued before the socket was connected to another peer.
-        let is_wanted = self.socket.datagram().is_some_and(|it| takes(&it.claim, ends));
+        let is_wanted = self
+            .socket
+            .datagram()
+            .is_some_and(|it| takes(&it.claim, ends));
         if !is_wanted || self.socket.unicast_obstacle.is_some() || self.has_long_kernel_queue() {
             return false;
         }
@@ -277,11 +287,13 @@ impl Manager<'_> {
         };
         let claim = datagram.claim;
         let (port, mut flows) = (claim.binding.address.port(), HashSet::new());
-        self.engine.stack.sift_datagrams(datagram.id, 0, |unread, _| {
-            let ends = ((unread.destination, port).into(), unread.source);
-            flows.insert(firewall::Flow::new(Transport::Udp, ends));
-            true
-        });
+        self.engine
+            .stack
+            .sift_datagrams(datagram.id, 0, |unread, _| {
+                let ends = ((unread.destination, port).into(), unread.source);
+                flows.insert(firewall::Flow::new(Transport::Udp, ends));
+                true
+            });
         flows.retain(|flow| !flow.local.ip().is_multicast());
         let is_behind = !flows.is_empty() && queued_memory(fd) > 0;
         is_behind
@@ -314,12 +326,14 @@ impl Manager<'_> {
             datagram.forget_last_send();
             self.engine.stack.forget_recent_datagrams();
             let port = datagram.claim.binding.address.port();
-            self.engine.stack.sift_datagrams(datagram.id, 0, |unread, _| {
-                datagram
-                    .flows
-                    .note_heard(unread.destination, port, unread.source);
-                true
-            });
+            self.engine
+                .stack
+                .sift_datagrams(datagram.id, 0, |unread, _| {
+                    datagram
+                        .flows
+                        .note_heard(unread.destination, port, unread.source);
+                    true
+                });
             datagram.flows.last_heard = None;
         }
         due.into_iter().for_each(|ends| self.audit_flow(ends));

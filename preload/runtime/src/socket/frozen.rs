@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use libc::{SOL_SOCKET, SO_DETACH_FILTER, SO_ERROR, SO_KEEPALIVE, c_int, epoll_event, pollfd};
+use libc::{SO_DETACH_FILTER, SO_ERROR, SO_KEEPALIVE, SOL_SOCKET, c_int, epoll_event, pollfd};
 use rustix::io::Errno;
-use sidewire_engine::{SocketKey, service};
 use sidewire_engine::clock::NEVER;
+use sidewire_engine::{SocketKey, service};
 use sidewire_network::Lease;
 use sidewire_repair as repair;
 use sidewire_repair::Info;
@@ -39,9 +39,15 @@ impl FrozenSockets {
     /// The sockets that may have been killed, after a sleep from which `ready` descriptors woke.
     pub(crate) fn take_killed(&self, ready: impl Fn(RawFd) -> bool) -> Vec<SocketKey> {
         let mut room = [epoll_event { events: 0, u64: 0 }; 64];
-        let kills = self.kills.as_ref().map(AsRawFd::as_raw_fd).filter(|&set| ready(set));
+        let kills = self
+            .kills
+            .as_ref()
+            .map(AsRawFd::as_raw_fd)
+            .filter(|&set| ready(set));
         let count = kills.map_or(0, |set| kernel::epoll_events(set, &mut room));
-        (room[..count].iter()).map(|it| KeyData::from_ffi(it.u64).into()).collect()
+        (room[..count].iter())
+            .map(|it| KeyData::from_ffi(it.u64).into())
+            .collect()
     }
 
     /// A socket that is due to be emptied, if it still has the connection with that token.
@@ -65,7 +71,10 @@ pub(crate) fn private_copy(fd: RawFd) -> Option<PrivateFd> {
 
 impl Socket {
     pub(crate) fn is_frozen(&self) -> bool {
-        matches!(self.state, State::Connection(Connection { frozen: true, .. }))
+        matches!(
+            self.state,
+            State::Connection(Connection { frozen: true, .. })
+        )
     }
 
     /// While it is frozen, the kernel socket must not probe the peer and then give up on it.
@@ -150,7 +159,8 @@ impl Manager<'_> {
         };
         let (local, remote) = self.engine.stack.endpoints(id);
         self.socket.lend_keep_alive(false);
-        let frozen = repair::freeze_empty(self.socket.file.fd(), self.socket.family, local, remote).is_ok();
+        let frozen =
+            repair::freeze_empty(self.socket.file.fd(), self.socket.family, local, remote).is_ok();
         if let State::Connection(connection) = &mut self.socket.state {
             connection.frozen = frozen;
         }
@@ -175,18 +185,23 @@ impl Manager<'_> {
             self.network.release_ended(self.engine, token);
         }
     }
-
 }
 
 impl Manager<'_> {
     /// For a descriptor that is about to close. A connection's shelter must last while it delivers.
     pub(crate) fn keep_shelter(&mut self) {
-        if let State::Connection(Connection { id, token, frozen: true, .. }) = self.socket.state
+        if let State::Connection(Connection {
+            id,
+            token,
+            frozen: true,
+            ..
+        }) = self.socket.state
             && self.socket.file.descriptors().len() == 1
             && self.engine.stack.unacknowledged(id) > 0
             && self.network.needs_shelters()
         {
-            self.network.keep_frozen_socket(token, private_copy(self.socket.fd()));
+            self.network
+                .keep_frozen_socket(token, private_copy(self.socket.fd()));
         }
     }
 
@@ -208,7 +223,13 @@ impl Manager<'_> {
         if let Some(set) = &self.frozen.kills {
             // Errors need no asking for. The entry lasts until the socket closes.
             let (edges, key) = (libc::EPOLLET as u32, self.socket.key.data().as_ffi());
-            let _ = kernel::epoll_control(set.as_raw_fd(), libc::EPOLL_CTL_ADD, self.socket.fd(), edges, key);
+            let _ = kernel::epoll_control(
+                set.as_raw_fd(),
+                libc::EPOLL_CTL_ADD,
+                self.socket.fd(),
+                edges,
+                key,
+            );
         }
     }
 

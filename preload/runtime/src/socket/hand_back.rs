@@ -10,14 +10,14 @@ use sidewire_host::firewall::{Flow, Transport};
 use sidewire_network::Lease;
 use sidewire_repair as repair;
 use sidewire_stack::{ConnectionId, ListenerId, TcpState, Token};
-use sidewire_sys::{PrivateFd, kernel};
 use sidewire_sys::address::Name;
+use sidewire_sys::{PrivateFd, kernel};
 
-use crate::{events, identity};
+use super::unaccepted::Unaccepted;
+use super::{Manager, Origin};
 use crate::holders::marks;
 use crate::socket::{Connection, Listener, State};
-use super::{Manager, Origin};
-use super::unaccepted::Unaccepted;
+use crate::{events, identity};
 
 /// Starts a `connect` in the kernel, from the same port if that is free, without waiting for it.
 fn connect_again(fd: RawFd, local: Name, remote: Name) -> Option<Errno> {
@@ -58,7 +58,9 @@ impl Manager<'_> {
     /// ever held may be adopted by the one that gets it.
     pub(crate) fn mark_as_passed(&mut self) {
         let socket = &mut *self.socket;
-        if socket.origin == Origin::Made(identity::births()) && (socket.accepted || socket.is_connection()) {
+        if socket.origin == Origin::Made(identity::births())
+            && (socket.accepted || socket.is_connection())
+        {
             marks::mark_passed(socket.fd(), socket.accepted);
             socket.standing.exempt();
         } else {
@@ -78,7 +80,12 @@ impl Manager<'_> {
         // An acknowledged SYN counts as a byte.
         let failed = state == TcpState::Closed
             && !connection.announced
-            && self.engine.stack.info(self.engine.now, id).bytes_acknowledged == 0;
+            && self
+                .engine
+                .stack
+                .info(self.engine.now, id)
+                .bytes_acknowledged
+                == 0;
         let unreported = failed && self.socket.take_connection_error(self.engine).is_some();
         let _cover =
             (connection.frozen && self.network.needs_shelters()).then(|| repair::cover(local));
@@ -86,7 +93,9 @@ impl Manager<'_> {
             self.socket.thaw();
         } else {
             let stamps = self.socket.owed_stamps(self.engine, id);
-            let restored = self.network.restore(self.engine, id, connection.token, fd, family, &stamps);
+            let restored =
+                self.network
+                    .restore(self.engine, id, connection.token, fd, family, &stamps);
             self.socket.note_thaw();
             restored?;
             self.socket.owes_connect = !connection.announced && state != TcpState::Closed;
@@ -120,11 +129,15 @@ impl Manager<'_> {
         let moved = match self.socket_for_unaccepted(id) {
             Some(socket) => self.keep_unaccepted(socket, id, token),
             None => {
-                let _ = self.network.with_snapshot(self.engine, id, repair::prepare_to_enqueue);
+                let _ = self
+                    .network
+                    .with_snapshot(self.engine, id, repair::prepare_to_enqueue);
                 return Ok(Some((id, token)));
             }
         };
-        self.network.conclude_move(self.engine, id, token, moved).map(|()| None)
+        self.network
+            .conclude_move(self.engine, id, token, moved)
+            .map(|()| None)
     }
 
     /// `None` if the kernel's queue can take the connection, or has to for want of descriptors.
@@ -153,7 +166,14 @@ impl Manager<'_> {
         let family = self.socket.family;
         self.socket.options.inherit(socket.as_raw_fd());
         self.network.keep_quiet(self.engine);
-        self.network.restore(self.engine, id, token, socket.as_raw_fd(), family, &Default::default())?;
+        self.network.restore(
+            self.engine,
+            id,
+            token,
+            socket.as_raw_fd(),
+            family,
+            &Default::default(),
+        )?;
         let (_, peer) = self.engine.stack.endpoints(id);
         (self.socket.unaccepted).push_back(Unaccepted::new(socket, peer));
         Ok(())

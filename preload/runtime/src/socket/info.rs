@@ -7,10 +7,10 @@ use sidewire_stack::{TcpInfo, TcpState};
 use sidewire_sys::address::Name;
 use sidewire_sys::kernel;
 
-use crate::outcome::{Outcome, Stop};
-use super::{Refusal, Socket, State};
 use super::options::{CONGESTION_CONTROL, foreign};
 use super::timestamps::is_timestamping;
+use super::{Refusal, Socket, State};
+use crate::outcome::{Outcome, Stop};
 
 /// On any but a raw socket, Linux answers this with the local port.
 const IP_PROTOCOL: c_int = 52;
@@ -78,14 +78,20 @@ fn encode(info: &TcpInfo, value: &mut [u8]) {
 
 impl Socket {
     /// The value of an option.
-    pub(crate) fn option(&mut self, engine: &mut Engine, level: c_int, name: c_int) -> Result<Vec<u8>, Refusal> {
+    pub(crate) fn option(
+        &mut self,
+        engine: &mut Engine,
+        level: c_int,
+        name: c_int,
+    ) -> Result<Vec<u8>, Refusal> {
         let int = |value: c_int| Ok(value.to_ne_bytes().to_vec());
         let (fd, family) = (self.file.fd(), self.family);
         if (level, name) == (SOL_SOCKET, libc::SO_ERROR)
             && (self.is_connection() || self.error.is_some())
         {
             engine.drive();
-            return int(self.take_connection_error(engine)
+            return int(self
+                .take_connection_error(engine)
                 .map_or(0, Errno::raw_os_error));
         }
         if (level, name) == (SOL_SOCKET, libc::SO_ERROR) && matches!(self.state, State::Datagram(_))
@@ -118,19 +124,25 @@ impl Socket {
             (SOL_SOCKET, _) if is_timestamping(name) => {
                 Ok(self.options.timestamps.read_back(fd, name))
             }
-            (SOL_SOCKET, libc::SO_KEEPALIVE) => {
-                int(self.options.tcp.keep_alive.into())
-            }
+            (SOL_SOCKET, libc::SO_KEEPALIVE) => int(self.options.tcp.keep_alive.into()),
             (SOL_TCP, libc::TCP_REPAIR) => int(0),
             (SOL_TCP, libc::TCP_REPAIR_QUEUE | libc::TCP_QUEUE_SEQ) => Err(Errno::INVAL.into()),
             (SOL_TCP, libc::TCP_WINDOW_CLAMP) => int(info.window_clamp as c_int),
             (SOL_TCP, libc::TCP_ZEROCOPY_RECEIVE) | (SOL_IP, libc::IP_PKTOPTIONS) => {
-                Err(Refusal::Leave(foreign::reason(level, name), Err(Stop::Kernel.into()), Errno::NOPROTOOPT))
+                Err(Refusal::Leave(
+                    foreign::reason(level, name),
+                    Err(Stop::Kernel.into()),
+                    Errno::NOPROTOOPT,
+                ))
             }
             (SOL_IPV6, libc::IPV6_2292PKTOPTIONS | libc::IPV6_PATHMTU | libc::IPV6_ADDRFORM)
                 if family.raw() == libc::AF_INET6 =>
             {
-                Err(Refusal::Leave(foreign::reason(level, name), Err(Stop::Kernel.into()), Errno::NOPROTOOPT))
+                Err(Refusal::Leave(
+                    foreign::reason(level, name),
+                    Err(Stop::Kernel.into()),
+                    Errno::NOPROTOOPT,
+                ))
             }
             (SOL_TCP, libc::TCP_MAXSEG) => int(info.send_mss as c_int),
             (SOL_TCP, libc::TCP_QUICKACK) => int(engine.stack.is_quick_ack(id).into()),
@@ -155,7 +167,11 @@ impl Socket {
     }
 
     /// The answer to an `ioctl` that asks about its queues.
-    pub(crate) fn queue_length(&mut self, engine: &mut Engine, request: libc::Ioctl) -> Outcome<usize> {
+    pub(crate) fn queue_length(
+        &mut self,
+        engine: &mut Engine,
+        request: libc::Ioctl,
+    ) -> Outcome<usize> {
         let Some(id) = self.connection() else {
             return if request == libc::FIONREAD {
                 self.next_datagram_length(engine)

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
-use libc::{IPV6_V6ONLY, SOL_IPV6, SOL_SOCKET, SO_REUSEADDR, c_int};
+use libc::{IPV6_V6ONLY, SO_REUSEADDR, SOL_IPV6, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_control::settings::{self, Candidate};
@@ -16,8 +16,8 @@ use sidewire_stack::{Binding, ListenerId, Stack, TcpState, Token};
 use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::{filter, kernel};
 
-use crate::outcome::{Outcome, Stop};
 use super::{Connection, Manager, Options, Refusal, Socket, State};
+use crate::outcome::{Outcome, Stop};
 
 /// Our connections are accepted first, but only so many in a row.
 const LONGEST_RUN: u8 = 64;
@@ -131,8 +131,14 @@ impl Manager<'_> {
             self.network.surrender(self.engine, lease);
             return Err(Reason::PortInUse);
         }
-        let token = self.network.add_endpoint(self.engine, Some(self.socket.key), lease);
-        self.become_listener(claim.binding, AcceptQueue::of(self.socket.fd()).backlog, token);
+        let token = self
+            .network
+            .add_endpoint(self.engine, Some(self.socket.key), lease);
+        self.become_listener(
+            claim.binding,
+            AcceptQueue::of(self.socket.fd()).backlog,
+            token,
+        );
         Ok(())
     }
 
@@ -177,22 +183,40 @@ impl Manager<'_> {
         };
         let ours = self.engine.stack.can_accept(listener.id);
         listener.calls = listener.calls.wrapping_add(ours.into());
-        let is_kernels_turn = if ours { listener.calls.is_multiple_of(LONGEST_RUN) } else { ask_kernel };
+        let is_kernels_turn = if ours {
+            listener.calls.is_multiple_of(LONGEST_RUN)
+        } else {
+            ask_kernel
+        };
         let has_one = || kernel::readiness(self.socket.fd(), libc::POLLIN) & libc::POLLIN != 0;
         Ok((is_kernels_turn && has_one(), ours))
     }
 
     /// For a new socket: takes the oldest connection of that listener, and gives its peer.
-    pub(crate) fn accept_from(&mut self, (id, listener): (ListenerId, Token)) -> Option<SocketAddr> {
-        let token = self.network.add_endpoint(self.engine, Some(self.socket.key), Lease::None);
+    pub(crate) fn accept_from(
+        &mut self,
+        (id, listener): (ListenerId, Token),
+    ) -> Option<SocketAddr> {
+        let token = self
+            .network
+            .add_endpoint(self.engine, Some(self.socket.key), Lease::None);
         let Some(id) = self.engine.stack.accept(id, token) else {
             self.network.remove_endpoint(self.engine, token);
             return None;
         };
         let (local, remote) = self.engine.stack.endpoints(id);
-        *self.network.lease_mut(token) = Lease::Accepted { listener, local, remote };
+        *self.network.lease_mut(token) = Lease::Accepted {
+            listener,
+            local,
+            remote,
+        };
         let (announced, frozen) = (true, false);
-        self.set_state(State::Connection(Connection { id, token, announced, frozen }));
+        self.set_state(State::Connection(Connection {
+            id,
+            token,
+            announced,
+            frozen,
+        }));
         self.shelter();
         self.network.open_connection(token, (local, remote), true);
         self.engine.note_traffic(true);
@@ -208,7 +232,9 @@ impl Manager<'_> {
     }
 
     pub(crate) fn listen(&mut self, backlog: c_int) -> Result<(), Refusal> {
-        if matches!(self.socket.state, State::Fresh) && std::mem::take(&mut self.socket.was_connected) {
+        if matches!(self.socket.state, State::Fresh)
+            && std::mem::take(&mut self.socket.was_connected)
+        {
             fail_to_connect(self.socket.file.fd(), self.socket.family);
         }
         match &self.socket.state {
@@ -220,7 +246,9 @@ impl Manager<'_> {
             }
             State::Listener(listener) => {
                 kernel::listen(self.socket.file.fd(), backlog)?;
-                self.engine.stack.set_backlog(listener.id, backlog as u32 as usize);
+                self.engine
+                    .stack
+                    .set_backlog(listener.id, backlog as u32 as usize);
                 Ok(())
             }
             State::Connection(_) => Err(Errno::INVAL.into()),
@@ -229,10 +257,7 @@ impl Manager<'_> {
     }
 
     /// Steers first where it can: a connection that the kernel took in between would be lost.
-    fn start_listening(
-        &mut self,
-        backlog: c_int,
-    ) -> Result<Result<(), Errno>, Reason> {
+    fn start_listening(&mut self, backlog: c_int) -> Result<Result<(), Errno>, Reason> {
         let fd = self.socket.file.fd();
         let mut claim = self.claim_of_listener()?;
         if let Some(reason) = self.obstacle_to_listening(&claim)? {
@@ -243,14 +268,17 @@ impl Manager<'_> {
                 return Ok(Err(errno));
             }
             claim.binding = self.socket.binding_of()?;
-        } else if self.network.is_in_use(self.engine, &claim,
+        } else if self.network.is_in_use(
+            self.engine,
+            &claim,
             kernel::int_option(fd, SOL_SOCKET, SO_REUSEADDR) != 0,
-        )
-        {
+        ) {
             return Err(Reason::PortInUse);
         }
         let lease = Lease::Claim(self.network.claim(self.engine, claim)?);
-        let token = self.network.add_endpoint(self.engine, Some(self.socket.key), lease);
+        let token = self
+            .network
+            .add_endpoint(self.engine, Some(self.socket.key), lease);
         if let Err(errno) = kernel::listen(fd, backlog) {
             self.network.remove_endpoint(self.engine, token);
             return Ok(Err(errno));
@@ -260,10 +288,7 @@ impl Manager<'_> {
     }
 
     /// Why the kernel has to do a listener's handshakes, if it has.
-    fn obstacle_to_listening(
-        &mut self,
-        claim: &Claim,
-    ) -> Result<Option<Reason>, Reason> {
+    fn obstacle_to_listening(&mut self, claim: &Claim) -> Result<Option<Reason>, Reason> {
         if self.socket.options.reuse_port {
             return Ok(Some(Reason::ReusePort));
         }
@@ -292,7 +317,9 @@ impl Manager<'_> {
 
     fn become_listener(&mut self, binding: Binding, backlog: c_int, token: Token) {
         let options = &self.socket.options.tcp;
-        let id = self.engine.stack
+        let id = self
+            .engine
+            .stack
             .listen(binding, backlog as u32 as usize, options, token);
         let listener = Listener {
             id,
@@ -310,7 +337,9 @@ impl Manager<'_> {
     pub(crate) fn filter_listener(&self) {
         if let State::Listener(listener) = &self.socket.state {
             let lease = self.network.lease(listener.token);
-            if let Err(errno) = filter::attach(self.socket.file.fd(), &self.network.filter_like(lease)) {
+            if let Err(errno) =
+                filter::attach(self.socket.file.fd(), &self.network.filter_like(lease))
+            {
                 tracing::warn!("the kernel will reset segments that come in IP fragments: {errno}");
                 filter::detach(self.socket.file.fd());
             }

@@ -5,44 +5,24 @@ use sidewire_control::Reason;
 use sidewire_engine::Engine;
 use sidewire_network::Network;
 
-use super::{FrozenSockets, Socket, State};
+use super::{FrozenSockets, Manager, Socket, State};
 use crate::file::epoll::Sets;
-use crate::outcome::Stop;
 use crate::sharing::Sharing;
 use crate::{headroom, inline};
-
-/// One socket on the home engine, with all else that it may touch: no other socket. The modules
-/// beside this one each add what they need.
-pub(crate) struct Manager<'a> {
-    pub(super) socket: &'a mut Socket,
-    pub(super) engine: &'a mut Engine,
-    pub(super) sets: &'a mut Sets,
-    pub(super) network: &'a mut Network,
-    pub(super) sharing: &'a mut Sharing,
-    pub(super) frozen: &'a mut FrozenSockets,
-}
-
-/// Why a call has no result, where the socket may have to go to the kernel for it.
-pub(crate) enum Refusal {
-    Stop(Stop),
-    /// It cannot be accelerated, and the call is the kernel's.
-    Decline(Reason),
-    /// It has to go, and the call then ends so. If it cannot, the call fails with the error.
-    Leave(Reason, Result<(), Stop>, Errno),
-}
-
-impl<T: Into<Stop>> From<T> for Refusal {
-    fn from(stop: T) -> Self {
-        Self::Stop(stop.into())
-    }
-}
 
 impl<'a> Manager<'a> {
     pub(crate) fn new(
         (socket, engine, sets): (&'a mut Socket, &'a mut Engine, &'a mut Sets),
         (network, sharing, frozen): (&'a mut Network, &'a mut Sharing, &'a mut FrozenSockets),
     ) -> Self {
-        Self { socket, engine, sets, network, sharing, frozen }
+        Self {
+            socket,
+            engine,
+            sets,
+            network,
+            sharing,
+            frozen,
+        }
     }
 
     pub(super) fn set_state(&mut self, state: State) -> State {
@@ -54,7 +34,8 @@ impl<'a> Manager<'a> {
     }
 
     pub(super) fn replace_memberships(&mut self) {
-        self.sets.replace_memberships(self.socket.subject(self.engine));
+        self.sets
+            .replace_memberships(self.socket.subject(self.engine));
     }
 
     /// Fails unless the process may accelerate the socket. Before the first scan for inline calls
@@ -128,7 +109,10 @@ impl<'a> Manager<'a> {
         self.guard_queue();
         self.release_if_ended();
         self.follow_overheard_group();
-        (self.learn_from_sighting(), std::mem::take(&mut self.socket.has_met_smaller_mtu))
+        (
+            self.learn_from_sighting(),
+            std::mem::take(&mut self.socket.has_met_smaller_mtu),
+        )
     }
 
     /// Fails the socket if it depended on a device that is gone. A listener carries on in the kernel.

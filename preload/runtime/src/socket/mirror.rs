@@ -27,7 +27,11 @@ fn end(host: usize) -> SocketAddr {
 }
 
 fn binding(host: usize) -> Binding {
-    Binding { address: end(host), v6_only: false, interface: None }
+    Binding {
+        address: end(host),
+        v6_only: false,
+        interface: None,
+    }
 }
 
 impl Socket {
@@ -35,9 +39,14 @@ impl Socket {
     pub(crate) fn in_mirror(engine: &mut Engine) -> Option<[(SocketKey, Self); 4]> {
         let (mut keys, mut endpoints) = (SlotMap::<SocketKey, ()>::with_key(), SlotMap::new());
         let tokens: [_; 5] = std::array::from_fn(|_| token_of(endpoints.insert(())));
-        let options = TcpOptions { no_delay: true, ..TcpOptions::default() };
+        let options = TcpOptions {
+            no_delay: true,
+            ..TcpOptions::default()
+        };
         let listener = engine.stack.listen(binding(0), 1, &options, tokens[4]);
-        let client = (engine.stack).connect(engine.now, end(1), end(0), &options, tokens[1]).ok()?;
+        let client = (engine.stack)
+            .connect(engine.now, end(1), end(0), &options, tokens[1])
+            .ok()?;
         // One turn sends the SYN, and three take the segments of the handshake.
         (0..4).for_each(|_| engine.turn());
         let ids = [engine.stack.accept(listener, tokens[0])?, client];
@@ -45,11 +54,26 @@ impl Socket {
             let (key, token, host) = (keys.insert(()), tokens[index], index % 2);
             let (protocol, state) = if index < 2 {
                 let (id, announced, frozen) = (ids[host], true, false);
-                (Protocol::Tcp, State::Connection(Connection { id, token, announced, frozen }))
+                (
+                    Protocol::Tcp,
+                    State::Connection(Connection {
+                        id,
+                        token,
+                        announced,
+                        frozen,
+                    }),
+                )
             } else {
                 let (protocol, remote) = (Protocol::Udp, Some(end(1 - host)));
-                let claim = Claim { protocol, binding: binding(host), remote };
-                (protocol, State::Datagram(Datagram::open(engine, claim, token, None)))
+                let claim = Claim {
+                    protocol,
+                    binding: binding(host),
+                    remote,
+                };
+                (
+                    protocol,
+                    State::Datagram(Datagram::open(engine, claim, token, None)),
+                )
             };
             let mut socket = Self::new(Family::Ipv4, protocol, true).with_key(key);
             // It has no descriptor, so only a pin keeps it.
@@ -80,6 +104,9 @@ impl Socket {
             _ => return None,
         }
         prefetch::value(self);
-        Some(Exchange { protocol: self.protocol, timestamps: self.options.timestamps })
+        Some(Exchange {
+            protocol: self.protocol,
+            timestamps: self.options.timestamps,
+        })
     }
 }

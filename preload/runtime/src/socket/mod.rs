@@ -43,16 +43,17 @@ use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_engine::{Engine, SocketKey};
 use sidewire_host::RouteQuery;
-use sidewire_network::Claim;
+use sidewire_network::{Claim, Network};
 use sidewire_stack::{ConnectionId, DatagramId, Route, Stack, Token};
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel;
 
-use crate::{events, identity};
 use crate::file::File;
 use crate::file::epoll::{Place, Sets, Subject};
 use crate::outcome::Stop;
+use crate::sharing::Sharing;
 use crate::table::Key;
+use crate::{events, identity};
 
 pub(crate) use blocking::Blocking;
 pub(crate) use connection::Connecting;
@@ -62,7 +63,6 @@ pub(crate) use express::Plain;
 pub(crate) use frozen::{FrozenSockets, private_copy};
 pub use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
-pub(crate) use manager::{Manager, Refusal};
 pub(crate) use mirror::Exchange;
 pub(crate) use options::Options;
 pub(crate) use splice::{CHUNK, Pipe};
@@ -113,6 +113,34 @@ pub(crate) struct Socket {
     has_met_smaller_mtu: bool,
     /// Its error queue has grown, and nobody has been woken for that yet.
     has_new_notice: bool,
+}
+
+/// One socket on the home engine, with all else that it may touch: no other socket. The modules
+/// below this one each add what they need.
+pub(crate) struct Manager<'a> {
+    socket: &'a mut Socket,
+    engine: &'a mut Engine,
+    sets: &'a mut Sets,
+    network: &'a mut Network,
+    sharing: &'a mut Sharing,
+    frozen: &'a mut FrozenSockets,
+}
+
+/// Why a call has no result, where the socket may have to go to the kernel for it.
+pub(crate) enum Refusal {
+    Stop(Stop),
+    /// It cannot be accelerated, and the call is the kernel's.
+    Decline(Reason),
+    /// The same after the kernel has made the call, which has succeeded.
+    DeclineAfterwards(Reason),
+    /// It has to go, and the call then ends so. If it cannot, the call fails with the error.
+    Leave(Reason, Result<(), Stop>, Errno),
+}
+
+impl<T: Into<Stop>> From<T> for Refusal {
+    fn from(stop: T) -> Self {
+        Self::Stop(stop.into())
+    }
 }
 
 /// How the process came by a socket.
@@ -246,12 +274,20 @@ impl Socket {
 
     /// For one that has come from `accept`, with its listener's options if those are known.
     pub(crate) fn accepted(self, options: Option<Options>) -> Self {
-        Self { accepted: true, options: options.unwrap_or_default(), ..self }
+        Self {
+            accepted: true,
+            options: options.unwrap_or_default(),
+            ..self
+        }
     }
 
     /// For one that has come in `SCM_RIGHTS`.
     pub(crate) fn received(self, accepted: bool) -> Self {
-        Self { accepted, origin: Origin::Received, ..self }
+        Self {
+            accepted,
+            origin: Origin::Received,
+            ..self
+        }
     }
 
     #[inline]
@@ -393,7 +429,12 @@ impl Socket {
             _ => Place::Kernel,
         };
         let (key, sleepers) = (Key::Socket(self.key), &mut engine.sleepers);
-        Subject { key, file: &mut self.file, place, sleepers }
+        Subject {
+            key,
+            file: &mut self.file,
+            place,
+            sleepers,
+        }
     }
 
     /// Whether it has only to wait for the calls that are in progress before it leaves the table.
@@ -419,7 +460,12 @@ impl Socket {
             _ if has_notices => kernel::readiness(fd, !0) as u32,
             _ => 0,
         };
-        ready | if self.error.is_some() || has_notices { events::ERROR } else { 0 }
+        ready
+            | if self.error.is_some() || has_notices {
+                events::ERROR
+            } else {
+                0
+            }
     }
 
     /// The poll events of both halves, as far as the kernel has told of its own.
@@ -462,14 +508,23 @@ impl Socket {
     }
 
     /// In the child of a `fork`. If the parent has kept any socket, none is followed from here.
-    pub(crate) fn forget_parent(&mut self, engine: &mut Engine, sets: &mut Sets, has_kept_any: bool) {
+    pub(crate) fn forget_parent(
+        &mut self,
+        engine: &mut Engine,
+        sets: &mut Sets,
+        has_kept_any: bool,
+    ) {
         self.lent = 0;
         self.unaccepted.clear();
         self.file.forget_other_threads(has_kept_any);
         if has_kept_any {
             // The kernel socket is the parent's too, and must not be touched.
             (self.options.timestamps, self.departures) = Default::default();
-            let state = if self.is_ours() { State::Stranded } else { State::Kernel };
+            let state = if self.is_ours() {
+                State::Stranded
+            } else {
+                State::Kernel
+            };
             self.set_state(engine, sets, state);
         }
     }

@@ -13,7 +13,9 @@ impl Socket {
     pub(crate) fn absence(&self, engine: &Engine) -> Option<Absent> {
         match &self.state {
             _ if !self.is_idle() => None,
-            State::Connection(it) if it.announced && engine.stack.state(it.id) != TcpState::Closed => {
+            State::Connection(it)
+                if it.announced && engine.stack.state(it.id) != TcpState::Closed =>
+            {
                 let (local, remote) = engine.stack.endpoints(it.id);
                 Some(Absent::Connection(local, remote))
             }
@@ -27,7 +29,9 @@ impl Socket {
 
     /// What a connection is routed by, unless it has ended.
     pub(crate) fn route_query(&self, engine: &Engine) -> Option<RouteQuery> {
-        let id = self.connection().filter(|&id| engine.stack.state(id) != TcpState::Closed)?;
+        let id = self
+            .connection()
+            .filter(|&id| engine.stack.state(id) != TcpState::Closed)?;
         let (local, remote) = engine.stack.endpoints(id);
         Some(connection_query(local, remote, engine.stack.options(id)))
     }
@@ -46,9 +50,15 @@ impl Socket {
     /// Its waiters are woken, so that they follow.
     pub(crate) fn move_half(&mut self, from: &mut Engine, to: &mut Engine) {
         match &mut self.state {
-            State::Connection(it) => it.id = to.stack.put_connection(to.now, from.stack.take_connection(it.id)),
+            State::Connection(it) => {
+                it.id = to
+                    .stack
+                    .put_connection(to.now, from.stack.take_connection(it.id))
+            }
             State::Datagram(it) => {
-                it.id = to.stack.put_datagram_socket(from.stack.take_datagram_socket(it.id));
+                it.id = to
+                    .stack
+                    .put_datagram_socket(from.stack.take_datagram_socket(it.id));
                 it.forget_last_send();
                 from.forget_kernel_half(self.key, self.file.fd());
                 self.start_ordering(to);

@@ -7,7 +7,7 @@
 
 use std::os::fd::RawFd;
 
-use libc::{MSG_PEEK, MSG_TRUNC, SOL_SOCKET, SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS};
+use libc::{MSG_PEEK, MSG_TRUNC, SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS, SOL_SOCKET};
 use rustix::io::Errno;
 use sidewire_engine::Engine;
 use sidewire_stack::Datagram;

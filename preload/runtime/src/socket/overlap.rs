@@ -4,17 +4,17 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use libc::{SOL_SOCKET, SO_PEEK_OFF};
+use libc::{SO_PEEK_OFF, SOL_SOCKET};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recvfrom};
 use sidewire_engine::clock;
 use sidewire_stack::Datagram;
 use sidewire_sys::kernel;
 
-use crate::socket::Socket;
-use crate::socket::kernel_half::LONGEST_DATAGRAM;
 use super::Manager;
 use super::kernel_half::queued_memory;
+use crate::socket::Socket;
+use crate::socket::kernel_half::LONGEST_DATAGRAM;
 
 /// How long the kernel is given to queue a datagram that our device has already shown us.
 const IN_FLIGHT: Duration = Duration::from_micros(200);
@@ -94,8 +94,7 @@ impl Manager<'_> {
 
     /// Whether it would take too long to find the copies that steering a flow may make.
     pub(super) fn has_long_kernel_queue(&self) -> bool {
-        self.network.steers_with_overlap()
-            && queued_memory(self.socket.file.fd()) > LONG_QUEUE
+        self.network.steers_with_overlap() && queued_memory(self.socket.file.fd()) > LONG_QUEUE
     }
 
     /// For just before a peer's unicast changes hands. A peer may well repeat a payload, so what the
@@ -114,18 +113,12 @@ impl Manager<'_> {
     pub(super) fn end_unicast_overlap(&mut self, overlap: &Overlap) {
         self.engine.drive();
         if self.network.steers_with_overlap() {
-            self.end_overlap(overlap, |datagram| {
-                !datagram.destination.is_multicast()
-            });
+            self.end_overlap(overlap, |datagram| !datagram.destination.is_multicast());
         }
     }
 
     /// Drops our copies of what the kernel's half has got of the traffic that `moved`.
-    pub(super) fn end_overlap(
-        &mut self,
-        overlap: &Overlap,
-        moved: impl Fn(&Datagram) -> bool,
-    ) {
+    pub(super) fn end_overlap(&mut self, overlap: &Overlap, moved: impl Fn(&Datagram) -> bool) {
         let Some(id) = self.socket.datagram().map(|datagram| datagram.id) else {
             return;
         };
@@ -133,12 +126,14 @@ impl Manager<'_> {
         let mut ours = Vec::new();
         let mut any_moved = false;
         let first = overlap.our_datagrams;
-        self.engine.stack.sift_datagrams(id, first, |datagram, payload| {
-            let has_moved = moved(datagram);
-            any_moved |= has_moved;
-            ours.push(Some((has_moved, sender(datagram.source), payload.to_vec())));
-            true
-        });
+        self.engine
+            .stack
+            .sift_datagrams(id, first, |datagram, payload| {
+                let has_moved = moved(datagram);
+                any_moved |= has_moved;
+                ours.push(Some((has_moved, sender(datagram.source), payload.to_vec())));
+                true
+            });
         if !any_moved {
             return;
         }
@@ -157,7 +152,8 @@ impl Manager<'_> {
             }
         });
         let mut verdicts = ours.iter().map(Option::is_some);
-        self.engine.stack
+        self.engine
+            .stack
             .sift_datagrams(id, first, |_, _| verdicts.next().unwrap_or(true));
     }
 
@@ -166,7 +162,8 @@ impl Manager<'_> {
     pub(super) fn let_kernel_go_first(&mut self, older_still: usize) {
         let most = queued_memory(self.socket.file.fd()) / LEAST_CHARGE;
         if most > 0 {
-            self.socket.plan_order(self.engine, older_still, most as usize);
+            self.socket
+                .plan_order(self.engine, older_still, most as usize);
             if let Some(order) = self.socket.order() {
                 order.taken_over_at = clock::wall();
             }
@@ -190,7 +187,9 @@ impl Manager<'_> {
             && !self.engine.links.has_arrival_times()
         {
             // Our last may bear the time at which they were found, after the kernel's first.
-            self.engine.stack.backdate_datagrams(datagram.id, overlap.began);
+            self.engine
+                .stack
+                .backdate_datagrams(datagram.id, overlap.began);
         }
     }
 }

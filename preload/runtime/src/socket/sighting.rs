@@ -12,9 +12,9 @@ use sidewire_sys::address::{self, Family};
 use sidewire_sys::ancillary::PacketInfo;
 use sidewire_sys::kernel;
 
-use crate::message::Message;
-use super::{Manager, Socket};
 use super::options::Reports;
+use super::{Manager, Socket};
+use crate::message::Message;
 
 /// A prime, so that no regular pattern of flows hides one of them for ever.
 const LONGEST_PAUSE: u32 = 61;
@@ -67,7 +67,8 @@ impl Socket {
 
     /// [`Socket::receive_from_kernel`], after which the datagram's flow is ours if it may be.
     pub(super) fn receive_and_learn(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         message: &mut Message,
         flags: c_int,
     ) -> Result<Option<usize>, Errno> {
@@ -121,7 +122,8 @@ impl Manager<'_> {
             true => self.hear_sender(local, sender),
             false => Vec::new(),
         };
-        let is_news = !places.is_empty() || is_remote && is_unicast && self.hear_flow((local, sender));
+        let is_news =
+            !places.is_empty() || is_remote && is_unicast && self.hear_flow((local, sender));
         if let Some(datagram) = self.socket.datagram() {
             datagram.flows.sightings.note_look(is_news);
         }

@@ -10,9 +10,9 @@ use sidewire_engine::Engine;
 use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, TcpError};
 use sidewire_sys::kernel;
 
-use crate::outcome::{Outcome, Stop};
 use super::Socket;
 use super::stream::push;
+use crate::outcome::{Outcome, Stop};
 
 /// A pipe's usual capacity.
 pub(crate) const CHUNK: usize = 64 << 10;
@@ -48,7 +48,8 @@ impl Socket {
     }
 
     pub(crate) fn drain_pipe(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         pipe: BorrowedFd,
         count: usize,
         more: bool,
@@ -81,7 +82,8 @@ impl Socket {
     }
 
     pub(crate) fn fill_pipe(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         pipe: BorrowedFd,
         count: usize,
         waits: bool,
@@ -105,7 +107,8 @@ impl Socket {
             length => length?,
         };
         let moved = write_without_blocking(pipe, &buffer[..length]).map_err(start_again)?;
-        engine.stack
+        engine
+            .stack
             .receive(engine.now, id, &mut [], 0, ReceiveMode::Discard(moved))?;
         engine.note_traffic(true);
         engine.transmit();

@@ -25,8 +25,15 @@ pub(crate) enum Stream {
 impl Stream {
     /// Sends what follows the first `skip` bytes, as far as there is room. `None` if there is none.
     #[inline]
-    fn send(self, engine: &mut Engine, data: &[IoSlice<'_>], skip: usize, more: bool) -> Outcome<Option<usize>> {
-        let has_room = |id| (engine.stack.readiness(id)).intersects(Readiness::OUT | Readiness::ERR);
+    fn send(
+        self,
+        engine: &mut Engine,
+        data: &[IoSlice<'_>],
+        skip: usize,
+        more: bool,
+    ) -> Outcome<Option<usize>> {
+        let has_room =
+            |id| (engine.stack.readiness(id)).intersects(Readiness::OUT | Readiness::ERR);
         match self {
             // Like Linux, a writer that has filled the buffer waits until a good part of it is free.
             Self::Ours(id) if skip > 0 && !has_room(id) => Ok(None),
@@ -38,7 +45,13 @@ impl Stream {
     /// Takes what has arrived, into what follows the first `skip` bytes. `None` means that nothing
     /// has, and 0 that nothing more will for this call.
     #[inline]
-    fn receive(self, engine: &mut Engine, message: &mut Message, skip: usize, flags: c_int) -> Outcome<Option<usize>> {
+    fn receive(
+        self,
+        engine: &mut Engine,
+        message: &mut Message,
+        skip: usize,
+        flags: c_int,
+    ) -> Outcome<Option<usize>> {
         match self {
             Self::Ours(id) => pull(engine, id, message, skip, flags),
             Self::Kernel(fd) => receive_from_kernel(fd, message, skip, flags),
@@ -76,7 +89,13 @@ impl Socket {
 
     /// Goes on with a send that has `sent` so much, and says whether any more was taken.
     #[inline]
-    pub(crate) fn send_more(&mut self, engine: &mut Engine, data: &[IoSlice<'_>], sent: &mut usize, more: bool) -> Outcome<bool> {
+    pub(crate) fn send_more(
+        &mut self,
+        engine: &mut Engine,
+        data: &[IoSlice<'_>],
+        sent: &mut usize,
+        more: bool,
+    ) -> Outcome<bool> {
         self.check_error(*sent)?;
         let taken = self.stream().send(engine, data, *sent, more);
         let taken = taken.inspect_err(|&stop| self.keep_unreported(stop, *sent))?;
@@ -127,7 +146,13 @@ pub(super) fn unless_blocked(result: Result<usize, TcpError>) -> Outcome<Option<
 
 /// Gives the stack what it has room for.
 #[inline]
-pub(super) fn push(engine: &mut Engine, id: ConnectionId, data: &[IoSlice<'_>], skip: usize, more: bool) -> Result<usize, TcpError> {
+pub(super) fn push(
+    engine: &mut Engine,
+    id: ConnectionId,
+    data: &[IoSlice<'_>],
+    skip: usize,
+    more: bool,
+) -> Result<usize, TcpError> {
     let result = (engine.stack).send(engine.now, id, data, skip, more, &mut engine.links);
     engine.transmit();
     engine.note_traffic(result.is_ok());
@@ -135,7 +160,13 @@ pub(super) fn push(engine: &mut Engine, id: ConnectionId, data: &[IoSlice<'_>], 
 }
 
 #[inline]
-fn pull(engine: &mut Engine, id: ConnectionId, message: &mut Message, skip: usize, flags: c_int) -> Outcome<Option<usize>> {
+fn pull(
+    engine: &mut Engine,
+    id: ConnectionId,
+    message: &mut Message,
+    skip: usize,
+    flags: c_int,
+) -> Outcome<Option<usize>> {
     let (wanted, stack) = (message.length - skip, &mut engine.stack);
     let mode = match (flags & MSG_PEEK != 0, flags & MSG_TRUNC != 0) {
         (false, true) => ReceiveMode::Discard(wanted),
@@ -155,7 +186,12 @@ fn pull(engine: &mut Engine, id: ConnectionId, message: &mut Message, skip: usiz
 }
 
 #[cold]
-fn send_by_kernel(fd: RawFd, data: &[IoSlice<'_>], skip: usize, more: bool) -> Outcome<Option<usize>> {
+fn send_by_kernel(
+    fd: RawFd,
+    data: &[IoSlice<'_>],
+    skip: usize,
+    more: bool,
+) -> Outcome<Option<usize>> {
     let mut list = data.to_vec();
     let mut rest = list.as_mut_slice();
     IoSlice::advance_slices(&mut rest, skip);
@@ -164,13 +200,22 @@ fn send_by_kernel(fd: RawFd, data: &[IoSlice<'_>], skip: usize, more: bool) -> O
 }
 
 #[cold]
-fn receive_from_kernel(fd: RawFd, message: &mut Message, skip: usize, flags: c_int) -> Outcome<Option<usize>> {
+fn receive_from_kernel(
+    fd: RawFd,
+    message: &mut Message,
+    skip: usize,
+    flags: c_int,
+) -> Outcome<Option<usize>> {
     match skip {
         // The kernel cannot go on from the middle of a peek.
         1.. if flags & MSG_PEEK != 0 => Err(Stop::Restart),
         // Nor does it know that a call which has read up to urgent data is over.
         1.. if kernel::queue_length(fd, SIOCATMARK) == 1 => Ok(Some(0)),
-        _ => unless_again(message.receive_rest_from_kernel(fd, skip, flags & !MSG_WAITALL | MSG_DONTWAIT)),
+        _ => unless_again(message.receive_rest_from_kernel(
+            fd,
+            skip,
+            flags & !MSG_WAITALL | MSG_DONTWAIT,
+        )),
     }
 }
 

@@ -8,16 +8,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use sidewire_control::{Reason, log};
 use sidewire_control::settings::{self, Candidate};
+use sidewire_control::{Reason, log};
 use sidewire_drivers::Protocol;
 use sidewire_engine::clock;
 use sidewire_repair::Info;
 use sidewire_stack::{Instant, TcpState};
 use sidewire_sys::kernel;
 
-use crate::socket::{Socket, State};
 use super::Manager;
+use crate::socket::{Socket, State};
 
 /// How long a socket may wait for adoption, as it does after each `fork`.
 const GRACE: Duration = Duration::from_secs(1);
@@ -102,7 +102,8 @@ impl Manager<'_> {
         if !applies() {
             return;
         }
-        self.socket.standing.is_exempt |= matches!(reason, Reason::NotSelected | Reason::Excepted(_));
+        self.socket.standing.is_exempt |=
+            matches!(reason, Reason::NotSelected | Reason::Excepted(_));
         if self.socket.is_ours() {
             self.socket.standing.doubted.get_or_insert_with(clock::now);
         } else if !reason.is_excused() && !reason.ends_unannounced() {
@@ -112,7 +113,11 @@ impl Manager<'_> {
 
     /// For one that is not in order, with the reason that was `recorded` for it.
     #[cold]
-    pub(crate) fn check_strictly(&mut self, recorded: Option<Reason>, destination: Option<SocketAddr>) -> Result<(), Errno> {
+    pub(crate) fn check_strictly(
+        &mut self,
+        recorded: Option<Reason>,
+        destination: Option<SocketAddr>,
+    ) -> Result<(), Errno> {
         self.socket.standing.destination = destination;
         let is_overdue = clock::now() > self.socket.standing.since + GRACE;
         let reason = match self.socket.state {
@@ -121,7 +126,10 @@ impl Manager<'_> {
             State::Shared if is_overdue => Some(self.socket.reason_while_shared()),
             State::Datagram(_) => {
                 self.socket.standing.doubted = Some(clock::now());
-                if let Some(cause) = self.socket.why_not_accelerated(self.engine, self.network, recorded.as_ref()) {
+                if let Some(cause) =
+                    self.socket
+                        .why_not_accelerated(self.engine, self.network, recorded.as_ref())
+                {
                     self.refuse_if_named(&cause);
                 }
                 None

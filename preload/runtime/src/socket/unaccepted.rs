@@ -5,10 +5,10 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, IntoRawFd};
 
-use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, SO_LINGER, c_int};
+use libc::{SO_LINGER, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, c_int};
 use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
-use sidewire_sys::{PrivateFd, kernel};
 use sidewire_sys::address::Name;
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::{Accepted, Manager};
 
@@ -41,10 +41,7 @@ impl Manager<'_> {
     }
 
     #[cold]
-    pub(crate) fn take_unaccepted(
-        &mut self,
-        flags: c_int,
-    ) -> Result<Option<Accepted>, Errno> {
+    pub(crate) fn take_unaccepted(&mut self, flags: c_int) -> Result<Option<Accepted>, Errno> {
         let Some(next) = self.socket.unaccepted.front() else {
             return Ok(None);
         };

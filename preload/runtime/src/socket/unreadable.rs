@@ -10,8 +10,8 @@ use sidewire_stack::TcpState;
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel;
 
-use crate::socket::kernel_half::memory_info;
 use super::options::foreign::{TCP_DELACK_MAX_US, TCP_RTO_MAX_MS, TCP_RTO_MIN_US};
+use crate::socket::kernel_half::memory_info;
 
 /// Signing keys, with `TCP_AO_ADD_KEY` last. They cannot be read at all.
 const KEYS: [c_int; 3] = [libc::TCP_MD5SIG, libc::TCP_MD5SIG_EXT, 38];

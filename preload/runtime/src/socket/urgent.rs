@@ -3,15 +3,16 @@
 use libc::{MSG_OOB, MSG_PEEK, MSG_TRUNC, c_int};
 use sidewire_engine::Engine;
 
+use super::Socket;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
-use super::Socket;
 
 impl Socket {
     /// `MSG_OOB`, which never waits.
     #[cold]
     pub(crate) fn receive_urgent(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         message: &mut Message,
         flags: c_int,
     ) -> Outcome<usize> {

@@ -9,15 +9,15 @@ pub(crate) mod stacks;
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicU8, compiler_fence};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
 
 use libc::c_int;
 use sidewire_stack::Instant;
 use sidewire_sys::kernel;
 
-use crate::{faults, watch};
 use crate::table::Key;
+use crate::{faults, watch};
 
 const OUTSIDE: u8 = 0;
 const INSIDE: u8 = 1;
@@ -96,7 +96,9 @@ impl Thread {
     /// For a thread of ours, which does not count as the program's, and for the child of a `fork`.
     pub(crate) fn learn_id(&self) {
         self.id.set(kernel::thread_id() as u32);
-        let _ = self.place.compare_exchange(NEVER_INSIDE, OUTSIDE, Relaxed, Relaxed);
+        let _ = self
+            .place
+            .compare_exchange(NEVER_INSIDE, OUTSIDE, Relaxed, Relaxed);
     }
 
     /// False if it is inside already.

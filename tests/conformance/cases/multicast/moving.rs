@@ -1,14 +1,17 @@
 //! Subscribers that go to the kernel and come back.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
 use super::*;
-use crate::proof::becomes_accelerated;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use crate::proof::{becomes_accelerated, draw, recall};
 
 cases! {
     GROUPS_BY_VERSION: [
         queue_is_shared_at_a_fork, passed_with_its_queue, feed_runs_through_forks,
         overflow_through_a_fork,
     ],
+    STACKS_WITH_GROUPS: [feeds_run_through_moves],
     VERSIONS: [
         inherited_with_its_queue, others_get_nothing_twice, backlog_keeps_its_order,
         unicast_backlog_keeps_its_order, joining_a_running_feed, joining_beside_a_subscriber,
@@ -276,6 +279,32 @@ fn unicast_runs_through_forks() {
 fn unicast_runs_through_forks_without_bpf() {
     sidewire_tests::seccomp::refuse(SYS_bpf, EPERM);
     unicast_runs_through_forks();
+}
+
+/// The socket goes to a thread's stack and back, with a backlog each time.
+fn feeds_run_through_moves() {
+    for (place, joins) in [(GROUP, true), (OURS, false)] {
+        let (ours, peer, mut last) = (roomy(udp()).bound(wildcard(OUR_PORT)), publisher(), None);
+        let ours = if joins { ours.joined(GROUP) } else { ours };
+        await_acceleration_of(place, &ours, &peer);
+        let mut found = Vec::new();
+        during_a_feed(place, &peer, || {
+            for _ in 0..3 {
+                draw(&ours);
+                found.extend(breaks(&ours, &mut last, 100));
+                recall(&ours);
+                found.extend(breaks(&ours, &mut last, 100));
+            }
+        });
+        let rest = ours.take_all().into_iter().map(number_in);
+        see!(
+            joins,
+            (
+                found,
+                rest.zip(last.unwrap() + 1..).all(|(got, due)| got == due)
+            )
+        );
+    }
 }
 
 fn joining_a_running_feed() {

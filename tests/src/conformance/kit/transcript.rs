@@ -23,6 +23,19 @@ pub fn tell(line: &Line) {
 /// Sends a request, and waits until the runner has carried it out.
 pub(super) fn ask(line: &Line) {
     tell(line);
+    await_reply();
+}
+
+/// A number in this process's `sidewire stat`, as in `/counters/rehearsals` or `/sockets/3/stack`.
+pub fn reported(pointer: &str) -> u64 {
+    tell(&Line::Stat(pointer.into()));
+    let mut number = 0_u64;
+    system_call!(libc::SYS_read, *RUNNER.get().unwrap(), &raw mut number, 8).unwrap();
+    await_reply();
+    number
+}
+
+fn await_reply() {
     let mut answer = 0;
     system_call!(libc::SYS_read, *RUNNER.get().unwrap(), &raw mut answer, 1).unwrap();
     assert_eq!(answer, b'\n');

@@ -10,11 +10,11 @@ use rustix::io::Errno;
 use sidewire_engine::Sleepers;
 use sidewire_sys::kernel;
 
+use super::{EDGE, EXCLUSIVE, Member, Membership, ONE_SHOT, Place, Sets, TAG, listing};
 use crate::events;
 use crate::file::File;
 use crate::outcome::{Outcome, Stop};
 use crate::table::{self, Key, SetKey};
-use super::{EDGE, EXCLUSIVE, Member, Membership, ONE_SHOT, Place, Sets, TAG, listing};
 
 const WITH_EXCLUSIVE: u32 = (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLWAKEUP) as u32
     | events::UNASKED
@@ -101,7 +101,12 @@ impl Sets {
     }
 
     /// Takes note of an entry that only the kernel may know of.
-    pub(crate) fn import(&mut self, set: SetKey, (mut subject, fd): (Subject<'_>, RawFd), wanted: (u32, u64)) {
+    pub(crate) fn import(
+        &mut self,
+        set: SetKey,
+        (mut subject, fd): (Subject<'_>, RawFd),
+        wanted: (u32, u64),
+    ) {
         if subject.place == Place::Kernel && self.membership(set, subject.file, fd).is_none() {
             self.add_member(set, subject.member(fd, wanted), &mut subject);
         }
@@ -174,7 +179,12 @@ impl Sets {
         }
         if set.file.is_in_a_set() {
             self.with_file(key, |sets, file| {
-                sets.replace_memberships(Subject { key: Key::Set(key), file, place, sleepers });
+                sets.replace_memberships(Subject {
+                    key: Key::Set(key),
+                    file,
+                    place,
+                    sleepers,
+                });
             });
         }
     }
@@ -222,7 +232,11 @@ impl Sets {
             let set = &mut self.0[set];
             let entries = listing::entries(set.file.fd()).into_iter();
             let entries: HashMap<_, _> = entries.map(|entry| (entry.fd, entry.events)).collect();
-            for (_, member) in set.members.iter_mut().filter(|it| it.1.place == Place::Kernel) {
+            for (_, member) in set
+                .members
+                .iter_mut()
+                .filter(|it| it.1.place == Place::Kernel)
+            {
                 // The kernel adds these to every entry, and clears them when a one-shot fires.
                 let wanted = entries.get(&member.fd);
                 member.armed = wanted.is_none_or(|it| it & events::UNASKED != 0);

@@ -8,9 +8,9 @@ use sidewire_engine::{Bell, clock};
 use sidewire_stack::Instant;
 use sidewire_sys::kernel;
 
+use super::{Sets, TAG};
 use crate::events;
 use crate::table::SetKey;
-use super::{Sets, TAG};
 
 /// A waiter that was cancelled, or that left by `siglongjmp`, never answers the bell.
 const LONGEST_RECALL: Duration = Duration::from_secs(1);
@@ -81,7 +81,10 @@ impl Sets {
         let set = &mut self.0[key];
         (set.accelerated == 0 && set.shards.is_empty()).then(|| {
             set.direct.waiters = set.direct.waiters.saturating_add(1);
-            Ticket { set: key, serial: set.direct.serial }
+            Ticket {
+                set: key,
+                serial: set.direct.serial,
+            }
         })
     }
 

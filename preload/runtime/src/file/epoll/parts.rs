@@ -2,9 +2,9 @@
 
 use sidewire_engine::Sleepers;
 
+use super::{Membership, Sets};
 use crate::file::File;
 use crate::table::{HOME, Key, SetKey};
-use super::{Membership, Sets};
 
 /// Some engines, by their numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,7 +46,9 @@ impl ShardSet {
     }
 
     pub(crate) fn iter(self) -> impl Iterator<Item = usize> + Clone {
-        (0..=self.preferred()).rev().filter(move |&it| self.contains(it))
+        (0..=self.preferred())
+            .rev()
+            .filter(move |&it| self.contains(it))
     }
 }
 
@@ -99,7 +101,12 @@ impl Sets {
     }
 
     /// Moves a file's entries to another engine's parts, which are made if need be.
-    pub(crate) fn move_memberships(&mut self, file: &mut File, to: &mut Self, sleepers: &mut Sleepers) {
+    pub(crate) fn move_memberships(
+        &mut self,
+        file: &mut File,
+        to: &mut Self,
+        sleepers: &mut Sleepers,
+    ) {
         for at in &mut file.memberships {
             let Membership { set, index } = *at;
             if !to.contains(set) {

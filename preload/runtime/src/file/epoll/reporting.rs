@@ -39,7 +39,11 @@ impl Sets {
 
     /// The events that the member has to report.
     #[inline]
-    pub(crate) fn member_events(&mut self, at: Membership, sockets: &mut impl FnMut(SocketKey) -> u32) -> u32 {
+    pub(crate) fn member_events(
+        &mut self,
+        at: Membership,
+        sockets: &mut impl FnMut(SocketKey) -> u32,
+    ) -> u32 {
         let member = &self.0[at.set].members[at.index];
         match (member.interest(), member.key) {
             (0, _) => 0,
@@ -51,7 +55,11 @@ impl Sets {
     }
 
     /// The poll events of the set itself, as far as its accelerated members go.
-    pub(crate) fn readiness(&mut self, set: SetKey, sockets: &mut impl FnMut(SocketKey) -> u32) -> u32 {
+    pub(crate) fn readiness(
+        &mut self,
+        set: SetKey,
+        sockets: &mut impl FnMut(SocketKey) -> u32,
+    ) -> u32 {
         while let Some(&index) = self.0[set].ready.front() {
             if self.member_events(Membership { set, index }, sockets) != 0 {
                 return events::READABLE;
@@ -64,7 +72,12 @@ impl Sets {
 
     /// Reports ready members, as Linux does: a level-triggered one goes to the back of the list.
     #[inline]
-    pub(crate) fn collect(&mut self, key: SetKey, room: &mut [epoll_event], sockets: &mut impl FnMut(SocketKey) -> u32) -> usize {
+    pub(crate) fn collect(
+        &mut self,
+        key: SetKey,
+        room: &mut [epoll_event],
+        sockets: &mut impl FnMut(SocketKey) -> u32,
+    ) -> usize {
         let mut count = 0;
         for _ in 0..self.0[key].ready.len() {
             let Some(slot) = room.get_mut(count) else {
@@ -78,7 +91,10 @@ impl Sets {
             let member = &mut set.members[index];
             member.queued = false;
             if events != 0 {
-                *slot = epoll_event { events, u64: member.data };
+                *slot = epoll_event {
+                    events,
+                    u64: member.data,
+                };
                 count += 1;
                 member.armed = member.events & ONE_SHOT == 0;
                 if member.events & (ONE_SHOT | EDGE) == 0 {
@@ -90,13 +106,24 @@ impl Sets {
     }
 
     #[inline]
-    pub(crate) fn has_asked_kernel_within(&self, key: SetKey, time: Duration, now: Instant) -> bool {
+    pub(crate) fn has_asked_kernel_within(
+        &self,
+        key: SetKey,
+        time: Duration,
+        now: Instant,
+    ) -> bool {
         now < self.0[key].kernel_asked + time
     }
 
     /// Takes the kernel's events. When there is not room for all, each side gets half, so that
     /// neither starves the other. Says how many it took, and whether it has kept room for ours.
-    pub(crate) fn ask_kernel(&mut self, key: SetKey, room: &mut [epoll_event], tags: &mut Tags, now: Instant) -> (usize, bool) {
+    pub(crate) fn ask_kernel(
+        &mut self,
+        key: SetKey,
+        room: &mut [epoll_event],
+        tags: &mut Tags,
+        now: Instant,
+    ) -> (usize, bool) {
         let set = &mut self.0[key];
         set.favour_ours ^= true;
         set.kernel_asked = now;

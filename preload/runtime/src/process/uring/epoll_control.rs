@@ -7,10 +7,10 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, c_int, epoll_event};
 use rustix::io::Errno;
 use sidewire_sys::{PrivateFd, kernel};
 
-use crate::{memory, table};
+use super::queue::{Entry, Queue, Slot};
 use crate::outcome::Stop;
 use crate::process::Process;
-use super::queue::{Entry, Queue, Slot};
+use crate::{memory, table};
 
 const NOP: u8 = 0;
 const DRAIN: u8 = 1 << 1;

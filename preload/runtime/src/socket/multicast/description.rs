@@ -22,7 +22,9 @@ impl Socket {
 
     /// Its memberships from position `from` on. Only a socket that has our half lists any.
     pub(crate) fn describe_groups(
-        &self, engine: &Engine, network: &Network,
+        &self,
+        engine: &Engine,
+        network: &Network,
         from: usize,
     ) -> impl Iterator<Item = Group> {
         self.our_half().into_iter().flat_map(move |datagram| {
@@ -48,7 +50,13 @@ impl Socket {
     }
 
     /// Why our half receives nothing of a channel that the socket is bound so as to hear.
-    fn refusal(&self, engine: &Engine, network: &Network, datagram: &Datagram, channel: Channel) -> Option<Reason> {
+    fn refusal(
+        &self,
+        engine: &Engine,
+        network: &Network,
+        datagram: &Datagram,
+        channel: Channel,
+    ) -> Option<Reason> {
         let binding = &datagram.claim.binding;
         let senders = network.senders((channel, binding.address.port()));
         let senders = senders.filter_map(|it| it.1.as_ref().err());
@@ -66,7 +74,8 @@ impl Socket {
     /// The senders of its groups whose datagrams the kernel delivers.
     pub(in crate::socket) fn refused_senders(&self, network: &Network) -> Vec<KernelFlow> {
         let senders = self.places().flat_map(|it| network.senders(it));
-        (senders.filter_map(|(flow, verdict)| Some(KernelFlow::of(flow, verdict.as_ref().err()?)))).collect()
+        (senders.filter_map(|(flow, verdict)| Some(KernelFlow::of(flow, verdict.as_ref().err()?))))
+            .collect()
     }
 
     /// The devices that bring it groups, and the one on the way to the group that it last sent to.
@@ -101,7 +110,9 @@ impl Manager<'_> {
                 .keys()
                 .find_map(|&it| self.socket.refusal(self.engine, self.network, datagram, it));
             let fd = self.socket.file.fd();
-            self.network.reasons_mut().record(fd, &reason.unwrap_or(Reason::Unused));
+            self.network
+                .reasons_mut()
+                .record(fd, &reason.unwrap_or(Reason::Unused));
         }
     }
 }

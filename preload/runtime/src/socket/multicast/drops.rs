@@ -4,14 +4,14 @@
 use std::mem;
 use std::ops::Range;
 
-use libc::{SOL_SOCKET, SO_RXQ_OVFL};
+use libc::{SO_RXQ_OVFL, SOL_SOCKET};
 use sidewire_engine::Engine;
 use sidewire_sys::ancillary;
 
 use crate::message::Message;
-use crate::socket::{Datagram, Socket, State};
 use crate::socket::kernel_half::memory_info;
 use crate::socket::options::Reports;
+use crate::socket::{Datagram, Socket, State};
 
 #[derive(Default)]
 pub(super) struct Drops {
@@ -60,12 +60,15 @@ impl Socket {
             return;
         }
         let drops = &mut self.multicast().drops;
-        engine.stack
+        engine
+            .stack
             .add_datagram_drops(id, mem::take(&mut drops.carried));
         let before = mem::replace(&mut drops.kernels, now);
         if now != before {
             drops.taken_over = (before..now, engine.stack.datagram_queue(id).dropped);
-            engine.stack.add_datagram_drops(id, now.wrapping_sub(before));
+            engine
+                .stack
+                .add_datagram_drops(id, now.wrapping_sub(before));
         }
     }
 
@@ -112,4 +115,3 @@ impl Socket {
         });
     }
 }
-

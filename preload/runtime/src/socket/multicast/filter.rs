@@ -5,13 +5,16 @@
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 
-use libc::{BPF_B, BPF_H, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_W, SKF_AD_IFINDEX, SKF_AD_PKTTYPE, SKF_AD_PROTOCOL, c_int, sock_filter};
+use libc::{
+    BPF_B, BPF_H, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_W, SKF_AD_IFINDEX, SKF_AD_PKTTYPE,
+    SKF_AD_PROTOCOL, c_int, sock_filter,
+};
 use rustix::io::Errno;
 use sidewire_sys::address::as_ipv6;
 use sidewire_sys::filter::{DISCARD, KEEP, ancillary, header, jump, load, only_from, only_if};
 
-use crate::socket::kernel_half::memory_info;
 use super::Feed;
+use crate::socket::kernel_half::memory_info;
 
 pub(super) use sidewire_sys::filter::detach;
 

@@ -15,12 +15,12 @@ use sidewire_engine::Engine;
 use sidewire_stack::{Datagram, DatagramHeader, Overhearing, Route};
 use sidewire_sys::kernel;
 
+use super::{channel_of, memberships};
 use crate::message::Message;
 use crate::outcome::Outcome;
 use crate::shared_count::SharedCount;
-use crate::socket::{Manager, Socket};
 use crate::socket::order::{Merge, Place};
-use super::{channel_of, memberships};
+use crate::socket::{Manager, Socket};
 
 struct Leftover {
     datagram: Datagram,
@@ -76,7 +76,8 @@ impl Socket {
     /// Receives on a shared socket, if it has leftovers.
     #[cold]
     pub(crate) fn take_leftover(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         message: &mut Message,
         flags: c_int,
     ) -> Outcome<Option<usize>> {
@@ -90,7 +91,8 @@ impl Socket {
     }
 
     fn next_leftover(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         message: &mut Message,
         flags: c_int,
     ) -> Result<Option<usize>, Errno> {
@@ -129,17 +131,18 @@ impl Manager<'_> {
         };
         let id = datagram.id;
         if !has_groups && !keeps_unicast {
-            return self.socket.carry_drops(self.engine.stack.datagram_queue(id).dropped);
+            return self
+                .socket
+                .carry_drops(self.engine.stack.datagram_queue(id).dropped);
         }
         let merge = self.socket.begin_merge();
         self.switch_feeds(BTreeSet::new());
         if exclusive {
             self.engine.stack.overhear(id, Overhearing::default());
         }
-        self.keep_leftovers(merge, |it| {
-            keeps_unicast || it.destination.is_multicast()
-        });
-        self.socket.carry_drops(self.engine.stack.datagram_queue(id).dropped);
+        self.keep_leftovers(merge, |it| keeps_unicast || it.destination.is_multicast());
+        self.socket
+            .carry_drops(self.engine.stack.datagram_queue(id).dropped);
     }
 
     /// Moves the `chosen` datagrams out of our half, behind any that this hand-back has kept.
@@ -152,15 +155,17 @@ impl Manager<'_> {
         let Some(id) = socket.datagram().map(|it| it.id) else {
             return;
         };
-        self.engine.stack.sift_datagrams(id, 0, |datagram, payload| {
-            let place = merge.place(datagram);
-            all.extend(chosen(datagram).then(|| Leftover {
-                datagram: *datagram,
-                payload: payload.to_vec(),
-                place,
-            }));
-            !chosen(datagram)
-        });
+        self.engine
+            .stack
+            .sift_datagrams(id, 0, |datagram, payload| {
+                let place = merge.place(datagram);
+                all.extend(chosen(datagram).then(|| Leftover {
+                    datagram: *datagram,
+                    payload: payload.to_vec(),
+                    place,
+                }));
+                !chosen(datagram)
+            });
         if all.is_empty() {
             return;
         }
@@ -188,10 +193,12 @@ impl Manager<'_> {
     #[cold]
     pub(crate) fn return_leftovers(&mut self) {
         let fd = self.socket.file.fd();
-        let own = |it: &&Leftovers| it.process == kernel::process_id() && self.socket.has_leftovers();
-        let (Some(leftovers), Ok(local)) =
-            (self.socket.leftovers().filter(own), kernel::local_address(fd))
-        else {
+        let own =
+            |it: &&Leftovers| it.process == kernel::process_id() && self.socket.has_leftovers();
+        let (Some(leftovers), Ok(local)) = (
+            self.socket.leftovers().filter(own),
+            kernel::local_address(fd),
+        ) else {
             return;
         };
         let is_theirs = |bound| (leftovers.all.iter()).any(|it| it.datagram.destination == bound);
@@ -209,8 +216,12 @@ impl Manager<'_> {
             {
                 let (mut route, header) = looped(datagram, local.port());
                 let wire = &mut self.engine.links.reinjection();
-                let _ =
-                    self.engine.stack.send_datagram(&mut route, header, &[IoSlice::new(payload)], wire);
+                let _ = self.engine.stack.send_datagram(
+                    &mut route,
+                    header,
+                    &[IoSlice::new(payload)],
+                    wire,
+                );
             }
         }
     }

@@ -13,7 +13,7 @@ mod switch;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SO_REUSEADDR, SO_REUSEPORT, c_int};
+use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_IP, SOL_IPV6, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_control::settings::{self, Candidate};
@@ -22,8 +22,8 @@ use sidewire_network::{Lease, Place};
 use sidewire_stack::{Binding, Channel, Overhearing, Sources};
 use sidewire_sys::kernel;
 
-use crate::socket::{Datagram, Manager, Refusal};
 use super::{Socket, State, options};
+use crate::socket::{Datagram, Manager, Refusal};
 
 /// What a socket that uses multicast, or has overflowed, keeps whichever half is carrying it.
 #[derive(Default)]
@@ -140,7 +140,10 @@ impl Manager<'_> {
         let Some(channels) = channels.filter(|it| !it.leases.is_empty()) else {
             return;
         };
-        let lost = channels.leases.iter().filter(|it| !self.network.is_steered(it.1));
+        let lost = channels
+            .leases
+            .iter()
+            .filter(|it| !self.network.is_steered(it.1));
         for channel in lost.map(|(feed, _)| feed.channel).collect::<Vec<_>>() {
             channels.refuse(channel, Reason::System("its device", Errno::NETDOWN));
         }
@@ -155,10 +158,16 @@ impl Manager<'_> {
     /// the places at which its sender is news.
     pub(super) fn hear_sender(&mut self, group: SocketAddr, sender: SocketAddr) -> Vec<Place> {
         let (fd, half) = (self.socket.fd(), self.socket.our_half());
-        let is_refused = |it: &Channel| half.is_none_or(|half| half.channels.refused.contains_key(it));
-        let places = self.socket.places().filter(|it| (it.0.group, it.1) == (group.ip(), group.port()));
+        let is_refused =
+            |it: &Channel| half.is_none_or(|half| half.channels.refused.contains_key(it));
+        let places = self
+            .socket
+            .places()
+            .filter(|it| (it.0.group, it.1) == (group.ip(), group.port()));
         let places = places.filter(|it| !is_refused(&it.0));
-        places.filter(|&it| self.network.hear_sender(fd, it, sender)).collect()
+        places
+            .filter(|&it| self.network.hear_sender(fd, it, sender))
+            .collect()
     }
 
     /// Sets an option of a UDP socket that bears on multicast. False if it is some other.
@@ -202,8 +211,8 @@ impl Manager<'_> {
                 self.switch_feeds(BTreeSet::new());
                 let outcome = self.set_option(level, name, value);
                 if !matches!(outcome, Err(Refusal::Leave(..))) {
- self.follow_groups(None);
- }
+                    self.follow_groups(None);
+                }
                 outcome?;
             }
             _ => return Ok(false),
@@ -211,12 +220,7 @@ impl Manager<'_> {
         Ok(true)
     }
 
-    fn follow_option(
-        &mut self,
-        level: c_int,
-        name: c_int,
-        value: &[u8],
-    ) -> Result<(), Refusal> {
+    fn follow_option(&mut self, level: c_int, name: c_int, value: &[u8]) -> Result<(), Refusal> {
         let fd = self.socket.file.fd();
         let group = memberships::group_named(level, name, value);
         let multicast = self.socket.multicast();
@@ -238,10 +242,7 @@ impl Manager<'_> {
     }
 
     /// Under `--strict`, fails if the device for this group, or for any, is unavailable.
-    pub(super) fn insist_on_devices(
-        &mut self,
-        group: Option<IpAddr>,
-    ) -> Result<(), Errno> {
+    pub(super) fn insist_on_devices(&mut self, group: Option<IpAddr>) -> Result<(), Errno> {
         let datagram = self.socket.datagram();
         let mut refused = datagram.iter().flat_map(|it| &it.channels.refused);
         let is_lacking = |(channel, reason): (&Channel, &Reason)| {
@@ -268,7 +269,12 @@ impl Manager<'_> {
         let State::Datagram(_) = &self.socket.state else {
             return;
         };
-        let all = self.socket.multicast.iter().flat_map(|it| &it.groups).copied();
+        let all = self
+            .socket
+            .multicast
+            .iter()
+            .flat_map(|it| &it.groups)
+            .copied();
         let groups = changed.map_or_else(|| all.collect(), |group| vec![group]);
         if !groups.is_empty() {
             let obstacle = self.join_network().err();
@@ -285,9 +291,11 @@ impl Manager<'_> {
     }
 
     fn read_memberships(&mut self, group: IpAddr, obstacle: Option<&Reason>) {
-        let (fd, Some(multicast), State::Datagram(datagram)) =
-            (self.socket.file.fd(), &mut self.socket.multicast, &mut self.socket.state)
-        else {
+        let (fd, Some(multicast), State::Datagram(datagram)) = (
+            self.socket.file.fd(),
+            &mut self.socket.multicast,
+            &mut self.socket.state,
+        ) else {
             return;
         };
         let channels = &mut datagram.channels;
@@ -300,7 +308,9 @@ impl Manager<'_> {
                 continue;
             };
             if channels.holds(channel) {
-                self.engine.stack.subscribe(datagram.id, channel, sources.clone());
+                self.engine
+                    .stack
+                    .subscribe(datagram.id, channel, sources.clone());
             } else if let Some(reason) = obstacle {
                 channels.refuse(channel, reason.clone());
             }
@@ -336,8 +346,14 @@ impl Manager<'_> {
             match chosen.and_then(|()| self.network.open_link_on(self.engine, channel.interface)) {
                 Err(reason) => channels.refuse(channel, reason),
                 Ok(()) if self.network.screens() => {
-                    let allowed = self.network.senders((channel, port)).filter(|it| it.1.is_ok());
-                    wanted.extend(allowed.map(|(flow, _)| Feed { channel, sender: Some(flow.remote) }));
+                    let allowed = self
+                        .network
+                        .senders((channel, port))
+                        .filter(|it| it.1.is_ok());
+                    wanted.extend(allowed.map(|(flow, _)| Feed {
+                        channel,
+                        sender: Some(flow.remote),
+                    }));
                 }
                 Ok(()) => {
                     _ = wanted.insert(Feed {
@@ -363,5 +379,4 @@ impl Manager<'_> {
             self.engine.stack.overhear(datagram.id, overhearing);
         }
     }
-
 }

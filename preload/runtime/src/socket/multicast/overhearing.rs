@@ -22,7 +22,10 @@ pub(super) struct Overheard {
 
 impl Socket {
     /// For when the kernel's half has a datagram.
-    pub(in crate::socket) fn notice_overhearing(&mut self, engine: &mut Engine) -> Result<(), Errno> {
+    pub(in crate::socket) fn notice_overhearing(
+        &mut self,
+        engine: &mut Engine,
+    ) -> Result<(), Errno> {
         let Some(datagram) = self.datagram() else {
             return Ok(());
         };
@@ -42,9 +45,14 @@ impl Socket {
         let interfaces = engine.links.routing().interfaces.clone();
         // With no subscriber, it is left from a membership that has ended.
         if datagram.channels.joined.keys().all(|it| it.group != group)
-            && interfaces.iter().any(|it| engine.links.has_subscriber(it.index, group))
+            && interfaces
+                .iter()
+                .any(|it| engine.links.has_subscriber(it.index, group))
         {
-            (datagram.channels.overheard.group, datagram.channels.overheard.is_new) = (Some(group), true);
+            (
+                datagram.channels.overheard.group,
+                datagram.channels.overheard.is_new,
+            ) = (Some(group), true);
             self.refer(engine);
         }
         Ok(())

@@ -102,4 +102,3 @@ impl Socket {
                 .is_none_or(|interface| engine.links.has_subscriber(interface, group))
     }
 }
-

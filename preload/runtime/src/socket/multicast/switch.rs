@@ -8,9 +8,9 @@ use rustix::io::Errno;
 use sidewire_control::{Reason, log, settings};
 use sidewire_stack::Channel;
 
-use crate::socket::{Manager, Socket};
-use crate::socket::overlap::Overlap;
 use super::{Channels, Feed, Feeds, channel_of, filter};
+use crate::socket::overlap::Overlap;
+use crate::socket::{Manager, Socket};
 
 impl Channels {
     pub(super) fn refuse(&mut self, channel: Channel, reason: Reason) {
@@ -42,7 +42,8 @@ pub(crate) struct Switch {
 
 impl Socket {
     pub(crate) fn needs_switch_to(&self, wanted: &Feeds) -> bool {
-        self.our_half().is_some_and(|it| !it.channels.leases.keys().eq(wanted))
+        self.our_half()
+            .is_some_and(|it| !it.channels.leases.keys().eq(wanted))
     }
 }
 
@@ -63,7 +64,11 @@ impl Manager<'_> {
     }
 
     pub(crate) fn begin_switch(&mut self, wanted: &Feeds) -> Switch {
-        let old = self.socket.datagram().map(|it| it.channels.held()).unwrap_or_default();
+        let old = self
+            .socket
+            .datagram()
+            .map(|it| it.channels.held())
+            .unwrap_or_default();
         let steered = self.steer_feeds(wanted);
         let new = self.filter_feeds(steered, &old);
         self.keep_feeds(&old, &new);
@@ -82,7 +87,9 @@ impl Manager<'_> {
         self.end_overlap(overlap, |datagram| {
             let channel = channel_of(datagram);
             let senders = [None, Some(datagram.source)].into_iter();
-            senders.map(|sender| Feed { channel, sender }).any(|feed| moved.contains(&feed))
+            senders
+                .map(|sender| Feed { channel, sender })
+                .any(|feed| moved.contains(&feed))
         });
         if !new.is_subset(&old) {
             self.order_after_taking(overlap);
@@ -124,11 +131,7 @@ impl Manager<'_> {
     }
 
     /// Has the kernel socket discard the `steered` feeds, or failing that fewer. Gives which.
-    fn filter_feeds(
-        &mut self,
-        steered: BTreeSet<Feed>,
-        old: &BTreeSet<Feed>,
-    ) -> BTreeSet<Feed> {
+    fn filter_feeds(&mut self, steered: BTreeSet<Feed>, old: &BTreeSet<Feed>) -> BTreeSet<Feed> {
         if settings::current().exclusive_multicast() {
             return steered;
         }
@@ -173,7 +176,9 @@ impl Manager<'_> {
         let channels = &mut datagram.channels;
         for channel in channels_of(new.difference(old)) {
             if let Some(sources) = channels.joined.get(&channel) {
-                self.engine.stack.subscribe(datagram.id, channel, sources.clone());
+                self.engine
+                    .stack
+                    .subscribe(datagram.id, channel, sources.clone());
             }
         }
         for feed in channels.held().difference(new) {

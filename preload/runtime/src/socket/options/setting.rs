@@ -10,9 +10,9 @@ use sidewire_stack::TcpOptions;
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel;
 
+use super::{Options, SO_BINDTOIFINDEX, foreign};
 use crate::outcome::{Outcome, Stop};
 use crate::socket::{Manager, Refusal, Socket, State, timestamps};
-use super::{Options, SO_BINDTOIFINDEX, foreign};
 
 const SO_PREFER_BUSY_POLL: c_int = 69;
 const SO_BUSY_POLL_BUDGET: c_int = 70;
@@ -77,10 +77,17 @@ fn check_on_connection(level: c_int, name: c_int, value: &[u8]) -> Result<(), Er
 impl Socket {
     /// Sets the options that a busy connection may change at each message, which need no more than
     /// its engine. `None` for any other.
-    pub(crate) fn set_frequent_option(&mut self, engine: &mut Engine, level: c_int, name: c_int, value: &[u8]) -> Option<Outcome<()>> {
+    pub(crate) fn set_frequent_option(
+        &mut self,
+        engine: &mut Engine,
+        level: c_int,
+        name: c_int,
+        value: &[u8],
+    ) -> Option<Outcome<()>> {
         let is_frequent = matches!(
             (level, name),
-            (SOL_TCP, TCP_QUICKACK | TCP_NODELAY | TCP_CORK) | (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO | SO_RCVLOWAT)
+            (SOL_TCP, TCP_QUICKACK | TCP_NODELAY | TCP_CORK)
+                | (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO | SO_RCVLOWAT)
         );
         (is_frequent && self.is_connection()).then(|| {
             self.set_in_kernel(level, name, value)?;
@@ -99,7 +106,9 @@ impl Socket {
             return engine.stack.quick_ack(engine.now, id, number(value) != 0);
         }
         engine.stack.set_options(engine.now, id, options);
-        if option == (SOL_TCP, TCP_NODELAY) && options.no_delay || option == (SOL_TCP, TCP_CORK) && !options.cork {
+        if option == (SOL_TCP, TCP_NODELAY) && options.no_delay
+            || option == (SOL_TCP, TCP_CORK) && !options.cork
+        {
             engine.stack.push(engine.now, id);
         }
     }
@@ -127,7 +136,11 @@ impl Manager<'_> {
             && matches!(self.socket.state, State::Listener(_))
         {
             // Its kernel socket has a filter of ours, which has to go first.
-            return Err(Refusal::Leave(foreign::reason(level, name), Err(Stop::Kernel), Errno::NOPROTOOPT));
+            return Err(Refusal::Leave(
+                foreign::reason(level, name),
+                Err(Stop::Kernel),
+                Errno::NOPROTOOPT,
+            ));
         }
         let connected = self.socket.is_connection();
         let has_level = level != SOL_IPV6 || self.socket.family == Family::Ipv6;
@@ -197,12 +210,7 @@ impl Manager<'_> {
         Err(Refusal::Leave(reason, Err(Stop::Kernel), Errno::NOPROTOOPT))
     }
 
-    fn apply_options(
-        &mut self,
-        level: c_int,
-        name: c_int,
-        value: &[u8],
-    ) -> Result<(), Refusal> {
+    fn apply_options(&mut self, level: c_int, name: c_int, value: &[u8]) -> Result<(), Refusal> {
         self.engine.drive();
         let options = &self.socket.options.tcp;
         let rebinds = matches!(
@@ -210,9 +218,16 @@ impl Manager<'_> {
             (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX)
         );
         match &self.socket.state {
-            State::Connection(_) => self.socket.apply_to_connection(self.engine, (level, name), value),
+            State::Connection(_) => {
+                self.socket
+                    .apply_to_connection(self.engine, (level, name), value)
+            }
             State::Listener(_) if rebinds => {
-                return Err(Refusal::Leave(Reason::Feature("SO_BINDTODEVICE after listen"), Ok(()), Errno::NOPROTOOPT));
+                return Err(Refusal::Leave(
+                    Reason::Feature("SO_BINDTODEVICE after listen"),
+                    Ok(()),
+                    Errno::NOPROTOOPT,
+                ));
             }
             State::Listener(listener) => {
                 let fd = self.socket.file.fd();
@@ -221,7 +236,9 @@ impl Manager<'_> {
                     delays_acks: kernel::int_option(fd, SOL_TCP, TCP_QUICKACK) == 0,
                     ..options.clone()
                 };
-                self.engine.stack.set_listener_options(listener.id(), &options);
+                self.engine
+                    .stack
+                    .set_listener_options(listener.id(), &options);
                 if let Err(reason) = self.network.check_fast_open(fd) {
                     return Err(Refusal::Leave(reason, Ok(()), Errno::NOPROTOOPT));
                 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
-use libc::{SOL_SOCKET, SO_TIMESTAMPING, c_int};
+use libc::{SO_TIMESTAMPING, SOL_SOCKET, c_int};
 use sidewire_control::Reason;
 use sidewire_drivers::{Clock, Protocol};
 use sidewire_engine::{Copier, Engine, clock};
@@ -12,10 +12,10 @@ use sidewire_repair::{Numbering, Stamps};
 use sidewire_stack::{ConnectionId, Stamp, TcpState};
 use sidewire_sys::ancillary;
 
-use crate::message::Message;
-use crate::socket::Socket;
 use super::Request;
 use super::error_queue::ErrorQueue;
+use crate::message::Message;
+use crate::socket::Socket;
 
 const SCM_TS_OPT_ID: c_int = 81;
 
@@ -142,7 +142,13 @@ impl Socket {
     }
 
     /// For a datagram that has left at `stamp` by our half, or without one by the kernel's.
-    pub(crate) fn note_stamped_datagram(&mut self, engine: &mut Engine, message: &Message, order: &Order, stamp: Option<Stamp>) {
+    pub(crate) fn note_stamped_datagram(
+        &mut self,
+        engine: &mut Engine,
+        message: &Message,
+        order: &Order,
+        stamp: Option<Stamp>,
+    ) {
         let departures = self.departures();
         let number = order.number.unwrap_or(departures.origin as u32);
         match order.number {
@@ -150,7 +156,9 @@ impl Socket {
             None => departures.origin += 1,
         }
         let Some(stamp) = stamp else {
-            return departures.queue.note_kernel_send(number, order.number.is_some());
+            return departures
+                .queue
+                .note_kernel_send(number, order.number.is_some());
         };
         let frame = match self.options.timestamps.contains(Request::TSONLY) {
             true => Vec::new(),
@@ -162,8 +170,15 @@ impl Socket {
     /// Marks a write before it is made, since its bytes may leave at any point of the call. Gives
     /// them, and the mark that Linux would join with them: it stamps only the last of the writes
     /// that wait to be sent.
-    pub(crate) fn mark(&mut self, engine: &Engine, length: usize, order: &Order) -> (Range<u64>, Option<Mark>) {
-        let start = self.connection().map_or(0, |id| engine.stack.progress(id).written);
+    pub(crate) fn mark(
+        &mut self,
+        engine: &Engine,
+        length: usize,
+        order: &Order,
+    ) -> (Range<u64>, Option<Mark>) {
+        let start = self
+            .connection()
+            .map_or(0, |id| engine.stack.progress(id).written);
         let bytes = start..start.saturating_add(length as u64);
         let departures = self.departures();
         let joined = departures.take_held(|_| length > 0);
@@ -178,11 +193,15 @@ impl Socket {
     /// For a marked write of which only so many bytes were `taken`.
     pub(crate) fn cut_mark(&mut self, (bytes, joined): (Range<u64>, Option<Mark>), taken: usize) {
         let departures = self.departures();
-        let cut = departures.take_held(|mark| mark.bytes == bytes).map(|mark| Mark {
-            bytes: bytes.start..bytes.start + taken as u64,
-            ..mark
-        });
-        departures.marks.extend(cut.filter(|_| taken > 0).or(joined));
+        let cut = departures
+            .take_held(|mark| mark.bytes == bytes)
+            .map(|mark| Mark {
+                bytes: bytes.start..bytes.start + taken as u64,
+                ..mark
+            });
+        departures
+            .marks
+            .extend(cut.filter(|_| taken > 0).or(joined));
     }
 
     pub(super) fn start_numbering(&mut self, engine: &mut Engine) {
@@ -273,11 +292,11 @@ impl Socket {
     /// The frame that carried the end of a write.
     fn copy_marked(&mut self, engine: &mut Engine, id: ConnectionId, mark: &mut Mark) -> Vec<u8> {
         let mut copier = Copier::new(&mut engine.links);
-        engine.stack
+        engine
+            .stack
             .copy_segment(engine.now, id, mark.bytes.clone(), &mut copier);
         let frame = copier.into_frame();
         mark.payload = tcp_payload(&frame).unwrap_or_default().to_vec();
         frame
     }
 }
-

@@ -10,10 +10,10 @@ use sidewire_stack::Stamp;
 use sidewire_sys::address::{Family, Name};
 use sidewire_sys::ancillary::{self, Writer};
 
+use super::Request;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
 use crate::socket::{Manager, Socket};
-use super::Request;
 
 /// What Linux charges against `SO_RCVBUF` for a notice, without its packet.
 const CHARGE: usize = 832;
@@ -176,10 +176,7 @@ impl Socket {
         }: Stamp,
         frame: &[u8],
     ) {
-        let both = self
-            .options
-            .timestamps
-            .contains(Request::TX_SWHW);
+        let both = self.options.timestamps.contains(Request::TX_SWHW);
         let by_hardware = wanted.contains(Request::TX_HARDWARE) && hardware != 0;
         let by_software = wanted.contains(Request::TX_SOFTWARE) && (both || !by_hardware);
         for (is_due, stage, software, hardware) in [
@@ -193,7 +190,8 @@ impl Socket {
             (by_hardware, Stage::Sent, 0, hardware),
         ] {
             if is_due {
-                self.announce(stage,
+                self.announce(
+                    stage,
                     number,
                     Stamp {
                         software,
@@ -206,12 +204,7 @@ impl Socket {
         }
     }
 
-    pub(super) fn announce_acknowledgment(
-        &mut self,
-        number: u32,
-        stamp: Stamp,
-        payload: &[u8],
-    ) {
+    pub(super) fn announce_acknowledgment(&mut self, number: u32, stamp: Stamp, payload: &[u8]) {
         self.announce(Stage::Acknowledged, number, stamp, payload);
     }
 
@@ -237,7 +230,8 @@ impl Socket {
     /// `MSG_ERRQUEUE`, which never waits.
     #[inline(never)]
     pub(crate) fn receive_notice(
-        &mut self, engine: &mut Engine,
+        &mut self,
+        engine: &mut Engine,
         message: &mut Message,
         flags: c_int,
     ) -> Outcome<usize> {
@@ -266,7 +260,7 @@ impl Socket {
         queue.charged -= CHARGE + notice.packet.len();
         if queue.notices.is_empty() && !self.is_ours() {
             // Its entries in epoll sets have to follow, and it may have no other use left.
- self.refer(engine);
+            self.refer(engine);
         }
         let copied = message.fill(&notice.packet)?;
         let truncated = if copied < notice.packet.len() {

@@ -11,9 +11,9 @@ use sidewire_engine::{Engine, service};
 use sidewire_stack::TcpState;
 use sidewire_sys::kernel;
 
+use super::State;
 use crate::message::Message;
 use crate::socket::{Manager, Refusal, Socket};
-use super::State;
 
 pub(crate) use departures::{Departures, Order as Stamping};
 pub(crate) use request::Request;
@@ -44,7 +44,13 @@ impl Socket {
 
     /// Says when the last of the bytes arrived that a read has just given. The
     /// message had `room` for ancillary data.
-    pub(crate) fn report_arrival(&self, engine: &Engine, message: &mut Message, room: usize, peeked: usize) {
+    pub(crate) fn report_arrival(
+        &self,
+        engine: &Engine,
+        message: &mut Message,
+        room: usize,
+        peeked: usize,
+    ) {
         let Some(id) = self.connection() else { return };
         let stamp = engine.stack.arrival(id, peeked);
         message.header.msg_controllen = if stamp.software == 0 { 0 } else { room };
@@ -59,11 +65,7 @@ impl Socket {
 impl Manager<'_> {
     /// Linux numbers a stream's bytes only on a socket that is connected, which a placeholder is
     /// not. So a connection's numbering is withheld from its kernel socket.
-    pub(super) fn set_timestamps(
-        &mut self,
-        name: c_int,
-        value: &[u8],
-    ) -> Result<(), Refusal> {
+    pub(super) fn set_timestamps(&mut self, name: c_int, value: &[u8]) -> Result<(), Refusal> {
         self.engine.drive();
         let (fd, id, old) = (
             self.socket.file.fd(),
@@ -83,7 +85,8 @@ impl Manager<'_> {
             return self.set_foreign_option(SOL_SOCKET, name, &value);
         }
         let starts_numbering = asked.contains(Request::ID) && !old.contains(Request::ID);
-        if starts_numbering && id.is_some_and(|id| self.engine.stack.state(id) == TcpState::Closed) {
+        if starts_numbering && id.is_some_and(|id| self.engine.stack.state(id) == TcpState::Closed)
+        {
             return Err(Errno::INVAL.into());
         }
         kernel::set_option(fd, SOL_SOCKET, name, &value)?;
@@ -101,5 +104,4 @@ impl Manager<'_> {
         self.socket.start_stamping(self.engine);
         Ok(())
     }
-
 }

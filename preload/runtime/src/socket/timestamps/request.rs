@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use libc::{SOL_SOCKET, SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS, c_int};
+use libc::{SO_TIMESTAMP, SO_TIMESTAMPING, SO_TIMESTAMPNS, SOL_SOCKET, c_int};
 use sidewire_control::Reason;
 use sidewire_engine::clock;
 use sidewire_stack::Stamp;

@@ -1,4 +1,4 @@
-//! An engine's lock. It inherits priority: while a real-time thread waits, the kernel runs the
+//! The lock of all that the program's threads share. It inherits priority: while a real-time thread waits, the kernel runs the
 //! holder at that thread's priority. Unlike std's, it also tells a spinning holder that someone
 //! else wants a turn, and the child of a `fork` can take it over.
 
@@ -59,6 +59,13 @@ impl Lock {
         }
     }
 
+    /// Holds it while `work` runs.
+    #[inline]
+    pub fn hold<T>(&self, thread: u32, work: impl FnOnce() -> T) -> T {
+        self.acquire(thread);
+        (work(), self.release(thread)).0
+    }
+
     #[inline]
     pub fn is_wanted(&self) -> bool {
         self.waiting.load(Relaxed) != 0
@@ -95,7 +102,7 @@ impl Lock {
 
     /// Says whether the kernel has given us the lock.
     fn sleep(&self) -> bool {
-        let end = sidewire_sys::clock::wall() + LONGEST_SLEEP;
+        let end = crate::clock::wall() + LONGEST_SLEEP;
         let end = Timespec::try_from(Duration::from_nanos(end)).unwrap_or(PAUSE);
         match futex::lock_pi(&self.holder, Flags::PRIVATE, Some(&end)) {
             Ok(()) => self.holder.load(Acquire) != FREE,
@@ -142,7 +149,7 @@ mod tests {
     }
 
     fn own_id() -> u32 {
-        sidewire_sys::kernel::thread_id() as u32
+        crate::kernel::thread_id() as u32
     }
 
     #[test]
@@ -150,8 +157,36 @@ mod tests {
         count_under_the_lock(own_id);
     }
 
+    /// As `/proc` has it: negative for a real-time thread.
+    fn priority(thread: u32) -> i32 {
+        let stat = std::fs::read_to_string(format!("/proc/self/task/{thread}/stat")).unwrap();
+        let field = stat.rsplit_once(") ").unwrap().1.split(' ').nth(15);
+        field.unwrap().parse().unwrap()
+    }
+
     #[test]
-    fn nor_if_they_hold_it_in_the_name_of_another() {
+    fn a_real_time_waiter_lends_the_holder_its_priority() {
+        let (lock, holder, start) = (Lock::new(), own_id(), std::time::Instant::now());
+        lock.acquire(holder);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let parameters = libc::sched_param { sched_priority: 7 };
+                // SAFETY: the call only reads the structure, and changes only this thread.
+                let result = unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &parameters) };
+                assert_eq!(result, 0);
+                lock.hold(own_id(), || ());
+            });
+            let mut looks = std::iter::repeat_with(|| priority(holder))
+                .take_while(|_| start.elapsed().as_secs() < 20);
+            let is_raised = looks.any(|it| it == -8);
+            lock.release(holder);
+            assert!(is_raised);
+        });
+        assert!(priority(holder) >= 0);
+    }
+
+    #[test]
+    fn no_update_is_lost_if_they_hold_it_in_the_name_of_another() {
         let parent = own_id();
         count_under_the_lock(|| parent);
     }
