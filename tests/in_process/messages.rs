@@ -152,7 +152,7 @@ fn port(socket: &Socket) -> u16 {
     // SAFETY: the name has that length.
     unsafe { libc::getsockname(socket.0, name.as_mut_ptr().cast(), &mut length) };
     length = 4;
-    // SAFETY: as above.
+    // SAFETY: `name` has the 4 bytes that `length` has been set to again.
     socket.call(|fd| unsafe { calls::getsockname(fd, name.as_mut_ptr().cast(), &mut length) });
     u16::from_be(name[1])
 }

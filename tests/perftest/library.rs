@@ -23,7 +23,7 @@ macro_rules! forward {
     ($($name:ident = $entry:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $kind),*) $(-> $result)? {
-            // SAFETY: softnic's function has the same contract.
+            // SAFETY: perftest's arguments suit this verb, and its objects all came from softnic.
             unsafe { (ENTRY_POINTS.$entry)($($argument),*) }
         }
     )*};
@@ -55,7 +55,7 @@ forward! {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
-    // SAFETY: softnic's function has the same contract, and gives null or a new context.
+    // SAFETY: `device` is from softnic's list, and the context is null or new and unused.
     unsafe {
         let context = (ENTRY_POINTS.open_device)(device);
         if !context.is_null() {
@@ -85,7 +85,7 @@ pub unsafe extern "C" fn ibv_reg_mr_iova2(
         start.addr() as u64,
         "softnic has no other address space"
     );
-    // SAFETY: the contract is the same.
+    // SAFETY: `domain` is softnic's, and perftest keeps `length` bytes at `start` while registered.
     unsafe { ibv_reg_mr(domain, start, length, access) }
 }
 

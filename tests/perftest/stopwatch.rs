@@ -49,7 +49,7 @@ impl Watch {
 /// The context is softnic's, and nothing has used it yet.
 pub(crate) unsafe fn attach(context: *mut ibv_context) {
     watch().laps.reserve(MOST_LAPS);
-    // SAFETY: the caller's contract.
+    // SAFETY: softnic's contexts are extended ones, and nothing else uses this one's slots yet.
     unsafe {
         let create = (*extended(context)).create_cq_ex.replace(create_cq_ex);
         let send = (*context).ops.post_send.replace(post_send);
@@ -62,7 +62,7 @@ unsafe extern "C" fn create_cq_ex(
     context: *mut ibv_context,
     attributes: *mut ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq_ex {
-    // SAFETY: the contract is that of the function wrapped.
+    // SAFETY: softnic's own function gets its context and attributes, and gives null or a new queue.
     unsafe {
         let queue = CREATE.wait()(context, attributes);
         // sidewire gives only its receive queue a channel.
@@ -78,7 +78,7 @@ unsafe extern "C" fn start_poll(queue: *mut ibv_cq_ex, attributes: *mut ibv_poll
     let now = Instant::now();
     let mut watch = watch();
     let so_far = watch.stop(now);
-    // SAFETY: the contract is that of the function wrapped.
+    // SAFETY: `queue` is the softnic queue whose slot this was, and `attributes` is passed on as is.
     let code = unsafe { POLL.wait()(queue, attributes) };
     let so_far = if code == 0 {
         Some(Duration::ZERO)
@@ -98,7 +98,7 @@ unsafe extern "C" fn post_send(
     let mut watch = watch();
     let lap = watch.stop(now).filter(|_| watch.laps.len() < MOST_LAPS);
     watch.laps.extend(lap);
-    // SAFETY: the contract is that of the function wrapped.
+    // SAFETY: `pair` is of the softnic context whose slot this was, and the requests are unchanged.
     unsafe { SEND.wait()(pair, request, refused) }
 }
 

@@ -40,6 +40,6 @@ static GENERATED: LazyLock<Function> = LazyLock::new(|| {
 /// The arguments must suit the system call.
 pub unsafe fn unseen_call(number: c_long, given: &[usize]) -> i64 {
     let [a, b, c, d, e, f] = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
-    // SAFETY: the caller's contract.
+    // SAFETY: the generated code only makes call `number`, with the arguments given for it.
     unsafe { GENERATED(a, b, c, d, e, f, number) }
 }

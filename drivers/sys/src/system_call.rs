@@ -14,7 +14,7 @@ use rustix::io::Errno;
 pub unsafe fn system_call(number: c_long, arguments: [usize; 6]) -> Result<usize, Errno> {
     let [a, b, c, d, e, f] = arguments;
     let result: isize;
-    // SAFETY: these are the registers of Linux's calling convention; the caller answers for the rest.
+    // SAFETY: these are Linux's registers for a call, and any pointer in `arguments` is valid for it.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!("syscall", inlateout("rax") number as isize => result, in("rdi") a, in("rsi") b,

@@ -48,7 +48,7 @@ pub fn deregister_stack(name: usize) {
 /// The arguments must be valid for the call, which must not block, nor map or unmap memory.
 pub unsafe fn unobserved_call(number: c_long, arguments: [usize; 6]) -> Result<usize, Errno> {
     extern "C" fn natively(_thread: usize, call: &(c_long, [usize; 6])) -> isize {
-        // SAFETY: the caller of `unobserved_call` vouches for the number and the arguments.
+        // SAFETY: `call` is what `unobserved_call` was given, so its pointers are valid for it.
         let result = unsafe { system_call(call.0, call.1) };
         result.map_or_else(
             |errno| -errno.raw_os_error() as isize,

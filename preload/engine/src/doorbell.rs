@@ -26,7 +26,7 @@ pub(crate) struct Doorbell {
     /// In the ring of `parts`, if it has any.
     tail: &'static AtomicU32,
     answered: u32,
-    /// `Some(None)` if the kernel has refused them.
+    /// `None` until they are opened, and `Some(None)` if the kernel has refused them.
     parts: Option<Option<Parts>>,
 }
 
@@ -94,7 +94,7 @@ impl Drop for Parts {
 }
 
 impl Doorbell {
-    /// Until this has succeeded, it never rings.
+    /// Until this has succeeded, the doorbell never rings.
     pub(crate) fn open(&mut self) {
         if self.parts.is_some() {
             return;

@@ -41,7 +41,7 @@ pub struct Engine {
     merging: merging::Merging,
     /// By token: the socket that gets its events.
     owners: SecondaryMap<DefaultKey, SocketKey>,
-    /// Counts the times that the program's threads have driven the stack.
+    /// Counts the *drives*: the turns that the program's threads have made.
     drives: u64,
     /// `u64::MAX` unless the service thread is parked on the queues.
     unpark_at_drive: u64,
@@ -130,9 +130,9 @@ impl Engine {
         (self.was_empty, self.fresh_until) = (true, self.now + STILL_FRESH);
     }
 
-    /// Takes the frames that have come, runs the timers that are due, and answers both. A process
-    /// that has been stopped may have missed the host's first firewall rules, so then this only
-    /// leaves news.
+    /// A *turn* takes the frames that have come, runs the timers that are due, and answers both. A
+    /// process that has been stopped may have missed the host's first firewall rules, so then this
+    /// only sets [`crate::News::is_overdue`].
     #[inline]
     pub fn turn(&mut self) {
         if self.activity.is_service_overdue(self.now) {
@@ -209,7 +209,7 @@ impl Engine {
         };
     }
 
-    /// The end of a stack's socket is no event, but news.
+    /// The end of a stack's socket is not given here, but added to the [`crate::News`].
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
         loop {
@@ -245,7 +245,7 @@ impl Engine {
         self.stack.next_deadline().unwrap_or(NEVER)
     }
 
-    /// Has the service thread make a turn by the deadline. For before the lock is released.
+    /// Has the service thread make a turn by the deadline. Call it before releasing the lock.
     #[inline]
     pub fn publish_deadline(&self) {
         let deadline = self.deadline();
@@ -285,7 +285,7 @@ impl Engine {
         self.traffic |= did;
     }
 
-    /// The time, if there has been traffic since the last call of this.
+    /// The present time, if there has been traffic since this was last called.
     #[inline]
     pub fn take_traffic(&mut self) -> Option<Instant> {
         mem::take(&mut self.traffic).then(|| {

@@ -46,7 +46,7 @@ impl Limit {
         }
     }
 
-    /// Such a refusal is not worth remembering: it passes without any notice from the kernel.
+    /// Whether descriptors ran out. That ends unannounced, so the refusal is not worth keeping.
     pub fn is_descriptors(reason: &Reason) -> bool {
         matches!(Self::of_reason(reason), Some(Self::Descriptors))
     }

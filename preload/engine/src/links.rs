@@ -56,7 +56,7 @@ pub struct Links {
     news: News,
 }
 
-/// What only the owner of the devices and the flow rules can see to.
+/// What an engine leaves to the owner of the devices and the flow rules, which alone can act on it.
 #[derive(Default, PartialEq)]
 pub struct News {
     /// The engine takes no frames until the firewall has been looked at.
@@ -89,7 +89,7 @@ struct Link {
     mac: [u8; 6],
     queue: Box<dyn Queue>,
     offloads: Offloads,
-    /// Of its timestamps, once they are on.
+    /// The clock of its timestamps, once they are on.
     clock: Option<Clock>,
     failure: Option<DeviceError>,
 }
@@ -172,7 +172,7 @@ impl Links {
         &self.routing
     }
 
-    /// Says whether it differs from the last.
+    /// Says whether `routing` differs from the copy that we had.
     pub fn set_routing(&mut self, routing: &Routing) -> bool {
         let is_new = self.routing != *routing;
         if is_new {

@@ -1,7 +1,7 @@
 //! Waking the service thread for each datagram that the kernel's half of a UDP socket gets.
 //!
-//! Where frames have no times, only a look at the devices parts those that came before such a
-//! datagram from those that come after it.
+//! Where frames have no timestamps, only a prompt look at the devices separates those that came
+//! before such a datagram from those that come after it.
 
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -36,7 +36,7 @@ impl Lookout {
         }
     }
 
-    /// For a socket that stays open. If it was added under another number, all go, and this says so.
+    /// For a socket that stays open. If added under another number, the set is dropped: gives true.
     pub(crate) fn remove(&mut self, socket: RawFd) -> bool {
         let delete = |set| kernel::epoll_control(set, EPOLL_CTL_DEL, socket, 0, 0);
         (self.set.take_if(|set| delete(set.as_raw_fd()).is_err())).is_some()

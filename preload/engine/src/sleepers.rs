@@ -34,7 +34,7 @@ pub struct Sleeper {
 }
 
 impl Sleeper {
-    /// What a file keeps of it. Places share the 64 bits, which costs a needless wake-up at most.
+    /// Its bit in a file's mask of sleepers. Places share 64 bits, at worst for a needless wake-up.
     pub fn bit(&self) -> u64 {
         1 << (self.place % 64)
     }
@@ -64,7 +64,7 @@ impl Sleepers {
         place.bell.as_ref().map(Bell::entry)
     }
 
-    /// For one that has fallen asleep. A signal may have rung the bell, if it was `heard`.
+    /// Undoes [`Sleepers::fall_asleep`]. The bell may have been `heard` because a signal rang it.
     pub fn wake_up(&mut self, sleeper: &Sleeper, heard: bool) {
         let place = &mut self.places[sleeper.place];
         let rung = !mem::take(&mut place.to_ring);

@@ -67,8 +67,8 @@ macro_rules! wrap {
                 }
             }
 
-            // SAFETY: the program keeps the C function's contract, which is also that of the
-            // runtime's function of the same name.
+            // SAFETY: the body gets the program's arguments, whose pointers are valid for this C
+            // function, and so for its handler in `calls` and for the next library.
             #[allow(unused_unsafe, unused_macros, unused_variables)]
             unsafe {
                 macro_rules! $next {
@@ -249,7 +249,7 @@ fn finish_stopped<C: Call, R: Returned>(
 /// The arguments must be valid for the system call.
 pub(crate) unsafe fn raw(number: c_long, mut words: impl Iterator<Item = usize>) -> isize {
     let arguments = std::array::from_fn(|_| words.next().unwrap_or(0));
-    // SAFETY: the caller vouches for the arguments, and the call ignores the zeros after them.
+    // SAFETY: `words` are the program's arguments for call `number`, which ignores the zeros after.
     unsafe { sidewire_runtime::system_call(number, arguments) }
         .map_or_else(fail, |result| result as isize)
 }

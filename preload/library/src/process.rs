@@ -47,7 +47,7 @@ unsafe extern "C" fn syscall(
     e: usize,
     f: usize,
 ) -> c_long {
-    // SAFETY: the program keeps the system call's contract.
+    // SAFETY: these are the program's arguments for call `number`, which ignores any beyond its own.
     unsafe { calls::numbered::syscall(number, [a, b, c, d, e, f]) }
         .map_or_else(fail, |result| result as c_long)
 }

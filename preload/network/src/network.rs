@@ -1,5 +1,5 @@
-//! The [`Network`] itself. Each module below adds one concern to it. Whichever method takes an
-//! `engine` wants the process's first, which has a queue on every device.
+//! The [`Network`] itself. Each module below adds one concern to it. A method's `engine` is always
+//! the process's first engine, which has a queue on every device.
 
 mod audit;
 mod changes;
@@ -213,7 +213,7 @@ impl Network {
         self.owner_of(address).is_some()
     }
 
-    /// The path cache has one user's routes.
+    /// Fails if routes depend on the user and `fd` is another's: the path cache has only one user's.
     pub fn check_owner(&self, fd: RawFd) -> Result<(), Reason> {
         let host = self.host.as_ref().filter(|_| self.routes_by_user);
         match host.map(Host::user) {

@@ -56,7 +56,7 @@ impl File {
         self.descriptors.drain(..).for_each(table::clear);
     }
 
-    /// Sends later calls to that engine.
+    /// Sends later calls to that shard.
     pub(crate) fn direct_calls_to(&self, key: Key, shard: usize) {
         (self.descriptors.iter()).for_each(|&fd| table::set(fd, key, shard));
     }
@@ -136,7 +136,7 @@ impl File {
         self.doublings > 0
     }
 
-    /// For an attempt to move it. Two threads that take turns thus pay for ever fewer moves.
+    /// For an attempt to move it. Doubling makes two threads that take turns move it ever less often.
     pub(crate) fn start_new_streak(&mut self, is_longer: bool) {
         self.streak = 0;
         self.doublings = (self.doublings + u8::from(is_longer)).min(MOST_DOUBLINGS);

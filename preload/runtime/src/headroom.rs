@@ -8,8 +8,8 @@ use crate::heap;
 const PER_ENDPOINT: usize = 64 << 10;
 const MARGIN: usize = 2 << 20;
 
-/// Fails unless there is room for one more socket, and for all to do what they may. The table of
-/// sockets, which takes so many bytes, may have to double.
+/// Fails unless there is room for one more socket, and for every endpoint's buffers to grow. The
+/// table of sockets, which takes `table` bytes, may have to double.
 pub(crate) fn check(endpoints: usize, table: usize) -> Result<(), Reason> {
     match heap::has_headroom(endpoints * PER_ENDPOINT + 2 * table + MARGIN) {
         true => Ok(()),

@@ -32,7 +32,7 @@ const SKEW: usize = 64;
 /// come and go cost no page faults.
 const SPARES: [usize; 7] = [8, 8, 8, 4, 2, 2, 1];
 
-/// In large blocks that are in use, which are nearly all buffers that have grown.
+/// The bytes in large blocks that are in use, which are nearly all buffers that have grown.
 static LARGE_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// Address space that is never touched, and that an allocation which fails can have.
 static RESERVE: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());

@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
 use sidewire_sys::kernel;
 
-/// The process that the runtime belongs to.
+/// The id of the process that our state belongs to.
 static OWNER: AtomicI32 = AtomicI32::new(0);
 /// Changes when the process starts or finishes making another.
 static BIRTHS: AtomicU64 = AtomicU64::new(0);
 static IS_ENABLED: AtomicBool = AtomicBool::new(false);
 
-/// Makes the runtime the calling process's.
+/// Makes our state the calling process's.
 pub(crate) fn take_ownership() {
     OWNER.store(kernel::process_id(), Relaxed);
 }

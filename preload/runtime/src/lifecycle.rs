@@ -18,7 +18,7 @@ use crate::{heap, identity, inline, service, shard};
 
 const LONGEST_EXEC: Duration = Duration::from_secs(2);
 
-/// The thread that holds the lock across a `fork`.
+/// The thread that holds the home lock across a `fork`.
 static FORKING: AtomicU64 = AtomicU64::new(0);
 
 unsafe extern "C" {
@@ -65,7 +65,7 @@ pub fn fork_unannounced<T>(real: impl FnOnce() -> T, is_child: impl FnOnce(&T) -
     result
 }
 
-/// The lock is held across the `fork`.
+/// The home lock is held across the `fork`.
 extern "C" fn before_fork() {
     let Some(mut section) = Section::enter() else {
         return;
@@ -126,8 +126,8 @@ pub fn exiting(status: c_int) {
     }
 }
 
-/// Closes every connection. The lock is then kept, so that other threads stop at their next call
-/// rather than see their sockets fail.
+/// Closes every connection. The home lock is then kept, so that other threads stop at their next
+/// call rather than see their sockets fail.
 pub fn before_exit() {
     if let Some(mut section) = identity::is_owner().then(Section::enter).flatten()
         && !section.engine.links.is_empty()

@@ -31,7 +31,7 @@ pub(crate) fn is_plausible<T>(pointer: *const T, count: usize) -> bool {
 pub(crate) unsafe fn slice<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T], Errno> {
     match count {
         0 => Ok(&[]),
-        // SAFETY: see the module.
+        // SAFETY: it is not null, the size fits, and a plausible pointer has `count` readable values.
         _ if is_plausible(pointer, count) => Ok(unsafe { slice::from_raw_parts(pointer, count) }),
         _ => Err(Errno::FAULT),
     }
@@ -42,7 +42,7 @@ pub(crate) unsafe fn slice_mut<'a, T>(pointer: *mut T, count: usize) -> Result<&
     match count {
         0 => Ok(&mut []),
         _ if is_plausible(pointer, count) => {
-            // SAFETY: see the module.
+            // SAFETY: it is not null, the size fits, and the program lends us `count` values.
             Ok(unsafe { slice::from_raw_parts_mut(pointer, count) })
         }
         _ => Err(Errno::FAULT),
@@ -51,7 +51,7 @@ pub(crate) unsafe fn slice_mut<'a, T>(pointer: *mut T, count: usize) -> Result<&
 
 #[inline]
 pub(crate) unsafe fn read<T>(pointer: *const T) -> Result<T, Errno> {
-    // SAFETY: see the module.
+    // SAFETY: it is read only if plausible, and then holds a `T`, at any alignment.
     is_plausible(pointer, 1)
         .then(|| unsafe { pointer.read_unaligned() })
         .ok_or(Errno::FAULT)
@@ -59,7 +59,7 @@ pub(crate) unsafe fn read<T>(pointer: *const T) -> Result<T, Errno> {
 
 #[inline]
 pub(crate) unsafe fn read_optional<T>(pointer: *const T) -> Result<Option<T>, Errno> {
-    // SAFETY: see the module.
+    // SAFETY: a pointer that is not null is the program's, and holds a `T` if it is plausible.
     (!pointer.is_null())
         .then(|| unsafe { read(pointer) })
         .transpose()
@@ -67,7 +67,7 @@ pub(crate) unsafe fn read_optional<T>(pointer: *const T) -> Result<Option<T>, Er
 
 #[inline]
 pub(crate) unsafe fn write<T>(pointer: *mut T, value: T) -> Result<(), Errno> {
-    // SAFETY: see the module.
+    // SAFETY: it is written only if plausible, and then has room for a `T`, at any alignment.
     is_plausible(pointer, 1)
         .then(|| unsafe { pointer.write_unaligned(value) })
         .ok_or(Errno::FAULT)
@@ -100,7 +100,7 @@ pub(crate) fn copy_of<T: Copy + Default>(address: usize, count: usize) -> Vec<T>
 #[inline]
 pub(crate) unsafe fn fill(pointer: *mut c_void, room: usize, value: &[u8]) -> Result<usize, Errno> {
     let copy = |value: &[u8]| {
-        // SAFETY: see the module.
+        // SAFETY: `pointer` has `room` bytes, and `value` has been cut to fit them.
         unsafe { slice_mut(pointer.cast(), value.len()) }?.copy_from_slice(value);
         Ok(value.len())
     };
@@ -114,6 +114,6 @@ pub(crate) unsafe fn fill(pointer: *mut c_void, room: usize, value: &[u8]) -> Re
 /// The room that the program offers for a name or an option.
 #[inline]
 pub(crate) unsafe fn room(length: *const socklen_t) -> Result<usize, Errno> {
-    // SAFETY: see the module.
+    // SAFETY: `length` points to the program's `socklen_t`.
     usize::try_from(unsafe { read(length) }? as i32).map_err(|_| Errno::INVAL)
 }

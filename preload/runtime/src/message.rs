@@ -37,7 +37,7 @@ impl Message {
         if header.msg_iovlen > MOST_BUFFERS {
             return Err(Errno::MSGSIZE);
         }
-        // SAFETY: the caller vouches for the list.
+        // SAFETY: the program lends `msg_iovlen` entries at `msg_iov` while the message lives.
         let list = unsafe { memory::slice(header.msg_iov, header.msg_iovlen) }?;
         let (mut length, mut plausible) = (0_usize, true);
         for buffer in list {
@@ -89,7 +89,7 @@ impl Message {
     /// Where to send it, if the program says.
     #[inline]
     pub(crate) fn name(&self) -> Result<&[u8], Errno> {
-        // SAFETY: `new`'s caller vouched for it.
+        // SAFETY: `msg_name` has `msg_namelen` bytes while the message lives; null has been given 0.
         unsafe {
             memory::slice(
                 self.header.msg_name.cast(),
@@ -100,7 +100,7 @@ impl Message {
 
     #[inline]
     pub(crate) fn control(&self) -> Result<&[u8], Errno> {
-        // SAFETY: `new`'s caller vouched for it.
+        // SAFETY: `msg_control` is null, or has `msg_controllen` bytes while the message lives.
         unsafe { memory::slice(self.header.msg_control.cast(), self.header.msg_controllen) }
     }
 
@@ -109,7 +109,7 @@ impl Message {
     pub(crate) fn set_name(&mut self, name: impl FnOnce() -> Name) -> Result<(), Errno> {
         if !self.header.msg_name.is_null() {
             let (name, room) = (name(), self.header.msg_namelen as usize);
-            // SAFETY: `new`'s caller vouched for it.
+            // SAFETY: `msg_name` is not null, and has `room` writable bytes while the message lives.
             unsafe { memory::fill(self.header.msg_name, room, name.as_bytes()) }?;
             self.header.msg_namelen = name.length;
         }
@@ -140,7 +140,7 @@ impl Message {
     #[inline]
     pub(crate) fn control_mut(&mut self) -> &mut [u8] {
         let header = &self.header;
-        // SAFETY: `new`'s caller vouched for it.
+        // SAFETY: `msg_control` is null or has `msg_controllen` bytes, which `&mut self` keeps to us.
         unsafe { memory::slice_mut(header.msg_control.cast(), header.msg_controllen) }
             .unwrap_or_default()
     }
@@ -167,7 +167,7 @@ impl Message {
     }
 
     pub(crate) fn receive_from_kernel(&mut self, fd: RawFd, flags: c_int) -> Result<usize, Errno> {
-        // SAFETY: `new`'s caller lent what the header points to.
+        // SAFETY: the kernel writes to our header, and to the buffers that are lent to the message.
         unsafe { syscall!(SYS_recvmsg, fd, &raw mut self.header, flags) }
     }
 
@@ -211,12 +211,12 @@ impl Message {
             msg_controllen: 0,
             ..self.header
         };
-        // SAFETY: `new`'s caller lent what the header points to.
+        // SAFETY: `list` outlives the call, and covers only parts of the buffers lent to the message.
         unsafe { syscall!(SYS_recvmsg, fd, &raw mut header, flags) }
     }
 
     pub(crate) fn send_by_kernel(&self, fd: RawFd, flags: c_int) -> Result<usize, Errno> {
-        // SAFETY: `new`'s caller lent what the header points to.
+        // SAFETY: the kernel only reads the header, and the buffers that are lent to the message.
         unsafe { syscall!(SYS_sendmsg, fd, &raw const self.header, flags) }
     }
 }

@@ -1,6 +1,6 @@
 //! A process that gives up root, or its capabilities.
 //!
-//! Without them we can neither steer a flow nor hand one over, so by default the runtime is told
+//! Without them we can neither steer a flow nor hand one over, so by default the `Process` is told
 //! first, and new sockets are the kernel's. With `--keep-caps` the process keeps the few that we
 //! need.
 
@@ -81,7 +81,7 @@ pub unsafe fn set_capabilities(
     header: *mut CapabilityHeader,
     data: *const CapabilityWords,
 ) -> Result<usize, Errno> {
-    // SAFETY: the caller's contract.
+    // SAFETY: `header` and `data` are the program's own arguments to `capset`.
     let result = unsafe { set_own_capabilities(header, data) }?;
     if identity::is_enabled()
         && identity::is_owner()
@@ -98,7 +98,7 @@ unsafe fn set_own_capabilities(
 ) -> Result<usize, Errno> {
     // SAFETY: the kernel gets the program's header, and its sets or a copy of them.
     let call = |data: *const CapabilityWords| unsafe { syscall!(SYS_capset, header, data) };
-    // SAFETY: the caller's contract.
+    // SAFETY: `header` is the program's, and `data` has the words that its version calls for.
     let words = concerns_us().then(|| unsafe { read_sets(header, data) });
     let Some(Some(mut words)) = words else {
         return call(data);
@@ -128,7 +128,7 @@ unsafe fn read_sets(
     header: *const CapabilityHeader,
     data: *const CapabilityWords,
 ) -> Option<[CapabilityWords; 2]> {
-    // SAFETY: the caller's contract.
+    // SAFETY: `header` is the program's, and `data` has one entry at version 1 and two at later ones.
     unsafe {
         let header = memory::read(header).ok()?;
         let low = memory::read(data).ok()?;
@@ -149,11 +149,11 @@ fn needed() -> CapabilitySet {
     NETWORK | settings::current().driver().extra_capabilities()
 }
 
-/// Holds the lock until the call is over, so that no thread accelerates a socket in between.
+/// Holds the home lock until the call is over, so that no thread accelerates a socket in between.
 fn drop_across<T>(call: impl FnOnce() -> T) -> (T, Option<Section>) {
     let mut section = Section::enter();
     if let Some(section) = &mut section {
-        section.with_room(|runtime| runtime.process().before_dropping_privileges());
+        section.with_room(|section| section.process().before_dropping_privileges());
     }
     (call(), section)
 }

@@ -1,5 +1,5 @@
-//! The process: the home shard, and all that only its lock guards. Every socket is made, changes
-//! hands and ends at home, so whatever needs more than one engine can do brings the socket here first.
+//! The process: the home shard, and all else that the home lock guards. Every socket is made, changes
+//! hands and ends at home, so work that is beyond an engine brings the socket here first.
 
 mod adoption;
 mod audit;
@@ -76,7 +76,7 @@ impl Process {
     /// # Safety
     /// `this` is valid.
     pub(crate) unsafe fn home_of(this: *mut Self) -> *mut Shard {
-        // SAFETY: it is a place inside what the caller vouches for.
+        // SAFETY: `this` points to a live process, and no reference is made to its field.
         unsafe { &raw mut (*this).home }
     }
 
@@ -184,7 +184,7 @@ impl Process {
                 break;
             }
         }
-        // The section has yet to conclude.
+        // Leaving news makes the section call `conclude` before it gives up the lock.
         self.engine.links.news();
     }
 
@@ -213,6 +213,7 @@ impl Process {
         for key in news.referred {
             self.bring_home(key);
             if self.sockets.contains_key(key) {
+                self.bring_home_overheard(key);
                 let (places, doubts_routes) = self.manage(key).attend();
                 self.follow_senders(&places);
                 if doubts_routes {

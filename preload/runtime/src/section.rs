@@ -41,7 +41,7 @@ unsafe impl Sync for Home {}
 static PROCESS: Home = Home(UnsafeCell::new(MaybeUninit::uninit()));
 static START_SERVICE: OnceLock<fn() -> Result<(), Errno>> = OnceLock::new();
 
-/// Names the function that starts the service thread, which lies a layer above.
+/// Sets the function that starts the service thread, which lies a layer above.
 pub(crate) fn serve_by(start: fn() -> Result<(), Errno>) {
     START_SERVICE.get_or_init(|| start);
 }
@@ -105,7 +105,7 @@ pub(crate) struct Section {
 }
 
 impl Section {
-    /// At home.
+    /// Starts a section at home. `None` if the thread is inside the runtime already.
     pub(crate) fn enter() -> Option<Self> {
         Self::enter_at(HOME)
     }
@@ -190,7 +190,7 @@ impl Section {
         }
     }
 
-    /// Does `work`, and whatever that leaves to be seen to, on a stack of ours.
+    /// Does `work`, and then [`Section::tidy`], on a large stack of ours.
     pub(crate) fn with_room<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         stacks::on_large_stack(|| {
             if heap::is_exhausted() {
@@ -265,7 +265,7 @@ impl Section {
         self.unlocked_as_it_is(|| (work(), activity.end_poll()).0)
     }
 
-    /// [`Section::unlocked`], for a caller that has left nothing to be seen to.
+    /// [`Section::unlocked`] without [`Section::tidy`], for a caller that has left nothing undone.
     pub(crate) fn unlocked_as_it_is<T>(&mut self, work: impl FnOnce() -> T) -> T {
         // SAFETY: it is this thread's only guard, and takes the same lock again.
         unsafe { self.guard.switch(self.number(), |_| work()) }
@@ -304,7 +304,7 @@ impl Section {
         }
     }
 
-    /// Counts a call on a file. One that this thread keeps using on another's shard is to follow it.
+    /// Counts a call on a file. One that this thread keeps using elsewhere is to move to its shard.
     #[inline]
     pub(crate) fn note_use(&mut self, key: Key, is_elsewhere: bool) {
         let thread = self.thread();
@@ -380,7 +380,7 @@ fn create_process() -> *mut Shard {
         start_service,
         has_room: heap::has_room,
     };
-    // SAFETY: the caller holds the home lock and has found no process yet. The static lasts for ever.
+    // SAFETY: under the home lock with no process yet, nothing refers to `PROCESS`, a static.
     stacks::on_large_stack(|| unsafe {
         (*PROCESS.0.get()).write(Process::new(hooks));
         let home = Process::home_of(PROCESS.0.get().cast());

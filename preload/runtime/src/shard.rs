@@ -89,7 +89,7 @@ impl Shard {
         self.spin
     }
 
-    /// An empty one.
+    /// An empty list, reused if there is a spare one.
     pub(crate) fn take_list(&mut self) -> Vec<pollfd> {
         self.spare_lists.pop().unwrap_or_default()
     }
@@ -148,7 +148,7 @@ impl Shard {
         is_finished && !self.file(key).is_pinned()
     }
 
-    /// Has the file ended when the section does, unless it is in use by then.
+    /// Has the process end the file at the end of the section, unless it is in use by then.
     #[cold]
     pub(crate) fn leave_to_end(&mut self, key: Key) {
         self.unused.push(key);

@@ -19,12 +19,12 @@ use crate::watch;
 /// Long enough for a child to reach its `exec`.
 const FIRST_INTERVAL: Duration = Duration::from_millis(5);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(40);
-/// So many sockets take long to adopt, which leaves no time to wait for a review.
+/// This many shared sockets take so long to adopt that a holder's exit must be noticed early.
 const CROWD: usize = 128;
 /// Between a crowd's reviews, one witness is checked this often.
 const GLANCE_INTERVAL: Duration = Duration::from_millis(4);
-/// How long a socket that could not be adopted just then waits for each further try. A listener's
-/// reads the kernel's whole table of connections with the lock held, so they must end.
+/// The pause before each further try at adoption. They are few, since a try for a listener reads
+/// the kernel's whole table of connections with the lock held.
 const RETRY_PAUSES_MS: [u64; 6] = [40, 200, 750, 2000, 7000, 20_000];
 
 pub(crate) struct Sharing {
@@ -143,7 +143,7 @@ impl Sharing {
         self.count_of_changes()
     }
 
-    /// Drops the others from the list.
+    /// Gives the sockets that are still shared, and drops the others from the list.
     pub(crate) fn sockets_that(
         &mut self,
         are_shared: impl Fn(SocketKey) -> bool,
@@ -200,7 +200,7 @@ impl Sharing {
         self.is_losing_privileges = is_losing;
     }
 
-    /// Fails unless the process may take on another socket, as far as its own past goes.
+    /// Fails if the process is ruled out, is losing privileges, or has yet to make its first scan.
     pub(crate) fn check(&mut self, has_scanned: bool) -> Result<(), Reason> {
         self.wants_scan = !has_scanned && self.ruled_out.is_none();
         match &self.ruled_out {

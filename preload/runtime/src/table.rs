@@ -10,7 +10,7 @@ use slotmap::{Key as _, KeyData};
 
 /// Linux's default `fs.nr_open`. Only the pages that are written take memory.
 const NUMBERS: usize = 1 << 20;
-/// A slot has the kind of file in its lowest bits, then the number of the engine that has it, and
+/// A slot has the kind of file in its lowest bits, then the number of the shard that has it, and
 /// then its key: the index, and in the upper half the generation.
 const SOCKET: u64 = 1;
 const SET: u64 = 2;
@@ -18,9 +18,9 @@ const SET: u64 = 2;
 const RING: u64 = 4;
 const SHARD_SHIFT: u32 = 3;
 const INDEX_SHIFT: u32 = 9;
-/// How many engines a process may have.
+/// How many shards a process may have.
 pub(crate) const MOST_SHARDS: usize = 1 << (INDEX_SHIFT - SHARD_SHIFT);
-/// The number of the first.
+/// The number of the first shard, whose lock also guards the process.
 pub(crate) const HOME: usize = 0;
 
 static SLOTS: [AtomicU64; NUMBERS] = [const { AtomicU64::new(0) }; NUMBERS];
@@ -45,7 +45,7 @@ fn slot(fd: RawFd) -> u64 {
         .map_or(0, |slot| slot.load(Relaxed))
 }
 
-/// Whether `fd` is a socket, an epoll set or an io_uring that the runtime follows.
+/// Whether `fd` is a socket, an epoll set or an io_uring that we follow.
 #[inline]
 pub fn is_tracked(fd: RawFd) -> bool {
     slot(fd) != 0
@@ -92,8 +92,8 @@ pub(crate) fn socket(fd: RawFd) -> Option<SocketKey> {
     (slot & SOCKET != 0).then(|| key_in(slot).into())
 }
 
-/// The engine that has the socket, or on which a wait for the epoll set starts. Without that
-/// engine's lock, it may change at any moment.
+/// The shard that has the socket, or on which a wait for the epoll set starts. Without that
+/// shard's lock, it may change at any moment.
 #[inline]
 pub(crate) fn shard(fd: RawFd) -> usize {
     (slot(fd) >> SHARD_SHIFT) as usize % MOST_SHARDS

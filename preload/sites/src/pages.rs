@@ -140,7 +140,7 @@ pub(crate) unsafe fn replace(
             let last_page = offset + length as u64 - PAGE;
             rustix::fs::fstat(file).is_ok_and(|status| status.st_size as u64 > last_page)
         });
-        // SAFETY: the copy is a new mapping of that length; the caller answers for the rest.
+        // SAFETY: the run is loaded, the copy is new and as long, and the code is sound once changed.
         unsafe {
             let (anywhere, flags) = (ptr::null_mut(), MapFlags::PRIVATE);
             let copy = match backing {

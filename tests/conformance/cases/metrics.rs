@@ -15,7 +15,7 @@ cases! {
     IPV4: [handshake, locked_mtu, goes_away],
 }
 
-fn route_with(metrics: &str) {
+pub(super) fn route_with(metrics: &str) {
     Host::Ours.ip(format!("route replace {} dev eth0 {metrics}", PEER.ip()));
 }
 
@@ -27,7 +27,7 @@ fn kernel_connection(metrics: &str) -> (Descriptor, Descriptor) {
     (ours, peer)
 }
 
-fn next_hop_limit(ours: &Descriptor, peer: &Descriptor) -> u8 {
+pub(super) fn next_hop_limit(ours: &Descriptor, peer: &Descriptor) -> u8 {
     let tap = Tap::new();
     exchange(ours, peer);
     tap.next_with_data().hop_limit

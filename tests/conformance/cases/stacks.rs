@@ -1,14 +1,18 @@
 //! Sockets that follow the threads that use them, and waits that span stacks.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
 use crate::kit::*;
-use crate::proof::{draw, recall};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use crate::proof::{draw, is_with_the_kernel, recall};
+use super::metrics::{next_hop_limit, route_with};
 
 cases! {
     STACKS: [
         stream_runs_through_moves, queues_and_errors_move_too, epoll_spans_stacks,
         edges_outlast_a_move, poll_spans_stacks, sleepers_follow, timers_run_on_an_idle_stack,
         closed_on_another_stack, shared_at_a_fork, nested_sets_see_all, threads_keep_their_own,
+        a_new_metric_reaches_every_stack,
     ],
 }
 
@@ -224,4 +228,13 @@ fn threads_keep_their_own() {
         }
     });
     pairs.iter().for_each(|(ours, _)| see!(ours.recv_now()));
+}
+
+fn a_new_metric_reaches_every_stack() {
+    let (ours, peer) = connection();
+    draw(&ours);
+    carried_by(Carrier::Either);
+    route_with("hoplimit 5");
+    eventually(|| next_hop_limit(&ours, &peer) == 5);
+    is_with_the_kernel(|| exchange(&ours, &peer));
 }

@@ -82,7 +82,7 @@ fn query(
 /// `arguments` must suit `command`, and each pointer in it must be valid.
 pub(super) unsafe fn bpf<T>(command: usize, arguments: &mut T) -> Result<usize, Errno> {
     let address = std::ptr::from_mut(arguments).expose_provenance();
-    // SAFETY: the caller vouches for `arguments`. No command that we use blocks or maps memory.
+    // SAFETY: `arguments` suits `command`, with valid pointers. None of ours blocks or maps memory.
     unsafe {
         sidewire_sys::valgrind::unobserved_call(
             libc::SYS_bpf,

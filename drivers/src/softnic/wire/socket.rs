@@ -187,7 +187,7 @@ impl PacketSocket {
         length: usize,
     ) -> Result<(), Errno> {
         let [fd, level, name] = [self.fd.as_raw_fd(), level, name].map(|number| number as usize);
-        // SAFETY: the caller's value and length suit the option.
+        // SAFETY: `value` is a live buffer, and `length` its size (by pointer for `getsockopt`).
         unsafe { sidewire_sys::system_call(call, [fd, level, name, value, length, 0]) }.map(drop)
     }
 }

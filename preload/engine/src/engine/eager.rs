@@ -70,7 +70,7 @@ impl Engine {
         caught
     }
 
-    /// `longest` is of the packets that the stack was given.
+    /// `longest` is the length of the longest packet that the stack was given, if any.
     #[inline]
     fn end_eager_drive(&mut self, pace: Pace, longest: Option<usize>) {
         match longest {

@@ -73,7 +73,7 @@ impl Engine {
         }
     }
 
-    /// For the service thread, which has to look at the queues whenever this becomes readable.
+    /// For the service thread: lists the lookout, which tells it when to look at the queues.
     pub fn arm_lookout(&self, list: &mut Vec<pollfd>) {
         if self.links.has_untimed_links() {
             self.merging.lookout.arm(list);

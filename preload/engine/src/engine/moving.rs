@@ -60,7 +60,7 @@ pub fn align(one: &mut Engine, other: &mut Engine, port: u16) {
                 true
             });
         }
-        // Their copies were taken before we began, or came before the second rule.
+        // Old ones have no copy to come: it was taken before we began, or predates the second rule.
         (unmatched.iter_mut()).for_each(|it| it.retain(|it| now < it.1 + SKEW));
         let is_in_step = now > start + SKEW && unmatched.iter().all(VecDeque::is_empty);
         if is_in_step || now > start + LONGEST_SEARCH {

@@ -19,13 +19,13 @@ pub const MIRROR_HOSTS: [IpAddr; 2] = [
 ];
 const LONGEST_FRAME: usize = 256;
 const DEPTH: usize = 4;
-/// An order and its headers.
+/// The length of a short message, such as a trading order, with its headers.
 const USUAL_FRAME: usize = 128;
 
 struct Mirror {
     offloads: Offloads,
     frames: [[u8; LONGEST_FRAME]; DEPTH],
-    /// Of the frames that wait, from `oldest` on.
+    /// The lengths of the frames that wait, from `oldest` on.
     lengths: VecDeque<usize>,
     oldest: usize,
     reserved: usize,
@@ -85,7 +85,7 @@ impl Queue for Mirror {
 }
 
 impl Links {
-    /// A network with a path each way between [`MIRROR_HOSTS`], on a mirror that is like our first link.
+    /// Links with a path each way between [`MIRROR_HOSTS`], on a mirror that is like our first link.
     pub fn mirror(&self) -> Option<Self> {
         let real = self.links.first()?;
         let queue = Box::new(Mirror {
@@ -138,7 +138,7 @@ impl Links {
         );
     }
 
-    /// Brings in what the next frame out will touch. A reservation that is left sends nothing.
+    /// Caches what the next frame out will touch. A reservation that is not committed sends nothing.
     pub fn warm_devices(&mut self) {
         let paths = &self.paths.entries;
         prefetch::value(&paths[..paths.len().min(DEPTH)]);

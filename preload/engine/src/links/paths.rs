@@ -21,7 +21,7 @@ const LONGEST_PACKET: usize = 65_535;
 
 pub const ETHERNET_HEADER: usize = 14;
 
-/// All but the next hop's address.
+/// A header that lacks only the next hop's address.
 pub(super) fn ethernet_header(source: [u8; 6], destination: IpAddr) -> [u8; ETHERNET_HEADER] {
     let kind = if destination.is_ipv4() {
         libc::ETH_P_IP
@@ -48,7 +48,7 @@ pub(super) struct Paths {
 
 pub(super) struct Path {
     pub(super) way: Result<Direct, Reason>,
-    /// By which the kernel would send, whether or not we have a link there.
+    /// The interface by which the kernel would send, whether or not we have a link there.
     pub(super) interface: u32,
     pub(super) mtu: usize,
     pub(super) source: Option<IpAddr>,
@@ -256,6 +256,11 @@ impl Links {
         let position = self.find_path(query);
         let name = self.paths.entries[position].tcp_metric;
         name.map_or(Ok(()), |name| Err(Reason::Metric(name)))
+    }
+
+    /// For when another engine has found such a route.
+    pub fn expect_metrics(&mut self) {
+        self.has_seen_metrics = true;
     }
 
     fn current_path(&self, route: &Route) -> Option<&Path> {

@@ -59,7 +59,7 @@ impl Links {
         }
     }
 
-    /// Says whether this is news.
+    /// Says whether this is the first time that a socket has asked for timestamps.
     pub fn start_stamping(&mut self) -> bool {
         for link in &mut self.links {
             link.clock = link.queue.start_timestamps();
@@ -75,7 +75,7 @@ impl Links {
         }
     }
 
-    /// The device is asked for nothing, since a NIC's own clock is of no use for that.
+    /// The device is asked for nothing, since a NIC's clock cannot be compared with the kernel's.
     pub(crate) fn start_stamping_for_merging(&mut self) {
         self.stamping.arrivals = true;
     }

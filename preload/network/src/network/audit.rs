@@ -1,4 +1,4 @@
-//! Judging a connection again.
+//! Checking an open connection again, after the host's rules or routes may have changed.
 
 use sidewire_control::Reason;
 use sidewire_engine::{Engine, key_of};

@@ -57,7 +57,7 @@ fn give_errors(engine: &mut Engine, errors: &[(Family, Vec<u8>)]) {
 }
 
 impl Network {
-    /// Sees to an engine's news, all but the sockets that it refers.
+    /// Acts on an engine's news, except for `referred`, which is the caller's.
     pub fn follow_news(&mut self, engine: &mut Engine, news: &News) {
         for &token in &news.finished {
             self.remove_endpoint(engine, token);
@@ -69,6 +69,7 @@ impl Network {
             let _ = self.link(engine, interface);
         }
         if !news.tuned_hosts.is_empty() {
+            engine.links.expect_metrics();
             self.doubts.hosts.extend(&news.tuned_hosts);
             service::nudge();
         }

@@ -137,7 +137,7 @@ impl Network {
         Err(reason)
     }
 
-    /// Visits every claim.
+    /// Whether this very connection is claimed. Visits every claim.
     pub(super) fn claims_connection(&self, local: SocketAddr, remote: SocketAddr) -> bool {
         let claim = Claim::tcp(local, Some(remote));
         self.claims.iter().any(|(_, it)| it.claim == claim)

@@ -17,7 +17,7 @@ fn via(link: &Link) -> Via {
 }
 
 impl Network {
-    /// With nothing counted yet: see [`Network::count_frames`].
+    /// Their counters are zero until [`Network::count_frames`] adds to them.
     pub fn describe_devices(&self) -> Vec<Device> {
         let describe = |link: &Link| Device {
             interface: link.interface.name.clone(),

@@ -65,7 +65,7 @@ impl Network {
         (self.routing.interfaces.iter().filter(is_open)).any(|it| !self.is_no_detour(it))
     }
 
-    /// Whether the kernel is likely to get a connection's packets, by another way or past a flow rule.
+    /// Whether the kernel is likely to get a connection's packets, and so must not reset them.
     pub fn needs_shelters(&self) -> bool {
         self.has_other_ways_in()
             || self.unsteerable.has_tcp_peers()

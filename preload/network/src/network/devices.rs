@@ -28,11 +28,11 @@ pub(super) struct Link {
     pub(super) kind: DriverKind,
     /// The longest frame that its queues carry.
     pub(super) max_frame: usize,
-    /// The further ones, by the number of their engine.
+    /// The queues of the engines after the first, by the number of their engine.
     pub(super) queues: BTreeMap<usize, QueueId>,
-    /// The first engine's, while that does not have it.
+    /// The first engine's queue, before it is given to that engine and after it is taken back.
     spare_queue: Option<Box<dyn Queue>>,
-    /// Tried for the first group that it shares with the kernel.
+    /// Made for the first group that we share with the kernel. `Some(None)` if that failed.
     pub(super) fragment_marker: Option<Option<FragmentMarker>>,
     pub(super) watches: Option<Watches>,
 }
@@ -262,7 +262,7 @@ impl Network {
         self.note_loss(is_severed, interface);
     }
 
-    /// Tells the user and the runtime that an interface's device is lost.
+    /// Tells the user that a device is lost, and notes that for [`Network::take_losses`].
     pub(super) fn give_up(&mut self, is_severed: bool, interface: &Interface, error: OpenError) {
         let name = &interface.name;
         log::say(format_args!(

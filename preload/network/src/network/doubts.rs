@@ -51,7 +51,7 @@ impl Doubts {
 }
 
 impl Network {
-    /// When the next audit is due, if none came before.
+    /// When the next audit is due: at once, if anything is in doubt.
     pub fn audit_due(&self) -> Instant {
         match self.doubts.is_empty() {
             true => self.doubts.due.unwrap_or(NEVER),

@@ -106,7 +106,7 @@ impl Network {
         self.endpoints[key_of(token)].connection = Some(Opened { ends, was_accepted });
     }
 
-    /// For one that has no endpoint yet.
+    /// Has the guardian tell the peer if the process dies. Works before there is an endpoint.
     pub fn guard(&mut self, (local, remote): (SocketAddr, SocketAddr)) -> Option<Guarded> {
         Some(self.guardian.as_mut()?.guard(local, remote))
     }

@@ -23,7 +23,7 @@ pub const FIREWALL_POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// it ends only when there have been none for this long.
 const CALM: Duration = Duration::from_secs(1);
 
-/// The service thread reads a large ruleset without the runtime's lock.
+/// Shared, so that the service thread can read a large ruleset without the home lock.
 #[derive(Clone)]
 pub struct SharedWatcher(Arc<Mutex<Watcher>>);
 
@@ -39,7 +39,7 @@ pub(super) struct Firewall {
     /// Opened for the first rule that has flows tracked.
     pub(super) conntrack: Result<Conntrack, Errno>,
     screening: Screening,
-    /// On the first interface that we may serve and where it has one.
+    /// What a packet's priority changes, on the first interface that we may serve where it matters.
     effect_of_priority: Option<Objection>,
     next_poll: Instant,
 }
@@ -201,7 +201,7 @@ impl Network {
         self.firewall.effect_of_priority.is_some()
     }
 
-    /// Our frames leave as those of priority 0 do.
+    /// Fails if the socket has a priority that matters: our frames all leave as if it were 0.
     pub fn check_priority(&self, fd: RawFd) -> Result<(), Reason> {
         match &self.firewall.effect_of_priority {
             Some(effect) if kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_PRIORITY) != 0 => {

@@ -70,7 +70,7 @@ impl Network {
             .map(|interface| interface.index)
     }
 
-    /// Its number, once it has gone.
+    /// Gives its index instead, if the interface has gone.
     pub fn interface_name(&self, index: u32) -> String {
         let interface = self.interface(index);
         interface.map_or_else(|| index.to_string(), |it| it.name.clone())

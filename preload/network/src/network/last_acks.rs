@@ -19,7 +19,7 @@ use super::unsteerable::flow_of_packet;
 const LAST_ACK: Duration = Duration::from_millis(1500);
 /// The program waits while the kernel is told of those that a port's rule covers.
 const MOST_COVERED: usize = 256;
-/// The kernel's minute starts anew, so it is not told of a peer that has been content for this long.
+/// The kernel would wait a full minute anew, so it is not told of a peer that is silent this long.
 const CONTENT: Duration = Duration::from_secs(10);
 
 /// Our end and the peer's.
@@ -48,7 +48,7 @@ impl Closed {
         last_fin.is_some_and(|it| now < it + CONTENT)
     }
 
-    /// Its rule's time to go, unless that has come. A peer doubles its pause at each repeat.
+    /// Until when its rule must stay, if at all. A peer doubles its pause at each repeat.
     fn needed_until(self, stack: &mut Stack, now: Instant) -> Option<Instant> {
         let (last_fin, timeout) = stack.time_wait(self.ends)?;
         let last_fin = last_fin.max(self.at);
@@ -72,8 +72,8 @@ impl Network {
         self.end_lease(lease);
     }
 
-    /// A port that was marked stays so. Another process's listener would else answer a SYN that we
-    /// pass on to its kernel half too.
+    /// A port that was marked stays so. Otherwise another process's listener would answer a SYN
+    /// that we also pass on to its kernel half.
     fn keep_for_last_ack(&mut self, claim: usize, closed: Closed, until: Instant) {
         let position = self.last_acks.reviews.partition_point(|it| it.0 <= until);
         if position == 0 {

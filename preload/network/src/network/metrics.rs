@@ -66,7 +66,7 @@ impl Network {
         }
     }
 
-    /// Which `hoplimit` is foreign depends on these.
+    /// These decide whether a route's `hoplimit` is one that only the kernel can honour.
     pub(super) fn set_hop_limits(&mut self, ttl: u8, hop_limit: u8) {
         let before = self.metric_on_host();
         (self.routing.default_ttl, self.routing.default_hop_limit) = (ttl, hop_limit);

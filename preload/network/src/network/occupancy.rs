@@ -50,7 +50,7 @@ impl Network {
     }
 }
 
-/// Its inode is 0 once it has been closed.
+/// Whether a reset could cost it data. A socket's inode is 0 once it has been closed.
 fn can_lose_data(socket: &KernelSocket) -> bool {
     let is = |state: TcpState| socket.state == state as u8;
     !(is(TcpState::TimeWait) || is(TcpState::FinWait2) && socket.inode == 0)

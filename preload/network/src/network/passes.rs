@@ -1,4 +1,4 @@
-//! A *pass* is one flow's leave to go round the host's firewall. While we carry the flow, we keep
+//! A *pass* is one flow's permission to bypass the host's firewall. While we carry the flow, we keep
 //! its entry in conntrack as its packets would have.
 
 use std::os::fd::RawFd;

@@ -56,7 +56,7 @@ impl Network {
         link.is_some_and(|it| it.queues.contains_key(&engine_number))
     }
 
-    /// Has the frames of an endpoint, and of its socket's `other` claims, come to that engine. The
+    /// Has the frames of an endpoint, and of the claims in `others`, come to that engine. The
     /// engine that had them may get them too, until the caller releases the `old` rules.
     pub fn redirect_endpoint(
         &mut self,

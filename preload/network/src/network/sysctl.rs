@@ -15,7 +15,7 @@ use sidewire_sys::kernel;
 
 use super::{Hooks, Network};
 
-/// The kernel announces no change, so a new TCP socket has settings of this age read again.
+/// The kernel announces no change, so a new TCP socket reads them again once they are this old.
 const LIFETIME: Duration = Duration::from_secs(1);
 
 /// What is kept of the settings outside the stack.
@@ -174,7 +174,7 @@ fn read_switches(config: &mut Config) {
     }
 }
 
-/// Not in a user namespace.
+/// Whether `SO_SNDBUFFORCE` is allowed, which it is not in a user namespace.
 fn may_force_buffers() -> bool {
     let force = |it: OwnedFd| {
         kernel::set_int_option(it.as_raw_fd(), libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, 0)

@@ -28,8 +28,8 @@ pub(super) fn socket_for_closed(local: IpAddr) -> Result<OwnedFd, Errno> {
     Ok(socket)
 }
 
-/// An outgoing connection's record keeps its port from every program and every destination. So the
-/// host's records, whoever left them, may number a quarter of the ports.
+/// An outgoing connection's TIME-WAIT record keeps its port from every program and destination. So
+/// we add one only while the host's records, whoever left them, are under a quarter of the ports.
 fn can_afford_record(was_accepted: bool) -> bool {
     if was_accepted {
         return true;

@@ -170,7 +170,7 @@ impl Network {
         }
     }
 
-    /// Says whether it is news.
+    /// Says whether the port is newly known to get such packets.
     fn note_unsteerable_port(&mut self, flow: &Flow, now: Instant) -> bool {
         let port = (flow.protocol, (flow.local_address, flow.local_port).into());
         (self.unsteerable.ports.contains_key(&port) || self.steers(flow))

@@ -18,8 +18,8 @@ use crate::outcome::{Outcome, Stop};
 use crate::socket::{Accepted, Socket, State, unreadable};
 use crate::{identity, memory, section, table};
 
-/// The process has given some socket an option that we cannot honour, and cannot tell from an
-/// accepted connection.
+/// The process has given some socket an option that we cannot honour, and that cannot be read back
+/// from an accepted connection.
 static UNREADABLE_OPTIONS: AtomicBool = AtomicBool::new(false);
 
 /// Sees every `setsockopt`, on any descriptor.
@@ -38,19 +38,19 @@ pub unsafe fn accept4(
     flags: c_int,
     real: impl FnOnce() -> Result<usize, Errno>,
 ) -> Outcome<c_int> {
-    // SAFETY: see the module.
+    // SAFETY: with a `name`, the program passes a `length` that holds its size.
     let room = (!name.is_null()).then(|| unsafe { memory::read(length) }.unwrap_or(0));
     let births = identity::births();
     let ours = match is_socket(fd) {
-        true => at_home(fd, |runtime, key| match runtime.process().check_memory() {
-            Err(reason) if matches!(runtime.sockets[key].state(), State::Listener(_)) => {
+        true => at_home(fd, |section, key| match section.process().check_memory() {
+            Err(reason) if matches!(section.sockets[key].state(), State::Listener(_)) => {
                 (
-                    runtime.process().leave_to_kernel(key, reason),
+                    section.process().leave_to_kernel(key, reason),
                     Err(Stop::Restart),
                 )
                     .1
             }
-            _ => runtime.accept(key, flags),
+            _ => section.accept(key, flags),
         }),
         false => Err(Stop::Kernel),
     };
@@ -75,7 +75,7 @@ pub unsafe fn accept4(
         Err(stop) => return Err(stop),
     };
     if let (Some(room), Some(peer)) = (room, peer) {
-        // SAFETY: see the module.
+        // SAFETY: the program's `length` is writable, and `name` has the `room` that it gave.
         let given =
             unsafe { memory::write(length, room).and_then(|()| give_name(peer, name, length)) };
         given.inspect_err(|_| _ = close(new).or_else(|_| kernel::close(new)))?;
@@ -105,28 +105,28 @@ fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
         return;
     } else if !is_remote || ends.0.ip() == ends.1.ip() {
         if settings::current().insists_on_sockets() {
-            section::visit(|runtime| runtime.leave_accepted(fd, Reason::Route(ends.1.ip())));
+            section::visit(|process| process.leave_accepted(fd, Reason::Route(ends.1.ip())));
         }
         return;
     }
-    section::visit(|runtime| {
-        let listener = table::socket(listener).filter(|&key| runtime.sockets.contains_key(key));
-        let (family, options) = match listener.and_then(|key| runtime.manage(key).inheritance()) {
+    section::visit(|process| {
+        let listener = table::socket(listener).filter(|&key| process.sockets.contains_key(key));
+        let (family, options) = match listener.and_then(|key| process.manage(key).inheritance()) {
             Some((family, options)) => (family, Some(options)),
             None => match examine(fd) {
                 Some(Ok(family)) => (family, None),
-                Some(Err(reason)) => return runtime.leave_accepted(fd, reason),
+                Some(Err(reason)) => return process.leave_accepted(fd, reason),
                 None => return,
             },
         };
         let socket = Socket::new(family, Protocol::Tcp, flags & libc::SOCK_NONBLOCK != 0);
         let (is_known, socket) = (options.is_some(), socket.accepted(options));
-        let is_inheritable = runtime.sharing().is_spawning() && flags & libc::SOCK_CLOEXEC == 0;
+        let is_inheritable = process.sharing().is_spawning() && flags & libc::SOCK_CLOEXEC == 0;
         if is_inheritable || identity::births() != births {
             // Another thread has meanwhile made a process, which may hold it too.
-            let key = runtime.add_socket(fd, socket);
-            return runtime.manage(key).share_unknown();
+            let key = process.add_socket(fd, socket);
+            return process.manage(key).share_unknown();
         }
-        runtime.adopt_accepted(fd, socket, ends, is_known);
+        process.adopt_accepted(fd, socket, ends, is_known);
     });
 }

@@ -20,7 +20,7 @@ use crate::socket::Socket;
 use crate::{memory, table};
 
 unsafe fn batch<'a>(messages: *mut mmsghdr, count: c_uint) -> Outcome<&'a mut [mmsghdr]> {
-    // SAFETY: see the module.
+    // SAFETY: the program lends `count` entries at `messages` for the call.
     unsafe { memory::slice_mut(messages, count as usize) }.map_err(|_| Stop::Kernel)
 }
 
@@ -65,7 +65,7 @@ pub unsafe fn recvmmsg(
     flags: c_int,
     timeout: *mut timespec,
 ) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: the program lends `count` entries at `messages`, and `timeout` is null or its own.
     let (messages, limit) = unsafe { (batch(messages, count)?, memory::read_optional(timeout)?) };
     let deadline = limit
         .map(duration_of)
@@ -74,7 +74,7 @@ pub unsafe fn recvmmsg(
     let mut each_flags = flags & !libc::MSG_WAITFORONE;
     let received = receiving(fd, flags, |section, key| {
         let each = |section: &mut Section, entry: &mut mmsghdr| {
-            // SAFETY: see the module.
+            // SAFETY: the program lends what each entry's header points to until the call returns.
             let mut message = unsafe { Message::new(entry.msg_hdr) }?;
             entry.msg_len = section.receive(key, &mut message, each_flags)? as c_uint;
             copy_results(&message.header, &mut entry.msg_hdr, flags);
@@ -88,7 +88,7 @@ pub unsafe fn recvmmsg(
         })
     })?;
     if let Some(deadline) = deadline.filter(|_| received > 0) {
-        // SAFETY: see the module.
+        // SAFETY: there is a deadline, so `timeout` is the program's, which this call updates.
         unsafe {
             memory::write(
                 timeout,
@@ -102,7 +102,7 @@ pub unsafe fn recvmmsg(
 /// Whether some message may be passing one of our sockets to another process.
 #[inline]
 pub unsafe fn any_has_control(messages: *mut mmsghdr, count: c_uint) -> bool {
-    // SAFETY: see the module.
+    // SAFETY: the program lends `count` entries at `messages`, and each holds a header.
     unsafe {
         has_any_to_pass()
             && batch(messages, count)
@@ -116,21 +116,21 @@ pub unsafe fn sendmmsg(
     count: c_uint,
     flags: c_int,
 ) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: the program lends at least this many entries at `messages` for the call.
     let messages = unsafe { batch(messages, count.min(libc::UIO_MAXIOV as c_uint)) }?;
     if is_dummy(fd, flags) {
-        // SAFETY: see the module.
+        // SAFETY: the program lends the buffers that each entry's header lists.
         return unsafe { rehearse_each(fd, messages) };
     }
     if !table::is_socket(fd) {
         messages
             .iter()
-            // SAFETY: see the module.
+            // SAFETY: the program lends the ancillary data that each header points to.
             .try_for_each(|entry| unsafe { release_passed_sockets(&entry.msg_hdr) })?;
         return Err(Stop::Kernel);
     }
     let first = messages.first().map(|it| it.msg_hdr);
-    // SAFETY: see the module.
+    // SAFETY: the first header's name is null, or the program's with that length.
     let to = || first.and_then(|it| unsafe { destination(it.msg_name.cast(), it.msg_namelen) });
     let outcome = carrying(fd, to, |section, key| {
         let each = |section: &mut Section, entry: &mut mmsghdr| {
@@ -138,7 +138,7 @@ pub unsafe fn sendmmsg(
             if header.msg_namelen == 0 {
                 header.msg_name = ptr::null_mut();
             }
-            // SAFETY: see the module.
+            // SAFETY: this copies the program's header, whose buffers it lends for the call.
             let message = unsafe { Message::new(header) }?;
             // Linux takes this one flag from each message.
             let flags = flags | header.msg_flags & libc::MSG_EOR;

@@ -1,5 +1,5 @@
-//! `clone`, `unshare` and `pthread_cancel`. Our state belongs to one address space with one table of descriptors,
-//! and to threads that the C library knows.
+//! `clone`, `unshare` and `pthread_cancel`. Our state belongs to one address space with one table
+//! of descriptors, and to threads that the C library knows.
 
 use libc::{CLONE_FILES, CLONE_SETTLS, CLONE_THREAD, CLONE_UNTRACED, CLONE_VFORK, CLONE_VM, c_int};
 use rustix::io::Errno;
@@ -52,7 +52,7 @@ pub unsafe fn clone3(
     arguments: *const [u64; 6],
     real: impl FnOnce() -> Result<usize, Errno>,
 ) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: `arguments` is the program's `clone_args`, which has at least eight words.
     let [flags, .., stack] = unsafe { crate::memory::read(arguments) }.map_err(|_| Stop::Kernel)?;
     clone(flags as c_int, stack as usize, real)
 }
@@ -79,7 +79,7 @@ pub fn unshare(flags: c_int) -> Outcome<usize> {
     }
 }
 
-/// Wraps the C library's `pthread_cancel`, which does not wake a thread that waits in the runtime.
+/// Wraps the C library's `pthread_cancel`, which does not wake a thread that waits in a section.
 pub fn pthread_cancel(target: libc::pthread_t, real: impl FnOnce() -> c_int) -> c_int {
     // Whoever has a lock now is not shielded, and has to be out before the request is made.
     section::visit(|process| (cancel::note_use(), process.each_shard(|_, _| ())).1);

@@ -25,7 +25,7 @@ fn in_table<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T
     }
 }
 
-/// Whether closing or replacing `fd` concerns the runtime. While shared sockets are being reviewed
+/// Whether closing or replacing `fd` concerns us. While shared sockets are being reviewed
 /// any number does, since another thread may have a file of ours open there for a moment.
 #[inline]
 pub fn is_known(fd: c_int) -> bool {
@@ -44,8 +44,8 @@ pub fn concerns_replacing(old: c_int, new: c_int) -> bool {
 pub fn opened(fd: c_int) -> c_int {
     strangers::note_opened(fd);
     if table::is_tracked(fd) {
-        let _ = in_table(|runtime| {
-            runtime.process().detach(fd);
+        let _ = in_table(|section| {
+            section.process().detach(fd);
             Ok(())
         });
     }
@@ -196,7 +196,7 @@ pub fn fcntl(fd: c_int, command: c_int, argument: usize) -> Outcome<c_int> {
 pub unsafe fn ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) -> Outcome<c_int> {
     // The kernel looks at 32 bits, and programs that pass an `int` set the others.
     let request = request as u32 as libc::Ioctl;
-    // SAFETY: see the module.
+    // SAFETY: `argument` is used only for requests that take a pointer to the program's `int`.
     unsafe {
         if let libc::FIONBIO | libc::FIOASYNC = request {
             let on = memory::read(argument)? != 0;
@@ -204,8 +204,8 @@ pub unsafe fn ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) -> Ou
             let call = || syscall!(SYS_ioctl, fd, request, argument);
             return set_mode(fd, nonblocking, on && request == libc::FIOASYNC, call);
         }
-        let length = on_socket(fd, |runtime, key| {
-            let (socket, engine) = runtime.socket(key);
+        let length = on_socket(fd, |section, key| {
+            let (socket, engine) = section.socket(key);
             socket.queue_length(engine, request)
         })?;
         memory::write(argument, length.try_into().unwrap_or(c_int::MAX))?;
@@ -219,9 +219,9 @@ fn set_mode(
     signals: bool,
     call: impl FnOnce() -> Result<usize, Errno>,
 ) -> Outcome<c_int> {
-    on_socket(fd, |runtime, key| {
+    on_socket(fd, |section, key| {
         if signals {
-            let left = runtime
+            let left = section
                 .process_for(key)?
                 .leave_to_kernel(key, Reason::Feature("SIGIO"));
             return Err(if left {
@@ -233,7 +233,7 @@ fn set_mode(
         call()?;
         nonblocking
             .into_iter()
-            .for_each(|it| runtime.sockets[key].set_nonblocking(it));
+            .for_each(|it| section.sockets[key].set_nonblocking(it));
         Ok(0)
     })
 }

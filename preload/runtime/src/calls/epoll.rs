@@ -22,7 +22,7 @@ const MOST_EVENTS: usize = c_int::MAX as usize / size_of::<epoll_event>();
 /// Starts following a set that the kernel has made.
 pub fn opened_set(fd: c_int) -> c_int {
     if may_track(opened(fd)) {
-        section::visit(|runtime| _ = runtime.add_set(fd));
+        section::visit(|process| _ = process.add_set(fd));
     }
     fd
 }
@@ -35,7 +35,7 @@ pub unsafe fn epoll_ctl(
 ) -> Outcome<()> {
     let wanted = match operation {
         libc::EPOLL_CTL_DEL => (0, 0),
-        // SAFETY: see the module.
+        // SAFETY: for any other operation, `event` points to the program's `epoll_event`.
         _ => unsafe { memory::read(event) }.map(|event| (event.events, event.u64))?,
     };
     let shard = table::socket(fd).map_or(HOME, |_| table::shard(fd));
@@ -76,7 +76,7 @@ pub unsafe fn epoll_wait(
     let count = usize::try_from(count)
         .ok()
         .filter(|count| (1..=MOST_EVENTS).contains(count));
-    // SAFETY: see the module.
+    // SAFETY: the program lends `count` events at `room`; `timeout` and `mask` are null or its own.
     let (room, timeout, mask) = unsafe {
         (
             memory::slice_mut(room, count.ok_or(Stop::Kernel)?)?,

@@ -75,7 +75,7 @@ pub unsafe fn sendfile(
     if !table::is_socket(output) {
         return splice(input, offset, output, std::ptr::null_mut(), count, 0);
     }
-    // SAFETY: see the module.
+    // SAFETY: `offset` is null or points to the program's `off_t`.
     let given = unsafe { memory::read_optional(offset) }?;
     let outcome = on_connection(output, Process::leave_to_kernel, |section, key| {
         let file = borrow(input)?;
@@ -95,7 +95,7 @@ pub unsafe fn sendfile(
         let sent = section.send_file(key, file, start, count.min(LONGEST_TRANSFER))?;
         let end = start + sent as u64;
         match given {
-            // SAFETY: see the module.
+            // SAFETY: `offset` was read above, and `sendfile` is meant to update it.
             Some(_) => unsafe { memory::write(offset, end as off_t) }?,
             None => _ = rustix::fs::seek(file, SeekFrom::Start(end))?,
         }

@@ -54,7 +54,7 @@ pub(super) fn on_socket_or_error_queue<T: Copy>(
     })
 }
 
-/// For one that needs the process.
+/// For a call that needs the process.
 pub(super) fn at_home<T: Copy>(
     fd: RawFd,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
@@ -80,7 +80,7 @@ pub(super) fn starting<T: Copy>(
     section::run(HOME, |section| make(section, fd, call, destination, work))
 }
 
-/// For one that carries traffic.
+/// For a call that carries traffic.
 #[inline(always)]
 pub(super) fn carrying<T: Copy>(
     fd: RawFd,
@@ -98,7 +98,7 @@ pub(super) fn carrying<T: Copy>(
     )
 }
 
-/// And for one that receives, with these flags.
+/// For a call that receives, with these flags.
 #[inline(always)]
 pub(super) fn receiving<T: Copy>(
     fd: RawFd,

@@ -88,7 +88,7 @@ macro_rules! table {
                 #[inline(always)]
                 unsafe fn is_ours(words: Words) -> bool {
                     unpack!(words => $($argument: $kind),*);
-                    // SAFETY: see the module.
+                    // SAFETY: the words are the program's arguments for this row's call.
                     unsafe { $guard }
                 }
 
@@ -96,7 +96,7 @@ macro_rules! table {
                 #[allow(unused_variables)]
                 unsafe fn handle(words: Words, $real: impl Fn() -> Result<usize, Errno>) -> Outcome<usize> {
                     unpack!(words => $($argument: $kind),*);
-                    // SAFETY: see the module.
+                    // SAFETY: the words are the program's, valid until this row's call returns.
                     unsafe { $handler }.map(Word::word).map_err(Stop::from)
                 }
             }
@@ -109,7 +109,7 @@ macro_rules! table {
 
         /// `None` if the call is for the kernel to make.
         pub(super) unsafe fn attempt(number: c_long, words: Words) -> Option<Result<usize, Errno>> {
-            // SAFETY: see the module.
+            // SAFETY: `number` picks the row, so `words` are the arguments that it expects.
             unsafe {
                 match number {
                     ..0 => None,
@@ -259,10 +259,10 @@ table! {
 /// Out of line, so that a call which is not ours needs little stack.
 #[inline(never)]
 unsafe fn finish<C: Call>(words: Words) -> Option<Result<usize, Errno>> {
-    // SAFETY: see the module.
+    // SAFETY: `words` are the program's own arguments for the call with this number.
     let real = || unsafe { system_call(C::NUMBER, words) };
     loop {
-        // SAFETY: see the module.
+        // SAFETY: `words` are the program's arguments for this row, unchanged at each restart.
         match unsafe { C::handle(words, real) } {
             Ok(result) => return Some(Ok(result)),
             Err(Stop::Errno(errno)) => return Some(Err(errno)),
@@ -274,6 +274,6 @@ unsafe fn finish<C: Call>(words: Words) -> Option<Result<usize, Errno>> {
 }
 
 pub unsafe fn syscall(number: c_long, words: Words) -> Result<usize, Errno> {
-    // SAFETY: see the module.
+    // SAFETY: the program made `words` for call `number`, and both paths make just that call.
     unsafe { attempt(number, words).unwrap_or_else(|| system_call(number, words)) }
 }

@@ -18,19 +18,19 @@ pub(super) fn has_any_to_pass() -> bool {
 /// Whether the message may be passing one of our sockets to another process.
 #[inline]
 pub unsafe fn has_control(header: *const msghdr) -> bool {
-    // SAFETY: see the module.
+    // SAFETY: `header` is the one that the program is sending, and is read only if plausible.
     has_any_to_pass() && memory::is_plausible(header, 1) && unsafe { (*header).msg_controllen } > 0
 }
 
 /// `SCM_RIGHTS`: the receiver cannot reach our half of a socket.
 pub(super) unsafe fn release_passed_sockets(header: &msghdr) -> Outcome<()> {
-    // SAFETY: see the module.
+    // SAFETY: the header is the program's, which lends `msg_controllen` bytes at `msg_control`.
     let control = unsafe { memory::slice(header.msg_control.cast(), header.msg_controllen) };
     let passed = ancillary::passed(control.unwrap_or_default());
     for fd in passed.filter(|&fd| kernel::socket_inode(fd).is_some() && identity::is_owner()) {
-        let left = section::with_process(|runtime| {
-            let key = runtime.socket_at(fd)?;
-            Ok(runtime.leave_to_receiver(key))
+        let left = section::with_process(|process| {
+            let key = process.socket_at(fd)?;
+            Ok(process.leave_to_receiver(key))
         });
         match left {
             Ok(true) => {}
@@ -50,7 +50,7 @@ pub unsafe fn receive_message(
     flags: c_int,
     real: impl FnOnce() -> Result<usize, Errno>,
 ) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: the program lends `header` and its buffers, and the kernel only shortens their lengths.
     unsafe {
         if table::is_socket(fd) {
             return recvmsg(fd, header, flags);
@@ -64,7 +64,7 @@ pub unsafe fn receive_message(
                 // The message will bring a second descriptor for it.
                 marks::mark_kernel_only(new);
             } else if !is_standard_stream(new) && may_track(new) {
-                section::visit(|runtime| runtime.add_received(new, fd));
+                section::visit(|process| process.add_received(new, fd));
             }
         }
         Ok(length)
@@ -73,9 +73,9 @@ pub unsafe fn receive_message(
 
 /// Gives a socket to the kernel, before a use that we cannot follow.
 pub(super) fn release(fd: c_int, feature: &'static str) -> Result<(), Errno> {
-    let released = section::with_process(|runtime| {
-        let key = runtime.socket_or_error_queue_at(fd, true)?;
-        Ok(runtime.leave_for_good(key, feature))
+    let released = section::with_process(|process| {
+        let key = process.socket_or_error_queue_at(fd, true)?;
+        Ok(process.leave_for_good(key, feature))
     });
     if released == Ok(false) {
         Err(Errno::OPNOTSUPP)

@@ -19,9 +19,9 @@ static LONGEST_ALLOWED: AtomicU64 = AtomicU64::new(0);
 /// How long a call waits, as its caller put it.
 #[derive(Clone, Copy)]
 pub enum Timeout {
-    /// Negative for ever.
+    /// A negative count waits for ever.
     Milliseconds(c_int),
-    /// Null for ever.
+    /// A null pointer waits for ever.
     At(*const timespec),
 }
 
@@ -29,7 +29,7 @@ impl Timeout {
     pub(super) unsafe fn read(self) -> Result<Option<Duration>, Errno> {
         match self {
             Self::Milliseconds(count) => Ok(u64::try_from(count).ok().map(Duration::from_millis)),
-            // SAFETY: see the module.
+            // SAFETY: `time` is null or the timeout that the program passed to this call.
             Self::At(time) => unsafe { memory::read_optional(time) }?
                 .map(duration_of)
                 .transpose(),
@@ -56,13 +56,13 @@ pub unsafe fn counting_down(
     timeout: *mut timespec,
     wait: impl FnOnce(Timeout) -> Outcome<usize>,
 ) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: `timeout` is null or points to the program's `timespec`.
     let limit = unsafe { Timeout::At(timeout).read() }?.filter(|limit| !limit.is_zero());
     let start = limit.map(|limit| (limit, clock::now()));
     let outcome = wait(Timeout::At(timeout));
     if let Some((limit, start)) = start.filter(|_| outcome != Err(Stop::Kernel)) {
         let left = limit.saturating_sub(clock::now().saturating_duration_since(start));
-        // SAFETY: see the module.
+        // SAFETY: `timeout` was read above, and the system call is meant to update it.
         unsafe { memory::write(timeout, timespec_of(left)) }?;
     }
     outcome
@@ -79,7 +79,7 @@ pub fn is_mask(mask: *const sigset_t, size: usize) -> bool {
 
 /// The kernel looks at the first word of a set.
 pub(super) unsafe fn mask_at(mask: *const sigset_t) -> Result<Option<u64>, Errno> {
-    // SAFETY: see the module.
+    // SAFETY: `mask` is null or the program's signal set, which is at least a word long.
     unsafe { memory::read_optional(mask.cast()) }
 }
 
@@ -92,23 +92,23 @@ unsafe fn entries_at<'a>(entries: *mut pollfd, count: nfds_t) -> Option<&'a mut 
             Relaxed,
         );
     }
-    // SAFETY: see the module.
+    // SAFETY: the program lends `count` entries at `entries` for the call.
     unsafe { memory::slice_mut(entries, count as usize) }.ok()
 }
 
-/// Whether any descriptor may be one that the runtime follows.
+/// Whether the table of descriptors has any entry.
 #[inline]
 pub fn tracks_any() -> bool {
     !table::is_empty()
 }
 
-/// Whether the list may name a descriptor that the runtime follows.
+/// Whether the list may name a descriptor that we track.
 #[inline(always)]
 pub unsafe fn may_list_ours(entries: *const pollfd, count: nfds_t) -> bool {
     if !tracks_any() || !memory::is_plausible(entries, 0) {
         return false;
     }
-    // SAFETY: see the module.
+    // SAFETY: `index` is below `count`, and the program's list has that many entries.
     let is_ours = |index| table::is_tracked(unsafe { (*entries.add(index)).fd });
     count > LONGEST_ALLOWED.load(Relaxed) || (0..count as usize).any(is_ours)
 }
@@ -119,11 +119,11 @@ pub unsafe fn poll(
     timeout: Timeout,
     mask: *const sigset_t,
 ) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: `entries` and `count` are the program's list, which is borrowed only here.
     let entries = unsafe { entries_at(entries, count) };
     let entries = entries.filter(|entries| entries.iter().any(|entry| table::is_tracked(entry.fd)));
     let entries = entries.ok_or(Stop::Kernel)?;
-    // SAFETY: see the module.
+    // SAFETY: `timeout` and `mask` hold the program's pointers, each null or readable.
     let blocking = unsafe { Blocking::of_poll(timeout.read()?, mask_at(mask)?) };
     section::run_hot(
         section::shards_of(entries.iter().copied()).preferred(),

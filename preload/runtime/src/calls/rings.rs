@@ -16,7 +16,7 @@ pub unsafe fn opened_ring(fd: c_int, parameters: *const io_uring_params) -> c_in
     if let Ok(parameters) = unsafe { memory::read(parameters) }
         && may_track(0)
     {
-        section::visit(|runtime| runtime.add_ring(fd, &parameters));
+        section::visit(|process| process.add_ring(fd, &parameters));
     }
     fd
 }
@@ -29,11 +29,11 @@ pub fn io_uring_enter(
 ) -> Outcome<usize> {
     const REGISTERED_RING: c_uint = 1 << 4;
     let ring = (flags & REGISTERED_RING == 0).then_some(fd);
-    if !section::with_process(|runtime| Ok(runtime.before_submitting(ring, count)))? {
+    if !section::with_process(|process| Ok(process.before_submitting(ring, count)))? {
         return Err(Stop::Kernel);
     }
     let result = real();
-    section::visit(|runtime| runtime.restore_entries(fd));
+    section::visit(|process| process.restore_entries(fd));
     Ok(result?)
 }
 
@@ -50,7 +50,7 @@ pub fn io_uring_register(
     const FILES_UPDATE2: c_uint = 14;
     const RING_FDS: c_uint = 20;
     const RESIZE_RINGS: c_uint = 33;
-    section::with_process(|runtime| {
+    section::with_process(|process| {
         let words = |length| memory::copy_of::<usize>(argument, length);
         let (list, count) = match opcode & !BY_INDEX {
             FILES => (argument, count),
@@ -60,18 +60,18 @@ pub fn io_uring_register(
             _ => (0, 0),
         };
         match opcode & !BY_INDEX {
-            RING_FDS => runtime.note_ring_index(),
-            RESIZE_RINGS if opcode & BY_INDEX == 0 => runtime.detach(fd),
+            RING_FDS => process.note_ring_index(),
+            RESIZE_RINGS if opcode & BY_INDEX == 0 => process.detach(fd),
             RESIZE_RINGS => {
-                runtime.rule_out(Unavailable::Unfollowed("an io_uring that is resized"))
+                process.rule_out(Unavailable::Unfollowed("an io_uring that is resized"))
             }
             _ => {}
         }
         for fd in memory::copy_of::<c_int>(list, count as usize) {
-            match runtime.key_at(fd) {
-                Some(Key::Socket(key)) => _ = runtime.leave_out_of_sight(key, "io_uring"),
+            match process.key_at(fd) {
+                Some(Key::Socket(key)) => _ = process.leave_out_of_sight(key, "io_uring"),
                 Some(Key::Set(_)) => {
-                    runtime.rule_out(Unavailable::Unfollowed("io_uring to hold an epoll set"))
+                    process.rule_out(Unavailable::Unfollowed("io_uring to hold an epoll set"))
                 }
                 None => {}
             }
@@ -85,10 +85,10 @@ pub fn io_uring_register(
 pub struct ControlBlock([u32; 5], c_int);
 
 pub unsafe fn io_submit(count: isize, blocks: *const *const ControlBlock) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: the program passes `count` pointers at `blocks`.
     let blocks = unsafe { memory::slice(blocks, count.max(0) as usize) };
     for &block in blocks.unwrap_or_default() {
-        // SAFETY: see the module.
+        // SAFETY: each points to an `iocb` of the program's, which starts with a `ControlBlock`.
         if let Ok(ControlBlock(_, fd)) = unsafe { memory::read(block) } {
             before_asynchronous_call(fd)?;
         }

@@ -38,14 +38,14 @@ impl Sets {
         if set.is_null() {
             0
         } else {
-            // SAFETY: `new`'s caller lent this many words of each set.
+            // SAFETY: the set is not null, and `index` is within the `count` bits that were lent.
             unsafe { set.add(index).read_unaligned() }
         }
     }
 
     fn set_word(&mut self, set: usize, index: usize, word: u64) {
         if !self.words[set].is_null() {
-            // SAFETY: `new`'s caller lent this many words of each set.
+            // SAFETY: `index` is within `count` bits, and the program lent its sets to be written.
             unsafe { self.words[set].add(index).write_unaligned(word) };
         }
     }
@@ -94,7 +94,7 @@ impl Sets {
 #[repr(C)]
 pub struct SizedMask(pub *const sigset_t, pub usize);
 
-/// Whether the sets may name a descriptor that the runtime follows, or need to be [`trimmed`].
+/// Whether the sets may name a descriptor that we track, or need to be [`trimmed`].
 #[inline]
 pub fn may_select_ours(count: c_int) -> bool {
     tracks_any() || count > libc::FD_SETSIZE as c_int
@@ -130,7 +130,7 @@ unsafe fn wait(
         true => trimmed(count),
         false => count,
     };
-    // SAFETY: see the module.
+    // SAFETY: each set is null or the program's, with the bits that Linux would read of it.
     let sets = unsafe { Sets::new(real_count, sets) };
     let lists_ours = |sets: &Sets| sets.entries().any(|entry| table::is_tracked(entry.fd));
     let sets = sets.filter(|sets| real_count != count || tracks_any() && lists_ours(sets));
@@ -152,7 +152,7 @@ pub unsafe fn pselect(
     timeout: Timeout,
     mask: *const SizedMask,
 ) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: `mask`, the set that it names, `timeout` and `sets` are each null or the program's.
     unsafe {
         let mask = match memory::read_optional(mask)? {
             Some(SizedMask(mask, size)) if is_mask(mask, size) => mask,
@@ -172,7 +172,7 @@ pub unsafe fn select(
     timeout: *mut timeval,
 ) -> Outcome<usize> {
     let mut deadline = None;
-    // SAFETY: see the module.
+    // SAFETY: `sets` and `timeout` are null or the program's, and `select` may write to them.
     unsafe {
         let outcome = wait(count, sets, || {
             let limit = memory::read_optional(timeout)?

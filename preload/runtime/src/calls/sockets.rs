@@ -27,11 +27,11 @@ pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> 
     {
         follow_opened_libraries();
         let socket = || Socket::new(family, protocol, kind & SOCK_NONBLOCK != 0);
-        section::visit(|runtime| match runtime.check_memory() {
+        section::visit(|process| match process.check_memory() {
             Err(reason) if !watch::has(watch::STRICT) => {
-                runtime.network().0.record_reason(fd, &reason)
+                process.network().0.record_reason(fd, &reason)
             }
-            _ => _ = runtime.add_socket(fd, socket()),
+            _ => _ = process.add_socket(fd, socket()),
         });
     }
     fd
@@ -53,12 +53,12 @@ unsafe fn name_at<'a>(name: *const sockaddr, length: socklen_t) -> Outcome<&'a [
     if length as usize > size_of::<libc::sockaddr_storage>() {
         return Err(Stop::Kernel);
     }
-    // SAFETY: see the module.
+    // SAFETY: the program lends `length` bytes at `name` for the call.
     unsafe { memory::slice(name.cast(), length as usize) }.map_err(|_| Stop::Kernel)
 }
 
 pub(super) unsafe fn destination(name: *const sockaddr, length: socklen_t) -> Option<SocketAddr> {
-    // SAFETY: see the module.
+    // SAFETY: `name` is null or the program's destination, of `length` bytes.
     address::parse(unsafe { name_at(name, length) }.ok()?)
 }
 
@@ -67,7 +67,7 @@ pub(super) unsafe fn give_name(
     to: *mut sockaddr,
     length: *mut socklen_t,
 ) -> Result<(), Errno> {
-    // SAFETY: see the module.
+    // SAFETY: `length` is the program's, and says how many bytes may be written at `to`.
     unsafe {
         memory::fill(to.cast(), memory::room(length)?, name.as_bytes())?;
         memory::write(length, name.length)
@@ -75,39 +75,39 @@ pub(super) unsafe fn give_name(
 }
 
 pub unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outcome<()> {
-    // SAFETY: see the module.
+    // SAFETY: `name` is the program's address of `length` bytes, used only during this call.
     let name = unsafe { name_at(name, length) }?;
     starting(
         fd,
         || None,
-        |runtime, key| match &runtime.sockets[key] {
+        |section, key| match &section.sockets[key] {
             socket if socket.is_connection() => Err(Errno::INVAL.into()),
             socket if socket.protocol() == Protocol::Tcp => {
-                runtime.process().manage(key).bind_stream(name)
+                section.process().manage(key).bind_stream(name)
             }
             socket => {
                 kernel::bind(socket.fd(), name)?;
                 let names_port = address::parse(name).is_some_and(|it| it.port() != 0);
-                runtime.sockets[key].note_named_port(names_port);
-                runtime.drive();
-                runtime.process().attempt(key, |it| it.follow_naming(true))
+                section.sockets[key].note_named_port(names_port);
+                section.drive();
+                section.process().attempt(key, |it| it.follow_naming(true))
             }
         },
     )
 }
 
 pub unsafe fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> Outcome<()> {
-    // SAFETY: see the module.
+    // SAFETY: `name` is the program's destination of `length` bytes, used only during this call.
     let name = unsafe { name_at(name, length) }?;
     starting(
         fd,
         || address::parse(name),
-        |runtime, key| match runtime.sockets[key].protocol() {
-            Protocol::Tcp => runtime.connect_stream(key, name),
+        |section, key| match section.sockets[key].protocol() {
+            Protocol::Tcp => section.connect_stream(key, name),
             Protocol::Udp => {
-                runtime.drive();
-                let result = kernel::connect(runtime.sockets[key].fd(), name);
-                runtime
+                section.drive();
+                let result = kernel::connect(section.sockets[key].fd(), name);
+                section
                     .process()
                     .attempt(key, |it| it.follow_naming(result.is_ok()))?;
                 Ok(result?)
@@ -117,8 +117,8 @@ pub unsafe fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> Ou
 }
 
 pub fn listen(fd: c_int, backlog: c_int) -> Outcome<()> {
-    at_home(fd, |runtime, key| {
-        runtime.process().attempt(key, |it| it.listen(backlog))
+    at_home(fd, |section, key| {
+        section.process().attempt(key, |it| it.listen(backlog))
     })
 }
 
@@ -129,24 +129,24 @@ pub fn shutdown(fd: c_int, how: c_int) -> Outcome<()> {
         libc::SHUT_RDWR => Shutdown::Both,
         _ => return Err(Stop::Kernel),
     };
-    on_socket(fd, |runtime, key| runtime.shut_down(key, how))
+    on_socket(fd, |section, key| section.shut_down(key, how))
 }
 
 pub unsafe fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> Outcome<()> {
-    let local = on_socket(fd, |runtime, key| {
-        let (socket, engine) = runtime.socket(key);
+    let local = on_socket(fd, |section, key| {
+        let (socket, engine) = section.socket(key);
         socket.local_name(engine)
     })?;
-    // SAFETY: see the module.
+    // SAFETY: the program's `length` is writable, and gives the room at `name`.
     Ok(unsafe { give_name(local, name, length) }?)
 }
 
 pub unsafe fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> Outcome<()> {
-    let peer = on_socket(fd, |runtime, key| {
-        let (socket, engine) = runtime.socket(key);
+    let peer = on_socket(fd, |section, key| {
+        let (socket, engine) = section.socket(key);
         socket.peer_name(engine)
     })?;
-    // SAFETY: see the module.
+    // SAFETY: the program's `length` is writable, and gives the room at `name`.
     Ok(unsafe { give_name(peer, name, length) }?)
 }
 
@@ -158,12 +158,12 @@ pub unsafe fn setsockopt(
     length: socklen_t,
 ) -> Outcome<()> {
     let length = usize::try_from(length as c_int).map_err(|_| Stop::Kernel)?;
-    // SAFETY: see the module.
+    // SAFETY: the program lends `length` bytes at `value` for the call.
     let value = unsafe { memory::slice(value.cast(), length) }.map_err(|_| Stop::Kernel)?;
-    on_socket_or_error_queue(fd, is_timestamp_option(level, name), |runtime, key| {
-        let (socket, engine) = runtime.socket(key);
+    on_socket_or_error_queue(fd, is_timestamp_option(level, name), |section, key| {
+        let (socket, engine) = section.socket(key);
         (socket.set_frequent_option(engine, level, name, value)).unwrap_or_else(|| {
-            runtime
+            section
                 .process_for(key)?
                 .attempt(key, |it| it.set_option(level, name, value))
         })
@@ -177,19 +177,19 @@ pub unsafe fn getsockopt(
     value: *mut c_void,
     length: *mut socklen_t,
 ) -> Outcome<()> {
-    // SAFETY: see the module.
+    // SAFETY: `length` points to the program's `socklen_t`.
     let room = unsafe { memory::room(length) }.map_err(|_| Stop::Kernel)?;
-    on_socket(fd, |runtime, key| {
-        let (socket, engine) = runtime.socket(key);
+    on_socket(fd, |section, key| {
+        let (socket, engine) = section.socket(key);
         let ours = match socket.option(engine, level, name) {
             Ok(value) => value,
             Err(Refusal::Stop(stop)) => return Err(stop),
-            Err(refusal) => return runtime.process_for(key)?.follow_refusal(key, refusal),
+            Err(refusal) => return section.process_for(key)?.follow_refusal(key, refusal),
         };
         if (level, name) == (libc::SOL_SOCKET, libc::SO_PEERNAME) && room > ours.len() {
             return Err(Errno::INVAL.into());
         }
-        // SAFETY: see the module.
+        // SAFETY: `value` has the `room` that was read from `length`, which is writable.
         Ok(unsafe { memory::write(length, memory::fill(value, room, &ours)? as socklen_t) }?)
     })
 }

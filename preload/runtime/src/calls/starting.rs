@@ -26,7 +26,7 @@ impl sidewire_sites::Handler for Table {
 
     #[inline]
     unsafe fn handle(number: c_long, words: Words) -> Option<Result<usize, Errno>> {
-        // SAFETY: see the module.
+        // SAFETY: a rewritten site passes the registers with which the program made call `number`.
         unsafe { numbered::attempt(number, words) }
     }
 }
@@ -46,9 +46,9 @@ pub fn start() {
         // A socket that we do not see being made could not be judged.
         let insists = settings::current().insists_on_sockets();
         if insists || settings::current().rewrite() == Rewrite::Start {
-            section::visit(|runtime| {
-                runtime.scan_once();
-                if let Some(cause) = runtime.sharing().ruled_out().filter(|_| insists) {
+            section::visit(|process| {
+                process.scan_once();
+                if let Some(cause) = process.sharing().ruled_out().filter(|_| insists) {
                     crate::start::refuse(cause);
                 }
             });
@@ -66,6 +66,6 @@ pub fn note_unfollowed(what: &'static str) {
         fence(SeqCst);
     }
     if identity::is_owner() {
-        section::visit(|runtime| runtime.rule_out(Unavailable::Unfollowed(what)));
+        section::visit(|process| process.rule_out(Unavailable::Unfollowed(what)));
     }
 }

@@ -15,7 +15,7 @@ use crate::outcome::{Outcome, Stop};
 use crate::socket::Plain;
 use crate::{memory, table};
 
-/// Raises `SIGPIPE` where Linux would. The caller has left the runtime.
+/// Raises `SIGPIPE` where Linux would. The caller's section must have ended.
 #[inline]
 pub(super) fn signal_broken_pipe(outcome: Outcome<usize>, flags: c_int) -> Outcome<usize> {
     if outcome == Err(Errno::PIPE.into()) && flags & MSG_NOSIGNAL == 0 {
@@ -59,7 +59,7 @@ unsafe fn receive(fd: c_int, header: &mut msghdr, flags: c_int) -> Outcome<usize
         flags,
         #[inline(always)]
         |section, key| {
-            // SAFETY: see the module.
+            // SAFETY: the program lends what `header` points to, and the message ends with the call.
             let mut message = unsafe { Message::new(*header) }?;
             let length = section.receive(key, &mut message, flags)?;
             *header = message.header;
@@ -70,10 +70,10 @@ unsafe fn receive(fd: c_int, header: &mut msghdr, flags: c_int) -> Outcome<usize
 
 #[inline(always)]
 unsafe fn send(fd: c_int, header: &msghdr, flags: c_int) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: the header's name is null, or the program's with that length.
     let to = || unsafe { destination(header.msg_name.cast(), header.msg_namelen) };
     let outcome = carrying(fd, to, |section, key| {
-        // SAFETY: see the module.
+        // SAFETY: the program lends what `header` points to, and the message ends with the call.
         section.send(key, &unsafe { Message::new(*header) }?, flags)
     });
     signal_broken_pipe(outcome, flags)
@@ -84,7 +84,7 @@ unsafe fn list(buffers: *const iovec, count: c_int) -> Outcome<msghdr> {
     let count = usize::try_from(count)
         .ok()
         .filter(|&count| count <= libc::UIO_MAXIOV as usize);
-    // SAFETY: see the module.
+    // SAFETY: the program passes `count` entries at `buffers`.
     let list = count.and_then(|count| unsafe { memory::slice(buffers, count) }.ok());
     let list = list.filter(|list| list.iter().any(|buffer| buffer.iov_len > 0));
     Ok(header(
@@ -99,7 +99,7 @@ unsafe fn list(buffers: *const iovec, count: c_int) -> Outcome<msghdr> {
 pub unsafe fn read(fd: c_int, start: *mut c_void, length: usize) -> Outcome<usize> {
     match length {
         0 => Err(Stop::Kernel),
-        // SAFETY: see the module.
+        // SAFETY: the program lends `length` writable bytes at `start`, and no name is asked for.
         _ => unsafe { recvfrom(fd, start, length, 0, ptr::null_mut(), ptr::null_mut()) },
     }
 }
@@ -112,7 +112,7 @@ pub unsafe fn readv(
     offset: off_t,
     flags: c_int,
 ) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: the program lends `count` entries at `buffers`, and the writable memory they list.
     unsafe { receive(fd, &mut list(buffers, count)?, socket_flags(offset, flags)?) }
 }
 
@@ -124,7 +124,7 @@ pub unsafe fn writev(
     offset: off_t,
     flags: c_int,
 ) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: the program lends `count` entries at `buffers`, and the memory they list.
     unsafe { send(fd, &list(buffers, count)?, socket_flags(offset, flags)?) }
 }
 
@@ -147,14 +147,14 @@ pub unsafe fn recvfrom(
     name: *mut sockaddr,
     name_length: *mut socklen_t,
 ) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: `start` has room for `length` bytes, and `name` is null or has `*name_length`.
     unsafe {
         let room = if name.is_null() {
             0
         } else {
             memory::read(name_length)?
         };
-        // The header is made inside, so that it need not be in memory for the careful way.
+        // The closure makes the header, or `run_hot`'s cold path would force it into memory.
         let (length, name_filled) = receiving(
             fd,
             flags,
@@ -180,7 +180,7 @@ unsafe fn plain<'a>(
     name: *const sockaddr,
     name_length: socklen_t,
 ) -> Option<Plain<'a>> {
-    // SAFETY: see the module.
+    // SAFETY: it gets only the program's payload and name, each with its own length.
     let bytes = |start: *const u8, length| unsafe { memory::slice(start, length) }.ok();
     let name = match name.is_null() {
         true => None,
@@ -203,17 +203,17 @@ pub unsafe fn sendto(
     }
     let header = move |buffer: &iovec| header(buffer, 1, name, name_length);
     if is_dummy(fd, flags) {
-        // SAFETY: see the module.
+        // SAFETY: the header lists the program's payload and name, and its `iovec` outlives the call.
         return unsafe { rehearse(fd, &header(&buffer(start, length))) };
     }
     let outcome = carrying(
         fd,
-        // SAFETY: see the module.
+        // SAFETY: `name` is null or the program's destination, of `name_length` bytes.
         move || unsafe { destination(name, name_length) },
         #[inline(always)]
         move |section, key| {
             let (socket, engine) = section.socket(key);
-            // SAFETY: see the module.
+            // SAFETY: the program lends `length` bytes at `start`, and `name_length` at any `name`.
             let sent = socket.send_like_last(
                 engine,
                 flags,
@@ -224,7 +224,7 @@ pub unsafe fn sendto(
                 return Ok(length);
             }
             let buffer = buffer(start, length);
-            // SAFETY: see the module.
+            // SAFETY: `buffer` outlives the message, and the payload and name are the program's.
             section.send_afresh(key, &unsafe { Message::new(header(&buffer)) }?, flags)
         },
     );
@@ -232,7 +232,7 @@ pub unsafe fn sendto(
 }
 
 pub unsafe fn recvmsg(fd: c_int, header: *mut msghdr, flags: c_int) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: the program lends `header` and what it points to, and the read has found it plausible.
     unsafe {
         let mut copy = memory::read(header)?;
         let length = receive(fd, &mut copy, flags)?;
@@ -250,7 +250,7 @@ pub(super) fn copy_results(from: &msghdr, to: &mut msghdr, flags: c_int) {
 }
 
 pub unsafe fn sendmsg(fd: c_int, header: *const msghdr, flags: c_int) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: the program lends `header` and what it points to; only our copy is changed.
     unsafe {
         let mut header = memory::read(header)?;
         if is_dummy(fd, flags) {

@@ -58,7 +58,7 @@ fn meet(fd: RawFd) -> bool {
     let is_remote = !private::contains(fd)
         && kernel::local_address(fd).is_ok_and(|local| !local.ip().is_loopback());
     if is_remote && identity::is_enabled() && identity::is_owner() {
-        section::visit(|runtime| runtime.take_in(fd));
+        section::visit(|process| process.take_in(fd));
     }
     strangers::note_opened(fd);
     table::is_socket(fd)

@@ -39,7 +39,7 @@ pub(super) fn is_dummy(fd: c_int, flags: c_int) -> bool {
 /// Warms the socket's path, and answers as if the whole message had been sent.
 #[cold]
 pub(super) unsafe fn rehearse(fd: c_int, header: &msghdr) -> Outcome<usize> {
-    // SAFETY: see the module.
+    // SAFETY: the program lends what `header` points to, as for a real send.
     let message = unsafe { Message::new(*header) }?;
     message.data()?;
     if table::is_socket(fd) {
@@ -54,7 +54,7 @@ pub(super) unsafe fn rehearse(fd: c_int, header: &msghdr) -> Outcome<usize> {
 #[cold]
 pub(super) unsafe fn rehearse_each(fd: c_int, messages: &mut [mmsghdr]) -> Outcome<usize> {
     for (done, entry) in messages.iter_mut().enumerate() {
-        // SAFETY: see the module.
+        // SAFETY: each entry is the program's, which lends what its header points to.
         match unsafe { rehearse(fd, &entry.msg_hdr) } {
             Ok(length) => entry.msg_len = length as u32,
             Err(stop) if done == 0 => return Err(stop),

@@ -1,7 +1,7 @@
 //! epoll. The program's set is a real one, which holds the kernel's descriptors. Beside it we keep
 //! the members that we track, and a ready list for those that are accelerated.
 //!
-//! Each engine has the *part* of a set whose members it carries. The home engine's part always
+//! Each shard has the *part* of a set whose members it carries. The home shard's part always
 //! exists, and stands for the set as a file.
 
 mod control;
@@ -47,12 +47,12 @@ struct Set {
     ready: VecDeque<usize>,
     /// How many members are not [`Place::Kernel`].
     accelerated: usize,
-    /// The engines on which a waiter has to look. Empty while there is no other part.
+    /// The shards on which a waiter has to look. Empty while there is no other part.
     shards: ShardSet,
     /// Its members have to stay at home, since something waits on the set itself.
     is_confined: bool,
     direct: direct::Direct,
-    /// Takes turns at the odd slot of a result between our members and the kernel's.
+    /// Alternates, to give the last slot of an odd-sized result to our members or the kernel's.
     favour_ours: bool,
     /// When the kernel's set was last asked.
     kernel_asked: Instant,

@@ -1,4 +1,4 @@
-//! Calling the dynamic loader with our lock held, which happens once, before anything is accelerated.
+//! Calling the dynamic loader with the home lock held: once, before anything is accelerated.
 //!
 //! Another thread may hold the loader's lock, in a constructor or a `dl_iterate_phdr` callback, and
 //! want ours. A wait for the loader's lock cannot be given up, so a thread of our own does the work.

@@ -26,7 +26,7 @@ static SCANNING: Lock = Lock::new();
 static OPENERS: AtomicUsize = AtomicUsize::new(0);
 static HAS_SCANNED: AtomicBool = AtomicBool::new(false);
 
-/// Names the table, which lies a layer above.
+/// Sets the table of calls that sites are redirected to. It lies a layer above this module.
 pub(crate) fn redirect_to<H: Handler>() {
     CATCH_UP.get_or_init(|| Rewriter::catch_up::<H>);
 }

@@ -30,15 +30,15 @@ struct Orders {
 /// Has the rest delivered after this process has exited. False if no process can do that.
 ///
 /// # Safety
-/// On success, the caller must keep the lock, leave the runtime alone, and exit.
-pub(super) unsafe fn start(runtime: &mut Process) -> bool {
+/// On success, the caller must keep the home lock, leave the `Process` alone, and exit.
+pub(super) unsafe fn start(process: &mut Process) -> bool {
     // The death of a namespace's first process kills all the others.
     if kernel::process_id() == 1 {
         return false;
     }
-    runtime.give_up_ports();
+    process.give_up_ports();
     let orders: &Orders = Box::leak(Box::new(Orders {
-        runtime,
+        runtime: process,
         parent: process::getpid(),
         is_ready: AtomicBool::new(false),
     }));
@@ -76,7 +76,7 @@ extern "C" fn main(orders: *mut c_void) -> c_int {
     while process::getppid() == Some(orders.parent) {
         pause();
     }
-    // SAFETY: the caller of `start` had the runtime to itself, and its process has gone.
+    // SAFETY: the `Process` is in a static, and the threads that could reach it have all exited.
     Process::deliver_the_rest(unsafe { &mut *orders.runtime });
     0
 }

@@ -16,16 +16,16 @@ const LONGEST_REQUEST: Duration = Duration::from_secs(10);
 /// Wraps `posix_spawn`, `system` or `popen`, none of which runs the fork handlers.
 pub fn spawn<T>(real: impl FnOnce() -> T) -> T {
     let counted = identity::is_owner()
-        && section::with_process(|runtime| {
-            runtime.sharing().begin_spawning();
+        && section::with_process(|process| {
+            process.sharing().begin_spawning();
             identity::note_birth();
-            let offered: Vec<RawFd> = runtime
+            let offered: Vec<RawFd> = process
                 .sharing()
                 .offered()
                 .iter()
                 .map(|&(_, fd)| fd)
                 .collect();
-            runtime.share_with_program(|fd| offered.contains(&fd) || kernel::survives_exec(fd));
+            process.share_with_program(|fd| offered.contains(&fd) || kernel::survives_exec(fd));
             Ok(())
         })
         .is_ok();
@@ -55,8 +55,8 @@ fn then_finish<T>(real: impl FnOnce() -> T) -> T {
 
 /// Ends a call that held adoption back.
 pub(crate) fn finish() {
-    section::visit(|runtime| {
-        runtime.sharing().end_spawning();
+    section::visit(|process| {
+        process.sharing().end_spawning();
         identity::note_birth();
     });
 }
@@ -64,13 +64,13 @@ pub(crate) fn finish() {
 /// Notes that the file actions at `actions` will duplicate `fd` for a spawned program.
 pub fn offer_to_spawn(actions: usize, fd: c_int) {
     if table::is_socket(fd) {
-        section::visit(|runtime| runtime.sharing().offered().push((actions, fd)));
+        section::visit(|process| process.sharing().offered().push((actions, fd)));
     }
 }
 
 pub fn withdraw_from_spawn(actions: usize) {
-    section::visit(|runtime| {
-        runtime
+    section::visit(|process| {
+        process
             .sharing()
             .offered()
             .retain(|&(other, _)| other != actions);
@@ -87,7 +87,7 @@ pub(super) fn exec_in_vfork_child() {
         let inherited = open.into_iter().filter(|&fd| kernel::survives_exec(fd));
         let inodes: Vec<u64> = inherited.filter_map(kernel::socket_inode).collect();
         if !inodes.is_empty() && process.engine.links.is_empty() {
-            // There is no such thread, but neither is there anything to move. A socket that the
+            // With no link there is no service thread, and nothing to move. A socket that the
             // child has closed may live on under another number.
             process.share_with_program(|fd| {
                 kernel::socket_inode(fd).is_none_or(|it| inodes.contains(&it))

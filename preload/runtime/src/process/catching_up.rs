@@ -58,7 +58,7 @@ impl Process {
         }
     }
 
-    /// Says whether this was the first scan, and the program may have made calls that we missed.
+    /// Makes the first scan if it is due, and says whether the program may have made calls unseen.
     /// Nothing is accelerated yet, and no socket leaves the table unless it was closed unseen.
     #[cold]
     pub(crate) fn scan_once(&mut self) -> bool {

@@ -142,7 +142,7 @@ impl Process {
         }
     }
 
-    /// The new program would see only that they are not connected.
+    /// Warns of inherited connections that stayed with the parent: they would seem unconnected.
     fn warn_of_stranded(&mut self) {
         for fd in self
             .descriptors()

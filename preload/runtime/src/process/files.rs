@@ -16,7 +16,7 @@ use crate::{headroom, heap};
 
 impl Process {
     pub(crate) fn add_socket(&mut self, fd: RawFd, socket: Socket) -> SocketKey {
-        // They must be known before another process can come to hold it.
+        // The record of holders must exist before another process can come to hold the socket.
         self.sharing.holders();
         let key = self.socket_keys.insert(());
         self.sockets.insert(key, socket.with_key(key));
@@ -173,13 +173,13 @@ impl Process {
         self.home.epoll_control(set, operation, (key, fd), wanted)
     }
 
-    /// Fails unless there is room for one more socket, and for all to do what they may.
+    /// Fails unless there is memory for one more socket, and for every endpoint's buffers to grow.
     pub(crate) fn check_memory(&self) -> Result<(), Reason> {
         let table = self.sockets.capacity() * size_of::<Socket>();
         headroom::check(self.network.endpoint_count(), table)
     }
 
-    /// The program has taken what we counted on. The heap's reserve lasts for the hand-back.
+    /// Gives up acceleration once an allocation has failed. The heap's reserve covers the hand-back.
     pub(crate) fn leave_if_out_of_memory(&mut self) {
         if heap::is_exhausted() && self.sharing.ruled_out().is_none() {
             self.rule_out(Unavailable::Memory);

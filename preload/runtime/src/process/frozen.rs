@@ -44,7 +44,7 @@ impl Process {
                 self.network.keep_frozen_socket(token, Some(copy));
             }
         }
-        // They would keep other sockets from taking their connections.
+        // Left frozen, they would keep other kernel sockets from taking their connections.
         frozen.into_values().for_each(repair::thaw);
     }
 }

@@ -25,11 +25,11 @@ impl Process {
     pub(crate) fn hand_back(&mut self, keys: &[SocketKey]) -> Result<(), Errno> {
         keys.iter().for_each(|&key| self.bring_home(key));
         self.drive();
-        self.idle_until(self.engine.now + TO_CONNECT, |runtime| {
+        self.idle_until(self.engine.now + TO_CONNECT, |process| {
             let mut ids = keys
                 .iter()
-                .filter_map(|&key| runtime.sockets[key].connection());
-            !ids.any(|id| runtime.engine.stack.state(id) == TcpState::SynSent)
+                .filter_map(|&key| process.sockets[key].connection());
+            !ids.any(|id| process.engine.stack.state(id) == TcpState::SynSent)
         });
         let mut listeners = Vec::new();
         let mut outcome = Ok(());

@@ -3,6 +3,7 @@
 //! A socket's flow rules change with only the home lock held. The other shard's is taken just to move
 //! the socket itself, so its thread never waits for a device.
 
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,17 +18,17 @@ use sidewire_stack::{Absent, Instant, Stack, Token};
 use sidewire_sys::kernel;
 use slotmap::SecondaryMap;
 
-use super::Process;
+use crate::{faults, placement, watch};
 use crate::file::epoll::ShardSet;
 use crate::shard::{self, Guard, Shard};
 use crate::table::{HOME, Key, MOST_SHARDS, SetKey};
 use crate::thread::Thread;
-use crate::{faults, placement, watch};
+use super::Process;
 
 /// A thread that keeps waiting on a set is sent its idle members too, unless there are more than these.
 const MOST_IDLE_MEMBERS: usize = 64;
 
-/// Sockets leave home only while moves have taken less than one part in so many of the time.
+/// Sockets leave home only while moves have taken less than `1 / TIME_SHARE` of the time.
 const TIME_SHARE: u32 = 50;
 /// How far back that time is counted, so that a program's first sockets can all move at once.
 const SAVINGS: Duration = Duration::from_secs(10);
@@ -41,7 +42,7 @@ pub(crate) fn moves() -> u64 {
 
 #[derive(Default)]
 pub(super) struct Others {
-    /// The thread that each was given to, from shard 1 on.
+    /// The thread that each shard was given to, from shard 1 on.
     threads: Vec<u32>,
     away: SecondaryMap<SocketKey, Away>,
     /// The shards that have a part of each set that has any there.
@@ -63,8 +64,16 @@ pub(super) struct Away {
     pub(super) query: Option<RouteQuery>,
     pub(super) places: Vec<Place>,
     pub(super) next_audit: Option<Instant>,
+    overhears_at: Option<SocketAddr>,
     /// The claims beside its endpoint's.
     claims: Vec<usize>,
+}
+
+fn may_overhear(one: Option<SocketAddr>, other: Option<SocketAddr>) -> bool {
+    one.zip(other).is_some_and(|(one, other)| {
+        let [one_ip, other_ip] = [one, other].map(|it| it.ip().to_canonical());
+        one.port() == other.port() && (one_ip == other_ip || one_ip.is_unspecified() || other_ip.is_unspecified())
+    })
 }
 
 impl Others {
@@ -147,7 +156,7 @@ impl Process {
         Ok(number)
     }
 
-    /// One whose thread has ended, or else a new one, or else that with the fewest sockets.
+    /// A shard whose thread has ended, or else a new one, or else that with the fewest sockets.
     fn choose_shard(&mut self, thread: u32) -> Result<usize, Reason> {
         let threads = &mut self.others.threads;
         if let Some(free) = threads
@@ -242,6 +251,11 @@ impl Process {
             .sockets
             .get(key)
             .filter(|it| self.sets.lets_go(it.file()))?;
+        let mut others = self.sockets.iter().filter(|it| it.0 != key);
+        let address = socket.overhears_at();
+        if address.is_some() && others.any(|it| may_overhear(address, it.1.overhears_at())) {
+            return None;
+        }
         let is_calm = !self.sharing.is_spawning() && self.network.check_privileges().is_ok();
         Some(Away {
             shard: HOME,
@@ -253,6 +267,7 @@ impl Process {
             query: socket.route_query(&self.engine),
             places: socket.places().collect(),
             next_audit: socket.next_audit(),
+            overhears_at: socket.overhears_at(),
             claims: socket.leases().filter_map(Lease::claim_id).collect(),
         })
     }
@@ -260,7 +275,7 @@ impl Process {
     fn move_out(&mut self, key: SocketKey, away: Away) -> Result<(), Reason> {
         let (number, absent, mut old) = (away.shard, away.absent, OldRules::default());
         // A connection goes ahead of its rule, which may leave the home queue no copies. A UDP
-        // socket follows its own, since each datagram must be taken from one queue only.
+        // socket follows its rule, since each datagram must be taken from one queue only.
         if let Absent::Connection(..) = absent {
             self.transfer(key, absent, &mut Guard::other(number), true);
         }
@@ -346,6 +361,13 @@ impl Process {
             if self.others.get(key).is_some_and(&is_wanted) {
                 self.bring_home(key);
             }
+        }
+    }
+
+    /// For a socket at home that may have begun to overhear others, or they it.
+    pub(super) fn bring_home_overheard(&mut self, key: SocketKey) {
+        if let address @ Some(_) = self.sockets[key].overhears_at() {
+            self.bring_home_where(|away| may_overhear(address, away.overhears_at));
         }
     }
 

@@ -144,7 +144,7 @@ impl Process {
     }
 
     /// Before `io_uring_enter`, on a descriptor or else on a registered index. Says whether
-    /// [`Runtime::restore_entries`] must follow.
+    /// [`Process::restore_entries`] must follow.
     pub(crate) fn before_submitting(&mut self, ring: Option<RawFd>, count: u32) -> bool {
         if self.sharing.ruled_out().is_some() {
             return false;

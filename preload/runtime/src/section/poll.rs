@@ -127,7 +127,7 @@ impl Poll<'_> {
         Ok(ready)
     }
 
-    /// Its result is always of every entry.
+    /// Looks on all the shards. If any entry is ready, every entry has been filled in.
     #[inline(never)]
     fn look_across(&mut self, section: &mut Section, ask_kernel: bool) -> Outcome<usize> {
         let mut may_skip = self.may_skip;

@@ -18,7 +18,7 @@ use crate::outcome::Outcome;
 use crate::socket::Blocking;
 use crate::{process, shard};
 
-/// A watcher that is woken this often in a row for another thread's traffic stands down.
+/// A thread that is woken this often in a row for another's traffic stops watching the queues.
 const MOST_FUTILE_SLEEPS: u32 = 4;
 /// How often a thread looks up when something that it waits for cannot wake it.
 const NAP: Duration = Duration::from_millis(1);

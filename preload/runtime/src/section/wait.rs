@@ -49,7 +49,7 @@ pub(super) trait Wait {
 pub(super) struct Watch<'a> {
     pub(super) sleeper: &'a Sleeper,
     pub(super) list: &'a mut Vec<pollfd>,
-    /// The first of the call's shards, which also names what is on none.
+    /// This is the first of the call's shards, so it also names the descriptors that no shard has.
     pub(super) is_first: bool,
     /// Something cannot be slept on, so the sleep must be short.
     pub(super) is_restless: bool,
@@ -68,7 +68,7 @@ impl Watch<'_> {
 }
 
 impl Section {
-    /// Attempts until that succeeds. `None` means that the time ran out. The caller has driven.
+    /// Attempts until that succeeds. `None` if the time ran out. The caller has driven the engine.
     #[inline]
     pub(super) fn wait<W: Wait>(
         &mut self,

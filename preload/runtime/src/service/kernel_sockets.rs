@@ -1,5 +1,5 @@
-//! The process's TCP and UDP sockets as the kernel has them. This needs neither the runtime's lock
-//! nor `/proc`, and finds sockets that the runtime has never seen.
+//! The process's TCP and UDP sockets as the kernel has them. This needs neither a lock of ours
+//! nor `/proc`, and finds sockets that we have never seen.
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;

@@ -1,4 +1,4 @@
-//! What the runtime knows of its devices and sockets, in the report's terms. Nothing here changes
+//! What the `Process` knows of its devices and sockets, in the report's terms. Nothing here changes
 //! what the program would see.
 
 use sidewire_control::view::{Group, Page, Socket, Summary, Totals, totals};
@@ -13,7 +13,7 @@ use crate::table;
 
 /// With the longest of reasons, these still fit in an answer beside a page of sockets.
 const GROUPS_IN_A_PAGE: usize = 128;
-/// They take their room from the groups.
+/// The most kernel flows that are listed for one socket. They take their room from the groups.
 const FLOWS_OF_A_SOCKET: usize = 32;
 
 pub(super) fn summary(process: &mut Process) -> Summary {
@@ -71,10 +71,10 @@ fn add(totals: &mut Totals, counts: impl IntoIterator<Item = (&'static str, u64)
 
 /// Adds our side to sockets that the kernel has described. The program's threads get their turn
 /// between any two.
-pub(super) fn complete(runtime: &mut Section, page: &mut Page) {
+pub(super) fn complete(section: &mut Section, page: &mut Page) {
     let mut room = GROUPS_IN_A_PAGE;
     for socket in &mut page.sockets {
-        let process = runtime.process();
+        let process = section.process();
         let recorded = socket
             .inode
             .and_then(|it| process.network().0.reasons().get(it).cloned());
@@ -104,7 +104,7 @@ pub(super) fn complete(runtime: &mut Section, page: &mut Page) {
         }
         socket.kernel_flows.truncate(room.min(FLOWS_OF_A_SOCKET));
         room -= socket.kernel_flows.len();
-        runtime.yield_lock();
+        section.yield_lock();
     }
 }
 

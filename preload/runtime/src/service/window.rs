@@ -1,7 +1,7 @@
-//! The process's side of the view, which the service thread works between its other duties.
+//! Answering `sidewire stat` and `sidewire dump`, which the service thread does between other duties.
 //!
 //! Nothing here waits for a client. Each question costs a bounded amount of work, most of it
-//! without the runtime's lock, and is followed by a rest, so that a flood of them takes little.
+//! without the home lock, and is followed by a rest, so that a flood of them takes little.
 
 use std::mem;
 use std::os::fd::AsRawFd;
@@ -35,12 +35,12 @@ pub(super) struct Window {
     channel: Option<Arc<Channel>>,
     access: Access,
     rests_until: Instant,
-    /// What only the runtime can answer.
+    /// A question that can be answered only in a section.
     pending: Option<(Address, Task)>,
     dump: Option<Dump>,
     /// The engines have a capture.
     is_capturing: bool,
-    /// A capture that the network may still have. It is large, so it is freed without the lock.
+    /// A capture that the engines may still have. It is large, so it is freed without the lock.
     retired: Option<Arc<Capture>>,
 }
 
@@ -50,7 +50,7 @@ enum Task {
     Sockets(Page),
     Orphans(u32),
     Groups(i32, u32),
-    /// The capture has started or stopped, which is acknowledged once the network knows.
+    /// The capture has started or stopped, which is acknowledged once the engines know.
     Frames,
 }
 
@@ -109,33 +109,33 @@ impl Window {
         }
     }
 
-    /// Does what needs the runtime. It may let go of the lock meanwhile.
-    pub(super) fn answer(&mut self, runtime: &mut Section) {
+    /// Does what needs a section. It may let go of the lock meanwhile.
+    pub(super) fn answer(&mut self, section: &mut Section) {
         let running = self.dump.as_ref().filter(|dump| !dump.stopped);
         let capture = running.map(|dump| dump.capture.clone());
         if mem::replace(&mut self.is_capturing, capture.is_some()) || capture.is_some() {
-            runtime
+            section
                 .process()
                 .each_shard(|it, _| drop(it.engine.links.set_capture(capture.clone())));
         }
         match self.pending.take() {
             Some((client, Task::Summary)) => {
-                let summary = survey::summary(runtime.process());
-                runtime.polling(|| self.reply_with(&client, &summary));
+                let summary = survey::summary(section.process());
+                section.polling(|| self.reply_with(&client, &summary));
             }
             Some((client, Task::Sockets(mut page))) => {
-                survey::complete(runtime, &mut page);
-                runtime.polling(|| self.reply_with(&client, &page));
+                survey::complete(section, &mut page);
+                section.polling(|| self.reply_with(&client, &page));
             }
             Some((client, Task::Orphans(from))) => {
-                let page = survey::orphans(runtime.process(), from);
-                runtime.polling(|| self.reply_with(&client, &page));
+                let page = survey::orphans(section.process(), from);
+                section.polling(|| self.reply_with(&client, &page));
             }
             Some((client, Task::Groups(fd, from))) => {
-                let groups = survey::groups(runtime.process(), fd, from);
-                runtime.polling(|| self.reply_with(&client, &groups));
+                let groups = survey::groups(section.process(), fd, from);
+                section.polling(|| self.reply_with(&client, &groups));
             }
-            Some((_, Task::Frames)) => runtime.polling(|| self.send_frames()),
+            Some((_, Task::Frames)) => section.polling(|| self.send_frames()),
             None => {}
         }
     }

@@ -64,7 +64,7 @@ impl Guard {
     /// For the holder of the home lock, and a shard that it has installed.
     pub(crate) fn other(number: usize) -> Self {
         assert_ne!(number, HOME);
-        // SAFETY: it is not the lock that the caller holds, and nothing else is held beside that.
+        // SAFETY: only the home lock's holder calls this, for a shard that it has yet to lock.
         unsafe { Self::lock(number, Thread::current()) }
     }
 
@@ -72,7 +72,7 @@ impl Guard {
     /// The thread must not hold this lock, and must not use the guard's shard if there is none.
     #[inline]
     pub(crate) unsafe fn lock(number: usize, thread: &'static Thread) -> Self {
-        // SAFETY: the caller has the same duties.
+        // SAFETY: the thread does not hold this lock, and uses the shard only if there is one.
         let guard = unsafe { Self::lock_unwatched(number, thread) };
         checkers::note_lock(true);
         guard

@@ -305,7 +305,7 @@ impl Manager<'_> {
         }
     }
 
-    /// Gives their number.
+    /// Gives our half's queued datagrams to the kernel's input, and says how many there were.
     fn reinject(&mut self, id: DatagramId, claim: &Claim) -> usize {
         self.engine.drive();
         let count = self.engine.stack.datagram_queue(id).datagrams;

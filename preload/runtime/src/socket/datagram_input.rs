@@ -66,7 +66,7 @@ impl Socket {
         })
     }
 
-    /// The option for that sends a socket to the kernel, and yet applies to its leftovers.
+    /// `IP_RECVORIGDSTADDR` sends a socket to the kernel, and yet applies to its leftovers.
     #[cold]
     fn report_destination(&self, datagram: &Datagram, writer: &mut Writer) {
         let (fd, family) = (self.file.fd(), Family::of(datagram.destination));
@@ -82,7 +82,7 @@ impl Socket {
         }
     }
 
-    /// In Linux's order.
+    /// Writes the ancillary data that the options ask for, in Linux's order.
     fn report(&self, datagram: &Datagram, routing: &Routing, writer: &mut Writer) {
         let wants = |report| self.options.reports.contains(report);
         let info = |address| PacketInfo {

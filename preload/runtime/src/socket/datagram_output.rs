@@ -271,7 +271,7 @@ impl Manager<'_> {
         let is_open_to_all = |it: &super::Socket| {
             it.unicast_obstacle == Some(Reason::ReuseAddress) && it.multicast.is_none()
         };
-        if is_open_to_all(&self.socket) {
+        if is_open_to_all(self.socket) {
             return Err(Stop::Kernel.into());
         }
         self.choose_datagram_socket(Some(destination))?;

@@ -16,9 +16,9 @@ use super::sighting::Sightings;
 use super::{Manager, Socket, State};
 use crate::socket::kernel_half::queued_memory;
 
-/// Of one socket. Each takes a flow rule.
+/// The most flows that one socket steers. Each takes a flow rule.
 const MOST_STEERED: usize = 64;
-/// Of one socket, whichever half carries them.
+/// The most flows that one socket keeps track of, whichever half carries them.
 const MOST_FLOWS: usize = 1024;
 
 /// Our end and the peer's.
@@ -111,7 +111,7 @@ fn takes(claim: &Claim, (local, remote): Ends) -> bool {
         && claim.remote.is_none_or(|it| it == remote)
 }
 
-/// The kernel's next datagram of the flow may give it one.
+/// Whether the flow was refused only for lack of a conntrack entry, which its next datagram may make.
 fn awaits_entry<T>(verdict: &Result<T, Reason>) -> bool {
     matches!(verdict, Err(Reason::Firewall(Objection::Untracked)))
 }

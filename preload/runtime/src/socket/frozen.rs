@@ -129,8 +129,8 @@ impl Socket {
 }
 
 impl Manager<'_> {
-    /// Sees to it that the kernel does not reset the connection's packets that get past our flow
-    /// rules, and that we learn of them.
+    /// A *shelter* keeps the kernel from resetting the connection's packets that get past our flow
+    /// rules. This makes one, and sees to it that we learn of such packets.
     pub(crate) fn shelter(&mut self) {
         let State::Connection(connection) = self.socket.state else {
             return;

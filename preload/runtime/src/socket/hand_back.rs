@@ -68,7 +68,7 @@ impl Manager<'_> {
         }
     }
 
-    /// Gives the listener that has to follow: a flow rule can make no exception for one connection.
+    /// Gives the listener that must go too, since its flow rule cannot leave out one connection.
     pub(crate) fn hand_back_connection(
         &mut self,
         connection: Connection,

@@ -131,7 +131,7 @@ impl Socket {
             (SOL_TCP, libc::TCP_ZEROCOPY_RECEIVE) | (SOL_IP, libc::IP_PKTOPTIONS) => {
                 Err(Refusal::Leave(
                     foreign::reason(level, name),
-                    Err(Stop::Kernel.into()),
+                    Err(Stop::Kernel),
                     Errno::NOPROTOOPT,
                 ))
             }
@@ -140,7 +140,7 @@ impl Socket {
             {
                 Err(Refusal::Leave(
                     foreign::reason(level, name),
-                    Err(Stop::Kernel.into()),
+                    Err(Stop::Kernel),
                     Errno::NOPROTOOPT,
                 ))
             }

@@ -1,4 +1,4 @@
-//! Changing how a socket is carried. That takes the network, and so the home engine's lock.
+//! Changing how a socket is carried. That takes the network, and so the home lock.
 
 use rustix::io::Errno;
 use sidewire_control::Reason;
@@ -39,7 +39,7 @@ impl<'a> Manager<'a> {
     }
 
     /// Fails unless the process may accelerate the socket. Before the first scan for inline calls
-    /// it always does, and whoever made the manager then scans and tries again.
+    /// it always fails, and whoever made the manager then scans and tries again.
     fn check_process(&mut self) -> Result<(), Reason> {
         self.network.check_privileges()?;
         self.sharing.check(inline::has_scanned())?;
@@ -102,7 +102,7 @@ impl<'a> Manager<'a> {
         None
     }
 
-    /// Does what the socket, or an event of it, has been referred for. Gives the places that have a
+    /// Does what the socket's engine has left to the process for it. Gives the places that have a
     /// new sender, and whether the host's tables need a look.
     pub(crate) fn attend(&mut self) -> (Vec<sidewire_network::Place>, bool) {
         self.replace_memberships();

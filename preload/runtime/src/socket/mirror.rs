@@ -84,7 +84,7 @@ impl Socket {
         }))
     }
 
-    /// Makes one of those like the program's.
+    /// Makes one of the mirror's sockets like the program's.
     pub(crate) fn imitate(&mut self, engine: &mut Engine, exchange: Exchange) {
         self.options.timestamps = exchange.timestamps;
         if exchange.timestamps.is_on() {

@@ -77,7 +77,7 @@ pub(crate) struct Socket {
     protocol: Protocol,
     nonblocking: bool,
     options: Options,
-    /// An error of the runtime's own, which the next call reports and clears.
+    /// An error that we hold in place of the kernel, which the next call reports and clears.
     error: Option<Errno>,
     /// The kernel's half may hold an error.
     error_suspected: bool,
@@ -115,8 +115,8 @@ pub(crate) struct Socket {
     has_new_notice: bool,
 }
 
-/// One socket on the home engine, with all else that it may touch: no other socket. The modules
-/// below this one each add what they need.
+/// One socket on the home shard, with the shared state that it may change, but no other socket. The
+/// modules below this one each add what they need.
 pub(crate) struct Manager<'a> {
     socket: &'a mut Socket,
     engine: &'a mut Engine,
@@ -133,7 +133,7 @@ pub(crate) enum Refusal {
     Decline(Reason),
     /// The same after the kernel has made the call, which has succeeded.
     DeclineAfterwards(Reason),
-    /// It has to go, and the call then ends so. If it cannot, the call fails with the error.
+    /// The socket must go to the kernel, and the call has this result. If it cannot, this error.
     Leave(Reason, Result<(), Stop>, Errno),
 }
 
@@ -191,7 +191,7 @@ pub(crate) struct Datagram {
     order: order::Order,
     /// Whether the datagram that the program has looked at, and not yet taken, is the kernel's.
     peeked_at_kernel: Option<bool>,
-    /// The network's count when the kernel's half last had no error.
+    /// The engine's count of ICMP errors when the kernel's half last had no error.
     icmp_errors: u64,
     /// The kernel's half has sent, and may have no room for more.
     may_be_full: bool,
@@ -205,7 +205,7 @@ pub(crate) struct Connection {
     pub(crate) token: Token,
     /// `connect` has returned its final answer, or `accept` made it.
     announced: bool,
-    /// Its kernel socket is: see [`frozen`].
+    /// Its kernel socket is connected and in repair mode: see [`frozen`].
     frozen: bool,
 }
 
@@ -363,7 +363,7 @@ impl Socket {
         matches!(self.state, State::Shared | State::Pending(_))
     }
 
-    /// Whether it is shared, and yet we hold datagrams or connections that come first.
+    /// Whether it is shared, and yet we hold *leftovers*: datagrams or connections that come first.
     pub(crate) fn has_leftovers(&self) -> bool {
         !self.unaccepted.is_empty() || self.multicast.as_ref().is_some_and(|it| it.has_leftovers())
     }

@@ -1,5 +1,8 @@
 //! Taking our half of a socket from one engine to another.
 
+use std::net::SocketAddr;
+
+use sidewire_control::settings;
 use sidewire_engine::{Engine, connection_query};
 use sidewire_host::RouteQuery;
 use sidewire_network::Lease;
@@ -27,6 +30,13 @@ impl Socket {
         }
     }
 
+    /// The address of a UDP socket under `--exclusive-multicast`. It may overhear others there, and
+    /// then gets their groups by their flow rules, so they have to share an engine.
+    pub(crate) fn overhears_at(&self) -> Option<SocketAddr> {
+        let half = self.our_half().filter(|_| settings::current().exclusive_multicast());
+        Some(half?.claim.binding.address)
+    }
+
     /// What a connection is routed by, unless it has ended.
     pub(crate) fn route_query(&self, engine: &Engine) -> Option<RouteQuery> {
         let id = self
@@ -41,7 +51,7 @@ impl Socket {
         self.our_half()?.flows.next_renewal()
     }
 
-    /// Those beside its endpoint's.
+    /// The leases of its flows and groups, which are beside its endpoint's.
     pub(crate) fn leases(&self) -> impl Iterator<Item = &Lease> {
         let half = self.our_half().into_iter();
         half.flat_map(|it| it.flows.leases().chain(it.channels.leases()))

@@ -19,10 +19,10 @@ const SIOCGSTAMPNS: usize = 0x8907;
 
 #[derive(Default)]
 pub(super) struct Order {
-    /// So many of ours go next, and then so many of the kernel's.
+    /// How many of our datagrams go next, and then how many of the kernel's.
     ours: usize,
     kernels: usize,
-    /// What the kernel's half had got by this time of day is older than ours, but for `ours`.
+    /// What the kernel's half had by this time of day is older than ours, except for the next `ours`.
     pub(super) taken_over_at: u64,
 }
 
@@ -107,7 +107,7 @@ impl Socket {
         Ok(is_kernels)
     }
 
-    /// The same, and leaves the turn untaken.
+    /// The same, but does not count the datagram as taken.
     fn is_kernels_next(&mut self, engine: &mut Engine) -> Result<bool, Errno> {
         let queued = self.count_ours(engine);
         if let Some(order) = self.order() {

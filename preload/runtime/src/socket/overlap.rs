@@ -28,12 +28,12 @@ const LONG_QUEUE: u32 = 512 << 10;
 pub(crate) struct Overlap {
     our_datagrams: usize,
     kernels_memory: u32,
-    /// Those that are known to be no copies, whatever they hold. Linux shows an empty one only once,
+    /// How many the kernel's half had, which are no copies. Linux shows an empty one only once,
     /// so those are not counted.
     kernels_datagrams: usize,
     /// Their times of arrival put the datagrams in order, whichever half gets them.
     is_timed: bool,
-    /// By the time of day.
+    /// When the overlap began, by the time of day.
     began: u64,
 }
 

@@ -12,7 +12,7 @@ use sidewire_sys::kernel;
 
 use super::{Manager, Socket, State};
 
-/// An obstacle that passes unannounced is tried at so many calls, and then at pauses that double.
+/// An obstacle that ends unannounced is retried at this many calls, and then at pauses that double.
 const EAGER_TRIES: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);

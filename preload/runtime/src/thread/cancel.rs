@@ -120,7 +120,7 @@ pub fn point() {
     if IN_USE.load(Relaxed) {
         let seen = &Thread::current().cancellation.requests_seen;
         seen.set(REQUESTS.load(Acquire));
-        // SAFETY: the callers hold nothing.
+        // SAFETY: a call starts here with nothing held, unless it is under a lock and so shielded.
         unsafe { pthread_testcancel() };
     }
 }

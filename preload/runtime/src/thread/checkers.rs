@@ -79,7 +79,7 @@ fn program() -> &'static Path {
 }
 
 fn look_up(library: *mut c_void, name: &CStr) -> *mut c_void {
-    // SAFETY: the name is a C string, and the callers pass valid handles.
+    // SAFETY: the name is a C string, and the handle is an `RTLD_*` one or from `dlopen`.
     unsafe {
         let address = libc::dlsym(library, name.as_ptr());
         libc::dlerror();

@@ -40,7 +40,7 @@ pub(crate) struct Thread {
     id: Cell<u32>,
     /// The number of its own shard, if it has been given one.
     pub(crate) shard: Cell<Option<usize>>,
-    /// A file that it has kept using on another, and that is to follow it at the next pause.
+    /// A file that it has kept using on another shard, and that is to move to its own.
     pub(crate) wanted: Cell<Option<Key>>,
     /// Signals that arrived inside. They are pending again, and blocked until the thread leaves.
     deferred: AtomicU64,

@@ -69,7 +69,7 @@ fn slot(signal: c_int) -> Option<&'static AtomicUsize> {
     HANDLERS.get((signal as usize).wrapping_sub(1))
 }
 
-/// A fault cannot, but the same signal from another process can.
+/// Whether the signal can be put off. A fault cannot, but the same signal from another process can.
 fn can_wait(signal: c_int, info: &siginfo_t) -> bool {
     // SAFETY: every signal that a process sends names that process.
     !SYNCHRONOUS.contains(&signal)
@@ -103,18 +103,18 @@ pub unsafe fn sigaction(
     old: *mut libc::sigaction,
 ) -> c_int {
     let Some(slot) = slot(signal) else {
-        // SAFETY: these are the caller's arguments.
+        // SAFETY: `new` and `old` are the program's, each null or pointing to an action.
         return unsafe { __sigaction(signal, new, old) };
     };
     let mut previous = slot.load(Acquire);
-    // SAFETY: the caller passes null or an action.
+    // SAFETY: `new` is null or the program's action, which is copied at once.
     let mut new = unsafe { new.as_ref() }.copied();
     if let Some(new) = new.as_mut().filter(|new| needs_wrapping(new.sa_sigaction)) {
         previous = slot.swap(Handler::of(new).0, AcqRel);
         new.sa_sigaction = wrapper_address();
         new.sa_flags = new.sa_flags & !SA_RESETHAND | SA_SIGINFO;
     }
-    // SAFETY: the caller passes null or room for an action.
+    // SAFETY: `new` is our copy, and `old` is null or the program's room for an action.
     let (result, old) = unsafe {
         let new = new.as_ref().map_or(ptr::null(), ptr::from_ref);
         (__sigaction(signal, new, old), old.as_mut())

@@ -11,7 +11,7 @@ cases! {
         queue_is_shared_at_a_fork, passed_with_its_queue, feed_runs_through_forks,
         overflow_through_a_fork,
     ],
-    STACKS_WITH_GROUPS: [feeds_run_through_moves],
+    STACKS_WITH_GROUPS: [feeds_run_through_moves, a_subscriber_on_another_stack_is_overheard],
     VERSIONS: [
         inherited_with_its_queue, others_get_nothing_twice, backlog_keeps_its_order,
         unicast_backlog_keeps_its_order, joining_a_running_feed, joining_beside_a_subscriber,
@@ -304,6 +304,21 @@ fn feeds_run_through_moves() {
                 rest.zip(last.unwrap() + 1..).all(|(got, due)| got == due)
             )
         );
+    }
+}
+
+fn a_subscriber_on_another_stack_is_overheard() {
+    let (ours, peer) = (subscriber(), publisher());
+    await_acceleration(&ours, &peer);
+    draw(&ours);
+    let other = udp().overhearing(true).sharing(wildcard(OUR_PORT));
+    if !variant().exclusive {
+        carried_by(Carrier::Kernel);
+    }
+    for _ in 0..2 {
+        peer.publish(GROUP, "tick");
+        see!((ours.take_all(), other.take_all()));
+        (0..2000).for_each(|_| _ = ours.recv_now());
     }
 }
 

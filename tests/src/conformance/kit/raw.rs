@@ -27,7 +27,7 @@ pub(super) fn hidden_copy(fd: c_int) -> c_int {
 /// # Safety
 /// The arguments must suit the system call.
 pub unsafe fn enter_kernel(number: libc::c_long, given: &[usize]) -> Outcome<i64> {
-    // SAFETY: the caller's contract.
+    // SAFETY: `given` suits call `number`, so any pointer in it is live or one the kernel refuses.
     outcome(unsafe { unseen_call(number, given) })
 }
 

@@ -126,7 +126,7 @@ impl Sets {
         &self.0[set].members[index]
     }
 
-    /// Where a set's own entries belong.
+    /// Where a set belongs as a member of other sets.
     pub(crate) fn place_of(&self, set: SetKey) -> Place {
         match self.0[set].accelerated {
             0 => Place::Kernel,

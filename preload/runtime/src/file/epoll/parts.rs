@@ -1,4 +1,4 @@
-//! The parts of a set that spans engines. Each method that takes two of them needs both locks.
+//! The parts of a set that spans shards. Each method that takes two of them needs both locks.
 
 use sidewire_engine::Sleepers;
 
@@ -6,7 +6,7 @@ use super::{Membership, Sets};
 use crate::file::File;
 use crate::table::{HOME, Key, SetKey};
 
-/// Some engines, by their numbers.
+/// Some shards, by their numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ShardSet(u64);
 
@@ -39,7 +39,7 @@ impl ShardSet {
         self.0 & 1 << shard != 0
     }
 
-    /// The highest, since the home engine's lock is the likeliest to be held.
+    /// The highest, since the home lock is the likeliest to be held.
     #[inline]
     pub(crate) fn preferred(self) -> usize {
         self.0.checked_ilog2().map_or(HOME, |it| it as usize)
@@ -53,14 +53,14 @@ impl ShardSet {
 }
 
 impl Sets {
-    /// The engines on which a waiter has to look. One whose part has gone must ask at home.
+    /// The shards on which a waiter has to look. One whose part has gone must ask at home.
     #[inline]
     pub(crate) fn shards(&self, key: SetKey) -> ShardSet {
         let shards = self.0.get(key).map(|it| it.shards);
         (shards.filter(|it| !it.is_empty())).unwrap_or(ShardSet::of(HOME))
     }
 
-    /// Tells this part, and its waiters, which engines the set now spans.
+    /// Tells this part, and its waiters, which shards the set now spans.
     pub(crate) fn set_shards(&mut self, key: SetKey, shards: ShardSet, sleepers: &mut Sleepers) {
         let part = &mut self.0[key];
         if std::mem::replace(&mut part.shards, shards) != shards {
@@ -85,7 +85,7 @@ impl Sets {
         self.0[key].accelerated
     }
 
-    /// Says whether this is news.
+    /// Keeps its members at home from now on. False if that was so already.
     pub(crate) fn confine(&mut self, key: SetKey) -> bool {
         !std::mem::replace(&mut self.0[key].is_confined, true)
     }
@@ -94,13 +94,13 @@ impl Sets {
         self.0[key].is_confined
     }
 
-    /// A thread that waits in the kernel could come back with the tag of a member that has left.
+    /// Whether the file may leave this shard. A direct waiter could bring back its tag too late.
     pub(crate) fn lets_go(&self, file: &File) -> bool {
         let mut sets = file.memberships.iter().map(|it| &self.0[it.set]);
         sets.all(|it| !it.is_confined && !it.direct.has_waiters() && !it.file.is_in_a_set())
     }
 
-    /// Moves a file's entries to another engine's parts, which are made if need be.
+    /// Moves a file's entries to another shard's parts, which are made if need be.
     pub(crate) fn move_memberships(
         &mut self,
         file: &mut File,
@@ -124,7 +124,7 @@ impl Sets {
         }
     }
 
-    /// Ends another engine's part, which has no member. The calls that are in it come home.
+    /// Ends another shard's part, which has no member. The calls that are in it come home.
     pub(crate) fn absorb(&mut self, key: SetKey, from: &mut Self, sleepers: &mut Sleepers) {
         if let Some(mut part) = from.0.remove(key) {
             self.file(key).pins += part.file.pins;

@@ -30,7 +30,7 @@ pub(crate) fn take_tags(events: &mut [epoll_event], tags: &mut Tags) -> usize {
 }
 
 impl Sets {
-    /// A tag can also outlive its member, or be another process's or another part's.
+    /// The member with this tag, if any: it may have gone, or be another process's or part's.
     pub(crate) fn tagged(&self, set: SetKey, number: u32) -> Option<(Membership, Key)> {
         let part = self.0.get(set)?;
         let index = *part.tagged.get(&number)?;

@@ -377,6 +377,8 @@ impl Manager<'_> {
                 ipv6: is_on(SOL_IPV6, libc::IPV6_MULTICAST_ALL),
             };
             self.engine.stack.overhear(datagram.id, overhearing);
+            // Those whom it may overhear have to come home.
+            self.socket.refer(self.engine);
         }
     }
 }

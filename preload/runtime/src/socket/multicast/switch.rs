@@ -108,7 +108,7 @@ impl Manager<'_> {
         self.switch_feeds(BTreeSet::new());
     }
 
-    /// Gives those that now reach us.
+    /// Steers the `wanted` feeds, and gives those of them that now reach us.
     fn steer_feeds(&mut self, wanted: &BTreeSet<Feed>) -> BTreeSet<Feed> {
         let Some(datagram) = self.socket.datagram() else {
             return BTreeSet::new();

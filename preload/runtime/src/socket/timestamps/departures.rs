@@ -135,7 +135,7 @@ impl Socket {
         self.departures.get_or_insert_default()
     }
 
-    /// The clock that its next mark to leave wants that timed by.
+    /// The clock by which its next mark to leave has to be timed.
     pub(crate) fn next_clock(&self) -> Option<Clock> {
         let departures = self.departures.as_deref()?;
         Some(clock_for(departures.marks.get(departures.left)?.wanted))

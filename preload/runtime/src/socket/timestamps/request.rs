@@ -106,7 +106,7 @@ impl Request {
         }
     }
 
-    /// Gives what the kernel has then.
+    /// Sets these flags on the kernel socket, and gives what that then has.
     pub(super) fn give_to_kernel(self, fd: RawFd) -> Self {
         let (name, flags) = self.as_option();
         let _ = kernel::set_int_option(fd, SOL_SOCKET, name, flags);
