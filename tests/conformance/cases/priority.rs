@@ -75,6 +75,9 @@ fn comes_to_matter() {
         goes_to_the_kernel(|| exchange(ours, peer));
     }
     stay_with_the_kernel(&urgent);
+    // The kernel's delayed ACK would count against the other flows.
+    let (_, peer) = &urgent.0[0];
+    await_acknowledged(peer);
     becomes_accelerated(|| plain.work());
 }
 
