@@ -204,6 +204,13 @@ fn hasty_clients_leave_ports_for_others() {
     leave_ports_for_others(0);
 }
 
+fn kernel_awaits_ack_of_fin() -> bool {
+    const FIN_WAIT_1: u8 = 4;
+    let state = |row: &str| u8::from_str_radix(row.split_whitespace().nth(3)?, 16).ok();
+    let table = read_hidden("/proc/thread-self/net/tcp");
+    table.lines().any(|row| state(row) == Some(FIN_WAIT_1))
+}
+
 fn leave_ports_for_others(last_pause_ms: u64) {
     Host::Ours.sysctl("ipv4/ip_local_port_range", "40000 40099");
     let listener = peer_listener();
@@ -220,6 +227,8 @@ fn leave_ports_for_others(last_pause_ms: u64) {
             ask_for_echo(&peers[peers.len() - 1]);
         }
         see!(child.wait());
+        // An exit can be quicker than the peer's delayed ACKs, which would count against the next child.
+        eventually(|| !kernel_awaits_ack_of_fin());
     }
     let other = PEER.port(CLOSED_PORT);
     let listener = peer_tcp().listening(other);
