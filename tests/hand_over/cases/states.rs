@@ -46,6 +46,7 @@ fn unacknowledged_bytes(cause: Cause) {
     peer.deafen();
     see!(ours.write(&pattern(20_000)));
     let _lasting = hand_back(cause, &ours);
+    see!("the send buffer has room", ours.events());
     see!((ours.unacknowledged(), ours.write(b"later")));
     peer.hear_again();
     see!(peer.read_exactly(20_005));

@@ -106,7 +106,7 @@ fn replay(
     let shift = snapshot.window_scale.map_or(0, |(_, ours)| ours);
     let buffer = || kernel::int_option(listener, SOL_SOCKET, SO_RCVBUF) as usize;
     let segment = LONGEST_SEGMENT.min(buffer() / 4);
-    let room = Room::make(listener, 0, snapshot.unread.len());
+    let room = Room::make(listener, snapshot.unread.len());
     // The kernel would drop bytes that the peer will never send again, and not tell us.
     if buffer() < snapshot.unread.len() / 4 * 5 {
         return Err(Errno::NOBUFS);

@@ -35,10 +35,11 @@ pub(crate) fn restore(
         vacate(fd);
     }
     let incoming = snapshot.unread.len() + snapshot.receive_window as usize;
-    let room = Room::make(fd, snapshot.outgoing.len(), incoming);
+    let mut room = Room::make(fd, incoming);
     (stamps.numbering)
         .map_or(Ok(()), |it| start_numbering(fd, family, snapshot, it))
         .and_then(|()| connect(fd, family, snapshot, snapshot.outgoing_start))
+        .map(|()| room.make_to_send(snapshot.outgoing.len()))
         .and_then(|()| fill(fd, snapshot, stamps, inject))
         .inspect_err(|_| thaw(fd))?;
     if is_frozen {

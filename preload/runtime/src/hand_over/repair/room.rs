@@ -26,7 +26,7 @@ pub(super) struct Room {
 }
 
 impl Room {
-    pub(super) fn make(fd: RawFd, send: usize, receive: usize) -> Self {
+    pub(super) fn make(fd: RawFd, receive: usize) -> Self {
         let get = |name| kernel::int_option(fd, SOL_SOCKET, name);
         let room = Self {
             fd,
@@ -36,9 +36,6 @@ impl Room {
             unsent_low_water: kernel::int_option(fd, SOL_TCP, TCP_NOTSENT_LOWAT),
         };
         let _ = set_int(fd, SOL_TCP, TCP_NOTSENT_LOWAT, c_int::MAX);
-        if with_overhead(send) > room.send {
-            room.resize([SO_SNDBUFFORCE, SO_SNDBUF], with_overhead(send));
-        }
         if with_overhead(receive) > room.receive {
             room.resize([SO_RCVBUFFORCE, SO_RCVBUF], with_overhead(receive));
         }
@@ -46,6 +43,15 @@ impl Room {
             room.stretch_receive_buffer(with_overhead(receive));
         }
         room
+    }
+
+    /// For a socket that is connected by now. Connecting grows a send buffer that is not fixed,
+    /// and that is the size to put back.
+    pub(super) fn make_to_send(&mut self, send: usize) {
+        self.send = kernel::int_option(self.fd, SOL_SOCKET, SO_SNDBUF);
+        if with_overhead(send) > self.send {
+            self.resize([SO_SNDBUFFORCE, SO_SNDBUF], with_overhead(send));
+        }
     }
 
     pub(super) fn restore_all_but_sizes(&self) {
