@@ -292,7 +292,7 @@ impl Runtime {
         self.network.serve_detours(local.ip(), remote.ip())?;
         let query = connection_query(local, remote, self.stack.options(id));
         self.network.check_metrics(query)?;
-        match &mut endpoint.pass {
+        let verdict = match &mut endpoint.pass {
             Some(pass) => {
                 let entrances = self.network.judge_connection(pass, query);
                 self.network.plan_audit(pass.next_renewal);
@@ -304,6 +304,12 @@ impl Runtime {
                 route => route.map(drop),
             },
             None => Ok(()),
+        };
+        // The kernel routes from an address that has returned before we have read its announcement.
+        if matches!(verdict, Err(Reason::NotLocal(_))) && self.network.has_unread_changes() {
+            self.plan_retry();
+            return Ok(());
         }
+        verdict
     }
 }

@@ -136,6 +136,11 @@ impl Network {
         );
     }
 
+    pub(crate) fn has_unread_changes(&self) -> bool {
+        let fd = (self.host.as_ref()).map(|host| host.changes_descriptor().as_raw_fd());
+        fd.is_some_and(|fd| kernel::readiness(fd, POLLIN) != 0)
+    }
+
     /// For when the interfaces or our links have changed.
     fn review_ways_in(&mut self) {
         self.forget_closed_detours();
