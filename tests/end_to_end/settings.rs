@@ -13,13 +13,14 @@ use sidewire_tests::{
 use crate::conversation::{FRAMES, ROUNDS, converse};
 use crate::launcher::assert_refused;
 use crate::puppet::{Puppet, assert_accelerated, assert_reason};
-use crate::rig::{PORT, accept, address, dial};
+use crate::rig::{PORT, accept, address, dial, dial_datagrams};
 use crate::{Cases, cases, subject};
 
 pub(crate) const CASES: Cases<fn()> = cases![
     each_thread_runs_where_it_was_told,
     the_service_thread_leaves_a_cpu_that_is_taken_late,
     stat_says_whether_threads_have_their_own_stacks,
+    threads_that_share_an_exclusive_port_get_each_datagram_once,
     a_bad_cpu_or_rule_is_refused,
     only_the_chosen_sockets_are_accelerated,
     an_excepted_socket_opens_no_device,
@@ -131,6 +132,25 @@ fn stat_says_whether_threads_have_their_own_stacks() {
         );
         assert_bypassed(&lab.near, 600);
     }
+}
+
+fn threads_that_share_an_exclusive_port_get_each_datagram_once() {
+    let lab = lab();
+    let puppet = Puppet::start(
+        &lab.near,
+        "--stacks thread --exclusive-ports --rewrite start",
+    );
+    for _ in 0..2 {
+        let fd = puppet.order(format_args!("bind-reusing {}", address(&lab.near)));
+        puppet.order(format_args!("echo-datagrams {fd}"));
+    }
+    let (peer, mut answer) = (dial_datagrams(&lab.far, address(&lab.near)), [0; 4]);
+    for number in 0..600_u32 {
+        peer.send(&number.to_ne_bytes()).unwrap();
+        peer.recv(&mut answer).unwrap();
+        assert_eq!(u32::from_ne_bytes(answer), number);
+    }
+    assert_bypassed(&lab.near, 600);
 }
 
 fn a_bad_cpu_or_rule_is_refused() {

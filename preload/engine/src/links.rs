@@ -135,6 +135,7 @@ impl Links {
 
     pub fn remove(&mut self, interface: u32) -> Option<Box<dyn Queue>> {
         self.paths.clear();
+        self.news.failures.retain(|it| it.0 != interface);
         Some(self.links.remove(self.position_of(interface)?).queue)
     }
 

@@ -115,7 +115,11 @@ impl Activity {
 
     #[inline]
     pub(crate) fn set_deadline(&self, deadline: Instant) {
-        self.deadline.set(deadline);
+        match deadline < self.deadline.get() {
+            // The thread must see it, or else we the time that it has planned.
+            true => self.deadline.0.store(deadline.as_nanos(), SeqCst),
+            false => self.deadline.set(deadline),
+        }
     }
 
     /// When the engine next needs a turn, as of the last release of its lock.

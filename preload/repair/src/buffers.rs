@@ -24,7 +24,7 @@ pub(crate) struct EnlargedBuffers {
 }
 
 impl EnlargedBuffers {
-    pub(crate) fn new(fd: RawFd, send: usize, receive: usize) -> Self {
+    pub(crate) fn new(fd: RawFd, receive: usize) -> Self {
         let get = |name| kernel::int_option(fd, SOL_SOCKET, name);
         let buffers = Self {
             fd,
@@ -34,9 +34,6 @@ impl EnlargedBuffers {
             unsent_low_water: kernel::int_option(fd, SOL_TCP, TCP_NOTSENT_LOWAT),
         };
         let _ = set_int(fd, SOL_TCP, TCP_NOTSENT_LOWAT, c_int::MAX);
-        if with_overhead(send) > buffers.send {
-            buffers.resize([SO_SNDBUFFORCE, SO_SNDBUF], with_overhead(send));
-        }
         if with_overhead(receive) > buffers.receive {
             buffers.resize([SO_RCVBUFFORCE, SO_RCVBUF], with_overhead(receive));
         }
@@ -44,6 +41,15 @@ impl EnlargedBuffers {
             buffers.stretch_receive_buffer(with_overhead(receive));
         }
         buffers
+    }
+
+    /// For a socket that is connected by now. Connecting grows a send buffer that is not fixed,
+    /// and that is the size to put back.
+    pub(crate) fn enlarge_to_send(&mut self, send: usize) {
+        self.send = kernel::int_option(self.fd, SOL_SOCKET, SO_SNDBUF);
+        if with_overhead(send) > self.send {
+            self.resize([SO_SNDBUFFORCE, SO_SNDBUF], with_overhead(send));
+        }
     }
 
     pub(crate) fn restore_all_but_sizes(&self) {

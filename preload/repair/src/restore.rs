@@ -39,10 +39,11 @@ pub fn restore(
         disconnect_silently(fd);
     }
     let incoming = snapshot.unread.len() + snapshot.receive_window as usize;
-    let buffers = EnlargedBuffers::new(fd, snapshot.outgoing.len(), incoming);
+    let mut buffers = EnlargedBuffers::new(fd, incoming);
     (stamps.numbering)
         .map_or(Ok(()), |it| start_numbering(fd, family, snapshot, it))
         .and_then(|()| connect(fd, family, snapshot, snapshot.outgoing_start))
+        .map(|()| buffers.enlarge_to_send(snapshot.outgoing.len()))
         .and_then(|()| fill(fd, snapshot, stamps, inject))
         .inspect_err(|_| thaw(fd))?;
     if is_frozen {

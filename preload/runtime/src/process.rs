@@ -213,7 +213,7 @@ impl Process {
         for key in news.referred {
             self.bring_home(key);
             if self.sockets.contains_key(key) {
-                self.bring_home_overheard(key);
+                self.bring_home_sharers(key);
                 let (places, doubts_routes) = self.manage(key).attend();
                 self.follow_senders(&places);
                 if doubts_routes {

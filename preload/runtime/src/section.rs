@@ -343,13 +343,17 @@ impl Section {
         self.dispatch();
         if !self.is_home() {
             while self.engine.stack.poll_stray().is_some() {}
-            let (news, unused) = (self.engine.links.take_news(), self.take_unused());
+            let origin = self.number();
+            let (mut news, unused) = (self.engine.links.take_news(), self.take_unused());
             if news.is_empty() && unused.is_empty() && self.thread().wanted.get().is_none() {
                 return;
             }
             self.engine.publish_deadline();
             // SAFETY: it is this thread's only guard, and there is a home shard.
             unsafe { self.guard.switch(HOME, |_| ()) };
+            // Another shard may have reported the same failure, and the device be a new one.
+            let network = self.process().network().0;
+            news.failures.retain(|it| network.has_queue(origin, it.0));
             self.process().follow_news(news);
             unused.into_iter().for_each(|key| self.leave_to_end(key));
         }

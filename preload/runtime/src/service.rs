@@ -165,6 +165,7 @@ impl Service {
         }
         let queues = self.list.len();
         let process = section.process();
+        process.attend();
         process.watch_frozen_sockets(&mut self.list);
         let (network, engine) = process.network();
         network.confirm_neighbours(neighbours);

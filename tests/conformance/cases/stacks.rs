@@ -3,16 +3,16 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::metrics::{next_hop_limit, route_with};
 use crate::kit::*;
 use crate::proof::{draw, is_with_the_kernel, recall};
-use super::metrics::{next_hop_limit, route_with};
 
 cases! {
     STACKS: [
         stream_runs_through_moves, queues_and_errors_move_too, epoll_spans_stacks,
         edges_outlast_a_move, poll_spans_stacks, sleepers_follow, timers_run_on_an_idle_stack,
         closed_on_another_stack, shared_at_a_fork, nested_sets_see_all, threads_keep_their_own,
-        a_new_metric_reaches_every_stack,
+        a_new_metric_reaches_every_stack, a_reset_member_is_reported_once,
     ],
 }
 
@@ -236,5 +236,18 @@ fn a_new_metric_reaches_every_stack() {
     carried_by(Carrier::Either);
     route_with("hoplimit 5");
     eventually(|| next_hop_limit(&ours, &peer) == 5);
-    is_with_the_kernel(|| exchange(&ours, &peer));
+    is_with_the_kernel(|| see!((ours.write(b"x"), peer.read(9))));
+}
+
+/// The reset brings it home in the middle of the look. Stacks take turns at being first.
+fn a_reset_member_is_reported_once() {
+    for earlier_looks in 0..4 {
+        let [(idle, _peer), (ours, peer)] = [connection(), connection()];
+        let epoll = Epoll::watching(&idle, EPOLLIN);
+        epoll.add(&ours, EPOLLIN, 7).unwrap();
+        draw(&ours);
+        (0..earlier_looks).for_each(|_| _ = epoll.now());
+        peer.reset();
+        see!(epoll.wait());
+    }
 }

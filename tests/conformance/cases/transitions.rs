@@ -14,7 +14,7 @@ cases! {
     IPV4: [
         one_shot_spent_before_connect, one_shot_spent_before_bind, poller_waits_before_listen,
         options_outlive_a_failed_connect, duplicate_made_before_connect, disconnect_wakes_a_reader,
-        set_closed_before_its_member, listener_options_change,
+        set_closed_before_its_member, listener_options_change, sockets_after_root_is_regained,
     ],
 }
 
@@ -206,4 +206,17 @@ fn after_dropping_root() {
         transfer(&accepted, &client, 100_000),
         transfer(&client, &accepted, 100_000)
     ));
+}
+
+fn sockets_after_root_is_regained() {
+    carried_by(Carrier::Either);
+    for _ in 0..3 {
+        let (ours, peer) = connected_datagram_pair();
+        exchange(&ours, &peer);
+    }
+    see!((call!(seteuid(65534)), call!(seteuid(0))));
+    let (ours, peer) = connected_datagram_pair();
+    crate::proof::becomes_accelerated(|| exchange(&ours, &peer));
+    let epoll = Epoll::watching(&ours, EPOLLIN);
+    see!(blocked_until(|| epoll.wait(), |_| peer.write(b"x")));
 }

@@ -10,7 +10,7 @@ cases! {
         closed_before_exit, shut_down_before_exit, exit_with_bytes_lost, exit_with_bytes_unread,
         exit_when_idle],
     IPV4: [exit_group_with_bytes_unsent, quick_exit_with_bytes_unsent, closed_before_exec,
-        exit_with_large_buffers, exit_with_a_linger_of_zero, exit_while_a_thread_is_blocked,
+        exit_with_large_buffers, exit_with_a_linger_of_zero, exit_while_a_thread_is_blocked, exit_while_a_thread_keeps_calling,
         exit_with_connections_queued, client_comes_during_the_exit, exit_when_only_some_can_move],
 }
 
@@ -107,6 +107,22 @@ fn exit_while_a_thread_is_blocked() {
     delivers(Descriptor::narrow, |ours| {
         see!(blocked_until(|| ours.read(1), |_| exit_normally()));
     });
+}
+
+/// The peer is deaf, so the exit takes a while. No call may find the socket unconnected meanwhile.
+fn exit_while_a_thread_keeps_calling() {
+    let peer = after_exit(Descriptor::deafen, |ours| {
+        see!(ours.write(b"last"));
+        let copy = ours.duplicate();
+        std::thread::spawn(move || {
+            while copy.peer_name().is_ok() {
+                pause_ms(1);
+            }
+            std::process::abort();
+        });
+    });
+    peer.hear_again();
+    see!(peer.read_to_end());
 }
 
 /// The peer of a process that has run `last` and exited. `prepare` comes first, on the peer.

@@ -135,6 +135,11 @@ impl Network {
         engine.transmit();
     }
 
+    pub fn has_unread_changes(&self) -> bool {
+        let fd = (self.host.as_ref()).map(|host| host.changes_descriptor().as_raw_fd());
+        fd.is_some_and(|fd| kernel::readiness(fd, POLLIN) != 0)
+    }
+
     /// Lists what becomes readable when [`Network::follow_host`] has work.
     pub fn watch_host(&self, list: &mut Vec<pollfd>) {
         let changes = self

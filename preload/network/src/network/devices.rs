@@ -134,7 +134,11 @@ impl Network {
 
     /// Opens the link on which traffic for `address` is expected. An address on the loopback
     /// interface has none of its own.
-    pub fn open_link_of(&mut self, engine: &mut Engine, address: IpAddr) -> Result<(), Reason> {
+    pub(super) fn open_link_of(
+        &mut self,
+        engine: &mut Engine,
+        address: IpAddr,
+    ) -> Result<(), Reason> {
         match self.owner_of(address).ok_or(Reason::NotLocal(address))? {
             owner if owner.kind == InterfaceKind::Loopback && !self.links.is_empty() => Ok(()),
             owner => self.link(engine, owner.index).map(drop),
@@ -195,6 +199,7 @@ impl Network {
         }
         self.links.push(link);
         self.changes.has_new_links = true;
+        engine.links.news();
         self.resteer();
         self.links.len() - 1
     }
@@ -205,6 +210,7 @@ impl Network {
         link.spare_queue = engine.links.remove(link.interface.index);
         self.forget_rules(link.interface.index);
         self.changes.has_new_links = true;
+        engine.links.news();
         link
     }
 
@@ -272,10 +278,5 @@ impl Network {
         self.refused
             .insert(interface.index, Unavailable::from(error).into());
         self.note_loss(is_severed, interface);
-    }
-
-    #[inline]
-    pub fn has_links(&self) -> bool {
-        !self.links.is_empty()
     }
 }

@@ -71,7 +71,7 @@ impl Network {
         self.plan_audit(time);
     }
 
-    pub fn doubt_everything(&mut self) {
+    pub(super) fn doubt_everything(&mut self) {
         self.doubts.everything = true;
         sidewire_engine::service::nudge();
     }

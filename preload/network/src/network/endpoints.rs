@@ -167,7 +167,7 @@ impl Network {
     }
 
     /// Tells conntrack that the connection is over.
-    pub fn end_pass(&mut self, token: Token) {
+    pub(super) fn end_pass(&mut self, token: Token) {
         let endpoint = self.endpoints.get_mut(key_of(token));
         if let Some(pass) = endpoint.and_then(|endpoint| endpoint.pass.take()) {
             self.close_entry(&pass);
@@ -183,6 +183,7 @@ impl Network {
     /// Frees the token. The lease is the caller's to end.
     pub fn take_endpoint(&mut self, engine: &mut Engine, token: Token) -> Lease {
         self.unguard_endpoint(token);
+        engine.set_owner(token, None);
         let endpoint = self.endpoints.remove(key_of(token));
         let lease = endpoint.map_or(Lease::None, |endpoint| endpoint.lease);
         if let Lease::Accepted { listener, .. } = lease

@@ -26,10 +26,10 @@ const CONTENT: Duration = Duration::from_secs(10);
 type Ends = (SocketAddr, SocketAddr);
 
 #[derive(Clone, Copy)]
-pub struct Closed {
-    pub ends: Ends,
-    pub was_accepted: bool,
-    pub at: Instant,
+pub(super) struct Closed {
+    pub(super) ends: Ends,
+    pub(super) was_accepted: bool,
+    pub(super) at: Instant,
 }
 
 #[derive(Default)]
@@ -43,7 +43,7 @@ pub(super) struct LastAcks {
 }
 
 impl Closed {
-    pub fn may_be_repeated(self, stack: &mut Stack, now: Instant) -> bool {
+    pub(super) fn may_be_repeated(self, stack: &mut Stack, now: Instant) -> bool {
         let last_fin = stack.time_wait(self.ends).map(|it| it.0.max(self.at));
         last_fin.is_some_and(|it| now < it + CONTENT)
     }
@@ -60,7 +60,7 @@ impl Closed {
 
 impl Network {
     /// [`Network::end_lease`] for a connection that has just entered TIME-WAIT.
-    pub fn end_lease_after_last_ack(&mut self, lease: Lease, closed: Closed) {
+    pub(super) fn end_lease_after_last_ack(&mut self, lease: Lease, closed: Closed) {
         if let Lease::Claim(id) = lease {
             return self.keep_for_last_ack(id, closed, closed.at + LAST_ACK);
         }
@@ -87,7 +87,7 @@ impl Network {
     }
 
     /// A connection that has had its own rule for long enough. The lease is the caller's to end.
-    pub fn take_expired_last_ack(
+    pub(super) fn take_expired_last_ack(
         &mut self,
         stack: &mut Stack,
         now: Instant,
@@ -105,12 +105,12 @@ impl Network {
         None
     }
 
-    pub fn next_last_ack(&self) -> Instant {
+    pub(super) fn next_last_ack(&self) -> Instant {
         self.last_acks.reviews.front().map_or(NEVER, |it| it.0)
     }
 
     /// Those that the rule for `port` covers, newest first.
-    pub fn take_last_acks_on(&mut self, port: u16) -> Vec<Closed> {
+    pub(super) fn take_last_acks_on(&mut self, port: u16) -> Vec<Closed> {
         let mut taken = Vec::new();
         self.last_acks.covered.retain(|closed| {
             let is_on = closed.ends.0.port() == port;
@@ -121,7 +121,7 @@ impl Network {
     }
 
     /// All of them, newest first, and the leases that are the caller's to end.
-    pub fn take_last_acks(&mut self) -> (Vec<Closed>, Vec<Lease>) {
+    pub(super) fn take_last_acks(&mut self) -> (Vec<Closed>, Vec<Lease>) {
         let claims = self.last_acks.claims.drain();
         let (mut taken, leases): (Vec<_>, _) = claims
             .map(|(_, (_, closed, id))| (closed, Lease::Claim(id)))
@@ -131,7 +131,7 @@ impl Network {
     }
 
     /// For a packet that is going to the kernel: it is of a new connection on the same ports.
-    pub fn make_way_for(&mut self, packet: &[u8]) {
+    pub(super) fn make_way_for(&mut self, packet: &[u8]) {
         if let Some(flow) = flow_of_packet(packet)
             && let Some(remote) = flow.remote
         {
@@ -140,7 +140,7 @@ impl Network {
     }
 
     /// For a new connection. An old one's rule would take its segments if it went to the kernel.
-    pub fn make_way_between(&mut self, ends: Ends) {
+    pub(super) fn make_way_between(&mut self, ends: Ends) {
         if let Some((.., claim)) = self.last_acks.claims.remove(&ends) {
             self.release(claim);
         }

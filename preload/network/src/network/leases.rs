@@ -85,7 +85,7 @@ impl Network {
     }
 
     /// Ends a lease whose traffic goes on in the kernel, so that its port cannot be used again.
-    pub fn retire_lease(&mut self, lease: Lease) {
+    pub(super) fn retire_lease(&mut self, lease: Lease) {
         match lease {
             Lease::Port(port) => self.retire_port(port),
             lease => self.end_lease(lease),

@@ -166,7 +166,7 @@ impl Network {
     }
 
     /// `way_out` is the interface of the route back to the peer.
-    pub fn judge_arrival(
+    pub(super) fn judge_arrival(
         &self,
         pass: &Pass,
         interface: u32,
@@ -214,7 +214,7 @@ impl Network {
     }
 
     /// Whether the kernel may have, through loopback, a packet that came by one of our links.
-    pub fn admits_stray(&self, opening: Opening) -> bool {
+    pub(super) fn admits_stray(&self, opening: Opening) -> bool {
         let flow = flow_of(opening);
         (self.links.iter()).all(|link| self.admits(flow, link.interface.index))
             && self.admits_replayed(flow)
@@ -322,7 +322,7 @@ impl Network {
 
     /// For a connection that the kernel is about to carry again. Its entry's sequence numbers are
     /// stale, which would have conntrack time it out as stalled, and only a new entry has none.
-    pub fn return_entry(&self, pass: &Pass) {
+    pub(super) fn return_entry(&self, pass: &Pass) {
         if let (Ok(conntrack), Some(entry)) = (&self.firewall.conntrack, &pass.entry)
             && check_plain(entry).is_ok()
         {
@@ -339,19 +339,19 @@ impl Network {
 
     /// Gives a connection from before the firewall an entry, without which conntrack would find
     /// the segments that we replay invalid. Says whether there is one to [`Self::recall_entry`].
-    pub fn lend_entry(&self, flow: &Flow) -> bool {
+    pub(super) fn lend_entry(&self, flow: &Flow) -> bool {
         let conntrack = self.firewall.conntrack.as_ref();
         self.tracks(flow.local.is_ipv6())
             && conntrack.is_ok_and(|it| it.create(flow, &Entry::ESTABLISHED, MARGIN).is_ok())
     }
 
     /// The rules then judge the connection's next segment, as they would have on Linux.
-    pub fn recall_entry(&self, flow: &Flow) {
+    pub(super) fn recall_entry(&self, flow: &Flow) {
         let _ = self.firewall.conntrack.as_ref().map(|it| it.delete(flow));
     }
 
     /// For a connection that has ended in our stack.
-    pub fn close_entry(&self, pass: &Pass) {
+    pub(super) fn close_entry(&self, pass: &Pass) {
         if let (Ok(conntrack), true) = (&self.firewall.conntrack, pass.is_tracked()) {
             let _ = conntrack.close(&pass.flow, TCP_AFTER_CLOSE);
         }

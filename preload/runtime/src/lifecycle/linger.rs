@@ -21,7 +21,7 @@ const STACK: usize = 1 << 20;
 const PAUSE: Duration = Duration::from_micros(200);
 
 struct Orders {
-    runtime: *mut Process,
+    process: *mut Process,
     parent: Pid,
     /// The new process holds nothing of the program's any more.
     is_ready: AtomicBool,
@@ -32,13 +32,14 @@ struct Orders {
 /// # Safety
 /// On success, the caller must keep the home lock, leave the `Process` alone, and exit.
 pub(super) unsafe fn start(process: &mut Process) -> bool {
+    process.give_up_ports();
     // The death of a namespace's first process kills all the others.
     if kernel::process_id() == 1 {
         return false;
     }
-    process.give_up_ports();
+    process.stop_other_shards();
     let orders: &Orders = Box::leak(Box::new(Orders {
-        runtime: process,
+        process,
         parent: process::getpid(),
         is_ready: AtomicBool::new(false),
     }));
@@ -77,7 +78,7 @@ extern "C" fn main(orders: *mut c_void) -> c_int {
         pause();
     }
     // SAFETY: the `Process` is in a static, and the threads that could reach it have all exited.
-    Process::deliver_the_rest(unsafe { &mut *orders.runtime });
+    Process::deliver_the_rest(unsafe { &mut *orders.process });
     0
 }
 

@@ -110,6 +110,11 @@ impl Process {
         let verdict = self
             .network
             .audit_connection(&mut self.home.engine, token, query, doubts);
+        // The kernel routes from an address that has returned before we have read its announcement.
+        if matches!(verdict, Err(Reason::NotLocal(_))) && self.network.has_unread_changes() {
+            self.network.repeat_audit(self.engine.now + RETRY);
+            return None;
+        }
         verdict.err().map(|reason| Rejected { key, token, reason })
     }
 

@@ -153,7 +153,8 @@ impl Process {
         }
     }
 
-    /// Gives the frozen kernel sockets, which stay open, by their connections.
+    /// Gives the frozen kernel sockets, which stay open, by their connections. The descriptors stay
+    /// in the table, so that other threads' calls on them wait for the lock.
     fn close_everything(&mut self) -> HashMap<Token, RawFd> {
         self.drive();
         let mut frozen = HashMap::new();

@@ -12,6 +12,9 @@ impl Process {
     /// For the service thread: sockets cannot change hands in the middle of the program's call.
     pub(crate) fn follow_lost_devices(&mut self) {
         let (severed, remaining, _retired) = self.network.take_losses();
+        if !severed.is_empty() || !remaining.is_empty() {
+            self.bring_all_home();
+        }
         if !severed.is_empty() {
             self.fail_sockets_on(&severed);
         }

@@ -126,7 +126,10 @@ impl Process {
             return;
         }
         match key {
-            Key::Socket(key) => self.end_socket(key),
+            Key::Socket(socket) => {
+                self.file(key).detach_all();
+                self.end_socket(socket);
+            }
             Key::Set(set) => {
                 self.as_member(key, |sets, subject| sets.drop_memberships(subject));
                 for member in self.sets.end(set) {

@@ -84,6 +84,8 @@ impl Process {
         self.accepted_by(token);
         listener.close(&mut self.home.engine, &mut self.network);
         self.attend();
+        self.network
+            .leave_time_waits_of(&mut self.home.engine, token);
         for connection in self.network.accepted_by(token).collect::<Vec<_>>() {
             let owner = self.network.owner(connection);
             match (

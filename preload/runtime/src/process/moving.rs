@@ -18,12 +18,12 @@ use sidewire_stack::{Absent, Instant, Stack, Token};
 use sidewire_sys::kernel;
 use slotmap::SecondaryMap;
 
-use crate::{faults, placement, watch};
+use super::Process;
 use crate::file::epoll::ShardSet;
 use crate::shard::{self, Guard, Shard};
 use crate::table::{HOME, Key, MOST_SHARDS, SetKey};
 use crate::thread::Thread;
-use super::Process;
+use crate::{faults, placement, watch};
 
 /// A thread that keeps waiting on a set is sent its idle members too, unless there are more than these.
 const MOST_IDLE_MEMBERS: usize = 64;
@@ -64,15 +64,16 @@ pub(super) struct Away {
     pub(super) query: Option<RouteQuery>,
     pub(super) places: Vec<Place>,
     pub(super) next_audit: Option<Instant>,
-    overhears_at: Option<SocketAddr>,
+    shared_address: Option<SocketAddr>,
     /// The claims beside its endpoint's.
     claims: Vec<usize>,
 }
 
-fn may_overhear(one: Option<SocketAddr>, other: Option<SocketAddr>) -> bool {
+fn overlap(one: Option<SocketAddr>, other: Option<SocketAddr>) -> bool {
     one.zip(other).is_some_and(|(one, other)| {
         let [one_ip, other_ip] = [one, other].map(|it| it.ip().to_canonical());
-        one.port() == other.port() && (one_ip == other_ip || one_ip.is_unspecified() || other_ip.is_unspecified())
+        one.port() == other.port()
+            && (one_ip == other_ip || one_ip.is_unspecified() || other_ip.is_unspecified())
     })
 }
 
@@ -252,8 +253,8 @@ impl Process {
             .get(key)
             .filter(|it| self.sets.lets_go(it.file()))?;
         let mut others = self.sockets.iter().filter(|it| it.0 != key);
-        let address = socket.overhears_at();
-        if address.is_some() && others.any(|it| may_overhear(address, it.1.overhears_at())) {
+        let address = socket.shared_address();
+        if address.is_some() && others.any(|it| overlap(address, it.1.shared_address())) {
             return None;
         }
         let is_calm = !self.sharing.is_spawning() && self.network.check_privileges().is_ok();
@@ -267,7 +268,7 @@ impl Process {
             query: socket.route_query(&self.engine),
             places: socket.places().collect(),
             next_audit: socket.next_audit(),
-            overhears_at: socket.overhears_at(),
+            shared_address: socket.shared_address(),
             claims: socket.leases().filter_map(Lease::claim_id).collect(),
         })
     }
@@ -303,6 +304,9 @@ impl Process {
             return;
         };
         let (start, mut old) = (clock::now(), OldRules::default());
+        if self.engine.activity().is_service_overdue(start) {
+            self.recover_from_stop();
+        }
         if let Err(reason) = away.redirect(&mut self.network, HOME, &mut old) {
             sidewire_control::log::say(format_args!(
                 "the kernel gets an accelerated flow: {reason}"
@@ -364,10 +368,10 @@ impl Process {
         }
     }
 
-    /// For a socket at home that may have begun to overhear others, or they it.
-    pub(super) fn bring_home_overheard(&mut self, key: SocketKey) {
-        if let address @ Some(_) = self.sockets[key].overhears_at() {
-            self.bring_home_where(|away| may_overhear(address, away.overhears_at));
+    /// For a socket at home whose [shared address](crate::socket::Socket::shared_address) may be new.
+    pub(super) fn bring_home_sharers(&mut self, key: SocketKey) {
+        if let address @ Some(_) = self.sockets[key].shared_address() {
+            self.bring_home_where(|away| overlap(address, away.shared_address));
         }
     }
 
@@ -446,6 +450,17 @@ impl Process {
                 }
             }
         });
+    }
+
+    /// For the exit, with every socket at home. Their threads may die at any moment, so the other
+    /// shards' locks are kept for good, and never asked for again.
+    pub(crate) fn stop_other_shards(&mut self) {
+        std::mem::forget(
+            (1..self.shard_count())
+                .map(Guard::other)
+                .collect::<Vec<_>>(),
+        );
+        self.others = Others::default();
     }
 
     /// Does `work` while no thread is using the numbers of our descriptors.

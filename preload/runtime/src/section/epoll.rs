@@ -10,7 +10,7 @@ use crate::outcome::Outcome;
 use crate::shard::Shard;
 use crate::socket::Blocking;
 use crate::table::{HOME, Key, SetKey};
-use crate::watch;
+use crate::{process, watch};
 
 impl Section {
     /// For a set of which this shard has a part.
@@ -105,10 +105,11 @@ impl OnSet<'_> {
     ) -> Outcome<usize> {
         let (set, mut count) = (self.set, 0);
         loop {
-            let before = self.shards;
+            let (before, moves) = (self.shards, process::moves());
             let is_whole = section.look_across(before, self.may_skip, |section, is_first| {
                 self.shards = section.sets.shards(set);
-                if section.sets.contains(set) {
+                // A member that has moved meanwhile may have been reported already.
+                if section.sets.contains(set) && (count == 0 || process::moves() == moves) {
                     count += look(
                         section,
                         set,

@@ -16,7 +16,7 @@ use super::wait::{Wait, Watch};
 use crate::file::epoll::ShardSet;
 use crate::outcome::Outcome;
 use crate::socket::Blocking;
-use crate::{process, shard};
+use crate::{process, shard, watch};
 
 /// A thread that is woken this often in a row for another's traffic stops watching the queues.
 const MOST_FUTILE_SLEEPS: u32 = 4;
@@ -50,11 +50,12 @@ impl Section {
     pub(super) fn sleep<W: Wait>(
         &mut self,
         wait: &mut W,
-        shards: ShardSet,
         (deadline, blocking): (Instant, Blocking),
         futile_sleeps: &mut u32,
     ) -> Outcome<Result<W::Output, bool>> {
-        let (start, counts) = (self.number(), (service::recalls(), process::moves()));
+        let counts = (service::recalls(), process::moves());
+        let shards = wait.rejoin(self);
+        let (start, has_others) = (self.number(), watch::has(watch::FOLLOW));
         let mut plan = Plan {
             list: self.take_list(),
             until: deadline,
@@ -65,23 +66,19 @@ impl Section {
         // Only a call that spans shards allocates.
         let others = shards.iter().filter(|&it| it != start);
         let first = self.lie_down(wait, &mut plan, would_watch, true);
-        let rest: Vec<Visit> = others
-            .map(|it| {
-                (
-                    self.switch(it),
-                    self.lie_down(wait, &mut plan, would_watch, false),
-                )
-                    .1
-            })
-            .collect();
+        let visit = |number| {
+            self.switch(number);
+            self.lie_down(wait, &mut plan, would_watch, false)
+        };
+        let rest: Vec<Visit> = others.map(visit).collect();
         // An event may have come to a shard after the last look, and before its bell was there.
-        let early = if rest.is_empty() {
-            Ok(None)
-        } else {
+        let early = if has_others {
             wait.attempt(self, false)
+        } else {
+            Ok(None)
         };
         plan.is_void |= !matches!(early, Ok(None)) || self.engine.needs_attention();
-        plan.is_void |= !rest.is_empty() && process::moves() != counts.1;
+        plan.is_void |= process::moves() != counts.1;
         let bell = first.bell.map_or(-1, |it| plan.list[it].fd);
         let woken = self.poll_unlocked(&mut plan, shards.with(start, true), bell, counts.0);
         let mut is_kernel_ready = plan.is_restless;

@@ -128,7 +128,7 @@ impl Section {
                 self.tidy();
             } else if !self.may_spin() {
                 wait.allow_skipping(false);
-                match self.sleep(wait, shards, (deadline, blocking), &mut futile_sleeps)? {
+                match self.sleep(wait, (deadline, blocking), &mut futile_sleeps)? {
                     Ok(done) => return Ok(Some(done)),
                     Err(is_kernel_ready) => ask_kernel = is_kernel_ready,
                 }

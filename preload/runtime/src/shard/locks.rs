@@ -164,7 +164,7 @@ impl Guard {
     /// Makes the guard stand for another shard under the same lock, and gives the one before.
     ///
     /// # Safety
-    /// `shard` must be valid and unshared until it is replaced again, before the lock is released.
+    /// `shard` must be valid, and used by nobody else, for as long as the guard stands for it.
     pub(crate) unsafe fn replace(&mut self, shard: *mut Shard) -> *mut Shard {
         std::mem::replace(&mut self.shard, shard)
     }

@@ -210,11 +210,13 @@ impl Manager<'_> {
             claim.binding.address
         );
         self.take_on_groups();
+        self.socket.announce_address(self.engine);
         Ok(())
     }
 
     /// What it has queued stays readable, even if from now on its traffic is all the kernel's.
     pub(super) fn move_datagram_socket(&mut self, claim: Claim) {
+        self.socket.announce_address(self.engine);
         if let State::Datagram(old) = &self.socket.state
             && old.claim.binding.address.port() != claim.binding.address.port()
         {

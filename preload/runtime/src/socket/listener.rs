@@ -52,7 +52,6 @@ impl Listener {
         engine.stack.close_listener(engine.now, self.id);
         engine.transmit();
         self.guarded.into_iter().for_each(|it| network.unguard(it));
-        network.leave_time_waits_of(engine, self.token);
     }
 }
 

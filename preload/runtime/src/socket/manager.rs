@@ -91,7 +91,6 @@ impl<'a> Manager<'a> {
     /// caller's to end.
     pub(crate) fn end(&mut self) -> Option<super::Listener> {
         self.sets.drop_memberships(self.socket.subject(self.engine));
-        self.socket.file.detach_all();
         self.socket.options.timestamps = Default::default();
         match self.set_state(State::Kernel) {
             State::Connection(connection) => self.end_connection(connection),

@@ -30,11 +30,20 @@ impl Socket {
         }
     }
 
-    /// The address of a UDP socket under `--exclusive-multicast`. It may overhear others there, and
-    /// then gets their groups by their flow rules, so they have to share an engine.
-    pub(crate) fn overhears_at(&self) -> Option<SocketAddr> {
-        let half = self.our_half().filter(|_| settings::current().exclusive_multicast());
-        Some(half?.claim.binding.address)
+    /// The address of a UDP socket, if others there have to be on the same engine. Under
+    /// `--exclusive-multicast` they hear each other's groups by each other's flow rules. Under
+    /// `--exclusive-ports` only one of them may get each datagram.
+    pub(crate) fn shared_address(&self) -> Option<SocketAddr> {
+        let settings = settings::current();
+        let is_shared = settings.exclusive_multicast() || settings.exclusive_ports();
+        Some(self.our_half().filter(|_| is_shared)?.claim.binding.address)
+    }
+
+    /// For when that may have changed. The process then brings the others home.
+    pub(super) fn announce_address(&self, engine: &mut Engine) {
+        if self.shared_address().is_some() {
+            self.refer(engine);
+        }
     }
 
     /// What a connection is routed by, unless it has ended.
