@@ -1,4 +1,4 @@
-//! What a thread's round trip costs while another thread uses the same stack.
+//! What a thread's round trip costs beside another thread, under `--stacks thread`.
 //!
 //! Each thread plays both ends of its own connection, so that two cores are enough: the near end
 //! is accelerated, and the far one comes from a listener in the far host.
@@ -138,6 +138,7 @@ fn take_turn(bench: &Bench, carrier: Carrier<'_>, neighbour: Neighbour) -> Resul
     command
         .stdin(OwnedFd::from(listener))
         .stdout(Stdio::piped());
+    command.env("SIDEWIRE_STACKS", "thread");
     if neighbour == Neighbour::Spinning {
         command.env("SIDEWIRE_SPIN_US", PATIENCE.as_micros().to_string());
     }

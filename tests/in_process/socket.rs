@@ -5,11 +5,15 @@ use std::sync::LazyLock;
 
 use libc::c_int;
 use rustix::net::addr::SocketAddrArg;
+use sidewire_control::settings::{self, Setting, Settings};
 use sidewire_lab::Lab;
 use sidewire_runtime::{Outcome, Stop, calls};
 
 /// The runtime serves one network namespace, so a process has one lab.
 pub(crate) static LAB: LazyLock<Lab> = LazyLock::new(|| {
+    let mut chosen = Settings::default();
+    chosen.set(Setting::Stacks, "thread").unwrap();
+    settings::install(chosen);
     // The library's constructor does this before a second thread can call.
     calls::start();
     Lab::new().unwrap()

@@ -1,4 +1,4 @@
-//! Threads that contend for the lock, sleep, and wake each other. ThreadSanitizer runs this too.
+//! Threads that contend for locks, sleep, and wake each other. ThreadSanitizer runs this too.
 
 use std::io;
 use std::net::TcpListener;
@@ -30,6 +30,61 @@ fn no_wake_up_is_lost_between_readers_writers_and_the_service_thread() {
     });
 }
 
+/// Each socket follows its thread, is brought home by another, and is polled across stacks.
+#[test]
+fn sockets_move_between_stacks_under_traffic() {
+    let listener = LAB.far.run(|| TcpListener::bind((LAB.far.ipv4(), 0)));
+    let listener = &listener.unwrap();
+    LAB.near.enter().unwrap();
+    thread::scope(|scope| {
+        let sockets = [(); 3].map(|()| {
+            scope.spawn(|| echo(listener));
+            Socket::connected(listener.local_addr().unwrap(), libc::SOCK_STREAM)
+        });
+        thread::scope(|scope| {
+            let threads = sockets.each_ref().map(|it| scope.spawn(move || ping(it)));
+            while !threads.iter().all(|it| it.is_finished()) {
+                poll_once(&sockets);
+                // The call needs the process, and fails.
+                sockets[0].call(|fd| calls::listen(fd, 1));
+                thread::sleep(Duration::from_millis(20));
+            }
+        });
+    });
+    let report = sidewire_tests::stat(std::process::id());
+    assert!(report["stacks"].as_u64() > Some(1), "{report}");
+    assert!(
+        report["counters"]["stack_moves"].as_u64() >= Some(6),
+        "{report}"
+    );
+}
+
+fn ping(socket: &Socket) {
+    for byte in (0..=255).cycle().take(1500) {
+        send(socket, byte);
+        assert_eq!(read(socket, byte % 16 == 0), Some(byte));
+    }
+}
+
+fn poll_once(sockets: &[Socket; 3]) {
+    let mut entries = sockets.each_ref().map(|it| libc::pollfd {
+        fd: it.0,
+        events: libc::POLLPRI,
+        revents: 0,
+    });
+    // SAFETY: there are three entries.
+    let ready = sockets[0]
+        .call(|_| unsafe { calls::poll(entries.as_mut_ptr(), 3, Milliseconds(2), null()) });
+    assert_eq!(ready, Some(0));
+}
+
+fn send(socket: &Socket, byte: u8) {
+    let start = (&raw const byte).cast();
+    // SAFETY: it is one byte.
+    let sent = socket.call(|fd| unsafe { calls::sendto(fd, start, 1, 0, null(), 0) });
+    assert_eq!(sent, Some(1));
+}
+
 fn echo(listener: &TcpListener) {
     let stream = listener.accept().unwrap().0;
     io::copy(&mut &stream, &mut &stream).unwrap();
@@ -49,10 +104,7 @@ fn converse(listener: &TcpListener) {
 /// Pauses for less and for more than a reader spins.
 fn write(socket: &Socket) {
     for byte in 0..MESSAGES {
-        let start = (&raw const byte).cast();
-        // SAFETY: it is one byte.
-        let sent = socket.call(|fd| unsafe { calls::sendto(fd, start, 1, 0, null(), 0) });
-        assert_eq!(sent, Some(1));
+        send(socket, byte);
         thread::sleep(Duration::from_micros(u64::from(byte) * 100));
     }
     socket
