@@ -193,7 +193,7 @@ impl Engine {
     }
 
     /// Sends what the stack has to send.
-    #[inline]
+    #[inline(always)]
     pub fn transmit(&mut self) {
         if self.stack.has_output() {
             self.stack.transmit(self.now, &mut self.links);

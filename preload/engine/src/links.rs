@@ -303,16 +303,21 @@ impl Links {
         more
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) {
-        if std::mem::take(&mut self.unflushed) {
-            if let Some(clock) = self.stamping.departures {
-                return self.flush_timed(clock);
-            }
-            for link in &mut self.links {
-                let flushed = link.queue.flush();
-                self.has_news |= link.check(flushed);
-            }
+        if self.unflushed {
+            self.flush_queues();
+        }
+    }
+
+    fn flush_queues(&mut self) {
+        self.unflushed = false;
+        if let Some(clock) = self.stamping.departures {
+            return self.flush_timed(clock);
+        }
+        for link in &mut self.links {
+            let flushed = link.queue.flush();
+            self.has_news |= link.check(flushed);
         }
     }
 

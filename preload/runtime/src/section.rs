@@ -242,9 +242,17 @@ impl Section {
     pub(crate) fn pinning<T>(&mut self, key: SocketKey, work: impl FnOnce(&mut Self) -> T) -> T {
         self.sockets[key].file_mut().pin();
         let result = work(self);
+        match self.sockets.get_mut(key) {
+            Some(socket) if socket.is_ours() && socket.fd() >= 0 => socket.file_mut().unpin(),
+            _ => self.follow_and_unpin(key),
+        }
+        result
+    }
+
+    #[cold]
+    fn follow_and_unpin(&mut self, key: SocketKey) {
         self.follow(key);
         self.unpin(Key::Socket(key));
-        result
     }
 
     /// Lets other threads in while `work` runs.
@@ -297,9 +305,16 @@ impl Section {
     }
 
     /// May end any socket that is not pinned, so the caller must hold no other key.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn review_if_due(&mut self) {
-        if watch::has(watch::REVIEW) && self.is_home() && self.process_as_it_is().is_review_due() {
+        if watch::has(watch::REVIEW) {
+            self.review_at_home();
+        }
+    }
+
+    #[cold]
+    fn review_at_home(&mut self) {
+        if self.is_home() && self.process_as_it_is().is_review_due() {
             self.process().review_if_due();
         }
     }

@@ -160,8 +160,14 @@ impl Shard {
     }
 
     /// Turns the engine's events into wake-ups.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn dispatch(&mut self) {
+        if self.has_marks() || self.engine.stack.has_events() {
+            self.dispatch_all();
+        }
+    }
+
+    fn dispatch_all(&mut self) {
         if self.has_marks() {
             self.follow_marks();
         }

@@ -7,13 +7,13 @@ use libc::{
 };
 use rustix::io::Errno;
 use sidewire_control::Reason;
-use sidewire_engine::SocketKey;
+use sidewire_engine::{Engine, SocketKey};
 
 use super::Section;
 use super::wait::Interest;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop, progress_or};
-use crate::socket::Blocking;
+use crate::socket::{Blocking, Socket};
 
 impl Section {
     #[inline]
@@ -38,8 +38,7 @@ impl Section {
         let mut received = 0;
         self.drive();
         let ending = self.block_on(key, blocking, Interest::Input, |section, _| {
-            section.adopt_if_connected(key);
-            let (socket, engine) = section.socket(key);
+            let (socket, engine) = section.adopt_if_connected(key);
             Ok(socket
                 .receive_more(engine, message, (&mut received, enough), flags)?
                 .then_some(()))
@@ -130,10 +129,16 @@ impl Section {
         more: bool,
         blocking: Blocking,
     ) -> Outcome<usize> {
-        let mut sent = 0;
+        let (mut sent, (socket, engine)) = (0, self.socket(key));
+        // Most sends are over at once, and need no pin.
+        if socket.is_connection()
+            && socket.send_more(engine, data, &mut sent, more)?
+            && sent == length
+        {
+            return Ok(sent);
+        }
         let ending = self.block_on(key, blocking, Interest::Output, |section, _| {
-            section.adopt_if_connected(key);
-            let (socket, engine) = section.socket(key);
+            let (socket, engine) = section.adopt_if_connected(key);
             Ok((socket.send_more(engine, data, &mut sent, more)? && sent == length).then_some(()))
         });
         progress_or(sent, ending)
@@ -141,9 +146,11 @@ impl Section {
 
     /// For a call that has been waiting for the kernel's handshake, and has the socket pinned.
     #[inline(always)]
-    fn adopt_if_connected(&mut self, key: SocketKey) {
+    fn adopt_if_connected(&mut self, key: SocketKey) -> (&mut Socket, &mut Engine) {
         if self.sockets[key].is_connecting_in_kernel() {
+            std::hint::cold_path();
             self.process_as_it_is().reconsider(key);
         }
+        self.socket(key)
     }
 }

@@ -246,7 +246,7 @@ struct OnSocket<F> {
 impl<T, F: FnMut(&mut Section, bool) -> Outcome<Option<T>>> Wait for OnSocket<F> {
     type Output = T;
 
-    #[inline]
+    #[inline(always)]
     fn attempt(&mut self, section: &mut Section, ask_kernel: bool) -> Outcome<Option<T>> {
         (self.attempt)(section, ask_kernel)
     }

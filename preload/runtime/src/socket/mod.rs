@@ -369,6 +369,7 @@ impl Socket {
     }
 
     /// Whether the stack has a half of it.
+    #[inline]
     pub(crate) fn is_ours(&self) -> bool {
         matches!(
             self.state,

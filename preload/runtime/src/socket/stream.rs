@@ -88,7 +88,7 @@ impl Socket {
     }
 
     /// Goes on with a send that has `sent` so much, and says whether any more was taken.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send_more(
         &mut self,
         engine: &mut Engine,
