@@ -6,7 +6,7 @@ use std::cell::UnsafeCell;
 use dlmalloc::Dlmalloc;
 use sidewire_sys::{Lock, kernel};
 
-use crate::thread::Thread;
+use crate::thread::{Thread, checkers};
 
 struct Shared(UnsafeCell<Dlmalloc>);
 
@@ -24,8 +24,13 @@ fn own_id() -> u32 {
 }
 
 fn with_blocks<T>(work: impl FnOnce(&mut Dlmalloc) -> T) -> T {
-    // SAFETY: we hold the lock, and dlmalloc does not call back.
-    LOCK.hold(own_id(), || work(unsafe { &mut *BLOCKS.0.get() }))
+    LOCK.hold(own_id(), || {
+        checkers::note_heap_lock(true);
+        // SAFETY: we hold the lock, and dlmalloc does not call back.
+        let result = work(unsafe { &mut *BLOCKS.0.get() });
+        checkers::note_heap_lock(false);
+        result
+    })
 }
 
 /// Null if there is no memory.

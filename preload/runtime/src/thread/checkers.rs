@@ -159,6 +159,16 @@ pub(crate) fn note_lock(is_taken: bool) {
     }
 }
 
+/// The same for the heap's lock, by which a block passes from one thread to the next.
+#[inline]
+pub(crate) fn note_heap_lock(is_taken: bool) {
+    static NAME: u8 = 0;
+    if let Some([acquire, release]) = CHECKERS.get().and_then(|it| it.sanitizer) {
+        // SAFETY: the address is only a name.
+        unsafe { (if is_taken { acquire } else { release })((&raw const NAME).cast()) };
+    }
+}
+
 /// ThreadSanitizer would take the next descriptor of that number for a race with this one.
 pub(crate) fn note_closing(fd: c_int) {
     if let Some(closing) = CHECKERS.get().and_then(|it| it.closing) {
