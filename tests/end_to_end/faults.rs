@@ -65,6 +65,8 @@ impl Scene {
         let mut command = subject::plain(&format!("survive {}", address(&lab.near)));
         sidewire_tests::clear_settings(&mut command)
             .env("LD_PRELOAD", sidewire_tests::counting_library())
+            // The faults are counted out for one queue.
+            .env("SIDEWIRE_STACKS", "process")
             .env("SIDEWIRE_DRIVER", "softnic");
         Self::around(ready(Program::start(&lab.near, &mut command)), lab)
     }

@@ -10,7 +10,7 @@ use sidewire_tests::{Lab, Phantom, Program, assert_bypassed};
 
 use crate::conversation::converse;
 use crate::report::count;
-use crate::rig::{PORT, Setup, address, dial};
+use crate::rig::{PORT, Setup, address, dial, ready};
 use crate::{Cases, cases};
 
 pub(crate) const CASES: Cases<fn(&Setup)> = cases![
@@ -23,7 +23,11 @@ pub(crate) const CASES: Cases<fn(&Setup)> = cases![
 
 fn scene(setup: &Setup) -> (Lab, Phantom, Program) {
     let lab = setup.lab();
-    let (phantom, subject) = (Phantom::new(&lab, PORT), setup.survivor(&lab));
+    let mut command = setup.subject(&format!("survive {}", address(&lab.near)));
+    // A connection paces the floods, so it has to stay on the listener's queue.
+    command.env("SIDEWIRE_STACKS", "process");
+    let phantom = Phantom::new(&lab, PORT);
+    let subject = ready(Program::start(&lab.near, &mut command));
     (lab, phantom, subject)
 }
 
