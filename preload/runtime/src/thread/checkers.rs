@@ -89,6 +89,10 @@ fn look_up(library: *mut c_void, name: &CStr) -> *mut c_void {
 
 /// Fails if a sanitizer would object to us. For the start, since it takes the loader's lock.
 pub(crate) fn find() -> Result<(), Unavailable> {
+    // Compiled with the sanitizer, we are checked like the program. Hints would hide our own races.
+    if option_env!("TEST_INSTRUMENTED").is_some() {
+        return Ok(());
+    }
     let finder = Finder::new();
     if !finder.function(c"__lsan_do_leak_check").is_null() {
         UNWATCHED_CREATE.get_or_init(plain_thread_creator);
