@@ -4,11 +4,11 @@ use std::fmt::Display;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sidewire_control::settings::{self, Settings, WARNED_VARIABLE};
+use sidewire_control::settings::{self, Settings, Stacks, WARNED_VARIABLE};
 use sidewire_control::{Unavailable, log, preflight};
 use sidewire_drivers::OpenError;
 
-use crate::thread::{Inside, checkers};
+use crate::thread::{self, Inside, checkers};
 use crate::{identity, lifecycle, placement, watch};
 
 static STARTED: AtomicBool = AtomicBool::new(false);
@@ -51,6 +51,9 @@ pub(crate) fn start() {
     crate::section::serve_by(crate::service::start);
     lifecycle::follow();
     watch::set(watch::STRICT, settings.insists_on_sockets());
+    if settings.stacks() == Stacks::Thread {
+        thread::allow_shards();
+    }
     identity::enable();
 }
 

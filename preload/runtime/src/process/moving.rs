@@ -10,7 +10,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use sidewire_control::Reason;
-use sidewire_control::settings::{self, Stacks};
 use sidewire_engine::{Engine, SocketKey, align, clock};
 use sidewire_host::RouteQuery;
 use sidewire_network::{Changes, Lease, Network, OldRules, Place};
@@ -195,9 +194,6 @@ impl Process {
     /// For a socket that `thread` keeps using, or a set that it keeps waiting on.
     pub(crate) fn send_to(&mut self, thread: &Thread, key: Key) {
         match key {
-            _ if settings::current().stacks() == Stacks::Process => {
-                watch::set(watch::FOLLOW, false)
-            }
             Key::Socket(key) => self.send_socket_to(thread, key),
             Key::Set(key) if self.sets.contains(key) => self.send_idle_member_to(thread, key),
             Key::Set(_) => {}

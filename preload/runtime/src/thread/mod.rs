@@ -10,7 +10,7 @@ pub(crate) mod stacks;
 use std::cell::Cell;
 use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
 
 use libc::c_int;
 use sidewire_stack::Instant;
@@ -26,6 +26,19 @@ const NEVER_INSIDE: u8 = 2;
 /// How many of the program's threads have been inside.
 static SEEN: AtomicU32 = AtomicU32::new(0);
 static LATEST: [AtomicU32; 256] = [const { AtomicU32::new(0) }; 256];
+static MAY_HAVE_SHARDS: AtomicBool = AtomicBool::new(false);
+
+/// For `--stacks thread`.
+pub(crate) fn allow_shards() {
+    MAY_HAVE_SHARDS.store(true, Relaxed);
+    review_following();
+}
+
+/// A process with one thread has no use for a second shard.
+fn review_following() {
+    let has_several = SEEN.load(Relaxed) > 1 || faults::moves_are_eager();
+    watch::set(watch::FOLLOW, has_several && MAY_HAVE_SHARDS.load(Relaxed));
+}
 
 /// The ids of the program's latest threads to have been inside. Some may have ended.
 pub(crate) fn latest() -> impl Iterator<Item = u32> {
@@ -110,8 +123,8 @@ impl Thread {
         self.learn_id();
         let before = SEEN.fetch_add(1, Relaxed);
         LATEST[before as usize % LATEST.len()].store(self.id(), Relaxed);
-        if before == 1 || faults::moves_are_eager() {
-            watch::set(watch::FOLLOW, true);
+        if before == 1 {
+            review_following();
         }
         true
     }
@@ -122,7 +135,7 @@ impl Thread {
         self.shard.set(None);
         SEEN.store(1, Relaxed);
         LATEST[0].store(self.id(), Relaxed);
-        watch::set(watch::FOLLOW, faults::moves_are_eager());
+        review_following();
     }
 
     /// For what the child of a `vfork` may do, on its parent's memory. The kernel passes a lock on
