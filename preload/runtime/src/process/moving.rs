@@ -233,7 +233,8 @@ impl Process {
             Key::Socket(key) => Some(key),
             Key::Set(_) => None,
         });
-        let chosen = (self.sets.count(set) <= MOST_IDLE_MEMBERS).then(|| sockets.find(is_idle));
+        let chosen =
+            (self.sets.count_accelerated(set) <= MOST_IDLE_MEMBERS).then(|| sockets.find(is_idle));
         drop(sockets);
         if let Some(key) = chosen.flatten() {
             self.send_socket_to(thread, key);
@@ -264,7 +265,7 @@ impl Process {
             query: socket.route_query(&self.engine),
             places: socket.places().collect(),
             next_audit: socket.next_audit(),
-            shared_address: socket.shared_address(),
+            shared_address: address,
             claims: socket.leases().filter_map(Lease::claim_id).collect(),
         })
     }
@@ -406,7 +407,7 @@ impl Process {
         let is_all = std::mem::take(&mut self.others.has_new_spans);
         for (set, &parts) in &self.others.parts {
             let home = &mut self.home;
-            let shards = parts.with(HOME, home.sets.has_accelerated(set));
+            let shards = parts.with(HOME, home.sets.count_accelerated(set) > 0);
             if is_all || home.sets.shards(set) != shards {
                 for number in parts.iter() {
                     let Shard { sets, engine, .. } = &mut *Guard::other(number);

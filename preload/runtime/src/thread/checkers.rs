@@ -167,9 +167,8 @@ pub(crate) fn note_lock(is_taken: bool) {
 #[inline]
 pub(crate) fn note_heap_lock(is_taken: bool) {
     static NAME: u8 = 0;
-    if let Some([acquire, release]) = CHECKERS.get().and_then(|it| it.sanitizer) {
-        // SAFETY: the address is only a name.
-        unsafe { (if is_taken { acquire } else { release })((&raw const NAME).cast()) };
+    if let Some(checkers) = CHECKERS.get() {
+        checkers.tell_sanitizer((&raw const NAME).cast(), is_taken);
     }
 }
 
@@ -182,12 +181,16 @@ pub(crate) fn note_closing(fd: c_int) {
 }
 
 impl Checkers {
-    #[cold]
-    fn tell(&self, is_taken: bool) {
+    fn tell_sanitizer(&self, lock: *const c_void, is_taken: bool) {
         if let Some([acquire, release]) = self.sanitizer {
             // SAFETY: the address is only a name.
-            unsafe { (if is_taken { acquire } else { release })((&raw const CHECKERS).cast()) };
+            unsafe { (if is_taken { acquire } else { release })(lock) };
         }
+    }
+
+    #[cold]
+    fn tell(&self, is_taken: bool) {
+        self.tell_sanitizer((&raw const CHECKERS).cast(), is_taken);
         if self.valgrind {
             valgrind::hold_reports(is_taken);
         }

@@ -73,15 +73,11 @@ impl Sets {
         !self.0[key].shards.is_empty()
     }
 
-    pub(crate) fn has_accelerated(&self, key: SetKey) -> bool {
-        self.0[key].accelerated > 0
-    }
-
     pub(crate) fn members(&self, key: SetKey) -> impl Iterator<Item = Key> {
         self.0[key].members.iter().map(|(_, it)| it.key)
     }
 
-    pub(crate) fn count(&self, key: SetKey) -> usize {
+    pub(crate) fn count_accelerated(&self, key: SetKey) -> usize {
         self.0[key].accelerated
     }
 
