@@ -27,6 +27,7 @@ mod overlap;
 mod pending;
 mod sighting;
 mod splice;
+mod state;
 mod stream;
 pub(crate) mod strict;
 mod timestamps;
@@ -35,7 +36,6 @@ pub(crate) mod unreadable;
 mod urgent;
 
 use std::collections::VecDeque;
-use std::mem;
 use std::os::fd::RawFd;
 
 use rustix::io::Errno;
@@ -44,16 +44,15 @@ use sidewire_drivers::Protocol;
 use sidewire_engine::{Engine, SocketKey};
 use sidewire_host::RouteQuery;
 use sidewire_network::{Claim, Network};
-use sidewire_stack::{ConnectionId, DatagramId, Route, Stack, Token};
+use sidewire_stack::{ConnectionId, DatagramId, Route, Token};
 use sidewire_sys::address::Family;
 use sidewire_sys::kernel;
 
 use crate::file::File;
-use crate::file::epoll::{Place, Sets, Subject};
+use crate::file::epoll::Sets;
+use crate::identity;
 use crate::outcome::Stop;
 use crate::sharing::Sharing;
-use crate::table::Key;
-use crate::{events, identity};
 
 pub(crate) use blocking::Blocking;
 pub(crate) use connection::Connecting;
@@ -399,134 +398,6 @@ impl Socket {
             self.take_error()
         } else {
             self.error.map_or(Ok(()), Err)
-        }
-    }
-}
-
-impl Socket {
-    /// Changes the state, and with it how the socket is waited on. Gives the old one.
-    fn set_state(&mut self, engine: &mut Engine, sets: &mut Sets, state: State) -> State {
-        if matches!(self.state, State::Fresh | State::Pending(_))
-            && !matches!(state, State::Shared | State::Pending(_) | State::Kernel)
-        {
-            sets.learn_fired_one_shots([&self.file]);
-        }
-        let old = mem::replace(&mut self.state, state);
-        self.file.forget_kernel_readiness();
-        self.standing.note_new_state();
-        sets.replace_memberships(self.subject(engine));
-        engine.sleepers.wake(self.file.take_sleepers());
-        self.move_timestamps(engine, &old);
-        old
-    }
-
-    /// For changing its entries in epoll sets.
-    pub(crate) fn subject<'a>(&'a mut self, engine: &'a mut Engine) -> Subject<'a> {
-        let place = match self.state {
-            State::Connection(_) => Place::Ours,
-            State::Listener(_) | State::Datagram(_) => Place::Both,
-            State::Shared if self.has_leftovers() => Place::Both,
-            _ if self.has_notices() => Place::Both,
-            _ => Place::Kernel,
-        };
-        let (key, sleepers) = (Key::Socket(self.key), &mut engine.sleepers);
-        Subject {
-            key,
-            file: &mut self.file,
-            place,
-            sleepers,
-        }
-    }
-
-    /// Whether it has only to wait for the calls that are in progress before it leaves the table.
-    #[inline]
-    pub(crate) fn is_finished(&self) -> bool {
-        let is_followed = || self.standing.is_followed() || self.has_own_error_queue();
-        self.fd() < 0 || matches!(self.state, State::Kernel) && !is_followed()
-    }
-
-    /// The poll events of our half.
-    #[inline]
-    pub(crate) fn own_readiness(&mut self, stack: &Stack) -> u32 {
-        let (fd, has_notices) = (self.file.fd(), self.has_notices());
-        let ready = match &mut self.state {
-            State::Connection(connection) => events::of(stack.readiness(connection.id)),
-            State::Listener(listener) => listener.readiness(stack),
-            State::Datagram(datagram) => datagram.readiness(stack, fd),
-            State::Shared if !self.unaccepted.is_empty() => events::READABLE,
-            State::Shared if self.multicast.as_ref().is_some_and(|it| it.has_leftovers()) => {
-                events::READABLE | events::WRITABLE | events::BAND_WRITABLE
-            }
-            // Notices keep it on our ready lists, which then stand for the whole of it.
-            _ if has_notices => kernel::readiness(fd, !0) as u32,
-            _ => 0,
-        };
-        ready
-            | if self.error.is_some() || has_notices {
-                events::ERROR
-            } else {
-                0
-            }
-    }
-
-    /// The poll events of both halves, as far as the kernel has told of its own.
-    #[inline]
-    pub(crate) fn readiness(&mut self, stack: &Stack) -> u32 {
-        let kernels = self.file.kernel_readiness();
-        self.error_suspected |= kernels & events::ERROR != 0;
-        self.own_readiness(stack) | kernels
-    }
-
-    #[inline]
-    pub(crate) fn note_kernel_readiness(&mut self, ready: u32) {
-        self.file.note_kernel_readiness(ready);
-        self.error_suspected |= ready & events::ERROR != 0;
-    }
-
-    /// Asks for what an engine cannot do. The process sees to it before the call returns.
-    #[cold]
-    fn refer(&self, engine: &mut Engine) {
-        engine.links.news().referred.push(self.key);
-    }
-
-    /// A call on a shared socket is about to run in the kernel, which rules out adoption meanwhile.
-    pub(crate) fn lend(&mut self) {
-        self.lent += 1;
-        self.file.pin();
-    }
-
-    /// A signal handler may have forked during the call, and the child has no loans.
-    pub(crate) fn take_back(&mut self) {
-        if self.lent > 0 {
-            self.lent -= 1;
-            self.file.unpin();
-        }
-    }
-
-    /// Whether it is open, and no call on it is running in the kernel.
-    pub(crate) fn is_idle(&self) -> bool {
-        self.lent == 0 && self.fd() >= 0
-    }
-
-    /// In the child of a `fork`. If the parent has kept any socket, none is followed from here.
-    pub(crate) fn forget_parent(
-        &mut self,
-        engine: &mut Engine,
-        sets: &mut Sets,
-        has_kept_any: bool,
-    ) {
-        self.lent = 0;
-        self.unaccepted.clear();
-        self.file.forget_other_threads(has_kept_any);
-        if has_kept_any {
-            // The kernel socket is the parent's too, and must not be touched.
-            (self.options.timestamps, self.departures) = Default::default();
-            let state = if self.is_ours() {
-                State::Stranded
-            } else {
-                State::Kernel
-            };
-            self.set_state(engine, sets, state);
         }
     }
 }
