@@ -218,5 +218,5 @@ fn sockets_after_root_is_regained() {
     let (ours, peer) = connected_datagram_pair();
     crate::proof::becomes_accelerated(|| exchange(&ours, &peer));
     let epoll = Epoll::watching(&ours, EPOLLIN);
-    see!(blocked_until(|| epoll.wait(), |_| peer.write(b"x")));
+    crate::proof::is_accelerated(|| see!(blocked_until(|| epoll.wait(), |_| peer.write(b"x"))));
 }
