@@ -6,6 +6,14 @@ mod socket;
 #[cfg(test)]
 mod threads;
 
+/// The tests share one runtime, so they take turns: a `fork` in one would hand back the other's
+/// connections.
+#[cfg(test)]
+fn take_turn() -> std::sync::MutexGuard<'static, ()> {
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    TURN.lock().unwrap_or_else(|it| it.into_inner())
+}
+
 #[cfg(test)]
 fn random_inputs(count: u64) -> impl Iterator<Item = Vec<u8>> {
     (0..count).map(|seed| {

@@ -243,6 +243,7 @@ fn control_message(choices: &mut Unstructured) -> Result<Vec<u8>> {
 
 #[test]
 fn any_address_control_message_and_option() {
+    let _turn = crate::take_turn();
     let successes: usize = crate::random_inputs(60).map(|it| withstand(&it)).sum();
     assert!(successes > 100, "{successes}");
 }

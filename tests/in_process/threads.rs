@@ -18,6 +18,7 @@ const MESSAGES: u8 = 30;
 
 #[test]
 fn no_wake_up_is_lost_between_readers_writers_and_the_service_thread() {
+    let _turn = crate::take_turn();
     let listener = LAB.far.run(|| TcpListener::bind((LAB.far.ipv4(), 0)));
     let listener = &listener.unwrap();
     set_socket_timeout(listener, Timeout::Recv, Some(Duration::from_secs(60))).unwrap();
@@ -33,6 +34,7 @@ fn no_wake_up_is_lost_between_readers_writers_and_the_service_thread() {
 /// Each socket follows its thread, is brought home by another, and is polled across stacks.
 #[test]
 fn sockets_move_between_stacks_under_traffic() {
+    let _turn = crate::take_turn();
     let listener = LAB.far.run(|| TcpListener::bind((LAB.far.ipv4(), 0)));
     let listener = &listener.unwrap();
     LAB.near.enter().unwrap();
