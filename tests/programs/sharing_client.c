@@ -1,7 +1,8 @@
 // Shares a socket by an inline call before it is connected. One holder then connects it, and the
 // other talks to an echo server on it.
 //
-// FORK is the number of the call, or else CHANNEL is the type of a Unix socket to pass it on.
+// FORK is the number of the call. Without it, the socket is passed on a Unix socket.
+// LARGE gives the program too much code to be searched at its first socket.
 //
 // usage: sharing_client HOST WAY, or sharing_client receive
 
@@ -15,6 +16,10 @@
 #include <unistd.h>
 
 #include "inline_calls.c"
+
+#ifdef LARGE
+__asm__(".pushsection .text; .fill 200000, 1, 0xcc; .popsection");
+#endif
 
 static const struct sockaddr_un RECEIVER = {AF_UNIX, "receiver"};
 static struct sockaddr_in peer;
@@ -61,27 +66,23 @@ static struct {
 static struct msghdr message = {NULL, 0, &data, 1, &rights, sizeof rights};
 
 static void share(int fd, const char *way) {
-    int channel = socket(AF_UNIX, CHANNEL, 0);
+    (void)way;
+    int channel = socket(AF_UNIX, SOCK_STREAM, 0);
     assert(connect(channel, (struct sockaddr *)&RECEIVER, sizeof RECEIVER) == 0);
     rights.fd = fd;
     assert(transfer(SYS_sendmsg, channel, &message, 0, 0) == 1);
-    if (strcmp(way, "closing") == 0)
-        close(channel);
-    else if (strcmp(way, "closing_a_range") == 0)
-        closefrom(channel);
-    else if (strcmp(way, "replacing") == 0)
-        dup2(STDIN_FILENO, channel);
+    transfer(SYS_close, channel, NULL, 0, 0);
     say_and_wait("sent");
     join(fd);
     say_and_wait("connected");
 }
 
 static void receive(void) {
-    int listener = socket(AF_UNIX, CHANNEL, 0);
+    int listener = socket(AF_UNIX, SOCK_STREAM, 0);
     assert(bind(listener, (struct sockaddr *)&RECEIVER, sizeof RECEIVER) == 0);
-    assert(CHANNEL == SOCK_DGRAM || listen(listener, 1) == 0);
+    assert(listen(listener, 1) == 0);
     say_and_wait("listening");
-    int channel = CHANNEL == SOCK_DGRAM ? listener : accept(listener, NULL, NULL);
+    int channel = accept(listener, NULL, NULL);
     say_and_wait("accepted");
     assert(recvmsg(channel, &message, 0) == 1);
     say_and_wait("received");
@@ -96,10 +97,13 @@ int main(int count, char **arguments) {
         return receive(), 0;
 #endif
     peer = (struct sockaddr_in){AF_INET, htons(7000), {inet_addr(arguments[1])}};
-    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    int fd = strcmp(arguments[2], "made_inline") == 0
+                 ? transfer(SYS_socket, AF_INET, (void *)SOCK_STREAM, 0, 0)
+                 : socket(AF_INET, SOCK_STREAM, 0);
     if (strcmp(arguments[2], "unshared") == 0) {
         join(fd);
         talk(fd);
+        say_and_wait("talked");
     } else {
         share(fd, arguments[2]);
     }

@@ -1,45 +1,44 @@
 //! System calls that no preloaded library can see.
 
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
-use std::ffi::{c_long, c_void};
-use std::ptr::null_mut;
+use elf::ElfBytes;
+use elf::endian::NativeEndian;
+use std::ffi::{CStr, c_long, c_void};
 use std::sync::LazyLock;
 
-/// Takes six arguments and then the number, as the C calling convention passes them.
-#[cfg(target_arch = "x86_64")]
-const CODE: &[u8] = &[
-    0x48, 0x8b, 0x44, 0x24, 0x08, // mov rax, [rsp + 8]
-    0x49, 0x89, 0xca, // mov r10, rcx
-    0x0f, 0x05, // syscall
-    0xc3, // ret
-];
-#[cfg(target_arch = "aarch64")]
-const CODE: &[u8] = &[
-    0xe8, 0x03, 0x06, 0xaa, // mov x8, x6
-    0x01, 0x00, 0x00, 0xd4, // svc 0
-    0xc0, 0x03, 0x5f, 0xd6, // ret
-];
+type Function = unsafe extern "C" fn(c_long, ...) -> c_long;
 
-type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, c_long) -> i64;
-
-/// An instruction in this program's own code would be found and redirected.
-static GENERATED: LazyLock<Function> = LazyLock::new(|| {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the mapping is new, has room for the code, and is never unmapped.
-    unsafe {
-        let page = mmap_anonymous(null_mut(), CODE.len(), access, MapFlags::PRIVATE).unwrap();
-        page.cast::<u8>().copy_from(CODE.as_ptr(), CODE.len());
-        mprotect(page, CODE.len(), MprotectFlags::READ | MprotectFlags::EXEC).unwrap();
-        std::mem::transmute::<*mut c_void, Function>(page)
-    }
+/// The C library's own `syscall`. `dlsym` would give the preloaded one, and an instruction of this
+/// program's would be found and redirected.
+static REAL: LazyLock<Function> = LazyLock::new(|| {
+    // SAFETY: all zeros is a description, which the loader fills with a C string and an address.
+    let (path, base) = unsafe {
+        let mut library: libc::Dl_info = std::mem::zeroed();
+        let inside = libc::gnu_get_libc_version().cast();
+        assert_ne!(libc::dladdr(inside, &mut library), 0);
+        (CStr::from_ptr(library.dli_fname), library.dli_fbase)
+    };
+    let file = std::fs::read(path.to_str().unwrap()).unwrap();
+    let file = ElfBytes::<NativeEndian>::minimal_parse(&file).unwrap();
+    let (symbols, names) = file.dynamic_symbol_table().unwrap().unwrap();
+    let is_it = |it: &elf::symbol::Symbol| names.get(it.st_name as usize).unwrap() == "syscall";
+    let offset = symbols.iter().find(is_it).unwrap().st_value as usize;
+    // SAFETY: that is the function's address and type.
+    unsafe { std::mem::transmute::<*mut c_void, Function>(base.wrapping_byte_add(offset)) }
 });
 
-/// Gives the kernel's result, which for an error is its negated number.
+/// Gives the kernel's result, which for an error is its negated number. `errno` stays as it is.
 ///
 /// # Safety
 /// The arguments must suit the system call.
 pub unsafe fn unseen_call(number: c_long, given: &[usize]) -> i64 {
     let [a, b, c, d, e, f] = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
-    // SAFETY: the generated code only makes call `number`, with the arguments given for it.
-    unsafe { GENERATED(a, b, c, d, e, f, number) }
+    // SAFETY: it only makes call `number`, with the arguments given. Every thread has an `errno`.
+    unsafe {
+        let (errno, before) = (libc::__errno_location(), *libc::__errno_location());
+        let result = REAL(number, a, b, c, d, e, f);
+        match (result, errno.replace(before)) {
+            (-1, error) => -i64::from(error),
+            _ => result,
+        }
+    }
 }

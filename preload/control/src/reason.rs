@@ -148,6 +148,10 @@ pub enum Reason {
     Stranded,
     #[error("it has been passed to another process, or to io_uring")]
     OutOfSight,
+    #[error(
+        "an inline call may have passed it between processes before the scan; use --rewrite start"
+    )]
+    Untraceable,
     #[error("it has not listened or talked to another host yet")]
     Unused,
     #[error("another process may hold it too, and it is adopted once this one alone does")]

@@ -2,7 +2,6 @@
 //! through `/proc`. A wrong "alone" breaks a program and a wrong "shared" only costs speed, so
 //! every doubt counts as a holder.
 
-pub(crate) mod in_flight;
 pub(crate) mod marks;
 mod processes;
 

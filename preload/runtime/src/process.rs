@@ -34,7 +34,6 @@ use crate::socket::{FrozenSockets, Manager, Refusal};
 use crate::table::{HOME, Key, SetKey};
 
 pub(crate) use audit::{GENTLE, Rejected};
-pub(crate) use catching_up::CALLS as NOTABLE_CALLS;
 pub(crate) use moving::moves;
 
 /// It dereferences to its home shard.

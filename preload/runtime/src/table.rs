@@ -25,7 +25,6 @@ pub(crate) const HOME: usize = 0;
 
 static SLOTS: [AtomicU64; NUMBERS] = [const { AtomicU64::new(0) }; NUMBERS];
 static FILLED: AtomicUsize = AtomicUsize::new(0);
-static SOCKETS: AtomicUsize = AtomicUsize::new(0);
 
 slotmap::new_key_type! {
     pub(crate) struct SetKey;
@@ -60,11 +59,6 @@ pub fn is_socket(fd: RawFd) -> bool {
 #[inline]
 pub(crate) fn is_empty() -> bool {
     FILLED.load(Relaxed) == 0
-}
-
-#[inline]
-pub(crate) fn has_sockets() -> bool {
-    SOCKETS.load(Relaxed) > 0
 }
 
 pub(crate) fn has_room_for(fd: RawFd) -> bool {
@@ -122,9 +116,7 @@ fn store(fd: RawFd, value: u64) {
             sidewire_control::log::note_stderr_taken(value != 0);
         }
         let old = slot.swap(value, Relaxed);
-        for (count, kinds) in [(&FILLED, !0), (&SOCKETS, SOCKET)] {
-            let [came, went] = [value, old].map(|it| usize::from(it & kinds != 0));
-            count.store(count.load(Relaxed) + came - went, Relaxed);
-        }
+        let [came, went] = [value, old].map(|it| usize::from(it != 0));
+        FILLED.store(FILLED.load(Relaxed) + came - went, Relaxed);
     }
 }

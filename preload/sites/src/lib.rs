@@ -7,6 +7,7 @@ mod breakpoints;
 mod entry;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod generated;
 mod image;
 mod loaded;
 mod pages;
@@ -16,7 +17,7 @@ mod x86;
 use std::ffi::c_long;
 
 pub use image::{Image, Machine};
-pub use loaded::{Failure, Redirected, Rewriter, with_objects_loaded};
+pub use loaded::{Failure, Redirected, Rewriter, small_program_may_call, with_objects_loaded};
 use rustix::io::Errno;
 
 /// What the call sites are redirected to.
@@ -26,6 +27,11 @@ pub trait Handler {
 
     /// Whether a site that makes only this call has to be redirected.
     fn matters(number: c_long) -> bool;
+
+    /// Whether the first look also covers code that no object holds.
+    fn heeds_generated_code() -> bool {
+        false
+    }
 
     /// Makes the call in the site's place, or gives `None` to have it go to the kernel.
     ///
@@ -64,6 +70,8 @@ pub enum Obstacle {
     Breakpoint,
     #[error("it may change its own code")]
     Writable,
+    #[error("only an object's own code can be redirected")]
+    Generated,
     #[error("they cannot be redirected on this processor")]
     Processor,
     #[error("one cannot be redirected, since the addresses that it can jump to are taken")]

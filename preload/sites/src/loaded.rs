@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, OsStr, c_int, c_long, c_void};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -12,7 +13,7 @@ use libc::dl_phdr_info;
 use crate::image::Segment;
 use crate::pages::{self, Stubs};
 use crate::x86::Patches;
-use crate::{Handler, Image, Machine, Obstacle, breakpoints, x86};
+use crate::{Handler, Image, Machine, Obstacle, breakpoints, generated, x86};
 
 /// The C library's calls come through the exports, and the others make none that matters.
 const EXEMPT: [&str; 6] = [
@@ -38,10 +39,15 @@ pub struct Redirected {
     /// Their addresses.
     pub sites: Vec<u64>,
     /// Those of [`Handler::NOTABLE`] that one of them can make.
-    pub notable_calls: Vec<c_long>,
+    notable_calls: Vec<c_long>,
 }
 
 impl Redirected {
+    /// Whether a site can make one of `calls`, which are among [`Handler::NOTABLE`].
+    pub fn may_call(&self, calls: &[c_long]) -> bool {
+        calls.iter().any(|it| self.notable_calls.contains(it))
+    }
+
     pub fn and(mut self, more: Self) -> Self {
         self.sites.extend(more.sites);
         self.notable_calls.extend(more.notable_calls);
@@ -84,9 +90,10 @@ impl Rewriter {
     pub fn catch_up<H: Handler>(&self, may_rewrite: bool) -> Result<Redirected, Failure> {
         with_objects_loaded(|loads| {
             let mut progress = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
-            match loads - std::mem::replace(&mut progress.loads, loads) {
+            let before = std::mem::replace(&mut progress.loads, loads);
+            match loads - before {
                 0 => Ok(Redirected::default()),
-                new => progress.visit_last::<H>(new as usize, may_rewrite),
+                new => progress.visit_last::<H>(new as usize, before == 0, may_rewrite),
             }
         })
         .unwrap_or(Ok(Redirected::default()))
@@ -98,6 +105,7 @@ impl Progress {
     fn visit_last<H: Handler>(
         &mut self,
         count: usize,
+        is_first: bool,
         may_rewrite: bool,
     ) -> Result<Redirected, Failure> {
         let mut objects = Vec::new();
@@ -108,6 +116,14 @@ impl Progress {
         });
         self.rewritten
             .retain(|it| objects.iter().any(|object| object.has(&it.changes)));
+        // Later, our own stubs would look like generated code.
+        if is_first && H::heeds_generated_code() {
+            let has_code_in = |it: &Segment<'_>, range: &Range<u64>| {
+                it.address < range.end && range.start < it.end()
+            };
+            let code = || objects.iter().flat_map(|it| it.image.code());
+            generated::check(|range| code().any(|it| has_code_in(it, range)), H::matters)?;
+        }
         let mut redirected = Redirected::default();
         for object in &objects[objects.len().saturating_sub(count)..] {
             if !object.is_exempt() && !self.rewritten.iter().any(|it| object.has(&it.changes)) {
@@ -196,17 +212,20 @@ struct Object<'a> {
     has_writable_code: bool,
 }
 
-impl Object<'_> {
+impl<'a> Object<'a> {
     /// # Safety
     /// The object stays loaded for as long as the value lives.
     unsafe fn new(info: &dl_phdr_info) -> Self {
         // SAFETY: the loader describes the object with these.
-        let (name, headers) = unsafe {
-            (
-                CStr::from_ptr(info.dlpi_name),
-                slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()),
-            )
-        };
+        unsafe {
+            let headers = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            Self::at(info.dlpi_addr, CStr::from_ptr(info.dlpi_name), headers)
+        }
+    }
+
+    /// # Safety
+    /// The same, and its addresses count from `base`.
+    unsafe fn at(base: u64, name: &'a CStr, headers: &[libc::Elf64_Phdr]) -> Self {
         let machine = match cfg!(target_arch = "x86_64") {
             true => Machine::X86_64,
             false => Machine::Aarch64,
@@ -222,7 +241,7 @@ impl Object<'_> {
             has_writable_code: false,
         };
         for header in headers {
-            let address = info.dlpi_addr.wrapping_add(header.p_vaddr);
+            let address = base.wrapping_add(header.p_vaddr);
             let is_code = header.p_flags & libc::PF_X != 0;
             match header.p_type {
                 libc::PT_GNU_EH_FRAME => object.image.unwind_index = Some(address),
@@ -275,6 +294,23 @@ impl Object<'_> {
             .iter()
             .all(|(&address, byte)| byte_at(address) == Some(byte))
     }
+}
+
+/// Whether the program's own file has at most `most` bytes of code, and a site there can make one of
+/// `calls`. It takes no lock.
+pub fn small_program_may_call(most: usize, calls: &[c_long]) -> bool {
+    // SAFETY: it has no precondition.
+    let [table, count] = [libc::AT_PHDR, libc::AT_PHNUM].map(|it| unsafe { libc::getauxval(it) });
+    let first = ptr::with_exposed_provenance::<libc::Elf64_Phdr>(table as usize);
+    // SAFETY: those are the program's headers, which stay mapped.
+    let headers = unsafe { slice::from_raw_parts(first, count as usize) };
+    let Some(own) = headers.iter().find(|it| it.p_type == libc::PT_PHDR) else {
+        return false;
+    };
+    // SAFETY: the program is never unloaded, and that is where it lies.
+    let program = unsafe { Object::at(table.wrapping_sub(own.p_vaddr), c"", headers) };
+    program.image.code().map(|it| it.bytes.len()).sum::<usize>() <= most
+        && !crate::find(&program.image, |number| calls.contains(&number)).is_empty()
 }
 
 /// Does `work` under the loader's lock, which is recursive and keeps every object loaded. It is

@@ -3,6 +3,7 @@
 //! Sites are redirected at a case's first socket that could be accelerated, so what a case does
 //! before that is unseen.
 
+use crate::kit::raw::generate;
 use crate::kit::*;
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -17,7 +18,7 @@ cases! {
         timeouts_count_down, no_cancellation_point, looked_up_in_the_c_library, passing_a_batch,
         child_of_clone, child_that_shares_memory, unsharing_alone, unsharing_beside_a_thread,
         asynchronous_reads, deep_binding, socket_under_the_loaders_lock,
-        first_socket_under_the_loaders_lock,
+        first_socket_under_the_loaders_lock, generated_call, generated_wrapper, harmless_generated_code,
     ],
 }
 
@@ -304,6 +305,34 @@ fn looked_up_in_the_c_library() {
         let error = unsafe { dlerror() };
         see!(name, (found.is_null(), error.is_null()));
     }
+}
+
+fn write_by_generated(code: &[u8]) {
+    expect_warning("generated at run time");
+    carried_by(Carrier::Kernel);
+    let (write, (ours, peer)) = (generate(code), connection());
+    see!((
+        write(ours.fd, c"order".as_ptr(), 5, SYS_write),
+        peer.read(9)
+    ));
+}
+
+/// `mov eax, 1; syscall; ret`
+fn generated_call() {
+    write_by_generated(b"\xb8\x01\0\0\0\x0f\x05\xc3");
+}
+
+/// `mov rax, rcx; syscall; ret`
+fn generated_wrapper() {
+    write_by_generated(b"\x48\x89\xc8\x0f\x05\xc3");
+}
+
+/// `mov eax, 0x50f; mov eax, 39; syscall; ret`
+fn harmless_generated_code() {
+    let process_id = generate(b"\xb8\x0f\x05\0\0\xb8\x27\0\0\0\x0f\x05\xc3");
+    let (ours, peer) = connection();
+    see!(process_id(0, null(), 0, 0) as u32 == std::process::id());
+    exchange(&ours, &peer);
 }
 
 fn deep_binding() {

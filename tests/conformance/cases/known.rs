@@ -53,10 +53,14 @@ fn killed_process() {
 fn generated_code() {
     let (ours, peer) = connection();
     peer.deliver(b"x", &ours);
-    let unseen = Descriptor::hidden_copy(ours.fd);
-    differs!(unseen.poll(POLLIN, 0), "Ok(HUP)");
-    differs!(unseen.recv(1, MSG_PEEK), "Err(ENOTCONN)");
-    see!(ours.read(1));
+    // `mov rax, rcx; syscall; ret`
+    let call = raw::generate(b"\x48\x89\xc8\x0f\x05\xc3");
+    let mut room = 0;
+    differs!(
+        call(ours.fd, &raw mut room, 1, SYS_read) == -ENOTCONN as isize,
+        "true"
+    );
+    see!(ours.write(b"y"));
 }
 
 fn wild_pointer() {

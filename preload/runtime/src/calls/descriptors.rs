@@ -7,7 +7,6 @@ use sidewire_sys::{kernel, private, syscall};
 
 use super::cloning::must_unshare;
 use super::finding::{is_owner, on_socket};
-use super::unseen;
 use crate::inline::strangers;
 use crate::outcome::{Outcome, Stop};
 use crate::process::Process;
@@ -35,7 +34,6 @@ pub fn is_known(fd: c_int) -> bool {
 /// The same for a `dup2`, which closes `new`.
 #[inline]
 pub fn concerns_replacing(old: c_int, new: c_int) -> bool {
-    unseen::note_closing(new);
     is_known(old) || is_known(new)
 }
 
@@ -159,7 +157,6 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
     if flags & CLOEXEC != 0 {
         return Ok(private::close_between(first, last, flags)?);
     }
-    unseen::note_closing_range();
     // The child of a `vfork` needs our descriptors until its `exec` closes them.
     let close_all = |section: &mut Section| {
         let owner = is_owner();

@@ -12,8 +12,9 @@ use rustix::io_uring::io_uring_params;
 use sidewire_sys::system_call;
 
 use super::Timeout::{At, Milliseconds};
-use super::unseen::{is_or_becomes_socket, note_closed};
+use super::unseen::is_or_becomes_socket;
 use super::*;
+use crate::inline::strangers::note_closed;
 use crate::outcome::{Outcome, Stop};
 
 /// A system call's argument registers.

@@ -12,7 +12,7 @@ use super::finding::{at_home, on_socket, on_socket_or_error_queue, starting};
 use super::{follow_opened_libraries, opened};
 use crate::outcome::{Outcome, Stop};
 use crate::socket::{Refusal, Socket, is_timestamp_option};
-use crate::{identity, memory, section, table, watch};
+use crate::{identity, inline, memory, section, table, watch};
 
 /// Starts following a socket that the kernel has made, if it is TCP or UDP.
 pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> c_int {
@@ -31,7 +31,12 @@ pub fn opened_socket(fd: c_int, family: c_int, kind: c_int, protocol: c_int) -> 
             Err(reason) if !watch::has(watch::STRICT) => {
                 process.network().0.record_reason(fd, &reason)
             }
-            _ => _ = process.add_socket(fd, socket()),
+            _ => {
+                if inline::should_scan_early() {
+                    process.scan_ahead_of(fd);
+                }
+                process.add_socket(fd, socket());
+            }
         });
     }
     fd

@@ -8,6 +8,7 @@ use libc::c_long;
 use rustix::io::Errno;
 use sidewire_control::Unavailable;
 use sidewire_control::settings::{self, Rewrite};
+use sidewire_sys::valgrind;
 
 use super::numbered::{self, Words};
 use crate::{identity, inline, section};
@@ -18,10 +19,15 @@ static UNFOLLOWED: OnceLock<&str> = OnceLock::new();
 struct Table;
 
 impl sidewire_sites::Handler for Table {
-    const NOTABLE: &[c_long] = crate::process::NOTABLE_CALLS;
+    const NOTABLE: &[c_long] = inline::NOTABLE_CALLS;
 
     fn matters(number: c_long) -> bool {
         numbered::concerns_us(number)
+    }
+
+    /// valgrind's own translations of the program are such code.
+    fn heeds_generated_code() -> bool {
+        !valgrind::is_running()
     }
 
     #[inline]

@@ -4,48 +4,8 @@ use std::os::fd::RawFd;
 
 use sidewire_sys::{kernel, private};
 
-use crate::holders::in_flight;
 use crate::inline::{self, strangers};
-use crate::socket::Socket;
 use crate::{identity, section, table};
-
-/// Once a Unix socket is closed, nothing shows where it led. That may have been to a process that
-/// `/proc` hides.
-#[inline]
-pub(crate) fn note_closing(fd: RawFd) {
-    if has_suspects() && !table::is_tracked(fd) && in_flight::is_channel(fd) {
-        lose_trace();
-    }
-}
-
-/// The same for many descriptors, any of which may be a Unix socket.
-pub(crate) fn note_closing_range() {
-    if has_suspects() {
-        lose_trace();
-    }
-}
-
-#[inline]
-fn has_suspects() -> bool {
-    !inline::has_scanned() && table::has_sockets()
-}
-
-#[cold]
-fn lose_trace() {
-    if identity::is_owner() {
-        section::visit(|it| {
-            it.sockets
-                .values_mut()
-                .for_each(Socket::note_closed_channel)
-        });
-    }
-}
-
-#[inline]
-pub(super) fn note_closed(fd: RawFd) {
-    strangers::note_closed(fd);
-    note_closing(fd);
-}
 
 /// [`table::is_socket`], for a call that only sockets take.
 #[inline]

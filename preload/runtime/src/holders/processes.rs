@@ -115,16 +115,6 @@ pub(super) fn socket_at(pid: Pid, fd: RawFd) -> Option<Inode> {
     socket_behind(CWD, format!("/proc/{pid}/fd/{fd}")).ok()?
 }
 
-/// Whether descriptors are waiting to be received from that Unix socket.
-pub(super) fn has_queued_files(pid: Pid, fd: RawFd) -> bool {
-    let info = read(&format!("/proc/{pid}/fdinfo/{fd}")).unwrap_or_default();
-    let mut lines = info.split(|&byte| byte == b'\n');
-    lines.any(|line| {
-        line.strip_prefix(b"scm_fds: ")
-            .is_some_and(|count| count != b"0")
-    })
-}
-
 /// The inode of one of this process's descriptors.
 pub(super) fn inode(fd: RawFd) -> Option<Inode> {
     // SAFETY: the number is not -1, and `fstat` does no harm to whatever has it.

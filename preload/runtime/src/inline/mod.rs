@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use libc::c_long;
 use sidewire_control::Unavailable;
 use sidewire_control::settings::{self, Rewrite};
 use sidewire_sites::{Failure, Handler, Redirected, Rewriter};
@@ -16,6 +17,24 @@ use sidewire_sys::{Lock, kernel};
 
 use crate::thread::stacks::on_large_stack;
 use crate::thread::{Inside, Thread};
+
+/// The calls by which two processes can come to hold one socket.
+pub(crate) const NOTABLE_CALLS: &[c_long] = &[
+    libc::SYS_sendmsg,
+    libc::SYS_sendmmsg,
+    libc::SYS_recvmsg,
+    libc::SYS_recvmmsg,
+    libc::SYS_clone,
+    libc::SYS_clone3,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_fork,
+];
+pub(crate) const SENDING: &[c_long] = NOTABLE_CALLS.split_at(2).0;
+pub(crate) const RECEIVING: &[c_long] = NOTABLE_CALLS.split_at(4).0.split_at(2).1;
+pub(crate) const FORKING: &[c_long] = NOTABLE_CALLS.split_at(4).1;
+
+/// So much code is searched in some tens of microseconds.
+const SMALL_PROGRAM: usize = 128 << 10;
 
 type CatchUp = fn(&Rewriter, bool) -> Result<Redirected, Failure>;
 
@@ -33,6 +52,15 @@ pub(crate) fn redirect_to<H: Handler>() {
 
 pub(crate) fn has_scanned() -> bool {
     HAS_SCANNED.load(Acquire)
+}
+
+/// For the process's first socket. A site that can pass sockets costs each socket that is older than
+/// the scan its acceleration, so where that is cheap to foresee, the scan comes first.
+pub(crate) fn should_scan_early() -> bool {
+    static HAS_ASKED: AtomicBool = AtomicBool::new(false);
+    !has_scanned()
+        && !HAS_ASKED.swap(true, Relaxed)
+        && sidewire_sites::small_program_may_call(SMALL_PROGRAM, SENDING)
 }
 
 fn scan() -> Result<Redirected, Unavailable> {

@@ -3,8 +3,8 @@
 //! tells the program's socket from those that the C library has for itself.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use sidewire_sys::kernel;
@@ -12,6 +12,8 @@ use sidewire_sys::kernel;
 /// A bit for each low number whose file, if it has one, came neither through us nor, as far as we
 /// know, from a parent.
 static UNEXPLAINED: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
+
+static MAY_BE_PASSED: AtomicBool = AtomicBool::new(false);
 
 #[inline]
 fn word_and_bit(fd: RawFd) -> Option<(&'static AtomicU64, u64)> {
@@ -33,6 +35,15 @@ pub(crate) fn note_inherited() {
         .iter()
         .filter(|it| it.revents != libc::POLLNVAL || it.fd <= libc::STDERR_FILENO);
     open.for_each(|it| note_opened(it.fd));
+}
+
+/// For a process whose inline calls can send or receive descriptors.
+pub(crate) fn suspect_passing() {
+    MAY_BE_PASSED.store(true, Relaxed);
+}
+
+pub(crate) fn may_be_passed() -> bool {
+    MAY_BE_PASSED.load(Relaxed)
 }
 
 /// For a process that has no inline calls.

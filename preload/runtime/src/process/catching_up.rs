@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::os::fd::RawFd;
 
-use libc::c_long;
 use sidewire_control::{Reason, Unavailable};
 use sidewire_engine::SocketKey;
 use sidewire_network::check_descriptors;
@@ -12,23 +11,12 @@ use sidewire_sys::{kernel, private};
 
 use crate::file::File;
 use crate::file::epoll::Sets;
-use crate::holders::{Holders, in_flight, marks};
-use crate::inline::{self, strangers, waiters};
+use crate::holders::{Holders, marks};
+use crate::inline::{self, FORKING, RECEIVING, SENDING, strangers, waiters};
 use crate::process::Process;
 use crate::socket::{Origin, Socket, State};
 use crate::table::{self, Key};
 use crate::{identity, shard};
-
-const PASSING: [c_long; 2] = [libc::SYS_sendmsg, libc::SYS_sendmmsg];
-/// The calls by which another process can come to hold a socket.
-pub(crate) const CALLS: &[c_long] = &[
-    PASSING[0],
-    PASSING[1],
-    libc::SYS_clone,
-    libc::SYS_clone3,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_fork,
-];
 
 impl Process {
     /// Fails unless every call that the program makes on the socket will reach us.
@@ -41,11 +29,10 @@ impl Process {
         // The scan may find that it was closed.
         self.sockets[key].file_mut().pin();
         let must_check = self.scan_once() && self.sockets[key].origin() != Origin::Received;
-        let outcome = if must_check {
-            self.manage(key).check_unchanged()
-        } else {
-            Ok(())
-        };
+        let mut outcome = self.sockets[key].check_not_parting();
+        if must_check {
+            outcome = outcome.and_then(|()| self.manage(key).check_unchanged());
+        }
         self.unpin(Key::Socket(key));
         outcome
     }
@@ -77,6 +64,13 @@ impl Process {
         })
     }
 
+    /// For a new socket that the program has yet to be given.
+    pub(crate) fn scan_ahead_of(&mut self, fd: RawFd) {
+        if self.check_room_to_scan(fd).is_ok() {
+            self.scan_once();
+        }
+    }
+
     /// For a socket that was made inline.
     pub(crate) fn take_in(&mut self, fd: RawFd) {
         let Some(socket) = Socket::of_kernel(fd).filter(|_| self.check_room_to_scan(fd).is_ok())
@@ -93,8 +87,11 @@ impl Process {
                 && !waiters::may_wait_on(fd)
                 && Holders::of_anyone().alone(&[fd]) == [fd]
         };
-        if self.sharing.ruled_out().is_some() || is_free() {
+        if self.sharing.ruled_out().is_some() || strangers::may_be_passed() || is_free() {
             let key = self.add_socket(fd, socket);
+            if strangers::may_be_passed() {
+                self.sockets[key].give_up_as_untraceable();
+            }
             self.find_duplicates(&kernel::open_descriptors().unwrap_or_default());
             let sets: Vec<RawFd> = self.sets.files().map(File::fd).collect();
             sets.into_iter().for_each(|set| self.import_members(set));
@@ -103,29 +100,29 @@ impl Process {
         }
     }
 
-    /// `possible` has those of [`CALLS`] that some site can make.
-    fn mark_shared_unseen(&self, possible: &[c_long], open: &[RawFd]) {
-        let may_have_passed = PASSING.iter().any(|it| possible.contains(it));
-        let (untraceable, others): (Vec<_>, Vec<_>) = (self.open_sockets().into_iter())
-            .map(|key| &self.sockets[key])
-            .filter(|socket| socket.origin() != Origin::Received)
+    /// Finds the sockets that another process may have got by an inline call.
+    fn mark_shared_unseen(&mut self, redirected: &Redirected) {
+        if redirected.may_call(SENDING) || redirected.may_call(RECEIVING) {
+            strangers::suspect_passing();
+        }
+        if redirected.may_call(SENDING) {
+            for key in self.open_sockets() {
+                self.sockets[key].give_up_as_untraceable();
+            }
+        } else if redirected.may_call(FORKING) {
             // The review of a shared socket finds any child that holds it.
-            .filter(|socket| may_have_passed || !matches!(socket.state(), State::Shared))
-            .partition(|socket| may_have_passed && socket.has_outlived_channel());
-        for socket in untraceable {
-            marks::mark_kernel_only(socket.fd());
+            let suspects: Vec<RawFd> = (self.open_sockets().into_iter())
+                .map(|key| &self.sockets[key])
+                .filter(|it| {
+                    it.origin() != Origin::Received && !matches!(it.state(), State::Shared)
+                })
+                .map(Socket::fd)
+                .collect();
+            let alone = Holders::default().alone(&suspects);
+            (suspects.into_iter())
+                .filter(|fd| !alone.contains(fd))
+                .for_each(marks::mark_kernel_only);
         }
-        let suspects: Vec<RawFd> = others.iter().map(|socket| socket.fd()).collect();
-        if possible.is_empty() || suspects.is_empty() {
-            return;
-        }
-        let alone = match may_have_passed {
-            true => in_flight::ours_alone(&suspects, open),
-            false => Holders::default().alone(&suspects),
-        };
-        (suspects.into_iter())
-            .filter(|fd| !alone.contains(fd))
-            .for_each(marks::mark_kernel_only);
     }
 
     pub(super) fn catch_up(&mut self, redirected: &Redirected) -> Result<(), Unavailable> {
@@ -142,7 +139,7 @@ impl Process {
         let (sets, rings) = (of_kind("[eventpoll]"), of_kind("[io_uring]"));
         let rings_hold_sockets = self.add_unseen_rings(&rings, !sets.is_empty())?;
         self.find_duplicates(&open);
-        self.mark_shared_unseen(&redirected.notable_calls, &open);
+        self.mark_shared_unseen(redirected);
         let mut new_sets = sets.clone();
         new_sets.retain(|&fd| !table::is_tracked(fd) && table::has_room_for(fd));
         for &fd in &new_sets {

@@ -27,12 +27,15 @@ fn endpoints_of(fd: RawFd) -> Result<(SocketAddr, SocketAddr), Reason> {
 }
 
 impl Socket {
-    pub(crate) fn note_closed_channel(&mut self) {
-        self.has_outlived_channel = true;
+    /// For one that is older than the first scan, in a program that can pass sockets inline. Linux
+    /// does not say who holds a socket, and `/proc` hides other users' and containers' processes.
+    pub(crate) fn give_up_as_untraceable(&mut self) {
+        marks::mark_kernel_only(self.fd());
+        self.parting_reason = Some(Box::new(Reason::Untraceable));
     }
 
-    pub(crate) fn has_outlived_channel(&self) -> bool {
-        self.has_outlived_channel
+    pub(crate) fn check_not_parting(&self) -> Result<(), Reason> {
+        self.parting_reason.as_deref().cloned().map_or(Ok(()), Err)
     }
 }
 
@@ -58,10 +61,9 @@ impl Manager<'_> {
             Origin::Received => marks::is_kernel_only(fd),
             _ => marks::is_marked(fd),
         };
+        self.socket.check_not_parting()?;
         if is_out_of_sight {
             return Err(Reason::OutOfSight);
-        } else if let Some(reason) = &self.socket.parting_reason {
-            return Err(Reason::clone(reason));
         }
         self.socket.check_departures()?;
         self.read_settings()?;

@@ -93,8 +93,6 @@ pub(crate) struct Socket {
     parting_reason: Option<Box<Reason>>,
     /// It has been a listener. Only some kernels let such a socket connect.
     has_listened: bool,
-    /// A Unix socket was closed while this one was open, before the first scan.
-    has_outlived_channel: bool,
     /// Calls on it that are running in the kernel.
     lent: u32,
     /// While it is shared: the count of changes at which its options were as we have them.
@@ -237,7 +235,6 @@ impl Socket {
             has_named_port: false,
             parting_reason: None,
             has_listened: false,
-            has_outlived_channel: false,
             lent: 0,
             known_since: None,
             queued_unlike: 0,

@@ -8,7 +8,7 @@ mod patch;
 use std::ffi::c_long;
 use std::ops::Range;
 
-use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 
 pub(crate) use jump_slots::JumpSlot;
 pub(crate) use patch::Patches;
@@ -20,7 +20,7 @@ use crate::{Image, Site};
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// Outside the unwind tables, decoding starts this far before a hit. A decoder that starts inside an
 /// instruction soon finds the real boundaries.
-const RUN_UP: u64 = 192;
+pub(crate) const RUN_UP: u64 = 192;
 /// So many bytes of instructions that a program may execute are code, and no table.
 const CONVINCING_RUN: u64 = 128;
 
@@ -144,7 +144,44 @@ fn looks_like_a_site(
     hit: u64,
     matters: &impl Fn(c_long) -> bool,
 ) -> bool {
-    let first = hit.saturating_sub(RUN_UP).max(start);
+    let Some(before) = run_up(code, hit.saturating_sub(RUN_UP).max(start), hit) else {
+        return false;
+    };
+    // A table of small numbers decodes too, but as arithmetic.
+    let has_moves = before.iter().any(|it| it.mnemonic() == Mnemonic::Mov);
+    let first = before.first().map_or(hit, Instruction::ip);
+    let is_code = hit == start || has_moves && (first == start || hit - first >= CONVINCING_RUN);
+    numbers::last_constant(&before).map_or(is_code, matters)
+}
+
+/// A JIT keeps data among its code, which differs from run to run. So a site whose number is not
+/// known counts only if it has the shape of a wrapper: moves, the call, and a return or a use of
+/// the result.
+pub(crate) fn has_generated_site(code: &Segment<'_>, matters: &impl Fn(c_long) -> bool) -> bool {
+    let is_site = |first, hit| {
+        let before = run_up(code, first, hit)?;
+        let end = hit + SYSCALL.len() as u64;
+        let next = decoder(code, end..code.end()).decode();
+        let is_result = |operand| next.op_register(operand).full_register() == Register::RAX;
+        let is_sequel = match next.mnemonic() {
+            Mnemonic::Cmp | Mnemonic::Test => is_result(0),
+            Mnemonic::Mov => is_result(1),
+            Mnemonic::Pop => next.op0_register() == Register::RBP,
+            _ => matches!(next.code(), Code::Retnq | Code::Leaveq),
+        };
+        let is_wrapper = is_sequel && numbers::ends_in_moves(&before);
+        Some(numbers::last_constant(&before).map_or(is_wrapper, matters))
+    };
+    memchr::memmem::find_iter(code.bytes, &SYSCALL).any(|index| {
+        let hit = code.address + index as u64;
+        let first = hit.saturating_sub(RUN_UP).max(code.address);
+        // Zeros decode in pairs, so an odd number of them would swallow the first instruction.
+        (first..=hit.min(first + 1)).any(|first| is_site(first, hit) == Some(true))
+    })
+}
+
+/// The plausible instructions that lead to `hit`, if decoding from `first` finds a `syscall` there.
+fn run_up(code: &Segment<'_>, first: u64, hit: u64) -> Option<Vec<Instruction>> {
     let mut run = Vec::new();
     for instruction in decoder(code, first..hit + SYSCALL.len() as u64) {
         // Zeros decode, but no compiler writes that instruction.
@@ -154,12 +191,31 @@ fn looks_like_a_site(
             false => run.push(instruction),
         }
     }
-    let Some((last, before)) = run.split_last().filter(|(last, _)| last.ip() == hit) else {
-        return false;
-    };
-    // A table of small numbers decodes too, but as arithmetic.
-    let has_moves = run.iter().any(|it| it.mnemonic() == Mnemonic::Mov);
-    let is_long = run[0].ip() == start || hit - run[0].ip() >= CONVINCING_RUN;
-    let is_code = hit == start || has_moves && is_long;
-    is_syscall(last) && numbers::last_constant(before).map_or(is_code, matters)
+    let last = run.pop()?;
+    (last.ip() == hit && is_syscall(&last)).then_some(run)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A JIT's data must not cost its process the acceleration on one start in a hundred.
+    #[test]
+    fn noise_seldom_passes_for_generated_code() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let is_site = |_: &u32| {
+            let mut bytes = [0; 256];
+            random.fill(&mut bytes);
+            bytes[200..202].copy_from_slice(&SYSCALL);
+            let code = Segment {
+                address: 0,
+                bytes: &bytes,
+                is_code: true,
+                offset: 0,
+            };
+            has_generated_site(&code, &|number| (0..450).contains(&number))
+        };
+        let count = (0..100_000).filter(is_site).count();
+        assert!(count <= 10, "{count}");
+    }
 }

@@ -2,8 +2,12 @@
 
 use super::outcome::{Errno, Outcome};
 use crate::unseen_call;
+use libc::{
+    MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_EXEC, PROT_READ, PROT_WRITE, mmap,
+};
 use std::arch::asm;
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int, c_long};
+use std::ptr::null_mut;
 
 /// Hidden descriptors are kept here, clear of the numbers that cases look at.
 pub const HIDDEN: std::ops::Range<c_int> = 200..500;
@@ -59,6 +63,22 @@ pub unsafe fn enter_inline(number: libc::c_long, given: &[usize]) -> Outcome<i64
             in("x3") d, in("x4") e, in("x5") f, options(nostack, preserves_flags));
     }
     outcome(result)
+}
+
+/// Puts x86-64 instructions across two pages, far into a large reservation, as a JIT would.
+pub fn generate(code: &[u8]) -> extern "C" fn(c_int, *const c_char, usize, c_long) -> isize {
+    let (rights, flags) = (
+        PROT_READ | PROT_WRITE | PROT_EXEC,
+        MAP_PRIVATE | MAP_ANONYMOUS,
+    );
+    // SAFETY: the code fits in the new mapping, and each caller's is a function of that type.
+    unsafe {
+        let memory = mmap(null_mut(), 256 << 20, rights, flags | MAP_NORESERVE, -1, 0);
+        assert_ne!(memory, MAP_FAILED);
+        let start = memory.cast::<u8>().add((100 << 20) - 3);
+        start.copy_from_nonoverlapping(code.as_ptr(), code.len());
+        std::mem::transmute(start)
+    }
 }
 
 fn outcome(result: i64) -> Outcome<i64> {

@@ -1,0 +1,118 @@
+//! Sites in code that has been generated at run time. Its maker may move it or write over it, so it
+//! is never changed.
+
+use std::ffi::{c_long, c_void};
+use std::ops::Range;
+use std::ptr;
+
+use rustix::io::Errno;
+
+use crate::image::Segment;
+use crate::pages::PAGE;
+use crate::{Failure, Obstacle, aarch64, x86};
+
+/// How many pages are looked at in one step. Runtimes reserve gigabytes, and touch little of them.
+const PAGES: usize = 1 << 14;
+/// And how many are copied at once.
+const COPIED: usize = 32;
+
+/// Fails if such code has a site that matters. `is_loaded` says whether an object has code there.
+pub(crate) fn check(
+    is_loaded: impl Fn(&Range<u64>) -> bool,
+    matters: impl Fn(c_long) -> bool,
+) -> Result<(), Failure> {
+    let failure = |obstacle| Failure {
+        object: "code that was generated at run time".into(),
+        obstacle,
+    };
+    let maps = std::fs::read("/proc/thread-self/maps").unwrap_or_default();
+    let maps = String::from_utf8_lossy(&maps);
+    for range in maps.lines().filter_map(generated_code) {
+        let has_site = !is_loaded(&range)
+            && has_site(range, &matters).map_err(|_| failure(Obstacle::Unreadable))?;
+        if has_site {
+            return Err(failure(Obstacle::Generated));
+        }
+    }
+    Ok(())
+}
+
+/// The addresses in a line of `maps`, if they are executable and have no lasting file. A mapping of
+/// such a file may be an object that the loader has yet to list.
+fn generated_code(line: &str) -> Option<Range<u64>> {
+    let mut fields = line.split_ascii_whitespace();
+    let ((start, end), rights) = (fields.next()?.split_once('-')?, fields.next()?);
+    let has_no_file = fields.nth(3).is_none_or(|name| {
+        let kinds = ["[anon", "[heap]", "/memfd:", "/dev/zero", "/anon_hugepage"];
+        kinds.iter().any(|kind| name.starts_with(kind))
+    });
+    let address = |digits| u64::from_str_radix(digits, 16).ok();
+    (rights.contains('x') && has_no_file).then_some(address(start)?..address(end)?)
+}
+
+fn has_site(range: Range<u64>, matters: &impl Fn(c_long) -> bool) -> Result<bool, Errno> {
+    let page = rustix::param::page_size().max(PAGE as usize) as u64;
+    let (mut residence, mut copy) = (vec![0; PAGES], Vec::new());
+    for first in range.clone().step_by(PAGES * page as usize) {
+        let length = (range.end - first).min(PAGES as u64 * page);
+        let residence = &mut residence[..(length / page) as usize];
+        // SAFETY: there is a byte for each page. The call fails if some have been unmapped since.
+        if unsafe { libc::mincore(pointer(first), length as usize, residence.as_mut_ptr()) } != 0 {
+            residence.fill(1);
+        }
+        for (index, pages) in residence.chunks(COPIED).enumerate() {
+            let is_resident = |state: &u8| state & 1 == 1;
+            let mut start = first + (index * COPIED) as u64 * page;
+            for run in pages.chunk_by(|one, other| is_resident(one) == is_resident(other)) {
+                let end = start + run.len() as u64 * page;
+                // A site's instructions may begin on the page before, and end on the next.
+                let wanted = range.start.max(start - x86::RUN_UP)..range.end.min(end + 16);
+                if is_resident(&run[0]) && read(wanted.clone(), &mut copy)? {
+                    let code = Segment {
+                        address: wanted.start,
+                        bytes: &copy,
+                        is_code: true,
+                        offset: 0,
+                    };
+                    if is_in(&code, matters) {
+                        return Ok(true);
+                    }
+                }
+                start = end;
+            }
+        }
+    }
+    Ok(false)
+}
+
+fn is_in(code: &Segment<'_>, matters: &impl Fn(c_long) -> bool) -> bool {
+    if cfg!(target_arch = "x86_64") {
+        return x86::has_generated_site(code, matters);
+    }
+    let mut sites = Vec::new();
+    aarch64::find(code, matters, &mut sites);
+    !sites.is_empty()
+}
+
+fn pointer(address: u64) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// The kernel copies it, since another thread may unmap it meanwhile. Says whether it was there.
+fn read(range: Range<u64>, copy: &mut Vec<u8>) -> Result<bool, Errno> {
+    copy.resize((range.end - range.start) as usize, 0);
+    let [to, from] = [copy.as_mut_ptr().cast(), pointer(range.start)].map(|iov_base| libc::iovec {
+        iov_base,
+        iov_len: copy.len(),
+    });
+    let thread = rustix::thread::gettid().as_raw_pid();
+    // SAFETY: the kernel writes to the copy only.
+    let copied = unsafe { libc::process_vm_readv(thread, &to, 1, &from, 1, 0) };
+    match usize::try_from(copied).map_err(|_| std::io::Error::last_os_error()) {
+        Ok(length) => Ok((copy.truncate(length), true).1),
+        Err(error) => match Errno::from_io_error(&error) {
+            Some(Errno::FAULT) | None => Ok(false),
+            Some(errno) => Err(errno),
+        },
+    }
+}
