@@ -33,7 +33,7 @@ pub(crate) const SENDING: &[c_long] = NOTABLE_CALLS.split_at(2).0;
 pub(crate) const RECEIVING: &[c_long] = NOTABLE_CALLS.split_at(4).0.split_at(2).1;
 pub(crate) const FORKING: &[c_long] = NOTABLE_CALLS.split_at(4).1;
 
-/// So much code is searched in some tens of microseconds.
+/// So much code is searched in under half a millisecond.
 const SMALL_PROGRAM: usize = 128 << 10;
 
 type CatchUp = fn(&Rewriter, bool) -> Result<Redirected, Failure>;

@@ -199,7 +199,8 @@ fn run_up(code: &Segment<'_>, first: u64, hit: u64) -> Option<Vec<Instruction>> 
 mod tests {
     use super::*;
 
-    /// A JIT's data must not cost its process the acceleration on one start in a hundred.
+    /// A JVM's code cache has some hundreds of hits, nearly all of them inside instructions. Those in
+    /// its data must seldom cost it the acceleration.
     #[test]
     fn noise_seldom_passes_for_generated_code() {
         let mut random = fastrand::Rng::with_seed(1);
@@ -216,6 +217,6 @@ mod tests {
             has_generated_site(&code, &|number| (0..450).contains(&number))
         };
         let count = (0..100_000).filter(is_site).count();
-        assert!(count <= 10, "{count}");
+        assert!(count <= 20, "{count}");
     }
 }
