@@ -8,6 +8,7 @@ crate::tests![
     by_fork_to_a_child_that_connects,
     passed,
     passed_out_of_sight,
+    received_in_the_place_of_another,
     not_at_all,
     not_at_all_in_a_large_program
 ];
@@ -81,6 +82,18 @@ fn passed_out_of_sight() {
         let sender = format!("unshare -pf --mount-proc --kill-child ./client FAR {way}");
         passes(flag, &sender, 2);
     }
+}
+
+fn received_in_the_place_of_another() {
+    let (scene, _server) = with_client("-DSWAP");
+    let giver = Program::start(&scene.lab.near, &mut scene.plain("./client receive"));
+    giver.wait_for_output(STEPS[0]);
+    let taker = start(&scene, "plain");
+    STEPS[1..].iter().for_each(|step| advance(&giver, step));
+    taker.wait_for_output("sent");
+    advance(&taker, "connected");
+    giver.succeed();
+    scene.assert_on_the_kernel();
 }
 
 fn talk_unshared(scene: &Scene, rewrite: &str) -> Program {

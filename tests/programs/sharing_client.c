@@ -2,6 +2,7 @@
 // other talks to an echo server on it.
 //
 // FORK is the number of the call. Without it, the socket is passed on a Unix socket.
+// With SWAP it goes the other way, and takes the number of a socket that the C library has made.
 // LARGE gives the program too much code to be searched at its first socket.
 //
 // usage: sharing_client HOST WAY, or sharing_client receive
@@ -69,8 +70,13 @@ static void share(int fd, const char *way) {
     (void)way;
     int channel = socket(AF_UNIX, SOCK_STREAM, 0);
     assert(connect(channel, (struct sockaddr *)&RECEIVER, sizeof RECEIVER) == 0);
+#ifdef SWAP
+    transfer(SYS_close, fd, NULL, 0, 0);
+    assert(transfer(SYS_recvmsg, channel, &message, 0, 0) == 1 && rights.fd == fd);
+#else
     rights.fd = fd;
     assert(transfer(SYS_sendmsg, channel, &message, 0, 0) == 1);
+#endif
     transfer(SYS_close, channel, NULL, 0, 0);
     say_and_wait("sent");
     join(fd);
@@ -84,7 +90,12 @@ static void receive(void) {
     say_and_wait("listening");
     int channel = accept(listener, NULL, NULL);
     say_and_wait("accepted");
+#ifdef SWAP
+    rights.fd = socket(AF_INET, SOCK_STREAM, 0);
+    assert(sendmsg(channel, &message, 0) == 1);
+#else
     assert(recvmsg(channel, &message, 0) == 1);
+#endif
     say_and_wait("received");
     talk(rights.fd);
 }

@@ -1,4 +1,4 @@
-//! Libraries that are loaded later.
+//! Libraries that are loaded later, or unloaded.
 
 use std::ffi::c_int;
 
@@ -13,6 +13,7 @@ extern "C" fn __gmon_start__() {
 // The loader looks at who calls these, so they must be reached by a jump.
 after!(|_file, flags| before_dlopen(flags as c_int) => dlopen);
 after!(|namespace, _file| before_dlmopen(namespace) => dlmopen);
+after!(|_handle, _| calls::before_unloading() => dlclose);
 
 fn before_dlopen(flags: c_int) {
     calls::note_opening_library();

@@ -27,7 +27,7 @@ pub(crate) struct Holders {
     turn: RawFd,
     /// Processes known to be older than the founder.
     elders: BTreeSet<(Pid, Inode)>,
-    /// Processes that have passed us a socket or may have got one, and so count whatever their age.
+    /// Processes that have passed us a socket, and so count whatever their age.
     partners: BTreeSet<Pid>,
 }
 

@@ -2,10 +2,10 @@
 //! is never changed.
 
 use std::ffi::{c_long, c_void};
+use std::fs::File;
 use std::ops::Range;
-use std::ptr;
-
-use rustix::io::Errno;
+use std::os::unix::fs::FileExt;
+use std::{io, ptr};
 
 use crate::image::Segment;
 use crate::pages::PAGE;
@@ -50,7 +50,8 @@ fn generated_code(line: &str) -> Option<Range<u64>> {
     (rights.contains('x') && has_no_file).then_some(address(start)?..address(end)?)
 }
 
-fn has_site(range: Range<u64>, matters: &impl Fn(c_long) -> bool) -> Result<bool, Errno> {
+fn has_site(range: Range<u64>, matters: &impl Fn(c_long) -> bool) -> io::Result<bool> {
+    let memory = File::open("/proc/thread-self/mem").ok();
     let page = rustix::param::page_size().max(PAGE as usize) as u64;
     let (mut residence, mut copy) = (vec![0; PAGES], Vec::new());
     for first in range.clone().step_by(PAGES * page as usize) {
@@ -66,8 +67,9 @@ fn has_site(range: Range<u64>, matters: &impl Fn(c_long) -> bool) -> Result<bool
             for run in pages.chunk_by(|one, other| is_resident(one) == is_resident(other)) {
                 let end = start + run.len() as u64 * page;
                 // A site's instructions may begin on the page before, and end on the next.
-                let wanted = range.start.max(start - x86::RUN_UP)..range.end.min(end + 16);
-                if is_resident(&run[0]) && read(wanted.clone(), &mut copy)? {
+                let wanted =
+                    range.start.max(start.saturating_sub(x86::RUN_UP))..range.end.min(end + 16);
+                if is_resident(&run[0]) && read(memory.as_ref(), wanted.clone(), &mut copy)? {
                     let code = Segment {
                         address: wanted.start,
                         bytes: &copy,
@@ -99,20 +101,25 @@ fn pointer(address: u64) -> *mut c_void {
 }
 
 /// The kernel copies it, since another thread may unmap it meanwhile. Says whether it was there.
-fn read(range: Range<u64>, copy: &mut Vec<u8>) -> Result<bool, Errno> {
+/// `memory` also gives execute-only pages, but a process that is not dumpable cannot open it.
+fn read(memory: Option<&File>, range: Range<u64>, copy: &mut Vec<u8>) -> io::Result<bool> {
     copy.resize((range.end - range.start) as usize, 0);
-    let [to, from] = [copy.as_mut_ptr().cast(), pointer(range.start)].map(|iov_base| libc::iovec {
-        iov_base,
-        iov_len: copy.len(),
-    });
-    let thread = rustix::thread::gettid().as_raw_pid();
-    // SAFETY: the kernel writes to the copy only.
-    let copied = unsafe { libc::process_vm_readv(thread, &to, 1, &from, 1, 0) };
-    match usize::try_from(copied).map_err(|_| std::io::Error::last_os_error()) {
+    let copied = match memory {
+        Some(memory) => memory.read_at(copy, range.start),
+        None => {
+            let [to, from] = [copy.as_mut_ptr().cast(), pointer(range.start)].map(|iov_base| {
+                let iov_len = copy.len();
+                libc::iovec { iov_base, iov_len }
+            });
+            let thread = rustix::thread::gettid().as_raw_pid();
+            // SAFETY: the kernel writes to the copy only.
+            let copied = unsafe { libc::process_vm_readv(thread, &to, 1, &from, 1, 0) };
+            usize::try_from(copied).map_err(|_| io::Error::last_os_error())
+        }
+    };
+    match copied {
         Ok(length) => Ok((copy.truncate(length), true).1),
-        Err(error) => match Errno::from_io_error(&error) {
-            Some(Errno::FAULT) | None => Ok(false),
-            Some(errno) => Err(errno),
-        },
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EFAULT | libc::EIO)) => Ok(false),
+        Err(error) => Err(error),
     }
 }

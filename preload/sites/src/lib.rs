@@ -22,8 +22,8 @@ use rustix::io::Errno;
 
 /// What the call sites are redirected to.
 pub trait Handler {
-    /// The calls for which [`Redirected`] says whether a site can make them.
-    const NOTABLE: &[c_long] = &[];
+    /// The kinds of call for which [`Redirected`] says whether a site can make one.
+    const NOTABLE: &[&[c_long]] = &[];
 
     /// Whether a site that makes only this call has to be redirected.
     fn matters(number: c_long) -> bool;

@@ -27,7 +27,11 @@ const EXEMPT: [&str; 6] = [
 
 /// An object with a site that matters and stays as it is.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{} makes system calls without the C library, and {obstacle}", object.display())]
+#[error(
+    "{} {} system calls without the C library, and {obstacle}",
+    object.display(),
+    if *obstacle == Obstacle::Unreadable { "may make" } else { "makes" }
+)]
 pub struct Failure {
     pub object: PathBuf,
     pub obstacle: Obstacle,
@@ -39,13 +43,13 @@ pub struct Redirected {
     /// Their addresses.
     pub sites: Vec<u64>,
     /// Those of [`Handler::NOTABLE`] that one of them can make.
-    notable_calls: Vec<c_long>,
+    notable_calls: Vec<&'static [c_long]>,
 }
 
 impl Redirected {
-    /// Whether a site can make one of `calls`, which are among [`Handler::NOTABLE`].
+    /// Whether a site can make one of `calls`, which is a kind in [`Handler::NOTABLE`].
     pub fn may_call(&self, calls: &[c_long]) -> bool {
-        calls.iter().any(|it| self.notable_calls.contains(it))
+        self.notable_calls.contains(&calls)
     }
 
     pub fn and(mut self, more: Self) -> Self {

@@ -18,7 +18,9 @@ cases! {
         timeouts_count_down, no_cancellation_point, looked_up_in_the_c_library, passing_a_batch,
         child_of_clone, child_that_shares_memory, unsharing_alone, unsharing_beside_a_thread,
         asynchronous_reads, deep_binding, socket_under_the_loaders_lock,
-        first_socket_under_the_loaders_lock, generated_call, generated_wrapper, harmless_generated_code,
+        first_socket_under_the_loaders_lock, generated_call, generated_wrapper,
+        execute_only_code, forked_under_the_loaders_lock, unloading_before_the_scan,
+        harmless_generated_code,
     ],
 }
 
@@ -307,10 +309,13 @@ fn looked_up_in_the_c_library() {
     }
 }
 
-fn write_by_generated(code: &[u8]) {
+fn write_by_generated(code: &[u8], rights: c_int) {
     expect_warning("generated at run time");
     carried_by(Carrier::Kernel);
-    let (write, (ours, peer)) = (generate(code), connection());
+    let write = generate(code);
+    let pages = (write as usize & !0xfff) as *mut c_void;
+    call!(mprotect(pages, 0x2000, rights)).unwrap();
+    let (ours, peer) = connection();
     see!((
         write(ours.fd, c"order".as_ptr(), 5, SYS_write),
         peer.read(9)
@@ -319,12 +324,20 @@ fn write_by_generated(code: &[u8]) {
 
 /// `mov eax, 1; syscall; ret`
 fn generated_call() {
-    write_by_generated(b"\xb8\x01\0\0\0\x0f\x05\xc3");
+    write_by_generated(b"\xb8\x01\0\0\0\x0f\x05\xc3", PROT_READ | PROT_EXEC);
+}
+
+/// `push 1; pop rax; syscall; ret`
+fn execute_only_code() {
+    write_by_generated(b"\x6a\x01\x58\x0f\x05\xc3", PROT_EXEC);
 }
 
 /// `mov rax, rcx; syscall; ret`
 fn generated_wrapper() {
-    write_by_generated(b"\x48\x89\xc8\x0f\x05\xc3");
+    write_by_generated(
+        b"\x48\x89\xc8\x0f\x05\xc3",
+        PROT_READ | PROT_WRITE | PROT_EXEC,
+    );
 }
 
 /// `mov eax, 0x50f; mov eax, 39; syscall; ret`
@@ -519,4 +532,41 @@ fn first_socket_under_the_loaders_lock() {
         is_done.store(true, SeqCst);
     };
     together(converse, || eventually(|| is_done.load(SeqCst)));
+}
+
+/// The child inherits a lock that nobody will give up.
+fn forked_under_the_loaders_lock() {
+    carried_by(Carrier::Kernel);
+    expect_warning("held the loader's lock");
+    let (listener, is_held, is_done) = (
+        peer_listener(),
+        AtomicBool::new(false),
+        AtomicBool::new(false),
+    );
+    let hold = || {
+        under_the_loaders_lock(&mut || {
+            is_held.store(true, SeqCst);
+            eventually(|| is_done.load(SeqCst));
+        })
+    };
+    let fork = || {
+        eventually(|| is_held.load(SeqCst));
+        let child = || see!(tcp().connected(peer_address()).write(b"order"));
+        forked(child, || is_done.store(true, SeqCst)).1
+    };
+    see!((together(fork, hold).0, listener.accept().unwrap().read(9)));
+}
+
+/// The library may have passed the older socket on by an inline call.
+fn unloading_before_the_scan() {
+    let older = tcp();
+    // SAFETY: the name is a C string, and nothing of the library is used.
+    see!(unsafe { dlclose(dlopen(c"libz.so.1".as_ptr(), RTLD_NOW)) });
+    carried_by(Carrier::Kernel);
+    let (older, peer) = join(older, peer_tcp());
+    exchange(&Descriptor::hidden_copy(older.fd), &peer);
+    carried_by(Carrier::Sidewire);
+    let (newer, other_peer) = connection();
+    exchange(&newer, &other_peer);
+    carried_by(Carrier::Either);
 }

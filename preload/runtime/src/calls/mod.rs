@@ -38,7 +38,7 @@ pub use transfers::*;
 pub use warm_up::has_warm_up_flag;
 
 pub use finding::take_back;
-pub use unseen::{follow_loader, follow_opened_libraries};
+pub use unseen::{before_unloading, follow_loader, follow_opened_libraries};
 
 pub use crate::inline::{note_opening_library, with_objects_loaded};
 pub use crate::lifecycle::spawning::{offer_to_spawn, spawn, withdraw_from_spawn};

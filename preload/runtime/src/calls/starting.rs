@@ -19,7 +19,7 @@ static UNFOLLOWED: OnceLock<&str> = OnceLock::new();
 struct Table;
 
 impl sidewire_sites::Handler for Table {
-    const NOTABLE: &[c_long] = inline::NOTABLE_CALLS;
+    const NOTABLE: &[&[c_long]] = inline::NOTABLE_CALLS;
 
     fn matters(number: c_long) -> bool {
         numbered::concerns_us(number)

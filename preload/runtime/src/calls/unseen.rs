@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 use sidewire_sys::{kernel, private};
 
 use crate::inline::{self, strangers};
+use crate::thread::Thread;
 use crate::{identity, section, table};
 
 /// [`table::is_socket`], for a call that only sockets take.
@@ -29,6 +30,21 @@ fn meet(fd: RawFd) -> bool {
 pub fn follow_loader() {
     if let Err(cause) = inline::scan_new_objects() {
         section::visit(|process| process.rule_out(cause));
+    }
+}
+
+/// Before `dlclose`. The first scan will not see what this library's inline calls can do.
+pub fn before_unloading() {
+    if inline::has_scanned() || Thread::current().is_inside() {
+        return;
+    }
+    strangers::suspect_passing();
+    if !table::is_empty() && identity::is_owner() {
+        section::visit(|process| {
+            if !inline::has_scanned() {
+                process.give_up_untraceable();
+            }
+        });
     }
 }
 

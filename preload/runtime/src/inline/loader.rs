@@ -29,8 +29,14 @@ const MOST_TICKS_ALONE: u32 = 200;
 const DEADLOCK: Unavailable =
     Unavailable::Unfollowed("a socket in a thread that holds the loader's lock");
 
+const ORPHANED: Unavailable =
+    Unavailable::Unfollowed("a fork while another thread held the loader's lock");
+
 /// 1 while our thread lives, which may be long after it was given up on.
 static IS_HELPING: AtomicU32 = AtomicU32::new(0);
+
+/// The loader's lock may then be held by a thread that the `fork` left behind.
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
 
 struct Job<T> {
     work: fn() -> T,
@@ -45,7 +51,7 @@ pub(super) fn call<T: Send + 'static>(
     work: fn() -> T,
     is_lock_wanted: fn() -> bool,
 ) -> Result<T, Unavailable> {
-    if kernel::threads().len() <= 1 {
+    if !IS_FORKED.load(Relaxed) && kernel::threads().len() <= 1 {
         return Ok(work());
     }
     // It has to outlast a thread that we may give up on.
@@ -73,6 +79,12 @@ pub(super) fn call<T: Send + 'static>(
             Blocker::Holder(thread) if thread == kernel::thread_id() => {
                 abandon();
                 return Ok(work());
+            }
+            Blocker::Holder(thread)
+                if thread > 0 && !kernel::has_thread(thread) && stuck_for > 0 =>
+            {
+                abandon();
+                return Err(ORPHANED);
             }
             Blocker::Holder(_) | Blocker::Unknown => stuck_for + 1,
             // A scan that waits for the disk is only slow.
@@ -102,7 +114,8 @@ pub(super) fn await_helper() {
     }
 }
 
-pub(super) fn forget_helper() {
+pub(super) fn note_fork() {
+    IS_FORKED.store(true, Relaxed);
     IS_HELPING.store(0, Relaxed);
 }
 

@@ -19,19 +19,22 @@ use crate::thread::stacks::on_large_stack;
 use crate::thread::{Inside, Thread};
 
 /// The calls by which two processes can come to hold one socket.
-pub(crate) const NOTABLE_CALLS: &[c_long] = &[
-    libc::SYS_sendmsg,
-    libc::SYS_sendmmsg,
-    libc::SYS_recvmsg,
-    libc::SYS_recvmmsg,
+pub(crate) const NOTABLE_CALLS: &[&[c_long]] = &[SENDING, RECEIVING, CLOSING, FORKING];
+pub(crate) const SENDING: &[c_long] = &[libc::SYS_sendmsg, libc::SYS_sendmmsg];
+pub(crate) const RECEIVING: &[c_long] = &[libc::SYS_recvmsg, libc::SYS_recvmmsg];
+pub(crate) const CLOSING: &[c_long] = &[
+    libc::SYS_close,
+    libc::SYS_close_range,
+    libc::SYS_dup3,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_dup2,
+];
+pub(crate) const FORKING: &[c_long] = &[
     libc::SYS_clone,
     libc::SYS_clone3,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_fork,
 ];
-pub(crate) const SENDING: &[c_long] = NOTABLE_CALLS.split_at(2).0;
-pub(crate) const RECEIVING: &[c_long] = NOTABLE_CALLS.split_at(4).0.split_at(2).1;
-pub(crate) const FORKING: &[c_long] = NOTABLE_CALLS.split_at(4).1;
 
 /// So much code is searched in under half a millisecond.
 const SMALL_PROGRAM: usize = 128 << 10;
@@ -134,7 +137,7 @@ pub(crate) fn hold_scans() {
 pub(crate) fn resume_scans(is_child: bool) {
     if is_child {
         SCANNING.inherit(Thread::current().id());
-        loader::forget_helper();
+        loader::note_fork();
     }
     SCANNING.release(Thread::current().id());
 }

@@ -12,7 +12,7 @@ use sidewire_sys::{kernel, private};
 use crate::file::File;
 use crate::file::epoll::Sets;
 use crate::holders::{Holders, marks};
-use crate::inline::{self, FORKING, RECEIVING, SENDING, strangers, waiters};
+use crate::inline::{self, CLOSING, FORKING, RECEIVING, SENDING, strangers, waiters};
 use crate::process::Process;
 use crate::socket::{Origin, Socket, State};
 use crate::table::{self, Key};
@@ -29,10 +29,10 @@ impl Process {
         // The scan may find that it was closed.
         self.sockets[key].file_mut().pin();
         let must_check = self.scan_once() && self.sockets[key].origin() != Origin::Received;
-        let mut outcome = self.sockets[key].check_not_parting();
-        if must_check {
-            outcome = outcome.and_then(|()| self.manage(key).check_unchanged());
-        }
+        let outcome = match self.sockets[key].check_not_parting() {
+            Ok(()) if must_check => self.manage(key).check_unchanged(),
+            outcome => outcome,
+        };
         self.unpin(Key::Socket(key));
         outcome
     }
@@ -100,15 +100,23 @@ impl Process {
         }
     }
 
+    /// For a process whose inline calls may have passed any of its sockets.
+    pub(crate) fn give_up_untraceable(&mut self) {
+        strangers::suspect_passing();
+        for key in self.open_sockets() {
+            self.sockets[key].give_up_as_untraceable();
+        }
+    }
+
     /// Finds the sockets that another process may have got by an inline call.
     fn mark_shared_unseen(&mut self, redirected: &Redirected) {
-        if redirected.may_call(SENDING) || redirected.may_call(RECEIVING) {
+        let may_receive = redirected.may_call(RECEIVING);
+        if may_receive {
             strangers::suspect_passing();
         }
-        if redirected.may_call(SENDING) {
-            for key in self.open_sockets() {
-                self.sockets[key].give_up_as_untraceable();
-            }
+        // One that was received may have taken the number of one that we know.
+        if redirected.may_call(SENDING) || may_receive && redirected.may_call(CLOSING) {
+            self.give_up_untraceable();
         } else if redirected.may_call(FORKING) {
             // The review of a shared socket finds any child that holds it.
             let suspects: Vec<RawFd> = (self.open_sockets().into_iter())

@@ -41,6 +41,7 @@ impl<'a> Manager<'a> {
     /// Fails unless the process may accelerate the socket. Before the first scan for inline calls
     /// it always fails, and whoever made the manager then scans and tries again.
     fn check_process(&mut self) -> Result<(), Reason> {
+        self.socket.check_not_parting()?;
         self.network.check_privileges()?;
         self.sharing.check(inline::has_scanned())?;
         let endpoints = self.network.endpoint_count();

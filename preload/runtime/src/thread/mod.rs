@@ -102,7 +102,7 @@ impl Thread {
         self.id.get()
     }
 
-    fn is_inside(&self) -> bool {
+    pub(crate) fn is_inside(&self) -> bool {
         self.place.load(Relaxed) == INSIDE
     }
 

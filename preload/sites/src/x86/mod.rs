@@ -78,8 +78,12 @@ pub(crate) fn find(
     }
 }
 
-/// Those of `calls` that one of the `sites` can make. They are all rewritable, so each has a function.
-pub(crate) fn possible_calls(image: &Image<'_>, sites: &[Site], calls: &[c_long]) -> Vec<c_long> {
+/// The `kinds` of call that one of the `sites` can make. They are all rewritable, so each has a function.
+pub(crate) fn possible_calls<'a>(
+    image: &Image<'_>,
+    sites: &[Site],
+    kinds: &[&'a [c_long]],
+) -> Vec<&'a [c_long]> {
     let all = Functions::of(image);
     let function_of = |site: &Site| all.as_ref()?.at_or_before(site.address);
     let mut functions: Vec<_> = sites.iter().filter_map(function_of).collect();
@@ -92,11 +96,11 @@ pub(crate) fn possible_calls(image: &Image<'_>, sites: &[Site], calls: &[c_long]
         )
     };
     let bodies: Vec<Vec<Instruction>> = functions.into_iter().filter_map(body_of).collect();
-    let is_possible = |&call: &c_long| {
-        let is_it = |number| number == call;
+    let is_possible = |kind: &&[c_long]| {
+        let is_it = |number| kind.contains(&number);
         (bodies.iter()).any(|body| numbers::calls_that_matter(body, &is_it).next().is_some())
     };
-    calls.iter().copied().filter(is_possible).collect()
+    kinds.iter().copied().filter(is_possible).collect()
 }
 
 /// `None` if the function holds something that is no instruction.

@@ -58,6 +58,10 @@ pub(super) fn last_constant(run: &[Instruction]) -> Option<c_long> {
     let mut infos = InstructionInfoFactory::new();
     let mut run = run.iter().rev().take_while(|it| falls_through(it));
     let setter = run.find(|it| written(it, &mut infos) & RAX != 0)?;
+    if setter.mnemonic() == Mnemonic::Pop {
+        let push = run.next().filter(|it| it.mnemonic() == Mnemonic::Push)?;
+        return Some((push.try_immediate(0).ok()? as i32).into());
+    }
     constant(setter).map(|(_, number)| number)
 }
 
