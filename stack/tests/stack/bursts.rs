@@ -10,11 +10,33 @@ fn cutting(longest_burst: usize) -> Script {
 }
 
 #[test]
-fn whole_segments_go_together_and_the_rest_alone() {
+fn a_short_tail_goes_with_its_burst_and_holds_up_the_next() {
     let mut script = cutting(65_000);
     script.write(2500);
-    script.expect(&[". 1:1001 ack 1", "P. 1001:2001 ack 1", "P. 2001:2501 ack 1"]);
-    assert_eq!(script.wire.bursts, [2]);
+    script.expect(&[". 1:1001 ack 1", ". 1001:2001 ack 1", "P. 2001:2501 ack 1"]);
+    script.write(2500);
+    script.expect(&[". 2501:3501 ack 1", "P. 3501:4501 ack 1"]);
+    assert_eq!(script.wire.bursts, [3, 2]);
+    script.exchange(". 1 ack 2501", &["P. 4501:5001 ack 1"]);
+}
+
+#[test]
+fn a_short_tail_counts_against_the_congestion_window() {
+    let mut script = cutting(65_000);
+    script.write(10_500);
+    assert_eq!(
+        (script.sent().len(), &script.wire.bursts[..]),
+        (10, &[10][..])
+    );
+}
+
+#[test]
+fn the_segments_of_a_burst_with_a_tail_are_told_apart() {
+    let mut script = cutting(65_000);
+    script.write(5500);
+    script.sent();
+    script.wait(10);
+    script.exchange(". 1 ack 1001 sack 2001:5501", &[". 1001:2001 ack 1"]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Segmentation offload: many whole segments go to the device as one packet. All else, and loss
+//! Segmentation offload: many segments go to the device as one packet. All else, and loss
 //! recovery above all, still sees them one by one.
 
 use super::Connection;
@@ -38,7 +38,8 @@ impl<W: Wire> Wire for Cutter<'_, W> {
 }
 
 impl Connection {
-    /// Sends as many whole segments as may go now, unless that is fewer than two.
+    /// Sends as many whole segments as may go now, unless that is fewer than two, and the short one
+    /// behind them.
     #[inline(never)]
     pub(super) fn send_burst(
         &mut self,
@@ -57,7 +58,11 @@ impl Connection {
         if count < 2 {
             return Ok(false);
         }
-        let payload = count * segment;
+        // By itself, the short one would wait for a delayed ACK, and the next write for that.
+        let has_tail = bytes == self.outbox.unsent
+            && count < self.recovery.room() as usize
+            && !self.holds_short_segment();
+        let payload = if has_tail { bytes } else { count * segment };
         let mut cutter = Cutter {
             wire,
             payload,
@@ -75,9 +80,12 @@ impl Connection {
     #[inline(never)]
     pub(super) fn note_burst(&mut self, now: Instant, length: usize, shared: &mut Shared) {
         let (end, segment) = (self.machine.send_next(), self.size.mss);
-        for later in (1..length / segment).rev() {
-            self.recovery.on_send(now, end - later * segment);
+        for sent in (segment..length).step_by(segment) {
+            self.recovery.on_send(now, end - (length - sent));
             self.count_segment(shared);
+        }
+        if !length.is_multiple_of(segment) {
+            self.outbox.short_segment = Some(end);
         }
     }
 }

@@ -217,7 +217,7 @@ impl Connection {
 
     /// Corking, and Nagle's algorithm in Minshall's form: only a short segment holds up another.
     #[inline]
-    fn holds_short_segment(&self) -> bool {
+    pub(super) fn holds_short_segment(&self) -> bool {
         let (outbox, options) = (&self.outbox, &self.options);
         let is_held =
             options.cork || outbox.more || !options.no_delay && outbox.short_segment.is_some();
