@@ -13,6 +13,7 @@ cases! {
         edges_outlast_a_move, poll_spans_stacks, sleepers_follow, timers_run_on_an_idle_stack,
         closed_on_another_stack, shared_at_a_fork, nested_sets_see_all, threads_keep_their_own,
         a_new_metric_reaches_every_stack, a_reset_member_is_reported_once,
+        connected_without_blocking,
     ],
 }
 
@@ -63,6 +64,20 @@ fn queues_and_errors_move_too() {
     peer.reset();
     ours.await_event(POLLERR);
     see!((ours.readiness(), ours.read(9), ours.read(9)));
+}
+
+/// As an event loop connects. A second `connect` still has the success to report.
+fn connected_without_blocking() {
+    let (listener, ours) = (peer_listener(), tcp());
+    call!(fcntl(ours.fd, F_SETFL, O_NONBLOCK)).unwrap();
+    see!(ours.connect(peer_address()));
+    let peer = listener.accept().unwrap();
+    ours.await_event(POLLOUT);
+    call!(fcntl(ours.fd, F_SETFL, 0)).unwrap();
+    draw(&ours);
+    exchange(&ours, &peer);
+    see!([(); 2].map(|()| ours.connect(peer_address())));
+    exchange(&ours, &peer);
 }
 
 /// Two connections and a UDP socket, of which only the first stays where it was made, and a pipe.

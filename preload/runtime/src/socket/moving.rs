@@ -17,7 +17,10 @@ impl Socket {
         match &self.state {
             _ if !self.is_idle() => None,
             State::Connection(it)
-                if it.announced && engine.stack.state(it.id) != TcpState::Closed =>
+                if !matches!(
+                    engine.stack.state(it.id),
+                    TcpState::SynSent | TcpState::SynReceived | TcpState::Closed
+                ) =>
             {
                 let (local, remote) = engine.stack.endpoints(it.id);
                 Some(Absent::Connection(local, remote))
