@@ -157,7 +157,10 @@ fn observe(process: &Process) -> Result<Vec<Socket>, Error> {
         .map(BufReader::new)
         .map(read_reasons)
         .unwrap_or_default();
-    let sockets = held.into_iter().filter_map(|(fd, inode)| {
+    // A socket's reason makes way for that of the next with its number.
+    let still_held: HashSet<_> = process.sockets().unwrap_or_default().into_iter().collect();
+    let held = held.into_iter().filter(|it| still_held.contains(it));
+    let sockets = held.filter_map(|(fd, inode)| {
         Some(Socket {
             fd: Some(fd),
             reason: reasons.remove(&inode),

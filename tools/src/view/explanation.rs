@@ -10,7 +10,8 @@ use super::process::Process;
 
 const NO_LIBRARY: &str = "the program has not loaded sidewire; start it with `sidewire run`";
 const UNSEEN: &str = "it came by fork, exec or descriptor passing and has not been adopted, \
-                      or it was opened without the C library, which --rewrite start would have seen";
+                      or it was opened or connected without the C library, which --rewrite start \
+                      would have seen";
 
 /// Gives a reason to each socket that is not accelerated and has none.
 pub(super) fn complete(process: &Process, has_library: bool, sockets: &mut [Socket]) {
