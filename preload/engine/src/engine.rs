@@ -16,7 +16,7 @@ pub use moving::align;
 use crate::clock::{self, NEVER};
 use crate::keys::{SocketKey, key_of};
 use crate::links::{Links, Received};
-use crate::service::{self, ATTENTIVE_TICK, Activity, SLACK};
+use crate::service::{self, ATTENTIVE_TICK, Activity};
 use crate::sleepers::Sleepers;
 
 /// Frames taken from a queue before our answers to them go out.
@@ -250,7 +250,7 @@ impl Engine {
     pub fn publish_deadline(&self) {
         let deadline = self.deadline();
         self.activity.set_deadline(deadline);
-        service::wake_by(deadline + SLACK);
+        service::wake_for(deadline);
     }
 
     /// Sees to it that frames are taken for a sleeper that does not watch the queues.

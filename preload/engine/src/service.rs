@@ -17,8 +17,9 @@ pub const ATTENTIVE_TICK: Duration = Duration::from_millis(2);
 const JUST_NOW: Duration = Duration::from_micros(250);
 
 static BELL: AtomicPtr<Bell> = AtomicPtr::new(ptr::null_mut());
-/// When the thread will next look up by itself, or 0 if it is about to.
-static WAKES_AT: SharedInstant = SharedInstant::new(0);
+/// The thread will look up by itself in time for a deadline from this one on. It is 0 if the thread
+/// is about to.
+static COVERED_FROM: SharedInstant = SharedInstant::new(0);
 
 static RECALLS: AtomicU64 = AtomicU64::new(0);
 
@@ -54,21 +55,32 @@ pub fn bell() -> Option<&'static Bell> {
 /// Makes the thread look at everything now.
 #[cold]
 pub fn nudge() {
-    WAKES_AT.set(Instant::default());
+    COVERED_FROM.set(Instant::default());
     bell().into_iter().for_each(Bell::ring);
 }
 
 /// Sees to it that the thread looks by `time`.
 #[inline]
 pub fn wake_by(time: Instant) {
-    if time < WAKES_AT.get() {
+    wake_for(less_slack(time));
+}
+
+/// Sees to it that the thread looks at most [`SLACK`] after `deadline`.
+#[inline]
+pub(crate) fn wake_for(deadline: Instant) {
+    if deadline < COVERED_FROM.get() {
         nudge();
     }
 }
 
+#[inline]
+fn less_slack(time: Instant) -> Instant {
+    Instant::from_nanos(time.as_nanos().saturating_sub(SLACK.as_nanos() as u64))
+}
+
 /// For the thread, before it sleeps. It must read each engine's deadline again afterwards.
 pub fn plan_to_wake(time: Instant) {
-    WAKES_AT.set(time);
+    COVERED_FROM.set(less_slack(time));
     fence(SeqCst);
 }
 

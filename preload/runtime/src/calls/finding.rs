@@ -4,10 +4,11 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use rustix::io::Errno;
-use sidewire_engine::SocketKey;
+use sidewire_engine::{Engine, SocketKey};
 
 use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Section};
+use crate::shard::Shard;
 use crate::socket::{Socket, State};
 use crate::table::{self, HOME, Key};
 use crate::thread::Thread;
@@ -87,6 +88,17 @@ pub(super) fn carrying<T: Copy>(
     destination: impl Fn() -> Option<SocketAddr> + Copy,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
+    carrying_briefly(fd, destination, |_, _| None, work)
+}
+
+/// The same, if `short_way` may spare it the `work`.
+#[inline(always)]
+pub(super) fn carrying_briefly<T: Copy>(
+    fd: RawFd,
+    destination: impl Fn() -> Option<SocketAddr> + Copy,
+    short_way: impl FnOnce(&mut Socket, &mut Engine) -> Option<T>,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
     let call = Call {
         has_traffic: true,
         ..Call::default()
@@ -94,7 +106,7 @@ pub(super) fn carrying<T: Copy>(
     section::run_hot(
         table::shard(fd),
         #[inline(always)]
-        move |section| make(section, fd, call, destination, work),
+        move |section| make_briefly(section, (fd, call), destination, short_way, work),
     )
 }
 
@@ -141,12 +153,35 @@ fn make<T: Copy>(
     destination: impl Fn() -> Option<SocketAddr> + Copy,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
+    make_briefly(section, (fd, call), destination, |_, _| None, work)
+}
+
+#[inline(always)]
+fn make_briefly<T: Copy>(
+    section: &mut Section,
+    (fd, call): (RawFd, Call),
+    destination: impl Fn() -> Option<SocketAddr> + Copy,
+    short_way: impl FnOnce(&mut Socket, &mut Engine) -> Option<T>,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
     let is_plain =
         !call.needs_home && !watch::has(!0) && !section.thread().may_be_vfork_child.get();
-    let key = match table::socket(fd) {
-        Some(key) if is_plain && section.sockets.get(key).is_some_and(is_ordinary) => key,
-        _ => find(section, fd, call, destination)?,
+    let shard: &mut Shard = section;
+    // Each branch has the socket in hand, so that the short way need not look it up again.
+    let (key, result) = if is_plain
+        && let Some(key) = table::socket(fd)
+        && let Some(socket) = shard.sockets.get_mut(key).filter(|it| is_ordinary(it))
+    {
+        (key, short_way(socket, &mut shard.engine))
+    } else {
+        std::hint::cold_path();
+        let key = find(section, fd, call, destination)?;
+        let (socket, engine) = section.socket(key);
+        (key, short_way(socket, engine))
     };
+    if let Some(result) = result {
+        return Ok(result);
+    }
     match work(section, key) {
         Err(Stop::Kernel) => Err(leave_to_kernel(section, (fd, key), call, destination)),
         outcome => outcome,

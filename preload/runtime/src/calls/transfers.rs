@@ -6,7 +6,7 @@ use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, c_void, iovec, msghdr, off_t, sock
 use rustix::io::Errno;
 use sidewire_sys::kernel;
 
-use super::finding::{carrying, receiving};
+use super::finding::{carrying, carrying_briefly, receiving};
 use super::passing::release_passed_sockets;
 use super::sockets::destination;
 use super::warm_up::{is_dummy, rehearse};
@@ -180,11 +180,13 @@ unsafe fn plain<'a>(
     name: *const sockaddr,
     name_length: socklen_t,
 ) -> Option<Plain<'a>> {
+    const IPV4_NAME: usize = size_of::<libc::sockaddr_in>();
     // SAFETY: it gets only the program's payload and name, each with its own length.
     let bytes = |start: *const u8, length| unsafe { memory::slice(start, length) }.ok();
     let name = match name.is_null() {
         true => None,
-        false => Some(bytes(name.cast(), name_length as usize)?),
+        false if name_length as usize == IPV4_NAME => Some(bytes(name.cast(), IPV4_NAME)?),
+        false => return None,
     };
     Plain::new(bytes(start.cast(), length)?, name)
 }
@@ -198,34 +200,37 @@ pub unsafe fn sendto(
     name: *const sockaddr,
     name_length: socklen_t,
 ) -> Outcome<usize> {
-    if !name.is_null() && name_length as usize > size_of::<libc::sockaddr_storage>() {
-        return Err(Stop::Kernel);
-    }
-    let header = move |buffer: &iovec| header(buffer, 1, name, name_length);
+    // `sendto` refuses a name that is too long, where `sendmsg` would cut it.
+    let header = move |buffer: &iovec| {
+        let is_too_long = name_length as usize > size_of::<libc::sockaddr_storage>();
+        match !name.is_null() && is_too_long {
+            true => Err(Stop::Kernel),
+            false => Ok(header(buffer, 1, name, name_length)),
+        }
+    };
     if is_dummy(fd, flags) {
         // SAFETY: the header lists the program's payload and name, and its `iovec` outlives the call.
-        return unsafe { rehearse(fd, &header(&buffer(start, length))) };
+        return unsafe { rehearse(fd, &header(&buffer(start, length))?) };
     }
-    let outcome = carrying(
+    let outcome = carrying_briefly(
         fd,
         // SAFETY: `name` is null or the program's destination, of `name_length` bytes.
         move || unsafe { destination(name, name_length) },
         #[inline(always)]
-        move |section, key| {
-            let (socket, engine) = section.socket(key);
+        move |socket, engine| {
             // SAFETY: the program lends `length` bytes at `start`, and `name_length` at any `name`.
-            let sent = socket.send_like_last(
+            socket.send_like_last(
                 engine,
                 flags,
                 #[inline(always)]
                 || unsafe { plain(start, length, name, name_length) },
-            );
-            if let Some(length) = sent {
-                return Ok(length);
-            }
+            )
+        },
+        #[inline(always)]
+        move |section, key| {
             let buffer = buffer(start, length);
             // SAFETY: `buffer` outlives the message, and the payload and name are the program's.
-            section.send_afresh(key, &unsafe { Message::new(header(&buffer)) }?, flags)
+            section.send_afresh(key, &unsafe { Message::new(header(&buffer)?) }?, flags)
         },
     );
     signal_broken_pipe(outcome, flags)

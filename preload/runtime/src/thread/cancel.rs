@@ -58,6 +58,11 @@ impl State {
     }
 
     #[inline]
+    pub(super) fn is_shielded(&self) -> bool {
+        self.shield.get().is_some()
+    }
+
+    #[inline]
     pub(super) fn take_shield(&self) -> Option<Shield> {
         self.shield.take()
     }

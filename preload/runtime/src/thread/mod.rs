@@ -51,6 +51,8 @@ pub(crate) struct Thread {
     place: AtomicU8,
     /// As `gettid` gives it, from its first entry on.
     id: Cell<u32>,
+    /// Where its `errno` is, from then on too.
+    errno: Cell<*mut c_int>,
     /// The number of its own shard, if it has been given one.
     pub(crate) shard: Cell<Option<usize>>,
     /// A file that it has kept using on another shard, and that is to move to its own.
@@ -76,6 +78,7 @@ thread_local! {
         Thread {
             place: AtomicU8::new(NEVER_INSIDE),
             id: Cell::new(0),
+            errno: Cell::new(ptr::null_mut()),
             shard: Cell::new(None),
             wanted: Cell::new(None),
             turns: Cell::new(0),
@@ -109,6 +112,8 @@ impl Thread {
     /// For a thread of ours, which does not count as the program's, and for the child of a `fork`.
     pub(crate) fn learn_id(&self) {
         self.id.set(kernel::thread_id() as u32);
+        // SAFETY: it has no precondition.
+        self.errno.set(unsafe { libc::__errno_location() });
         let _ = self
             .place
             .compare_exchange(NEVER_INSIDE, OUTSIDE, Relaxed, Relaxed);
@@ -155,7 +160,6 @@ impl Thread {
 pub(crate) struct Inside {
     pub(crate) thread: &'static Thread,
     errno: c_int,
-    errno_location: *mut c_int,
 }
 
 impl Inside {
@@ -175,16 +179,18 @@ impl Inside {
     /// Takes over from an `Inside` that was forgotten.
     #[inline]
     pub(crate) fn resume(thread: &'static Thread) -> Self {
-        // SAFETY: every thread has an `errno`.
-        let (errno_location, errno) = unsafe {
-            let location = libc::__errno_location();
-            (location, *location)
-        };
-        Self {
-            thread,
-            errno,
-            errno_location,
-        }
+        // SAFETY: a thread that has entered knows where its `errno` is.
+        let errno = unsafe { *thread.errno.get() };
+        Self { thread, errno }
+    }
+
+    #[inline(always)]
+    fn step_out(&self) {
+        // SAFETY: this is the thread that the location belongs to.
+        unsafe { *self.thread.errno.get() = self.errno };
+        compiler_fence(SeqCst);
+        self.thread.place.store(OUTSIDE, Relaxed);
+        compiler_fence(SeqCst);
     }
 }
 
@@ -192,15 +198,15 @@ impl Drop for Inside {
     #[inline]
     fn drop(&mut self) {
         let thread = self.thread;
-        let borrowed_mask = thread.borrowed_mask.take();
-        let shield = thread.cancellation.take_shield();
-        // SAFETY: this is the thread that the location belongs to.
-        unsafe { *self.errno_location = self.errno };
-        compiler_fence(SeqCst);
-        thread.place.store(OUTSIDE, Relaxed);
-        compiler_fence(SeqCst);
-        if let Some(shield) = shield {
-            shield.lower();
+        let mut borrowed_mask = None;
+        if thread.borrowed_mask.get().is_some() || thread.cancellation.is_shielded() {
+            std::hint::cold_path();
+            borrowed_mask = thread.borrowed_mask.take();
+            let shield = thread.cancellation.take_shield();
+            self.step_out();
+            shield.into_iter().for_each(cancel::Shield::lower);
+        } else {
+            self.step_out();
         }
         if borrowed_mask.is_some() || thread.deferred.load(Relaxed) != 0 {
             signals::deliver(thread, borrowed_mask);
