@@ -6,7 +6,7 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use sidewire_tests::{Lab, Loss, PATIENCE, Phantom, Program};
+use sidewire_tests::{Lab, Loss, Phantom, Program, TIME_LIMIT};
 
 use crate::application::{Carrier, Comparison};
 use crate::c_library::reset_on_close;
@@ -119,7 +119,7 @@ fn talk_to(server: Program, lab: &Lab, lengths: Lengths) -> Result<f64> {
         .far
         .run(|| {
             let mut stream = TcpStream::connect((lab.near.ipv4(), PORT))?;
-            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.set_read_timeout(Some(TIME_LIMIT))?;
             stream.set_nodelay(true)?;
             receive(&mut stream, 1)?;
             let start = Instant::now();

@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use sidewire_lab::echo::{Cores, Latencies, MESSAGE_LENGTH};
-use sidewire_tests::PATIENCE;
+use sidewire_tests::TIME_LIMIT;
 
 use crate::application::{Carrier, check_way};
 use crate::frame::{Report, Row, Unit};
@@ -140,11 +140,11 @@ fn take_turn(bench: &Bench, carrier: Carrier<'_>, neighbour: Neighbour) -> Resul
         .stdout(Stdio::piped());
     command.env("SIDEWIRE_STACKS", "thread");
     if neighbour == Neighbour::Spinning {
-        command.env("SIDEWIRE_SPIN_US", PATIENCE.as_micros().to_string());
+        command.env("SIDEWIRE_SPIN_US", TIME_LIMIT.as_micros().to_string());
     }
     let before = near.counters()?;
     let mut subject = near.spawn(&mut command)?;
-    if !subject.wait(PATIENCE)?.is_some_and(|it| it.success()) {
+    if !subject.wait(TIME_LIMIT)?.is_some_and(|it| it.success()) {
         return Err(format!("the threads failed with {carrier:?}").into());
     }
     check_way(carrier, near.counters()? - before)?;

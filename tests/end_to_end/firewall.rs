@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use sidewire_tests::{
-    Counters, Firewall, GUARDED_PORTS, Lab, PATIENCE, Program, Protocol, assert_bypassed,
+    Counters, Firewall, GUARDED_PORTS, Lab, Program, Protocol, TIME_LIMIT, assert_bypassed,
     assert_bypassed_since, counters, lab, run, sidewire, wait_until,
 };
 
@@ -119,7 +119,7 @@ fn subscriber_is_accelerated(setup: &Setup) {
     puppet.order(format_args!("echo-datagrams {fd}"));
 
     let publisher = lab.far.run(|| UdpSocket::bind(address(&lab.far))).unwrap();
-    publisher.set_read_timeout(Some(PATIENCE)).unwrap();
+    publisher.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     let tick = || {
         publisher.send_to(b"tick", (GROUP, PORT)).unwrap();
         assert_eq!(publisher.recv(&mut [0; 9]).unwrap(), 4);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{fs, slice, thread};
 
 use sidewire_tests::{
-    Lab, PATIENCE, Program, accelerated, assert_bypassed_since, clear_settings, counters, run,
+    Lab, Program, TIME_LIMIT, accelerated, assert_bypassed_since, clear_settings, counters, run,
     stat, wait_until,
 };
 
@@ -109,7 +109,7 @@ impl Scene {
         let earlier = counters(&self.lab.near);
         let (is_done, rounds) = (AtomicBool::new(false), AtomicUsize::new(0));
         let start = Instant::now();
-        let goes_on = || !is_done.load(Relaxed) && start.elapsed() < PATIENCE;
+        let goes_on = || !is_done.load(Relaxed) && start.elapsed() < TIME_LIMIT;
         let feed = dial_datagrams(&self.lab.far, address(&self.lab.near));
         thread::scope(|scope| {
             let talker = scope.spawn(|| {

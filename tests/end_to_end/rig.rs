@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::process::Command;
 
-use sidewire_tests::{Host, Lab, PATIENCE, Program, accelerated, lab, lingering, wait_until};
+use sidewire_tests::{Host, Lab, Program, TIME_LIMIT, accelerated, lab, lingering, wait_until};
 
 use crate::subject;
 
@@ -131,7 +131,7 @@ pub(crate) fn ready(subject: Program) -> Program {
 /// A kernel socket in `host`, connected to `server`.
 pub(crate) fn dial(host: &Host, server: SocketAddr) -> TcpStream {
     bounded(
-        host.run(|| TcpStream::connect_timeout(&server, PATIENCE))
+        host.run(|| TcpStream::connect_timeout(&server, TIME_LIMIT))
             .unwrap(),
     )
 }
@@ -147,15 +147,15 @@ pub(crate) fn accept(listener: &TcpListener) -> TcpStream {
 }
 
 fn bounded(stream: TcpStream) -> TcpStream {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
+    stream.set_write_timeout(Some(TIME_LIMIT)).unwrap();
     stream
 }
 
 /// A kernel UDP socket in `host`, which talks to `server` alone.
 pub(crate) fn dial_datagrams(host: &Host, server: SocketAddr) -> UdpSocket {
     let socket = host.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     socket.connect(server).unwrap();
     socket
 }

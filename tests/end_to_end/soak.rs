@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use rustix::net::Shutdown;
-use sidewire_tests::{Lab, PATIENCE, Program, counters, wait_until};
+use sidewire_tests::{Lab, Program, TIME_LIMIT, counters, wait_until};
 
 use crate::rig::{Setup, address, ready};
 use crate::subject::churn::{self, Clients};
@@ -71,7 +71,7 @@ fn start_servers(lab: &Lab) -> TcpListener {
     };
     let serving = listener.try_clone().unwrap();
     thread::spawn(move || churn::serve(&serving));
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     thread::spawn(move || {
         let mut datagram = [0; 1500];
         while let Ok((length, from)) = socket.recv_from(&mut datagram) {

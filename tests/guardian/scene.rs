@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use sidewire_tests::{Lab, PATIENCE, Program, accelerated, lab, wait_until};
+use sidewire_tests::{Lab, Program, TIME_LIMIT, accelerated, lab, wait_until};
 
 use crate::subject;
 
@@ -99,7 +99,7 @@ impl Scene {
 
     pub(crate) fn kill(&self) {
         self.subject.process.signal(libc::SIGKILL).unwrap();
-        self.subject.process.wait(PATIENCE).unwrap().unwrap();
+        self.subject.process.wait(TIME_LIMIT).unwrap().unwrap();
     }
 
     /// The `/proc` folders of the guardians on the near host.
@@ -130,7 +130,7 @@ impl Scene {
 }
 
 fn bounded(stream: TcpStream) -> TcpStream {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     stream
 }
 

@@ -3,7 +3,7 @@
 //! They talk over loopback, so this shows that what is not ours passes through untouched.
 
 use crate::scene::{PYTHON, Scene};
-use sidewire_tests::{PATIENCE, Program};
+use sidewire_tests::{Program, TIME_LIMIT};
 use std::collections::BTreeSet;
 use std::fs;
 
@@ -27,7 +27,7 @@ fn compare(suite: &str, least_passed: usize) {
         format!("{PYTHON} -m test --ignore *VSOCK* --verbose3 --junit-xml results.xml {suite}");
     let scenes = [Scene::new(), Scene::new()];
     let runs = [scenes[0].far(&line), scenes[1].near(&line)];
-    let [_, output] = runs.map(|run: Program| run.finish_within(5 * PATIENCE));
+    let [_, output] = runs.map(|run: Program| run.finish_within(5 * TIME_LIMIT));
     let [linux, sidewire] = scenes
         .map(|scene| results(&fs::read_to_string(scene.path("results.xml")).unwrap_or_default()));
     let passed = linux

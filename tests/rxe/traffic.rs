@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 
-use sidewire_tests::{PATIENCE, Program, Protocol};
+use sidewire_tests::{Program, Protocol, TIME_LIMIT};
 
 use crate::rig::{FAR, NEAR, Rig, on, socat};
 
@@ -24,10 +24,10 @@ pub(crate) fn connect(rig: &Rig) -> TcpStream {
     let stream = rig
         .lab
         .far
-        .run(|| TcpStream::connect_timeout(&on(NEAR), PATIENCE))
+        .run(|| TcpStream::connect_timeout(&on(NEAR), TIME_LIMIT))
         .unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
+    stream.set_write_timeout(Some(TIME_LIMIT)).unwrap();
     stream
 }
 
@@ -40,7 +40,7 @@ pub(crate) fn assert_echoes(mut stream: &TcpStream, message: &[u8]) {
 
 fn far_udp_socket(rig: &Rig) -> UdpSocket {
     let socket = rig.lab.far.run(|| UdpSocket::bind(on(FAR))).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     socket
 }
 
@@ -69,7 +69,7 @@ fn a_tcp_client_uploads_a_file_intact() {
     rustix::net::sockopt::set_socket_timeout(
         &listener,
         rustix::net::sockopt::Timeout::Recv,
-        Some(PATIENCE),
+        Some(TIME_LIMIT),
     )
     .unwrap();
     let (from, to) = (

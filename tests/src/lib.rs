@@ -49,7 +49,7 @@ pub use wiring::{drivers, lab, uses_real_ports};
 
 /// How long anything may take. It is generous, for a busy machine's sake: it
 /// is there to end a hang, not to measure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 /// Reads a suite's arguments and builds the product. Real ports serve one test at a time.
 pub fn prepare_suite() -> Arguments {
@@ -63,11 +63,11 @@ pub fn prepare_suite() -> Arguments {
     arguments
 }
 
-/// Waits for `condition`, at most for [`PATIENCE`].
+/// Waits for `condition`, at most for [`TIME_LIMIT`].
 #[track_caller]
 pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
     assert!(
-        holds_within(PATIENCE, condition),
+        holds_within(TIME_LIMIT, condition),
         "gave up waiting until {what}"
     );
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use etherparse::{PacketBuilder, PacketHeaders, TcpHeader, TransportHeader};
 use sidewire_lab::{Lab, Tap};
 
-use crate::{PATIENCE, run};
+use crate::{TIME_LIMIT, run};
 
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 9);
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 9];
@@ -114,7 +114,7 @@ impl Phantom {
     /// Checks that nothing but zeros follows the packet in its frame.
     #[track_caller]
     fn next(&self) -> (TransportHeader, Vec<u8>) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIME_LIMIT;
         loop {
             let left = deadline.saturating_duration_since(Instant::now());
             let frame = self.tap.receive(left).expect("a frame comes in time");

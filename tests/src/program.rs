@@ -10,7 +10,7 @@ use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 use sidewire_lab::echo::Protocol;
 use sidewire_lab::{Host, Process};
 
-use crate::{PATIENCE, holds_within, wait_until};
+use crate::{TIME_LIMIT, holds_within, wait_until};
 
 /// A running program. Dropping it kills it and its children, and a failing
 /// test prints what it wrote.
@@ -109,7 +109,7 @@ impl Program {
     /// Closes its standard input and waits for it to end.
     #[track_caller]
     pub fn finish(self) -> Finished {
-        self.finish_within(PATIENCE)
+        self.finish_within(TIME_LIMIT)
     }
 
     #[track_caller]

@@ -10,7 +10,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use sidewire_lab::echo::Latencies;
-use sidewire_tests::{PATIENCE, Program, clear_settings};
+use sidewire_tests::{Program, TIME_LIMIT, clear_settings};
 
 use crate::c_library::MARK;
 use crate::frame::{Report, Row, Unit};
@@ -142,7 +142,7 @@ fn visit(bench: &Bench, (subject, _listener): (Program, TcpListener)) -> Result<
 fn time_death(bench: &Bench, driver: Option<&str>) -> Result<Duration> {
     let (subject, listener) = start(bench, driver, &["--idle"])?;
     let (mut peer, _) = listener.accept()?;
-    peer.set_read_timeout(Some(PATIENCE))?;
+    peer.set_read_timeout(Some(TIME_LIMIT))?;
     sleep(REST);
     let start = Instant::now();
     subject.process.signal(libc::SIGKILL)?;

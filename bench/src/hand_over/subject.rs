@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use libc::c_int;
-use sidewire_tests::{PATIENCE, unseen_call};
+use sidewire_tests::{TIME_LIMIT, unseen_call};
 
 use super::*;
 use crate::c_library::{check, mark, reset_on_close, set_option};
@@ -85,7 +85,7 @@ impl Subject {
     /// The library's lock is held throughout an adoption, so the last call waits for its end.
     fn await_adoption(&self, connection: &TcpStream) -> Result<()> {
         let start = Instant::now();
-        while self.expect_accelerated(connection).is_err() && start.elapsed() < PATIENCE {
+        while self.expect_accelerated(connection).is_err() && start.elapsed() < TIME_LIMIT {
             sleep(Duration::from_micros(100));
         }
         connection.peer_addr()?;

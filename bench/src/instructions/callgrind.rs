@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
 
-use sidewire_tests::{Finished, PATIENCE, Program, accelerated};
+use sidewire_tests::{Finished, Program, TIME_LIMIT, accelerated};
 use tempfile::TempDir;
 
 use crate::Result;
@@ -48,7 +48,7 @@ impl Callgrind {
     /// Waits for the program to succeed, and gives its stretches.
     pub(super) fn run(&self, program: Program) -> Result<Vec<Stretch>> {
         let process = program.process.id();
-        let Finished { status, stderr, .. } = program.finish_within(5 * PATIENCE);
+        let Finished { status, stderr, .. } = program.finish_within(5 * TIME_LIMIT);
         match status.success() {
             true => self.stretches(process),
             false => Err(format!("a program under callgrind ended with {status}: {stderr}").into()),

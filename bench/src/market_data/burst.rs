@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use sidewire_lab::echo::Latencies;
-use sidewire_tests::PATIENCE;
+use sidewire_tests::TIME_LIMIT;
 
 use super::exchange::Publisher;
 use super::{Contender, Tick};
@@ -57,6 +57,6 @@ fn take_turn(bench: &Bench, contender: Contender<'_>) -> Result<f64> {
     };
     let times = contender.checked(bench, || Ok(far.run(time_bursts)?))?;
     drop(input);
-    reader.wait(PATIENCE)?;
+    reader.wait(TIME_LIMIT)?;
     Ok(f64::from(BURST) / times.percentile(50.0))
 }

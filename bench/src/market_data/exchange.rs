@@ -5,7 +5,7 @@ use std::net::{TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
 use sidewire_lab::Host;
-use sidewire_tests::PATIENCE;
+use sidewire_tests::TIME_LIMIT;
 
 use super::{FEED, MESSAGE_LENGTH, Tick};
 
@@ -39,7 +39,7 @@ impl Publisher {
             match orders.read(&mut order[filled..]) {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(length) => filled += length,
-                Err(it) if it.kind() == ErrorKind::WouldBlock && start.elapsed() < PATIENCE => {}
+                Err(it) if it.kind() == ErrorKind::WouldBlock && start.elapsed() < TIME_LIMIT => {}
                 Err(error) => return Err(error),
             }
         }

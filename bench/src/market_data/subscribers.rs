@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 use std::time::Instant;
 
 use libc::{SO_RCVBUFFORCE, SOL_SOCKET, c_int};
-use sidewire_tests::PATIENCE;
+use sidewire_tests::TIME_LIMIT;
 
 use super::{FEED, MESSAGE_LENGTH, Tick};
 use crate::Result;
@@ -80,7 +80,7 @@ fn trade(mut feed: Feed, mut orders: TcpStream) -> Result<()> {
 }
 
 fn drain(mut feed: Feed) -> Result<()> {
-    feed.socket.set_read_timeout(Some(PATIENCE))?;
+    feed.socket.set_read_timeout(Some(TIME_LIMIT))?;
     println!("ready");
     for line in io::stdin().lines() {
         let (count, start): (u32, _) = (line?.parse()?, Instant::now());

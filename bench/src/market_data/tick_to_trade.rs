@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use sidewire_lab::echo::Latencies;
-use sidewire_tests::PATIENCE;
+use sidewire_tests::TIME_LIMIT;
 
 use super::exchange::Publisher;
 use super::{Contender, Tick};
@@ -84,7 +84,7 @@ fn add_rows(report: &mut Report, all: &[(Contender<'_>, Rounds<Turn>)], pace: us
 fn take_turn(bench: &Bench, contender: Contender<'_>) -> Result<Turn> {
     let (near, far) = (&bench.lab.near, &bench.lab.far);
     let listener = far.run(|| TcpListener::bind((far.ipv4(), 0)))?;
-    set_socket_timeout(&listener, Timeout::Recv, Some(PATIENCE))?;
+    set_socket_timeout(&listener, Timeout::Recv, Some(TIME_LIMIT))?;
     let mut command = contender.command(bench);
     let trader = near.spawn(command.args(["trade", &listener.local_addr()?.to_string()]))?;
     let (orders, _) = listener.accept()?;
@@ -98,7 +98,7 @@ fn take_turn(bench: &Bench, contender: Contender<'_>) -> Result<Turn> {
     // A reset leaves nothing to be sent again into the next turn.
     rustix::net::connect_unspec(&orders)?;
     publisher.publish(Tick::CLOSE)?;
-    match trader.wait(PATIENCE)? {
+    match trader.wait(TIME_LIMIT)? {
         Some(status) if status.success() => Ok(turn),
         status => Err(format!("the trader of {contender} ended with {status:?}").into()),
     }

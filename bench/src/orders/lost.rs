@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sidewire_lab::Tap;
 use sidewire_lab::echo::{MESSAGE_LENGTH, Protocol};
-use sidewire_tests::PATIENCE;
+use sidewire_tests::TIME_LIMIT;
 
 use super::{Ask, Exchange};
 use crate::application::Carrier;
@@ -109,7 +109,7 @@ fn lose_an_order(exchange: &Exchange<'_>, tap: &Tap) -> io::Result<Duration> {
     while tap.receive(Duration::ZERO).is_some() {}
     drop_segments(exchange)?;
     exchange.request(Ask::Pause)?;
-    let times = next_order(tap, PATIENCE).zip(next_order(tap, PATIENCE));
+    let times = next_order(tap, TIME_LIMIT).zip(next_order(tap, TIME_LIMIT));
     let (first, second) = times.ok_or(io::Error::other("the order was never sent again"))?;
     Ok(second.saturating_sub(first))
 }

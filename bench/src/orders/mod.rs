@@ -14,7 +14,7 @@ use std::time::Instant;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 use sidewire_lab::echo::{MESSAGE_LENGTH, Protocol};
-use sidewire_tests::{Counters, PATIENCE, Program};
+use sidewire_tests::{Counters, Program, TIME_LIMIT};
 
 pub(crate) use cold::BENCHMARK as COLD;
 pub(crate) use lost::BENCHMARK as LOST;
@@ -89,7 +89,7 @@ impl<'a> Exchange<'a> {
             match recv(&self.socket, &mut order, RecvFlags::DONTWAIT) {
                 Ok((MESSAGE_LENGTH, _)) => return Ok(u64::from_ne_bytes(order.as_chunks().0[0])),
                 Ok(_) => return Err(ErrorKind::UnexpectedEof.into()),
-                Err(Errno::AGAIN) if start.elapsed() < PATIENCE => {}
+                Err(Errno::AGAIN) if start.elapsed() < TIME_LIMIT => {}
                 Err(errno) => return Err(errno.into()),
             }
         }
@@ -126,7 +126,7 @@ fn meet(bench: &Bench, protocol: Protocol, mut command: Command) -> io::Result<(
         Program::start(&bench.lab.near, command)
     };
     let patient = |socket: &dyn AsFd| {
-        sockopt::set_socket_timeout(socket, sockopt::Timeout::Recv, Some(PATIENCE))
+        sockopt::set_socket_timeout(socket, sockopt::Timeout::Recv, Some(TIME_LIMIT))
     };
     if protocol == Protocol::Tcp {
         let listener = TcpListener::bind(local)?;

@@ -53,7 +53,7 @@ fn timeouts_prevent_restart() {
     let ((ours, _peer), listener) = (connection(), listener());
     for socket in [&ours, &listener] {
         socket
-            .set(SOL_SOCKET, SO_RCVTIMEO, time_value(PATIENCE_MS))
+            .set(SOL_SOCKET, SO_RCVTIMEO, time_value(TIME_LIMIT_MS))
             .unwrap();
     }
     see!((

@@ -142,7 +142,7 @@ fn poll_spans_stacks() {
     see!(poll_all(&entries, 0));
     for (ours, peer) in &pairs {
         see!(blocked_until(
-            || poll_all(&entries, PATIENCE_MS as c_int),
+            || poll_all(&entries, TIME_LIMIT_MS as c_int),
             |_| peer.write(b"x")
         ));
         see!(ours.read(9));
@@ -228,7 +228,7 @@ fn nested_sets_see_all() {
     let outer = Epoll::watching(&inner.0, EPOLLIN);
     see!(blocked_until(|| outer.wait(), |_| pairs[2].1.write(b"x")));
     see!(blocked_until(
-        || polled.0.poll(POLLIN, PATIENCE_MS as c_int),
+        || polled.0.poll(POLLIN, TIME_LIMIT_MS as c_int),
         |_| pairs[1].1.write(b"x")
     ));
     see!((inner.now(), polled.now()));

@@ -93,7 +93,7 @@ fn data_wakes_every_kind_of_wait() {
         see!(
             name,
             blocked_until(
-                || wait(&[ours.fd], PATIENCE_MS as c_int),
+                || wait(&[ours.fd], TIME_LIMIT_MS as c_int),
                 |_| peer.write(b"x")
             )
         );
@@ -107,7 +107,7 @@ fn kernel_descriptor_wakes_a_mixed_wait() {
         see!(
             name,
             blocked_until(
-                || wait(&[ours.fd, reader.fd], PATIENCE_MS as c_int),
+                || wait(&[ours.fd, reader.fd], TIME_LIMIT_MS as c_int),
                 |_| writer.write(b"x")
             )
         );

@@ -43,7 +43,7 @@ fn dummies_hold_no_order_up() {
     peer.hear_again();
     let start = Instant::now();
     while peer.recv(1, MSG_DONTWAIT | MSG_PEEK).is_err() {
-        assert!(start.elapsed().as_millis() < PATIENCE_MS as u128);
+        assert!(start.elapsed().as_millis() < TIME_LIMIT_MS as u128);
         other.send(b"dummy", WARM_UP).unwrap();
     }
     see!(peer.read(9));

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
-use sidewire_tests::PATIENCE;
+use sidewire_tests::TIME_LIMIT;
 
 use super::payload::Payload;
 use super::script::{Epoll, echo_once};
@@ -106,7 +106,7 @@ fn call(peer: SocketAddr, number: usize) {
 
 fn call_by_datagram(peer: SocketAddr, number: usize) {
     let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     let (message, mut echo) = (Payload::bytes(number, 100), [0; 100]);
     socket.send_to(&message, peer).unwrap();
     while let Err(error) = socket.recv(&mut echo) {

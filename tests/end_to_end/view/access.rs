@@ -208,7 +208,7 @@ fn clients_that_flood_and_never_read_hold_nothing_up() {
             for question in questions.iter().cycle().take(100) {
                 for client in &clients {
                     client
-                        .set_write_timeout(Some(sidewire_tests::PATIENCE))
+                        .set_write_timeout(Some(sidewire_tests::TIME_LIMIT))
                         .unwrap();
                     client.send_to_addr(question, &server).unwrap();
                 }

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use std::time::SystemTime;
 
 use sidewire_tests::{
-    PATIENCE, Process, Program, accelerated, assert_bypassed, drivers, lab, wait_until,
+    Process, Program, TIME_LIMIT, accelerated, assert_bypassed, drivers, lab, wait_until,
 };
 
 use super::{assert_failed, looking};
@@ -168,7 +168,7 @@ fn a_stuck_reader_loses_captures_and_no_traffic() {
     dump.signal(libc::SIGINT).unwrap();
     let file = scratch.path().join("capture.pcapng");
     io::copy(&mut stdout, &mut File::create(&file).unwrap()).unwrap();
-    assert!(dump.wait(PATIENCE).unwrap().unwrap().success());
+    assert!(dump.wait(TIME_LIMIT).unwrap().unwrap().success());
     let [frames, dropped] = totals(&io::read_to_string(stderr).unwrap());
     assert!(frames > 0 && dropped > 0, "{frames} and {dropped}");
     assert_eq!(tcpdump(&file, "").lines().count() as u64, frames);

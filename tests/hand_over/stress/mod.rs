@@ -4,7 +4,7 @@ mod stream;
 pub(crate) mod subject;
 
 use crate::Test;
-use sidewire_tests::{Lab, PATIENCE, Program, accelerated, counters, drivers, product};
+use sidewire_tests::{Lab, Program, TIME_LIMIT, accelerated, counters, drivers, product};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::atomic::AtomicBool;
@@ -175,7 +175,7 @@ fn converse(
         assert_accelerated_again(lab, &ends);
         subject.tell("stop");
         assert!(
-            subject.process.wait(PATIENCE).unwrap().is_some(),
+            subject.process.wait(TIME_LIMIT).unwrap().is_some(),
             "the streams never ended"
         );
         running.into_iter().map(|end| end.join().unwrap()).collect()

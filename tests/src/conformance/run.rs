@@ -16,7 +16,8 @@ use serde_json::Value;
 use super::case::{Case, Proof, Setting, Variant};
 use super::report::{Carrier, Line, Observation};
 use crate::{
-    Allowance, Counters, Firewall, Host, Lab, PATIENCE, clear_settings, counters, drivers, product,
+    Allowance, Counters, Firewall, Host, Lab, TIME_LIMIT, clear_settings, counters, drivers,
+    product,
 };
 
 type Fallible<T> = Result<T, Box<dyn Error + Send + Sync>>;
@@ -115,7 +116,7 @@ impl Run {
             Setting::TwoPaths => _ = lab.add_link()?,
         }
         let (channel, its_end) = UnixStream::pair()?;
-        channel.set_read_timeout(Some(PATIENCE / 2))?;
+        channel.set_read_timeout(Some(TIME_LIMIT / 2))?;
         command
             .arg(lab.far.namespace_path())
             .stdin(OwnedFd::from(its_end));
@@ -123,7 +124,7 @@ impl Run {
         let process = lab.near.spawn(&mut command)?;
         drop(command);
         self.serve(&channel, process.id(), &mut lab, meter)?;
-        match process.wait(PATIENCE)? {
+        match process.wait(TIME_LIMIT)? {
             Some(status) if status.success() => Ok(()),
             Some(status) => Err(format!("the case ended with {status}").into()),
             None => Err("the case did not exit".into()),
@@ -214,7 +215,7 @@ fn introduce(lab: &Lab, far_addresses: [IpAddr; 2]) -> Fallible<()> {
             lab.far.run(|| UdpSocket::bind((far, 0)))?,
         );
         for (from, to) in [(&ours, &theirs), (&theirs, &ours)] {
-            to.set_read_timeout(Some(PATIENCE))?;
+            to.set_read_timeout(Some(TIME_LIMIT))?;
             from.send_to(b"", to.local_addr()?)?;
             to.recv(&mut [])?;
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use sidewire_lab::Lab;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 fn send_datagram(lab: &Lab, from: IpAddr, to: IpAddr) {
     let receiver = lab.far.run(|| UdpSocket::bind((to, 0))).unwrap();
@@ -16,7 +16,7 @@ fn send_datagram(lab: &Lab, from: IpAddr, to: IpAddr) {
     sender
         .send_to(b"hello", receiver.local_addr().unwrap())
         .unwrap();
-    receiver.set_read_timeout(Some(PATIENCE)).unwrap();
+    receiver.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     assert_eq!(receiver.recv(&mut [0; 16]).unwrap(), 5);
 }
 
@@ -77,7 +77,7 @@ fn a_child_runs_in_its_host_and_dies_with_the_lab() {
     assert_eq!(child.wait(Duration::ZERO).unwrap(), None);
     drop(lab);
     assert_eq!(
-        child.wait(PATIENCE).unwrap().unwrap().signal(),
+        child.wait(TIME_LIMIT).unwrap().unwrap().signal(),
         Some(libc::SIGKILL)
     );
 }
@@ -88,7 +88,7 @@ fn dropping_a_process_kills_its_children() {
     let mut command = Command::new("sh");
     command.args(["-c", "(sleep 20; echo survived) & exit 3"]);
     let mut child = lab.near.spawn(command.stdout(Stdio::piped())).unwrap();
-    assert_eq!(child.wait(PATIENCE).unwrap().unwrap().code(), Some(3));
+    assert_eq!(child.wait(TIME_LIMIT).unwrap().unwrap().code(), Some(3));
     let output = child.stdout.take().unwrap();
     drop(child);
     assert_eq!(std::io::read_to_string(output).unwrap(), "");

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// How long a case waits for something that must happen.
-pub const PATIENCE_MS: i64 = 10_000;
+pub const TIME_LIMIT_MS: i64 = 10_000;
 /// The timeout that cases give to a call that they expect to time out.
 pub const SHORT_MS: c_int = 50;
 
@@ -34,7 +34,7 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(
-            start.elapsed().as_millis() < PATIENCE_MS as u128,
+            start.elapsed().as_millis() < TIME_LIMIT_MS as u128,
             "the wait here never ended"
         );
         pause_ms(1);

@@ -39,7 +39,7 @@ impl Tap {
         socket.set(SOL_PACKET, PACKET_IGNORE_OUTGOING, 1).unwrap();
         socket.bind_raw(link).unwrap();
         socket
-            .set(SOL_SOCKET, SO_RCVTIMEO, time_value(PATIENCE_MS))
+            .set(SOL_SOCKET, SO_RCVTIMEO, time_value(TIME_LIMIT_MS))
             .unwrap();
         Self(socket)
     }
