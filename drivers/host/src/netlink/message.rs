@@ -35,8 +35,9 @@ impl Request {
         }
     }
 
-    /// A request that is answered by one message, or by an error, and not acknowledged.
-    pub(crate) fn question(kind: u16, header: &[u8]) -> Self {
+    /// A request that is not acknowledged: it is answered by one message, by an error, or as a part
+    /// of a [transaction](super::Socket::transact) by silence.
+    pub fn question(kind: u16, header: &[u8]) -> Self {
         Self {
             flags: NLM_F_REQUEST,
             ..Self::new(kind, header)
@@ -76,6 +77,12 @@ impl Request {
             Ok(value) => self.attribute(kind, &value),
             body => Self { body, ..self },
         }
+    }
+
+    /// Adds the attributes of a request that has no fixed header.
+    pub fn and(self, more: Self) -> Self {
+        let body = self.body.and_then(|body| Ok([body, more.body?].concat()));
+        Self { body, ..self }
     }
 
     pub fn address(self, kind: u16, address: IpAddr) -> Self {

@@ -33,6 +33,10 @@ impl Socket<OwnedFd> {
         let sequence = Cell::new(0);
         Ok(Self { fd, sequence })
     }
+
+    pub fn into_fd(self) -> OwnedFd {
+        self.fd
+    }
 }
 
 impl Socket {
@@ -56,7 +60,7 @@ impl Socket {
 
 impl<Fd: AsFd> Socket<Fd> {
     /// Joins these multicast groups, numbered from 1 to 32, and leaves any others.
-    pub(crate) fn subscribe(&self, groups: &[u32]) -> Result<(), Errno> {
+    pub fn subscribe(&self, groups: &[u32]) -> Result<(), Errno> {
         let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
         net::bind(self, &SocketAddrNetlink::new(self.port()?, mask))
     }
@@ -83,7 +87,7 @@ impl<Fd: AsFd> Socket<Fd> {
     }
 
     /// The kernel's name for the socket, which is 0 until it has subscribed or sent.
-    pub(crate) fn port(&self) -> Result<u32, Errno> {
+    pub fn port(&self) -> Result<u32, Errno> {
         Ok(SocketAddrNetlink::try_from(net::getsockname(self)?)?.pid())
     }
 
@@ -112,6 +116,20 @@ impl<Fd: AsFd> Socket<Fd> {
     /// Sends a request that has no reply but its acknowledgment.
     pub fn execute(&self, request: &Request) -> Result<(), Errno> {
         self.request(request, |_| None::<()>).map(drop)
+    }
+
+    /// Sends requests in one datagram, as netfilter's batches need, and gives the first error.
+    pub fn transact(&self, requests: &[Request]) -> Result<(), Errno> {
+        // No other request has this number, so a reply that is left over misleads none.
+        let messages: Result<Vec<_>, _> = requests.iter().map(|it| it.encode(0)).collect();
+        self.send(&messages?.concat())?;
+        let mut result = Ok(());
+        let has_lost = self.read_notices(|reply| {
+            if reply.kind == ERROR {
+                result = result.and(outcome(reply.payload));
+            }
+        });
+        result.and(if has_lost { Err(Errno::NOBUFS) } else { Ok(()) })
     }
 
     /// Like `request`, for one that must have an answer.
@@ -159,9 +177,7 @@ impl<Fd: AsFd> Socket<Fd> {
     ) -> Result<(), Errno> {
         let sequence = self.sequence.get().wrapping_add(1);
         self.sequence.set(sequence);
-        let bytes = request.encode(sequence)?;
-        let kernel = SocketAddrNetlink::new(0, 0);
-        retry_on_intr(|| net::sendto(self, &bytes, SendFlags::empty(), &kernel))?;
+        self.send(&request.encode(sequence)?)?;
         let mut buffer = Vec::new();
         loop {
             self.receive(&mut buffer)?;
@@ -175,6 +191,11 @@ impl<Fd: AsFd> Socket<Fd> {
                 }
             }
         }
+    }
+
+    fn send(&self, bytes: &[u8]) -> Result<(), Errno> {
+        let kernel = SocketAddrNetlink::new(0, 0);
+        retry_on_intr(|| net::sendto(self, bytes, SendFlags::empty(), &kernel)).map(drop)
     }
 
     /// Replaces the buffer's contents with the kernel's next datagram. Never blocks.

@@ -12,9 +12,7 @@ use rdma_sys::{
     ibv_query_device_ex_input, ibv_transport_type, verbs_context,
 };
 use rustix::io::Errno;
-use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use sidewire_host::{Host, Interface};
+use sidewire_host::{Host, Interface, netlink};
 
 use super::{close, code, free, object, operations, set_errno, status};
 use crate::Gaps;
@@ -151,17 +149,9 @@ pub(super) unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv
 
 /// A socket that is readable when any link changes.
 fn link_notices() -> Result<OwnedFd, Errno> {
-    let socket = net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::RAW,
-        SocketFlags::CLOEXEC,
-        None,
-    )?;
-    net::bind(
-        &socket,
-        &SocketAddrNetlink::new(0, libc::RTMGRP_LINK as u32),
-    )?;
-    Ok(socket)
+    let socket = netlink::Socket::open_ordinary(None)?;
+    socket.subscribe(&[libc::RTNLGRP_LINK])?;
+    Ok(socket.into_fd())
 }
 
 pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int {

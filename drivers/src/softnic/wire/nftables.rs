@@ -1,12 +1,10 @@
-//! nftables' netlink protocol: transactions, and the expressions of a rule.
+//! nftables' transactions, and the expressions of a rule.
 
 use libc::{NFT_CMP_EQ, NFT_CMP_NEQ};
 use rustix::io::Errno;
-use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use sidewire_sys::PrivateFd;
+use rustix::net::netlink::NETFILTER;
+use sidewire_host::netlink::{self, Request};
 
-const MESSAGE_HEADER: usize = 16;
 const SUBSYSTEM: u16 = libc::NFNL_SUBSYS_NFTABLES as u16;
 
 // The attributes of `linux/netfilter/nf_tables.h`, which libc does not have.
@@ -47,27 +45,23 @@ const REGISTER: u32 = libc::NFT_REG32_00 as u32;
 /// Whether the kernel has nftables and lets us ask it.
 pub(crate) fn probe() -> Result<(), Errno> {
     let kind = SUBSYSTEM << 8 | libc::NFT_MSG_GETGEN as u16;
-    Socket::open()?.exchange(&message(kind, 0, 0, Attributes::default()))
+    let question = message(kind, 0, Attributes::new());
+    Socket::open()?.0.transact(&[question])
 }
 
-pub(super) struct Socket(PrivateFd);
+pub(super) struct Socket(netlink::Socket);
 
 impl Socket {
     pub(super) fn open() -> Result<Self, Errno> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = PrivateFd::new(net::socket_with(
-            AddressFamily::NETLINK,
-            SocketType::RAW,
-            flags,
-            Some(NETFILTER),
-        )?)?;
-        net::bind(&socket, &SocketAddrNetlink::new(0, 0))?;
+        let socket = netlink::Socket::open(Some(NETFILTER))?;
+        // That gives it its port.
+        socket.subscribe(&[])?;
         Ok(Self(socket))
     }
 
     /// Unique in the network namespace, which a process id need not be.
     pub(super) fn port(&self) -> Result<u32, Errno> {
-        SocketAddrNetlink::try_from(net::getsockname(&self.0)?).map(|address| address.pid())
+        self.0.port()
     }
 
     /// Makes all of the changes or none, each an `NFT_MSG_*` about the netdev family.
@@ -75,8 +69,8 @@ impl Socket {
         &self,
         changes: impl IntoIterator<Item = (i32, Attributes)>,
     ) -> Result<(), Errno> {
-        let bracket = |kind: i32| message(kind as u16, 0, SUBSYSTEM, Attributes::default());
-        let mut batch = bracket(libc::NFNL_MSG_BATCH_BEGIN);
+        let bracket = |kind: i32| message(kind as u16, SUBSYSTEM, Attributes::new());
+        let mut batch = vec![bracket(libc::NFNL_MSG_BATCH_BEGIN)];
         for (kind, attributes) in changes {
             // On a deletion, this bit asks for something else.
             let deletes = matches!(
@@ -84,70 +78,35 @@ impl Socket {
                 libc::NFT_MSG_DELSETELEM | libc::NFT_MSG_DELCHAIN | libc::NFT_MSG_DELTABLE
             );
             let create = if deletes { 0 } else { libc::NLM_F_CREATE };
-            batch.extend(message(SUBSYSTEM << 8 | kind as u16, create, 0, attributes));
+            batch.push(message(SUBSYSTEM << 8 | kind as u16, 0, attributes).flags(create as u16));
         }
-        batch.extend(bracket(libc::NFNL_MSG_BATCH_END));
-        self.exchange(&batch)
-    }
-
-    /// The kernel has answered by the time `send` returns, and silence is success.
-    fn exchange(&self, messages: &[u8]) -> Result<(), Errno> {
-        net::send(&self.0, messages, SendFlags::empty())?;
-        let mut outcome = Ok(());
-        let mut reply = [0; MESSAGE_HEADER + 4];
-        loop {
-            match net::recv(&self.0, &mut reply, RecvFlags::empty()) {
-                Ok(_) => outcome = outcome.and(verdict(&reply)),
-                Err(Errno::AGAIN) => return outcome,
-                Err(errno) => return Err(errno),
-            }
-        }
+        batch.push(bracket(libc::NFNL_MSG_BATCH_END));
+        self.0.transact(&batch)
     }
 }
 
-fn verdict(
-    &[_, _, _, _, low, high, .., a, b, c, d]: &[u8; MESSAGE_HEADER + 4],
-) -> Result<(), Errno> {
-    match (
-        i32::from(u16::from_ne_bytes([low, high])),
-        i32::from_ne_bytes([a, b, c, d]),
-    ) {
-        (libc::NLMSG_ERROR, code @ -4095..0) => Err(Errno::from_raw_os_error(-code)),
-        _ => Ok(()),
+/// The fixed header is a `struct nfgenmsg`.
+fn message(kind: u16, resource: u16, attributes: Attributes) -> Request {
+    let [high, low] = resource.to_be_bytes();
+    Request::question(kind, &[libc::NFPROTO_NETDEV as u8, 0, high, low]).and(attributes.0)
+}
+
+#[derive(Clone)]
+pub(super) struct Attributes(Request);
+
+impl Default for Attributes {
+    fn default() -> Self {
+        Self(Request::new(0, &[]))
     }
 }
-
-/// A `struct nlmsghdr`, a `struct nfgenmsg` and the attributes.
-fn message(kind: u16, flags: i32, resource: u16, attributes: Attributes) -> Vec<u8> {
-    let length = (MESSAGE_HEADER + 4 + attributes.0.len()) as u32;
-    let flags = (libc::NLM_F_REQUEST | flags) as u16;
-    let (sequence_and_port, family_and_version) = ([0; 8], [libc::NFPROTO_NETDEV as u8, 0]);
-    [
-        &length.to_ne_bytes()[..],
-        &kind.to_ne_bytes(),
-        &flags.to_ne_bytes(),
-        &sequence_and_port,
-        &family_and_version,
-        &resource.to_be_bytes(),
-        &attributes.0,
-    ]
-    .concat()
-}
-
-#[derive(Clone, Default)]
-pub(super) struct Attributes(Vec<u8>);
 
 impl Attributes {
     pub(super) fn new() -> Self {
         Self::default()
     }
 
-    fn bytes(mut self, kind: u16, value: &[u8]) -> Self {
-        self.0.extend((4 + value.len() as u16).to_ne_bytes());
-        self.0.extend(kind.to_ne_bytes());
-        self.0.extend(value);
-        self.0.resize(self.0.len().next_multiple_of(4), 0);
-        self
+    fn bytes(self, kind: u16, value: &[u8]) -> Self {
+        Self(self.0.attribute(kind, value))
     }
 
     pub(super) fn number(self, kind: u16, value: u32) -> Self {
@@ -159,7 +118,7 @@ impl Attributes {
     }
 
     pub(super) fn nested(self, kind: u16, inner: Self) -> Self {
-        self.bytes(kind | libc::NLA_F_NESTED as u16, &inner.0)
+        Self(self.0.nested(kind, |_| inner.0))
     }
 
     pub(super) fn data(self, kind: u16, value: &[u8]) -> Self {
