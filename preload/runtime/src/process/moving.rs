@@ -1,7 +1,10 @@
-//! A stack for each thread: the other shards, and moving sockets to them and back.
+//! A stack for each thread: moving sockets to the other shards, and back.
 //!
 //! A socket's flow rules change with only the home lock held. The other shard's is taken just to move
 //! the socket itself, so its thread never waits for a device.
+
+mod shards;
+mod spans;
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -10,19 +13,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use sidewire_control::Reason;
-use sidewire_engine::{Engine, SocketKey, align, clock};
+use sidewire_engine::{SocketKey, align, clock};
 use sidewire_host::RouteQuery;
-use sidewire_network::{Changes, Lease, Network, OldRules, Place};
-use sidewire_stack::{Absent, Instant, Stack, Token};
-use sidewire_sys::kernel;
+use sidewire_network::{Lease, Network, OldRules, Place};
+use sidewire_stack::{Absent, Instant, Token};
 use slotmap::SecondaryMap;
 
 use super::Process;
 use crate::file::epoll::ShardSet;
-use crate::shard::{self, Guard, Shard};
-use crate::table::{HOME, Key, MOST_SHARDS, SetKey};
+use crate::shard::{Guard, Shard};
+use crate::table::{HOME, Key, SetKey};
 use crate::thread::Thread;
-use crate::{faults, placement, watch};
+use crate::{faults, watch};
 
 /// A thread that keeps waiting on a set is sent its idle members too, unless there are more than these.
 const MOST_IDLE_MEMBERS: usize = 64;
@@ -138,57 +140,6 @@ impl Process {
             HOME => work(&self.home, &self.network),
             number => work(&Guard::other(number), &self.network),
         }
-    }
-
-    /// Gives the thread a shard with a queue on every device, if it can.
-    fn equip(&mut self, thread: &Thread) -> Result<usize, Reason> {
-        let number = match thread.shard.get() {
-            Some(number) => number,
-            None => self.choose_shard(thread.id())?,
-        };
-        let add = |interface: &_, queue| Guard::other(number).engine.links.add(interface, queue);
-        self.network.open_queues(number, add)?;
-        thread.shard.set(Some(number));
-        let mut shard = Guard::other(number);
-        shard.engine.links.follow(&self.engine.links);
-        shard.engine.sleepers.wake(u64::MAX);
-        sidewire_engine::service::nudge();
-        Ok(number)
-    }
-
-    /// A shard whose thread has ended, or else a new one, or else that with the fewest sockets.
-    fn choose_shard(&mut self, thread: u32) -> Result<usize, Reason> {
-        let threads = &mut self.others.threads;
-        if let Some(free) = threads
-            .iter()
-            .position(|&it| it == thread || !kernel::has_thread(it as i32))
-        {
-            threads[free] = thread;
-            return Ok(free + 1);
-        }
-        let (number, most) = (
-            threads.len() + 1,
-            placement::processors().min(MOST_SHARDS - 1),
-        );
-        if number > most {
-            self.others.obstacle = Some(format!("the process may use only {most} processors"));
-            let sockets =
-                |&number: &usize| self.others.away().filter(|it| it.shard == number).count();
-            return Ok((1..number).min_by_key(sockets).unwrap_or(HOME));
-        }
-        self.check_memory()?;
-        let mut stack = Stack::new(self.engine.stack.config().clone(), self.engine.now);
-        // It answers nothing that is not its own, such as the last frames of a socket that has left.
-        stack.divert_strays(true);
-        let mut links = self.network.further_links()?;
-        self.network
-            .open_queues(number, |interface, queue| links.add(interface, queue))
-            .inspect_err(|_| self.network.forget_queues(number))?;
-        let shard = Shard::new(number, Engine::new(stack, links, shard::activity(number)));
-        // SAFETY: a `Process` is reached only under the home lock, and the shard is never freed.
-        unsafe { shard::install(number, Box::into_raw(Box::new(shard))) };
-        self.others.threads.push(thread);
-        Ok(number)
     }
 
     /// For a socket that `thread` keeps using, or a set that it keeps waiting on.
@@ -374,100 +325,5 @@ impl Process {
 
     pub(crate) fn bring_all_home(&mut self) {
         self.bring_home_where(|_| true);
-    }
-
-    /// Keeps a set and its members at home for good: it is about to be waited on as a file, or to
-    /// change its descriptors.
-    pub(crate) fn confine(&mut self, set: SetKey) {
-        if !self.sets.confine(set) {
-            return;
-        }
-        let parts = self.others.parts.get(set).copied().unwrap_or_default();
-        for number in parts.iter() {
-            // Its thread may add a member until the part has gone.
-            loop {
-                let mut other = Guard::other(number);
-                let Some(Key::Socket(key)) = other.sets.members(set).next() else {
-                    let Shard { sets, engine, .. } = &mut *other;
-                    break self.home.sets.absorb(set, sets, &mut engine.sleepers);
-                };
-                drop(other);
-                self.bring_home(key);
-            }
-        }
-        self.others.parts.remove(set);
-        self.home
-            .sets
-            .set_shards(set, ShardSet::default(), &mut self.home.engine.sleepers);
-        self.sets.file(set).direct_calls_to(Key::Set(set), HOME);
-    }
-
-    /// Tells each part of a set which shards a waiter has to look at, where that has changed.
-    pub(super) fn publish_spans(&mut self) {
-        let is_all = std::mem::take(&mut self.others.has_new_spans);
-        for (set, &parts) in &self.others.parts {
-            let home = &mut self.home;
-            let shards = parts.with(HOME, home.sets.count_accelerated(set) > 0);
-            if is_all || home.sets.shards(set) != shards {
-                for number in parts.iter() {
-                    let Shard { sets, engine, .. } = &mut *Guard::other(number);
-                    sets.set_shards(set, shards, &mut engine.sleepers);
-                }
-                home.sets.set_shards(set, shards, &mut home.engine.sleepers);
-                home.sets
-                    .file(set)
-                    .direct_calls_to(Key::Set(set), shards.preferred());
-            }
-        }
-    }
-
-    pub(super) fn tell_others(&mut self, changes: &Changes) {
-        if changes.has_new_links {
-            self.bring_all_home();
-            self.close_stale_queues();
-        }
-        if changes.concern_other_engines() {
-            self.others.each(|shard| {
-                shard.engine.links.follow(&self.home.engine.links);
-                shard.engine.now = self.home.engine.now.max(shard.engine.now);
-                changes.tell(&mut shard.engine);
-                shard.engine.transmit();
-                shard.dispatch();
-            });
-        }
-    }
-
-    /// Closes the other shards' queues on devices that have been closed. Every socket is at home.
-    pub(super) fn close_stale_queues(&mut self) {
-        self.others.each(|shard| {
-            for interface in shard.engine.links.interfaces() {
-                if !self.network.has_queue(shard.number(), interface) {
-                    shard.engine.recall_sleepers();
-                    shard.engine.links.remove(interface);
-                }
-            }
-        });
-    }
-
-    /// For the exit, with every socket at home. Their threads may die at any moment, so the other
-    /// shards' locks are kept for good, and never asked for again.
-    pub(crate) fn stop_other_shards(&mut self) {
-        std::mem::forget(
-            (1..self.shard_count())
-                .map(Guard::other)
-                .collect::<Vec<_>>(),
-        );
-        self.others = Others::default();
-    }
-
-    /// Does `work` while no thread is using the numbers of our descriptors.
-    pub(crate) fn while_all_are_still<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        let mut others: Vec<Guard> = (1..self.shard_count()).map(Guard::other).collect();
-        others
-            .iter_mut()
-            .for_each(|it| it.engine.sleepers.wake(u64::MAX));
-        self.engine.recall_sleepers();
-        others.iter_mut().for_each(|it| it.engine.recall_sleepers());
-        work()
     }
 }
