@@ -24,6 +24,9 @@ pub(crate) const BENCHMARK: Benchmark = Benchmark {
 };
 
 const WARM_UP: usize = 1000;
+/// How long the preempting thread keeps the core, and then leaves it.
+const HOGGING: Duration = Duration::from_millis(20);
+const RESTING: Duration = Duration::from_millis(2);
 
 /// What the other thread does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -32,6 +35,8 @@ enum Neighbour {
     Asleep,
     Spinning,
     Busy,
+    /// It spins on our stack, while a real-time thread keeps taking its core. We outrank both.
+    Preempted,
 }
 
 /// Its standard input is the far host's listener.
@@ -69,10 +74,28 @@ impl Pair {
             self.round_trip()?;
             match neighbour {
                 Neighbour::Absent => thread::park(),
-                Neighbour::Asleep | Neighbour::Spinning => self.near.read_exact(&mut [0])?,
                 Neighbour::Busy => {}
+                _ => self.near.read_exact(&mut [0])?,
             }
         }
+    }
+}
+
+fn become_real_time(sched_priority: i32) -> io::Result<()> {
+    let parameters = libc::sched_param { sched_priority };
+    // SAFETY: the call only reads the structure, and changes only this thread.
+    match unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &parameters) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn hog() -> io::Result<()> {
+    become_real_time(10)?;
+    loop {
+        thread::sleep(RESTING);
+        let start = Instant::now();
+        while start.elapsed() < HOGGING {}
     }
 }
 
@@ -84,12 +107,23 @@ impl Subject {
         let other = thread::spawn(move || cores.peer.enter().and(theirs.behave(self.neighbour)));
         cores.server.enter()?;
         (0..WARM_UP).try_for_each(|_| ours.round_trip().map(drop))?;
+        let mut others = vec![other];
+        if self.neighbour == Neighbour::Preempted {
+            others.push(thread::spawn(move || {
+                cores.peer.enter().and_then(|()| hog())
+            }));
+            become_real_time(20)?;
+        }
         let (start, mut times) = (Instant::now(), vec![ours.round_trip()?]);
         while start.elapsed() < Duration::from_micros(self.microseconds) {
+            if self.neighbour == Neighbour::Preempted {
+                // The other thread then has the lock.
+                thread::sleep(RESTING);
+            }
             times.push(ours.round_trip()?);
         }
         let times: Latencies = times.into_iter().collect();
-        if other.is_finished() {
+        if let Some(other) = others.into_iter().find(|it| it.is_finished()) {
             return Err(format!("the other thread ended: {:?}", other.join()).into());
         }
         println!("{} {}", times.percentile(50.0), times.percentile(99.0));
@@ -100,8 +134,20 @@ impl Subject {
 fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     use Neighbour::*;
     compare(bench, report, None, &[Absent, Busy])?;
-    let mut drivers = bench.drivers.iter();
-    drivers.try_for_each(|it| compare(bench, report, Some(it), &[Absent, Asleep, Spinning, Busy]))
+    for driver in &bench.drivers {
+        compare(
+            bench,
+            report,
+            Some(driver),
+            &[Absent, Asleep, Spinning, Busy],
+        )?;
+        let carriers = [Some(driver.as_str()), None];
+        let turns = bench.in_turn(&carriers, |&it| take_turn(bench, it, Preempted))?;
+        let measure = "p99 of a real-time thread, other thread preempted, to the kernel";
+        let (sides, unit) = ([&turns[0], &turns[1]], Unit::MICROSECONDS);
+        report.add(Row::ratio(measure, driver, sides, unit, |it| it[1]));
+    }
+    Ok(())
 }
 
 fn compare(
@@ -138,8 +184,10 @@ fn take_turn(bench: &Bench, carrier: Carrier<'_>, neighbour: Neighbour) -> Resul
     command
         .stdin(OwnedFd::from(listener))
         .stdout(Stdio::piped());
-    command.env("SIDEWIRE_STACKS", "thread");
-    if neighbour == Neighbour::Spinning {
+    if neighbour != Neighbour::Preempted {
+        command.env("SIDEWIRE_STACKS", "thread");
+    }
+    if matches!(neighbour, Neighbour::Spinning | Neighbour::Preempted) {
         command.env("SIDEWIRE_SPIN_US", TIME_LIMIT.as_micros().to_string());
     }
     let before = near.counters()?;
