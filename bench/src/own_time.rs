@@ -44,6 +44,8 @@ fn take_turn(bench: &Bench, protocol: Protocol, folder: &Path) -> Result<f64> {
     command
         .args(echo_arguments(&bench.lab, protocol))
         .args(["--tell", "stopwatch_median"])
+        // Unlike libibverbs, the stand-in can call `sendmsg` inline.
+        .env("SIDEWIRE_REWRITE", "start")
         .env("LD_PRELOAD", folder.join(LIBRARY))
         .env("LD_LIBRARY_PATH", folder);
     show_as_device_classes(&mut command, folder)?;

@@ -9,7 +9,7 @@ use std::{io, ptr};
 
 use crate::image::Segment;
 use crate::pages::PAGE;
-use crate::{Failure, Obstacle, aarch64, x86};
+use crate::{Obstacle, aarch64, x86};
 
 /// How many pages are looked at in one step. Runtimes reserve gigabytes, and touch little of them.
 const PAGES: usize = 1 << 14;
@@ -20,18 +20,14 @@ const COPIED: usize = 32;
 pub(crate) fn check(
     is_loaded: impl Fn(&Range<u64>) -> bool,
     matters: impl Fn(c_long) -> bool,
-) -> Result<(), Failure> {
-    let failure = |obstacle| Failure {
-        object: "code that was generated at run time".into(),
-        obstacle,
-    };
+) -> Result<(), Obstacle> {
     let maps = std::fs::read("/proc/thread-self/maps").unwrap_or_default();
     let maps = String::from_utf8_lossy(&maps);
     for range in maps.lines().filter_map(generated_code) {
-        let has_site = !is_loaded(&range)
-            && has_site(range, &matters).map_err(|_| failure(Obstacle::Unreadable))?;
+        let has_site =
+            !is_loaded(&range) && has_site(range, &matters).map_err(|_| Obstacle::Unreadable)?;
         if has_site {
-            return Err(failure(Obstacle::Generated));
+            return Err(Obstacle::Generated);
         }
     }
     Ok(())

@@ -126,7 +126,11 @@ impl Progress {
                 it.address < range.end && range.start < it.end()
             };
             let code = || objects.iter().flat_map(|it| it.image.code());
-            generated::check(|range| code().any(|it| has_code_in(it, range)), H::matters)?;
+            let is_loaded = |range: &_| code().any(|it| has_code_in(it, range));
+            generated::check(is_loaded, H::matters).map_err(|obstacle| Failure {
+                object: "code that was generated at run time".into(),
+                obstacle,
+            })?;
         }
         let mut redirected = Redirected::default();
         for object in &objects[objects.len().saturating_sub(count)..] {
