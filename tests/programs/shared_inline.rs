@@ -8,13 +8,22 @@ crate::tests![
     by_fork_to_a_child_that_connects,
     passed,
     passed_out_of_sight,
+    in_flight,
+    in_flight_to_a_listener,
+    in_flight_in_a_datagram,
     received_in_the_place_of_another,
     not_at_all,
     not_at_all_in_a_large_program
 ];
 
 const FORKS: [&str; 2] = ["-DFORK=SYS_fork", "-DFORK=SYS_clone"];
-const SMALL: &str = "-ULARGE";
+const STREAM: &str = "-DCHANNEL=SOCK_STREAM";
+const DATAGRAM: &str = "-DCHANNEL=SOCK_DGRAM";
+/// A small program is scanned before it shares the socket, and a large one after. Each has its reason.
+const SIZES: [(&str, &str); 2] = [
+    ("-ULARGE", "descriptor passing"),
+    (LARGE, "between processes"),
+];
 const LARGE: &str = "-DLARGE";
 /// What the receiver prints, each time before it waits for a line.
 const STEPS: [&str; 3] = ["listening", "accepted", "received"];
@@ -56,39 +65,71 @@ fn by_fork_to_a_child_that_connects() {
 
 /// The receiver is older than the sender, and in another network namespace. The sender connects
 /// the socket once the receiver has taken so many of its steps.
-fn passes(flag: &str, sender: &str, steps_first: usize) {
-    let (scene, _server) = with_client(flag);
-    let receiver = scene.far("./client receive");
-    receiver.wait_for_output(STEPS[0]);
-    let sender = Program::start(&scene.lab.near, &mut scene.lenient(sender));
-    sender.wait_for_output("sent");
-    let (first, rest) = STEPS[1..].split_at(steps_first);
-    first.iter().for_each(|step| advance(&receiver, step));
-    advance(&sender, "connected");
-    rest.iter().for_each(|step| advance(&receiver, step));
-    receiver.succeed();
-    scene.assert_on_the_kernel();
+fn passes(flag: &str, ways: &[&str], steps_first: usize) {
+    for (way, (size, cause)) in ways.iter().flat_map(|way| SIZES.map(|it| (way, it))) {
+        let (scene, _server) = with_client(&format!("{flag} {size}"));
+        let receiver = scene.far("./client receive");
+        receiver.wait_for_output(STEPS[0]);
+        let sender = start(&scene, way);
+        sender.wait_for_output("sent");
+        let (first, rest) = STEPS[1..].split_at(steps_first);
+        first.iter().for_each(|step| advance(&receiver, step));
+        advance(&sender, "connected");
+        let reason = stat(sender.process.id())["sockets"][0]["reason"].to_string();
+        assert!(reason.contains(cause), "{reason}");
+        rest.iter().for_each(|step| advance(&receiver, step));
+        receiver.succeed();
+        scene.assert_on_the_kernel();
+    }
 }
 
 fn passed() {
-    for (flag, steps_first) in [(SMALL, 0), (LARGE, 0), (LARGE, 2)] {
-        passes(flag, "./client FAR plain", steps_first);
+    passes(STREAM, &["open", "closing"], 2);
+}
+
+/// The sender's `/proc` does not have the receiver.
+fn passed_out_of_sight() {
+    let streams = [
+        "open",
+        "closing",
+        "closing_a_range",
+        "replacing",
+        "closing_inline",
+        "made_inline",
+    ]
+    .map(|way| (STREAM, way));
+    let ways = streams.into_iter().chain([(DATAGRAM, "open")]);
+    for ((flag, way), (size, _)) in ways.flat_map(|way| SIZES.map(|it| (way, it))) {
+        let (scene, _server) = with_client(&format!("{flag} {size}"));
+        let receiver = scene.far("./client receive");
+        receiver.wait_for_output(STEPS[0]);
+        let line = format!("unshare -pf --mount-proc --kill-child ./client FAR {way}");
+        let sender = Program::start(&scene.lab.near, &mut scene.lenient(&line));
+        sender.wait_for_output("sent");
+        STEPS[1..].iter().for_each(|step| advance(&receiver, step));
+        advance(&sender, "connected");
+        receiver.succeed();
+        scene.assert_on_the_kernel();
     }
 }
 
-/// The sender's `/proc` does not have the receiver, and the channel is closed by then.
-fn passed_out_of_sight() {
-    for (flag, way) in [(SMALL, "plain"), (LARGE, "plain"), (SMALL, "made_inline")] {
-        let sender = format!("unshare -pf --mount-proc --kill-child ./client FAR {way}");
-        passes(flag, &sender, 2);
-    }
+fn in_flight() {
+    passes(STREAM, &["open", "closing"], 1);
+}
+
+fn in_flight_to_a_listener() {
+    passes(STREAM, &["open", "closing"], 0);
+}
+
+fn in_flight_in_a_datagram() {
+    passes(DATAGRAM, &["open"], 0);
 }
 
 fn received_in_the_place_of_another() {
-    let (scene, _server) = with_client("-DSWAP");
+    let (scene, _server) = with_client(&format!("{STREAM} -DSWAP"));
     let giver = Program::start(&scene.lab.near, &mut scene.plain("./client receive"));
     giver.wait_for_output(STEPS[0]);
-    let taker = start(&scene, "plain");
+    let taker = start(&scene, "closing_inline");
     STEPS[1..].iter().for_each(|step| advance(&giver, step));
     taker.wait_for_output("sent");
     advance(&taker, "connected");
@@ -104,21 +145,21 @@ fn talk_unshared(scene: &Scene, rewrite: &str) -> Program {
 }
 
 fn not_at_all() {
-    for flag in [FORKS[0], SMALL] {
+    for flag in [FORKS[0], STREAM] {
         let (scene, _server) = with_client(flag);
-        let _client = talk_unshared(&scene, "auto");
+        scene.near("./client FAR unshared").succeed();
         scene.assert_accelerated(600);
     }
 }
 
 fn not_at_all_in_a_large_program() {
-    let (scene, _server) = with_client(LARGE);
+    let (scene, _server) = with_client(&format!("{STREAM} {LARGE}"));
     let client = talk_unshared(&scene, "auto");
     let reason = stat(client.process.id())["sockets"][0]["reason"].to_string();
     assert!(reason.contains("use --rewrite start"), "{reason}");
     scene.assert_on_the_kernel();
 
-    let (scene, _server) = with_client(LARGE);
+    let (scene, _server) = with_client(&format!("{STREAM} {LARGE}"));
     let _client = talk_unshared(&scene, "start");
     scene.assert_accelerated(600);
 }

@@ -1,7 +1,7 @@
 // Shares a socket by an inline call before it is connected. One holder then connects it, and the
 // other talks to an echo server on it.
 //
-// FORK is the number of the call. Without it, the socket is passed on a Unix socket.
+// FORK is the number of the call, or else CHANNEL is the type of a Unix socket to pass it on.
 // With SWAP it goes the other way, and takes the number of a socket that the C library has made.
 // LARGE gives the program too much code to be searched at its first socket.
 //
@@ -67,8 +67,7 @@ static struct {
 static struct msghdr message = {NULL, 0, &data, 1, &rights, sizeof rights};
 
 static void share(int fd, const char *way) {
-    (void)way;
-    int channel = socket(AF_UNIX, SOCK_STREAM, 0);
+    int channel = socket(AF_UNIX, CHANNEL, 0);
     assert(connect(channel, (struct sockaddr *)&RECEIVER, sizeof RECEIVER) == 0);
 #ifdef SWAP
     transfer(SYS_close, fd, NULL, 0, 0);
@@ -77,18 +76,25 @@ static void share(int fd, const char *way) {
     rights.fd = fd;
     assert(transfer(SYS_sendmsg, channel, &message, 0, 0) == 1);
 #endif
-    transfer(SYS_close, channel, NULL, 0, 0);
+    if (strcmp(way, "closing") == 0)
+        close(channel);
+    else if (strcmp(way, "closing_a_range") == 0)
+        closefrom(channel);
+    else if (strcmp(way, "replacing") == 0)
+        dup2(STDIN_FILENO, channel);
+    else if (strcmp(way, "open") != 0)
+        transfer(SYS_close, channel, NULL, 0, 0);
     say_and_wait("sent");
     join(fd);
     say_and_wait("connected");
 }
 
 static void receive(void) {
-    int listener = socket(AF_UNIX, SOCK_STREAM, 0);
+    int listener = socket(AF_UNIX, CHANNEL, 0);
     assert(bind(listener, (struct sockaddr *)&RECEIVER, sizeof RECEIVER) == 0);
-    assert(listen(listener, 1) == 0);
+    assert(CHANNEL == SOCK_DGRAM || listen(listener, 1) == 0);
     say_and_wait("listening");
-    int channel = accept(listener, NULL, NULL);
+    int channel = CHANNEL == SOCK_DGRAM ? listener : accept(listener, NULL, NULL);
     say_and_wait("accepted");
 #ifdef SWAP
     rights.fd = socket(AF_INET, SOCK_STREAM, 0);

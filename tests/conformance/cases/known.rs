@@ -60,7 +60,11 @@ fn generated_code() {
         call(ours.fd, &raw mut room, 1, SYS_read) == -ENOTCONN as isize,
         "true"
     );
-    see!(ours.write(b"y"));
+    let unseen = Descriptor::hidden_copy(ours.fd);
+    peer.deliver(b"y", &ours);
+    differs!(unseen.poll(POLLIN, 0), "Ok(HUP)");
+    differs!(unseen.recv(1, MSG_PEEK), "Err(ENOTCONN)");
+    see!(ours.write(b"z"));
 }
 
 fn wild_pointer() {
