@@ -67,7 +67,7 @@ pub fn wake_by(time: Instant) {
 
 /// Sees to it that the thread looks at most [`SLACK`] after `deadline`.
 #[inline]
-pub(crate) fn wake_for(deadline: Instant) {
+pub fn wake_for(deadline: Instant) {
     if deadline < COVERED_FROM.get() {
         nudge();
     }

@@ -199,7 +199,7 @@ impl Process {
         }
         self.engine.links.take_news();
         self.publish_spans();
-        service::wake_by(self.sharing.next_review() + service::SLACK);
+        service::wake_for(self.sharing.next_review());
     }
 
     /// The news may be any engine's.

@@ -1,14 +1,14 @@
 //! Sites in code that has been generated at run time. Its maker may move it or write over it, so it
 //! is never changed.
 
-use std::ffi::{c_long, c_void};
+use std::ffi::c_long;
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::{io, ptr};
 
 use crate::image::Segment;
-use crate::pages::PAGE;
+use crate::pages::pointer;
 use crate::{Obstacle, aarch64, x86};
 
 /// How many pages are looked at in one step. Runtimes reserve gigabytes, and touch little of them.
@@ -48,7 +48,7 @@ fn generated_code(line: &str) -> Option<Range<u64>> {
 
 fn has_site(range: Range<u64>, matters: &impl Fn(c_long) -> bool) -> io::Result<bool> {
     let memory = File::open("/proc/thread-self/mem").ok();
-    let page = rustix::param::page_size().max(PAGE as usize) as u64;
+    let page = rustix::param::page_size() as u64;
     let (mut residence, mut copy) = (vec![0; PAGES], Vec::new());
     for first in range.clone().step_by(PAGES * page as usize) {
         let length = (range.end - first).min(PAGES as u64 * page);
@@ -90,10 +90,6 @@ fn is_in(code: &Segment<'_>, matters: &impl Fn(c_long) -> bool) -> bool {
     let mut sites = Vec::new();
     aarch64::find(code, matters, &mut sites);
     !sites.is_empty()
-}
-
-fn pointer(address: u64) -> *mut c_void {
-    ptr::with_exposed_provenance_mut(address as usize)
 }
 
 /// The kernel copies it, since another thread may unmap it meanwhile. Says whether it was there.

@@ -21,7 +21,7 @@ const STACK_ROOM: RangeInclusive<u64> = 128 << 20..=1 << 40;
 const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const EXECUTABLE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::EXEC);
 
-fn pointer(address: u64) -> *mut c_void {
+pub(crate) fn pointer(address: u64) -> *mut c_void {
     ptr::with_exposed_provenance_mut(address as usize)
 }
 
