@@ -1,9 +1,8 @@
-//! Calls that skip the exports: inline, looked up in the C library, or made by a clone.
+//! Calls that skip the exports: inline, or looked up in the C library.
 //!
 //! Sites are redirected at a case's first socket that could be accelerated, so what a case does
 //! before that is unseen.
 
-use crate::kit::raw::generate;
 use crate::kit::*;
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -13,14 +12,10 @@ cases! {
     FAMILIES: [whole_life, set_up_before_the_scan],
     WAITS: [asleep_before_the_scan],
     IPV4: [
-        high_epoll_set, kernels_option_before_the_scan, closed_before_the_scan, connected_before_the_scan,
-        unnamed_socket_is_left_alone, waited_on_before_the_scan, forking_beside_look_ups, signal_during_a_call,
-        timeouts_count_down, no_cancellation_point, looked_up_in_the_c_library, passing_a_batch,
-        child_of_clone, child_that_shares_memory, unsharing_alone, unsharing_beside_a_thread,
-        asynchronous_reads, deep_binding, socket_under_the_loaders_lock,
-        first_socket_under_the_loaders_lock, generated_call, generated_wrapper,
-        execute_only_code, forked_under_the_loaders_lock, unloading_before_the_scan,
-        harmless_generated_code,
+        high_epoll_set, kernels_option_before_the_scan, closed_before_the_scan,
+        connected_before_the_scan, unnamed_socket_is_left_alone, waited_on_before_the_scan,
+        forking_beside_look_ups, signal_during_a_call, timeouts_count_down, no_cancellation_point,
+        looked_up_in_the_c_library, passing_a_batch, asynchronous_reads, deep_binding,
     ],
 }
 
@@ -309,45 +304,6 @@ fn looked_up_in_the_c_library() {
     }
 }
 
-fn write_by_generated(code: &[u8], rights: c_int) {
-    expect_warning("generated at run time");
-    carried_by(Carrier::Kernel);
-    let write = generate(code);
-    let pages = (write as usize & !0xfff) as *mut c_void;
-    call!(mprotect(pages, 0x2000, rights)).unwrap();
-    let (ours, peer) = connection();
-    see!((
-        write(ours.fd, c"order".as_ptr(), 5, SYS_write),
-        peer.read(9)
-    ));
-}
-
-/// `mov eax, 1; syscall; ret`
-fn generated_call() {
-    write_by_generated(b"\xb8\x01\0\0\0\x0f\x05\xc3", PROT_READ | PROT_EXEC);
-}
-
-/// `push 1; pop rax; syscall; ret`
-fn execute_only_code() {
-    write_by_generated(b"\x6a\x01\x58\x0f\x05\xc3", PROT_EXEC);
-}
-
-/// `mov rax, rcx; syscall; ret`
-fn generated_wrapper() {
-    write_by_generated(
-        b"\x48\x89\xc8\x0f\x05\xc3",
-        PROT_READ | PROT_WRITE | PROT_EXEC,
-    );
-}
-
-/// `mov eax, 0x50f; mov eax, 39; syscall; ret`
-fn harmless_generated_code() {
-    let process_id = generate(b"\xb8\x0f\x05\0\0\xb8\x27\0\0\0\x0f\x05\xc3");
-    let (ours, peer) = connection();
-    see!(process_id(0, null(), 0, 0) as u32 == std::process::id());
-    exchange(&ours, &peer);
-}
-
 fn deep_binding() {
     expect_warning("RTLD_DEEPBIND");
     let (ours, peer) = connection();
@@ -374,70 +330,6 @@ fn passing_a_batch() {
         0
     )));
     exchange(&receiver.recv_descriptor(), &peer);
-}
-
-/// Has a child of `clone` write to the connection, and gives its wait status.
-fn write_in_a_clone(ours: &Descriptor, flags: c_int) -> c_int {
-    extern "C" fn child(fd: *mut c_void) -> c_int {
-        // SAFETY: the text is that long.
-        unsafe { write(fd as c_int, c"child".as_ptr().cast(), 5) as c_int }
-    }
-    let (mut stack, mut status) = (vec![0_u128; 1 << 14], -1);
-    let top = stack.as_mut_ptr_range().end.cast();
-    let pid = call!(clone(
-        child,
-        top,
-        flags | SIGCHLD,
-        ours.fd as usize as *mut c_void
-    ))
-    .unwrap();
-    call!(waitpid(pid as pid_t, &mut status, 0)).unwrap();
-    status
-}
-
-fn child_of_clone() {
-    let (ours, peer) = connection();
-    exchange(&ours, &peer);
-    carried_by(Carrier::Either);
-    see!((write_in_a_clone(&ours, 0), peer.read(9)));
-    exchange(&ours, &peer);
-}
-
-fn child_that_shares_memory() {
-    expect_warning("clone");
-    let (ours, peer) = connection();
-    exchange(&ours, &peer);
-    carried_by(Carrier::Kernel);
-    see!((write_in_a_clone(&ours, CLONE_VM), peer.read(9)));
-    exchange(&ours, &peer);
-}
-
-fn close_unshared(socket: &Descriptor) -> Outcome<i64> {
-    let number = socket.fd as c_uint;
-    call!(close_range(number, number, CLOSE_RANGE_UNSHARE as c_int))
-}
-
-fn unsharing_alone() {
-    let ((kept, kept_peer), (closed, closed_peer)) = (connection(), connection());
-    see!((
-        close_unshared(&closed),
-        closed.release(),
-        closed_peer.read(1)
-    ));
-    see!(call!(unshare(CLONE_FILES)));
-    exchange(&kept, &kept_peer);
-}
-
-fn unsharing_beside_a_thread() {
-    expect_warning("its own table of descriptors");
-    let (ours, peer) = connection();
-    exchange(&ours, &peer);
-    carried_by(Carrier::Kernel);
-    see!(together(
-        || (),
-        || (close_unshared(&ours), ours.write(b"x"))
-    ));
-    exchange(&ours, &peer);
 }
 
 fn asynchronous_reads() {
@@ -481,92 +373,4 @@ fn asynchronous_reads() {
         ))?;
         Ok(event[2])
     }));
-}
-
-/// Runs `work` in a `dl_iterate_phdr` callback.
-fn under_the_loaders_lock(mut work: &mut dyn FnMut()) {
-    unsafe extern "C" fn visit(_: *mut dl_phdr_info, _: usize, work: *mut c_void) -> c_int {
-        // SAFETY: it is the pointer below.
-        unsafe { (*work.cast::<&mut dyn FnMut()>())() };
-        1
-    }
-    call!(dl_iterate_phdr(Some(visit), (&raw mut work).cast())).unwrap();
-}
-
-/// The scan waits for the loader's lock, whose holder waits for ours.
-fn socket_under_the_loaders_lock() {
-    carried_by(Carrier::Kernel);
-    expect_warning("holds the loader's lock");
-    let (ours, other, listener) = (tcp(), udp(), peer_listener());
-    let (scanner, is_held) = (Waiter::current(), AtomicBool::new(false));
-    let connect = || {
-        while !is_held.load(SeqCst) {
-            std::hint::spin_loop();
-        }
-        ours.connect(peer_address())
-    };
-    let interfere = || {
-        under_the_loaders_lock(&mut || {
-            is_held.store(true, SeqCst);
-            scanner.await_blocked();
-            call!(fcntl(other.fd, F_SETFL, O_NONBLOCK)).unwrap();
-            forked(|| (), || ());
-        })
-    };
-    let connected = together(connect, interfere).0;
-    let load = || {
-        // SAFETY: the name is a C string.
-        see!(unsafe { dlopen(c"libz.so.1".as_ptr(), RTLD_NOW) }.is_null());
-    };
-    see!((connected, forked(load, || ()), other.read(1)));
-    exchange(&ours, &listener.accept().unwrap());
-}
-
-fn first_socket_under_the_loaders_lock() {
-    let is_done = AtomicBool::new(false);
-    let converse = || {
-        under_the_loaders_lock(&mut || {
-            let (ours, peer) = connection();
-            see!((ours.write(b"order"), peer.read(9)));
-        });
-        is_done.store(true, SeqCst);
-    };
-    together(converse, || eventually(|| is_done.load(SeqCst)));
-}
-
-/// The child inherits a lock that nobody will give up.
-fn forked_under_the_loaders_lock() {
-    carried_by(Carrier::Kernel);
-    expect_warning("held the loader's lock");
-    let (listener, is_held, is_done) = (
-        peer_listener(),
-        AtomicBool::new(false),
-        AtomicBool::new(false),
-    );
-    let hold = || {
-        under_the_loaders_lock(&mut || {
-            is_held.store(true, SeqCst);
-            eventually(|| is_done.load(SeqCst));
-        })
-    };
-    let fork = || {
-        eventually(|| is_held.load(SeqCst));
-        let child = || see!(tcp().connected(peer_address()).write(b"order"));
-        forked(child, || is_done.store(true, SeqCst)).1
-    };
-    see!((together(fork, hold).0, listener.accept().unwrap().read(9)));
-}
-
-/// The library may have passed the older socket on by an inline call.
-fn unloading_before_the_scan() {
-    let older = tcp();
-    // SAFETY: the name is a C string, and nothing of the library is used.
-    see!(unsafe { dlclose(dlopen(c"libz.so.1".as_ptr(), RTLD_NOW)) });
-    carried_by(Carrier::Kernel);
-    let (older, peer) = join(older, peer_tcp());
-    exchange(&Descriptor::hidden_copy(older.fd), &peer);
-    carried_by(Carrier::Sidewire);
-    let (newer, other_peer) = connection();
-    exchange(&newer, &other_peer);
-    carried_by(Carrier::Either);
 }

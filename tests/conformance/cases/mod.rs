@@ -2,6 +2,7 @@
 
 mod batches;
 mod cancellation;
+mod clones;
 mod closing;
 mod connecting;
 mod datagrams;
@@ -11,11 +12,13 @@ mod fallback;
 mod firewall;
 mod flows;
 mod fragments;
+mod generated;
 mod host;
 mod inline;
 mod known;
 mod library;
 mod listening;
+mod loader;
 mod masks;
 mod merging;
 mod metrics;
@@ -49,6 +52,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
     [
         batches::CASES,
         cancellation::CASES,
+        clones::CASES,
         closing::CASES,
         connecting::CASES,
         datagrams::CASES,
@@ -62,11 +66,13 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         firewall::tracking::CASES,
         firewall::translating::CASES,
         fragments::CASES,
+        generated::CASES,
         host::CASES,
         inline::CASES,
         known::CASES,
         library::CASES,
         listening::CASES,
+        loader::CASES,
         masks::CASES,
         merging::CASES,
         metrics::CASES,
