@@ -3,6 +3,7 @@
 mod checked;
 mod cpython;
 mod foreign;
+mod generators;
 mod harmless;
 mod iperf3;
 mod loading;
@@ -32,9 +33,10 @@ use tests;
 type Test = (&'static str, fn());
 
 /// CPython's tests come first: they take longest, and mostly sleep.
-const BARE_ONLY: [&[Test]; 4] = [
+const BARE_ONLY: [&[Test]; 5] = [
     cpython::TESTS,
     foreign::TESTS,
+    generators::TESTS,
     looked_up::TESTS,
     shared_inline::TESTS,
 ];

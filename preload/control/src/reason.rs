@@ -43,6 +43,12 @@ pub enum Unavailable {
         "the program makes system calls without the C library; mount /proc to have them followed"
     )]
     NoProc,
+    /// The library that has made memory executable, if it is known.
+    #[error(
+        "{} generates code, whose system calls cannot be followed; use --trust-generated-code if it makes none",
+        .0.as_deref().unwrap_or("the program")
+    )]
+    Generator(Option<String>),
     #[error("the program uses {0}, and sidewire cannot follow that")]
     Unfollowed(&'static str),
     #[error(transparent)]

@@ -67,6 +67,7 @@ settings! {
     Except = "SIDEWIRE_EXCEPT",
     Firewall = "SIDEWIRE_FIREWALL",
     Rewrite = "SIDEWIRE_REWRITE",
+    TrustGeneratedCode = "SIDEWIRE_TRUST_GENERATED_CODE",
     ExclusiveMulticast = "SIDEWIRE_EXCLUSIVE_MULTICAST",
     ExclusivePorts = "SIDEWIRE_EXCLUSIVE_PORTS",
     LingerMs = "SIDEWIRE_LINGER_MS",
@@ -109,9 +110,11 @@ impl Setting {
             Self::Rewrite => "auto, start or off".into(),
             Self::LingerMs => "a whole number of milliseconds, from 0 to 4294967295".into(),
             Self::MemoryMb => "a whole number of MiB, from 0 to 4294967295".into(),
-            Self::ExclusiveMulticast | Self::ExclusivePorts | Self::Strict | Self::KeepCaps => {
-                "1 or 0".into()
-            }
+            Self::TrustGeneratedCode
+            | Self::ExclusiveMulticast
+            | Self::ExclusivePorts
+            | Self::Strict
+            | Self::KeepCaps => "1 or 0".into(),
             Self::Log => "one of off, error, warn, info, debug, trace".into(),
         }
     }
@@ -162,6 +165,7 @@ pub struct Settings {
     selection: Selection,
     obeys_firewall: bool,
     rewrite: Rewrite,
+    trusts_generated_code: bool,
     stacks: Option<Stacks>,
     exclusive_multicast: bool,
     exclusive_ports: bool,
@@ -185,6 +189,7 @@ impl Default for Settings {
             selection: Selection::default(),
             obeys_firewall: true,
             rewrite: Rewrite::Auto,
+            trusts_generated_code: false,
             stacks: None,
             exclusive_multicast: false,
             exclusive_ports: false,
@@ -231,6 +236,7 @@ impl Settings {
             Setting::Firewall => self.obeys_firewall = one_of(value, FIREWALLS)?,
             Setting::Stacks => self.stacks = Some(one_of(value, STACKS)?),
             Setting::Rewrite => self.rewrite = one_of(value, REWRITES)?,
+            Setting::TrustGeneratedCode => self.trusts_generated_code = switch(value)?,
             Setting::ExclusiveMulticast => self.exclusive_multicast = switch(value)?,
             Setting::ExclusivePorts => self.exclusive_ports = switch(value)?,
             Setting::LingerMs => self.linger = Some(milliseconds(value)?),
@@ -313,6 +319,11 @@ impl Settings {
 
     pub fn rewrite(&self) -> Rewrite {
         self.rewrite
+    }
+
+    /// Whether the user vouches that code which is generated at run time makes no system call.
+    pub fn trusts_generated_code(&self) -> bool {
+        self.trusts_generated_code
     }
 
     /// Whether the groups that the program joins are kept from the kernel.

@@ -11,6 +11,7 @@ mod asynchronous;
 mod descriptors;
 #[cfg(feature = "inject-faults")]
 mod faults;
+mod generators;
 mod loader;
 mod look_up;
 mod objects;

@@ -17,7 +17,9 @@ mod x86;
 use std::ffi::c_long;
 
 pub use image::{Image, Machine};
-pub use loaded::{Failure, Redirected, Rewriter, small_program_may_call, with_objects_loaded};
+pub use loaded::{
+    Failure, Redirected, Rewriter, find_in_objects, small_program_may_call, with_objects_loaded,
+};
 use rustix::io::Errno;
 
 /// What the call sites are redirected to.
@@ -28,7 +30,7 @@ pub trait Handler {
     /// Whether a site that makes only this call has to be redirected.
     fn matters(number: c_long) -> bool;
 
-    /// Whether the first look also covers code that no object holds.
+    /// Whether code that may be written at run time counts against the process.
     fn heeds_generated_code() -> bool {
         false
     }
@@ -70,8 +72,6 @@ pub enum Obstacle {
     Breakpoint,
     #[error("it may change its own code")]
     Writable,
-    #[error("only an object's own code can be redirected")]
-    Generated,
     #[error("they cannot be redirected on this processor")]
     Processor,
     #[error("one cannot be redirected, since the addresses that it can jump to are taken")]

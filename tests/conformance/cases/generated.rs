@@ -1,49 +1,118 @@
-//! System calls in code that was generated before the first scan.
+//! System calls in code that is generated at run time.
 
-use crate::kit::raw::generate;
+use crate::kit::raw::{Generated, generate, inline_call, page};
 use crate::kit::*;
 
 cases! {
     IPV4: [
-        generated_call, execute_only_code, generated_wrapper, harmless_generated_code,
+        before_the_first_socket, with_unread_data, made_executable_later, mapped_twice,
+        in_a_shared_segment, mapped_by_number, mapped_inline, mapped_inline_before_the_scan,
     ],
-}
-
-fn write_by_generated(code: &[u8], rights: c_int) {
-    expect_warning("generated at run time");
-    carried_by(Carrier::Kernel);
-    let write = generate(code);
-    let pages = (write as usize & !0xfff) as *mut c_void;
-    call!(mprotect(pages, 0x2000, rights)).unwrap();
-    let (ours, peer) = connection();
-    see!((
-        write(ours.fd, c"order".as_ptr(), 5, SYS_write),
-        peer.read(9)
-    ));
-}
-
-/// `mov eax, 1; syscall; ret`
-fn generated_call() {
-    write_by_generated(b"\xb8\x01\0\0\0\x0f\x05\xc3", PROT_READ | PROT_EXEC);
-}
-
-/// `push 1; pop rax; syscall; ret`
-fn execute_only_code() {
-    write_by_generated(b"\x6a\x01\x58\x0f\x05\xc3", PROT_EXEC);
+    TRUSTING: [trusted],
 }
 
 /// `mov rax, rcx; syscall; ret`
-fn generated_wrapper() {
-    write_by_generated(
-        b"\x48\x89\xc8\x0f\x05\xc3",
-        PROT_READ | PROT_WRITE | PROT_EXEC,
-    );
+const WRAPPER: &[u8] = b"\x48\x89\xc8\x0f\x05\xc3";
+const WRITABLE: c_int = PROT_READ | PROT_WRITE;
+const ALL_RIGHTS: c_int = WRITABLE | PROT_EXEC;
+const ANONYMOUS: c_int = MAP_PRIVATE | MAP_ANONYMOUS;
+const PAGE: usize = 4096;
+
+fn talk_by(call: Generated, (ours, peer): (Descriptor, Descriptor)) {
+    let mut room = [0; 9];
+    see!((call(ours.fd, room.as_mut_ptr(), 9, SYS_read), room));
+    see!(call(ours.fd, c"order".as_ptr(), 5, SYS_write));
+    see!(peer.read(9));
 }
 
-/// `mov eax, 0x50f; mov eax, 39; syscall; ret`
-fn harmless_generated_code() {
-    let process_id = generate(b"\xb8\x0f\x05\0\0\xb8\x27\0\0\0\x0f\x05\xc3");
+fn generate_first(make: fn() -> Generated) {
+    expect_warning("generates code");
+    carried_by(Carrier::Kernel);
+    let call = make();
     let (ours, peer) = connection();
-    see!(process_id(0, null(), 0, 0) as u32 == std::process::id());
+    peer.deliver(b"tick", &ours);
+    talk_by(call, (ours, peer));
+}
+
+/// The connection is accelerated until then.
+fn generate_later(make: fn() -> Generated) {
+    expect_warning("generates code");
+    let (ours, peer) = connection();
+    exchange(&ours, &peer);
+    peer.deliver(b"tick", &ours);
+    carried_by(Carrier::Kernel);
+    talk_by(make(), (ours, peer));
+}
+
+fn before_the_first_socket() {
+    generate_first(|| generate(WRAPPER, page(ALL_RIGHTS, ANONYMOUS, -1)));
+}
+
+fn with_unread_data() {
+    generate_later(|| generate(WRAPPER, page(ALL_RIGHTS, ANONYMOUS, -1)));
+}
+
+fn made_executable_later() {
+    generate_later(|| {
+        let memory = page(WRITABLE, ANONYMOUS, -1);
+        let call = generate(WRAPPER, memory);
+        call!(mprotect(memory as _, PAGE, PROT_EXEC)).unwrap();
+        call
+    });
+}
+
+fn mapped_twice() {
+    generate_later(|| {
+        let file = call!(memfd_create(c"code".as_ptr(), 0)).unwrap() as c_int;
+        call!(ftruncate(file, PAGE as _)).unwrap();
+        let code = page(PROT_READ | PROT_EXEC, MAP_SHARED, file);
+        generate(WRAPPER, page(WRITABLE, MAP_SHARED, file));
+        generate(&[], code)
+    });
+}
+
+fn in_a_shared_segment() {
+    generate_later(|| {
+        let segment = call!(shmget(IPC_PRIVATE, PAGE, 0o700)).unwrap() as c_int;
+        // SAFETY: it takes no address from us.
+        let memory = unsafe { shmat(segment, null(), SHM_EXEC) } as i64;
+        call!(shmctl(segment, IPC_RMID, null_mut())).unwrap();
+        generate(WRAPPER, memory)
+    });
+}
+
+fn mapped_by_number() {
+    generate_later(|| {
+        let memory = page(WRITABLE, ANONYMOUS, -1);
+        call!(syscall(SYS_pkey_mprotect, memory, PAGE, ALL_RIGHTS, -1)).unwrap();
+        generate(WRAPPER, memory)
+    });
+}
+
+fn generate_inline() -> Generated {
+    let memory = inline_call!(SYS_mmap, 0, PAGE, ALL_RIGHTS, ANONYMOUS, -1_isize);
+    generate(WRAPPER, memory.unwrap())
+}
+
+fn mapped_inline() {
+    generate_later(generate_inline);
+}
+
+fn mapped_inline_before_the_scan() {
+    generate_first(generate_inline);
+}
+
+/// `mov eax, 39; syscall; ret`
+fn trusted() {
+    let is_process_id = || {
+        let call = generate(
+            b"\xb8\x27\0\0\0\x0f\x05\xc3",
+            page(ALL_RIGHTS, ANONYMOUS, -1),
+        );
+        call(0, null(), 0, 0) as u32 == std::process::id()
+    };
+    see!(is_process_id());
+    let (ours, peer) = connection();
+    see!(is_process_id());
     exchange(&ours, &peer);
 }

@@ -5,12 +5,13 @@ use std::sync::OnceLock;
 
 cases! {
     IPV4: [
-        killed_process, generated_code, wild_pointer, chosen_port_is_kept,
+        killed_process, wild_pointer, chosen_port_is_kept,
         kernel_tables, thread_and_descriptors, congestion_control, tcp_info_rates,
         time_wait, extra_edge, datagrams_at_hand_over, stamps_at_hand_over,
         fault_signal_from_another_thread,
     ],
     SKIPPING: [hand_over_without_the_capability],
+    TRUSTING: [generated_code],
     FAMILIES: [warm_up_flag],
 }
 
@@ -54,7 +55,9 @@ fn generated_code() {
     let (ours, peer) = connection();
     peer.deliver(b"x", &ours);
     // `mov rax, rcx; syscall; ret`
-    let call = raw::generate(b"\x48\x89\xc8\x0f\x05\xc3");
+    let (rights, flags) = (PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS);
+    let page = raw::page(rights, flags, -1);
+    let call = raw::generate(b"\x48\x89\xc8\x0f\x05\xc3", page);
     let mut room = 0;
     differs!(
         call(ours.fd, &raw mut room, 1, SYS_read) == -ENOTCONN as isize,

@@ -61,6 +61,8 @@ pub enum Setting {
     TwoPaths,
     /// It is bare, and sidewire is told to skip any firewall.
     Skipping,
+    /// sidewire has `--trust-generated-code`.
+    Trusting,
     /// It is bare, and the driver is `xdp`, whose frames have no times.
     Xdp,
 }
@@ -145,6 +147,7 @@ impl Display for Variant {
             Setting::Firewalled => "_firewalled",
             Setting::TwoPaths => "_two_paths",
             Setting::Skipping => "_skipping",
+            Setting::Trusting => "_trusting",
             Setting::Xdp => "_xdp",
         };
         write!(formatter, "{family}{accepts}{spins}{exclusive}{setting}")
@@ -180,6 +183,7 @@ pub const GROUPS_BY_VERSION: &[Variant] = &[V4, V6, V4.exclusive()];
 pub const IPV4_GROUPS: &[Variant] = &[V4, V4.exclusive()];
 /// For cases on a process that can no longer read the firewall.
 pub const SKIPPING: &[Variant] = &[V4.on(Setting::Skipping)];
+pub const TRUSTING: &[Variant] = &[V4.on(Setting::Trusting)];
 /// For cases on the order of arrival.
 pub const CLOCKS: &[Variant] = &[V4, V4.on(Setting::Xdp), V6.on(Setting::Xdp)];
 /// For cases that need the firewall.

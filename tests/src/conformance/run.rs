@@ -111,7 +111,7 @@ impl Run {
         let mut lab = Lab::new()?;
         introduce(&lab, [lab.far.ipv4().into(), lab.far.ipv6().into()])?;
         match variant.setting {
-            Setting::Bare | Setting::Skipping | Setting::Xdp => {}
+            Setting::Bare | Setting::Skipping | Setting::Trusting | Setting::Xdp => {}
             Setting::Firewalled => _ = Firewall::load(&lab.near),
             Setting::TwoPaths => _ = lab.add_link()?,
         }
@@ -194,7 +194,11 @@ fn command(case: &Case, variant: Variant, stack: Stack) -> Command {
                     .then_some(("SIDEWIRE_EXCLUSIVE_MULTICAST", "1")),
             )
             .envs(variant.has_stacks.then_some(("SIDEWIRE_STACKS", "thread")))
-            .envs((variant.setting == Setting::Skipping).then_some(("SIDEWIRE_FIREWALL", "skip")))
+            .envs(match variant.setting {
+                Setting::Skipping => Some(("SIDEWIRE_FIREWALL", "skip")),
+                Setting::Trusting => Some(("SIDEWIRE_TRUST_GENERATED_CODE", "1")),
+                _ => None,
+            })
             .env(
                 "SIDEWIRE_PROFILE",
                 if variant.spins { "latency" } else { "default" },

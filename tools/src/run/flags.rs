@@ -50,6 +50,9 @@ pub(super) struct Flags {
     /// When to redirect system calls that skip the C library: auto (the default), start or off
     #[arg(long, value_name = "auto|start|off")]
     rewrite: Option<String>,
+    /// Accelerate a program with an unknown JIT: the code that it generates makes no system call
+    #[arg(long)]
+    trust_generated_code: bool,
     /// Keep the multicast groups that the program joins from the kernel and its other subscribers
     #[arg(long)]
     exclusive_multicast: bool,
@@ -104,6 +107,7 @@ impl Flags {
             Setting::Except => list(&self.except),
             Setting::Firewall => self.firewall.clone(),
             Setting::Rewrite => self.rewrite.clone(),
+            Setting::TrustGeneratedCode => switch(self.trust_generated_code),
             Setting::ExclusiveMulticast => switch(self.exclusive_multicast),
             Setting::ExclusivePorts => switch(self.exclusive_ports),
             Setting::LingerMs => self.linger_ms.clone(),

@@ -12,6 +12,7 @@ use rustix::io_uring::io_uring_params;
 use sidewire_sys::system_call;
 
 use super::Timeout::{At, Milliseconds};
+use super::generating::{generate, may_generate};
 use super::unseen::is_or_becomes_socket;
 use super::*;
 use crate::inline::strangers::note_closed;
@@ -232,6 +233,15 @@ table! {
         if is_tracked(fd) => fcntl(fd, command, argument);
     Ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) = libc::SYS_ioctl;
         if is_socket(fd) => ioctl(fd, request, argument);
+
+    Mmap(start: usize, length: usize, rights: c_int) = libc::SYS_mmap;
+        if may_generate(rights, libc::PROT_EXEC) => generate();
+    Mprotect(start: usize, length: usize, rights: c_int) = libc::SYS_mprotect;
+        if may_generate(rights, libc::PROT_EXEC) => generate();
+    PkeyMprotect(start: usize, length: usize, rights: c_int) = libc::SYS_pkey_mprotect;
+        if may_generate(rights, libc::PROT_EXEC) => generate();
+    Shmat(segment: c_int, start: usize, flags: c_int) = libc::SYS_shmat;
+        if may_generate(flags, libc::SHM_EXEC) => generate();
 
     Fork() = older(57);
         if true => fork_unannounced(real, |pid| *pid == Ok(0));

@@ -27,7 +27,7 @@ impl sidewire_sites::Handler for Table {
 
     /// valgrind's own translations of the program are such code.
     fn heeds_generated_code() -> bool {
-        !valgrind::is_running()
+        !valgrind::is_running() && !settings::current().trusts_generated_code()
     }
 
     #[inline]
@@ -49,6 +49,7 @@ pub fn start() {
         if let Some(what) = UNFOLLOWED.get() {
             note_unfollowed(what);
         }
+        super::generating::heed_generator();
         // A socket that we do not see being made could not be judged.
         let insists = settings::current().insists_on_sockets();
         if insists || settings::current().rewrite() == Rewrite::Start {

@@ -8,7 +8,7 @@ mod patch;
 use std::ffi::c_long;
 use std::ops::Range;
 
-use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 
 pub(crate) use jump_slots::JumpSlot;
 pub(crate) use patch::Patches;
@@ -20,7 +20,7 @@ use crate::{Image, Site};
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// Outside the unwind tables, decoding starts this far before a hit. A decoder that starts inside an
 /// instruction soon finds the real boundaries.
-pub(crate) const RUN_UP: u64 = 192;
+const RUN_UP: u64 = 192;
 /// So many bytes of instructions that a program may execute are code, and no table.
 const CONVINCING_RUN: u64 = 128;
 
@@ -158,32 +158,6 @@ fn looks_like_a_site(
     numbers::last_constant(&before).map_or(is_code, matters)
 }
 
-/// A JIT keeps data among its code, which differs from run to run. So a site whose number is not
-/// known counts only if it has the shape of a wrapper: moves, the call, and a return or a use of
-/// the result.
-pub(crate) fn has_generated_site(code: &Segment<'_>, matters: &impl Fn(c_long) -> bool) -> bool {
-    let is_site = |first, hit| {
-        let before = run_up(code, first, hit)?;
-        let end = hit + SYSCALL.len() as u64;
-        let next = decoder(code, end..code.end()).decode();
-        let is_result = |operand| next.op_register(operand).full_register() == Register::RAX;
-        let is_sequel = match next.mnemonic() {
-            Mnemonic::Cmp | Mnemonic::Test => is_result(0),
-            Mnemonic::Mov => is_result(1),
-            Mnemonic::Pop => next.op0_register() == Register::RBP,
-            _ => matches!(next.code(), Code::Retnq | Code::Leaveq),
-        };
-        let is_wrapper = is_sequel && numbers::ends_in_moves(&before);
-        Some(numbers::last_constant(&before).map_or(is_wrapper, matters))
-    };
-    memchr::memmem::find_iter(code.bytes, &SYSCALL).any(|index| {
-        let hit = code.address + index as u64;
-        let first = hit.saturating_sub(RUN_UP).max(code.address);
-        // Zeros decode in pairs, so an odd number of them would swallow the first instruction.
-        (first..=hit.min(first + 1)).any(|first| is_site(first, hit) == Some(true))
-    })
-}
-
 /// The plausible instructions that lead to `hit`, if decoding from `first` finds a `syscall` there.
 fn run_up(code: &Segment<'_>, first: u64, hit: u64) -> Option<Vec<Instruction>> {
     let mut run = Vec::new();
@@ -197,30 +171,4 @@ fn run_up(code: &Segment<'_>, first: u64, hit: u64) -> Option<Vec<Instruction>> 
     }
     let last = run.pop()?;
     (last.ip() == hit && is_syscall(&last)).then_some(run)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// A JVM's code cache has some hundreds of hits, nearly all of them inside instructions. Those in
-    /// its data must seldom cost it the acceleration.
-    #[test]
-    fn noise_seldom_passes_for_generated_code() {
-        let mut random = fastrand::Rng::with_seed(1);
-        let is_site = |_: &u32| {
-            let mut bytes = [0; 256];
-            random.fill(&mut bytes);
-            bytes[200..202].copy_from_slice(&SYSCALL);
-            let code = Segment {
-                address: 0,
-                bytes: &bytes,
-                is_code: true,
-                offset: 0,
-            };
-            has_generated_site(&code, &|number| (0..450).contains(&number))
-        };
-        let count = (0..100_000).filter(is_site).count();
-        assert!(count <= 20, "{count}");
-    }
 }

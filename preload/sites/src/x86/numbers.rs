@@ -65,15 +65,6 @@ pub(super) fn last_constant(run: &[Instruction]) -> Option<c_long> {
     constant(setter).map(|(_, number)| number)
 }
 
-/// Whether the code's last instructions only set registers, `rax` among them.
-pub(super) fn ends_in_moves(run: &[Instruction]) -> bool {
-    let set = |it: &Instruction| {
-        let is_move = matches!(it.mnemonic(), Mnemonic::Mov | Mnemonic::Movsxd);
-        whole(it, 0).filter(|_| is_move || constant(it).is_some())
-    };
-    run.iter().rev().map_while(set).any(|it| it == RAX)
-}
-
 /// For each instruction, the registers that hold a harmless number on every way to it.
 struct Flow {
     harmless: Vec<Option<Registers>>,

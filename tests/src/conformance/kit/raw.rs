@@ -2,12 +2,8 @@
 
 use super::outcome::{Errno, Outcome};
 use crate::unseen_call;
-use libc::{
-    MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_EXEC, PROT_READ, PROT_WRITE, mmap,
-};
 use std::arch::asm;
 use std::ffi::{c_char, c_int, c_long};
-use std::ptr::null_mut;
 
 /// Hidden descriptors are kept here, clear of the numbers that cases look at.
 pub const HIDDEN: std::ops::Range<c_int> = 200..500;
@@ -65,19 +61,22 @@ pub unsafe fn enter_inline(number: libc::c_long, given: &[usize]) -> Outcome<i64
     outcome(result)
 }
 
-/// Puts x86-64 instructions across two pages, far into a large reservation, as a JIT would.
-pub fn generate(code: &[u8]) -> extern "C" fn(c_int, *const c_char, usize, c_long) -> isize {
-    let (rights, flags) = (
-        PROT_READ | PROT_WRITE | PROT_EXEC,
-        MAP_PRIVATE | MAP_ANONYMOUS,
-    );
-    // SAFETY: the code fits in the new mapping, and each caller's is a function of that type.
+pub type Generated = extern "C" fn(c_int, *const c_char, usize, c_long) -> isize;
+
+/// Maps one, by the C library.
+pub fn page(rights: c_int, flags: c_int, fd: c_int) -> i64 {
+    // SAFETY: the kernel chooses the address.
+    let page = unsafe { libc::mmap(std::ptr::null_mut(), 4096, rights, flags, fd, 0) };
+    assert_ne!(page, libc::MAP_FAILED);
+    page as i64
+}
+
+/// Puts x86-64 instructions at the start of a page, as a JIT would.
+pub fn generate(code: &[u8], page: i64) -> Generated {
+    // SAFETY: the code fits in the page, and each caller's is a function of that type.
     unsafe {
-        let memory = mmap(null_mut(), 256 << 20, rights, flags | MAP_NORESERVE, -1, 0);
-        assert_ne!(memory, MAP_FAILED);
-        let start = memory.cast::<u8>().add((100 << 20) - 3);
-        start.copy_from_nonoverlapping(code.as_ptr(), code.len());
-        std::mem::transmute(start)
+        (page as *mut u8).copy_from_nonoverlapping(code.as_ptr(), code.len());
+        std::mem::transmute(page)
     }
 }
 

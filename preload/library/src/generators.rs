@@ -1,0 +1,97 @@
+//! The calls that make memory executable. Some runtimes are known to put no system call there.
+
+use std::ffi::{c_long, c_void};
+
+use sidewire_runtime::calls;
+use sidewire_runtime::calls::numbered::{Call, Mmap, Mprotect, PkeyMprotect, Shmat, words};
+
+use crate::hook::{Next, raw};
+use crate::objects::Object;
+
+/// Each runtime is known by a symbol that its object defines.
+const COMPILERS: [&[u8]; 8] = [
+    b"_ZN2v82V810GetVersionEv",
+    b"JNI_CreateJavaVM",
+    b"coreclr_initialize",
+    b"ruby_init",
+    b"pcre2_jit_compile_8",
+    b"pcre2_jit_compile_16",
+    b"pcre2_jit_compile_32",
+    b"pcre_jit_exec",
+];
+/// These also call any function that their program names, `mmap` among them.
+const FOREIGN_CALLERS: [&[u8]; 3] = [
+    b"ffi_closure_alloc",
+    b"PyInit__cffi_backend",
+    b"luaJIT_setmode",
+];
+
+/// The third argument of each is the one that its row's guard reads.
+macro_rules! mapping {
+    ($($name:ident = $row:ident;)*) => {$(
+        const _: () = {
+            next_symbol!($name);
+            jump!($name, |arguments, caller| choose::<$row>(arguments, caller, &NEXT));
+        };
+    )*};
+}
+
+mapping! {
+    mmap = Mmap;
+    mmap64 = Mmap;
+    mprotect = Mprotect;
+    pkey_mprotect = PkeyMprotect;
+    shmat = Shmat;
+}
+
+fn choose<C: Call>(arguments: [usize; 3], caller: *mut c_void, next: &Next) -> *mut c_void {
+    // SAFETY: the guards of these rows read no memory.
+    if unsafe { C::is_ours(words(arguments)) } {
+        judge(caller.cast());
+    }
+    // Allocators call these before anything is resolved.
+    let next = Some(next.get()).filter(|it| !it.is_null());
+    next.unwrap_or(system_call::<C> as _)
+}
+
+#[cold]
+fn judge(caller: *const u8) {
+    let name_unless_known = |object: Object| {
+        let is_any = |symbols: &[&[u8]]| symbols.iter().any(|it| object.symbol(it).is_some());
+        // SAFETY: `caller` is a return address in that object's code.
+        let is_known = is_any(&COMPILERS)
+            || is_any(&FOREIGN_CALLERS) && unsafe { follows_linked_call(caller) };
+        (!is_known).then(|| object.path())
+    };
+    match Object::with_code_at(caller.addr(), name_unless_known) {
+        Some(None) => {}
+        path => calls::before_generating(path.flatten().filter(|it| !it.is_empty())),
+    }
+}
+
+/// Whether the call names its target, as opposed to going through a function pointer.
+///
+/// # Safety
+/// `next` is a return address.
+unsafe fn follows_linked_call(next: *const u8) -> bool {
+    // SAFETY: a call comes before it, and no object's code begins with one.
+    let before = unsafe { next.sub(6).cast::<[u8; 6]>().read() };
+    match cfg!(target_arch = "x86_64") {
+        // `call name@PLT` or `call *name@GOTPCREL(%rip)`.
+        true => matches!(before, [_, 0xe8, ..] | [0xff, 0x15, ..]),
+        // `bl`
+        false => before[5] & 0xfc == 0x94,
+    }
+}
+
+unsafe extern "C" fn system_call<C: Call>(
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+) -> c_long {
+    // SAFETY: these are the program's arguments for the call.
+    unsafe { raw(C::NUMBER, [a, b, c, d, e, f].into_iter()) as c_long }
+}
