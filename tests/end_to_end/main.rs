@@ -15,6 +15,7 @@ mod rig;
 mod scratch;
 mod settings;
 mod sharing;
+mod slow_rules;
 mod soak;
 mod sockperf;
 mod strict;
@@ -42,7 +43,8 @@ use cases;
 
 type Cases<Test> = &'static [(&'static str, Test)];
 
-const ONCE: [Cases<fn()>; 12] = [
+const ONCE: [Cases<fn()>; 13] = [
+    slow_rules::CASES,
     strict::CASES,
     own_rules::CASES,
     faults::ONCE,

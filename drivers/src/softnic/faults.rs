@@ -19,3 +19,32 @@ pub(super) fn inject(queue: &mut CompletionQueue) -> bool {
     }
     is_for_sends && SENDS_ARE_STALLED.load(Relaxed)
 }
+
+/// Changes of flow rules that do not return until the test lets them.
+pub mod rules {
+    use super::*;
+
+    static ARE_STALLED: AtomicBool = AtomicBool::new(false);
+    static IS_ONE_STALLED: AtomicBool = AtomicBool::new(false);
+
+    pub fn stall(is_on: bool) {
+        ARE_STALLED.store(is_on, Relaxed);
+    }
+
+    pub fn is_one_stalled() -> bool {
+        IS_ONE_STALLED.load(Relaxed)
+    }
+
+    pub fn pass_one() {
+        IS_ONE_STALLED.store(false, Relaxed);
+    }
+
+    /// For a change that has taken effect.
+    pub(crate) fn after_change() {
+        IS_ONE_STALLED.store(true, Relaxed);
+        while ARE_STALLED.load(Relaxed) && is_one_stalled() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        pass_one();
+    }
+}

@@ -3,6 +3,7 @@
 mod eager;
 mod merging;
 mod moving;
+mod parking;
 
 use std::mem;
 use std::time::Duration;
@@ -39,6 +40,8 @@ pub struct Engine {
     pub sleepers: Sleepers,
     activity: &'static Activity,
     merging: merging::Merging,
+    is_lent: bool,
+    parking: Option<Box<parking::Parking>>,
     /// By token: the socket that gets its events.
     owners: SecondaryMap<DefaultKey, SocketKey>,
     /// Counts the *drives*: the turns that the program's threads have made.
@@ -71,6 +74,8 @@ impl Engine {
             sleepers: Sleepers::default(),
             activity,
             merging: merging::Merging::default(),
+            is_lent: false,
+            parking: None,
             owners: SecondaryMap::new(),
             drives: 0,
             unpark_at_drive: u64::MAX,
@@ -147,6 +152,9 @@ impl Engine {
 
     #[inline]
     fn take_frames(&mut self) {
+        if self.parking.is_some() {
+            return self.take_frames_or_park();
+        }
         self.links.note_turn();
         let now = self.now;
         for _ in 0..MOST_BURSTS {
@@ -169,6 +177,7 @@ impl Engine {
     /// `is_wanted` chooses.
     #[cold]
     pub fn sift_frames(&mut self, mut is_wanted: impl FnMut(&Received<'_>) -> bool) {
+        self.sift_parked(&mut is_wanted);
         let (stack, doorbell, now) = (&mut self.stack, &self.merging.doorbell, self.now);
         (0..8 * MOST_BURSTS).all(|_| {
             self.links.receive(BURST, doorbell, |received| {
@@ -230,10 +239,10 @@ impl Engine {
         }
     }
 
-    /// Whether there are events, news or stray packets. None may wait beyond the lock's release.
+    /// Whether there are events, news or stray packets. During a loan, strays are left to the lender.
     #[inline]
     pub fn needs_attention(&self) -> bool {
-        self.links.has_news() || self.stack.has_events() || self.stack.has_strays()
+        self.links.has_news() || self.stack.has_events() || self.stack.has_strays() && !self.is_lent
     }
 
     /// When the stack next needs a turn, if no frame comes.

@@ -6,6 +6,7 @@ mod bell;
 pub mod clock;
 mod doorbell;
 mod engine;
+mod holder;
 mod incidents;
 mod keys;
 mod links;
@@ -17,6 +18,7 @@ mod sleepers;
 
 pub use bell::Bell;
 pub use engine::{Catcher, Engine, Event, Pace, align};
+pub use holder::Holder;
 pub use incidents::{Incidents, Limit};
 pub use keys::{SocketKey, key_of, token_of};
 pub use links::{

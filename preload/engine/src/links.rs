@@ -71,6 +71,8 @@ pub struct News {
     pub finished: Vec<Token>,
     /// The program's sockets that need more than an engine can do.
     pub referred: Vec<SocketKey>,
+    /// The same because of a frame or a timer, and not of a call.
+    pub stirred: Vec<SocketKey>,
 }
 
 /// An IP packet from a device.
@@ -97,6 +99,24 @@ struct Link {
 impl News {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    /// Whether no call's result depends on its having been seen to.
+    pub fn can_wait(&self) -> bool {
+        !self.is_overdue
+            && self.failures.is_empty()
+            && self.tuned_hosts.is_empty()
+            && self.referred.is_empty()
+    }
+
+    pub fn add(&mut self, mut more: Self) {
+        self.is_overdue |= more.is_overdue;
+        self.failures.append(&mut more.failures);
+        self.wanted_links.append(&mut more.wanted_links);
+        self.tuned_hosts.append(&mut more.tuned_hosts);
+        self.finished.append(&mut more.finished);
+        self.referred.append(&mut more.referred);
+        self.stirred.append(&mut more.stirred);
     }
 }
 

@@ -36,7 +36,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use sidewire_control::{Reason, Unavailable};
 use sidewire_drivers::{DeviceError, OpenError};
-use sidewire_engine::{Engine, Incidents, Links, RawSender, Routing, namespace_of};
+use sidewire_engine::{Engine, Holder, Incidents, Links, RawSender, Routing, namespace_of};
 use sidewire_guardian::Guardian;
 use sidewire_host::{Host, Interface, Selectors};
 use sidewire_sys::kernel;
@@ -140,7 +140,7 @@ impl Network {
     }
 
     /// Gets ready to accelerate the kernel socket `fd`, with the host's tables up to date.
-    pub fn join(&mut self, engine: &mut Engine, fd: RawFd) -> Result<(), Reason> {
+    pub fn join(&mut self, engine: &mut dyn Holder, fd: RawFd) -> Result<(), Reason> {
         self.check_privileges()?;
         let namespace = namespace_of(fd);
         // A socket that is bound to a group is in the stack before any device is open.

@@ -21,14 +21,14 @@ use std::os::fd::RawFd;
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_engine::clock::{self, NEVER};
-use sidewire_engine::{Engine, Links, News, SocketKey, service};
+use sidewire_engine::{Engine, Holder, Links, News, SocketKey, service};
 use sidewire_network::{Hooks, Network, Place};
 use sidewire_stack::{Config, Instant, Stack};
 use sidewire_sys::kernel;
 use slotmap::SlotMap;
 
 use crate::outcome::{Outcome, Stop};
-use crate::shard::{self, Shard};
+use crate::shard::{self, Home, Shard};
 use crate::sharing::Sharing;
 use crate::socket::{FrozenSockets, Manager, Refusal};
 use crate::table::{HOME, Key, SetKey};
@@ -38,7 +38,7 @@ pub(crate) use moving::moves;
 
 /// It dereferences to its home shard.
 pub(crate) struct Process {
-    home: Shard,
+    home: Home,
     network: Network,
     sharing: Sharing,
     frozen: FrozenSockets,
@@ -57,10 +57,13 @@ fn idle_engine() -> Engine {
 }
 
 impl Process {
+    /// # Safety
+    /// There is only one, and only a section at home uses it.
     #[cold]
-    pub(crate) fn new(hooks: Hooks) -> Self {
+    pub(crate) unsafe fn new(hooks: Hooks) -> Self {
         Self {
-            home: Shard::new(HOME, idle_engine()),
+            // SAFETY: such a section holds the home lock, and has waited for any loan.
+            home: unsafe { Home::install(Shard::new(HOME, idle_engine())) },
             network: Network::new(hooks),
             sharing: Sharing::default(),
             frozen: FrozenSockets::default(),
@@ -72,15 +75,23 @@ impl Process {
         }
     }
 
-    /// # Safety
-    /// `this` is valid.
-    pub(crate) unsafe fn home_of(this: *mut Self) -> *mut Shard {
-        // SAFETY: `this` points to a live process, and no reference is made to its field.
-        unsafe { &raw mut (*this).home }
-    }
-
     pub(crate) fn network(&mut self) -> (&mut Network, &mut Engine) {
         (&mut self.network, &mut self.home.engine)
+    }
+
+    /// For work on the network that may lend the home shard. Others are kept off `subject`.
+    pub(crate) fn slowly<T>(
+        &mut self,
+        subject: Option<SocketKey>,
+        work: impl FnOnce(&mut Network, &mut dyn Holder) -> T,
+    ) -> T {
+        work(&mut self.network, &mut self.home.lending(subject))
+    }
+
+    /// For work that needs several sockets to stay as it has left them.
+    fn without_loans<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let before = self.home.allow_loans(false);
+        (work(self), self.home.allow_loans(before)).0
     }
 
     pub(crate) fn sharing(&mut self) -> &mut Sharing {
@@ -92,14 +103,9 @@ impl Process {
         if self.engine.activity().is_service_overdue(self.engine.now) {
             self.recover_from_stop();
         }
-        let Shard {
-            engine,
-            sockets,
-            sets,
-            ..
-        } = &mut self.home;
         let shared = (&mut self.network, &mut self.sharing, &mut self.frozen);
-        Manager::new((&mut sockets[key], engine, sets), shared)
+        let (parts, lender) = self.home.parts(key);
+        Manager::new(parts, lender, shared)
     }
 
     /// Does `work`, which may accelerate the socket. If that takes the first scan for inline calls,
@@ -160,12 +166,13 @@ impl Process {
     /// Brings every socket at home up to date.
     pub(crate) fn drive(&mut self) {
         self.engine.drive();
-        self.attend();
+        self.without_loans(Self::attend);
     }
 
     /// Sees to the home engine's events and news, and to what the network has learnt. Ends no file.
     pub(crate) fn attend(&mut self) {
         loop {
+            self.engine.unpark();
             self.home.dispatch();
             let news = self.engine.links.take_news();
             self.follow_news(news);
@@ -208,15 +215,15 @@ impl Process {
             self.recover_from_stop();
             self.engine.turn();
         }
-        self.network.follow_news(&mut self.home.engine, &news);
-        for key in news.referred {
+        self.slowly(None, |network, engine| network.follow_news(engine, &news));
+        for key in news.referred.into_iter().chain(news.stirred) {
             self.bring_home(key);
             if self.sockets.contains_key(key) {
                 self.bring_home_sharers(key);
                 let (places, doubts_routes) = self.manage(key).attend();
                 self.follow_senders(&places);
                 if doubts_routes {
-                    self.network.follow_host(&mut self.home.engine);
+                    self.slowly(None, Network::follow_host);
                 }
                 if self.is_unused(Key::Socket(key)) {
                     self.leave_to_end(Key::Socket(key));
@@ -247,6 +254,10 @@ impl Process {
             return;
         }
         self.bring_home_where(|away| away.places.iter().any(|it| places.contains(it)));
+        self.without_loans(|process| process.switch_feeds_at(places));
+    }
+
+    fn switch_feeds_at(&mut self, places: &[Place]) {
         let mut switches = Vec::new();
         for key in self.home_sockets() {
             if self.sockets[key].places().any(|it| places.contains(&it)) {

@@ -25,7 +25,7 @@ use sidewire_sys::Lock;
 
 use crate::outcome::{Outcome, Stop};
 use crate::process::Process;
-use crate::shard::{self, Guard, REHEARSAL, Shard};
+use crate::shard::{Guard, REHEARSAL, Shard};
 use crate::table::{HOME, Key};
 use crate::thread::{Inside, Thread, stacks};
 use crate::{heap, watch};
@@ -33,12 +33,12 @@ use crate::{heap, watch};
 pub(crate) use poll::{Rules, shards_of};
 
 /// Made by the first section, and guarded by the home lock.
-struct Home(UnsafeCell<MaybeUninit<Process>>);
+struct TheProcess(UnsafeCell<MaybeUninit<Process>>);
 
-// SAFETY: only the holder of the home lock looks inside, and nothing there belongs to one thread.
-unsafe impl Sync for Home {}
+// SAFETY: only a section at home looks inside, and nothing there belongs to one thread.
+unsafe impl Sync for TheProcess {}
 
-static PROCESS: Home = Home(UnsafeCell::new(MaybeUninit::uninit()));
+static PROCESS: TheProcess = TheProcess(UnsafeCell::new(MaybeUninit::uninit()));
 static START_SERVICE: OnceLock<fn() -> Result<(), Errno>> = OnceLock::new();
 
 /// Sets the function that starts the service thread, which lies a layer above.
@@ -59,9 +59,14 @@ pub(crate) fn run<T: Copy>(
         .with_room(work)
 }
 
-/// [`run`], for work that keeps the home lock.
+/// [`run`], for work that starts at home, and so after any loan.
+pub(crate) fn run_at_home<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
+    Section::enter().ok_or(Stop::Kernel)?.with_room(work)
+}
+
+/// The same, for work that stays there.
 pub(crate) fn with_process<T: Copy>(work: impl FnOnce(&mut Process) -> Outcome<T>) -> Outcome<T> {
-    run(HOME, |section| work(section.process()))
+    run_at_home(|section| work(section.process()))
 }
 
 /// The same, for work that has no result.
@@ -107,7 +112,9 @@ pub(crate) struct Section {
 impl Section {
     /// Starts a section at home. `None` if the thread is inside the runtime already.
     pub(crate) fn enter() -> Option<Self> {
-        Self::enter_at(HOME)
+        let mut section = Self::enter_at(HOME)?;
+        section.go_home();
+        Some(section)
     }
 
     /// The number must come from the table of descriptors, so that there is such a shard.
@@ -123,8 +130,8 @@ impl Section {
     #[inline(always)]
     fn holding(mut guard: Guard, inside: Inside) -> Self {
         if guard.is_vacant() {
-            // SAFETY: the home shard lasts for ever, and we hold its lock.
-            unsafe { guard.replace(create_process()) };
+            create_process();
+            guard.fill();
         }
         Self { guard, inside }
     }
@@ -145,9 +152,20 @@ impl Section {
         self.guard.thread()
     }
 
+    /// Whether it has the process. While the home shard is lent, that is like any other.
     #[inline(always)]
-    pub(crate) fn is_home(&self) -> bool {
-        self.number() == HOME
+    fn is_home(&self) -> bool {
+        self.number() == HOME && !self.is_lent()
+    }
+
+    #[inline]
+    fn go_home(&mut self) {
+        self.switch(HOME);
+        if self.is_lent() {
+            self.tidy();
+            // SAFETY: it is this thread's only guard, and that of the home shard.
+            unsafe { self.guard.await_end_of_loan() };
+        }
     }
 
     /// Goes home if need be, which lets other threads in.
@@ -157,14 +175,14 @@ impl Section {
             REHEARSAL,
             "a rehearsal needs nothing of the process"
         );
-        self.switch(HOME);
+        self.go_home();
         self.engine.links.news();
         self.process_as_it_is()
     }
 
     fn process_as_it_is(&mut self) -> &mut Process {
-        debug_assert!(self.is_home());
-        // SAFETY: we hold the home lock, so the process has been made. This borrows the section, so
+        assert!(self.is_home());
+        // SAFETY: we are at home, so the process has been made and is ours. This borrows the section, so
         // the guard's way to the home shard is not used meanwhile.
         unsafe { (*PROCESS.0.get()).assume_init_mut() }
     }
@@ -173,7 +191,7 @@ impl Section {
     /// home, and its call starts again.
     pub(crate) fn process_for(&mut self, key: SocketKey) -> Outcome<&mut Process> {
         match self.number() {
-            HOME => return Ok(self.process()),
+            HOME if self.is_home() => return Ok(self.process()),
             REHEARSAL => return Err(Stop::Kernel),
             _ => {}
         }
@@ -184,9 +202,12 @@ impl Section {
     /// The same for an attempt of a call that waits, which would never sleep if each attempt left
     /// news. So an attempt that changes anything must end the wait, or leave news itself.
     fn process_for_attempt(&mut self, key: SocketKey) -> Outcome<&mut Process> {
-        match self.is_home() {
+        if self.number() == HOME {
+            self.go_home();
+        }
+        match self.is_home() && self.sockets.contains_key(key) {
             true => Ok(self.process_as_it_is()),
-            false => self.process_for(key),
+            false => (self.process().bring_home(key), Err(Stop::Restart)).1,
         }
     }
 
@@ -225,10 +246,10 @@ impl Section {
         unsafe { self.guard.switch(number, work) }
     }
 
-    /// Goes to the shard that has a socket which this call has pinned.
+    /// Goes to the shard that has a socket which this call has pinned, and waits until it is free.
     #[inline]
     pub(crate) fn follow(&mut self, key: SocketKey) {
-        while !self.sockets.contains_key(key) {
+        while !self.sockets.contains_key(key) || self.withholds(key) {
             std::hint::cold_path();
             match self.process().shard_of(key) {
                 HOME => return,
@@ -289,7 +310,7 @@ impl Section {
         is_wanted
     }
 
-    /// Brings every socket of the shard up to date. Keeps the lock.
+    /// Brings every socket of the shard up to date. None is ended or moved away meanwhile.
     #[inline]
     pub(crate) fn drive(&mut self) {
         self.engine.drive();
@@ -356,25 +377,41 @@ impl Section {
     #[inline(never)]
     fn attend(&mut self) {
         self.dispatch();
-        if !self.is_home() {
-            while self.engine.stack.poll_stray().is_some() {}
-            let origin = self.number();
-            let (mut news, unused) = (self.engine.links.take_news(), self.take_unused());
-            if news.is_empty() && unused.is_empty() && self.thread().wanted.get().is_none() {
+        if self.number() != HOME && !self.take_news_home() {
+            return;
+        }
+        if self.is_lent() {
+            if self.postpone_news() && self.thread().wanted.get().is_none() {
                 return;
             }
-            self.engine.publish_deadline();
-            // SAFETY: it is this thread's only guard, and there is a home shard.
-            unsafe { self.guard.switch(HOME, |_| ()) };
-            // Another shard may have reported the same failure, and the device be a new one.
-            let network = self.process().network().0;
-            news.failures.retain(|it| network.has_queue(origin, it.0));
-            self.process().follow_news(news);
-            unused.into_iter().for_each(|key| self.leave_to_end(key));
+            // SAFETY: it is this thread's only guard, and only the home shard is ever lent.
+            unsafe { self.guard.await_end_of_loan() };
+            self.engine.links.news();
         }
         if self.engine.needs_attention() {
             self.conclude();
         }
+    }
+
+    /// Says whether there was any, in which case the section has gone to the home shard.
+    fn take_news_home(&mut self) -> bool {
+        while self.engine.stack.poll_stray().is_some() {}
+        let origin = self.number();
+        let (mut news, unused) = (self.engine.links.take_news(), self.take_unused());
+        if news.is_empty() && unused.is_empty() && self.thread().wanted.get().is_none() {
+            return false;
+        }
+        self.engine.publish_deadline();
+        // SAFETY: it is this thread's only guard, and there is a home shard.
+        unsafe { self.guard.switch(HOME, |_| ()) };
+        if !news.failures.is_empty() {
+            // Another shard may have reported the same failure, and the device be a new one.
+            let network = self.process().network().0;
+            news.failures.retain(|it| network.has_queue(origin, it.0));
+        }
+        self.engine.links.news().add(news);
+        unused.into_iter().for_each(|key| self.leave_to_end(key));
+        true
     }
 
     fn conclude(&mut self) {
@@ -389,7 +426,7 @@ impl Section {
 
 #[cold]
 #[inline(never)]
-fn create_process() -> *mut Shard {
+fn create_process() {
     let start_service = || {
         START_SERVICE
             .get()
@@ -400,12 +437,7 @@ fn create_process() -> *mut Shard {
         has_room: heap::has_room,
     };
     // SAFETY: under the home lock with no process yet, nothing refers to `PROCESS`, a static.
-    stacks::on_large_stack(|| unsafe {
-        (*PROCESS.0.get()).write(Process::new(hooks));
-        let home = Process::home_of(PROCESS.0.get().cast());
-        shard::install(HOME, home);
-        home
-    })
+    stacks::on_large_stack(|| unsafe { _ = (*PROCESS.0.get()).write(Process::new(hooks)) });
 }
 
 impl Deref for Section {

@@ -21,6 +21,7 @@ use sidewire_control::settings;
 use sidewire_engine::Bell;
 use sidewire_engine::clock::{self, NEVER};
 use sidewire_engine::service::{self, ATTENTIVE_TICK, SLACK};
+use sidewire_network::Network;
 use sidewire_stack::Instant;
 use sidewire_sys::kernel;
 
@@ -134,6 +135,8 @@ struct Plan {
 
 impl Service {
     fn round(&mut self, section: &mut Section) {
+        // It takes no part in a loan, since its work concerns every socket.
+        section.process();
         self.window.answer(section);
         service::plan_to_wake(Instant::default());
         let limit = self.serve_process(section);
@@ -158,7 +161,10 @@ impl Service {
                 plan.longest_tick = ATTENTIVE_TICK;
                 plan.limit = plan.limit.min(self.next_full_round);
             } else {
-                section.switch(number);
+                match number {
+                    HOME => _ = section.process(),
+                    _ => section.switch(number),
+                }
                 self.serve_engine(section, &mut plan);
                 neighbours.append(&mut section.engine.links.take_used_neighbours());
             }
@@ -189,8 +195,7 @@ impl Service {
         process.engine.now = now;
         follow_capabilities(process);
         if now >= self.host_due {
-            let (network, engine) = process.network();
-            self.host_due = network.follow_host(engine);
+            self.host_due = process.slowly(None, Network::follow_host);
         }
         process.attend();
         process.leave_if_out_of_memory();

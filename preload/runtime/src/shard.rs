@@ -1,6 +1,7 @@
 //! A *shard* is an engine with the sockets that it carries, and its parts of the epoll sets. All
 //! that a read, a write or a wait touches is in one, under one lock.
 
+mod loan;
 mod locks;
 mod marks;
 
@@ -13,6 +14,7 @@ use sidewire_stack::Readiness;
 use sidewire_sys::Owner;
 use slotmap::SecondaryMap;
 
+pub(crate) use loan::Home;
 pub(crate) use locks::{Guard, activity, forget_others, install, is_home_wanted};
 
 use crate::events;
@@ -31,6 +33,7 @@ pub(crate) struct Shard {
     pub(crate) sockets: SecondaryMap<SocketKey, Socket>,
     pub(crate) sets: Sets,
     number: usize,
+    loan: Option<Box<loan::Loan>>,
     /// The connections that owe transmit timestamps.
     marked: Vec<SocketKey>,
     /// Files whose last call has ended after their last `close`. Only the process can end them.
@@ -70,6 +73,7 @@ impl Shard {
             sockets: SecondaryMap::new(),
             sets: Sets::default(),
             number,
+            loan: None,
             marked: Vec::new(),
             unused: Vec::new(),
             spin: settings.spin().as_nanos().try_into().unwrap_or(u64::MAX),
@@ -174,7 +178,7 @@ impl Shard {
         while let Some(event) = self.engine.next_event() {
             match event {
                 Event::Ready(key, edges) => self.report(key, edges),
-                Event::Urgent(key) => Owner::of(self.sockets[key].fd())
+                Event::Urgent(key) => (self.sockets.get(key).and_then(|it| Owner::of(it.fd())))
                     .into_iter()
                     .for_each(Owner::signal),
             }
@@ -183,9 +187,12 @@ impl Shard {
 
     #[inline]
     fn report(&mut self, key: SocketKey, edges: Readiness) {
-        let socket = &mut self.sockets[key];
+        // The process may be in the middle of ending it.
+        let Some(socket) = self.sockets.get_mut(key) else {
+            return;
+        };
         if edges.contains(Readiness::HUP) || matches!(socket.state(), State::Listener(_)) {
-            self.engine.links.news().referred.push(key);
+            self.engine.links.news().stirred.push(key);
         }
         self.sets.wake(
             socket.file_mut(),

@@ -10,6 +10,8 @@ pub(crate) const STRICT: u8 = 1;
 pub(crate) const REVIEW: u8 = 2;
 /// Sockets follow the threads that use them.
 pub(crate) const FOLLOW: u8 = 4;
+/// The home shard is lent.
+pub(crate) const LOAN: u8 = 8;
 
 static FLAGS: AtomicU8 = AtomicU8::new(0);
 

@@ -3,7 +3,7 @@
 
 pub(crate) mod churn;
 pub(crate) mod payload;
-mod puppet;
+pub(crate) mod puppet;
 mod script;
 pub(crate) mod survivor;
 

@@ -5,7 +5,13 @@ use std::io::{self, Read, Write};
 use std::mem::ManuallyDrop;
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{FromRawFd, IntoRawFd};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
+
+pub(crate) const UNFINISHED: i32 = i32::MIN;
+/// Of the order that was last begun on another thread.
+static RESULT: AtomicI32 = AtomicI32::new(UNFINISHED);
 
 pub(super) fn obey() -> io::Result<()> {
     for line in io::stdin().lines() {
@@ -27,6 +33,9 @@ fn perform(order: &[&str]) -> io::Result<i32> {
         ["try", ref order @ ..] => {
             perform(order).unwrap_or_else(|error| -error.raw_os_error().unwrap())
         }
+        ["begin", ref order @ ..] => begin(order.join(" ")),
+        ["result"] => RESULT.load(SeqCst),
+        ["inject", fault, value] => super::survivor::inject(fault, number(value).into()).into(),
         ["listen", address] => TcpListener::bind(address)?.into_raw_fd(),
         ["accept", fd] => held::<TcpListener>(fd).accept()?.0.into_raw_fd(),
         ["connect", address] => TcpStream::connect(address)?.into_raw_fd(),
@@ -75,6 +84,13 @@ fn perform(order: &[&str]) -> io::Result<i32> {
         ["pid"] => std::process::id() as i32,
         _ => panic!("unknown order {order:?}"),
     })
+}
+
+fn begin(order: String) -> i32 {
+    RESULT.store(UNFINISHED, SeqCst);
+    let perform = move || perform(&order.split(' ').collect::<Vec<_>>()).unwrap();
+    thread::spawn(move || RESULT.store(perform(), SeqCst));
+    0
 }
 
 fn switch_on(fd: i32, option: i32) -> i32 {

@@ -35,7 +35,10 @@ pub(super) fn run(address: &str) -> io::Result<()> {
             ["send-to", peer] => socket.send_to(b"x", peer).map(drop),
             ["write", text] => newest().as_ref().write_all(text.as_bytes()),
             ["limit-descriptors", count] => limit_descriptors(count.parse().unwrap()),
-            ["inject", fault, value] => inject(fault, value.parse().unwrap()),
+            ["inject", fault, value] => {
+                assert!(inject(fault, value.parse().unwrap()));
+                Ok(())
+            }
             _ => panic!("unknown command {line}"),
         };
         report(&line, outcome);
@@ -75,18 +78,14 @@ fn limit_descriptors(count: u64) -> io::Result<()> {
     Ok(setrlimit(Resource::Nofile, limit)?)
 }
 
-fn inject(fault: &str, value: i64) -> io::Result<()> {
+pub(super) fn inject(fault: &str, value: i64) -> bool {
     type Inject = unsafe extern "C" fn(*const c_char, i64) -> bool;
-    let fault = CString::new(fault)?;
+    let fault = CString::new(fault).unwrap();
     // SAFETY: a library with the feature `inject-faults` defines the symbol as such a function,
     // and both names are terminated.
     unsafe {
         let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"sidewire_inject".as_ptr());
         let inject = mem::transmute::<*mut c_void, Option<Inject>>(symbol);
-        assert!(inject.expect("the library can inject")(
-            fault.as_ptr(),
-            value
-        ));
+        inject.expect("the library can inject")(fault.as_ptr(), value)
     }
-    Ok(())
 }

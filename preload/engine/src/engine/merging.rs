@@ -98,7 +98,7 @@ impl Engine {
         }
     }
 
-    fn stamp_for_merging(&mut self) {
+    pub(super) fn stamp_for_merging(&mut self) {
         self.links.start_stamping_for_merging();
         if self.merging.review_at.is_none() {
             self.merging.review_at = Some(self.now + REVIEW);

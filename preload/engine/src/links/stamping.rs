@@ -86,6 +86,10 @@ impl Links {
         !self.stamping.arrivals
     }
 
+    pub(crate) fn stamps_arrivals(&self) -> bool {
+        self.stamping.arrivals
+    }
+
     /// Whether each frame has the time at which it arrived, by the kernel's clock.
     pub fn has_arrival_times(&self) -> bool {
         self.stamping.arrivals && !self.stamps_by_polling()

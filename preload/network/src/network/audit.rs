@@ -1,7 +1,7 @@
 //! Checking an open connection again, after the host's rules or routes may have changed.
 
 use sidewire_control::Reason;
-use sidewire_engine::{Engine, key_of};
+use sidewire_engine::{Holder, key_of};
 use sidewire_host::RouteQuery;
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_stack::Token;
@@ -13,7 +13,7 @@ impl Network {
     /// Fails if the kernel has to carry from now on the open connection that is routed by `query`.
     pub fn audit_connection(
         &mut self,
-        engine: &mut Engine,
+        engine: &mut dyn Holder,
         token: Token,
         query: RouteQuery,
         doubts: &Doubts,
@@ -36,7 +36,7 @@ impl Network {
                 self.plan_audit(pass.next_renewal);
                 self.endpoints[key_of(token)].pass = Some(pass);
                 let (entrances, claim) = (entrances?, self.lease(token).claim_id());
-                claim.map_or(Ok(()), |id| self.confine_claim(id, entrances))
+                claim.map_or(Ok(()), |id| self.confine_claim(engine, id, entrances))
             }
             // A raw socket can carry what leaves by no link of ours, but not by its ports' route.
             None if self.routing.by_port => match self.route(engine, query) {

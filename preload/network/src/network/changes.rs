@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use libc::{POLLIN, pollfd};
 use sidewire_engine::clock::NEVER;
-use sidewire_engine::{Engine, News, NextHop, service};
+use sidewire_engine::{Engine, Holder, News, NextHop, service};
 use sidewire_host::{Change, Interface, Neighbour};
 use sidewire_stack::Instant;
 use sidewire_sys::address::Family;
@@ -58,7 +58,7 @@ fn give_errors(engine: &mut Engine, errors: &[(Family, Vec<u8>)]) {
 
 impl Network {
     /// Acts on an engine's news, except for `referred`, which is the caller's.
-    pub fn follow_news(&mut self, engine: &mut Engine, news: &News) {
+    pub fn follow_news(&mut self, engine: &mut dyn Holder, news: &News) {
         for &token in &news.finished {
             self.remove_endpoint(engine, token);
         }
@@ -95,7 +95,7 @@ impl Network {
     }
 
     /// Applies the changes that the kernel has announced.
-    pub(super) fn follow_changes(&mut self, engine: &mut Engine) {
+    pub(super) fn follow_changes(&mut self, engine: &mut dyn Holder) {
         if let Some(interfaces) = self.read_changes(engine) {
             if self.must_close_a_link(&interfaces) {
                 // A thread that sleeps on a device keeps it open.
@@ -108,7 +108,7 @@ impl Network {
     }
 
     /// Does what the host needs of the service thread, and says when to come again at the latest.
-    pub fn follow_host(&mut self, engine: &mut Engine) -> Instant {
+    pub fn follow_host(&mut self, engine: &mut dyn Holder) -> Instant {
         self.follow_changes(engine);
         self.confirm_neighbours(engine.links.take_used_neighbours());
         self.read_icmp_errors(engine);
@@ -216,7 +216,7 @@ impl Network {
         })
     }
 
-    fn follow_interfaces(&mut self, engine: &mut Engine, interfaces: Vec<Interface>) {
+    fn follow_interfaces(&mut self, engine: &mut dyn Holder, interfaces: Vec<Interface>) {
         self.routing.interfaces = interfaces.into();
         self.refused.clear();
         for position in (0..self.links.len()).rev() {
@@ -234,7 +234,7 @@ impl Network {
             }
         }
         self.open_claimed_links(engine);
-        self.resteer();
+        self.resteer(engine);
     }
 
     pub fn confirm_neighbours(&self, used: Vec<NextHop>) {

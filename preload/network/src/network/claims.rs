@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use libc::{SKF_AD_IFINDEX, sock_filter};
 use sidewire_control::{Reason, log, settings};
 use sidewire_drivers::{DeviceError, Flow, FlowId, Protocol, QueueId};
-use sidewire_engine::Engine;
+use sidewire_engine::Holder;
 use sidewire_stack::Binding;
 use sidewire_sys::address;
 use sidewire_sys::filter::{DISCARD, ancillary, only_if, only_to};
@@ -99,23 +99,24 @@ struct Rule {
 
 impl Network {
     /// Opens the links that the claim needs, and takes its traffic from the kernel.
-    pub fn claim(&mut self, engine: &mut Engine, claim: Claim) -> Result<usize, Reason> {
+    pub fn claim(&mut self, engine: &mut dyn Holder, claim: Claim) -> Result<usize, Reason> {
         self.claim_on(engine, claim, None)
     }
 
     /// The same, on these interfaces only.
     pub fn claim_on(
         &mut self,
-        engine: &mut Engine,
+        engine: &mut dyn Holder,
         claim: Claim,
         entrances: Option<Vec<u32>>,
     ) -> Result<usize, Reason> {
         self.open_links_for(engine, &claim)?;
-        self.add_claim(claim, entrances, 0)
+        self.add_claim(engine, claim, entrances, 0)
     }
 
     pub(super) fn add_claim(
         &mut self,
+        engine: &mut dyn Holder,
         claim: Claim,
         entrances: Option<Vec<u32>>,
         engine_number: usize,
@@ -128,12 +129,12 @@ impl Network {
             marked: false,
             engine_number,
         });
-        let reason = match self.steer(id) {
+        let reason = match self.steer(engine, id) {
             Ok(()) if !self.claims[id].rules.is_empty() => return Ok(id),
             Ok(()) => Reason::NoAddress,
             Err(error) => Reason::Steering(error),
         };
-        self.release(id);
+        self.release(engine, id);
         Err(reason)
     }
 
@@ -170,38 +171,46 @@ impl Network {
         }
     }
 
-    pub(super) fn confine_claim(&mut self, id: usize, entrances: Vec<u32>) -> Result<(), Reason> {
+    pub(super) fn confine_claim(
+        &mut self,
+        engine: &mut dyn Holder,
+        id: usize,
+        entrances: Vec<u32>,
+    ) -> Result<(), Reason> {
         if self.claims[id].entrances.as_ref() == Some(&entrances) {
             return Ok(());
         }
         self.claims[id].entrances = Some(entrances);
-        self.steer(id).map_err(Reason::Steering)
+        self.steer(engine, id).map_err(Reason::Steering)
     }
 
     /// Steers the claim to another engine too, and adds its rules so far to `old`.
     pub(super) fn redirect(
         &mut self,
+        engine: &mut dyn Holder,
         id: usize,
         engine_number: usize,
         old: &mut OldRules,
     ) -> Result<(), Reason> {
         self.claims[id].engine_number = engine_number;
         old.0.append(&mut self.claims[id].rules);
-        self.steer(id).map_err(Reason::Steering)
+        self.steer(engine, id).map_err(Reason::Steering)
     }
 
-    pub fn release_old(&mut self, old: OldRules) {
-        old.0.into_iter().for_each(|rule| self.remove_rule(rule));
+    pub fn release_old(&mut self, engine: &mut dyn Holder, OldRules(rules): OldRules) {
+        if !rules.is_empty() {
+            engine.lend(|| rules.into_iter().for_each(|rule| self.remove_rule(rule)));
+        }
     }
 
-    pub(super) fn release(&mut self, id: usize) {
+    pub(super) fn release(&mut self, engine: &mut dyn Holder, id: usize) {
         self.unmark_port(id);
         let rules = self.claims.remove(id).rules;
-        rules.into_iter().for_each(|rule| self.remove_rule(rule));
+        self.release_old(engine, OldRules(rules));
     }
 
     /// Succeeds if any interface that the claim covers has a link.
-    pub fn open_links_for(&mut self, engine: &mut Engine, claim: &Claim) -> Result<(), Reason> {
+    pub fn open_links_for(&mut self, engine: &mut dyn Holder, claim: &Claim) -> Result<(), Reason> {
         match (
             address::specified(claim.binding.address.ip()),
             claim.binding.interface,
@@ -231,7 +240,7 @@ impl Network {
     }
 
     /// Opens links on the interfaces that claims have come to cover.
-    pub(super) fn open_claimed_links(&mut self, engine: &mut Engine) {
+    pub(super) fn open_claimed_links(&mut self, engine: &mut dyn Holder) {
         let claims = self.claims.iter().map(|(_, steered)| steered.claim);
         for claim in claims.collect::<Vec<_>>() {
             let _ = self.open_links_for(engine, &claim);
@@ -239,9 +248,9 @@ impl Network {
     }
 
     /// Brings every claim's rules into line with the links and the host's addresses.
-    pub(super) fn resteer(&mut self) {
+    pub(super) fn resteer(&mut self, engine: &mut dyn Holder) {
         let ids: Vec<usize> = self.claims.iter().map(|(id, _)| id).collect();
-        let outcomes = ids.into_iter().map(|id| self.steer(id));
+        let outcomes = ids.into_iter().map(|id| self.steer(engine, id));
         if let Some(Err(error)) = outcomes.reduce(Result::and) {
             log::say(format_args!(
                 "the kernel gets some accelerated flows: {error}"
@@ -255,8 +264,8 @@ impl Network {
         }
     }
 
-    fn steer(&mut self, id: usize) -> Result<(), DeviceError> {
-        let mut missing = self.flows_of(&self.claims[id].claim);
+    fn steer(&mut self, engine: &mut dyn Holder, id: usize) -> Result<(), DeviceError> {
+        let (mut missing, mut stale) = (self.flows_of(&self.claims[id].claim), OldRules::default());
         if let Some(entrances) = &self.claims[id].entrances {
             missing.retain(|&(link, _)| entrances.contains(&self.links[link].interface.index));
         }
@@ -269,10 +278,27 @@ impl Network {
                     missing.swap_remove(position);
                     self.claims[id].rules.push(rule);
                 }
-                None => self.remove_rule(rule),
+                None => stale.0.push(rule),
             }
         }
-        for (link, flow) in missing {
+        self.release_old(engine, stale);
+        if missing.is_empty() {
+            return Ok(());
+        }
+        for (_, flow) in &missing {
+            // A group is subscribed to first. Other datagrams that we get already may be another
+            // socket's, and must not fall behind those in its kernel half.
+            if flow.protocol == Protocol::Tcp
+                || !flow.local_address.is_multicast() && !self.steers(flow)
+            {
+                engine.park(*flow);
+            }
+        }
+        engine.lend(|| self.add_rules(id, missing))
+    }
+
+    fn add_rules(&mut self, id: usize, flows: Vec<(usize, Flow)>) -> Result<(), DeviceError> {
+        for (link, flow) in flows {
             let link = &mut self.links[link];
             // A link that is new has only the first queue.
             let queue = link.queues.get(&self.claims[id].engine_number);

@@ -12,7 +12,7 @@ use std::time::Duration;
 use libc::{POLLIN, SKF_AD_IFINDEX, SOL_IP, SOL_IPV6, pollfd, sock_filter};
 use rustix::io::Errno;
 use sidewire_control::Reason;
-use sidewire_engine::Engine;
+use sidewire_engine::Holder;
 use sidewire_engine::clock::{self, NEVER};
 use sidewire_host::{Interface, InterfaceKind};
 use sidewire_stack::Instant;
@@ -108,7 +108,7 @@ impl Network {
     /// of its segments would still pass us by.
     pub fn serve_detours(
         &mut self,
-        engine: &mut Engine,
+        engine: &mut dyn Holder,
         local: IpAddr,
         remote: IpAddr,
     ) -> Result<(), Reason> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::io::fcntl_dupfd_cloexec;
 use sidewire_control::{Reason, Unavailable, log, settings};
 use sidewire_drivers::{Device, DriverKind, FragmentMarker, OpenError, Opened, Queue, QueueId};
-use sidewire_engine::{ETHERNET_HEADER, Engine, Limit, RawSender};
+use sidewire_engine::{ETHERNET_HEADER, Engine, Holder, Limit, RawSender};
 use sidewire_guardian::Guardian;
 use sidewire_host::{Interface, InterfaceKind, RouteQuery};
 use sidewire_stack::Route;
@@ -99,7 +99,7 @@ pub fn check_descriptors(open: RawFd) -> Result<(), Unavailable> {
 
 impl Network {
     /// The position of the interface's link, which is opened if need be.
-    pub(super) fn link(&mut self, engine: &mut Engine, index: u32) -> Result<usize, Reason> {
+    pub(super) fn link(&mut self, engine: &mut dyn Holder, index: u32) -> Result<usize, Reason> {
         if let Some(position) = self.position_of(index) {
             return Ok(position);
         }
@@ -136,7 +136,7 @@ impl Network {
     /// interface has none of its own.
     pub(super) fn open_link_of(
         &mut self,
-        engine: &mut Engine,
+        engine: &mut dyn Holder,
         address: IpAddr,
     ) -> Result<(), Reason> {
         match self.owner_of(address).ok_or(Reason::NotLocal(address))? {
@@ -174,9 +174,13 @@ impl Network {
         self.links.is_empty().then(check)?.err().map(Reason::from)
     }
 
-    fn open_link(&mut self, engine: &mut Engine, interface: &Interface) -> Result<Link, Reason> {
-        let link =
-            Link::open(settings::current().driver(), interface).map_err(Unavailable::from)?;
+    fn open_link(
+        &mut self,
+        engine: &mut dyn Holder,
+        interface: &Interface,
+    ) -> Result<Link, Reason> {
+        let link = engine.lend(|| Link::open(settings::current().driver(), interface));
+        let link = link.map_err(Unavailable::from)?;
         if self.raw.is_none() {
             let sender = Arc::new(RawSender::open().map_err(Unavailable::RawSocket)?);
             let errors = IcmpErrors::open().map_err(Unavailable::RawSocket)?;
@@ -193,14 +197,14 @@ impl Network {
         Ok(link)
     }
 
-    fn add_link(&mut self, engine: &mut Engine, mut link: Link) -> usize {
+    fn add_link(&mut self, engine: &mut dyn Holder, mut link: Link) -> usize {
         if let Some(queue) = link.spare_queue.take() {
             engine.links.add(&link.interface, queue);
         }
         self.links.push(link);
         self.changes.has_new_links = true;
         engine.links.news();
-        self.resteer();
+        self.resteer(engine);
         self.links.len() - 1
     }
 
@@ -216,7 +220,7 @@ impl Network {
 
     /// The route of a socket's packets, with the source address that Linux would give them. Opens
     /// the links that it needs.
-    pub fn route(&mut self, engine: &mut Engine, query: RouteQuery) -> Result<Route, Reason> {
+    pub fn route(&mut self, engine: &mut dyn Holder, query: RouteQuery) -> Result<Route, Reason> {
         let mut route = engine.links.route(query);
         if route.is_err()
             && let Some(interface) = engine.links.missing_link(&query)

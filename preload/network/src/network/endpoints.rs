@@ -4,7 +4,7 @@
 use std::net::SocketAddr;
 
 use sidewire_control::Reason;
-use sidewire_engine::{Engine, SocketKey, key_of, token_of};
+use sidewire_engine::{Engine, Holder, SocketKey, key_of, token_of};
 use sidewire_guardian::Guarded;
 use sidewire_stack::Token;
 use sidewire_sys::PrivateFd;
@@ -97,11 +97,12 @@ impl Network {
     /// For a connection that has just become ours. Has the peer told if the process dies.
     pub fn open_connection(
         &mut self,
+        engine: &mut Engine,
         token: Token,
         ends: (SocketAddr, SocketAddr),
         was_accepted: bool,
     ) {
-        self.make_way_between(ends);
+        self.make_way_between(engine, ends);
         self.endpoints[key_of(token)].guarded = self.guard(ends);
         self.endpoints[key_of(token)].connection = Some(Opened { ends, was_accepted });
     }
@@ -124,7 +125,7 @@ impl Network {
     }
 
     /// Frees the ports of a connection that has ended while the program still has its socket.
-    pub fn release_ended(&mut self, engine: &mut Engine, token: Token) {
+    pub fn release_ended(&mut self, engine: &mut dyn Holder, token: Token) {
         self.end_pass(token);
         let endpoint = &mut self.endpoints[key_of(token)];
         if let (Lease::Claim(id), connection) = (&endpoint.lease, endpoint.connection) {
@@ -138,7 +139,7 @@ impl Network {
     /// local address then.
     pub fn steer_alone(
         &mut self,
-        engine: &mut Engine,
+        engine: &mut dyn Holder,
         token: Token,
     ) -> Result<Option<SocketAddr>, Reason> {
         let lease = self.endpoints.get(key_of(token)).map(|it| &it.lease);
@@ -204,7 +205,7 @@ impl Network {
         })
     }
 
-    pub fn remove_endpoint(&mut self, engine: &mut Engine, token: Token) {
+    pub fn remove_endpoint(&mut self, engine: &mut dyn Holder, token: Token) {
         // Once the flow rule has gone, the entry may come to be a new connection's.
         self.end_pass(token);
         let endpoint = self.endpoints.get(key_of(token));
@@ -214,10 +215,10 @@ impl Network {
     }
 
     /// Ends a lease, but not at once if its connection may yet have to acknowledge a FIN.
-    fn end_lease_of(&mut self, engine: &mut Engine, lease: Lease, connection: Option<Opened>) {
+    fn end_lease_of(&mut self, engine: &mut dyn Holder, lease: Lease, connection: Option<Opened>) {
         let is_waiting = |it: &Opened| engine.stack.time_wait(it.ends).is_some();
         match (connection.filter(is_waiting), lease) {
-            (None, lease) | (_, lease @ Lease::None) => self.end_lease(lease),
+            (None, lease) | (_, lease @ Lease::None) => self.end_lease(engine, lease),
             (Some(Opened { ends, was_accepted }), lease) => {
                 if matches!(lease, Lease::Claim(_)) {
                     engine.stack.divert_openings();
@@ -227,7 +228,7 @@ impl Network {
                     was_accepted,
                     at: engine.now,
                 };
-                self.end_lease_after_last_ack(lease, closed);
+                self.end_lease_after_last_ack(engine, lease, closed);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use sidewire_control::Reason;
 use sidewire_drivers::{FragmentMarker, Protocol};
-use sidewire_engine::{ETHERNET_HEADER, Engine};
+use sidewire_engine::{ETHERNET_HEADER, Holder};
 use sidewire_stack::Binding;
 
 use super::Network;
@@ -25,7 +25,7 @@ impl Network {
     /// Has a group's datagrams for one port on one interface come to us: one sender's, or all.
     pub fn claim_group(
         &mut self,
-        engine: &mut Engine,
+        engine: &mut dyn Holder,
         group: SocketAddr,
         index: u32,
         remote: Option<SocketAddr>,
@@ -44,7 +44,7 @@ impl Network {
     }
 
     /// Gets ready to claim what comes by this interface.
-    pub fn open_link_on(&mut self, engine: &mut Engine, index: u32) -> Result<(), Reason> {
+    pub fn open_link_on(&mut self, engine: &mut dyn Holder, index: u32) -> Result<(), Reason> {
         self.link(engine, index).map(drop)
     }
 

@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use sidewire_engine::Engine;
 use sidewire_engine::clock::NEVER;
 use sidewire_stack::{Instant, Stack};
 
@@ -60,45 +61,53 @@ impl Closed {
 
 impl Network {
     /// [`Network::end_lease`] for a connection that has just entered TIME-WAIT.
-    pub(super) fn end_lease_after_last_ack(&mut self, lease: Lease, closed: Closed) {
+    pub(super) fn end_lease_after_last_ack(
+        &mut self,
+        engine: &mut Engine,
+        lease: Lease,
+        closed: Closed,
+    ) {
         if let Lease::Claim(id) = lease {
-            return self.keep_for_last_ack(id, closed, closed.at + LAST_ACK);
+            return self.keep_for_last_ack(engine, id, closed, closed.at + LAST_ACK);
         }
         let covered = &mut self.last_acks.covered;
         if covered.len() == MOST_COVERED {
             covered.pop_front();
         }
         covered.push_back(closed);
-        self.end_lease(lease);
+        self.end_lease(engine, lease);
     }
 
     /// A port that was marked stays so. Otherwise another process's listener would answer a SYN
     /// that we also pass on to its kernel half.
-    fn keep_for_last_ack(&mut self, claim: usize, closed: Closed, until: Instant) {
+    fn keep_for_last_ack(
+        &mut self,
+        engine: &mut Engine,
+        claim: usize,
+        closed: Closed,
+        until: Instant,
+    ) {
         let position = self.last_acks.reviews.partition_point(|it| it.0 <= until);
         if position == 0 {
             sidewire_engine::service::nudge();
         }
         (self.last_acks.reviews).insert(position, (until, closed.ends));
-        self.make_way_between(closed.ends);
+        self.make_way_between(engine, closed.ends);
         self.last_acks
             .claims
             .insert(closed.ends, (until, closed, claim));
     }
 
     /// A connection that has had its own rule for long enough. The lease is the caller's to end.
-    pub(super) fn take_expired_last_ack(
-        &mut self,
-        stack: &mut Stack,
-        now: Instant,
-    ) -> Option<(Closed, Lease)> {
+    pub(super) fn take_expired_last_ack(&mut self, engine: &mut Engine) -> Option<(Closed, Lease)> {
+        let now = engine.now;
         while let Some((due, ends)) = self.last_acks.reviews.pop_front_if(|it| it.0 <= now) {
             let (_, closed, id) = match self.last_acks.claims.entry(ends) {
                 Entry::Occupied(held) if held.get().0 == due => held.remove(),
                 _ => continue,
             };
-            match closed.needed_until(stack, now) {
-                Some(until) => self.keep_for_last_ack(id, closed, until),
+            match closed.needed_until(&mut engine.stack, now) {
+                Some(until) => self.keep_for_last_ack(engine, id, closed, until),
                 None => return Some((closed, Lease::Claim(id))),
             }
         }
@@ -131,18 +140,21 @@ impl Network {
     }
 
     /// For a packet that is going to the kernel: it is of a new connection on the same ports.
-    pub(super) fn make_way_for(&mut self, packet: &[u8]) {
+    pub(super) fn make_way_for(&mut self, engine: &mut Engine, packet: &[u8]) {
         if let Some(flow) = flow_of_packet(packet)
             && let Some(remote) = flow.remote
         {
-            self.make_way_between(((flow.local_address, flow.local_port).into(), remote));
+            self.make_way_between(
+                engine,
+                ((flow.local_address, flow.local_port).into(), remote),
+            );
         }
     }
 
     /// For a new connection. An old one's rule would take its segments if it went to the kernel.
-    pub(super) fn make_way_between(&mut self, ends: Ends) {
+    pub(super) fn make_way_between(&mut self, engine: &mut Engine, ends: Ends) {
         if let Some((.., claim)) = self.last_acks.claims.remove(&ends) {
-            self.release(claim);
+            self.release(engine, claim);
         }
     }
 }

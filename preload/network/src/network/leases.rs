@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use libc::sock_filter;
 use sidewire_control::Reason;
-use sidewire_engine::Engine;
+use sidewire_engine::Holder;
 use sidewire_stack::Token;
 
 use super::Network;
@@ -38,7 +38,7 @@ impl Network {
     /// Claims one connection. If it was `accepted`, a listener may come to want its port.
     pub fn claim_connection(
         &mut self,
-        engine: &mut Engine,
+        engine: &mut dyn Holder,
         local: SocketAddr,
         remote: SocketAddr,
         accepted: bool,
@@ -63,10 +63,15 @@ impl Network {
     }
 
     /// Changes the interfaces on which a flow is steered.
-    pub fn confine(&mut self, lease: &Lease, entrances: Vec<u32>) -> Result<(), Reason> {
+    pub fn confine(
+        &mut self,
+        engine: &mut dyn Holder,
+        lease: &Lease,
+        entrances: Vec<u32>,
+    ) -> Result<(), Reason> {
         lease
             .claim_id()
-            .map_or(Ok(()), |id| self.confine_claim(id, entrances))
+            .map_or(Ok(()), |id| self.confine_claim(engine, id, entrances))
     }
 
     /// False once its interface has lost its device.
@@ -76,19 +81,19 @@ impl Network {
             .is_some_and(|id| self.claims[id].has_rules())
     }
 
-    pub fn end_lease(&mut self, lease: Lease) {
+    pub fn end_lease(&mut self, engine: &mut dyn Holder, lease: Lease) {
         match lease {
-            Lease::Claim(id) => self.release(id),
+            Lease::Claim(id) => self.release(engine, id),
             Lease::Port(port) => self.return_port(port),
             Lease::None | Lease::Accepted { .. } => {}
         }
     }
 
     /// Ends a lease whose traffic goes on in the kernel, so that its port cannot be used again.
-    pub(super) fn retire_lease(&mut self, lease: Lease) {
+    pub(super) fn retire_lease(&mut self, engine: &mut dyn Holder, lease: Lease) {
         match lease {
-            Lease::Port(port) => self.retire_port(port),
-            lease => self.end_lease(lease),
+            Lease::Port(port) => self.retire_port(engine, port),
+            lease => self.end_lease(engine, lease),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 
-use sidewire_engine::Engine;
+use sidewire_engine::Holder;
 use sidewire_host::sockets::{self, KernelSocket};
 use sidewire_stack::TcpState;
 use sidewire_sys::kernel;
@@ -18,7 +18,7 @@ impl Network {
     /// markers before and after the kernel's table cannot miss it. In doubt, the port is in use.
     pub fn is_in_use(
         &self,
-        engine: &mut Engine,
+        engine: &mut dyn Holder,
         claim: &Claim,
         kernel_may_have_some: bool,
     ) -> bool {
@@ -28,7 +28,7 @@ impl Network {
         } else if !kernel_may_have_some {
             return false;
         }
-        let Ok(mut theirs) = sockets::tcp(port) else {
+        let Ok(mut theirs) = engine.lend(|| sockets::tcp(port)) else {
             return true;
         };
         // A connection to the same address goes through loopback, which no flow rule touches.

@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, RawFd};
 
 use rustix::io::Errno;
-use sidewire_engine::{Engine, SocketKey, key_of};
+use sidewire_engine::{Engine, Holder, SocketKey, key_of};
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_repair as repair;
 use sidewire_repair::Stamps;
@@ -102,7 +102,7 @@ impl Network {
     /// Forgets a connection that the kernel now has. Gives the listener whose rule still covers it.
     pub fn let_go(
         &mut self,
-        engine: &mut Engine,
+        engine: &mut dyn Holder,
         id: ConnectionId,
         token: Token,
     ) -> Option<SocketKey> {

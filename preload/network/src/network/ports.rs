@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
-use sidewire_engine::Engine;
+use sidewire_engine::Holder;
 use sidewire_sys::address::{Family, Name};
 use sidewire_sys::{PrivateFd, filter, kernel};
 
@@ -63,7 +63,7 @@ pub fn reserve_any_port(source: IpAddr) -> Result<(PrivateFd, SocketAddr), Errno
 }
 
 impl Network {
-    pub fn take_port(&mut self, engine: &mut Engine, source: IpAddr) -> Option<Port> {
+    pub fn take_port(&mut self, engine: &mut dyn Holder, source: IpAddr) -> Option<Port> {
         let wanted = match self.pools.entry(source).or_default() {
             Pool { size: 0, .. } => FIRST_PORTS,
             Pool { free, size } => usize::from(free.is_empty() && *size < MOST_PORTS),
@@ -80,23 +80,24 @@ impl Network {
             .push_back(port);
     }
 
-    pub fn retire_free_ports(&mut self) {
+    pub fn retire_free_ports(&mut self, engine: &mut dyn Holder) {
         let free: Vec<Port> = self
             .pools
             .values_mut()
             .flat_map(|pool| pool.free.drain(..))
             .collect();
-        free.into_iter().for_each(|port| self.retire_port(port));
+        free.into_iter()
+            .for_each(|port| self.retire_port(engine, port));
     }
 
-    pub(super) fn retire_port(&mut self, port: Port) {
-        self.release(port.claim);
+    pub(super) fn retire_port(&mut self, engine: &mut dyn Holder, port: Port) {
+        self.release(engine, port.claim);
         self.pools
             .entry(port.address.ip())
             .and_modify(|pool| pool.size -= 1);
     }
 
-    fn add_port(&mut self, engine: &mut Engine, source: IpAddr) -> Option<()> {
+    fn add_port(&mut self, engine: &mut dyn Holder, source: IpAddr) -> Option<()> {
         let (reservation, address) = reserve_any_port(source).ok()?;
         let claim = self.claim(engine, Claim::tcp(address, None)).ok()?;
         let port = Port {

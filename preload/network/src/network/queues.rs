@@ -1,13 +1,15 @@
 //! Further engines: their queues, and the flow rules that bring them their sockets' frames.
 
 use sidewire_control::Reason;
-use sidewire_engine::{Links, key_of};
+use sidewire_drivers::{Flow, Protocol};
+use sidewire_engine::{Holder, Links, key_of};
 use sidewire_host::{Host, Interface};
 use sidewire_stack::Token;
 
 use super::Network;
 use super::claims::{Claim, OldRules};
 use super::devices::check_descriptors;
+use super::endpoints::Opened;
 use super::leases::Lease;
 
 impl Network {
@@ -25,6 +27,7 @@ impl Network {
     /// Opens a queue for that engine on each device that has none for it, and gives it to `add`.
     pub fn open_queues(
         &mut self,
+        engine: &mut dyn Holder,
         engine_number: usize,
         mut add: impl FnMut(&Interface, Box<dyn sidewire_drivers::Queue>),
     ) -> Result<(), Reason> {
@@ -32,9 +35,7 @@ impl Network {
             self.routing.check_namespace()?;
             let host = self.host.as_ref().ok_or(Reason::NoDevice)?;
             check_descriptors(std::os::fd::AsRawFd::as_raw_fd(&host.changes_descriptor()))?;
-            let opened = link
-                .device
-                .open_queue()
+            let opened = (engine.lend(|| link.device.open_queue()))
                 .map_err(|it| Reason::System(it.call, it.errno))?;
             let (id, queue) = opened.ok_or(Reason::OneQueue(link.kind.name()))?;
             link.queues.insert(engine_number, id);
@@ -60,6 +61,7 @@ impl Network {
     /// engine that had them may get them too, until the caller releases the `old` rules.
     pub fn redirect_endpoint(
         &mut self,
+        engine: &mut dyn Holder,
         token: Token,
         others: &[usize],
         engine_number: usize,
@@ -68,18 +70,27 @@ impl Network {
         let endpoint = &mut self.endpoints[key_of(token)];
         let own = match endpoint.lease {
             Lease::Accepted { local, remote, .. } if engine_number != 0 => {
-                let id = self.add_claim(Claim::tcp(local, Some(remote)), None, engine_number)?;
+                let id =
+                    self.add_claim(engine, Claim::tcp(local, Some(remote)), None, engine_number)?;
                 self.endpoints[key_of(token)].diversion = Some(id);
                 return Ok(());
             }
             Lease::Port(ref port) => Some(port.claim_id()),
             ref lease => lease.claim_id(),
         };
-        if let Some(id) = endpoint.diversion.take() {
-            self.release(id);
+        if let Some((id, Opened { ends, .. })) = endpoint.diversion.take().zip(endpoint.connection)
+        {
+            // Its listener's rule brings the frames home before the connection is back.
+            engine.park(Flow {
+                protocol: Protocol::Tcp,
+                local_address: ends.0.ip(),
+                local_port: ends.0.port(),
+                remote: Some(ends.1),
+            });
+            self.release(engine, id);
         }
         let claims = own.into_iter().chain(others.iter().copied());
-        let outcomes = claims.map(|id| self.redirect(id, engine_number, old));
+        let outcomes = claims.map(|id| self.redirect(engine, id, engine_number, old));
         outcomes.fold(Ok(()), Result::and)
     }
 }

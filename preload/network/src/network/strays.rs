@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Duration;
 
 use sidewire_engine::clock::{self, NEVER};
-use sidewire_engine::{Engine, service};
+use sidewire_engine::{Engine, Holder, service};
 use sidewire_stack::{Instant, Opening};
 
 use super::Network;
@@ -25,12 +25,13 @@ pub(super) struct Strays {
 impl Network {
     /// Gives a flow to the kernel, and passes on the frames of it that we still get. A process that
     /// has lost the right to remove flow rules passes them on for as long as it lives.
-    pub fn surrender(&mut self, engine: &mut Engine, lease: Lease) {
+    pub fn surrender(&mut self, engine: &mut dyn Holder, lease: Lease) {
+        engine.stack.divert_strays(true);
         let until = if sidewire_host::capabilities().net_admin {
             if let Lease::Port(port) = &lease {
                 self.leave_time_waits_on(engine, port.address().port());
             }
-            self.retire_lease(lease);
+            self.retire_lease(engine, lease);
             clock::now() + STRAGGLERS
         } else {
             mem::forget(lease);
@@ -40,7 +41,6 @@ impl Network {
             service::nudge();
         }
         self.strays.until = self.strays.until.max(Some(until));
-        engine.stack.divert_strays(true);
     }
 
     /// For a hand-back that must leave it to the rules whether a flow goes on.
@@ -54,7 +54,7 @@ impl Network {
     #[cold]
     pub fn pass_on_strays(&mut self, engine: &mut Engine) {
         while let Some(packet) = engine.stack.poll_stray() {
-            self.make_way_for(&packet);
+            self.make_way_for(engine, &packet);
             // Through loopback, a flow's start would escape the rules for its interface.
             let is_quiet = self.strays.is_quiet;
             let passes = match Opening::of(&packet).filter(|_| self.screens()) {

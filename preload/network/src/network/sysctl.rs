@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 use sidewire_control::{Reason, settings};
-use sidewire_engine::{Engine, clock};
+use sidewire_engine::{Engine, Holder, clock};
 use sidewire_host::sysctl::{FAST_OPEN_SERVER, FAST_OPEN_UNASKED, ForeignSysctl, number, word};
 use sidewire_stack::{BlackHoles, Config, Instant, Stack};
 use sidewire_sys::kernel;
@@ -54,7 +54,7 @@ impl Network {
     }
 
     /// [`Network::join`] for a TCP socket, which a setting may rule out.
-    pub fn join_for_tcp(&mut self, engine: &mut Engine, fd: RawFd) -> Result<(), Reason> {
+    pub fn join_for_tcp(&mut self, engine: &mut dyn Holder, fd: RawFd) -> Result<(), Reason> {
         self.join(engine, fd)?;
         if clock::now() >= self.sysctls.expire {
             self.read_sysctls_again(engine);

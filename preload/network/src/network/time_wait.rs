@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use libc::{SO_REUSEADDR, SO_REUSEPORT, SOL_SOCKET, SOL_TCP, TCP_LINGER2, c_int};
 use rustix::io::Errno;
-use sidewire_engine::{Engine, clock, key_of};
+use sidewire_engine::{Engine, Holder, clock, key_of};
 use sidewire_host::sysctl::ephemeral_ports;
 use sidewire_repair as repair;
 use sidewire_repair::Stamps;
@@ -41,12 +41,11 @@ fn can_afford_record(was_accepted: bool) -> bool {
 
 impl Network {
     /// Ends the flow rules that closed connections have had for long enough. Says when to come again.
-    pub fn end_last_acks(&mut self, engine: &mut Engine) -> Instant {
+    pub fn end_last_acks(&mut self, engine: &mut dyn Holder) -> Instant {
         engine.now = clock::now();
-        while let Some((closed, lease)) = self.take_expired_last_ack(&mut engine.stack, engine.now)
-        {
+        while let Some((closed, lease)) = self.take_expired_last_ack(engine) {
             self.leave_time_wait(engine, closed);
-            self.end_lease(lease);
+            self.end_lease(engine, lease);
         }
         self.next_last_ack()
     }
@@ -71,7 +70,7 @@ impl Network {
         list.into_iter()
             .for_each(|it| self.leave_time_wait(engine, it));
         for lease in leases {
-            self.end_lease(lease);
+            self.end_lease(engine, lease);
         }
     }
 

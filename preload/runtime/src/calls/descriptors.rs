@@ -11,14 +11,14 @@ use crate::inline::strangers;
 use crate::outcome::{Outcome, Stop};
 use crate::process::Process;
 use crate::section::{self, Section};
-use crate::table::{self, HOME, Key};
+use crate::table::{self, Key};
 use crate::thread::{Thread, checkers};
 use crate::{memory, watch};
 
 /// Changes the table. The child of a `vfork` has descriptors of its own, and must leave it alone.
 fn in_table<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>) -> Outcome<T> {
     if is_owner() {
-        section::run(HOME, work)
+        section::run_at_home(work)
     } else {
         Err(Stop::Kernel)
     }
@@ -168,7 +168,7 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
         }
         Ok(private::close_others(first, last, flags)?)
     };
-    Thread::current().in_own_name(|| section::run(HOME, close_all))
+    Thread::current().in_own_name(|| section::run_at_home(close_all))
 }
 
 pub fn fcntl(fd: c_int, command: c_int, argument: usize) -> Outcome<c_int> {

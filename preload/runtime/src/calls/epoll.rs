@@ -41,10 +41,11 @@ pub unsafe fn epoll_ctl(
     let shard = table::socket(fd).map_or(HOME, |_| table::shard(fd));
     section::run_hot(shard, |section| match (table::get(set), table::get(fd)) {
         // The other parts of a set have to hear of a change to the home one.
-        (Some(Key::Set(set)), Some(key @ Key::Socket(_)))
+        (Some(Key::Set(set)), Some(key @ Key::Socket(socket)))
             if section.has(key)
+                && !section.withholds(socket)
                 && section.sets.contains(set)
-                && !(section.is_home() && section.sets.has_parts(set)) =>
+                && !(section.number() == HOME && section.sets.has_parts(set)) =>
         {
             section.epoll_control(set, operation, (key, fd), wanted)
         }

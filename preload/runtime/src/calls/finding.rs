@@ -10,7 +10,7 @@ use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Section};
 use crate::shard::Shard;
 use crate::socket::{Socket, State};
-use crate::table::{self, HOME, Key};
+use crate::table::{self, Key};
 use crate::thread::Thread;
 use crate::{identity, watch};
 
@@ -64,7 +64,7 @@ pub(super) fn at_home<T: Copy>(
         needs_home: true,
         ..Call::default()
     };
-    section::run(HOME, |section| make(section, fd, call, || None, work))
+    section::run_at_home(|section| make(section, fd, call, || None, work))
 }
 
 /// The same, for one that starts traffic.
@@ -78,7 +78,7 @@ pub(super) fn starting<T: Copy>(
         has_traffic: true,
         reads_error_queue: false,
     };
-    section::run(HOME, |section| make(section, fd, call, destination, work))
+    section::run_at_home(|section| make(section, fd, call, destination, work))
 }
 
 /// For a call that carries traffic.
@@ -211,7 +211,10 @@ fn find(
         match section.sockets.get(key) {
             None if !call.needs_home => section.switch(table::shard(fd)),
             Some(socket)
-                if !call.needs_home && is_ordinary(socket) && !is_suspect(section, key, call) =>
+                if !call.needs_home
+                    && is_ordinary(socket)
+                    && !section.withholds(key)
+                    && !is_suspect(section, key, call) =>
             {
                 if call.has_traffic && watch::has(watch::FOLLOW) && socket.is_ours() {
                     section.note_use(Key::Socket(key), !section.is_on_own_shard());

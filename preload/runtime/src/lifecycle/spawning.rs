@@ -7,7 +7,7 @@ use libc::c_int;
 use sidewire_engine::{clock, service};
 use sidewire_sys::kernel;
 
-use crate::table::{self, HOME};
+use crate::table;
 use crate::{identity, section};
 
 /// How long the child of a `vfork` waits for its parent's service thread.
@@ -80,7 +80,7 @@ pub fn withdraw_from_spawn(actions: usize) {
 /// In the child of a `vfork`. Its descriptors are its own, and only the parent can move the sockets
 /// behind them, so it asks the parent's service thread.
 pub(super) fn exec_in_vfork_child() {
-    let _ = section::run(HOME, |section| {
+    let _ = section::run_at_home(|section| {
         identity::note_birth();
         let process = section.process();
         let open = kernel::open_descriptors().unwrap_or_else(|| process.descriptors());

@@ -39,7 +39,7 @@ impl Process {
             engine.stack.share_listeners(network.needs_shelters());
             if network.screens() {
                 engine.stack.divert_openings();
-                network.retire_free_ports();
+                network.retire_free_ports(engine);
             }
             self.suspend_the_unjudged();
         }
@@ -107,9 +107,9 @@ impl Process {
         query: RouteQuery,
         doubts: &Doubts,
     ) -> Option<Rejected> {
-        let verdict = self
-            .network
-            .audit_connection(&mut self.home.engine, token, query, doubts);
+        let verdict = self.slowly(Some(key), |network, engine| {
+            network.audit_connection(engine, token, query, doubts)
+        });
         // The kernel routes from an address that has returned before we have read its announcement.
         if matches!(verdict, Err(Reason::NotLocal(_))) && self.network.has_unread_changes() {
             self.network.repeat_audit(self.engine.now + RETRY);

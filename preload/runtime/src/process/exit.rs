@@ -55,7 +55,7 @@ impl Process {
             sockets,
             sets,
             ..
-        } = &mut self.home;
+        } = &mut *self.home;
         sets.forget_other_threads(has_kept_any);
         sockets
             .values_mut()
@@ -93,6 +93,7 @@ impl Process {
 
     /// Closes every connection, and says whether [`Process::deliver_the_rest`] will have to wait.
     pub(crate) fn before_exit(&mut self) -> bool {
+        self.home.allow_loans(false);
         self.bring_all_home();
         let frozen = self.close_everything();
         match settings::current().linger() {
@@ -129,7 +130,7 @@ impl Process {
                 || socket.is_ours() && settings::current().obeys_firewall()
         }));
         let _ = self.hand_back(&keys);
-        self.network.retire_free_ports();
+        self.network.retire_free_ports(&mut self.home.engine);
         if self.engine.stack.is_flushed()
             && !self.sockets.iter().any(|(_, socket)| socket.is_ours())
         {
@@ -166,11 +167,10 @@ impl Process {
                     self.end_socket(key);
                 }
                 // Its flow rule stays, for the connections that it accepted.
-                State::Listener(it) => self
-                    .home
-                    .engine
-                    .stack
-                    .close_listener(self.home.engine.now, it.id()),
+                State::Listener(it) => {
+                    let (id, now) = (it.id(), self.engine.now);
+                    self.engine.stack.close_listener(now, id);
+                }
                 _ => {}
             }
         }

@@ -147,7 +147,7 @@ impl Process {
         self.socket_keys.remove(key);
         if let Some(listener) = listener {
             let lease = self.end_listener(listener);
-            self.network.end_lease(lease);
+            self.slowly(None, |network, engine| network.end_lease(engine, lease));
         }
     }
 

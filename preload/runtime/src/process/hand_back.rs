@@ -24,6 +24,14 @@ impl Process {
     /// them. A connection that cannot move stays as it is; the last such error is returned.
     pub(crate) fn hand_back(&mut self, keys: &[SocketKey]) -> Result<(), Errno> {
         keys.iter().for_each(|&key| self.bring_home(key));
+        match keys {
+            [_] => self.hand_back_from_home(keys),
+            // A new firewall rule, for one, has to stop them all at once.
+            _ => self.without_loans(|process| process.hand_back_from_home(keys)),
+        }
+    }
+
+    fn hand_back_from_home(&mut self, keys: &[SocketKey]) -> Result<(), Errno> {
         self.drive();
         self.idle_until(self.engine.now + TO_CONNECT, |process| {
             let mut ids = keys
@@ -54,7 +62,7 @@ impl Process {
     /// For any state but a connection's.
     fn share(&mut self, key: SocketKey) {
         if let Some(listener) = self.manage(key).share() {
-            self.hand_back_listener(key, listener);
+            self.without_loans(|process| process.hand_back_listener(key, listener));
         }
     }
 

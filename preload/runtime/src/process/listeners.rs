@@ -65,7 +65,7 @@ impl Process {
     pub(crate) fn stop_listening(&mut self, key: SocketKey) -> Outcome<()> {
         if let Some(listener) = self.manage(key).stop_listening()? {
             let lease = self.end_listener(listener);
-            self.network.end_lease(lease);
+            self.slowly(None, |network, engine| network.end_lease(engine, lease));
         }
         Ok(())
     }
@@ -89,7 +89,9 @@ impl Process {
         for connection in self.network.accepted_by(token).collect::<Vec<_>>() {
             let owner = self.network.owner(connection);
             match (
-                self.network.steer_alone(&mut self.home.engine, connection),
+                self.slowly(None, |network, engine| {
+                    network.steer_alone(engine, connection)
+                }),
                 owner,
             ) {
                 (Ok(Some(local)), Some(owner)) => self.manage(owner).outlive_listener(local),

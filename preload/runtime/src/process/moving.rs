@@ -1,7 +1,6 @@
 //! A stack for each thread: moving sockets to the other shards, and back.
 //!
-//! A socket's flow rules change with only the home lock held. The other shard's is taken just to move
-//! the socket itself, so its thread never waits for a device.
+//! The two shards' locks are held just to move the socket itself, and not while its flow rules change.
 
 mod shards;
 mod spans;
@@ -108,16 +107,6 @@ impl Away {
     pub(super) fn is_on_port(&self, ports: &[u16]) -> bool {
         matches!(self.absent, Absent::DatagramPort(port) if ports.contains(&port))
     }
-
-    /// Has its frames come to `shard`. The caller releases the old rules when it has moved.
-    fn redirect(
-        &self,
-        network: &mut Network,
-        shard: usize,
-        old: &mut OldRules,
-    ) -> Result<(), Reason> {
-        network.redirect_endpoint(self.token, &self.claims, shard, old)
-    }
 }
 
 impl Process {
@@ -160,7 +149,7 @@ impl Process {
             return;
         };
         let outcome = self
-            .equip(thread)
+            .equip(thread, key)
             .and_then(|shard| self.move_out(key, Away { shard, ..away }));
         self.others.pay_for_move(start);
         if let Err(reason) = outcome {
@@ -221,14 +210,28 @@ impl Process {
         })
     }
 
+    /// Has the socket's frames come to `shard` too. Gives the old rules, for when it has moved.
+    fn redirect(
+        &mut self,
+        key: SocketKey,
+        away: &Away,
+        shard: usize,
+    ) -> (Result<(), Reason>, OldRules) {
+        let mut old = OldRules::default();
+        let outcome = self.slowly(Some(key), |network, engine| {
+            network.redirect_endpoint(engine, away.token, &away.claims, shard, &mut old)
+        });
+        (outcome, old)
+    }
+
     fn move_out(&mut self, key: SocketKey, away: Away) -> Result<(), Reason> {
-        let (number, absent, mut old) = (away.shard, away.absent, OldRules::default());
+        let (number, absent) = (away.shard, away.absent);
         // A connection goes ahead of its rule, which may leave the home queue no copies. A UDP
         // socket follows its rule, since each datagram must be taken from one queue only.
         if let Absent::Connection(..) = absent {
             self.transfer(key, absent, &mut Guard::other(number), true);
         }
-        let redirected = away.redirect(&mut self.network, number, &mut old);
+        let (redirected, old) = self.redirect(key, &away, number);
         let mut other = Guard::other(number);
         match absent {
             Absent::Connection(local, remote) => {
@@ -242,7 +245,7 @@ impl Process {
         if redirected.is_err() {
             self.bring_home(key);
         }
-        self.network.release_old(old);
+        self.slowly(None, |network, engine| network.release_old(engine, old));
         redirected
     }
 
@@ -251,17 +254,18 @@ impl Process {
         let Some(away) = self.others.away.remove(key) else {
             return;
         };
-        let (start, mut old) = (clock::now(), OldRules::default());
+        let start = clock::now();
         if self.engine.activity().is_service_overdue(start) {
             self.recover_from_stop();
         }
-        if let Err(reason) = away.redirect(&mut self.network, HOME, &mut old) {
+        let (redirected, old) = self.redirect(key, &away, HOME);
+        if let Err(reason) = redirected {
             sidewire_control::log::say(format_args!(
                 "the kernel gets an accelerated flow: {reason}"
             ));
         }
         self.transfer(key, away.absent, &mut Guard::other(away.shard), false);
-        self.network.release_old(old);
+        self.slowly(None, |network, engine| network.release_old(engine, old));
         self.others.pay_for_move(start);
     }
 
@@ -269,8 +273,8 @@ impl Process {
     fn transfer(&mut self, key: SocketKey, absent: Absent, other: &mut Shard, is_leaving: bool) {
         let number = other.number();
         let (from, to) = match is_leaving {
-            true => (&mut self.home, other),
-            false => (other, &mut self.home),
+            true => (&mut *self.home, other),
+            false => (other, &mut *self.home),
         };
         if is_leaving {
             from.engine.stack.ignore(absent);

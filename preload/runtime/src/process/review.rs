@@ -59,8 +59,9 @@ impl Process {
             (keys.into_iter()).for_each(|key| _ = self.leave_to_kernel(key, Reason::NotPermitted));
         } else if !self.sharing.is_spawning() {
             let alone = self.held_alone(keys);
-            let files = alone.iter().map(|&key| self.home.sockets[key].file());
-            self.home.sets.learn_fired_one_shots(files);
+            let home = &mut *self.home;
+            let files = alone.iter().map(|&key| home.sockets[key].file());
+            home.sets.learn_fired_one_shots(files);
             for key in alone {
                 // The first scan for inline calls may find that it was closed.
                 if self.sockets.contains_key(key) {

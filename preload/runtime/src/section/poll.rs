@@ -153,6 +153,10 @@ fn own_events(section: &mut Section, key: Key, entry: &pollfd) -> i16 {
     if let Key::Set(set) = key
         && !section.sets.is_confined(set)
     {
+        // That may wait for a loan, during which the set can be closed.
+        if !section.process().has(key) {
+            return 0;
+        }
         section.process().confine(set);
     }
     section.note_kernel_readiness(key, entry.revents as u32);

@@ -116,6 +116,7 @@ impl Section {
         would_watch: bool,
         is_first: bool,
     ) -> Visit {
+        let would_watch = would_watch || self.is_lent();
         let (sleeper, start) = (self.engine.sleepers.enter(would_watch), plan.list.len());
         let mut watch = Watch {
             sleeper: &sleeper,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use libc::pollfd;
 use sidewire_engine::clock::{self, NEVER};
-use sidewire_network::{Doubts, FIREWALL_POLL_INTERVAL};
+use sidewire_network::{Doubts, FIREWALL_POLL_INTERVAL, Network};
 use sidewire_stack::Instant;
 
 use crate::process::{GENTLE, Rejected};
@@ -28,10 +28,8 @@ impl Auditor {
             section.process().follow_unsteerable_datagrams(&udp_ports);
         }
         next = next.min(follow_firewall(section, ready));
-        let (network, engine) = section.process().network();
-        next = next
-            .min(network.end_last_acks(engine))
-            .min(network.find_detours(ready));
+        next = next.min(section.process().slowly(None, Network::end_last_acks));
+        next = next.min(section.process().network().0.find_detours(ready));
         next = next.min(section.process().tend_frozen_sockets(ready));
         if self.due(section) <= clock::now() {
             let doubts = section.process().network().0.take_doubts();

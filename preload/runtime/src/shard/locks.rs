@@ -1,5 +1,5 @@
-//! The shards' locks. The home shard's also guards the process. Whoever holds it may take any of the
-//! others; whoever holds another takes none.
+//! The shards' locks. The home shard's also guards the process, except while it is lent. Whoever has
+//! the process may take any of the others. Nobody else waits for one lock while holding another.
 
 use std::ops::{Deref, DerefMut};
 use std::ptr;
@@ -27,6 +27,8 @@ static SLOTS: [Slot; MOST_SHARDS] = [const {
         shard: AtomicPtr::new(ptr::null_mut()),
     }
 }; MOST_SHARDS];
+/// Guards the process during a loan. Waiting for it gives the lender the waiter's priority.
+static LOAN: Lock = Lock::new();
 static ACTIVITIES: [Activity; MOST_SHARDS + 1] = [const { Activity::new() }; MOST_SHARDS + 1];
 
 pub(crate) fn activity(number: usize) -> &'static Activity {
@@ -43,10 +45,32 @@ pub(crate) unsafe fn install(number: usize, shard: *mut Shard) {
 /// untouched.
 pub(crate) fn forget_others(thread: &Thread) {
     ACTIVITIES.iter().for_each(Activity::forget_threads);
+    LOAN.inherit(0);
     for (number, slot) in SLOTS.iter().enumerate() {
         slot.lock
             .inherit(if number == HOME { thread.id() } else { 0 });
     }
+}
+
+pub(super) fn home() -> *mut Shard {
+    SLOTS[HOME].shard.load(Relaxed)
+}
+
+/// Gives up the home lock while `work` runs, and keeps the process.
+///
+/// # Safety
+/// The thread holds the home lock and no other, and has marked the shard as lent.
+pub(super) unsafe fn lend_home(work: impl FnOnce()) {
+    let (lock, thread) = (&SLOTS[HOME].lock, Thread::current().id());
+    // To a checker the work is still under a lock, but others have had the shard meanwhile.
+    let tell_checkers = || [false, true].map(checkers::note_lock);
+    LOAN.hold(thread, || {
+        tell_checkers();
+        lock.release(thread);
+        work();
+        lock.acquire(thread);
+        tell_checkers();
+    });
 }
 
 pub(crate) fn is_home_wanted() -> bool {
@@ -113,6 +137,11 @@ impl Guard {
         self.shard.is_null()
     }
 
+    /// For a guard that was vacant, once its shard has been installed.
+    pub(crate) fn fill(&mut self) {
+        self.shard = self.slot.shard.load(Relaxed);
+    }
+
     #[inline(always)]
     pub(crate) fn thread(&self) -> &'static Thread {
         self.thread
@@ -144,6 +173,19 @@ impl Guard {
         // SAFETY: the thread now holds no lock. The old guard has been released, so it is not dropped.
         unsafe { ptr::write(self, Self::lock(number, self.thread)) };
         result
+    }
+
+    /// Holds no lock for as long as the home shard is lent.
+    ///
+    /// # Safety
+    /// It must be this thread's only guard, and that of the home shard.
+    pub(crate) unsafe fn await_end_of_loan(&mut self) {
+        let thread = self.thread.id();
+        while self.is_lent() {
+            self.engine.publish_deadline();
+            // SAFETY: it is the only guard, and takes the same lock again.
+            unsafe { self.switch(HOME, |_| LOAN.hold(thread, || ())) };
+        }
     }
 
     /// [`Guard::switch`], unless that would mean waiting. Says whether it has switched.

@@ -183,7 +183,7 @@ impl Manager<'_> {
             .add_endpoint(self.engine, Some(self.socket.key), lease);
         // A frozen socket would end with the process, and not tell its peer.
         self.network
-            .open_connection(token, (local, remote), self.socket.accepted);
+            .open_connection(self.engine, token, (local, remote), self.socket.accepted);
         self.engine.now = sidewire_engine::clock::now();
         let frozen = repair::freeze(
             self.socket.file.fd(),
@@ -232,7 +232,7 @@ impl Manager<'_> {
             }
             Err(_) => {
                 let lease = self.network.take_endpoint(self.engine, token);
-                self.network.surrender(self.engine, lease);
+                self.slowly(|network, engine| network.surrender(engine, lease));
             }
         }
         self.engine.drive();
@@ -259,10 +259,12 @@ impl Manager<'_> {
         let selection = settings::current().selection();
         selection.check(Candidate::Connection { client, server })?;
         self.join_network_for_tcp()?;
-        let (network, engine) = (&mut *self.network, &mut *self.engine);
         let query = connection_query(local, remote, &self.socket.options.tcp);
-        network.route(engine, query)?;
-        network.serve_detours(engine, local.ip(), remote.ip())?;
+        self.slowly(|network, engine| {
+            network.route(engine, query)?;
+            network.serve_detours(engine, local.ip(), remote.ip())
+        })?;
+        let (network, engine) = (&mut *self.network, &mut *self.engine);
         network.check_frame_lengths()?;
         let flow = Flow::new(Transport::Tcp, (local, remote));
         network.check_late_translation(fd, &flow)?;
@@ -270,14 +272,11 @@ impl Manager<'_> {
         let entrances = pass
             .as_mut()
             .map(|it| network.judge_connection(engine, it, query));
-        let claim = network.claim_on(
-            engine,
-            Claim::tcp(local, Some(remote)),
-            entrances.transpose()?,
-        )?;
+        let (claim, entrances) = (Claim::tcp(local, Some(remote)), entrances.transpose()?);
+        let claim = self.slowly(|network, engine| network.claim_on(engine, claim, entrances))?;
         // Where flows are screened, no listener steers a whole port.
-        if accepted && !network.screens() {
-            network.mark_port(claim);
+        if accepted && !self.network.screens() {
+            self.network.mark_port(claim);
         }
         if accepted {
             // A peer may use the ports again so soon that this flow rule brings us the SYN.

@@ -112,7 +112,7 @@ impl Manager<'_> {
                 // The kernel does not know of our closed connections, whose flow rules may remain.
                 self.bind_to_clear_port(bound.address);
             }
-            return match self.network.route(self.engine, query) {
+            return match self.slowly(|network, engine| network.route(engine, query)) {
                 Err(reason @ Reason::Unavailable(_)) => Err(reason),
                 _ => Ok(None),
             };
@@ -127,14 +127,13 @@ impl Manager<'_> {
         let (client, server) = (local.ip(), remote);
         selection.check(Candidate::Connection { client, server })?;
         if self
-            .network
-            .serve_detours(self.engine, client, remote.ip())
+            .slowly(|network, engine| network.serve_detours(engine, client, remote.ip()))
             .is_err()
         {
             return Ok(None);
         }
         if local.port() == 0 {
-            if let Some(port) = self.network.take_port(self.engine, local.ip())
+            if let Some(port) = self.slowly(|network, engine| network.take_port(engine, local.ip()))
                 && let Ok(connection) = self.send_syn(port.address(), remote, Lease::Port(port))
             {
                 return Ok(Some(Ok(connection)));
@@ -142,14 +141,13 @@ impl Manager<'_> {
             self.network.incidents().reach(Limit::PortPool);
             local.set_port(self.reserve_port(local)?);
         }
-        let lease = self
-            .network
-            .claim_connection(self.engine, local, remote, false)?;
+        let lease =
+            self.slowly(|network, engine| network.claim_connection(engine, local, remote, false))?;
         Ok(Some(self.send_syn(local, remote, lease)))
     }
 
     fn route_for_connection(&mut self, query: RouteQuery) -> Result<Route, Reason> {
-        let route = self.network.route(self.engine, query)?;
+        let route = self.slowly(|network, engine| network.route(engine, query))?;
         // Opening a device takes long enough to spoil the first round-trip sample.
         self.engine.now = sidewire_engine::clock::now();
         address::is_routable(route.source)
@@ -171,9 +169,11 @@ impl Manager<'_> {
             .engine
             .stack
             .connect(self.engine.now, local, remote, options, token);
-        let id = id.inspect_err(|_| self.network.remove_endpoint(self.engine, token))?;
+        let id = id.inspect_err(|_| {
+            self.slowly(|network, engine| network.remove_endpoint(engine, token))
+        })?;
         self.network
-            .open_connection(token, (local, remote), self.socket.accepted);
+            .open_connection(self.engine, token, (local, remote), self.socket.accepted);
         tracing::debug!("connecting {local} to {remote}, accelerated");
         Ok(Connection {
             id,

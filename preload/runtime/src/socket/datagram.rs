@@ -157,7 +157,7 @@ impl Manager<'_> {
         self.join_network()?;
         if let (Some(mut query), Some(remote)) = (query, claim.remote) {
             query.ports = udp_ports(claim.binding.address.port(), remote.port());
-            self.network.route(self.engine, query)?;
+            self.slowly(|network, engine| network.route(engine, query))?;
         }
         let is_on = |name| kernel::int_option(fd, libc::SOL_SOCKET, name) != 0;
         let obstacle = if is_on(libc::SO_REUSEPORT) {
@@ -172,11 +172,13 @@ impl Manager<'_> {
         {
             Reason::UnsteerableDatagrams
         } else if self.network.screens() {
-            self.network.open_links_for(self.engine, &claim)?;
+            self.slowly(|network, engine| network.open_links_for(engine, &claim))?;
             self.record_reason(Reason::Screened);
             return Ok(Lease::None);
         } else {
-            return self.network.claim(self.engine, claim).map(Lease::Claim);
+            return self
+                .slowly(|network, engine| network.claim(engine, claim))
+                .map(Lease::Claim);
         };
         self.record_reason(obstacle.clone());
         self.socket.unicast_obstacle = Some(obstacle);
@@ -256,7 +258,7 @@ impl Manager<'_> {
             for lease in leases.into_iter().chain([old]) {
                 match lease {
                     Lease::Claim(_) if !is_steered => self.return_unicast(lease),
-                    _ => self.network.end_lease(lease),
+                    _ => self.end_lease(lease),
                 }
             }
             if is_steered {
@@ -273,13 +275,13 @@ impl Manager<'_> {
         self.engine
             .forget_kernel_half(self.socket.key, self.socket.fd());
         self.engine.stack.close_datagram(datagram.id);
-        self.network.remove_endpoint(self.engine, datagram.token);
+        self.slowly(|network, engine| network.remove_endpoint(engine, datagram.token));
         for lease in datagram
             .flows
             .take_leases()
             .chain(datagram.channels.into_leases())
         {
-            self.network.end_lease(lease);
+            self.end_lease(lease);
         }
     }
 
@@ -297,7 +299,7 @@ impl Manager<'_> {
         let merge = Merge::behind(sidewire_engine::clock::wall());
         leases
             .into_iter()
-            .for_each(|lease| self.network.surrender(self.engine, lease));
+            .for_each(|lease| self.slowly(|network, engine| network.surrender(engine, lease)));
         self.end_unicast_overlap(&overlap);
         match self.sharing.is_spawning() {
             // The kernel's half may already have some that follow these.

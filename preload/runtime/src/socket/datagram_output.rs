@@ -289,7 +289,7 @@ impl Manager<'_> {
         }
         let route = query.and_then(|query| {
             self.join_network()
-                .and_then(|()| self.network.route(self.engine, query))
+                .and_then(|()| self.slowly(|network, engine| network.route(engine, query)))
         });
         match route {
             Ok(_) => {}
@@ -311,7 +311,11 @@ impl Manager<'_> {
 
     /// For a datagram whose route needs a new link, or the firewall's verdict.
     pub(crate) fn find_route(&mut self, query: RouteQuery) -> Option<Route> {
-        let (route, ports) = (self.network.route(self.engine, query).ok()?, query.ports?);
+        let (route, ports) = (
+            self.slowly(|network, engine| network.route(engine, query))
+                .ok()?,
+            query.ports?,
+        );
         if self.network.screens() && !self.may_send(&route, [ports.source, ports.destination]) {
             self.socket.send_ahead_by_kernel();
             return None;

@@ -243,7 +243,9 @@ impl Manager<'_> {
         entrances: Result<Vec<u32>, Reason>,
     ) -> Result<Lease, Reason> {
         if let Some(lease) = lease {
-            return match entrances.and_then(|links| self.network.confine(&lease, links)) {
+            return match entrances.and_then(|links| {
+                self.slowly(|network, engine| network.confine(engine, &lease, links))
+            }) {
                 Ok(()) => Ok(lease),
                 Err(reason) => {
                     self.return_unicast(lease);
@@ -264,7 +266,7 @@ impl Manager<'_> {
         };
         claim.binding.address = pass.flow.local;
         let overlap = self.begin_unicast_overlap();
-        let lease = self.network.claim_on(self.engine, claim, Some(entrances));
+        let lease = self.slowly(|network, engine| network.claim_on(engine, claim, Some(entrances)));
         self.end_unicast_overlap(&overlap);
         self.order_after_taking(&overlap);
         lease.map(Lease::Claim)
@@ -273,7 +275,7 @@ impl Manager<'_> {
     /// Gives some of a socket's unicast to its kernel half, behind what ours holds.
     pub(super) fn return_unicast(&mut self, lease: Lease) {
         let overlap = self.begin_unicast_overlap();
-        self.network.end_lease(lease);
+        self.end_lease(lease);
         self.end_unicast_overlap(&overlap);
         self.order_after_returning(&overlap);
     }

@@ -182,7 +182,7 @@ impl Manager<'_> {
             && self.engine.stack.state(id) == TcpState::Closed
         {
             self.socket.thaw();
-            self.network.release_ended(self.engine, token);
+            self.slowly(|network, engine| network.release_ended(engine, token));
         }
     }
 }

@@ -101,7 +101,11 @@ impl Manager<'_> {
             self.socket.owes_connect = !connection.announced && state != TcpState::Closed;
         }
         self.become_shared();
-        let listener = self.network.let_go(self.engine, id, connection.token);
+        let listener = match opening || unreported {
+            // Nobody may poll the kernel socket before it is connecting again.
+            true => self.network.let_go(self.engine, id, connection.token),
+            false => self.slowly(|network, engine| network.let_go(engine, id, connection.token)),
+        };
         if opening || unreported {
             // No error can be put on a kernel socket, but our own port 0 refuses at once.
             let target = if opening {

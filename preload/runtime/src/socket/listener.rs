@@ -121,13 +121,13 @@ impl Manager<'_> {
         self.obstacle_to_listening(&claim)?.map_or(Ok(()), Err)?;
         // Last, since this refusal is for good, and holds for its connections too.
         self.socket.options.timestamps.check_portable()?;
-        if self.network.is_in_use(self.engine, &claim, true) {
+        if self.slowly(|network, engine| network.is_in_use(engine, &claim, true)) {
             return Err(Reason::PortInUse);
         }
-        let lease = Lease::Claim(self.network.claim(self.engine, claim)?);
+        let lease = Lease::Claim(self.slowly(|network, engine| network.claim(engine, claim))?);
         // A connection may have come while the rules were being made.
-        if self.network.is_in_use(self.engine, &claim, true) {
-            self.network.surrender(self.engine, lease);
+        if self.slowly(|network, engine| network.is_in_use(engine, &claim, true)) {
+            self.slowly(|network, engine| network.surrender(engine, lease));
             return Err(Reason::PortInUse);
         }
         let token = self
@@ -200,7 +200,7 @@ impl Manager<'_> {
             .network
             .add_endpoint(self.engine, Some(self.socket.key), Lease::None);
         let Some(id) = self.engine.stack.accept(id, token) else {
-            self.network.remove_endpoint(self.engine, token);
+            self.slowly(|network, engine| network.remove_endpoint(engine, token));
             return None;
         };
         let (local, remote) = self.engine.stack.endpoints(id);
@@ -217,7 +217,8 @@ impl Manager<'_> {
             frozen,
         }));
         self.shelter();
-        self.network.open_connection(token, (local, remote), true);
+        self.network
+            .open_connection(self.engine, token, (local, remote), true);
         self.engine.note_traffic(true);
         self.engine.transmit();
         Some(remote)
@@ -267,19 +268,21 @@ impl Manager<'_> {
                 return Ok(Err(errno));
             }
             claim.binding = self.socket.binding_of()?;
-        } else if self.network.is_in_use(
-            self.engine,
-            &claim,
-            kernel::int_option(fd, SOL_SOCKET, SO_REUSEADDR) != 0,
-        ) {
+        } else if self.slowly(|network, engine| {
+            network.is_in_use(
+                engine,
+                &claim,
+                kernel::int_option(fd, SOL_SOCKET, SO_REUSEADDR) != 0,
+            )
+        }) {
             return Err(Reason::PortInUse);
         }
-        let lease = Lease::Claim(self.network.claim(self.engine, claim)?);
+        let lease = Lease::Claim(self.slowly(|network, engine| network.claim(engine, claim))?);
         let token = self
             .network
             .add_endpoint(self.engine, Some(self.socket.key), lease);
         if let Err(errno) = kernel::listen(fd, backlog) {
-            self.network.remove_endpoint(self.engine, token);
+            self.slowly(|network, engine| network.remove_endpoint(engine, token));
             return Ok(Err(errno));
         }
         self.become_listener(claim.binding, backlog, token);
@@ -298,7 +301,7 @@ impl Manager<'_> {
         let obstacle = self.network.obstacle_to_listeners();
         if obstacle.is_some() {
             // So that the first connection does not wait for a device to open.
-            self.network.open_links_for(self.engine, claim)?;
+            self.slowly(|network, engine| network.open_links_for(engine, claim))?;
         }
         Ok(obstacle)
     }

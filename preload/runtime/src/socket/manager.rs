@@ -2,27 +2,76 @@
 
 use rustix::io::Errno;
 use sidewire_control::Reason;
-use sidewire_engine::Engine;
-use sidewire_network::Network;
+use sidewire_engine::{Engine, Holder, SocketKey};
+use sidewire_network::{Lease, Network};
 
 use super::{FrozenSockets, Manager, Socket, State};
 use crate::file::epoll::Sets;
 use crate::sharing::Sharing;
 use crate::{headroom, inline};
 
+/// Lends the home shard during the work, and then gives a manager's parts afresh.
+///
+/// # Safety
+/// The caller is that manager, and does not use its old parts again.
+pub(crate) type Lender = unsafe fn(SocketKey, &mut dyn FnMut()) -> Parts<'static>;
+
+type Parts<'a> = (&'a mut Socket, &'a mut Engine, &'a mut Sets);
+
+struct Lending<'m, 'a> {
+    parts: (
+        &'m mut &'a mut Socket,
+        &'m mut &'a mut Engine,
+        &'m mut &'a mut Sets,
+    ),
+    lender: Option<Lender>,
+}
+
+impl Holder for Lending<'_, '_> {
+    fn engine(&self) -> &Engine {
+        self.parts.1
+    }
+
+    fn engine_mut(&mut self) -> &mut Engine {
+        self.parts.1
+    }
+
+    fn lend_during(&mut self, work: &mut dyn FnMut()) {
+        let (Some(lend), (socket, engine, sets)) = (self.lender, &mut self.parts) else {
+            return work();
+        };
+        // SAFETY: the manager is borrowed whole, and its parts are replaced here.
+        (**socket, **engine, **sets) = unsafe { lend(socket.key, work) };
+    }
+}
+
 impl<'a> Manager<'a> {
     pub(crate) fn new(
-        (socket, engine, sets): (&'a mut Socket, &'a mut Engine, &'a mut Sets),
+        (socket, engine, sets): Parts<'a>,
+        lender: Option<Lender>,
         (network, sharing, frozen): (&'a mut Network, &'a mut Sharing, &'a mut FrozenSockets),
     ) -> Self {
         Self {
             socket,
             engine,
             sets,
+            lender,
             network,
             sharing,
             frozen,
         }
+    }
+
+    /// For work on the network that may lend the home shard. Other threads then keep off the socket,
+    /// but may ask whether it is ready, and bring our half frames.
+    pub(super) fn slowly<T>(&mut self, work: impl FnOnce(&mut Network, &mut dyn Holder) -> T) -> T {
+        let parts = (&mut self.socket, &mut self.engine, &mut self.sets);
+        let lender = self.lender;
+        work(self.network, &mut Lending { parts, lender })
+    }
+
+    pub(super) fn end_lease(&mut self, lease: Lease) {
+        self.slowly(|network, engine| network.end_lease(engine, lease));
     }
 
     pub(super) fn set_state(&mut self, state: State) -> State {
@@ -51,12 +100,14 @@ impl<'a> Manager<'a> {
     /// Gets ready to accelerate a UDP socket, with the host's tables up to date.
     pub(super) fn join_network(&mut self) -> Result<(), Reason> {
         self.check_process()?;
-        self.network.join(self.engine, self.socket.fd())
+        let fd = self.socket.fd();
+        self.slowly(|network, engine| network.join(engine, fd))
     }
 
     pub(super) fn join_network_for_tcp(&mut self) -> Result<(), Reason> {
         self.check_process()?;
-        self.network.join_for_tcp(self.engine, self.socket.fd())
+        let fd = self.socket.fd();
+        self.slowly(|network, engine| network.join_for_tcp(engine, fd))
     }
 
     #[cold]

@@ -62,6 +62,7 @@ pub(crate) use express::Plain;
 pub(crate) use frozen::{FrozenSockets, private_copy};
 pub use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
+pub(crate) use manager::Lender;
 pub(crate) use mirror::Exchange;
 pub(crate) use options::Options;
 pub(crate) use splice::{CHUNK, Pipe};
@@ -118,6 +119,7 @@ pub(crate) struct Manager<'a> {
     socket: &'a mut Socket,
     engine: &'a mut Engine,
     sets: &'a mut Sets,
+    lender: Option<Lender>,
     network: &'a mut Network,
     sharing: &'a mut Sharing,
     frozen: &'a mut FrozenSockets,

@@ -1,7 +1,7 @@
 //! Giving threads their shards, and what the process does to all of those at once.
 
 use sidewire_control::Reason;
-use sidewire_engine::Engine;
+use sidewire_engine::{Engine, SocketKey};
 use sidewire_network::Changes;
 use sidewire_stack::Stack;
 use sidewire_sys::kernel;
@@ -14,14 +14,16 @@ use crate::table::{HOME, MOST_SHARDS};
 use crate::thread::Thread;
 
 impl Process {
-    /// Gives the thread a shard with a queue on every device, if it can.
-    pub(super) fn equip(&mut self, thread: &Thread) -> Result<usize, Reason> {
+    /// Gives the thread a shard with a queue on every device, if it can, for the socket `mover`.
+    pub(super) fn equip(&mut self, thread: &Thread, mover: SocketKey) -> Result<usize, Reason> {
         let number = match thread.shard.get() {
             Some(number) => number,
-            None => self.choose_shard(thread.id())?,
+            None => self.choose_shard(thread.id(), mover)?,
         };
         let add = |interface: &_, queue| Guard::other(number).engine.links.add(interface, queue);
-        self.network.open_queues(number, add)?;
+        self.slowly(Some(mover), |network, engine| {
+            network.open_queues(engine, number, add)
+        })?;
         thread.shard.set(Some(number));
         let mut shard = Guard::other(number);
         shard.engine.links.follow(&self.engine.links);
@@ -31,7 +33,7 @@ impl Process {
     }
 
     /// A shard whose thread has ended, or else a new one, or else that with the fewest sockets.
-    fn choose_shard(&mut self, thread: u32) -> Result<usize, Reason> {
+    fn choose_shard(&mut self, thread: u32, mover: SocketKey) -> Result<usize, Reason> {
         let threads = &mut self.others.threads;
         if let Some(free) = threads
             .iter()
@@ -55,9 +57,11 @@ impl Process {
         // It answers nothing that is not its own, such as the last frames of a socket that has left.
         stack.divert_strays(true);
         let mut links = self.network.further_links()?;
-        self.network
-            .open_queues(number, |interface, queue| links.add(interface, queue))
-            .inspect_err(|_| self.network.forget_queues(number))?;
+        let add = |interface: &_, queue| links.add(interface, queue);
+        self.slowly(Some(mover), |network, engine| {
+            network.open_queues(engine, number, add)
+        })
+        .inspect_err(|_| self.network.forget_queues(number))?;
         let shard = Shard::new(number, Engine::new(stack, links, shard::activity(number)));
         // SAFETY: a `Process` is reached only under the home lock, and the shard is never freed.
         unsafe { shard::install(number, Box::into_raw(Box::new(shard))) };

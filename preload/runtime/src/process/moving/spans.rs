@@ -26,9 +26,8 @@ impl Process {
             }
         }
         self.others.parts.remove(set);
-        self.home
-            .sets
-            .set_shards(set, ShardSet::default(), &mut self.home.engine.sleepers);
+        let Shard { sets, engine, .. } = &mut *self.home;
+        sets.set_shards(set, ShardSet::default(), &mut engine.sleepers);
         self.sets.file(set).direct_calls_to(Key::Set(set), HOME);
     }
 
@@ -36,7 +35,7 @@ impl Process {
     pub(in crate::process) fn publish_spans(&mut self) {
         let is_all = std::mem::take(&mut self.others.has_new_spans);
         for (set, &parts) in &self.others.parts {
-            let home = &mut self.home;
+            let home = &mut *self.home;
             let shards = parts.with(HOME, home.sets.count_accelerated(set) > 0);
             if is_all || home.sets.shards(set) != shards {
                 for number in parts.iter() {

@@ -334,17 +334,20 @@ impl Manager<'_> {
         let mut joined: Vec<Channel> = channels.joined.keys().copied().collect();
         joined.retain(|it| hears(&claim.binding, it) && !channels.refused.contains_key(it));
         let unsteerable: Vec<IpAddr> = self.network.unsteerable_on(port).collect();
+        let (overheard, mut refused) = (channels.overheard.group, Vec::new());
         for channel in joined {
             let local = SocketAddr::new(channel.group, port);
             let chosen =
                 (settings::current().selection()).check(Candidate::Datagram { local, remote });
-            let chosen = match channels.overheard.group {
+            let chosen = match overheard {
                 Some(group) => Err(Reason::Overhears(group)),
                 None if unsteerable.contains(&channel.group) => Err(Reason::UnsteerableDatagrams),
                 None => chosen,
             };
-            match chosen.and_then(|()| self.network.open_link_on(self.engine, channel.interface)) {
-                Err(reason) => channels.refuse(channel, reason),
+            let open =
+                |()| self.slowly(|network, engine| network.open_link_on(engine, channel.interface));
+            match chosen.and_then(open) {
+                Err(reason) => refused.push((channel, reason)),
                 Ok(()) if self.network.screens() => {
                     let allowed = self
                         .network
@@ -362,6 +365,9 @@ impl Manager<'_> {
                     })
                 }
             }
+        }
+        if let Some(datagram) = self.socket.datagram() {
+            (refused.into_iter()).for_each(|(it, reason)| datagram.channels.refuse(it, reason));
         }
         wanted
     }

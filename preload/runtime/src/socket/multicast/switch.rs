@@ -38,6 +38,8 @@ fn unfiltered(errno: Errno) -> Reason {
 pub(crate) struct Switch {
     old: Feeds,
     new: Feeds,
+    /// Those that were wanted in vain, of which our half may have got some datagrams all the same.
+    refused: Feeds,
 }
 
 impl Socket {
@@ -69,21 +71,24 @@ impl Manager<'_> {
             .datagram()
             .map(|it| it.channels.held())
             .unwrap_or_default();
+        self.subscribe(wanted.difference(&old));
         let steered = self.steer_feeds(wanted);
         let new = self.filter_feeds(steered, &old);
-        self.keep_feeds(&old, &new);
-        Switch { old, new }
+        self.release_feeds_but(&new);
+        let refused = &(wanted - &old) - &new;
+        Switch { old, new, refused }
     }
 
     /// The caller has driven since [`Manager::begin_switch`].
-    pub(crate) fn end_switch(&mut self, Switch { old, new }: Switch, overlap: &Overlap) {
+    pub(crate) fn end_switch(&mut self, switch: Switch, overlap: &Overlap) {
+        let Switch { old, new, refused } = switch;
         let Some(id) = self.socket.datagram().map(|datagram| datagram.id) else {
             return;
         };
-        for &channel in channels_of(&old).difference(&channels_of(&new)) {
+        for &channel in channels_of(old.union(&refused)).difference(&channels_of(&new)) {
             self.engine.stack.unsubscribe(id, channel);
         }
-        let moved = &old ^ &new;
+        let moved = &(&old ^ &new) | &refused;
         self.end_overlap(overlap, |datagram| {
             let channel = channel_of(datagram);
             let senders = [None, Some(datagram.source)].into_iter();
@@ -108,26 +113,43 @@ impl Manager<'_> {
         self.switch_feeds(BTreeSet::new());
     }
 
-    /// Steers the `wanted` feeds, and gives those of them that now reach us.
-    fn steer_feeds(&mut self, wanted: &BTreeSet<Feed>) -> BTreeSet<Feed> {
+    /// Comes before the flow rules, since another thread may take their first frames.
+    fn subscribe<'a>(&mut self, feeds: impl Iterator<Item = &'a Feed>) {
         let Some(datagram) = self.socket.datagram() else {
-            return BTreeSet::new();
+            return;
         };
-        let (channels, port) = (
-            &mut datagram.channels,
-            datagram.claim.binding.address.port(),
-        );
-        for &feed in wanted.difference(&channels.held()) {
-            let group = SocketAddr::new(feed.channel.group, port);
-            match self
-                .network
-                .claim_group(self.engine, group, feed.channel.interface, feed.sender)
-            {
-                Ok(lease) => _ = channels.leases.insert(feed, lease),
-                Err(reason) => channels.refuse(feed.channel, reason),
+        for channel in channels_of(feeds) {
+            if let Some(sources) = datagram.channels.joined.get(&channel) {
+                (self.engine.stack).subscribe(datagram.id, channel, sources.clone());
             }
         }
-        &channels.held() & wanted
+    }
+
+    /// Steers the `wanted` feeds, and gives those of them that now reach us.
+    fn steer_feeds(&mut self, wanted: &Feeds) -> Feeds {
+        let Some(datagram) = self.socket.datagram() else {
+            return Feeds::new();
+        };
+        let (held, port) = (
+            datagram.channels.held(),
+            datagram.claim.binding.address.port(),
+        );
+        let mut steered = &held & wanted;
+        for &feed @ Feed { channel, sender } in wanted.difference(&held) {
+            let group = SocketAddr::new(channel.group, port);
+            let claimed = self.slowly(|network, engine| {
+                network.claim_group(engine, group, channel.interface, sender)
+            });
+            match (claimed, self.socket.datagram()) {
+                (Ok(lease), Some(datagram)) => {
+                    datagram.channels.leases.insert(feed, lease);
+                    steered.insert(feed);
+                }
+                (Err(reason), Some(datagram)) => datagram.channels.refuse(channel, reason),
+                (_, None) => unreachable!("a loan changes no socket's state"),
+            }
+        }
+        steered
     }
 
     /// Has the kernel socket discard the `steered` feeds, or failing that fewer. Gives which.
@@ -168,23 +190,13 @@ impl Manager<'_> {
         chosen
     }
 
-    /// Subscribes to those that are `new`, and stops steering all others.
-    fn keep_feeds(&mut self, old: &BTreeSet<Feed>, new: &BTreeSet<Feed>) {
+    fn release_feeds_but(&mut self, kept: &Feeds) {
         let Some(datagram) = self.socket.datagram() else {
             return;
         };
-        let channels = &mut datagram.channels;
-        for channel in channels_of(new.difference(old)) {
-            if let Some(sources) = channels.joined.get(&channel) {
-                self.engine
-                    .stack
-                    .subscribe(datagram.id, channel, sources.clone());
-            }
-        }
-        for feed in channels.held().difference(new) {
-            if let Some(lease) = channels.leases.remove(feed) {
-                self.network.end_lease(lease);
-            }
+        let others = (datagram.channels.leases).extract_if(.., |feed, _| !kept.contains(feed));
+        for (_, lease) in others.collect::<Vec<_>>() {
+            self.end_lease(lease);
         }
     }
 }
