@@ -43,25 +43,6 @@ impl Object {
         NonNull::new(map.cast()).map(Self)
     }
 
-    /// Shows `work` the object that has code at `address`. Unlike [`Self::at`], this neither waits for
-    /// another thread's constructors nor searches the symbols. The object has no neighbours.
-    pub(crate) fn with_code_at<T>(address: usize, work: impl Fn(Self) -> T) -> Option<T> {
-        sidewire_runtime::find_in_objects(|base, path, headers| {
-            let start_of = |it: &libc::Elf64_Phdr| base.wrapping_add(it.p_vaddr) as usize;
-            let of_kind = |kind| headers.iter().filter(move |it| it.p_type == kind);
-            of_kind(abi::PT_LOAD)
-                .find(|it| address.wrapping_sub(start_of(it)) < it.p_memsz as usize)?;
-            let map = LinkMap {
-                base: base as usize,
-                path: path.as_ptr(),
-                dynamic: of_kind(abi::PT_DYNAMIC).next().map_or(0, start_of) as _,
-                next: None,
-                previous: None,
-            };
-            Some(work(Self(NonNull::from(&map))))
-        })
-    }
-
     pub(crate) fn ours() -> Self {
         static OURS: AtomicPtr<LinkMap> = AtomicPtr::new(ptr::null_mut());
         NonNull::new(OURS.load(Relaxed))
@@ -97,12 +78,6 @@ impl Object {
         let path = unsafe { bytes_at(self.map().path) };
         let mut names = self.strings(abi::DT_SONAME).chain([path]);
         names.any(|it| is_same(file_name(it), file_name(name)))
-    }
-
-    /// Empty for the program's own file.
-    pub(crate) fn path(self) -> String {
-        // SAFETY: the path is a C string.
-        String::from_utf8_lossy(unsafe { bytes_at(self.map().path) }).into()
     }
 
     pub(crate) fn needs(self) -> impl Iterator<Item = &'static [u8]> {

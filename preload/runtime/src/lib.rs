@@ -32,5 +32,4 @@ mod watch;
 pub use heap::Heap;
 pub use outcome::{Outcome, Stop};
 pub use rustix::io::Errno;
-pub use sidewire_sites::find_in_objects;
 pub use sidewire_sys::system_call;

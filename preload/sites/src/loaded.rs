@@ -30,7 +30,7 @@ const EXEMPT: [&str; 6] = [
 #[error(
     "{} {} system calls without the C library, and {obstacle}",
     object.display(),
-    if matches!(obstacle, Obstacle::Unreadable | Obstacle::Writable) { "may make" } else { "makes" }
+    if *obstacle == Obstacle::Unreadable { "may make" } else { "makes" }
 )]
 pub struct Failure {
     pub object: PathBuf,
@@ -44,8 +44,6 @@ pub struct Redirected {
     pub sites: Vec<u64>,
     /// Those of [`Handler::NOTABLE`] that one of them can make.
     notable_calls: Vec<&'static [c_long]>,
-    /// The first look found executable memory that belongs to no object.
-    pub has_generated_code: bool,
 }
 
 impl Redirected {
@@ -57,7 +55,6 @@ impl Redirected {
     pub fn and(mut self, more: Self) -> Self {
         self.sites.extend(more.sites);
         self.notable_calls.extend(more.notable_calls);
-        self.has_generated_code |= more.has_generated_code;
         self
     }
 }
@@ -123,16 +120,19 @@ impl Progress {
         });
         self.rewritten
             .retain(|it| objects.iter().any(|object| object.has(&it.changes)));
-        let has_code_in =
-            |it: &Segment<'_>, range: &Range<u64>| it.address < range.end && range.start < it.end();
-        let code = || objects.iter().flat_map(|it| it.image.code());
-        let mut redirected = Redirected {
-            // Later, our own stubs would look like generated code.
-            has_generated_code: is_first
-                && H::heeds_generated_code()
-                && generated::exists(|range| code().any(|it| has_code_in(it, range))),
-            ..Redirected::default()
-        };
+        // Later, our own stubs would look like generated code.
+        if is_first && H::heeds_generated_code() {
+            let has_code_in = |it: &Segment<'_>, range: &Range<u64>| {
+                it.address < range.end && range.start < it.end()
+            };
+            let code = || objects.iter().flat_map(|it| it.image.code());
+            let is_loaded = |range: &_| code().any(|it| has_code_in(it, range));
+            generated::check(is_loaded, H::matters).map_err(|obstacle| Failure {
+                object: "code that was generated at run time".into(),
+                obstacle,
+            })?;
+        }
+        let mut redirected = Redirected::default();
         for object in &objects[objects.len().saturating_sub(count)..] {
             if !object.is_exempt() && !self.rewritten.iter().any(|it| object.has(&it.changes)) {
                 let more = self
@@ -154,8 +154,6 @@ impl Progress {
     ) -> Result<Redirected, Obstacle> {
         if object.has_hidden_code {
             return Err(Obstacle::Unreadable);
-        } else if object.has_writable_code && H::heeds_generated_code() {
-            return Err(Obstacle::Writable);
         }
         let originals: Vec<_> = (object.image.segments.iter())
             .map(|it| {
@@ -183,7 +181,6 @@ impl Progress {
         let redirected = Redirected {
             sites: sites.iter().map(|site| site.address).collect(),
             notable_calls: x86::possible_calls(image, &sites, H::NOTABLE),
-            has_generated_code: false,
         };
         let plan = |prefers_borrowing| {
             let mut patches = Patches::new(entry, breakpoints.clone());
@@ -227,10 +224,10 @@ impl<'a> Object<'a> {
     /// # Safety
     /// The object stays loaded for as long as the value lives.
     unsafe fn new(info: &dl_phdr_info) -> Self {
-        // SAFETY: the caller keeps it loaded, and the loader says where it lies.
+        // SAFETY: the loader describes the object with these.
         unsafe {
-            let (path, headers) = path_and_headers(info);
-            Self::at(info.dlpi_addr, path, headers)
+            let headers = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            Self::at(info.dlpi_addr, CStr::from_ptr(info.dlpi_name), headers)
         }
     }
 
@@ -333,30 +330,6 @@ pub fn with_objects_loaded<T>(work: impl FnOnce(u64) -> T) -> Option<T> {
         false
     });
     result
-}
-
-/// The first thing that `look` finds in an object's base, path and headers.
-pub fn find_in_objects<T>(
-    look: impl Fn(u64, &CStr, &[libc::Elf64_Phdr]) -> Option<T>,
-) -> Option<T> {
-    let mut found = None;
-    each_object(|info| {
-        // SAFETY: the object stays loaded during its visit.
-        let (path, headers) = unsafe { path_and_headers(info) };
-        found = look(info.dlpi_addr, path, headers);
-        found.is_none()
-    });
-    found
-}
-
-/// # Safety
-/// The object stays loaded for as long as they live.
-unsafe fn path_and_headers<'a>(info: &dl_phdr_info) -> (&'a CStr, &'a [libc::Elf64_Phdr]) {
-    // SAFETY: the loader describes the object with these.
-    unsafe {
-        let headers = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
-        (CStr::from_ptr(info.dlpi_name), headers)
-    }
 }
 
 /// Goes on for as long as `visit` says so.

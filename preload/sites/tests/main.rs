@@ -16,7 +16,7 @@ use libc::{SYS_getpid, SYS_getppid};
 use rustix::io::Errno;
 use sidewire_sites::{Handler, Image, Obstacle, Rewriter, find};
 
-const SHAPES: [&CStr; 8] = [
+const SHAPES: [&CStr; 9] = [
     c"padded",
     c"relative",
     c"branching",
@@ -24,6 +24,7 @@ const SHAPES: [&CStr; 8] = [
     c"short_neighbour",
     c"across_pages",
     c"preserving",
+    c"last",
     c"either",
 ];
 const ANSWER: c_long = 1 << 40;
@@ -110,7 +111,7 @@ fn each_shape_is_redirected_under_a_running_thread_and_again_after_a_reload() {
             scope.spawn(|| {
                 while !is_done.load(Relaxed) {
                     assert!(
-                        functions[..7]
+                        functions[..8]
                             .iter()
                             .all(|function| function(SYS_getpid) == pid)
                     );
@@ -123,13 +124,14 @@ fn each_shape_is_redirected_under_a_running_thread_and_again_after_a_reload() {
                 .0
         });
         assert_eq!(redirected.map(|it| it.sites.len()), Ok(SHAPES.len()));
-        assert_eq!(functions.map(|function| function(SYS_getppid)), [ANSWER; 8]);
+        assert_eq!(functions.map(|function| function(SYS_getppid)), [ANSWER; 9]);
         assert_eq!(
             library.function(c"padded")(9999),
             -c_long::from(libc::ENOSYS)
         );
         assert_eq!(library.function(c"harmless_loop")(0), pid);
         assert_eq!(library.function(c"constant")(0), 0x050f);
+        assert_eq!(library.function(c"unlisted")(0), 7);
         assert_eq!(rewriter.catch_up::<Parent>(true), Ok(Default::default()));
         counts.push(mappings());
     }

@@ -129,3 +129,17 @@ marker: .byte 42
 .text
     # A table among the code.
     .byte 0x00, 0x00, 0x0f, 0x05, 0x0e, 0x06, 0x0f, 0x05, 0x07, 0x00
+
+# What follows the last function is no padding, though the code ends short of an alignment.
+function last
+    mov eax, edi
+    syscall
+    mov rax, rax
+    mov rdx, rax
+    mov rax, rdx
+    mov rdx, rax
+end
+.globl unlisted
+unlisted:
+    mov eax, 7
+    ret

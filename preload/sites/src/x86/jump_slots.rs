@@ -44,7 +44,8 @@ fn padding_after(
         function.end,
         function.end.checked_next_multiple_of(FUNCTION_ALIGNMENT)?,
     );
-    let is_padding = start + LONG_JUMP <= end.min(code.end())
+    let is_padding = start + LONG_JUMP <= end
+        && end <= code.end()
         && function.end - function.start <= LONGEST_NEIGHBOUR
         && functions.at_or_before(end - 1)? == function
         && decoder(code, start..end).iter().all(|it| is_filler(&it))
