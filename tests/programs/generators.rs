@@ -3,7 +3,7 @@
 use crate::scene::{PYTHON, Scene, ready};
 use sidewire_tests::{Program, stat};
 
-crate::tests![known, unknown, trusted];
+crate::tests![known, unknown, trusted, beside_an_allocator_and_forks];
 
 fn generate(scene: &Scene, way: &str, trusts: &str) -> Program {
     scene.write("generators.py", include_str!("generators.py"));
@@ -38,4 +38,17 @@ fn trusted() {
     let (scene, _server) = Scene::with_echo_server();
     let _program = generate(&scene, "module", "1");
     scene.assert_accelerated(600);
+}
+
+fn beside_an_allocator_and_forks() {
+    let (scene, _server) = Scene::with_echo_server();
+    scene.write("mapping.c", include_str!("mapping.c"));
+    for line in [
+        "gcc -O2 -shared -fPIC -DALLOCATOR -o liballocator.so mapping.c",
+        "gcc -O2 -o client mapping.c -L. -Wl,-rpath,. -lallocator -l:libffi.so.8",
+    ] {
+        scene.far(line).succeed();
+    }
+    scene.near("./client FAR").succeed();
+    scene.assert_accelerated(400);
 }

@@ -45,8 +45,8 @@ pub enum Unavailable {
     NoProc,
     /// The library that has made memory executable, if it is known.
     #[error(
-        "{} generates code, whose system calls cannot be followed; use --trust-generated-code if it makes none",
-        .0.as_deref().unwrap_or("the program")
+        "the program generates code{}, whose system calls cannot be followed; use --trust-generated-code if it makes none",
+        .0.as_ref().map(|it| format!(" through {it}")).unwrap_or_default()
     )]
     Generator(Option<String>),
     #[error("the program uses {0}, and sidewire cannot follow that")]

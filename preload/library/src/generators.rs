@@ -1,18 +1,18 @@
 //! The calls that make memory executable. Some runtimes are known to put no system call there.
 
-use std::ffi::{c_long, c_void};
+use std::ffi::c_void;
 
 use sidewire_runtime::calls;
 use sidewire_runtime::calls::numbered::{Call, Mmap, Mprotect, PkeyMprotect, Shmat, words};
 
-use crate::hook::{Next, raw};
+use crate::hook::Next;
 use crate::objects::Object;
 
-/// Each runtime is known by a symbol that its object defines.
+/// Each runtime is known by a symbol that its object defines: V8, HotSpot, .NET, Ruby and PCRE.
 const COMPILERS: [&[u8]; 8] = [
     b"_ZN2v82V810GetVersionEv",
     b"JNI_CreateJavaVM",
-    b"coreclr_initialize",
+    b"g_dacTable",
     b"ruby_init",
     b"pcre2_jit_compile_8",
     b"pcre2_jit_compile_16",
@@ -47,26 +47,23 @@ mapping! {
 fn choose<C: Call>(arguments: [usize; 3], caller: *mut c_void, next: &Next) -> *mut c_void {
     // SAFETY: the guards of these rows read no memory.
     if unsafe { C::is_ours(words(arguments)) } {
-        judge(caller.cast());
+        match Object::running_at(caller) {
+            // SAFETY: `caller` is a return address in that object's code.
+            Some(object) if unsafe { is_known(object, caller.cast()) } => {
+                calls::vouch_for_mapping(arguments);
+            }
+            other => calls::before_generating(other.map(Object::path).filter(|it| !it.is_empty())),
+        }
     }
-    // Allocators call these before anything is resolved.
-    let next = Some(next.get()).filter(|it| !it.is_null());
-    next.unwrap_or(system_call::<C> as _)
+    next.get_or_find()
 }
 
-#[cold]
-fn judge(caller: *const u8) {
-    let name_unless_known = |object: Object| {
-        let is_any = |symbols: &[&[u8]]| symbols.iter().any(|it| object.symbol(it).is_some());
-        // SAFETY: `caller` is a return address in that object's code.
-        let is_known = is_any(&COMPILERS)
-            || is_any(&FOREIGN_CALLERS) && unsafe { follows_linked_call(caller) };
-        (!is_known).then(|| object.path())
-    };
-    match Object::with_code_at(caller.addr(), name_unless_known) {
-        Some(None) => {}
-        path => calls::before_generating(path.flatten().filter(|it| !it.is_empty())),
-    }
+/// # Safety
+/// `caller` is a return address.
+unsafe fn is_known(object: Object, caller: *const u8) -> bool {
+    let is_any = |symbols: &[&[u8]]| symbols.iter().any(|it| object.symbol(it).is_some());
+    // SAFETY: `caller` is a return address.
+    is_any(&COMPILERS) || is_any(&FOREIGN_CALLERS) && unsafe { follows_linked_call(caller) }
 }
 
 /// Whether the call names its target, as opposed to going through a function pointer.
@@ -82,16 +79,4 @@ unsafe fn follows_linked_call(next: *const u8) -> bool {
         // `bl`
         false => before[5] & 0xfc == 0x94,
     }
-}
-
-unsafe extern "C" fn system_call<C: Call>(
-    a: usize,
-    b: usize,
-    c: usize,
-    d: usize,
-    e: usize,
-    f: usize,
-) -> c_long {
-    // SAFETY: these are the program's arguments for the call.
-    unsafe { raw(C::NUMBER, [a, b, c, d, e, f].into_iter()) as c_long }
 }

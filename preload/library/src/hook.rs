@@ -135,6 +135,13 @@ impl Next {
         self.address.load(Relaxed)
     }
 
+    /// For a call that may come from an allocator as it starts, where `dlsym` is not safe.
+    pub(crate) fn get_or_find(&self) -> *mut c_void {
+        (Some(self.get()).filter(|it| !it.is_null()))
+            .or_else(|| crate::objects::Object::ours().next_symbol(self.name.to_bytes()))
+            .unwrap_or_else(|| self.resolve())
+    }
+
     pub(crate) fn resolve(&self) -> *mut c_void {
         // SAFETY: the name is a C string. `dlerror` keeps a failure from the program.
         let address = unsafe {

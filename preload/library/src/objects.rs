@@ -43,6 +43,20 @@ impl Object {
         NonNull::new(map.cast()).map(Self)
     }
 
+    /// The same for code that is running. From glibc 2.35 it takes no lock and searches no symbols.
+    pub(crate) fn running_at(address: *const c_void) -> Option<Self> {
+        /// A `struct dl_find_object` has at most so many words, and the link map is the fourth.
+        type Found = [*mut LinkMap; 16];
+        type Find = unsafe extern "C" fn(*const c_void, *mut Found) -> c_int;
+        let Some(find) = Self::ours().next_symbol(b"_dl_find_object") else {
+            return Self::at(address);
+        };
+        let mut found: Found = [ptr::null_mut(); _];
+        // SAFETY: that is the function's type, and it only fills in `found`.
+        let result = unsafe { std::mem::transmute::<*mut c_void, Find>(find)(address, &mut found) };
+        NonNull::new(found[3]).filter(|_| result == 0).map(Self)
+    }
+
     pub(crate) fn ours() -> Self {
         static OURS: AtomicPtr<LinkMap> = AtomicPtr::new(ptr::null_mut());
         NonNull::new(OURS.load(Relaxed))
@@ -78,6 +92,18 @@ impl Object {
         let path = unsafe { bytes_at(self.map().path) };
         let mut names = self.strings(abi::DT_SONAME).chain([path]);
         names.any(|it| is_same(file_name(it), file_name(name)))
+    }
+
+    /// Empty for the program's own file.
+    pub(crate) fn path(self) -> String {
+        // SAFETY: the path is a C string.
+        String::from_utf8_lossy(unsafe { bytes_at(self.map().path) }).into()
+    }
+
+    /// The first definition after it, as far as the C library.
+    pub(crate) fn next_symbol(self, name: &[u8]) -> Option<*mut c_void> {
+        let mut later = Self::up_to_c_library().skip_while(|&it| it != self).skip(1);
+        later.find_map(|it| it.symbol(name))
     }
 
     pub(crate) fn needs(self) -> impl Iterator<Item = &'static [u8]> {

@@ -17,9 +17,7 @@ mod x86;
 use std::ffi::c_long;
 
 pub use image::{Image, Machine};
-pub use loaded::{
-    Failure, Redirected, Rewriter, find_in_objects, small_program_may_call, with_objects_loaded,
-};
+pub use loaded::{Failure, Redirected, Rewriter, small_program_may_call, with_objects_loaded};
 use rustix::io::Errno;
 
 /// What the call sites are redirected to.
@@ -72,6 +70,8 @@ pub enum Obstacle {
     Breakpoint,
     #[error("it may change its own code")]
     Writable,
+    #[error("may have generated code by them before the scan; use --rewrite start")]
+    Generated,
     #[error("they cannot be redirected on this processor")]
     Processor,
     #[error("one cannot be redirected, since the addresses that it can jump to are taken")]

@@ -30,7 +30,7 @@ const EXEMPT: [&str; 6] = [
 #[error(
     "{} {} system calls without the C library, and {obstacle}",
     object.display(),
-    if *obstacle == Obstacle::Unreadable { "may make" } else { "makes" }
+    if matches!(obstacle, Obstacle::Unreadable | Obstacle::Writable) { "may make" } else { "makes" }
 )]
 pub struct Failure {
     pub object: PathBuf,
@@ -120,23 +120,18 @@ impl Progress {
         });
         self.rewritten
             .retain(|it| objects.iter().any(|object| object.has(&it.changes)));
+        let has_code_in =
+            |it: &Segment<'_>, range: &Range<u64>| it.address < range.end && range.start < it.end();
+        let code = || objects.iter().flat_map(|it| it.image.code());
         // Later, our own stubs would look like generated code.
-        if is_first && H::heeds_generated_code() {
-            let has_code_in = |it: &Segment<'_>, range: &Range<u64>| {
-                it.address < range.end && range.start < it.end()
-            };
-            let code = || objects.iter().flat_map(|it| it.image.code());
-            let is_loaded = |range: &_| code().any(|it| has_code_in(it, range));
-            generated::check(is_loaded, H::matters).map_err(|obstacle| Failure {
-                object: "code that was generated at run time".into(),
-                obstacle,
-            })?;
-        }
+        let has_generated_code = is_first
+            && H::heeds_generated_code()
+            && generated::exists(|range| code().any(|it| has_code_in(it, range)));
         let mut redirected = Redirected::default();
         for object in &objects[objects.len().saturating_sub(count)..] {
             if !object.is_exempt() && !self.rewritten.iter().any(|it| object.has(&it.changes)) {
                 let more = self
-                    .visit::<H>(object, may_rewrite)
+                    .visit::<H>(object, may_rewrite, has_generated_code)
                     .map_err(|obstacle| Failure {
                         object: object.name(),
                         obstacle,
@@ -151,9 +146,12 @@ impl Progress {
         &mut self,
         object: &Object<'_>,
         may_rewrite: bool,
+        has_generated_code: bool,
     ) -> Result<Redirected, Obstacle> {
         if object.has_hidden_code {
             return Err(Obstacle::Unreadable);
+        } else if object.has_writable_code && H::heeds_generated_code() {
+            return Err(Obstacle::Writable);
         }
         let originals: Vec<_> = (object.image.segments.iter())
             .map(|it| {
@@ -176,6 +174,10 @@ impl Progress {
             return Err(Obstacle::Off);
         } else if object.has_writable_code {
             return Err(Obstacle::Writable);
+        } else if has_generated_code
+            && !x86::possible_calls(image, &sites, &[generated::MAPPING]).is_empty()
+        {
+            return Err(Obstacle::Generated);
         }
         let entry = entry::<H>().ok_or(Obstacle::Processor)?;
         let redirected = Redirected {

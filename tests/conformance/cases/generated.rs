@@ -7,6 +7,7 @@ cases! {
     IPV4: [
         before_the_first_socket, with_unread_data, made_executable_later, mapped_twice,
         in_a_shared_segment, mapped_by_number, mapped_inline, mapped_inline_before_the_scan,
+        file_mapped_inline_before_the_scan,
     ],
     TRUSTING: [trusted],
 }
@@ -25,8 +26,8 @@ fn talk_by(call: Generated, (ours, peer): (Descriptor, Descriptor)) {
     see!(peer.read(9));
 }
 
-fn generate_first(make: fn() -> Generated) {
-    expect_warning("generates code");
+fn generate_first(warning: &'static str, make: fn() -> Generated) {
+    expect_warning(warning);
     carried_by(Carrier::Kernel);
     let call = make();
     let (ours, peer) = connection();
@@ -45,7 +46,9 @@ fn generate_later(make: fn() -> Generated) {
 }
 
 fn before_the_first_socket() {
-    generate_first(|| generate(WRAPPER, page(ALL_RIGHTS, ANONYMOUS, -1)));
+    generate_first("generates code", || {
+        generate(WRAPPER, page(ALL_RIGHTS, ANONYMOUS, -1))
+    });
 }
 
 fn with_unread_data() {
@@ -99,7 +102,16 @@ fn mapped_inline() {
 }
 
 fn mapped_inline_before_the_scan() {
-    generate_first(generate_inline);
+    generate_first("--rewrite start", generate_inline);
+}
+
+fn file_mapped_inline_before_the_scan() {
+    generate_first("--rewrite start", || {
+        let file = call!(open(c"/tmp".as_ptr(), O_TMPFILE | O_RDWR, 0o600)).unwrap() as c_int;
+        call!(ftruncate(file, PAGE as _)).unwrap();
+        let memory = inline_call!(SYS_mmap, 0, PAGE, ALL_RIGHTS, MAP_SHARED, file);
+        generate(WRAPPER, memory.unwrap())
+    });
 }
 
 /// `mov eax, 39; syscall; ret`

@@ -1,6 +1,7 @@
 //! Code that is generated at run time. Linux gives no notice of a write to it, so its system calls
 //! cannot be found, and a process that makes room for any goes to the kernel.
 
+use std::cell::Cell;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
@@ -16,6 +17,16 @@ use crate::{identity, section};
 static GENERATOR: OnceLock<Option<String>> = OnceLock::new();
 /// The process has gone to the kernel for it, or the user trusts such code.
 static IS_SETTLED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static VOUCHED_FOR: Cell<Option<[usize; 3]>> = const { Cell::new(None) };
+}
+
+/// For a known runtime's call, with these first arguments. An allocator behind us, such as tcmalloc,
+/// may pass it on as a system call.
+pub fn vouch_for_mapping(arguments: [usize; 3]) {
+    VOUCHED_FOR.set(Some(arguments));
+}
 
 #[inline]
 pub(super) fn may_generate(rights: c_int, executable: c_int) -> bool {
@@ -34,8 +45,11 @@ pub fn before_generating(object: Option<String>) {
 }
 
 /// The same for a system call, which does not say who makes it.
-pub(super) fn generate() -> Outcome<()> {
-    before_generating(None);
+pub(super) fn generate(first: usize, second: usize, third: c_int) -> Outcome<()> {
+    let vouched_for = VOUCHED_FOR.take();
+    if vouched_for.is_none_or(|[a, b, c]| (a, b, c as c_int) != (first, second, third)) {
+        before_generating(None);
+    }
     Err(Stop::Kernel)
 }
 

@@ -18,8 +18,8 @@ use sidewire_sys::{Lock, kernel};
 use crate::thread::stacks::on_large_stack;
 use crate::thread::{Inside, Thread};
 
-/// The calls by which two processes can come to hold one socket, or memory to hold code.
-pub(crate) const NOTABLE_CALLS: &[&[c_long]] = &[SENDING, RECEIVING, CLOSING, FORKING, MAPPING];
+/// The calls by which two processes can come to hold one socket.
+pub(crate) const NOTABLE_CALLS: &[&[c_long]] = &[SENDING, RECEIVING, CLOSING, FORKING];
 pub(crate) const SENDING: &[c_long] = &[libc::SYS_sendmsg, libc::SYS_sendmmsg];
 pub(crate) const RECEIVING: &[c_long] = &[libc::SYS_recvmsg, libc::SYS_recvmmsg];
 pub(crate) const CLOSING: &[c_long] = &[
@@ -34,12 +34,6 @@ pub(crate) const FORKING: &[c_long] = &[
     libc::SYS_clone3,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_fork,
-];
-pub(crate) const MAPPING: &[c_long] = &[
-    libc::SYS_mmap,
-    libc::SYS_mprotect,
-    libc::SYS_pkey_mprotect,
-    libc::SYS_shmat,
 ];
 
 /// So much code is searched in under half a millisecond.

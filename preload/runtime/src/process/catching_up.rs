@@ -12,7 +12,7 @@ use sidewire_sys::{kernel, private};
 use crate::file::File;
 use crate::file::epoll::Sets;
 use crate::holders::{Holders, marks};
-use crate::inline::{self, CLOSING, FORKING, MAPPING, RECEIVING, SENDING, strangers, waiters};
+use crate::inline::{self, CLOSING, FORKING, RECEIVING, SENDING, strangers, waiters};
 use crate::process::Process;
 use crate::socket::{Origin, Socket, State};
 use crate::table::{self, Key};
@@ -54,9 +54,6 @@ impl Process {
         }
         let found = inline::scan_first(shard::is_home_wanted);
         let caught_up = match found {
-            Ok(found) if found.has_generated_code && found.may_call(MAPPING) => {
-                Err(Unavailable::Generator(None))
-            }
             Ok(found) if found.sites.is_empty() => (strangers::expect_none(), Ok(false)).1,
             Ok(found) => self.catch_up(&found).map(|()| true),
             Err(cause) => Err(cause),
