@@ -80,6 +80,18 @@ fn methods_stay_in_their_types_module() {
     assert_none(stray_methods);
 }
 
+/// A type that has anything to guard keeps all its fields private. These two only bundle parts that
+/// guard themselves, which callers borrow several at once.
+#[test]
+fn the_librarys_types_are_closed_or_plain_records() {
+    let is_library = |root: &PathBuf| root.iter().any(|it| it == "preload");
+    let crates = roots().into_iter().filter(is_library);
+    let modules = crates.flat_map(|root| Crate::read(&root).0.into_values());
+    let mut found: Vec<String> = modules.flat_map(|it| it.half_open).collect();
+    found.sort();
+    assert_eq!(found, ["Engine", "Shard"]);
+}
+
 #[test]
 fn both_faults_are_found_behind_a_re_export() {
     let folder = tempfile::tempdir().unwrap();

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use proc_macro2::{TokenStream, TokenTree};
 use quote::ToTokens;
-use syn::{Attribute, Item, Type, UseTree};
+use syn::{Attribute, Field, Item, Type, UseTree, Visibility};
 
 /// The segments of a path. A module's own leaves out `crate`.
 pub(crate) type Segments = Vec<String>;
@@ -19,6 +19,8 @@ pub(crate) struct Module {
     pub(crate) mentions: Vec<Segments>,
     /// The types to which it adds methods.
     pub(crate) extends: Vec<Segments>,
+    /// Its structures that have both private and open fields.
+    pub(crate) half_open: Vec<String>,
 }
 
 /// Without the code that is only for tests.
@@ -49,6 +51,12 @@ impl Crate {
                 Item::Use(import) if is_left_out(&import.attrs) => {}
                 Item::Use(import) => module.import(&import.tree, Vec::new()),
                 _ => module.mention(item.to_token_stream()),
+            }
+            if let Item::Struct(it) = item {
+                let is_private = |field: &Field| matches!(field.vis, Visibility::Inherited);
+                if it.fields.iter().any(is_private) && !it.fields.iter().all(is_private) {
+                    module.half_open.push(it.ident.to_string());
+                }
             }
             if let Item::Impl(methods) = item
                 && let (None, Type::Path(of)) = (&methods.trait_, &*methods.self_ty)

@@ -158,7 +158,7 @@ impl Engine {
         self.links.note_turn();
         let now = self.now;
         for _ in 0..MOST_BURSTS {
-            let (stack, doorbell) = (&mut self.stack, &self.merging.doorbell);
+            let (stack, doorbell) = (&mut self.stack, self.merging.doorbell());
             if !(self.links).receive(BURST, doorbell, |it| deliver(stack, now, it)) {
                 self.emptied_at = now;
                 break;
@@ -178,7 +178,7 @@ impl Engine {
     #[cold]
     pub fn sift_frames(&mut self, mut is_wanted: impl FnMut(&Received<'_>) -> bool) {
         self.sift_parked(&mut is_wanted);
-        let (stack, doorbell, now) = (&mut self.stack, &self.merging.doorbell, self.now);
+        let (stack, doorbell, now) = (&mut self.stack, self.merging.doorbell(), self.now);
         (0..8 * MOST_BURSTS).all(|_| {
             self.links.receive(BURST, doorbell, |received| {
                 if is_wanted(&received) {

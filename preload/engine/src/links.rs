@@ -312,7 +312,7 @@ impl Links {
                 deliver(Received {
                     packet: frame.bytes.get(ETHERNET_HEADER..).unwrap_or_default(),
                     arrival,
-                    stamp: (stamping.arrivals || may_be_overtaking)
+                    stamp: (stamping.arrivals() || may_be_overtaking)
                         .then(|| stamping.of_arrival(frame.timestamp, *clock)),
                     may_be_overtaking,
                 });
@@ -332,7 +332,7 @@ impl Links {
 
     fn flush_queues(&mut self) {
         self.unflushed = false;
-        if let Some(clock) = self.stamping.departures {
+        if let Some(clock) = self.stamping.departures() {
             return self.flush_timed(clock);
         }
         for link in &mut self.links {

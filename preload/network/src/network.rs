@@ -14,6 +14,7 @@ mod firewall;
 mod groups;
 mod last_acks;
 mod leases;
+mod link;
 mod metrics;
 mod occupancy;
 mod orphans;
@@ -81,7 +82,7 @@ pub struct Network {
     detours: detours::Detours,
     unsteerable: unsteerable::Unsteerable,
     doubts: Doubts,
-    links: Vec<devices::Link>,
+    links: Vec<link::Link>,
     /// Interfaces that gave us no device. They are tried again when the host's links change.
     refused: HashMap<u32, Reason>,
     /// Opened with the first link.

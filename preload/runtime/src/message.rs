@@ -15,14 +15,18 @@ const MOST_BUFFERS: usize = libc::UIO_MAXIOV as usize;
 
 pub(crate) struct Message {
     /// A copy. Receiving updates its lengths and flags.
-    pub(crate) header: msghdr,
+    header: msghdr,
     /// Of all the buffers together.
-    pub(crate) length: usize,
+    length: usize,
     /// Some buffer is certainly not memory.
     faulty: bool,
     /// Stands in for a list that has null pointers, which a slice cannot hold.
     _replacement: Vec<iovec>,
 }
+
+/// The length of a message's buffer for ancillary data, which a receive replaces by what it used.
+#[derive(Clone, Copy)]
+pub(crate) struct ControlRoom(usize);
 
 impl Message {
     /// # Safety
@@ -126,9 +130,13 @@ impl Message {
         self.header.msg_flags = flags | if is_truncated { libc::MSG_CTRUNC } else { 0 };
     }
 
-    /// Adds to the ancillary data of a call that has succeeded, whose buffer had `room` bytes.
-    pub(crate) fn add_control(&mut self, room: usize, write: impl FnOnce(&mut ancillary::Writer)) {
-        let start = std::mem::replace(&mut self.header.msg_controllen, room);
+    /// Adds to the ancillary data of a call that has succeeded.
+    pub(crate) fn add_control(
+        &mut self,
+        room: ControlRoom,
+        write: impl FnOnce(&mut ancillary::Writer),
+    ) {
+        let start = std::mem::replace(&mut self.header.msg_controllen, room.0);
         let mut writer =
             ancillary::Writer::new(self.control_mut().get_mut(start..).unwrap_or_default());
         write(&mut writer);
@@ -218,6 +226,36 @@ impl Message {
     pub(crate) fn send_by_kernel(&self, fd: RawFd, flags: c_int) -> Result<usize, Errno> {
         // SAFETY: the kernel only reads the header, and the buffers that are lent to the message.
         unsafe { syscall!(SYS_sendmsg, fd, &raw const self.header, flags) }
+    }
+
+    #[inline]
+    pub(crate) fn header(&self) -> &msghdr {
+        &self.header
+    }
+
+    #[inline]
+    pub(crate) fn length(&self) -> usize {
+        self.length
+    }
+
+    #[inline]
+    pub(crate) fn control_room(&self) -> ControlRoom {
+        ControlRoom(self.header.msg_controllen)
+    }
+
+    /// For replacing the ancillary data of a call that has succeeded.
+    pub(crate) fn reopen_control(&mut self, room: ControlRoom) {
+        self.header.msg_controllen = room.0;
+    }
+
+    #[inline]
+    pub(crate) fn clear_control(&mut self) {
+        (self.header.msg_controllen, self.header.msg_flags) = (0, 0);
+    }
+
+    #[inline]
+    pub(crate) fn clear_name(&mut self) {
+        self.header.msg_namelen = 0;
     }
 }
 

@@ -179,7 +179,7 @@ impl Process {
             self.network.pass_on_strays(&mut self.home.engine);
             let changes = self.network.take_changes(&mut self.home.engine);
             self.tell_others(&changes);
-            if changes.has_new_links {
+            if changes.has_new_links() {
                 self.engine.sleepers.wake(u64::MAX);
                 service::nudge();
                 for key in self.home_sockets() {
@@ -253,7 +253,7 @@ impl Process {
         if places.is_empty() {
             return;
         }
-        self.bring_home_where(|away| away.places.iter().any(|it| places.contains(it)));
+        self.bring_home_where(|away| away.places().iter().any(|it| places.contains(it)));
         self.without_loans(|process| process.switch_feeds_at(places));
     }
 

@@ -92,7 +92,7 @@ pub(crate) fn run_hot<T: Copy>(
     }
     let inside = Inside::enter().ok_or(Stop::Kernel)?;
     // SAFETY: a thread that was outside holds no lock, and `holding` fills a vacant home.
-    let guard = unsafe { Guard::lock_unwatched(shard, inside.thread) };
+    let guard = unsafe { Guard::lock_unwatched(shard, inside.thread()) };
     let mut section = ManuallyDrop::new(Section::holding(guard, inside));
     let outcome = work(&mut section);
     section.tidy();
@@ -122,7 +122,7 @@ impl Section {
         let inside = Inside::enter()?;
         // SAFETY: a thread that was outside holds no lock, and `holding` fills a vacant home.
         Some(Self::holding(
-            unsafe { Guard::lock(shard, inside.thread) },
+            unsafe { Guard::lock(shard, inside.thread()) },
             inside,
         ))
     }
@@ -143,7 +143,7 @@ impl Section {
     pub(crate) unsafe fn resume() -> Self {
         let inside = Inside::resume(Thread::current());
         // SAFETY: that section held the home lock.
-        let guard = unsafe { Guard::resume(inside.thread) };
+        let guard = unsafe { Guard::resume(inside.thread()) };
         Self { guard, inside }
     }
 
@@ -346,21 +346,21 @@ impl Section {
         let thread = self.thread();
         if self.file(key).note_use(thread.id()) && is_elsewhere {
             self.file(key).start_new_streak(false);
-            thread.wanted.set(Some(key));
+            thread.want(key);
             self.engine.links.news();
         }
     }
 
     #[inline]
     pub(crate) fn is_on_own_shard(&self) -> bool {
-        self.thread().shard.get() == Some(self.number())
+        self.thread().shard() == Some(self.number())
     }
 
     /// Credits this thread with the traffic that it has moved.
     #[inline]
     fn note_traffic(&mut self) {
         if let Some(now) = self.engine.take_traffic() {
-            self.thread().last_traffic.set(now);
+            self.thread().note_traffic(now);
         }
     }
 
@@ -381,7 +381,7 @@ impl Section {
             return;
         }
         if self.is_lent() {
-            if self.postpone_news() && self.thread().wanted.get().is_none() {
+            if self.postpone_news() && self.thread().wants_nothing() {
                 return;
             }
             // SAFETY: it is this thread's only guard, and only the home shard is ever lent.
@@ -398,7 +398,7 @@ impl Section {
         while self.engine.stack.poll_stray().is_some() {}
         let origin = self.number();
         let (mut news, unused) = (self.engine.links.take_news(), self.take_unused());
-        if news.is_empty() && unused.is_empty() && self.thread().wanted.get().is_none() {
+        if news.is_empty() && unused.is_empty() && self.thread().wants_nothing() {
             return false;
         }
         self.engine.publish_deadline();
@@ -416,7 +416,7 @@ impl Section {
 
     fn conclude(&mut self) {
         let (thread, process) = (self.thread(), self.process_as_it_is());
-        if let Some(key) = thread.wanted.take() {
+        if let Some(key) = thread.take_wanted() {
             // Opening a queue takes more stack than the caller may have.
             stacks::on_large_stack(|| process.send_to(thread, key));
         }

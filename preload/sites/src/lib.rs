@@ -43,7 +43,7 @@ pub trait Handler {
 /// A system call instruction that may make a call that matters.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Site {
-    pub address: u64,
+    address: u64,
     /// `None` if we cannot be sure enough of the instructions around it to change any.
     slots: Option<Vec<x86::JumpSlot>>,
 }
@@ -54,6 +54,10 @@ impl Site {
             address,
             slots: None,
         }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
     }
 }
 

@@ -41,7 +41,7 @@ pub struct Failure {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Redirected {
     /// Their addresses.
-    pub sites: Vec<u64>,
+    sites: Vec<u64>,
     /// Those of [`Handler::NOTABLE`] that one of them can make.
     notable_calls: Vec<&'static [c_long]>,
 }
@@ -56,6 +56,10 @@ impl Redirected {
         self.sites.extend(more.sites);
         self.notable_calls.extend(more.notable_calls);
         self
+    }
+
+    pub fn sites(&self) -> &[u64] {
+        &self.sites
     }
 }
 

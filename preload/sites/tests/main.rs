@@ -123,7 +123,7 @@ fn each_shape_is_redirected_under_a_running_thread_and_again_after_a_reload() {
             )
                 .0
         });
-        assert_eq!(redirected.map(|it| it.sites.len()), Ok(SHAPES.len()));
+        assert_eq!(redirected.map(|it| it.sites().len()), Ok(SHAPES.len()));
         assert_eq!(functions.map(|function| function(SYS_getppid)), [ANSWER; 9]);
         assert_eq!(
             library.function(c"padded")(9999),

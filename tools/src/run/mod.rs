@@ -103,7 +103,7 @@ fn report(ignored: &[Ignored], command: &mut Command) {
     let mut reported = std::env::var(REPORTED_VARIABLE).unwrap_or_default();
     for variable in ignored {
         say(variable);
-        reported = format!("{reported} {}", variable.name);
+        reported = format!("{reported} {}", variable.name());
         command.env(REPORTED_VARIABLE, reported.trim_start());
     }
 }

@@ -52,9 +52,15 @@ fn set_spin(settings: &mut Settings, value: &str) -> Option<()> {
 /// A variable of another stack's that has no effect.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ignored {
-    pub name: String,
+    name: String,
     /// The values that would have had one.
     accepted: Option<&'static str>,
+}
+
+impl Ignored {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
 }
 
 impl fmt::Display for Ignored {

@@ -132,7 +132,7 @@ impl Queue {
 pub struct Capture {
     queue: Queue,
     channel: Arc<Channel>,
-    pub reader: Address,
+    reader: Address,
     /// Taken from the queue, and not yet sent.
     unsent: Mutex<Vec<[u8; PIECE]>>,
 }
@@ -178,6 +178,10 @@ impl Capture {
 
     pub fn has_lost_its_reader(&self) -> bool {
         self.channel.finds_nobody_at(&self.reader)
+    }
+
+    pub fn reader(&self) -> &Address {
+        &self.reader
     }
 }
 

@@ -54,7 +54,7 @@ impl Engine {
         };
         let (now, stack) = (self.now, &mut self.stack);
         let (mut caught, mut longest) = (false, None);
-        self.links.receive(1, &self.merging.doorbell, |received| {
+        self.links.receive(1, self.merging.doorbell(), |received| {
             let (packet, arrival) = (received.packet, received.arrival);
             if !caught && !received.may_be_overtaking && catcher.catch(stack, packet, arrival) {
                 caught = true;

@@ -22,7 +22,7 @@ const REVIEW: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Merging {
-    pub(super) doorbell: Doorbell,
+    doorbell: Doorbell,
     lookout: Lookout,
     /// The sockets whose kernel halves are watched, and when each was last found mixed.
     sockets: SecondaryMap<SocketKey, Option<Instant>>,
@@ -30,6 +30,13 @@ pub(super) struct Merging {
     descriptors: SecondaryMap<SocketKey, RawFd>,
     /// Set while some socket may be mixed.
     review_at: Option<Instant>,
+}
+
+impl Merging {
+    #[inline]
+    pub(super) fn doorbell(&self) -> &Doorbell {
+        &self.doorbell
+    }
 }
 
 impl Engine {

@@ -140,7 +140,7 @@ impl Links {
 
     /// Caches what the next frame out will touch. A reservation that is not committed sends nothing.
     pub fn warm_devices(&mut self) {
-        let paths = &self.paths.entries;
+        let paths = self.paths.entries();
         prefetch::value(&paths[..paths.len().min(DEPTH)]);
         for link in &mut self.links {
             if let Ok(room) = link.queue.reserve(USUAL_FRAME) {

@@ -40,13 +40,13 @@ impl Links {
     #[inline]
     pub fn is_direct(&mut self, route: &mut Route) -> bool {
         let position = self.visit(route);
-        matches!(&self.paths.entries[position].way, Ok(way) if way.reach == Reach::Confirmed)
+        matches!(&self.paths.entries()[position].way, Ok(way) if way.reach == Reach::Confirmed)
     }
 
     #[inline]
     fn visit(&mut self, route: &mut Route) -> usize {
         let position = self.locate(route);
-        if matches!(&self.paths.entries[position].way, Ok(way) if way.reach != Reach::Confirmed) {
+        if matches!(&self.paths.entries()[position].way, Ok(way) if way.reach != Reach::Confirmed) {
             self.revisit(position);
         }
         position
@@ -75,7 +75,7 @@ impl Wire for Links {
     #[inline]
     fn path(&mut self, route: &mut Route) -> Path {
         let position = self.visit(route);
-        let path = &self.paths.entries[position];
+        let path = &self.paths.entries()[position];
         let checksum_offload = path.way.as_ref().is_ok_and(|way| {
             way.reach != Reach::Unresolved && self.links[way.link].offloads.transmit_checksums
         });
@@ -93,7 +93,7 @@ impl Wire for Links {
         write: impl FnOnce(&mut [u8]),
     ) -> Result<(), Busy> {
         let position = self.locate(route);
-        let way = match (&self.paths.entries[position].way, &self.raw) {
+        let way = match (&self.paths.entries()[position].way, &self.raw) {
             (Ok(way), _) if way.reach != Reach::Unresolved => way,
             // Linux too drops the packet, and leaves it to the sender's timers.
             (Err(Reason::NoRoute(_)), _) | (_, None) => return Ok(()),
@@ -144,7 +144,7 @@ impl Wire for Links {
 
     fn longest_burst(&mut self, route: &mut Route) -> usize {
         let position = self.locate(route);
-        match &self.paths.entries[position].way {
+        match &self.paths.entries()[position].way {
             Ok(way) if way.reach != Reach::Unresolved => {
                 let longest = self.links[way.link].queue.longest_burst();
                 longest.saturating_sub(ETHERNET_HEADER)
@@ -161,7 +161,7 @@ impl Wire for Links {
         write: impl FnOnce(&mut [u8]),
     ) -> Result<(), Busy> {
         let position = self.locate(route);
-        let Ok(way) = &self.paths.entries[position].way else {
+        let Ok(way) = &self.paths.entries()[position].way else {
             return Ok(());
         };
         let cut = sidewire_drivers::Cut {

@@ -35,7 +35,7 @@ pub(super) fn ethernet_header(source: [u8; 6], destination: IpAddr) -> [u8; ETHE
 }
 
 pub(super) struct Paths {
-    pub(super) entries: Vec<Path>,
+    entries: Vec<Path>,
     /// By queries without ports.
     positions: HashMap<RouteQuery, usize>,
     /// For the destinations whose way depends on ports. A route's hint outlasts its entry here.
@@ -200,6 +200,11 @@ impl Paths {
         for direct in ways.filter(|direct| direct.next_hop == next_hop) {
             direct.learn(neighbour);
         }
+    }
+
+    #[inline]
+    pub(super) fn entries(&self) -> &[Path] {
+        &self.entries
     }
 }
 

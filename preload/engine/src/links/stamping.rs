@@ -12,13 +12,13 @@ use crate::clock;
 
 #[derive(Default)]
 pub(super) struct Stamping {
-    pub(super) arrivals: bool,
+    arrivals: bool,
     /// A socket has asked for them, so arrivals are stamped for the life of the process.
     is_asked: bool,
     /// When the last two turns began that took stamped frames, the earlier first.
     turns: [u64; 2],
     /// The best clock that anyone wants the next flush timed by.
-    pub(super) departures: Option<Clock>,
+    departures: Option<Clock>,
     departed: Option<Stamp>,
 }
 
@@ -47,6 +47,16 @@ impl Stamping {
             stamp.earliest = self.turns[0];
         }
         stamp
+    }
+
+    #[inline]
+    pub(super) fn arrivals(&self) -> bool {
+        self.arrivals
+    }
+
+    #[inline]
+    pub(super) fn departures(&self) -> Option<Clock> {
+        self.departures
     }
 }
 
@@ -169,7 +179,7 @@ impl Wire for Copier<'_> {
         write: impl FnOnce(&mut [u8]),
     ) -> Result<(), Busy> {
         let position = self.links.locate(route);
-        if let Ok(way) = &self.links.paths.entries[position].way {
+        if let Ok(way) = &self.links.paths.entries()[position].way {
             self.frame = way.header.to_vec();
             self.frame.resize(ETHERNET_HEADER + length, 0);
             write(&mut self.frame[ETHERNET_HEADER..]);

@@ -22,7 +22,7 @@ impl Network {
         let Some((local, remote)) = endpoint.connection.map(|it| it.ends) else {
             return Ok(());
         };
-        let renewal = endpoint.pass.as_ref().map(|pass| pass.next_renewal);
+        let renewal = endpoint.pass.as_ref().map(|pass| pass.next_renewal());
         let flow = Flow::new(Transport::Tcp, (local, remote));
         if !doubts.cover(&flow) && renewal.is_none_or(|due| engine.now < due) {
             renewal.into_iter().for_each(|due| self.plan_audit(due));
@@ -33,7 +33,7 @@ impl Network {
         match self.endpoints[key_of(token)].pass.take() {
             Some(mut pass) => {
                 let entrances = self.judge_connection(engine, &mut pass, query);
-                self.plan_audit(pass.next_renewal);
+                self.plan_audit(pass.next_renewal());
                 self.endpoints[key_of(token)].pass = Some(pass);
                 let (entrances, claim) = (entrances?, self.lease(token).claim_id());
                 claim.map_or(Ok(()), |id| self.confine_claim(engine, id, entrances))

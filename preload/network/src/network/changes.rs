@@ -22,9 +22,9 @@ const SECOND_LOOK: Duration = Duration::from_millis(5);
 #[derive(Default)]
 pub struct Changes {
     /// A link has come or gone.
-    pub has_new_links: bool,
+    has_new_links: bool,
     /// Other engines need [`sidewire_engine::Links::follow`].
-    pub has_new_routes: bool,
+    has_new_routes: bool,
     neighbours: Vec<(NextHop, Option<Neighbour>)>,
     icmp_errors: Vec<(Family, Vec<u8>)>,
 }
@@ -44,6 +44,14 @@ impl Changes {
             other.links.learn_neighbour(next_hop, neighbour);
         }
         give_errors(other, &self.icmp_errors);
+    }
+
+    pub fn has_new_links(&self) -> bool {
+        self.has_new_links
+    }
+
+    pub(super) fn note_new_links(&mut self) {
+        self.has_new_links = true;
     }
 }
 
@@ -70,7 +78,7 @@ impl Network {
         }
         if !news.tuned_hosts.is_empty() {
             engine.links.expect_metrics();
-            self.doubts.hosts.extend(&news.tuned_hosts);
+            self.doubts.add_hosts(news.tuned_hosts.iter().copied());
             service::nudge();
         }
     }
@@ -211,8 +219,8 @@ impl Network {
         self.links.iter().any(|link| {
             let same = interfaces
                 .iter()
-                .find(|new| new.index == link.interface.index);
-            same.is_none_or(|new| link.device.is_outgrown_by(new))
+                .find(|new| new.index == link.interface().index);
+            same.is_none_or(|new| link.device().is_outgrown_by(new))
         })
     }
 
@@ -221,15 +229,15 @@ impl Network {
         self.refused.clear();
         for position in (0..self.links.len()).rev() {
             let link = &self.links[position];
-            let new = self.interface(link.interface.index).cloned();
+            let new = self.interface(link.interface().index).cloned();
             match new.filter(|it| it.eligibility().is_ok()) {
-                Some(new) if link.device.is_outgrown_by(&new) => {
+                Some(new) if link.device().is_outgrown_by(&new) => {
                     self.reopen_link(engine, position, &new)
                 }
                 Some(new) => self.links[position].follow(new),
                 None => {
                     let gone = self.remove_link(engine, position);
-                    self.lose_interface(gone.device.kernel_needs_it(), &gone.interface);
+                    self.lose_interface(gone.device().kernel_needs_it(), gone.interface());
                 }
             }
         }

@@ -4,8 +4,8 @@ use std::mem;
 use std::net::{IpAddr, SocketAddr};
 
 use libc::{SKF_AD_IFINDEX, sock_filter};
-use sidewire_control::{Reason, log, settings};
-use sidewire_drivers::{DeviceError, Flow, FlowId, Protocol, QueueId};
+use sidewire_control::{Reason, log};
+use sidewire_drivers::{DeviceError, Flow, FlowId, Protocol};
 use sidewire_engine::Holder;
 use sidewire_stack::Binding;
 use sidewire_sys::address;
@@ -267,11 +267,11 @@ impl Network {
     fn steer(&mut self, engine: &mut dyn Holder, id: usize) -> Result<(), DeviceError> {
         let (mut missing, mut stale) = (self.flows_of(&self.claims[id].claim), OldRules::default());
         if let Some(entrances) = &self.claims[id].entrances {
-            missing.retain(|&(link, _)| entrances.contains(&self.links[link].interface.index));
+            missing.retain(|&(link, _)| entrances.contains(&self.links[link].interface().index));
         }
         for rule in mem::take(&mut self.claims[id].rules) {
             let is_rule = |&(link, flow): &(usize, Flow)| {
-                self.links[link].interface.index == rule.interface && flow == rule.flow
+                self.links[link].interface().index == rule.interface && flow == rule.flow
             };
             match missing.iter().position(is_rule) {
                 Some(position) => {
@@ -300,18 +300,10 @@ impl Network {
     fn add_rules(&mut self, id: usize, flows: Vec<(usize, Flow)>) -> Result<(), DeviceError> {
         for (link, flow) in flows {
             let link = &mut self.links[link];
-            // A link that is new has only the first queue.
-            let queue = link.queues.get(&self.claims[id].engine_number);
-            let queue = queue.copied().unwrap_or(QueueId::FIRST);
-            let exclusive =
-                flow.local_address.is_multicast() && settings::current().exclusive_multicast();
             let rule = Rule {
-                interface: link.interface.index,
+                interface: link.interface().index,
                 flow,
-                id: match exclusive {
-                    true => link.device.steer_exclusively(&flow, queue)?,
-                    false => link.device.steer(&flow, queue)?,
-                },
+                id: link.steer(&flow, self.claims[id].engine_number)?,
             };
             self.claims[id].rules.push(rule);
         }
@@ -336,14 +328,14 @@ impl Network {
             remote: claim.remote,
         };
         (0..self.links.len())
-            .filter(|&link| claim.applies_on(self.links[link].interface.index))
+            .filter(|&link| claim.applies_on(self.links[link].interface().index))
             .flat_map(|link| addresses.iter().map(move |&address| (link, flow(address))))
             .collect()
     }
 
     fn remove_rule(&mut self, rule: Rule) {
         if let Some(position) = self.position_of(rule.interface) {
-            self.links[position].device.release(rule.id);
+            self.links[position].release(rule.id);
         }
     }
 }

@@ -6,13 +6,13 @@ use sidewire_engine::Links;
 use sidewire_host::RouteQuery;
 
 use super::Network;
-use super::devices::Link;
 use super::leases::Lease;
+use super::link::Link;
 
 fn via(link: &Link) -> Via {
     Via {
-        interface: link.interface.name.clone(),
-        driver: link.kind.name().into(),
+        interface: link.interface().name.clone(),
+        driver: link.kind().name().into(),
     }
 }
 
@@ -20,10 +20,10 @@ impl Network {
     /// Their counters are zero until [`Network::count_frames`] adds to them.
     pub fn describe_devices(&self) -> Vec<Device> {
         let describe = |link: &Link| Device {
-            interface: link.interface.name.clone(),
-            driver: link.kind.name().into(),
-            up: link.interface.up && link.interface.carrier,
-            mtu: link.interface.mtu,
+            interface: link.interface().name.clone(),
+            driver: link.kind().name().into(),
+            up: link.interface().up && link.interface().carrier,
+            mtu: link.interface().mtu,
             ..Device::default()
         };
         self.links.iter().map(describe).collect()
@@ -32,7 +32,7 @@ impl Network {
     /// Adds what one engine's queues have counted.
     pub fn count_frames(&self, queues: &mut Links, devices: &mut [Device]) {
         for (link, device) in self.links.iter().zip(devices) {
-            let (counters, overruns) = queues.counters(link.interface.index).unwrap_or_default();
+            let (counters, overruns) = queues.counters(link.interface().index).unwrap_or_default();
             device.frames_received += counters.received;
             device.frames_sent += counters.transmitted;
             if device.unread_overruns.is_none() {
@@ -58,7 +58,7 @@ impl Network {
         let links = self
             .links
             .iter()
-            .filter(|it| claim.is_on(it.interface.index));
+            .filter(|it| claim.is_on(it.interface().index));
         Some(links.map(via).collect())
     }
 

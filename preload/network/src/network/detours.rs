@@ -72,7 +72,7 @@ impl Network {
             || self
                 .links
                 .iter()
-                .any(|link| link.device.gaps().after_rename)
+                .any(|link| link.device().gaps().after_rename)
     }
 
     fn is_no_detour(&self, interface: &Interface) -> bool {
@@ -83,7 +83,7 @@ impl Network {
 
     /// For a connection that is steered only on its `entrances`.
     pub(super) fn watch_links_other_than(&mut self, entrances: &[u32]) {
-        let links = self.links.iter().map(|link| link.interface.index);
+        let links = self.links.iter().map(|link| link.interface().index);
         let before = self.detours.partial.len();
         (self.detours.partial).extend(links.filter(|link| !entrances.contains(link)));
         if self.detours.partial.len() != before {
@@ -186,7 +186,7 @@ impl Network {
         let known = &mut self.detours.known;
         let mut has_changed = !found.is_empty();
         for (local, remote, interface) in found {
-            self.doubts.hosts.insert((local, remote));
+            self.doubts.add_hosts([(local, remote)]);
             known.push_back(Detour {
                 local,
                 remote,

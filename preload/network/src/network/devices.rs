@@ -1,90 +1,24 @@
 //! The interfaces on which we have a device open. Each is opened when a socket first needs it.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use rustix::io::fcntl_dupfd_cloexec;
 use sidewire_control::{Reason, Unavailable, log, settings};
-use sidewire_drivers::{Device, DriverKind, FragmentMarker, OpenError, Opened, Queue, QueueId};
+use sidewire_drivers::OpenError;
 use sidewire_engine::{ETHERNET_HEADER, Engine, Holder, Limit, RawSender};
 use sidewire_guardian::Guardian;
 use sidewire_host::{Interface, InterfaceKind, RouteQuery};
 use sidewire_stack::Route;
 use sidewire_sys::PrivateFd;
 
-use super::unsteerable::Watches;
+use super::link::Link;
 use super::{Network, too_few_descriptors};
 use crate::icmp::IcmpErrors;
 
 /// Enough for a device, the raw sockets, the service thread and the guardian.
 const SPARE_DESCRIPTORS: usize = 32;
-
-pub(super) struct Link {
-    /// As it was when last seen.
-    pub(super) interface: Interface,
-    pub(super) device: Box<dyn Device>,
-    pub(super) kind: DriverKind,
-    /// The longest frame that its queues carry.
-    pub(super) max_frame: usize,
-    /// The queues of the engines after the first, by the number of their engine.
-    pub(super) queues: BTreeMap<usize, QueueId>,
-    /// The first engine's queue, before it is given to that engine and after it is taken back.
-    spare_queue: Option<Box<dyn Queue>>,
-    /// Made for the first group that we share with the kernel. `Some(None)` if that failed.
-    pub(super) fragment_marker: Option<Option<FragmentMarker>>,
-    pub(super) watches: Option<Watches>,
-}
-
-impl Link {
-    fn open(kind: DriverKind, interface: &Interface) -> Result<Self, OpenError> {
-        let Opened {
-            device,
-            queue,
-            kind,
-            passed_over,
-        } = sidewire_drivers::open(kind, interface)?;
-        for (better, why) in passed_over {
-            tracing::info!("{} does not use the {better} driver: {why}", interface.name);
-        }
-        tracing::info!("{} uses the {kind} driver", interface.name);
-        let unwatched = |errno: &_| {
-            log::say(format_args!(
-                "a connection will stall if its segments reach {} in IP fragments: a packet socket cannot be opened ({errno})",
-                interface.name
-            ));
-        };
-        Ok(Self {
-            watches: Watches::open(interface.index).inspect_err(unwatched).ok(),
-            interface: interface.clone(),
-            device,
-            kind,
-            max_frame: queue.offloads().max_frame,
-            queues: BTreeMap::new(),
-            spare_queue: Some(queue),
-            fragment_marker: None,
-        })
-    }
-
-    /// Takes in a change that the device can live through.
-    pub(super) fn follow(&mut self, interface: Interface) {
-        let name = &interface.name;
-        if *name != self.interface.name {
-            if let Err(error) = self.device.follow_rename(name) {
-                log::say(format_args!(
-                    "the kernel may reset connections on {name}: {error}"
-                ));
-            }
-            if let Some(Some(marker)) = &mut self.fragment_marker
-                && let Err(errno) = marker.follow_rename(name)
-            {
-                tracing::warn!("fragmented multicast may be lost on {name}: nftables says {errno}");
-            }
-        }
-        self.interface = interface;
-    }
-}
 
 /// Fails unless there is room for more descriptors like the `open` one. Running out halfway would
 /// pass for a missing driver, or leave the process for good without its guardian or its answers to
@@ -122,12 +56,12 @@ impl Network {
     pub(super) fn position_of(&self, index: u32) -> Option<usize> {
         self.links
             .iter()
-            .position(|link| link.interface.index == index)
+            .position(|link| link.interface().index == index)
     }
 
     /// A peer to which the kernel has offered the interface's MTU may send frames of that length.
     pub fn check_frame_lengths(&self) -> Result<(), Reason> {
-        let fits = |it: &Link| it.interface.mtu as usize + ETHERNET_HEADER <= it.max_frame;
+        let fits = |it: &Link| it.interface().mtu as usize + ETHERNET_HEADER <= it.max_frame();
         let outgrown = Reason::Feature("a larger MTU than its device was opened for");
         self.links.iter().all(fits).then_some(()).ok_or(outgrown)
     }
@@ -156,7 +90,7 @@ impl Network {
         })?;
         // The name only finds the chosen interface. Once that has a link, it may be renamed.
         let is_chosen = |chosen| match self.links.first() {
-            Some(link) => link.interface.index == index,
+            Some(link) => link.interface().index == index,
             None => chosen == interface.name,
         };
         match settings::current().interface() {
@@ -198,11 +132,11 @@ impl Network {
     }
 
     fn add_link(&mut self, engine: &mut dyn Holder, mut link: Link) -> usize {
-        if let Some(queue) = link.spare_queue.take() {
-            engine.links.add(&link.interface, queue);
+        if let Some(queue) = link.replace_spare_queue(None) {
+            engine.links.add(link.interface(), queue);
         }
         self.links.push(link);
-        self.changes.has_new_links = true;
+        self.changes.note_new_links();
         engine.links.news();
         self.resteer(engine);
         self.links.len() - 1
@@ -211,9 +145,9 @@ impl Network {
     /// Takes the link away with its flow rules, which last until it is dropped.
     pub(super) fn remove_link(&mut self, engine: &mut Engine, position: usize) -> Link {
         let mut link = self.links.remove(position);
-        link.spare_queue = engine.links.remove(link.interface.index);
-        self.forget_rules(link.interface.index);
-        self.changes.has_new_links = true;
+        link.replace_spare_queue(engine.links.remove(link.interface().index));
+        self.forget_rules(link.interface().index);
+        self.changes.note_new_links();
         engine.links.news();
         link
     }
@@ -246,7 +180,7 @@ impl Network {
         interface: &Interface,
     ) {
         let old = self.remove_link(engine, position);
-        let (kind, is_severed) = (old.kind, old.device.kernel_needs_it());
+        let (kind, is_severed) = (old.kind(), old.device().kernel_needs_it());
         if let Ok(link) = Link::open(kind, interface) {
             self.add_link(engine, link);
             return;

@@ -16,7 +16,7 @@ pub struct Doubts {
     /// Their entries in conntrack may have changed or gone.
     flows: HashSet<Flow>,
     /// Our address and a peer's, between which packets have come by another way.
-    pub(super) hosts: HashSet<(IpAddr, IpAddr)>,
+    hosts: HashSet<(IpAddr, IpAddr)>,
     /// The last audit left something undone, so the next is of everything.
     retry: bool,
     /// When an entry next has to be renewed.
@@ -47,6 +47,10 @@ impl Doubts {
             || self.flows.contains(flow)
             || self.flows.contains(&reversed)
             || self.hosts.contains(&(flow.local.ip(), flow.remote.ip()))
+    }
+
+    pub(super) fn add_hosts(&mut self, hosts: impl IntoIterator<Item = (IpAddr, IpAddr)>) {
+        self.hosts.extend(hosts);
     }
 }
 

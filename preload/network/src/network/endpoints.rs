@@ -27,7 +27,7 @@ pub(super) struct Endpoint {
     pub(super) connection: Option<Opened>,
     /// The claim that takes an accepted connection from its listener's queue to another.
     pub(super) diversion: Option<usize>,
-    guarded: Option<Guarded>,
+    pub(super) guarded: Option<Guarded>,
 }
 
 /// What is still needed of a connection once it has ended.

@@ -11,7 +11,7 @@ use sidewire_host::Interface;
 use sidewire_stack::Instant;
 
 use super::Network;
-use super::devices::Link;
+use super::link::Link;
 
 /// A device is given up if it fails more often than this without a [`CALM`] between.
 const MOST_REOPENINGS: u32 = 3;
@@ -49,12 +49,13 @@ impl Network {
         let Some(position) = self.position_of(index) else {
             return;
         };
-        let interface = self.links[position].interface.clone();
-        if self.links[position].device.can_reopen() && self.failures.allows_reopening(engine.now) {
+        let interface = self.links[position].interface().clone();
+        if self.links[position].device().can_reopen() && self.failures.allows_reopening(engine.now)
+        {
             self.reopen_link(engine, position, &interface);
         } else {
             let link = self.remove_link(engine, position);
-            self.give_up(link.device.kernel_needs_it(), &interface, error.into());
+            self.give_up(link.device().kernel_needs_it(), &interface, error.into());
             self.failures.retired.push(link);
         }
         if self.position_of(index).is_some() {

@@ -35,13 +35,23 @@ impl SharedWatcher {
 
 pub(super) struct Firewall {
     watcher: Option<SharedWatcher>,
-    pub(super) rules: Result<Rules, Errno>,
+    rules: Result<Rules, Errno>,
     /// Opened for the first rule that has flows tracked.
-    pub(super) conntrack: Result<Conntrack, Errno>,
+    conntrack: Result<Conntrack, Errno>,
     screening: Screening,
     /// What a packet's priority changes, on the first interface that we may serve where it matters.
     effect_of_priority: Option<Objection>,
     next_poll: Instant,
+}
+
+impl Firewall {
+    pub(super) fn rules(&self) -> &Result<Rules, Errno> {
+        &self.rules
+    }
+
+    pub(super) fn conntrack(&self) -> &Result<Conntrack, Errno> {
+        &self.conntrack
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -3,23 +3,13 @@
 use std::net::SocketAddr;
 
 use sidewire_control::Reason;
-use sidewire_drivers::{FragmentMarker, Protocol};
+use sidewire_drivers::Protocol;
 use sidewire_engine::{ETHERNET_HEADER, Holder};
 use sidewire_stack::Binding;
 
 use super::Network;
 use super::claims::Claim;
 use super::leases::Lease;
-
-fn mark_fragments(interface: &str) -> Option<FragmentMarker> {
-    let explain = |errno: &_| {
-        tracing::warn!(
-            "fragmented multicast that fits the MTU of {interface} will be lost: nftables says \
-             {errno}; grant CAP_NET_ADMIN, or use --exclusive-multicast"
-        );
-    };
-    FragmentMarker::new(interface).inspect_err(explain).ok()
-}
 
 impl Network {
     /// Has a group's datagrams for one port on one interface come to us: one sender's, or all.
@@ -52,14 +42,13 @@ impl Network {
     pub fn steers_with_overlap(&self) -> bool {
         self.links
             .iter()
-            .any(|link| link.device.gaps().while_steering)
+            .any(|link| link.device().gaps().while_steering)
     }
 
     /// Lets a socket's filter tell a reassembled datagram from a copy, for as long as the link lasts.
     pub fn mark_fragments_on(&mut self, index: u32) {
         if let Some(position) = self.position_of(index) {
-            let link = &mut self.links[position];
-            (link.fragment_marker).get_or_insert_with(|| mark_fragments(&link.interface.name));
+            self.links[position].mark_fragments();
         }
     }
 
@@ -79,6 +68,6 @@ impl Network {
     /// The longest IP packet that the interface's device brings us.
     pub fn longest_packet(&self, index: u32) -> usize {
         let link = self.position_of(index).map(|at| &self.links[at]);
-        link.map_or(0, |link| link.max_frame - ETHERNET_HEADER)
+        link.map_or(0, |link| link.max_frame() - ETHERNET_HEADER)
     }
 }

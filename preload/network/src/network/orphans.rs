@@ -28,7 +28,7 @@ impl Network {
         if let Some(pass) = &self.endpoints[key_of(token)].pass {
             self.return_entry(pass);
         }
-        let quietly = self.strays.is_quiet;
+        let quietly = self.strays.is_quiet();
         self.with_snapshot(engine, id, |snapshot, inject| {
             repair::restore(fd, family, snapshot, stamps, quietly, inject)
         })

@@ -34,13 +34,13 @@ const UDP_STREAM: Duration = Duration::from_secs(2);
 const LOOPBACK: u32 = 1;
 
 pub struct Pass {
-    pub flow: Flow,
+    flow: Flow,
     owner: (u32, u32),
     entry: Option<Entry>,
     began: Instant,
     /// When it ends, unless it is renewed.
-    pub expires: Instant,
-    pub next_renewal: Instant,
+    expires: Instant,
+    next_renewal: Instant,
 }
 
 impl Pass {
@@ -63,6 +63,22 @@ impl Pass {
     /// The process was stopped for so long that the entry may have gone by our own fault.
     fn has_lapsed(&self) -> bool {
         self.flow.transport == Transport::Tcp && clock::now() >= self.expires
+    }
+
+    pub fn flow(&self) -> &Flow {
+        &self.flow
+    }
+
+    pub fn next_renewal(&self) -> Instant {
+        self.next_renewal
+    }
+
+    /// Puts the next look off until the pass ends, and gives that time. `None` if it has ended.
+    pub fn let_run_out(&mut self, now: Instant) -> Option<Instant> {
+        (now < self.expires).then(|| {
+            self.next_renewal = self.expires;
+            self.expires
+        })
     }
 }
 
@@ -97,13 +113,13 @@ impl Network {
     }
 
     fn rules(&self) -> Result<&Rules, Reason> {
-        let rules = self.firewall.rules.as_ref();
+        let rules = self.firewall.rules().as_ref();
         rules.map_err(|&errno| Unavailable::Firewall(errno).into())
     }
 
     fn look_up(&mut self, flow: &Flow) -> Result<Option<Entry>, Reason> {
         self.open_conntrack();
-        let conntrack = self.firewall.conntrack.as_ref().map_err(|&errno| errno);
+        let conntrack = self.firewall.conntrack().as_ref().map_err(|&errno| errno);
         (conntrack.and_then(|it| it.entry(flow)))
             .map_err(|errno| Reason::System("asking conntrack", errno))
     }
@@ -131,7 +147,7 @@ impl Network {
             return Ok(());
         }
         let found = self.look_up(&pass.flow)?;
-        pass.entry = match (found, pass.entry, &self.firewall.conntrack) {
+        pass.entry = match (found, pass.entry, self.firewall.conntrack()) {
             (None, Some(old), Ok(conntrack)) if pass.has_lapsed() => {
                 let created = conntrack.create(&pass.flow, &old, TCP_LEASE);
                 created.ok().map(|()| old)
@@ -216,7 +232,7 @@ impl Network {
     /// Whether the kernel may have, through loopback, a packet that came by one of our links.
     pub(super) fn admits_stray(&self, opening: Opening) -> bool {
         let flow = flow_of(opening);
-        (self.links.iter()).all(|link| self.admits(flow, link.interface.index))
+        (self.links.iter()).all(|link| self.admits(flow, link.interface().index))
             && self.admits_replayed(flow)
             // The rest of the handshake would not get past our flow rule.
             && !(opening.is_tcp && self.claims_connection(flow.local, flow.remote))
@@ -248,7 +264,7 @@ impl Network {
     /// The links on which the flow may be steered. Fails if there is none.
     pub fn entrances(&self, pass: &Pass, way_out: Option<u32>) -> Result<Vec<u32>, Reason> {
         let (mut passed, mut objection) = (Vec::new(), Reason::NoDevice);
-        for interface in self.links.iter().map(|link| link.interface.index) {
+        for interface in self.links.iter().map(|link| link.interface().index) {
             match self.judge_arrival(pass, interface, way_out) {
                 Ok(()) => passed.push(interface),
                 Err(reason) if objection == Reason::NoDevice || way_out == Some(interface) => {
@@ -312,7 +328,7 @@ impl Network {
             pass.entry.iter_mut().for_each(Entry::assure);
         }
         let time = self.prolong(pass) + MARGIN;
-        if let (Ok(conntrack), Some(entry)) = (&self.firewall.conntrack, &pass.entry)
+        if let (Ok(conntrack), Some(entry)) = (self.firewall.conntrack(), &pass.entry)
             && let Err(errno) = conntrack.renew(&pass.flow, entry, time)
         {
             tracing::debug!("conntrack will not keep {:?}: {errno}", pass.flow);
@@ -323,7 +339,7 @@ impl Network {
     /// For a connection that the kernel is about to carry again. Its entry's sequence numbers are
     /// stale, which would have conntrack time it out as stalled, and only a new entry has none.
     pub(super) fn return_entry(&self, pass: &Pass) {
-        if let (Ok(conntrack), Some(entry)) = (&self.firewall.conntrack, &pass.entry)
+        if let (Ok(conntrack), Some(entry)) = (self.firewall.conntrack(), &pass.entry)
             && check_plain(entry).is_ok()
         {
             let created = match conntrack.delete(&pass.flow) {
@@ -340,19 +356,19 @@ impl Network {
     /// Gives a connection from before the firewall an entry, without which conntrack would find
     /// the segments that we replay invalid. Says whether there is one to [`Self::recall_entry`].
     pub(super) fn lend_entry(&self, flow: &Flow) -> bool {
-        let conntrack = self.firewall.conntrack.as_ref();
+        let conntrack = self.firewall.conntrack().as_ref();
         self.tracks(flow.local.is_ipv6())
             && conntrack.is_ok_and(|it| it.create(flow, &Entry::ESTABLISHED, MARGIN).is_ok())
     }
 
     /// The rules then judge the connection's next segment, as they would have on Linux.
     pub(super) fn recall_entry(&self, flow: &Flow) {
-        let _ = self.firewall.conntrack.as_ref().map(|it| it.delete(flow));
+        let _ = self.firewall.conntrack().as_ref().map(|it| it.delete(flow));
     }
 
     /// For a connection that has ended in our stack.
     pub(super) fn close_entry(&self, pass: &Pass) {
-        if let (Ok(conntrack), true) = (&self.firewall.conntrack, pass.is_tracked()) {
+        if let (Ok(conntrack), true) = (self.firewall.conntrack(), pass.is_tracked()) {
             let _ = conntrack.close(&pass.flow, TCP_AFTER_CLOSE);
         }
     }

@@ -31,15 +31,12 @@ impl Network {
         engine_number: usize,
         mut add: impl FnMut(&Interface, Box<dyn sidewire_drivers::Queue>),
     ) -> Result<(), Reason> {
-        for link in (self.links.iter_mut()).filter(|it| !it.queues.contains_key(&engine_number)) {
+        for link in (self.links.iter_mut()).filter(|it| !it.has_queue(engine_number)) {
             self.routing.check_namespace()?;
             let host = self.host.as_ref().ok_or(Reason::NoDevice)?;
             check_descriptors(std::os::fd::AsRawFd::as_raw_fd(&host.changes_descriptor()))?;
-            let opened = (engine.lend(|| link.device.open_queue()))
-                .map_err(|it| Reason::System(it.call, it.errno))?;
-            let (id, queue) = opened.ok_or(Reason::OneQueue(link.kind.name()))?;
-            link.queues.insert(engine_number, id);
-            add(&link.interface, queue);
+            let queue = engine.lend(|| link.open_queue(engine_number))?;
+            add(link.interface(), queue);
         }
         Ok(())
     }
@@ -48,13 +45,13 @@ impl Network {
     pub fn forget_queues(&mut self, engine_number: usize) {
         self.links
             .iter_mut()
-            .for_each(|it| _ = it.queues.remove(&engine_number));
+            .for_each(|it| it.forget_queue(engine_number));
     }
 
     /// Whether the queue that the engine has on this interface is of the device that is open now.
     pub fn has_queue(&self, engine_number: usize, interface: u32) -> bool {
         let link = self.position_of(interface).map(|it| &self.links[it]);
-        link.is_some_and(|it| it.queues.contains_key(&engine_number))
+        link.is_some_and(|it| it.has_queue(engine_number))
     }
 
     /// Has the frames of an endpoint, and of the claims in `others`, come to that engine. The

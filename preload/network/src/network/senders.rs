@@ -44,7 +44,7 @@ impl Network {
             .get(&place)
             .into_iter()
             .flat_map(BTreeMap::values);
-        known.map(|it| (&it.pass.flow, &it.verdict))
+        known.map(|it| (it.pass.flow(), &it.verdict))
     }
 
     /// For a datagram that the kernel socket `fd` has delivered. Says whether its sender was news.
@@ -90,7 +90,7 @@ impl Network {
     /// It is therefore renewed even while the feed is quiet, and the next tick is not a slow one.
     fn judge_sender(&mut self, (channel, _): Place, pass: &mut Pass) -> Result<(), Reason> {
         let verdict = self.consult_conntrack(pass).and_then(|()| {
-            let way_out = self.way_back(&pass.flow);
+            let way_out = self.way_back(pass.flow());
             self.judge_arrival(pass, channel.interface, way_out)
         });
         match verdict {
@@ -115,8 +115,8 @@ impl Network {
         all.retain(|place, _| joined.contains(place));
         for (&place, known) in &mut all {
             known.retain(|_, sender| {
-                if now < sender.pass.next_renewal && !doubts.cover(&sender.pass.flow) {
-                    self.plan_audit(sender.pass.next_renewal);
+                if now < sender.pass.next_renewal() && !doubts.cover(sender.pass.flow()) {
+                    self.plan_audit(sender.pass.next_renewal());
                     return true;
                 }
                 let verdict = self.judge_sender(place, &mut sender.pass);

@@ -19,7 +19,13 @@ pub(super) struct Strays {
     until: Option<Instant>,
     /// Until then too, flows are going to the kernel that conntrack does not know. A window probe
     /// or a straggler of our making would give one an entry, and so a way past the rules.
-    pub(super) is_quiet: bool,
+    is_quiet: bool,
+}
+
+impl Strays {
+    pub(super) fn is_quiet(&self) -> bool {
+        self.is_quiet
+    }
 }
 
 impl Network {

@@ -78,7 +78,7 @@ impl Network {
     /// a connection of our own opening stays one step short, in FIN-WAIT-2, which answers a FIN as
     /// well. An accepted one cannot: that state would turn its peer's next SYN away.
     fn leave_time_wait(&mut self, engine: &mut Engine, closed: Closed) {
-        if !self.strays.is_quiet
+        if !self.strays.is_quiet()
             && closed.may_be_repeated(&mut engine.stack, engine.now)
             && can_afford_record(closed.was_accepted)
             && let Some(mut snapshot) = engine.stack.snapshot_of_time_wait(engine.now, closed.ends)

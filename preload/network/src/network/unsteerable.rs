@@ -79,7 +79,7 @@ impl Network {
     }
 
     fn unsteerable_watches(&self) -> impl Iterator<Item = &PrivateFd> {
-        let watches = self.links.iter().filter_map(|link| link.watches.as_ref());
+        let watches = self.links.iter().filter_map(|link| link.watches());
         watches.flat_map(|it| &it.0)
     }
 
@@ -154,7 +154,7 @@ impl Network {
             (flow.local_address, remote.ip()),
         );
         if peers.insert(hosts, now + MEMORY).is_none() {
-            self.doubts.hosts.insert(hosts);
+            self.doubts.add_hosts([hosts]);
         }
         if peers.len() > MOST_PEERS
             && let Some((&oldest, _)) = peers.iter().min_by_key(|it| *it.1)

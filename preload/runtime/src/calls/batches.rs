@@ -77,7 +77,7 @@ pub unsafe fn recvmmsg(
             // SAFETY: the program lends what each entry's header points to until the call returns.
             let mut message = unsafe { Message::new(entry.msg_hdr) }?;
             entry.msg_len = section.receive(key, &mut message, each_flags)? as c_uint;
-            copy_results(&message.header, &mut entry.msg_hdr, flags);
+            copy_results(message.header(), &mut entry.msg_hdr, flags);
             if flags & libc::MSG_WAITFORONE != 0 {
                 each_flags |= libc::MSG_DONTWAIT;
             }
@@ -149,7 +149,7 @@ pub unsafe fn sendmmsg(
                 sent => sent?,
             };
             entry.msg_len = sent as c_uint;
-            Ok(sent == message.length)
+            Ok(sent == message.length())
         };
         in_turn((section, key), messages, each, |_, _| {})
     });

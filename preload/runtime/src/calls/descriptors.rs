@@ -70,7 +70,7 @@ fn close_ours(section: &mut Section, fd: c_int, key: Key) -> Outcome<()> {
     let lingering = match key {
         Key::Socket(key) if is_last => process.sockets[key]
             .options()
-            .linger
+            .linger()
             .map(|time| (key, time)),
         _ => None,
     };

@@ -29,7 +29,7 @@ pub(super) struct Call {
 #[cold]
 pub(super) fn is_owner() -> bool {
     let owner = identity::is_owner();
-    Thread::current().may_be_vfork_child.set(!owner);
+    Thread::current().suspect_vfork_child(!owner);
     owner
 }
 
@@ -164,8 +164,7 @@ fn make_briefly<T: Copy>(
     short_way: impl FnOnce(&mut Socket, &mut Engine) -> Option<T>,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    let is_plain =
-        !call.needs_home && !watch::has(!0) && !section.thread().may_be_vfork_child.get();
+    let is_plain = !call.needs_home && !watch::has(!0) && !section.thread().may_be_vfork_child();
     let shard: &mut Shard = section;
     // Each branch has the socket in hand, so that the short way need not look it up again.
     let (key, result) = if is_plain
@@ -202,7 +201,7 @@ fn find(
     call: Call,
     destination: impl Fn() -> Option<SocketAddr>,
 ) -> Outcome<SocketKey> {
-    if section.thread().may_be_vfork_child.get() && !is_owner() {
+    if section.thread().may_be_vfork_child() && !is_owner() {
         return Err(Stop::Kernel);
     }
     section.review_if_due();

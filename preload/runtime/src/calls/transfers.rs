@@ -62,7 +62,7 @@ unsafe fn receive(fd: c_int, header: &mut msghdr, flags: c_int) -> Outcome<usize
             // SAFETY: the program lends what `header` points to, and the message ends with the call.
             let mut message = unsafe { Message::new(*header) }?;
             let length = section.receive(key, &mut message, flags)?;
-            *header = message.header;
+            *header = *message.header();
             Ok(length)
         },
     )
@@ -163,7 +163,7 @@ pub unsafe fn recvfrom(
                 let buffer = buffer(start, length);
                 let mut message = Message::new(header(&buffer, 1, name, room))?;
                 let length = section.receive(key, &mut message, flags)?;
-                Ok((length, message.header.msg_namelen))
+                Ok((length, message.header().msg_namelen))
             },
         )?;
         if !name.is_null() {

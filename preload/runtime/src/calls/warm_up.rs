@@ -48,7 +48,7 @@ pub(super) unsafe fn rehearse(fd: c_int, header: &msghdr) -> Outcome<usize> {
             Ok(())
         });
     }
-    Ok(message.length.min(c_int::MAX as usize))
+    Ok(message.length().min(c_int::MAX as usize))
 }
 
 #[cold]

@@ -94,7 +94,7 @@ pub(crate) fn scan_first(is_lock_wanted: fn() -> bool) -> Result<Redirected, Una
 /// For an object that is about to run its constructors. Fails if it keeps the process with the kernel.
 pub(crate) fn scan_new_objects() -> Result<(), Unavailable> {
     let thread = Thread::current();
-    if thread.has_opened_library.replace(false) {
+    if thread.replace_has_opened_library(false) {
         OPENERS.fetch_sub(1, Relaxed);
     }
     let Some(_inside) = has_scanned().then(Inside::enter).flatten() else {
@@ -123,7 +123,7 @@ pub fn with_objects_loaded<T>(work: impl FnOnce() -> T) -> Option<T> {
 
 /// Before `dlopen`, whose return we cannot see. A few objects have no start-up code to tell us.
 pub fn note_opening_library() {
-    if !Thread::current().has_opened_library.replace(true) {
+    if !Thread::current().replace_has_opened_library(true) {
         OPENERS.fetch_add(1, Relaxed);
     }
 }

@@ -44,7 +44,10 @@ impl Process {
             self.suspend_the_unjudged();
         }
         let joined = || {
-            let away = self.others.away().flat_map(|it| it.places.iter().copied());
+            let away = self
+                .others
+                .away()
+                .flat_map(|it| it.places().iter().copied());
             self.home
                 .sockets
                 .values()
@@ -62,7 +65,7 @@ impl Process {
         match self
             .others
             .get(key)
-            .map(|it| (it.token, it.query, it.next_audit))
+            .map(|it| (it.token(), it.query(), it.next_audit()))
         {
             Some((token, Some(query), _)) if !is_thorough => {
                 return self.audit_connection(key, token, query, doubts);
@@ -85,8 +88,12 @@ impl Process {
         }
         match socket.state() {
             State::Connection(it) => {
-                let rejected =
-                    self.audit_connection(key, it.token, socket.route_query(&self.engine)?, doubts);
+                let rejected = self.audit_connection(
+                    key,
+                    it.token(),
+                    socket.route_query(&self.engine)?,
+                    doubts,
+                );
                 if is_thorough && rejected.is_none() {
                     self.manage(key).shelter();
                 }
@@ -157,7 +164,7 @@ impl Process {
         let (mut keys, obstacle) = (self.open_sockets(), self.network.obstacle_to_listeners());
         keys.retain(|&key| match self.sockets[key].state() {
             State::Listener(_) => obstacle.is_some(),
-            State::Connection(it) => self.lacks_pass(it.id, it.token),
+            State::Connection(it) => self.lacks_pass(it.id(), it.token()),
             _ => false,
         });
         let reason = obstacle.unwrap_or(Reason::Screened);

@@ -54,7 +54,7 @@ impl Process {
         }
         let found = inline::scan_first(shard::is_home_wanted);
         let caught_up = match found {
-            Ok(found) if found.sites.is_empty() => (strangers::expect_none(), Ok(false)).1,
+            Ok(found) if found.sites().is_empty() => (strangers::expect_none(), Ok(false)).1,
             Ok(found) => self.catch_up(&found).map(|()| true),
             Err(cause) => Err(cause),
         };
@@ -168,7 +168,7 @@ impl Process {
                 self.manage(key).share_as_stranger();
             }
         }
-        waiters::interrupt(&redirected.sites, &new_sets);
+        waiters::interrupt(redirected.sites(), &new_sets);
         Ok(())
     }
 

@@ -163,7 +163,7 @@ impl Process {
             let socket = &self.home.sockets[key];
             match socket.state() {
                 State::Connection(it) => {
-                    frozen.extend(socket.is_frozen().then_some((it.token, socket.fd())));
+                    frozen.extend(socket.is_frozen().then_some((it.token(), socket.fd())));
                     self.end_socket(key);
                 }
                 // Its flow rule stays, for the connections that it accepted.

@@ -115,7 +115,7 @@ impl Process {
             .chain(
                 self.others
                     .away()
-                    .flat_map(|it| it.descriptors.iter().copied()),
+                    .flat_map(|it| it.descriptors().iter().copied()),
             )
             .chain(self.rings.descriptors())
             .collect()

@@ -129,7 +129,7 @@ impl Process {
 
     /// Hands back each socket that has a descriptor which is `inherited`.
     pub(crate) fn share_with_program(&mut self, inherited: impl Fn(RawFd) -> bool) {
-        self.bring_home_where(|away| away.descriptors.iter().any(|&fd| inherited(fd)));
+        self.bring_home_where(|away| away.descriptors().iter().any(|&fd| inherited(fd)));
         let sockets = self.sockets.iter();
         let mut keys: Vec<SocketKey> = sockets
             .filter(|(_, socket)| socket.file().descriptors().iter().any(|&fd| inherited(fd)))

@@ -58,12 +58,12 @@ pub(super) struct Others {
 pub(super) struct Away {
     shard: usize,
     absent: Absent,
-    pub(super) token: Token,
-    pub(super) descriptors: Vec<RawFd>,
+    token: Token,
+    descriptors: Vec<RawFd>,
     /// What a connection is routed by.
-    pub(super) query: Option<RouteQuery>,
-    pub(super) places: Vec<Place>,
-    pub(super) next_audit: Option<Instant>,
+    query: Option<RouteQuery>,
+    places: Vec<Place>,
+    next_audit: Option<Instant>,
     shared_address: Option<SocketAddr>,
     /// The claims beside its endpoint's.
     claims: Vec<usize>,
@@ -106,6 +106,26 @@ impl Others {
 impl Away {
     pub(super) fn is_on_port(&self, ports: &[u16]) -> bool {
         matches!(self.absent, Absent::DatagramPort(port) if ports.contains(&port))
+    }
+
+    pub(super) fn token(&self) -> Token {
+        self.token
+    }
+
+    pub(super) fn descriptors(&self) -> &[RawFd] {
+        &self.descriptors
+    }
+
+    pub(super) fn query(&self) -> Option<RouteQuery> {
+        self.query
+    }
+
+    pub(super) fn places(&self) -> &[Place] {
+        &self.places
+    }
+
+    pub(super) fn next_audit(&self) -> Option<Instant> {
+        self.next_audit
     }
 }
 

@@ -6,11 +6,12 @@ use std::os::fd::RawFd;
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
-use sidewire_engine::{SocketKey, clock};
+use sidewire_engine::{Holder, SocketKey, clock};
 use sidewire_sys::kernel;
 
 use super::Process;
 use crate::holders::marks;
+use crate::sharing::Sharing;
 use crate::socket::{Socket, State};
 use crate::table;
 
@@ -47,10 +48,15 @@ impl Process {
 
     #[cold]
     fn review(&mut self) {
-        if self.sharing.is_full_review_needed() {
+        if self.slowly_sharing(Sharing::is_full_review_needed) {
             self.review_in_full();
         }
         self.sharing.plan_review();
+    }
+
+    /// Reads `/proc` with the home shard lent. Calls on shared sockets wait meanwhile.
+    fn slowly_sharing<T>(&mut self, work: impl FnOnce(&mut Sharing) -> T) -> T {
+        <dyn Holder>::lend(&mut self.home.lending(None), || work(&mut self.sharing))
     }
 
     fn review_in_full(&mut self) {
@@ -98,7 +104,7 @@ impl Process {
             .filter(|socket| socket.is_idle() && !socket.has_leftovers())
             .map(Socket::fd)
             .collect();
-        let mut alone = self.sharing.holders().alone(&idle);
+        let mut alone = self.slowly_sharing(|sharing| sharing.holders().alone(&idle));
         alone.sort_by_cached_key(|&fd| {
             kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN)
         });

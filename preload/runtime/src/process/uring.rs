@@ -75,7 +75,7 @@ impl Rings {
             .and_then(|it| Queue::open(fd, it))
             .ok_or(UNREADABLE)?;
         let ring = Ring {
-            may_have_index: !queue.layout.is_exact,
+            may_have_index: !queue.is_exact(),
             queue,
             stand_ins: Default::default(),
         };
@@ -176,7 +176,7 @@ impl Process {
             return Ok(false);
         };
         let (queue, mut outcome) = (&ring.queue, Ok(false));
-        let is_exact = is_certain && queue.layout.is_exact;
+        let is_exact = is_certain && queue.is_exact();
         let mut is_linked = false;
         for position in queue.pending(count) {
             for slot in queue.slots(position) {

@@ -1,7 +1,7 @@
 //! One sleep in the kernel, on the call's kernel descriptors, and on a bell and the queues of each
 //! of its shards.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 use std::time::Duration;
 
@@ -169,14 +169,14 @@ impl Section {
             .iter()
             .for_each(|it| shard::activity(it).begin_poll());
         let end = || {
-            thread.bell.store(-1, Relaxed);
+            thread.set_bell(-1);
             shards.iter().for_each(|it| shard::activity(it).end_poll());
         };
         plan.is_void |= service::recalls() != recalls;
         if plan.is_void {
             return (end(), Ok(0)).1;
         }
-        thread.bell.store(bell, Relaxed);
+        thread.set_bell(bell);
         compiler_fence(SeqCst);
         let until = thread
             .interruption()

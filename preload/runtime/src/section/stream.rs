@@ -29,8 +29,12 @@ impl Section {
         }
         let blocking = socket.blocking_of_input(flags);
         let enough = match flags & MSG_WAITALL {
-            0 => socket.options().tcp.receive_low_water.min(message.length),
-            _ => message.length,
+            0 => socket
+                .options()
+                .tcp()
+                .receive_low_water
+                .min(message.length()),
+            _ => message.length(),
         };
         if flags & MSG_PEEK != 0 && enough > 1 && !socket.is_connection() {
             return Err(Stop::Kernel);
@@ -43,7 +47,7 @@ impl Section {
                 .receive_more(engine, message, (&mut received, enough), flags)?
                 .then_some(()))
         });
-        message.header.msg_namelen = 0;
+        message.clear_name();
         message.set_control(0, |_| {});
         progress_or(received, ending)
     }
@@ -57,14 +61,14 @@ impl Section {
         flags: c_int,
     ) -> Outcome<usize> {
         let socket = &mut self.sockets[key];
-        if socket.options().timestamps.is_on() && !socket.is_connection() {
+        if socket.options().timestamps().is_on() && !socket.is_connection() {
             return Err(socket.error_or_kernel());
         }
-        let room = message.header.msg_controllen;
+        let room = message.control_room();
         self.pinning(key, |section| {
             let length = section.receive_stream(key, message, flags)?;
             let (socket, engine) = section.socket(key);
-            if socket.options().timestamps.is_on() && length > 0 {
+            if socket.options().timestamps().is_on() && length > 0 {
                 socket.report_arrival(
                     engine,
                     message,
@@ -72,7 +76,7 @@ impl Section {
                     if flags & MSG_PEEK != 0 { length } else { 0 },
                 );
             }
-            if socket.options().reports_queue {
+            if socket.options().reports_queue() {
                 let left = socket.stream().queued_input(&engine.stack) as c_int;
                 message.add_control(room, |it| it.put(SOL_TCP, TCP_CM_INQ, &left.to_ne_bytes()));
             }
@@ -87,7 +91,7 @@ impl Section {
         message: &Message,
         flags: c_int,
     ) -> Outcome<usize> {
-        if flags & (MSG_OOB | MSG_EOR | MSG_FASTOPEN) != 0 || message.header.msg_controllen != 0 {
+        if flags & (MSG_OOB | MSG_EOR | MSG_FASTOPEN) != 0 || message.header().msg_controllen != 0 {
             return self.send_unusual(key, flags);
         }
         let blocking = self.sockets[key].blocking_of_output(flags);
@@ -96,7 +100,7 @@ impl Section {
         }
         self.send_all(
             key,
-            (message.data()?, message.length),
+            (message.data()?, message.length()),
             flags & MSG_MORE != 0,
             blocking,
         )

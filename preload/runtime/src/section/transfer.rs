@@ -23,7 +23,7 @@ impl Section {
             _ if flags & libc::MSG_ERRQUEUE != 0 => self.receive_notice(key, message, flags),
             (_, Protocol::Udp) => self.receive_datagram(key, message, flags),
             (State::Fresh | State::Listener(_), _) => Err(socket.error_or_kernel()),
-            _ if options.reports_queue || options.timestamps.is_on() => {
+            _ if options.reports_queue() || options.timestamps().is_on() => {
                 self.receive_stream_with_reports(key, message, flags)
             }
             _ => self.receive_stream(key, message, flags),
@@ -64,7 +64,7 @@ impl Section {
         message: &Message,
         flags: c_int,
     ) -> Outcome<usize> {
-        match self.sockets[key].options().timestamps.is_on() {
+        match self.sockets[key].options().timestamps().is_on() {
             true => self.send_stamped(key, message, flags),
             false => self.send_unstamped(key, message, flags),
         }
@@ -158,13 +158,13 @@ impl Section {
         order: &Stamping,
     ) -> Outcome<usize> {
         let (socket, engine) = self.socket(key);
-        let (token, mark) = (socket.token(), socket.mark(engine, message.length, order));
+        let (token, mark) = (socket.token(), socket.mark(engine, message.length(), order));
         self.note_marks(key);
         let outcome = self.send_unstamped(key, message, flags);
         self.follow(key);
         self.follow_marks();
         let taken = outcome.unwrap_or(0);
-        if taken < message.length && self.sockets[key].token() == token {
+        if taken < message.length() && self.sockets[key].token() == token {
             self.sockets[key].cut_mark(mark, taken);
             self.note_marks(key);
             self.follow_marks();

@@ -169,7 +169,7 @@ impl Section {
     #[inline]
     fn may_spin(&mut self) -> bool {
         self.note_traffic();
-        let since = self.thread().last_traffic.get().as_nanos();
+        let since = self.thread().last_traffic().as_nanos();
         self.engine.now.as_nanos() < since.saturating_add(self.spin())
             && !self.engine.links.is_empty()
     }
@@ -184,10 +184,7 @@ impl Section {
         mut look: impl FnMut(&mut Self, bool) -> Outcome<()>,
     ) -> Outcome<bool> {
         // They take turns at going first, so that none is starved of a small result.
-        let turn = self
-            .thread()
-            .turns
-            .replace(self.thread().turns.get().wrapping_add(1));
+        let turn = self.thread().take_turn();
         let count = shards.iter().count();
         let (moves, mut seen) = (process::moves(), 0);
         for number in shards
@@ -196,7 +193,7 @@ impl Section {
             .skip(usize::from(turn) % count)
             .take(count)
         {
-            if !may_skip || self.thread().shard.get() == Some(number) {
+            if !may_skip || self.thread().shard() == Some(number) {
                 self.switch(number);
             } else if !self.try_switch(number) {
                 continue;

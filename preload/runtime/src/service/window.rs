@@ -187,7 +187,10 @@ impl Window {
     }
 
     fn consider(&mut self, client: Address, question: Option<Question>, now: Instant) {
-        let theirs = self.dump.as_mut().filter(|it| it.capture.reader == client);
+        let theirs = self
+            .dump
+            .as_mut()
+            .filter(|it| *it.capture.reader() == client);
         let task = match (question, theirs) {
             (Some(Question::Summary), _) => Task::Summary,
             (Some(Question::Sockets(from)), _) => match kernel_sockets::page(from) {

@@ -84,7 +84,7 @@ impl Manager<'_> {
             self.become_pending(Reason::Unused);
             return Ok(());
         } else if info.has_written() && !info.is(TcpState::Listen) {
-            self.socket.options.timestamps.check_portable()?;
+            self.socket.options.timestamps().check_portable()?;
             self.socket.check_departures()?;
         }
         self.adopt_stream(&info)
@@ -121,7 +121,7 @@ impl Manager<'_> {
         }
         self.read_options()?;
         let socket = &*self.socket;
-        let request = socket.options.timestamps;
+        let request = socket.options.timestamps();
         // A fresh UDP socket may have sent, but only numbering or an unread notice depends on that.
         let has_notice = kernel::readiness(fd, 0) & libc::POLLERR != 0;
         match is_fresh && !has_notice && !request.contains(Request::ID) {
@@ -139,7 +139,7 @@ impl Manager<'_> {
     /// For a socket that the kernel has carried.
     fn read_settings(&mut self) -> Result<(), Reason> {
         self.read_options()?;
-        self.socket.options.timestamps.check_portable()
+        self.socket.options.timestamps().check_portable()
     }
 
     pub(crate) fn read_options(&mut self) -> Result<(), Reason> {
@@ -173,7 +173,7 @@ impl Manager<'_> {
             return Err(Reason::Feature(feature));
         }
         // A snapshot has no times of arrival.
-        let is_stamped = self.socket.options.timestamps.is_on();
+        let is_stamped = self.socket.options.timestamps().is_on();
         if is_stamped && kernel::queue_length(self.socket.file.fd(), libc::FIONREAD) > 0 {
             return Err(Reason::UnreadStamps);
         }
@@ -199,7 +199,7 @@ impl Manager<'_> {
             let id = self
                 .engine
                 .stack
-                .import(self.engine.now, &snapshot, &self.socket.options.tcp, token)
+                .import(self.engine.now, &snapshot, self.socket.options.tcp(), token)
                 .map_err(|_| failed(Errno::INVAL))?;
             frozen.keep();
             Ok((
@@ -213,7 +213,7 @@ impl Manager<'_> {
                     .for_each(|pass| self.network.grant_pass(token, pass));
                 self.socket.lend_keep_alive(false);
                 let is_connecting =
-                    matches!(self.socket.state, State::Pending(it) if it.is_connecting);
+                    matches!(self.socket.state, State::Pending(it) if it.is_connecting());
                 let connection = Connection {
                     id,
                     token,
@@ -259,7 +259,7 @@ impl Manager<'_> {
         let selection = settings::current().selection();
         selection.check(Candidate::Connection { client, server })?;
         self.join_network_for_tcp()?;
-        let query = connection_query(local, remote, &self.socket.options.tcp);
+        let query = connection_query(local, remote, self.socket.options.tcp());
         self.slowly(|network, engine| {
             network.route(engine, query)?;
             network.serve_detours(engine, local.ip(), remote.ip())

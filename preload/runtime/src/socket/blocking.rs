@@ -66,12 +66,12 @@ impl Blocking {
 impl Socket {
     #[inline]
     pub(crate) fn blocking_of_input(&self, flags: c_int) -> Blocking {
-        self.blocking(flags, self.options.receive_timeout)
+        self.blocking(flags, self.options.receive_timeout())
     }
 
     #[inline]
     pub(crate) fn blocking_of_output(&self, flags: c_int) -> Blocking {
-        self.blocking(flags, self.options.send_timeout)
+        self.blocking(flags, self.options.send_timeout())
     }
 
     #[inline]

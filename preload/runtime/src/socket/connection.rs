@@ -105,7 +105,7 @@ impl Manager<'_> {
             .socket
             .options
             .route_query(bound.address.ip(), remote.ip())?;
-        if self.network.obstacle_to_handshakes().is_some() || self.socket.options.reuse_port {
+        if self.network.obstacle_to_handshakes().is_some() || self.socket.options.reuse_port() {
             // A rule may translate the address, or route it by its ports, so this route need not
             // be the connection's. A missing device is still best found before the handshake.
             if bound.address.port() == 0 {
@@ -164,7 +164,7 @@ impl Manager<'_> {
         let token = self
             .network
             .add_endpoint(self.engine, Some(self.socket.key), lease);
-        let options = &self.socket.options.tcp;
+        let options = self.socket.options.tcp();
         let id = self
             .engine
             .stack

@@ -202,7 +202,7 @@ impl Manager<'_> {
             self.engine,
             claim,
             token,
-            self.socket.options.tcp.receive_buffer,
+            self.socket.options.tcp().receive_buffer,
         );
         self.set_state(State::Datagram(datagram));
         self.socket.start_ordering(self.engine);
@@ -246,8 +246,7 @@ impl Manager<'_> {
             self.engine
                 .stack
                 .rebind_datagram(datagram.id, claim.binding, claim.remote);
-            let was_screened =
-                mem::replace(&mut datagram.flows.is_screened, self.network.screens());
+            let was_screened = datagram.flows.set_screened(self.network.screens());
             let keeps_flows = self.network.screens() && is_free && is_on_same_interface;
             let leases = match keeps_flows {
                 true => datagram.flows.narrow_to(&claim),

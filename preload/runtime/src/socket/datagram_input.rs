@@ -41,18 +41,18 @@ impl Socket {
             return Err(Errno::FAULT);
         }
         message.set_name(|| Name::new(self.family, datagram.source))?;
-        let truncated = if datagram.length > message.length {
+        let truncated = if datagram.length > message.length() {
             MSG_TRUNC
         } else {
             0
         };
         message.set_control(truncated, |writer| {
-            if self.options.timestamps.is_on() {
+            if self.options.timestamps().is_on() {
                 self.options
-                    .timestamps
+                    .timestamps()
                     .report_arrival(datagram.arrived, writer);
             }
-            if !self.options.reports.is_empty() {
+            if !self.options.reports().is_empty() {
                 self.report(datagram, routing, writer);
             }
             if matches!(self.state, State::Shared) {
@@ -62,7 +62,7 @@ impl Socket {
         Ok(if flags & MSG_TRUNC != 0 {
             datagram.length
         } else {
-            datagram.length.min(message.length)
+            datagram.length.min(message.length())
         })
     }
 
@@ -84,7 +84,7 @@ impl Socket {
 
     /// Writes the ancillary data that the options ask for, in Linux's order.
     fn report(&self, datagram: &Datagram, routing: &Routing, writer: &mut Writer) {
-        let wants = |report| self.options.reports.contains(report);
+        let wants = |report| self.options.reports().contains(report);
         let info = |address| PacketInfo {
             address,
             interface: datagram.interface,
@@ -235,7 +235,7 @@ impl Socket {
         message: &mut Message,
         flags: c_int,
     ) -> Result<Option<usize>, Errno> {
-        let room = message.header.msg_controllen;
+        let room = message.control_room();
         match message.receive_from_kernel(self.file.fd(), flags | MSG_DONTWAIT) {
             // Another thread has closed it.
             Err(Errno::AGAIN | Errno::BADF) => {

@@ -104,7 +104,7 @@ impl Socket {
         // Only a packet of the kernel's can confirm a neighbour. A group has none.
         let confirms = flags & libc::MSG_CONFIRM != 0 && !to_group;
         // The kernel refuses a datagram for its length before it reports an earlier one's error.
-        if confirms || message.length > self.longest_payload(engine, &mut route) {
+        if confirms || message.length() > self.longest_payload(engine, &mut route) {
             self.take_error()?;
             return Err(self.send_ahead_by_kernel().into());
         } else if self.would_overtake_kernel() {
@@ -127,7 +127,7 @@ impl Socket {
         }
         self.note_datagram_sent(engine);
         self.keep_template(engine, message, route, header);
-        Ok(message.length)
+        Ok(message.length())
     }
 
     /// The route, if it leaves by one of our links now.
@@ -202,7 +202,7 @@ impl Socket {
     #[inline]
     fn destination(&self, message: &Message) -> Option<SocketAddr> {
         let destination = match message.name().ok()? {
-            [] if message.header.msg_name.is_null() => self.datagram_peer()?,
+            [] if message.header().msg_name.is_null() => self.datagram_peer()?,
             name if self.family == Family::Ipv4 && address::raw_family(name)? != libc::AF_INET => {
                 return None;
             }
@@ -236,15 +236,15 @@ impl Socket {
             ttl: match destination {
                 _ if destination.ip().is_multicast() => self.aim_at_group(&mut query)?,
                 SocketAddr::V4(_) => options
-                    .tcp
+                    .tcp()
                     .ttl
                     .unwrap_or(engine.links.routing().default_ttl),
                 SocketAddr::V6(_) => options
-                    .tcp
+                    .tcp()
                     .hop_limit
                     .unwrap_or(engine.links.routing().default_hop_limit),
             },
-            dont_fragment: (options.dont_fragment)
+            dont_fragment: (options.dont_fragment())
                 .unwrap_or(!engine.links.routing().allows_fragments),
         };
         for item in ancillary::read(message.control().ok()?) {

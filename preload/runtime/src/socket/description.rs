@@ -49,7 +49,7 @@ impl Socket {
                 datagram.token
             }
             State::Shared => return Err(self.reason_while_shared()),
-            State::Pending(it) if it.is_connecting && socket.state == view::State::SynSent => {
+            State::Pending(it) if it.is_connecting() && socket.state == view::State::SynSent => {
                 return Err(Reason::Handshake);
             }
             State::Pending(_) => return Err(cause.cloned().unwrap_or(Reason::Handshake)),

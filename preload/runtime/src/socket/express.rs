@@ -45,10 +45,10 @@ impl<'a> Plain<'a> {
 
     #[inline(always)]
     pub(crate) fn of(message: &'a Message) -> Option<Self> {
-        let ([payload], 0) = (message.data().ok()?, message.header.msg_controllen) else {
+        let ([payload], 0) = (message.data().ok()?, message.header().msg_controllen) else {
             return None;
         };
-        let is_named = !message.header.msg_name.is_null();
+        let is_named = !message.header().msg_name.is_null();
         Self::new(payload, is_named.then_some(message.name().ok()?))
     }
 }
@@ -96,7 +96,7 @@ impl Socket {
     ) {
         if let State::Datagram(datagram) = &mut self.state
             && let Some(Plain { addressee, .. }) = Plain::of(message)
-            && !self.options.timestamps.is_on()
+            && !self.options.timestamps().is_on()
             && address::is_routable(route.destination)
         {
             let template = DatagramTemplate::new(route, header, &mut engine.links);
@@ -146,10 +146,10 @@ impl Socket {
         message: &Message,
         flags: c_int,
     ) -> Option<(DatagramId, Family)> {
-        let (socket, header) = (&mut *self, &message.header);
+        let (socket, header) = (&mut *self, message.header());
         let is_plain = flags & !HARMLESS == 0
-            && socket.options.reports.is_empty()
-            && !socket.options.timestamps.is_on()
+            && socket.options.reports().is_empty()
+            && !socket.options.timestamps().is_on()
             && !socket.file.is_in_a_set()
             && !message.is_faulty()
             && header.msg_iovlen == 1
@@ -174,7 +174,7 @@ impl Catcher for Receiving<'_> {
     fn catch(&mut self, stack: &mut Stack, packet: &[u8], arrival: Arrival) -> bool {
         let message = &mut *self.message;
         let Some((source, payload)) =
-            stack.catch_datagram(self.id, packet, arrival, message.length)
+            stack.catch_datagram(self.id, packet, arrival, message.length())
         else {
             return false;
         };
@@ -183,7 +183,7 @@ impl Catcher for Receiving<'_> {
             Family::Ipv4 => message.set_name(|| Name::new(Family::Ipv4, source.into())),
             Family::Ipv6 => message.set_name(|| Name::new(Family::Ipv6, source.into())),
         };
-        (message.header.msg_controllen, message.header.msg_flags) = (0, 0);
+        message.clear_control();
         self.result = payload.len();
         message.buffers()[0][..payload.len()].copy_from_slice(payload);
         true

@@ -27,11 +27,11 @@ type Ends = (SocketAddr, SocketAddr);
 #[derive(Default)]
 pub(crate) struct Flows {
     /// Whether flows were screened when the socket last claimed its traffic.
-    pub(super) is_screened: bool,
+    is_screened: bool,
     table: HashMap<Ends, Flow>,
     /// The destination and sender of the last datagram, whose flow is known to be active.
     last_heard: Option<(IpAddr, SocketAddr)>,
-    pub(super) sightings: Sightings,
+    sightings: Sightings,
 }
 
 struct Flow {
@@ -71,7 +71,7 @@ impl Flows {
 
     /// When the socket next needs an audit, if it has any flows.
     pub(super) fn next_renewal(&self) -> Option<Instant> {
-        self.table.values().map(|it| it.pass.next_renewal).min()
+        self.table.values().map(|it| it.pass.next_renewal()).min()
     }
 
     /// For a datagram from our half.
@@ -102,6 +102,15 @@ impl Flows {
 
     pub(super) fn leases(&self) -> impl Iterator<Item = &Lease> {
         self.table.values().filter_map(Flow::lease)
+    }
+
+    /// Gives what it was before.
+    pub(super) fn set_screened(&mut self, is_screened: bool) -> bool {
+        mem::replace(&mut self.is_screened, is_screened)
+    }
+
+    pub(super) fn sightings(&mut self) -> &mut Sightings {
+        &mut self.sightings
     }
 }
 
@@ -135,7 +144,7 @@ impl Socket {
                 via.extend(way_out.and_then(|it| network.device_of(it)));
                 refused.extend(
                     flow.refusal()
-                        .map(|it| view::KernelFlow::of(&flow.pass.flow, it)),
+                        .map(|it| view::KernelFlow::of(flow.pass.flow(), it)),
                 );
             }
         }
@@ -167,7 +176,7 @@ impl Manager<'_> {
 
     fn keep_flow(&mut self, flow: Flow) {
         if let Some(datagram) = self.socket.datagram() {
-            let ends = (flow.pass.flow.local, flow.pass.flow.remote);
+            let ends = (flow.pass.flow().local, flow.pass.flow().remote);
             datagram.flows.table.insert(ends, flow);
         }
     }
@@ -227,7 +236,7 @@ impl Manager<'_> {
             }
         }
         if let Some(old) = flow.receiving.take() {
-            let way_out = self.network.way_back(&flow.pass.flow);
+            let way_out = self.network.way_back(flow.pass.flow());
             let entrances = entry.and_then(|()| self.network.entrances(&flow.pass, way_out));
             flow.receiving = Some(self.steer_flow(&flow.pass, old.ok(), entrances));
         }
@@ -261,10 +270,10 @@ impl Manager<'_> {
         }
         let mut claim = Claim {
             protocol: Protocol::Udp,
-            remote: Some(pass.flow.remote),
+            remote: Some(pass.flow().remote),
             ..datagram.claim
         };
-        claim.binding.address = pass.flow.local;
+        claim.binding.address = pass.flow().local;
         let overlap = self.begin_unicast_overlap();
         let lease = self.slowly(|network, engine| network.claim_on(engine, claim, Some(entrances)));
         self.end_unicast_overlap(&overlap);
@@ -318,9 +327,9 @@ impl Manager<'_> {
         let now = clock::now();
         let mut due = Vec::new();
         for (&ends, flow) in &datagram.flows.table {
-            match flow.pass.next_renewal <= now || doubts.cover(&flow.pass.flow) {
+            match flow.pass.next_renewal() <= now || doubts.cover(flow.pass.flow()) {
                 true => due.push(ends),
-                false => self.network.plan_audit(flow.pass.next_renewal),
+                false => self.network.plan_audit(flow.pass.next_renewal()),
             }
         }
         if !due.is_empty() {
@@ -355,9 +364,8 @@ impl Manager<'_> {
             if !flow.is_ours() || is_free_to_keep {
                 self.network.prolong(&mut flow.pass);
             }
-        } else if now < flow.pass.expires {
-            flow.pass.next_renewal = flow.pass.expires;
-            self.network.plan_audit(flow.pass.expires);
+        } else if let Some(end) = flow.pass.let_run_out(now) {
+            self.network.plan_audit(end);
         } else {
             if let Some(Ok(lease)) = flow.receiving {
                 self.return_unicast(lease);

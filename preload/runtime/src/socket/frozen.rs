@@ -79,7 +79,7 @@ impl Socket {
 
     /// While it is frozen, the kernel socket must not probe the peer and then give up on it.
     pub(crate) fn lend_keep_alive(&self, to_kernel: bool) {
-        if self.options.tcp.keep_alive {
+        if self.options.tcp().keep_alive {
             let _ =
                 kernel::set_int_option(self.file.fd(), SOL_SOCKET, SO_KEEPALIVE, to_kernel.into());
         }
@@ -98,14 +98,12 @@ impl Socket {
             return Err(Errno::NOENT);
         }
         kernel::set_option(fd, level, name, value)?;
-        let (keep_alive, max_segment) = (self.options.tcp.keep_alive, self.options.tcp.max_segment);
-        self.options.read_back(fd, level, name, value);
-        if frozen {
-            self.options.tcp.max_segment = max_segment;
-            match (level, name) {
-                (SOL_SOCKET, SO_KEEPALIVE) => self.lend_keep_alive(false),
-                _ => self.options.tcp.keep_alive = keep_alive,
-            }
+        match frozen {
+            true => self.options.read_back_frozen(fd, level, name, value),
+            false => _ = self.options.read_back(fd, level, name, value),
+        }
+        if frozen && (level, name) == (SOL_SOCKET, SO_KEEPALIVE) {
+            self.lend_keep_alive(false);
         }
         Ok(())
     }

@@ -122,9 +122,9 @@ impl Socket {
                     .to_vec())
             }
             (SOL_SOCKET, _) if is_timestamping(name) => {
-                Ok(self.options.timestamps.read_back(fd, name))
+                Ok(self.options.timestamps().read_back(fd, name))
             }
-            (SOL_SOCKET, libc::SO_KEEPALIVE) => int(self.options.tcp.keep_alive.into()),
+            (SOL_SOCKET, libc::SO_KEEPALIVE) => int(self.options.tcp().keep_alive.into()),
             (SOL_TCP, libc::TCP_REPAIR) => int(0),
             (SOL_TCP, libc::TCP_REPAIR_QUEUE | libc::TCP_QUEUE_SEQ) => Err(Errno::INVAL.into()),
             (SOL_TCP, libc::TCP_WINDOW_CLAMP) => int(info.window_clamp as c_int),

@@ -96,7 +96,7 @@ impl Socket {
                     super::options::SO_BINDTOIFINDEX,
                 ) as u32)
                 .filter(|&index| index != 0),
-                false => self.options.tcp.interface,
+                false => self.options.tcp().interface,
             },
         })
     }
@@ -120,7 +120,7 @@ impl Manager<'_> {
         let claim = self.claim_of_listener()?;
         self.obstacle_to_listening(&claim)?.map_or(Ok(()), Err)?;
         // Last, since this refusal is for good, and holds for its connections too.
-        self.socket.options.timestamps.check_portable()?;
+        self.socket.options.timestamps().check_portable()?;
         if self.slowly(|network, engine| network.is_in_use(engine, &claim, true)) {
             return Err(Reason::PortInUse);
         }
@@ -291,13 +291,13 @@ impl Manager<'_> {
 
     /// Why the kernel has to do a listener's handshakes, if it has.
     fn obstacle_to_listening(&mut self, claim: &Claim) -> Result<Option<Reason>, Reason> {
-        if self.socket.options.reuse_port {
+        if self.socket.options.reuse_port() {
             return Ok(Some(Reason::ReusePort));
         }
         let fd = self.socket.file.fd();
         self.join_network_for_tcp()?;
         self.network.check_fast_open(fd)?;
-        self.network.look_for_metrics()?;
+        self.slowly(|network, engine| engine.lend(|| network.look_for_metrics()))?;
         let obstacle = self.network.obstacle_to_listeners();
         if obstacle.is_some() {
             // So that the first connection does not wait for a device to open.
@@ -318,7 +318,7 @@ impl Manager<'_> {
     }
 
     fn become_listener(&mut self, binding: Binding, backlog: c_int, token: Token) {
-        let options = &self.socket.options.tcp;
+        let options = self.socket.options.tcp();
         let id = self
             .engine
             .stack

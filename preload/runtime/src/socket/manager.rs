@@ -143,7 +143,7 @@ impl<'a> Manager<'a> {
     /// caller's to end.
     pub(crate) fn end(&mut self) -> Option<super::Listener> {
         self.sets.drop_memberships(self.socket.subject(self.engine));
-        self.socket.options.timestamps = Default::default();
+        self.socket.options.set_timestamps(Default::default());
         match self.set_state(State::Kernel) {
             State::Connection(connection) => self.end_connection(connection),
             State::Listener(listener) => return Some(listener),

@@ -86,7 +86,7 @@ impl Socket {
 
     /// Makes one of the mirror's sockets like the program's.
     pub(crate) fn imitate(&mut self, engine: &mut Engine, exchange: Exchange) {
-        self.options.timestamps = exchange.timestamps;
+        self.options.set_timestamps(exchange.timestamps);
         if exchange.timestamps.is_on() {
             engine.links.start_stamping();
         }
@@ -106,7 +106,7 @@ impl Socket {
         prefetch::value(self);
         Some(Exchange {
             protocol: self.protocol,
-            timestamps: self.options.timestamps,
+            timestamps: self.options.timestamps(),
         })
     }
 }

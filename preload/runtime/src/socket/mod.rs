@@ -200,12 +200,24 @@ pub(crate) struct Datagram {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Connection {
-    pub(crate) id: ConnectionId,
-    pub(crate) token: Token,
+    id: ConnectionId,
+    token: Token,
     /// `connect` has returned its final answer, or `accept` made it.
     announced: bool,
     /// Its kernel socket is connected and in repair mode: see [`frozen`].
     frozen: bool,
+}
+
+impl Connection {
+    #[inline]
+    pub(crate) fn id(&self) -> ConnectionId {
+        self.id
+    }
+
+    #[inline]
+    pub(crate) fn token(&self) -> Token {
+        self.token
+    }
 }
 
 impl Socket {

@@ -113,18 +113,18 @@ bitflags::bitflags! {
 #[derive(Clone)]
 pub(crate) struct Options {
     /// UDP uses the buffer size and the IP fields too.
-    pub(crate) tcp: TcpOptions,
-    pub(super) receive_timeout: Option<Duration>,
-    pub(super) send_timeout: Option<Duration>,
+    tcp: TcpOptions,
+    receive_timeout: Option<Duration>,
+    send_timeout: Option<Duration>,
     /// How long `close` waits.
-    pub(crate) linger: Option<Duration>,
-    pub(super) reports: Reports,
-    pub(crate) timestamps: Request,
+    linger: Option<Duration>,
+    reports: Reports,
+    timestamps: Request,
     /// `None` leaves it to the host's setting.
-    pub(super) dont_fragment: Option<bool>,
+    dont_fragment: Option<bool>,
     /// `TCP_INQ`
-    pub(crate) reports_queue: bool,
-    pub(super) reuse_port: bool,
+    reports_queue: bool,
+    reuse_port: bool,
     /// What has been set on a socket that listens, or may: the level, the name and the value.
     history: Vec<(c_int, c_int, Vec<u8>)>,
 }
@@ -321,6 +321,65 @@ impl Options {
             mark: 0,
             ports: None,
         })
+    }
+
+    #[inline]
+    pub(crate) fn tcp(&self) -> &TcpOptions {
+        &self.tcp
+    }
+
+    #[inline]
+    pub(super) fn receive_timeout(&self) -> Option<Duration> {
+        self.receive_timeout
+    }
+
+    #[inline]
+    pub(super) fn send_timeout(&self) -> Option<Duration> {
+        self.send_timeout
+    }
+
+    #[inline]
+    pub(crate) fn linger(&self) -> Option<Duration> {
+        self.linger
+    }
+
+    #[inline]
+    pub(super) fn reports(&self) -> Reports {
+        self.reports
+    }
+
+    #[inline]
+    pub(crate) fn timestamps(&self) -> Request {
+        self.timestamps
+    }
+
+    #[inline]
+    pub(super) fn dont_fragment(&self) -> Option<bool> {
+        self.dont_fragment
+    }
+
+    #[inline]
+    pub(crate) fn reports_queue(&self) -> bool {
+        self.reports_queue
+    }
+
+    #[inline]
+    pub(super) fn reuse_port(&self) -> bool {
+        self.reuse_port
+    }
+
+    pub(super) fn set_timestamps(&mut self, request: Request) {
+        self.timestamps = request;
+    }
+
+    /// [`Options::read_back`] for a frozen socket, whose segment size and keepalive are not the program's.
+    pub(super) fn read_back_frozen(&mut self, fd: RawFd, level: c_int, name: c_int, value: &[u8]) {
+        let (keep_alive, max_segment) = (self.tcp.keep_alive, self.tcp.max_segment);
+        self.read_back(fd, level, name, value);
+        self.tcp.max_segment = max_segment;
+        if (level, name) != (libc::SOL_SOCKET, libc::SO_KEEPALIVE) {
+            self.tcp.keep_alive = keep_alive;
+        }
     }
 }
 

@@ -23,12 +23,16 @@ pub(super) struct Order {
     ours: usize,
     kernels: usize,
     /// What the kernel's half had by this time of day is older than ours, except for the next `ours`.
-    pub(super) taken_over_at: u64,
+    taken_over_at: u64,
 }
 
 impl Order {
     pub(super) fn note_empty_kernel_queue(&mut self) {
         self.kernels = 0;
+    }
+
+    pub(super) fn note_takeover(&mut self) {
+        self.taken_over_at = sidewire_engine::clock::wall();
     }
 }
 

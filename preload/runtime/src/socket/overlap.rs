@@ -165,7 +165,7 @@ impl Manager<'_> {
             self.socket
                 .plan_order(self.engine, older_still, most as usize);
             if let Some(order) = self.socket.order() {
-                order.taken_over_at = clock::wall();
+                order.note_takeover();
             }
         }
     }

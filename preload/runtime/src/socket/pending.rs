@@ -20,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy)]
 pub(crate) struct Pending {
     /// The kernel has yet to give `connect` its final answer.
-    pub(super) is_connecting: bool,
+    is_connecting: bool,
     /// The program's first call after this tries to adopt it.
     retry_at: Instant,
     tries: u32,
@@ -33,6 +33,10 @@ impl Pending {
             retry_at: Instant::default(),
             tries: 0,
         }
+    }
+
+    pub(super) fn is_connecting(&self) -> bool {
+        self.is_connecting
     }
 }
 

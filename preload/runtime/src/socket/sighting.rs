@@ -57,7 +57,7 @@ impl Socket {
             Family::Ipv6 => (SOL_IPV6, libc::IPV6_RECVPKTINFO, Reports::IPV6_PACKET_INFO),
         };
         let found = peek(fd)?;
-        if self.options.reports.contains(report) {
+        if self.options.reports().contains(report) {
             return Ok(found);
         }
         kernel::set_int_option(fd, level, name, 1)?;
@@ -77,7 +77,7 @@ impl Socket {
         };
         let bound = datagram.claim.binding.address;
         let mut destination = address::specified(bound.ip());
-        if destination.is_none() && datagram.flows.sightings.to_skip == 0 {
+        if destination.is_none() && datagram.flows.sightings().to_skip == 0 {
             match self.peek_at_destination() {
                 Err(Errno::AGAIN | Errno::BADF) => {
                     self.note_empty_kernel_queue();
@@ -93,7 +93,7 @@ impl Socket {
         };
         let local = destination.map(|address| SocketAddr::new(address, bound.port()));
         if let Some(datagram) = self.datagram() {
-            datagram.flows.sightings.note_sender(sender);
+            datagram.flows.sightings().note_sender(sender);
         }
         if let Some(local) = local {
             self.sighting = Some((local, sender));
@@ -125,7 +125,7 @@ impl Manager<'_> {
         let is_news =
             !places.is_empty() || is_remote && is_unicast && self.hear_flow((local, sender));
         if let Some(datagram) = self.socket.datagram() {
-            datagram.flows.sightings.note_look(is_news);
+            datagram.flows.sightings().note_look(is_news);
         }
         places
     }

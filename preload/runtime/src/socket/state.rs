@@ -133,7 +133,8 @@ impl Socket {
         self.file.forget_other_threads(has_kept_any);
         if has_kept_any {
             // The kernel socket is the parent's too, and must not be touched.
-            (self.options.timestamps, self.departures) = Default::default();
+            self.options.set_timestamps(Default::default());
+            self.departures = None;
             let state = if self.is_ours() {
                 State::Stranded
             } else {

@@ -167,7 +167,7 @@ fn pull(
     skip: usize,
     flags: c_int,
 ) -> Outcome<Option<usize>> {
-    let (wanted, stack) = (message.length - skip, &mut engine.stack);
+    let (wanted, stack) = (message.length() - skip, &mut engine.stack);
     let mode = match (flags & MSG_PEEK != 0, flags & MSG_TRUNC != 0) {
         (false, true) => ReceiveMode::Discard(wanted),
         (true, true) if stack.readable(id) > skip => {

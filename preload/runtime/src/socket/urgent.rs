@@ -21,11 +21,11 @@ impl Socket {
         let byte = engine.stack.receive_urgent(id, flags & MSG_PEEK != 0)?;
         let (length, reported) = match byte {
             None => (0, 0),
-            Some(_) if message.length == 0 => (0, MSG_OOB | MSG_TRUNC),
+            Some(_) if message.length() == 0 => (0, MSG_OOB | MSG_TRUNC),
             Some(_) if flags & MSG_TRUNC != 0 => (1, MSG_OOB),
             Some(byte) => (message.fill(&[byte])?, MSG_OOB),
         };
-        message.header.msg_namelen = 0;
+        message.clear_name();
         message.set_control(reported, |_| {});
         Ok(length)
     }

@@ -54,22 +54,22 @@ pub(crate) struct Thread {
     /// Where its `errno` is, from then on too.
     errno: Cell<*mut c_int>,
     /// The number of its own shard, if it has been given one.
-    pub(crate) shard: Cell<Option<usize>>,
+    shard: Cell<Option<usize>>,
     /// A file that it has kept using on another shard, and that is to move to its own.
-    pub(crate) wanted: Cell<Option<Key>>,
+    wanted: Cell<Option<Key>>,
     /// Signals that arrived inside. They are pending again, and blocked until the thread leaves.
     deferred: AtomicU64,
     /// The bell that ends its sleep, or -1.
-    pub(crate) bell: AtomicI32,
+    bell: AtomicI32,
     borrowed_mask: Cell<Option<signals::BorrowedMask>>,
     cancellation: cancel::State,
     /// The child of a `vfork` has run on this thread's memory, and may be running still.
-    pub(crate) may_be_vfork_child: Cell<bool>,
-    pub(crate) has_opened_library: Cell<bool>,
+    may_be_vfork_child: Cell<bool>,
+    has_opened_library: Cell<bool>,
     /// Counts its looks across several shards.
-    pub(crate) turns: Cell<u8>,
+    turns: Cell<u8>,
     /// When it last moved accelerated traffic. Its spinning is counted from here.
-    pub(crate) last_traffic: Cell<Instant>,
+    last_traffic: Cell<Instant>,
 }
 
 thread_local! {
@@ -152,13 +152,73 @@ impl Thread {
         let parents = self.id.replace(kernel::thread_id() as u32);
         (work(), self.id.set(parents)).0
     }
+
+    #[inline]
+    pub(crate) fn shard(&self) -> Option<usize> {
+        self.shard.get()
+    }
+
+    #[inline]
+    pub(crate) fn give_shard(&self, number: usize) {
+        self.shard.set(Some(number));
+    }
+
+    #[inline]
+    pub(crate) fn want(&self, key: Key) {
+        self.wanted.set(Some(key));
+    }
+
+    #[inline]
+    pub(crate) fn wants_nothing(&self) -> bool {
+        self.wanted.get().is_none()
+    }
+
+    #[inline]
+    pub(crate) fn take_wanted(&self) -> Option<Key> {
+        self.wanted.take()
+    }
+
+    #[inline]
+    pub(crate) fn set_bell(&self, bell: c_int) {
+        self.bell.store(bell, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn may_be_vfork_child(&self) -> bool {
+        self.may_be_vfork_child.get()
+    }
+
+    #[inline]
+    pub(crate) fn suspect_vfork_child(&self, is_suspected: bool) {
+        self.may_be_vfork_child.set(is_suspected);
+    }
+
+    #[inline]
+    pub(crate) fn replace_has_opened_library(&self, has: bool) -> bool {
+        self.has_opened_library.replace(has)
+    }
+
+    #[inline]
+    pub(crate) fn take_turn(&self) -> u8 {
+        self.turns.replace(self.turns.get().wrapping_add(1))
+    }
+
+    #[inline]
+    pub(crate) fn last_traffic(&self) -> Instant {
+        self.last_traffic.get()
+    }
+
+    #[inline]
+    pub(crate) fn note_traffic(&self, now: Instant) {
+        self.last_traffic.set(now);
+    }
 }
 
 /// Marks the thread as inside the runtime. Our own exports pass such a thread's calls straight
 /// on. Dropping it runs the deferred signal handlers and may cancel the thread, so by then the
 /// callers must hold nothing.
 pub(crate) struct Inside {
-    pub(crate) thread: &'static Thread,
+    thread: &'static Thread,
     errno: c_int,
 }
 
@@ -191,6 +251,11 @@ impl Inside {
         compiler_fence(SeqCst);
         self.thread.place.store(OUTSIDE, Relaxed);
         compiler_fence(SeqCst);
+    }
+
+    #[inline]
+    pub(crate) fn thread(&self) -> &'static Thread {
+        self.thread
     }
 }
 

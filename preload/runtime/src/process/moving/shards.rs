@@ -16,7 +16,7 @@ use crate::thread::Thread;
 impl Process {
     /// Gives the thread a shard with a queue on every device, if it can, for the socket `mover`.
     pub(super) fn equip(&mut self, thread: &Thread, mover: SocketKey) -> Result<usize, Reason> {
-        let number = match thread.shard.get() {
+        let number = match thread.shard() {
             Some(number) => number,
             None => self.choose_shard(thread.id(), mover)?,
         };
@@ -24,7 +24,7 @@ impl Process {
         self.slowly(Some(mover), |network, engine| {
             network.open_queues(engine, number, add)
         })?;
-        thread.shard.set(Some(number));
+        thread.give_shard(number);
         let mut shard = Guard::other(number);
         shard.engine.links.follow(&self.engine.links);
         shard.engine.sleepers.wake(u64::MAX);
@@ -70,7 +70,7 @@ impl Process {
     }
 
     pub(in crate::process) fn tell_others(&mut self, changes: &Changes) {
-        if changes.has_new_links {
+        if changes.has_new_links() {
             self.bring_all_home();
             self.close_stale_queues();
         }

@@ -21,16 +21,16 @@ const KNOWN_FLAGS: u32 = (1 << 21) - 1;
 pub(super) struct Entry {
     pub(super) opcode: u8,
     pub(super) flags: u8,
-    priority: u16,
+    pub(super) priority: u16,
     pub(super) fd: RawFd,
     pub(super) offset: u64,
     pub(super) address: u64,
     pub(super) length: u32,
     pub(super) operation_flags: u32,
-    user_data: u64,
-    buffer_and_personality: u32,
+    pub(super) user_data: u64,
+    pub(super) buffer_and_personality: u32,
     pub(super) input: RawFd,
-    rest: [u64; 2],
+    pub(super) rest: [u64; 2],
 }
 
 /// How the queue is laid out, or the ways in which it may be.
@@ -44,7 +44,7 @@ pub(super) struct Layout {
     /// The program's own memory for the queue and the entries.
     memory: Option<[u64; 2]>,
     /// Every entry that we see is one that the kernel will see.
-    pub(super) is_exact: bool,
+    is_exact: bool,
 }
 
 impl Layout {
@@ -132,7 +132,7 @@ impl Drop for Region {
 
 /// Its mappings keep the ring alive, so it must go when the program closes that.
 pub(super) struct Queue {
-    pub(super) layout: Layout,
+    layout: Layout,
     queue: Region,
     entries: Region,
 }
@@ -225,5 +225,9 @@ impl Queue {
                 .cast::<Entry>()
                 .write_volatile(entry)
         }
+    }
+
+    pub(super) fn is_exact(&self) -> bool {
+        self.layout.is_exact
     }
 }

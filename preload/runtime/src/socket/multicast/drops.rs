@@ -8,7 +8,7 @@ use libc::{SO_RXQ_OVFL, SOL_SOCKET};
 use sidewire_engine::Engine;
 use sidewire_sys::ancillary;
 
-use crate::message::Message;
+use crate::message::{ControlRoom, Message};
 use crate::socket::kernel_half::memory_info;
 use crate::socket::options::Reports;
 use crate::socket::{Datagram, Socket, State};
@@ -90,8 +90,13 @@ impl Socket {
 
     /// Puts the right count into a message that the kernel's half has given, and that had `room`
     /// for ancillary data.
-    pub(crate) fn correct_drops(&self, engine: &mut Engine, message: &mut Message, room: usize) {
-        let is_wanted = self.options.reports.contains(Reports::DROPS)
+    pub(crate) fn correct_drops(
+        &self,
+        engine: &mut Engine,
+        message: &mut Message,
+        room: ControlRoom,
+    ) {
+        let is_wanted = self.options.reports().contains(Reports::DROPS)
             && (self.multicast.is_some() || self.true_drops(engine, self, 0) > 0);
         let (true, Ok(control)) = (is_wanted, message.control()) else {
             return;
@@ -109,8 +114,8 @@ impl Socket {
             let place = items.iter().take_while(|it| it.0 == SOL_SOCKET).count();
             items.insert(place, (SOL_SOCKET, SO_RXQ_OVFL, &count));
         }
-        message.header.msg_controllen = room;
-        message.set_control(message.header.msg_flags, |writer| {
+        message.reopen_control(room);
+        message.set_control(message.header().msg_flags, |writer| {
             (items.into_iter()).for_each(|(level, kind, data)| writer.put(level, kind, data));
         });
     }

@@ -334,7 +334,7 @@ impl Manager<'_> {
         let mut joined: Vec<Channel> = channels.joined.keys().copied().collect();
         joined.retain(|it| hears(&claim.binding, it) && !channels.refused.contains_key(it));
         let unsteerable: Vec<IpAddr> = self.network.unsteerable_on(port).collect();
-        let (overheard, mut refused) = (channels.overheard.group, Vec::new());
+        let (overheard, mut refused) = (channels.overheard.group(), Vec::new());
         for channel in joined {
             let local = SocketAddr::new(channel.group, port);
             let chosen =

@@ -13,11 +13,17 @@ const PAUSE: u8 = 61;
 
 #[derive(Default)]
 pub(super) struct Overheard {
-    pub(super) group: Option<IpAddr>,
+    group: Option<IpAddr>,
     /// Datagrams of the kernel's to let by before the next look.
     to_skip: u8,
     /// The socket's feeds have yet to follow.
     is_new: bool,
+}
+
+impl Overheard {
+    pub(super) fn group(&self) -> Option<IpAddr> {
+        self.group
+    }
 }
 
 impl Socket {

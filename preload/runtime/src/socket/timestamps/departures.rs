@@ -21,7 +21,7 @@ const SCM_TS_OPT_ID: c_int = 81;
 
 #[derive(Default)]
 pub(crate) struct Departures {
-    pub(super) queue: ErrorQueue,
+    queue: ErrorQueue,
     /// The position in the stream that has the number 0, or the number of the next datagram.
     origin: u64,
     /// Oldest first. Those that have left come before those that have not.
@@ -60,6 +60,14 @@ impl Departures {
         let is_held = self.marks.len() > self.left;
         self.marks.pop_back_if(|mark| is_held && is_wanted(mark))
     }
+
+    pub(super) fn queue(&self) -> &ErrorQueue {
+        &self.queue
+    }
+
+    pub(super) fn queue_mut(&mut self) -> &mut ErrorQueue {
+        &mut self.queue
+    }
 }
 
 impl Order {
@@ -76,7 +84,7 @@ impl Order {
     }
 
     pub(crate) fn of(socket: &Socket, message: &Message) -> Self {
-        let request = socket.options.timestamps;
+        let request = socket.options.timestamps();
         let numbers = socket.protocol == Protocol::Udp && request.contains(Request::ID);
         let mut order = Self {
             wanted: request & Request::TRANSMIT,
@@ -160,7 +168,7 @@ impl Socket {
                 .queue
                 .note_kernel_send(number, order.number.is_some());
         };
-        let frame = match self.options.timestamps.contains(Request::TSONLY) {
+        let frame = match self.options.timestamps().contains(Request::TSONLY) {
             true => Vec::new(),
             false => self.copy_datagram(engine, message).unwrap_or_default(),
         };
@@ -206,7 +214,7 @@ impl Socket {
 
     pub(super) fn start_numbering(&mut self, engine: &mut Engine) {
         let progress = self.connection().map(|id| engine.stack.progress(id));
-        let from_written = self.options.timestamps.contains(Request::ID_TCP);
+        let from_written = self.options.timestamps().contains(Request::ID_TCP);
         let departures = self.departures();
         departures.origin = progress.map_or(0, |it| {
             if from_written {
@@ -232,7 +240,7 @@ impl Socket {
             let end = mark.bytes.end.saturating_sub(progress.acknowledged);
             (end as usize, wanted.bits())
         });
-        let request = socket.options.timestamps;
+        let request = socket.options.timestamps();
         Stamps {
             numbering: request.contains(Request::ID).then(|| Numbering {
                 option: request.as_option(),
@@ -249,7 +257,7 @@ impl Socket {
             return false;
         };
         let progress = engine.stack.progress(id);
-        let copies = !self.options.timestamps.contains(Request::TSONLY);
+        let copies = !self.options.timestamps().contains(Request::TSONLY);
         let departures = self.departures();
         let (origin, mut left) = (departures.origin, departures.left);
         let mut marks = mem::take(&mut departures.marks);

@@ -154,7 +154,7 @@ impl Notice {
 impl Socket {
     #[inline]
     pub(crate) fn has_notices(&self) -> bool {
-        (self.departures.as_ref()).is_some_and(|it| !it.queue.notices.is_empty())
+        (self.departures.as_ref()).is_some_and(|it| !it.queue().notices.is_empty())
     }
 
     pub(crate) fn take_new_notice(&mut self) -> bool {
@@ -163,7 +163,7 @@ impl Socket {
 
     /// Whether reading its error queue needs us, even if the kernel has all the rest of it.
     pub(crate) fn has_own_error_queue(&self) -> bool {
-        self.has_notices() || (self.departures.as_ref()).is_some_and(|it| it.queue.shift != 0)
+        self.has_notices() || (self.departures.as_ref()).is_some_and(|it| it.queue().shift != 0)
     }
 
     /// As on Linux, a hardware stamp replaces the software one unless both are asked for.
@@ -176,7 +176,7 @@ impl Socket {
         }: Stamp,
         frame: &[u8],
     ) {
-        let both = self.options.timestamps.contains(Request::TX_SWHW);
+        let both = self.options.timestamps().contains(Request::TX_SWHW);
         let by_hardware = wanted.contains(Request::TX_HARDWARE) && hardware != 0;
         let by_software = wanted.contains(Request::TX_SOFTWARE) && (both || !by_hardware);
         for (is_due, stage, software, hardware) in [
@@ -210,9 +210,9 @@ impl Socket {
 
     /// A notice for which there is no room is dropped.
     fn announce(&mut self, stage: Stage, number: u32, stamp: Stamp, packet: &[u8]) {
-        let room = self.options.tcp.receive_buffer.unwrap_or(USUAL_BUFFER);
-        let is_numbered = self.options.timestamps.contains(Request::ID);
-        let queue = &mut self.departures.get_or_insert_default().queue;
+        let room = self.options.tcp().receive_buffer.unwrap_or(USUAL_BUFFER);
+        let is_numbered = self.options.timestamps().contains(Request::ID);
+        let queue = self.departures.get_or_insert_default().queue_mut();
         if queue.charged + CHARGE + packet.len() >= room {
             return;
         }
@@ -235,9 +235,9 @@ impl Socket {
         message: &mut Message,
         flags: c_int,
     ) -> Outcome<usize> {
-        let (family, request) = (self.family, self.options.timestamps);
+        let (family, request) = (self.family, self.options.timestamps());
         let has_kernel_half = !self.is_connection();
-        let Some(queue) = self.departures.as_mut().map(|it| &mut it.queue) else {
+        let Some(queue) = self.departures.as_mut().map(|it| it.queue_mut()) else {
             return Err(if has_kernel_half {
                 Stop::Kernel
             } else {
@@ -268,7 +268,7 @@ impl Socket {
         } else {
             0
         };
-        message.header.msg_namelen = 0;
+        message.clear_name();
         message.set_control(MSG_ERRQUEUE | truncated, |writer| {
             request.report(notice.stamp, writer);
             notice.describe(family, writer);

@@ -12,7 +12,7 @@ use sidewire_stack::TcpState;
 use sidewire_sys::kernel;
 
 use super::State;
-use crate::message::Message;
+use crate::message::{ControlRoom, Message};
 use crate::socket::{Manager, Refusal, Socket};
 
 pub(crate) use departures::{Departures, Order as Stamping};
@@ -22,7 +22,7 @@ pub(super) use request::is_timestamping;
 
 impl Socket {
     pub(super) fn start_stamping(&self, engine: &mut Engine) {
-        if self.is_ours() && self.options.timestamps.is_on() && engine.links.start_stamping() {
+        if self.is_ours() && self.options.timestamps().is_on() && engine.links.start_stamping() {
             service::nudge();
         }
     }
@@ -31,14 +31,14 @@ impl Socket {
     pub(super) fn move_timestamps(&mut self, engine: &mut Engine, old: &State) {
         self.start_stamping(engine);
         let was_connection = matches!(old, State::Connection(_));
-        let (fd, request) = (self.file.fd(), self.options.timestamps);
+        let (fd, request) = (self.file.fd(), self.options.timestamps());
         let has_left = was_connection || matches!(self.state, State::Shared | State::Kernel);
         if let Some(departures) = self.departures.as_mut().filter(|_| has_left) {
             departures
                 .leave_to_kernel(self.protocol == Protocol::Udp && request.contains(Request::ID));
         }
         if was_connection && request.contains(Request::ID) {
-            self.options.timestamps = request.give_to_kernel(fd);
+            self.options.set_timestamps(request.give_to_kernel(fd));
         }
     }
 
@@ -48,15 +48,17 @@ impl Socket {
         &self,
         engine: &Engine,
         message: &mut Message,
-        room: usize,
+        room: ControlRoom,
         peeked: usize,
     ) {
         let Some(id) = self.connection() else { return };
         let stamp = engine.stack.arrival(id, peeked);
-        message.header.msg_controllen = if stamp.software == 0 { 0 } else { room };
+        if stamp.software != 0 {
+            message.reopen_control(room);
+        }
         message.set_control(0, |writer| {
             if stamp.software != 0 {
-                self.options.timestamps.report_arrival(stamp, writer);
+                self.options.timestamps().report_arrival(stamp, writer);
             }
         });
     }
@@ -70,7 +72,7 @@ impl Manager<'_> {
         let (fd, id, old) = (
             self.socket.file.fd(),
             self.socket.connection(),
-            self.socket.options.timestamps,
+            self.socket.options.timestamps(),
         );
         let given = value.first_chunk().filter(|_| is_timestamping(name));
         let given = given.map(|flags| u32::from_ne_bytes(*flags));
@@ -90,7 +92,9 @@ impl Manager<'_> {
             return Err(Errno::INVAL.into());
         }
         kernel::set_option(fd, SOL_SOCKET, name, &value)?;
-        self.socket.options.timestamps = Request::of_kernel(fd) | withheld;
+        self.socket
+            .options
+            .set_timestamps(Request::of_kernel(fd) | withheld);
         if self.socket.protocol == Protocol::Tcp && id.is_none() {
             self.socket.options.remember(SOL_SOCKET, name, &value);
             self.socket.note_new_options();
