@@ -4,7 +4,7 @@
 //! is accelerated, and the far one comes from a listener in the far host.
 
 use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::thread;
@@ -27,6 +27,8 @@ const WARM_UP: usize = 1000;
 /// How long the preempting thread keeps the core, and then leaves it.
 const HOGGING: Duration = Duration::from_millis(20);
 const RESTING: Duration = Duration::from_millis(2);
+/// Short enough for the changes to show in the p99.
+const BETWEEN_JOINS: Duration = Duration::from_micros(200);
 
 /// What the other thread does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -35,6 +37,8 @@ enum Neighbour {
     Asleep,
     Spinning,
     Busy,
+    /// It keeps joining and leaving a group, and so changing flow rules, on our stack.
+    Joining,
     /// It spins on our stack, while a real-time thread keeps taking its core. We outrank both.
     Preempted,
 }
@@ -69,12 +73,26 @@ impl Pair {
         Ok(start.elapsed())
     }
 
+    fn keep_joining(&self) -> io::Result<()> {
+        let group = Ipv4Addr::new(239, 1, 2, 3);
+        let IpAddr::V4(interface) = self.near.local_addr()?.ip() else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
+        let socket = UdpSocket::bind((group, 0))?;
+        loop {
+            socket.join_multicast_v4(&group, &interface)?;
+            socket.leave_multicast_v4(&group, &interface)?;
+            thread::sleep(BETWEEN_JOINS);
+        }
+    }
+
     fn behave(mut self, neighbour: Neighbour) -> io::Result<()> {
         loop {
             self.round_trip()?;
             match neighbour {
                 Neighbour::Absent => thread::park(),
                 Neighbour::Busy => {}
+                Neighbour::Joining => self.keep_joining()?,
                 _ => self.near.read_exact(&mut [0])?,
             }
         }
@@ -133,13 +151,13 @@ impl Subject {
 
 fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     use Neighbour::*;
-    compare(bench, report, None, &[Absent, Busy])?;
+    compare(bench, report, None, &[Absent, Busy, Joining])?;
     for driver in &bench.drivers {
         compare(
             bench,
             report,
             Some(driver),
-            &[Absent, Asleep, Spinning, Busy],
+            &[Absent, Asleep, Spinning, Busy, Joining],
         )?;
         let carriers = [Some(driver.as_str()), None];
         let turns = bench.in_turn(&carriers, |&it| take_turn(bench, it, Preempted))?;
@@ -184,7 +202,7 @@ fn take_turn(bench: &Bench, carrier: Carrier<'_>, neighbour: Neighbour) -> Resul
     command
         .stdin(OwnedFd::from(listener))
         .stdout(Stdio::piped());
-    if neighbour != Neighbour::Preempted {
+    if !matches!(neighbour, Neighbour::Joining | Neighbour::Preempted) {
         command.env("SIDEWIRE_STACKS", "thread");
     }
     if matches!(neighbour, Neighbour::Spinning | Neighbour::Preempted) {
