@@ -5,7 +5,7 @@ use std::io::Write;
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::{slice, thread};
 
-use sidewire_tests::{Firewall, Lab, assert_bypassed_since, counters, wait_until};
+use sidewire_tests::{Firewall, Lab, TIME_LIMIT, assert_bypassed_since, counters, wait_until};
 
 use crate::conversation::{FRAMES, ROUNDS, converse, echo_datagrams, expect};
 use crate::puppet::{Puppet, assert_accelerated, socket};
@@ -18,6 +18,7 @@ pub(crate) const CASES: Cases<fn()> = cases![
     listening,
     handing_back,
     adopting,
+    a_batch_waits_and_goes_on,
     moving_to_a_threads_stack,
 ];
 
@@ -47,12 +48,16 @@ impl Scene {
         }
     }
 
+    fn is_stalled(&self) -> bool {
+        self.puppet.order("inject is-rule-stalled 0") == 1
+    }
+
     /// Lets rules change one at a time until `is_over`, and checks that some did.
     #[track_caller]
     fn step(&self, mut is_over: impl FnMut() -> bool, mut meanwhile: impl FnMut()) {
         let mut steps = 0;
         wait_until("the rules have changed", || {
-            let is_stalled = self.puppet.order("inject is-rule-stalled 0") == 1;
+            let is_stalled = self.is_stalled();
             if is_stalled {
                 meanwhile();
                 echo_datagrams(&self.bystander, [64, 65]);
@@ -122,8 +127,7 @@ fn listening() {
     });
     let fd = scene.puppet.order(format!("accept {listener}"));
     scene.puppet.order(format!("echo {fd}"));
-    scene.order(format!("close {listener}"), || ());
-    converse(&stream, ROUNDS);
+    scene.order(format!("close {listener}"), || converse(&stream, ROUNDS));
     assert_bypassed_since(&scene.lab.near, before, FRAMES);
 }
 
@@ -159,6 +163,32 @@ fn adopting() {
     assert_nothing_is_lost(&scene, fd, &stream.unwrap(), steps);
     assert_accelerated(&scene.puppet.stat(), fd);
     assert_bypassed_since(&scene.lab.near, before, FRAMES);
+}
+
+/// Its second datagram starts a flow, which only the process can judge.
+fn a_batch_waits_and_goes_on() {
+    let lab = sidewire_tests::lab();
+    Firewall::load(&lab.near);
+    let scene = Scene::new(lab, "process");
+    let (far, theirs) = (&scene.lab.far, address(&scene.lab.far));
+    let (peer, _listener) = far.run(|| (UdpSocket::bind(theirs), TcpListener::bind(theirs)));
+    let (peer, order) = (peer.unwrap(), |order: String| scene.puppet.order(order));
+    peer.set_read_timeout(Some(TIME_LIMIT)).unwrap();
+    let fd = order(format!("bind {}", scene.second_address()));
+    for _ in 0..3 {
+        order(format!("send {fd} {theirs}"));
+        peer.recv(&mut [0]).unwrap();
+    }
+    order("inject stalled-rules 1".into());
+    order(format!("aside connect {theirs}"));
+    wait_until("a rule is changing", || scene.is_stalled());
+    order(format!(
+        "begin send-batch {fd} {theirs} {}:7002",
+        theirs.ip()
+    ));
+    peer.recv(&mut [0]).unwrap();
+    scene.step(|| scene.puppet.order("result") != UNFINISHED, || ());
+    assert_eq!(scene.puppet.order("result"), 2);
 }
 
 fn moving_to_a_threads_stack() {

@@ -67,6 +67,11 @@ impl Lock {
     }
 
     #[inline]
+    pub fn is_held(&self) -> bool {
+        self.holder.load(Relaxed) != FREE
+    }
+
+    #[inline]
     pub fn is_wanted(&self) -> bool {
         self.waiting.load(Relaxed) != 0
     }

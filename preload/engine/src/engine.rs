@@ -152,8 +152,8 @@ impl Engine {
 
     #[inline]
     fn take_frames(&mut self) {
-        if self.parking.is_some() {
-            return self.take_frames_or_park();
+        if self.parking.is_some() && self.take_frames_if_lent() {
+            return;
         }
         self.links.note_turn();
         let now = self.now;
@@ -178,10 +178,14 @@ impl Engine {
     #[cold]
     pub fn sift_frames(&mut self, mut is_wanted: impl FnMut(&Received<'_>) -> bool) {
         self.sift_parked(&mut is_wanted);
+        self.sift_queued(|_, received| is_wanted(received));
+    }
+
+    fn sift_queued(&mut self, mut is_wanted: impl FnMut(&mut Stack, &Received<'_>) -> bool) {
         let (stack, doorbell, now) = (&mut self.stack, self.merging.doorbell(), self.now);
         (0..8 * MOST_BURSTS).all(|_| {
             self.links.receive(BURST, doorbell, |received| {
-                if is_wanted(&received) {
+                if is_wanted(stack, &received) {
                     deliver(stack, now, received);
                 }
             })
@@ -193,7 +197,7 @@ impl Engine {
         (self.stack.next_deadline()).is_some_and(|due| due <= self.now)
     }
 
-    #[inline]
+    #[inline(always)]
     fn conclude_turn(&mut self) {
         if self.is_timer_due() {
             self.stack.handle_timeouts(self.now);

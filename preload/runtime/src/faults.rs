@@ -31,10 +31,12 @@ pub(crate) fn moves_are_eager() -> bool {
 pub(crate) fn loans_are_used() -> bool {
     static IS_ON: std::sync::LazyLock<bool> =
         std::sync::LazyLock::new(|| std::env::var_os("TEST_USED_LOANS").is_some());
-    let is_on = cfg!(feature = "inject-faults") && *IS_ON;
-    if is_on {
-        // So that the new rule has brought some frames.
+    cfg!(feature = "inject-faults") && *IS_ON
+}
+
+/// So that the new rule brings some frames during such a loan.
+pub(crate) fn prolong_loan() {
+    if loans_are_used() {
         let _ = sidewire_sys::kernel::poll(&mut [], Some(std::time::Duration::from_micros(300)));
     }
-    is_on
 }

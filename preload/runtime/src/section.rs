@@ -113,7 +113,8 @@ impl Section {
     /// Starts a section at home. `None` if the thread is inside the runtime already.
     pub(crate) fn enter() -> Option<Self> {
         let mut section = Self::enter_at(HOME)?;
-        section.go_home();
+        // SAFETY: it is this thread's only guard, and that of the home shard.
+        unsafe { section.guard.await_turn() };
         Some(section)
     }
 
@@ -164,7 +165,7 @@ impl Section {
         if self.is_lent() {
             self.tidy();
             // SAFETY: it is this thread's only guard, and that of the home shard.
-            unsafe { self.guard.await_end_of_loan() };
+            unsafe { self.guard.await_turn() };
         }
     }
 
@@ -191,7 +192,7 @@ impl Section {
     /// home, and its call starts again.
     pub(crate) fn process_for(&mut self, key: SocketKey) -> Outcome<&mut Process> {
         match self.number() {
-            HOME if self.is_home() => return Ok(self.process()),
+            HOME if self.is_home() || self.outlasts_loan(key) => return Ok(self.process()),
             REHEARSAL => return Err(Stop::Kernel),
             _ => {}
         }
@@ -199,7 +200,15 @@ impl Section {
         Err(Stop::Restart)
     }
 
-    /// The same for an attempt of a call that waits, which would never sleep if each attempt left
+    /// Waits for the end of the loan, and says whether the socket is still open, here and ours.
+    #[cold]
+    fn outlasts_loan(&mut self, key: SocketKey) -> bool {
+        let token = self.sockets[key].token();
+        self.go_home();
+        (self.sockets.get(key)).is_some_and(|it| it.token() == token && it.fd() >= 0)
+    }
+
+    /// [`Section::process_for`] for an attempt of a call that waits, which would never sleep if each attempt left
     /// news. So an attempt that changes anything must end the wait, or leave news itself.
     fn process_for_attempt(&mut self, key: SocketKey) -> Outcome<&mut Process> {
         if self.number() == HOME {
@@ -385,7 +394,7 @@ impl Section {
                 return;
             }
             // SAFETY: it is this thread's only guard, and only the home shard is ever lent.
-            unsafe { self.guard.await_end_of_loan() };
+            unsafe { self.guard.await_turn() };
             self.engine.links.news();
         }
         if self.engine.needs_attention() {

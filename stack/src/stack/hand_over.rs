@@ -28,6 +28,10 @@ pub(super) struct Divert {
 }
 
 impl Stack {
+    pub fn has_connection(&mut self, (local, remote): (SocketAddr, SocketAddr)) -> bool {
+        self.tcp.has_connection(&Flow::new(local, remote))
+    }
+
     /// Describes a connection, even one that has ended, and leaves it as it is. There is no
     /// snapshot of one that is still opening.
     pub fn snapshot(&mut self, now: Instant, id: ConnectionId) -> Option<Snapshot> {

@@ -137,6 +137,10 @@ impl Tcp {
         self.connections.get_mut(key).map(Box::as_mut)
     }
 
+    pub(crate) fn has_connection(&mut self, flow: &Flow) -> bool {
+        matches!(self.flows.get(flow), Some(Entry::Connection(_)))
+    }
+
     pub(crate) fn connections(&self) -> impl Iterator<Item = (Key, &Connection)> {
         self.connections.iter().map(|(key, it)| (key, &**it))
     }

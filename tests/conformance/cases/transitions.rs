@@ -15,6 +15,7 @@ cases! {
         one_shot_spent_before_connect, one_shot_spent_before_bind, poller_waits_before_listen,
         options_outlive_a_failed_connect, duplicate_made_before_connect, disconnect_wakes_a_reader,
         set_closed_before_its_member, listener_options_change, sockets_after_root_is_regained,
+        one_shots_fire_during_adoption,
     ],
 }
 
@@ -150,6 +151,34 @@ fn one_shot_spent_before_bind() {
     peer_udp().send_to(b"x", our_address()).unwrap();
     ours.await_event(POLLIN);
     see!((epoll.now(), ours.read(1)));
+}
+
+/// After each `fork`, events keep coming while the connections return from the kernel.
+fn one_shots_fire_during_adoption() {
+    let (pairs, epoll) = ([(); 24].map(|()| connection()), Epoll::new());
+    carried_by(Carrier::Either);
+    for round in 0..5 {
+        let operation = if round == 0 {
+            EPOLL_CTL_ADD
+        } else {
+            EPOLL_CTL_MOD
+        };
+        for (ours, _) in &pairs {
+            (epoll.control(operation, ours.fd, EPOLLIN | EPOLLONESHOT, 0)).unwrap();
+        }
+        forked(|| (), || ());
+        let has_had_all = std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| (0..pairs.len()).all(|_| epoll.wait_for(1, -1).is_ok()));
+            for (_, peer) in &pairs {
+                peer.write(b"x").unwrap();
+                std::thread::sleep(std::time::Duration::from_micros(300));
+            }
+            waiter.join().unwrap()
+        });
+        pause_ms(50);
+        see!((has_had_all, epoll.now()));
+        (pairs.iter()).for_each(|(ours, _)| _ = ours.read(1).unwrap());
+    }
 }
 
 fn duplicate_made_before_connect() {

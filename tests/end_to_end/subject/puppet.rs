@@ -9,6 +9,8 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
+use rustix::net::addr::SocketAddrArg;
+
 pub(crate) const UNFINISHED: i32 = i32::MIN;
 /// Of the order that was last begun on another thread.
 static RESULT: AtomicI32 = AtomicI32::new(UNFINISHED);
@@ -33,7 +35,11 @@ fn perform(order: &[&str]) -> io::Result<i32> {
         ["try", ref order @ ..] => {
             perform(order).unwrap_or_else(|error| -error.raw_os_error().unwrap())
         }
-        ["begin", ref order @ ..] => begin(order.join(" ")),
+        ["begin", ref order @ ..] => {
+            RESULT.store(UNFINISHED, SeqCst);
+            begin(order.join(" "), |result| RESULT.store(result, SeqCst))
+        }
+        ["aside", ref order @ ..] => begin(order.join(" "), drop),
         ["result"] => RESULT.load(SeqCst),
         ["inject", fault, value] => super::survivor::inject(fault, number(value).into()).into(),
         ["listen", address] => TcpListener::bind(address)?.into_raw_fd(),
@@ -47,6 +53,7 @@ fn perform(order: &[&str]) -> io::Result<i32> {
             joined.map_or_else(|error| error.raw_os_error().unwrap(), |()| 0)
         }
         ["send", fd, address] => held::<UdpSocket>(fd).send_to(b"x", address)? as i32,
+        ["send-batch", fd, first, second] => send_batch(number(fd), [first, second]),
         ["write", fd, length] => held::<File>(fd).write(&vec![0; number(length) as usize])? as i32,
         ["echo", fd] => in_background(held(fd), echo),
         ["echo-datagrams", fd] => in_background(held(fd), super::echo_datagrams),
@@ -86,11 +93,24 @@ fn perform(order: &[&str]) -> io::Result<i32> {
     })
 }
 
-fn begin(order: String) -> i32 {
-    RESULT.store(UNFINISHED, SeqCst);
+fn begin(order: String, report: fn(i32)) -> i32 {
     let perform = move || perform(&order.split(' ').collect::<Vec<_>>()).unwrap();
-    thread::spawn(move || RESULT.store(perform(), SeqCst));
+    thread::spawn(move || report(perform()));
     0
+}
+
+/// By the C library, since an inline `sendmmsg` would keep every subject's first socket with the kernel.
+fn send_batch(fd: i32, addresses: [&str; 2]) -> i32 {
+    let names = addresses.map(|it| it.parse::<SocketAddr>().unwrap().as_any());
+    // SAFETY: zeros describe an empty datagram, and the names outlive the call.
+    unsafe {
+        let mut messages: [libc::mmsghdr; 2] = std::mem::zeroed();
+        for (message, name) in messages.iter_mut().zip(&names) {
+            message.msg_hdr.msg_name = name.as_ptr().cast_mut().cast();
+            message.msg_hdr.msg_namelen = name.addr_len();
+        }
+        libc::sendmmsg(fd, messages.as_mut_ptr(), 2, 0)
+    }
 }
 
 fn switch_on(fd: i32, option: i32) -> i32 {

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use sidewire_drivers::{Flow, Protocol};
-use sidewire_stack::{Arrival, Instant, Opening, Stamp, ends_of};
+use sidewire_stack::{Arrival, Instant, Opening, Stack, Stamp, ends_of};
 
 use super::{Engine, deliver};
 use crate::clock;
@@ -20,11 +20,15 @@ pub(super) struct Parking {
 }
 
 impl Parking {
-    fn covers(&self, packet: &[u8]) -> bool {
+    fn covers(&self, stack: &mut Stack, packet: &[u8]) -> bool {
         let Some((local, remote)) = ends_of(packet) else {
             return false;
         };
         let is_udp = Opening::of(packet).is_some_and(|it| !it.is_tcp);
+        // Its timers run, so it must get its acknowledgments.
+        if !is_udp && stack.has_connection((local, remote)) {
+            return false;
+        }
         [None, Some(remote)].into_iter().any(|remote| {
             self.flows.contains(&Flow {
                 protocol: if is_udp { Protocol::Udp } else { Protocol::Tcp },
@@ -36,8 +40,8 @@ impl Parking {
     }
 
     /// Says whether the frame is one to park.
-    fn take(&mut self, received: &Received<'_>) -> bool {
-        let is_parked = self.covers(received.packet);
+    fn take(&mut self, stack: &mut Stack, received: &Received<'_>) -> bool {
+        let is_parked = self.covers(stack, received.packet);
         if is_parked && self.frames.len() < MOST_FRAMES {
             let mut stamp = received.stamp.unwrap_or_default();
             if stamp.software == 0 {
@@ -88,20 +92,22 @@ impl Engine {
         }
     }
 
-    /// [`Engine::take_frames`] while some flow is parked.
+    /// [`Engine::take_frames`] while some flow is parked. Outside a loan it only ends the parking, and
+    /// gives false.
     #[cold]
-    pub(super) fn take_frames_or_park(&mut self) {
+    pub(super) fn take_frames_if_lent(&mut self) -> bool {
         let Some(mut parking) = self.parking.take_if(|_| self.is_lent) else {
             self.sift_parked(&mut |_| true);
-            return self.take_frames();
+            return false;
         };
         // A parked datagram may have to be merged with those that the kernel got before the rule.
         self.stamp_for_merging();
         self.links.note_turn();
-        self.sift_frames(|received| !parking.take(received));
+        self.sift_queued(|stack, received| !parking.take(stack, received));
         self.parking = Some(parking);
         self.conclude_turn();
         self.doubt_emptiness();
+        true
     }
 
     /// Keeps the next drive off the short ways, which park nothing.

@@ -35,7 +35,8 @@ fn in_turn(
     section.pinning(key, |section| {
         let mut done = 0;
         while let Some(message) = messages.get_mut(done) {
-            let (shard, outcome) = (section.number(), each(section, message));
+            let place = |section: &Section| (section.number(), section.is_lent());
+            let (start, outcome) = (place(section), each(section, message));
             // What one message has left for the process may bear on the next.
             if section.engine.links.has_news() {
                 section.tidy();
@@ -44,8 +45,8 @@ fn in_turn(
             match outcome {
                 Ok(more) if more && section.sockets[key].fd() >= 0 => done += 1,
                 Ok(_) => return Ok(done + 1),
-                // The socket has only been brought home.
-                Err(Stop::Restart) if shard != section.number() => {}
+                // The socket has only been brought home, or has waited for a loan.
+                Err(Stop::Restart) if start != place(section) => {}
                 Err(stop) if done == 0 => return Err(stop),
                 Err(Stop::Errno(errno)) => {
                     return (late(&mut section.sockets[key], errno), Ok(done)).1;

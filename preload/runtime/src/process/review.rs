@@ -67,16 +67,23 @@ impl Process {
             let alone = self.held_alone(keys);
             let home = &mut *self.home;
             let files = alone.iter().map(|&key| home.sockets[key].file());
-            home.sets.learn_fired_one_shots(files);
-            for key in alone {
-                // The first scan for inline calls may find that it was closed.
-                if self.sockets.contains_key(key) {
-                    self.adopt_shared(key);
-                }
+            match home.sets.learn_fired_one_shots(files) {
+                // During a loan, another of them could fire in the kernel.
+                true => self.without_loans(|process| process.adopt_all(&alone)),
+                false => self.adopt_all(&alone),
             }
         }
         self.shared_sockets();
         self.sharing.note_full_review();
+    }
+
+    fn adopt_all(&mut self, keys: &[SocketKey]) {
+        for &key in keys {
+            // The first scan for inline calls may find that it was closed.
+            if self.sockets.contains_key(key) {
+                self.adopt_shared(key);
+            }
+        }
     }
 
     fn adopt_shared(&mut self, key: SocketKey) {

@@ -106,7 +106,7 @@ unsafe fn lend<'a>(subject: Option<SocketKey>, work: &mut dyn FnMut()) -> &'a mu
         }));
         shard.note_loan();
         shard.engine.publish_deadline();
-        locks::lend_home(work);
+        locks::lend_home(|| (work(), faults::prolong_loan()).0);
         let shard = &mut *locks::home();
         if faults::loans_are_used() {
             shard.engine.drive();

@@ -29,6 +29,8 @@ static SLOTS: [Slot; MOST_SHARDS] = [const {
 }; MOST_SHARDS];
 /// Guards the process during a loan. Waiting for it gives the lender the waiter's priority.
 static LOAN: Lock = Lock::new();
+/// Those who wait for the end of a loan queue here, so that newcomers cannot keep overtaking them.
+static QUEUE: Lock = Lock::new();
 static ACTIVITIES: [Activity; MOST_SHARDS + 1] = [const { Activity::new() }; MOST_SHARDS + 1];
 
 pub(crate) fn activity(number: usize) -> &'static Activity {
@@ -46,6 +48,7 @@ pub(crate) unsafe fn install(number: usize, shard: *mut Shard) {
 pub(crate) fn forget_others(thread: &Thread) {
     ACTIVITIES.iter().for_each(Activity::forget_threads);
     LOAN.inherit(0);
+    QUEUE.inherit(0);
     for (number, slot) in SLOTS.iter().enumerate() {
         slot.lock
             .inherit(if number == HOME { thread.id() } else { 0 });
@@ -175,17 +178,24 @@ impl Guard {
         result
     }
 
-    /// Holds no lock for as long as the home shard is lent.
+    /// Gives the home lock up until the shard is not lent, and earlier waiters have had the process.
     ///
     /// # Safety
     /// It must be this thread's only guard, and that of the home shard.
-    pub(crate) unsafe fn await_end_of_loan(&mut self) {
-        let thread = self.thread.id();
-        while self.is_lent() {
-            self.engine.publish_deadline();
-            // SAFETY: it is the only guard, and takes the same lock again.
-            unsafe { self.switch(HOME, |_| LOAN.hold(thread, || ())) };
+    pub(crate) unsafe fn await_turn(&mut self) {
+        if !self.is_lent() && !QUEUE.is_held() {
+            return;
         }
+        let thread = self.thread.id();
+        self.engine.publish_deadline();
+        // SAFETY: it is the only guard, and takes the same lock again each time.
+        unsafe {
+            self.switch(HOME, |_| QUEUE.acquire(thread));
+            while self.is_lent() {
+                self.switch(HOME, |_| LOAN.hold(thread, || ()));
+            }
+        }
+        QUEUE.release(thread);
     }
 
     /// [`Guard::switch`], unless that would mean waiting. Says whether it has switched.

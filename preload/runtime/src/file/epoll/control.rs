@@ -225,10 +225,15 @@ impl Sets {
 
     /// For files that are about to be accelerated: a one-shot that has fired while the kernel had
     /// it must not be armed again by that.
-    pub(crate) fn learn_fired_one_shots<'a>(&mut self, files: impl IntoIterator<Item = &'a File>) {
+    /// Says whether any of the files is a one-shot member.
+    pub(crate) fn learn_fired_one_shots<'a>(
+        &mut self,
+        files: impl IntoIterator<Item = &'a File>,
+    ) -> bool {
         let memberships = files.into_iter().flat_map(|it| &it.memberships);
         let one_shots = memberships.filter(|&&at| self.member(at).events & ONE_SHOT != 0);
-        for set in one_shots.map(|at| at.set).collect::<BTreeSet<SetKey>>() {
+        let sets: BTreeSet<SetKey> = one_shots.map(|at| at.set).collect();
+        for &set in &sets {
             let set = &mut self.0[set];
             let entries = listing::entries(set.file.fd()).into_iter();
             let entries: HashMap<_, _> = entries.map(|entry| (entry.fd, entry.events)).collect();
@@ -242,5 +247,6 @@ impl Sets {
                 member.armed = wanted.is_none_or(|it| it & events::UNASKED != 0);
             }
         }
+        !sets.is_empty()
     }
 }
