@@ -297,7 +297,7 @@ impl Manager<'_> {
         let fd = self.socket.file.fd();
         self.join_network_for_tcp()?;
         self.network.check_fast_open(fd)?;
-        self.slowly(|network, engine| engine.lend(|| network.look_for_metrics()))?;
+        self.lending(Network::look_for_metrics)?;
         let obstacle = self.network.obstacle_to_listeners();
         if obstacle.is_some() {
             // So that the first connection does not wait for a device to open.

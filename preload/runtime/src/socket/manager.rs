@@ -70,6 +70,11 @@ impl<'a> Manager<'a> {
         work(self.network, &mut Lending { parts, lender })
     }
 
+    /// The same for system calls that are slow as a whole, or may wait for the kernel's `rtnl` lock.
+    pub(super) fn lending<T>(&mut self, call: impl FnOnce(&mut Network) -> T) -> T {
+        self.slowly(|network, engine| engine.lend(|| call(network)))
+    }
+
     pub(super) fn end_lease(&mut self, lease: Lease) {
         self.slowly(|network, engine| network.end_lease(engine, lease));
     }

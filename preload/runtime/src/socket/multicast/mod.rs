@@ -183,7 +183,7 @@ impl Manager<'_> {
             _ if options::is_for_multicast(level, name) => {
                 // What has arrived so far is judged by the old memberships.
                 self.engine.drive();
-                match kernel::set_option(fd, level, name, value) {
+                match self.lending(|_| kernel::set_option(fd, level, name, value)) {
                     Err(errno @ (Errno::NOBUFS | Errno::NOMEM))
                         if self.socket.has_our_filter()
                             && filter::may_crowd_out(fd, value.len()) =>
@@ -291,22 +291,24 @@ impl Manager<'_> {
     }
 
     fn read_memberships(&mut self, group: IpAddr, obstacle: Option<&Reason>) {
-        let (fd, Some(multicast), State::Datagram(datagram)) = (
-            self.socket.file.fd(),
-            &mut self.socket.multicast,
-            &mut self.socket.state,
-        ) else {
+        let fd = self.socket.file.fd();
+        let joined: Vec<_> = self.lending(|network| {
+            let channels =
+                (network.interface_indices()).map(|interface| Channel { interface, group });
+            (channels.filter_map(|it| Some((it, memberships::sources(fd, it)?)))).collect()
+        });
+        let (Some(multicast), State::Datagram(datagram)) =
+            (&mut self.socket.multicast, &mut self.socket.state)
+        else {
             return;
         };
         let channels = &mut datagram.channels;
         channels.joined.retain(|channel, _| channel.group != group);
         channels.refused.retain(|channel, _| channel.group != group);
-        let before = channels.joined.len();
-        for interface in self.network.interface_indices() {
-            let channel = Channel { interface, group };
-            let Some(sources) = memberships::sources(fd, channel) else {
-                continue;
-            };
+        if joined.is_empty() {
+            multicast.groups.remove(&group);
+        }
+        for (channel, sources) in joined {
             if channels.holds(channel) {
                 self.engine
                     .stack
@@ -315,9 +317,6 @@ impl Manager<'_> {
                 channels.refuse(channel, reason.clone());
             }
             channels.joined.insert(channel, sources);
-        }
-        if channels.joined.len() == before {
-            multicast.groups.remove(&group);
         }
     }
 

@@ -162,27 +162,30 @@ impl Manager<'_> {
         for feed in &steered {
             self.network.mark_fragments_on(feed.channel.interface);
         }
-        let (network, Some(datagram)) = (&self.network, self.socket.datagram()) else {
-            return steered;
-        };
-        let mut chosen = steered;
+        let (mut chosen, mut refusals) = (steered, Vec::new());
         while !chosen.is_empty() {
             let list = chosen.iter().copied().collect();
-            let Err(errno) = filter::attach(fd, list, |index| network.longest_packet(index)) else {
+            let attached =
+                self.lending(|it| filter::attach(fd, list, |index| it.longest_packet(index)));
+            let Err(errno) = attached else {
                 break;
             };
             let fewer = Some(&chosen & old).filter(|fewer| *fewer != chosen);
             let fewer = fewer.unwrap_or_default();
-            for channel in channels_of(chosen.difference(&fewer)) {
-                datagram.channels.refuse(channel, unfiltered(errno));
-            }
+            refusals.push((channels_of(chosen.difference(&fewer)), errno));
             chosen = fewer;
             // That filter is still there, and replacing it would take room for two.
             if chosen == *old {
                 break;
             }
         }
-        datagram.channels.filtered = !chosen.is_empty();
+        if let Some(datagram) = self.socket.datagram() {
+            for (channels, errno) in refusals {
+                (channels.into_iter())
+                    .for_each(|it| datagram.channels.refuse(it, unfiltered(errno)));
+            }
+            datagram.channels.filtered = !chosen.is_empty();
+        }
         if was_filtered && chosen.is_empty() {
             filter::detach(fd);
             self.socket.forget_discards();
