@@ -35,7 +35,10 @@ fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// The library's allocations in one turn, on all its threads.
+/// Long enough to take in the service thread's look at the program's processors.
+const COUNTED: Duration = Duration::from_millis(250);
+
+/// The library's allocations under traffic, on all its threads.
 fn allocations(bench: &Bench, driver: &str, protocol: Protocol, library: &Path) -> Result<u64> {
     let mut command = server::command(None);
     clear_settings(&mut command)
@@ -51,7 +54,10 @@ fn allocations(bench: &Bench, driver: &str, protocol: Protocol, library: &Path) 
     if before == 0 {
         return Err("the library did not count even the allocations of its set-up".into());
     }
-    contender.take_turn(bench, &mut session)?;
+    let start = Instant::now();
+    while start.elapsed() < COUNTED {
+        contender.take_turn(bench, &mut session)?;
+    }
     Ok(session.ask_server()? - before)
 }
 

@@ -6,9 +6,9 @@ use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
 
 use super::Setting;
 
-/// One processor or more.
+/// One processor or more. The service thread makes these while traffic runs, so they allocate nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Cpus(Vec<usize>);
+pub struct Cpus(CpuSet);
 
 /// A setting names processors on which the process may not run.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,7 +19,7 @@ pub struct Cpus(Vec<usize>);
 )]
 pub struct CpuError {
     setting: Setting,
-    missing: Cpus,
+    missing: String,
 }
 
 impl Cpus {
@@ -29,7 +29,7 @@ impl Cpus {
             let range = range.filter(|range| *range.end() < CpuSet::MAX_CPU)?;
             range.for_each(|cpu| set.set(cpu));
         }
-        Self::matching(|cpu| set.is_set(cpu))
+        Self::of(set)
     }
 
     /// Where the calling thread may run.
@@ -39,37 +39,41 @@ impl Cpus {
 
     /// Where the thread with this id may run.
     pub fn of_thread(id: i32) -> Option<Self> {
-        let set = sched_getaffinity(Pid::from_raw(id)).ok()?;
-        Self::matching(|cpu| set.is_set(cpu))
+        Self::of(sched_getaffinity(Pid::from_raw(id)).ok()?)
     }
 
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.0.count() as usize
     }
 
     /// `None` if that leaves none.
     pub fn without(&self, others: &Self) -> Option<Self> {
-        Self::matching(|cpu| self.0.contains(&cpu) && !others.0.contains(&cpu))
+        let mut set = self.0;
+        others.each().for_each(|cpu| set.unset(cpu));
+        Self::of(set)
     }
 
     /// Moves the calling thread to these processors, or to those of them that it may use.
     pub fn pin(&self, setting: Setting) -> Result<(), CpuError> {
-        let mut set = CpuSet::new();
-        self.0.iter().for_each(|&cpu| set.set(cpu));
-        let granted = sched_setaffinity(None, &set).ok().and(Self::current());
+        let granted = sched_setaffinity(None, &self.0).ok().and(Self::current());
         let missing = granted.map_or(Some(self.clone()), |granted| self.without(&granted));
+        let missing = missing.as_ref().map(Self::to_string);
         missing.map_or(Ok(()), |missing| Err(CpuError { setting, missing }))
     }
 
-    fn matching(wanted: impl Fn(usize) -> bool) -> Option<Self> {
-        let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| wanted(cpu)).collect();
-        (!cpus.is_empty()).then_some(Self(cpus))
+    fn of(set: CpuSet) -> Option<Self> {
+        (set.count() > 0).then_some(Self(set))
+    }
+
+    fn each(&self) -> impl Iterator<Item = usize> {
+        (0..CpuSet::MAX_CPU).filter(|&cpu| self.0.is_set(cpu))
     }
 }
 
 impl fmt::Display for Cpus {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let runs = self.0.chunk_by(|cpu, next| cpu + 1 == *next);
+        let cpus: Vec<usize> = self.each().collect();
+        let runs = cpus.chunk_by(|cpu, next| cpu + 1 == *next);
         let runs = runs.map(|run| match run {
             [first, .., last] => format!("{first}-{last}"),
             _ => run[0].to_string(),
