@@ -43,8 +43,13 @@ impl Lock {
     #[inline]
     pub fn acquire(&self, thread: u32) {
         if !self.try_acquire(thread) {
-            self.contend(thread);
+            self.contend(thread, || false);
         }
+    }
+
+    /// Says whether it has got the lock. It asks `gives_up` after each sleep.
+    pub fn acquire_unless(&self, thread: u32, gives_up: fn() -> bool) -> bool {
+        self.try_acquire(thread) || self.contend(thread, gives_up)
     }
 
     #[inline]
@@ -97,12 +102,18 @@ impl Lock {
     }
 
     #[cold]
-    fn contend(&self, thread: u32) {
+    fn contend(&self, thread: u32, gives_up: fn() -> bool) -> bool {
         self.waiting.fetch_add(1, Relaxed);
         let is_taken = || self.holder.load(Relaxed) == FREE && self.try_acquire(thread);
-        let spun = (0..SPINS).any(|_| (spin_loop(), is_taken()).1);
-        while !spun && !is_taken() && !self.sleep() {}
+        let mut has_it = (0..SPINS).any(|_| (spin_loop(), is_taken()).1);
+        while !has_it {
+            has_it = is_taken() || self.sleep();
+            if gives_up() {
+                break;
+            }
+        }
         self.waiting.fetch_sub(1, Relaxed);
+        has_it
     }
 
     /// Says whether the kernel has given us the lock.

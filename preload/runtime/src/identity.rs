@@ -21,6 +21,12 @@ pub(crate) fn is_owner() -> bool {
     OWNER.load(Relaxed) == kernel::process_id()
 }
 
+/// For such a child: whether its parent has ended, perhaps with our locks held.
+pub(crate) fn is_orphan() -> bool {
+    let parent = rustix::process::getppid().map(|it| it.as_raw_pid());
+    !is_owner() && parent.is_some_and(|it| it != OWNER.load(Relaxed))
+}
+
 pub(crate) fn births() -> u64 {
     BIRTHS.load(Relaxed)
 }

@@ -166,6 +166,6 @@ pub fn before_exec_by_list() {
 fn before_exec() {
     match identity::is_owner() {
         true => section::visit(Process::before_exec),
-        false => Thread::current().in_own_name(spawning::exec_in_vfork_child),
+        false => spawning::exec_in_vfork_child(),
     }
 }

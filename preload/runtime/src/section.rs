@@ -28,7 +28,7 @@ use crate::process::Process;
 use crate::shard::{Guard, REHEARSAL, Shard};
 use crate::table::{HOME, Key};
 use crate::thread::{Inside, Thread, stacks};
-use crate::{heap, watch};
+use crate::{heap, identity, watch};
 
 pub(crate) use poll::{Rules, shards_of};
 
@@ -64,7 +64,20 @@ pub(crate) fn run_at_home<T: Copy>(work: impl FnOnce(&mut Section) -> Outcome<T>
     Section::enter().ok_or(Stop::Kernel)?.with_room(work)
 }
 
-/// The same, for work that stays there.
+/// The same where this may be the child of a `vfork`. If its parent has ended, that may have kept the
+/// lock, and the call is the kernel's.
+pub(crate) fn run_unless_orphaned<T: Copy>(
+    work: impl FnOnce(&mut Section) -> Outcome<T>,
+) -> Outcome<T> {
+    Thread::current().in_own_name(|| {
+        let inside = Inside::enter().ok_or(Stop::Kernel)?;
+        // SAFETY: a thread that was outside holds no lock, and `holding` fills a vacant home.
+        let guard = unsafe { Guard::home_unless(inside.thread(), identity::is_orphan) };
+        Section::holding(guard.ok_or(Stop::Kernel)?, inside).with_room(work)
+    })
+}
+
+/// [`run_at_home`], for work that stays there.
 pub(crate) fn with_process<T: Copy>(work: impl FnOnce(&mut Process) -> Outcome<T>) -> Outcome<T> {
     run_at_home(|section| work(section.process()))
 }

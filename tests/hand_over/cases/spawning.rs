@@ -9,7 +9,8 @@ cases! {
     FAMILIES: [unmoved_by_system, unmoved_by_popen, unmoved_by_posix_spawn, unmoved_by_vfork,
         inherited_through_system, inherited_through_popen, inherited_through_vfork,
         given_by_a_file_action, given_by_dup2_after_vfork],
-    IPV4: [unmoved_by_a_failed_spawn, unmoved_by_a_vfork_child_that_closes_them, unmoved_by_python, vfork_child_reuses_the_number],
+    IPV4: [unmoved_by_a_failed_spawn, unmoved_by_a_vfork_child_that_closes_them, unmoved_by_python, vfork_child_reuses_the_number,
+        vfork_child_outlives_its_parent],
 }
 
 /// Has close-on-exec sockets of every kind work before, during and after `start`, all in the
@@ -96,6 +97,34 @@ fn unmoved_by_a_vfork_child_that_closes_them() {
         see!(Child::vfork(&close_all).wait());
         by_system(command)
     });
+}
+
+/// The parent's exit keeps the lock that the child's `close_range` and `exec` want.
+fn vfork_child_outlives_its_parent() {
+    let (_traffic, (said, saying)) = (connection(), new_pipe());
+    carried_by(Carrier::Either);
+    let _listener = peer_listener();
+    let parent = || {
+        let _ours = tcp().connected(peer_address());
+        let (id, (started, starting)) = (call!(getpid()), new_pipe());
+        let child = || {
+            call!(alarm(20)).unwrap();
+            call!(dup2(saying.fd, STDOUT_FILENO)).unwrap();
+            starting.write(b"x").unwrap();
+            while call!(getppid()) == id {
+                pause_ms(1);
+            }
+            call!(close_range(3, c_uint::MAX, 0)).unwrap();
+            let _ = shell("printf done").exec();
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| Child::vfork(&child).wait());
+            started.read(1).unwrap();
+            std::process::exit(0);
+        });
+    };
+    see!(forked(parent, || ()));
+    see!(said.read(4));
 }
 
 /// Rust cannot call `vfork` itself, and CPython's `subprocess` does.

@@ -12,7 +12,7 @@ use crate::outcome::{Outcome, Stop};
 use crate::process::Process;
 use crate::section::{self, Section};
 use crate::table::{self, Key};
-use crate::thread::{Thread, checkers};
+use crate::thread::checkers;
 use crate::{memory, watch};
 
 /// Changes the table. The child of a `vfork` has descriptors of its own, and must leave it alone.
@@ -168,7 +168,7 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
         }
         Ok(private::close_others(first, last, flags)?)
     };
-    Thread::current().in_own_name(|| section::run_at_home(close_all))
+    section::run_unless_orphaned(close_all)
 }
 
 pub fn fcntl(fd: c_int, command: c_int, argument: usize) -> Outcome<c_int> {

@@ -7,8 +7,8 @@ use libc::c_int;
 use sidewire_engine::{clock, service};
 use sidewire_sys::kernel;
 
-use crate::table;
-use crate::{identity, section};
+use crate::section::{self, Section};
+use crate::{identity, table};
 
 /// How long the child of a `vfork` waits for its parent's service thread.
 const LONGEST_REQUEST: Duration = Duration::from_secs(10);
@@ -80,7 +80,7 @@ pub fn withdraw_from_spawn(actions: usize) {
 /// In the child of a `vfork`. Its descriptors are its own, and only the parent can move the sockets
 /// behind them, so it asks the parent's service thread.
 pub(super) fn exec_in_vfork_child() {
-    let _ = section::run_at_home(|section| {
+    let mut is_asking = section::run_unless_orphaned(|section| {
         identity::note_birth();
         let process = section.process();
         let open = kernel::open_descriptors().unwrap_or_else(|| process.descriptors());
@@ -92,14 +92,22 @@ pub(super) fn exec_in_vfork_child() {
             process.share_with_program(|fd| {
                 kernel::socket_inode(fd).is_none_or(|it| inodes.contains(&it))
             });
-            return Ok(());
+            return Ok(false);
         }
         process.sharing().wanted_by_child().extend(inodes);
-        let give_up = clock::now() + LONGEST_REQUEST;
-        while !section.process().sharing().wanted_by_child().is_empty() && clock::now() < give_up {
-            service::nudge();
-            let _ = section.unlocked(|| kernel::poll(&mut [], Some(Duration::from_micros(200))));
-        }
-        Ok(())
+        Ok(is_unanswered(section))
     });
+    let give_up = clock::now() + LONGEST_REQUEST;
+    while is_asking == Ok(true) && clock::now() < give_up {
+        let _ = kernel::poll(&mut [], Some(Duration::from_micros(200)));
+        is_asking = section::run_unless_orphaned(|section| Ok(is_unanswered(section)));
+    }
+}
+
+fn is_unanswered(section: &mut Section) -> bool {
+    let is_wanted = !section.process().sharing().wanted_by_child().is_empty();
+    if is_wanted {
+        service::nudge();
+    }
+    is_wanted
 }

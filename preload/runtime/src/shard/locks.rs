@@ -122,6 +122,30 @@ impl Guard {
         }
     }
 
+    /// The home lock, once the shard is not lent, unless the thread `gives_up` first.
+    ///
+    /// # Safety
+    /// As for [`Guard::lock`].
+    pub(crate) unsafe fn home_unless(
+        thread: &'static Thread,
+        gives_up: fn() -> bool,
+    ) -> Option<Self> {
+        let (lock, id) = (&SLOTS[HOME].lock, thread.id());
+        while lock.acquire_unless(id, gives_up) {
+            // SAFETY: we have just taken the lock.
+            let guard = unsafe { Self::resume(thread) };
+            thread.shield_from_cancellation();
+            checkers::note_lock(true);
+            if guard.is_vacant() || !guard.is_lent() {
+                return Some(guard);
+            }
+            drop(guard);
+            LOAN.acquire_unless(id, gives_up)
+                .then(|| LOAN.release(id))?;
+        }
+        None
+    }
+
     /// Takes over from a guard of the home lock that was forgotten.
     ///
     /// # Safety
