@@ -38,20 +38,8 @@ pub(super) fn on_socket<T: Copy>(
     fd: RawFd,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    on_socket_or_error_queue(fd, false, work)
-}
-
-pub(super) fn on_socket_or_error_queue<T: Copy>(
-    fd: RawFd,
-    reads_error_queue: bool,
-    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
-) -> Outcome<T> {
-    let call = Call {
-        reads_error_queue,
-        ..Call::default()
-    };
     section::run(table::shard(fd), |section| {
-        make(section, fd, call, || None, work)
+        make(section, fd, Call::default(), || None, work)
     })
 }
 
@@ -60,9 +48,18 @@ pub(super) fn at_home<T: Copy>(
     fd: RawFd,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
+    at_home_or_error_queue(fd, false, work)
+}
+
+pub(super) fn at_home_or_error_queue<T: Copy>(
+    fd: RawFd,
+    reads_error_queue: bool,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
     let call = Call {
         needs_home: true,
-        ..Call::default()
+        has_traffic: false,
+        reads_error_queue,
     };
     section::run_at_home(|section| make(section, fd, call, || None, work))
 }

@@ -8,10 +8,10 @@ use sidewire_drivers::Protocol;
 use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::kernel;
 
-use super::finding::{at_home, on_socket, on_socket_or_error_queue, starting};
+use super::finding::{at_home, at_home_or_error_queue, on_socket, starting};
 use super::{follow_opened_libraries, opened};
 use crate::outcome::{Outcome, Stop};
-use crate::socket::{Refusal, Socket, is_timestamp_option};
+use crate::socket::{Refusal, Socket, is_frequent_option, is_timestamp_option};
 use crate::{identity, inline, memory, section, table, watch};
 
 /// Starts following a socket that the kernel has made, if it is TCP or UDP.
@@ -165,14 +165,18 @@ pub unsafe fn setsockopt(
     let length = usize::try_from(length as c_int).map_err(|_| Stop::Kernel)?;
     // SAFETY: the program lends `length` bytes at `value` for the call.
     let value = unsafe { memory::slice(value.cast(), length) }.map_err(|_| Stop::Kernel)?;
-    on_socket_or_error_queue(fd, is_timestamp_option(level, name), |section, key| {
+    let set = |section: &mut section::Section, key| {
         let (socket, engine) = section.socket(key);
         (socket.set_frequent_option(engine, level, name, value)).unwrap_or_else(|| {
             section
                 .process_for(key)?
                 .attempt(key, |it| it.set_option(level, name, value))
         })
-    })
+    };
+    match is_frequent_option(level, name) {
+        true => on_socket(fd, set),
+        false => at_home_or_error_queue(fd, is_timestamp_option(level, name), set),
+    }
 }
 
 pub unsafe fn getsockopt(

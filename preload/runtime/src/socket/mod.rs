@@ -64,7 +64,7 @@ pub use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
 pub(crate) use manager::Lender;
 pub(crate) use mirror::Exchange;
-pub(crate) use options::Options;
+pub(crate) use options::{Options, is_frequent_option};
 pub(crate) use splice::{CHUNK, Pipe};
 pub(crate) use timestamps::{Request, Stamping, is_option as is_timestamp_option};
 

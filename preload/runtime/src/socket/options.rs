@@ -4,6 +4,8 @@
 pub(super) mod foreign;
 mod setting;
 
+pub(crate) use setting::is_frequent_option;
+
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::time::Duration;

@@ -189,7 +189,7 @@ impl Manager<'_> {
                             && filter::may_crowd_out(fd, value.len()) =>
                     {
                         self.give_up_filter(errno);
-                        kernel::set_option(fd, level, name, value)?;
+                        self.lending(|_| kernel::set_option(fd, level, name, value))?;
                     }
                     outcome => outcome?,
                 }

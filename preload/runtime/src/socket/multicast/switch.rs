@@ -159,9 +159,9 @@ impl Manager<'_> {
         }
         let (fd, was_filtered) = (self.socket.file.fd(), self.socket.has_our_filter());
         self.socket.take_over_kernel_drops(self.engine);
-        for feed in &steered {
-            self.network.mark_fragments_on(feed.channel.interface);
-        }
+        self.lending(|network| {
+            (steered.iter()).for_each(|feed| network.mark_fragments_on(feed.channel.interface));
+        });
         let (mut chosen, mut refusals) = (steered, Vec::new());
         while !chosen.is_empty() {
             let list = chosen.iter().copied().collect();
@@ -187,7 +187,7 @@ impl Manager<'_> {
             datagram.channels.filtered = !chosen.is_empty();
         }
         if was_filtered && chosen.is_empty() {
-            filter::detach(fd);
+            self.lending(|_| filter::detach(fd));
             self.socket.forget_discards();
         }
         chosen

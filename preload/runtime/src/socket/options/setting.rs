@@ -74,9 +74,17 @@ fn check_on_connection(level: c_int, name: c_int, value: &[u8]) -> Result<(), Er
     }
 }
 
+/// Whether a busy connection may change it at each message.
+pub(crate) fn is_frequent_option(level: c_int, name: c_int) -> bool {
+    matches!(
+        (level, name),
+        (SOL_TCP, TCP_QUICKACK | TCP_NODELAY | TCP_CORK)
+            | (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO | SO_RCVLOWAT)
+    )
+}
+
 impl Socket {
-    /// Sets the options that a busy connection may change at each message, which need no more than
-    /// its engine. `None` for any other.
+    /// Sets a connection's frequent options, which need no more than its engine. `None` for any other.
     pub(crate) fn set_frequent_option(
         &mut self,
         engine: &mut Engine,
@@ -84,12 +92,7 @@ impl Socket {
         name: c_int,
         value: &[u8],
     ) -> Option<Outcome<()>> {
-        let is_frequent = matches!(
-            (level, name),
-            (SOL_TCP, TCP_QUICKACK | TCP_NODELAY | TCP_CORK)
-                | (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO | SO_RCVLOWAT)
-        );
-        (is_frequent && self.is_connection()).then(|| {
+        (is_frequent_option(level, name) && self.is_connection()).then(|| {
             self.set_in_kernel(level, name, value)?;
             engine.drive();
             self.apply_to_connection(engine, (level, name), value);
