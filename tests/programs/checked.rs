@@ -12,6 +12,7 @@ crate::tests![
     thread_sanitizer_linked_in,
     thread_sanitizer_that_would_end_a_child,
     sanitizer_started_by_the_loader,
+    thread_sanitizer_only_preloaded,
     stripped_sanitizers,
     valgrind,
     smallest_stacks,
@@ -59,6 +60,16 @@ fn thread_sanitizer_linked_in() {
 
 fn thread_sanitizer() {
     is_quiet_and_accelerated("-fsanitize=thread", "./client FAR 7000");
+}
+
+fn thread_sanitizer_only_preloaded() {
+    let (scene, _server) = Scene::with_echo_server();
+    let preloads = format!(
+        "libtsan.so.2:{}",
+        sidewire_tests::product().library.display()
+    );
+    let mut plain = scene.plain("true");
+    Program::start(&scene.lab.near, plain.env("LD_PRELOAD", preloads)).succeed();
 }
 
 fn only_advises(flags: &str, line: &str, advice: &str) {

@@ -29,6 +29,7 @@ mod waiting;
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn construct() {
+        sidewire_runtime::calls::start_thread_sanitizer();
         sidewire_runtime::calls::start();
     }
     construct

@@ -52,6 +52,6 @@ pub use crate::service::before_thread_exit;
 pub use crate::socket::SIOCATMARK;
 pub use crate::table::{is_socket, is_tracked};
 pub use crate::thread::cancel::{point as cancellation_point, set_cancel_type};
-pub use crate::thread::checkers::has_thread_sanitizer;
+pub use crate::thread::checkers::{has_thread_sanitizer, start_thread_sanitizer};
 pub use crate::thread::signals::{sigaction, signal};
 pub use crate::thread::stacks::note_stack;

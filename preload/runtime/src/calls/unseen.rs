@@ -28,7 +28,10 @@ fn meet(fd: RawFd) -> bool {
 /// For an object that is about to run its constructors. Takes the home lock only if that object
 /// keeps the process with the kernel, since its holder may be waiting for the loader's.
 pub fn follow_loader() {
-    if let Err(cause) = inline::scan_new_objects() {
+    // The first objects start before a preloaded sanitizer can serve a thread-local.
+    if (inline::has_scanned() || inline::may_have_new_objects())
+        && let Err(cause) = inline::scan_new_objects()
+    {
         section::visit(|process| process.rule_out(cause));
     }
 }

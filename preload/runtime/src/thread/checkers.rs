@@ -87,6 +87,18 @@ fn look_up(library: *mut c_void, name: &CStr) -> *mut c_void {
     }
 }
 
+/// ThreadSanitizer serves every library's thread-locals, but nothing has started it yet if it is only
+/// preloaded. Starting it twice does no harm.
+pub fn start_thread_sanitizer() {
+    let start = look_up(libc::RTLD_DEFAULT, c"__tsan_init");
+    // SAFETY: the function has that type.
+    if let Some(start) =
+        unsafe { std::mem::transmute::<*mut c_void, Option<extern "C" fn()>>(start) }
+    {
+        start();
+    }
+}
+
 /// Fails if a sanitizer would object to us. For the start, since it takes the loader's lock.
 pub(crate) fn find() -> Result<(), Unavailable> {
     // Compiled with the sanitizer, we are checked like the program. Hints would hide our own races.
