@@ -105,6 +105,12 @@ fn other_preloaded_libraries_are_kept() {
         finished.stdout,
         format!("libm.so.6:{}\n", product().library.display())
     );
+    let finished = finish(command.env("LD_PRELOAD", "libm.so.6:/absent/libtcmalloc.so.4"));
+    let library = product().library.display();
+    assert_eq!(
+        finished.stdout,
+        format!("libm.so.6:{library}:/absent/libtcmalloc.so.4\n")
+    );
 }
 
 fn a_bad_flag_is_named_with_the_accepted_values() {

@@ -8,6 +8,7 @@ import mmap
 import socket
 import sys
 
+SYS_MMAP = 9
 ALL_RIGHTS = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
 
 
@@ -40,6 +41,13 @@ def module():
 def foreign_call():
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     ctypes.CDLL("libc.so.6").mmap(None, ctypes.c_size_t(4096), ALL_RIGHTS, flags, -1, None)
+
+
+def system_call_after_a_callback():
+    callback()
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    words = [SYS_MMAP, 0, 4096, ALL_RIGHTS, flags, -1, 0]
+    ctypes.CDLL("libc.so.6").syscall(*map(ctypes.c_long, words))
 
 
 host, port, way = sys.argv[1:]

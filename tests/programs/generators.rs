@@ -22,7 +22,11 @@ fn known() {
 
 /// libffi is known for its own code, and not for what it is asked to call.
 fn unknown() {
-    for (way, culprit) in [("module", "mmap.cpython"), ("foreign_call", "libffi")] {
+    for (way, culprit) in [
+        ("module", "mmap.cpython"),
+        ("foreign_call", "libffi"),
+        ("system_call_after_a_callback", "generates code,"),
+    ] {
         let (scene, _server) = Scene::with_echo_server();
         let program = generate(&scene, way, "0");
         scene.assert_on_the_kernel();

@@ -5,7 +5,6 @@ use std::ffi::c_void;
 use sidewire_runtime::calls;
 use sidewire_runtime::calls::numbered::{Call, Mmap, Mprotect, PkeyMprotect, Shmat, words};
 
-use crate::hook::Next;
 use crate::objects::Object;
 
 /// Each runtime is known by a symbol that its object defines: V8, HotSpot, .NET, Ruby and PCRE.
@@ -31,7 +30,19 @@ macro_rules! mapping {
     ($($name:ident = $row:ident;)*) => {$(
         const _: () = {
             next_symbol!($name);
-            jump!($name, |arguments, caller| choose::<$row>(arguments, caller, &NEXT));
+
+            unsafe extern "C" fn vouching(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize {
+                type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> usize;
+                // SAFETY: it is this function in the next library, and these are the program's arguments.
+                calls::vouching_for_mapping(|| unsafe {
+                    std::mem::transmute::<*mut c_void, Function>(NEXT.get_or_find())(a, b, c, d, e, f)
+                })
+            }
+
+            jump!($name, |arguments, caller| match judge::<$row>(arguments, caller) {
+                true => vouching as _,
+                false => NEXT.get_or_find(),
+            });
         };
     )*};
 }
@@ -44,18 +55,19 @@ mapping! {
     shmat = Shmat;
 }
 
-fn choose<C: Call>(arguments: [usize; 3], caller: *mut c_void, next: &Next) -> *mut c_void {
+/// Says whether a known runtime is making memory executable.
+fn judge<C: Call>(arguments: [usize; 3], caller: *mut c_void) -> bool {
     // SAFETY: the guards of these rows read no memory.
-    if unsafe { C::is_ours(words(arguments)) } {
-        match Object::running_at(caller) {
-            // SAFETY: `caller` is a return address in that object's code.
-            Some(object) if unsafe { is_known(object, caller.cast()) } => {
-                calls::vouch_for_mapping(arguments);
-            }
-            other => calls::before_generating(other.map(Object::path).filter(|it| !it.is_empty())),
-        }
+    if !unsafe { C::is_ours(words(arguments)) } {
+        return false;
     }
-    next.get_or_find()
+    let object = Object::running_at(caller);
+    // SAFETY: `caller` is a return address in that object's code.
+    let is_known = object.is_some_and(|it| unsafe { is_known(it, caller.cast()) });
+    if !is_known {
+        calls::before_generating(object.map(Object::path).filter(|it| !it.is_empty()));
+    }
+    is_known
 }
 
 /// # Safety

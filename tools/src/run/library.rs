@@ -72,12 +72,19 @@ fn append(command: &mut Command, variable: &str, entry: &OsStr) {
     );
 }
 
-fn with_entry(mut list: OsString, entry: &OsStr) -> OsString {
-    if !env::split_paths(&list).any(|present| present == entry) {
-        if !list.is_empty() {
-            list.push(":");
-        }
-        list.push(entry);
+/// But it goes ahead of a final tcmalloc, which passes `mmap` on as a system call. From that we could
+/// not tell a known JIT.
+fn with_entry(list: OsString, entry: &OsStr) -> OsString {
+    let mut entries: Vec<&[u8]> = list.as_bytes().split(|&byte| byte == b':').collect();
+    if list.is_empty() {
+        return entry.into();
+    } else if !entries.contains(&entry.as_bytes()) {
+        let is_tcmalloc = |it: &[u8]| {
+            let name = it.rsplit(|&byte| byte == b'/').next().unwrap_or(it);
+            name.starts_with(b"libtcmalloc") && !it.contains(&b' ')
+        };
+        let last_other = entries.iter().rposition(|it| !is_tcmalloc(it));
+        entries.insert(last_other.map_or(0, |it| it + 1), entry.as_bytes());
     }
-    list
+    OsStr::from_bytes(&entries.join(&b':')).into()
 }

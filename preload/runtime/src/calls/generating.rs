@@ -19,13 +19,13 @@ static GENERATOR: OnceLock<Option<String>> = OnceLock::new();
 static IS_SETTLED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    static VOUCHED_FOR: Cell<Option<[usize; 3]>> = const { Cell::new(None) };
+    static IS_VOUCHED_FOR: Cell<bool> = const { Cell::new(false) };
 }
 
-/// For a known runtime's call, with these first arguments. An allocator behind us, such as tcmalloc,
-/// may pass it on as a system call.
-pub fn vouch_for_mapping(arguments: [usize; 3]) {
-    VOUCHED_FOR.set(Some(arguments));
+/// Wraps a known runtime's call, which an allocator behind us may pass on as a system call.
+pub fn vouching_for_mapping<T>(real: impl FnOnce() -> T) -> T {
+    let before = IS_VOUCHED_FOR.replace(true);
+    (real(), IS_VOUCHED_FOR.set(before)).0
 }
 
 #[inline]
@@ -45,9 +45,8 @@ pub fn before_generating(object: Option<String>) {
 }
 
 /// The same for a system call, which does not say who makes it.
-pub(super) fn generate(first: usize, second: usize, third: c_int) -> Outcome<()> {
-    let vouched_for = VOUCHED_FOR.take();
-    if vouched_for.is_none_or(|[a, b, c]| (a, b, c as c_int) != (first, second, third)) {
+pub(super) fn generate() -> Outcome<()> {
+    if !IS_VOUCHED_FOR.get() {
         before_generating(None);
     }
     Err(Stop::Kernel)

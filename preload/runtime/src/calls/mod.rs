@@ -29,7 +29,7 @@ pub use cloning::*;
 pub use descriptors::*;
 pub use epoll::*;
 pub use files::*;
-pub use generating::{before_generating, vouch_for_mapping};
+pub use generating::{before_generating, vouching_for_mapping};
 pub use passing::{has_control, receive_message};
 pub use poll::*;
 pub use rings::*;

@@ -235,13 +235,13 @@ table! {
         if is_socket(fd) => ioctl(fd, request, argument);
 
     Mmap(start: usize, length: usize, rights: c_int) = libc::SYS_mmap;
-        if may_generate(rights, libc::PROT_EXEC) => generate(start, length, rights);
+        if may_generate(rights, libc::PROT_EXEC) => generate();
     Mprotect(start: usize, length: usize, rights: c_int) = libc::SYS_mprotect;
-        if may_generate(rights, libc::PROT_EXEC) => generate(start, length, rights);
+        if may_generate(rights, libc::PROT_EXEC) => generate();
     PkeyMprotect(start: usize, length: usize, rights: c_int) = libc::SYS_pkey_mprotect;
-        if may_generate(rights, libc::PROT_EXEC) => generate(start, length, rights);
+        if may_generate(rights, libc::PROT_EXEC) => generate();
     Shmat(segment: usize, start: usize, flags: c_int) = libc::SYS_shmat;
-        if may_generate(flags, libc::SHM_EXEC) => generate(segment, start, flags);
+        if may_generate(flags, libc::SHM_EXEC) => generate();
 
     Fork() = older(57);
         if true => fork_unannounced(real, |pid| *pid == Ok(0));
