@@ -92,11 +92,8 @@ fn look_up(library: *mut c_void, name: &CStr) -> *mut c_void {
 pub fn start_thread_sanitizer() {
     let start = look_up(libc::RTLD_DEFAULT, c"__tsan_init");
     // SAFETY: the function has that type.
-    if let Some(start) =
-        unsafe { std::mem::transmute::<*mut c_void, Option<extern "C" fn()>>(start) }
-    {
-        start();
-    }
+    let start = unsafe { std::mem::transmute::<*mut c_void, Option<extern "C" fn()>>(start) };
+    start.into_iter().for_each(|start| start());
 }
 
 /// Fails if a sanitizer would object to us. For the start, since it takes the loader's lock.
