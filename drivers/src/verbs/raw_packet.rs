@@ -53,10 +53,7 @@ impl RawPacketDevice {
     fn attach(&mut self, flow: &Flow, queue: QueueId, shared: bool) -> Result<FlowId, DeviceError> {
         let objects = &self.queues[queue.index(self.queues.len())?];
         let attach = || flow::attach(objects, self.mac.unwrap_or_default(), flow, shared);
-        let added = self.flows.add(flow, queue, attach);
-        #[cfg(feature = "inject-faults")]
-        crate::softnic::faults::rules::after_change();
-        added
+        self.flows.add(flow, queue, attach)
     }
 
     fn context(&self) -> &Context {
@@ -87,8 +84,6 @@ impl Device for RawPacketDevice {
 
     fn release(&mut self, flow: FlowId) {
         self.flows.remove(flow);
-        #[cfg(feature = "inject-faults")]
-        crate::softnic::faults::rules::after_change();
     }
 
     fn gaps(&self) -> Gaps {

@@ -233,6 +233,8 @@ pub(super) unsafe extern "C" fn create_flow(
             rule,
         })
     });
+    #[cfg(feature = "inject-faults")]
+    crate::softnic::faults::rules::after_change();
     object(flow).cast()
 }
 
@@ -284,6 +286,8 @@ pub(super) unsafe extern "C" fn destroy_flow(flow: *mut ibv_flow) -> c_int {
     // SAFETY: the flow is live, and keeps its queue pair so.
     unsafe {
         steering((*flow).public.context).detach(&(*flow).rule);
+        #[cfg(feature = "inject-faults")]
+        crate::softnic::faults::rules::after_change();
         free(flow, Ok(()))
     }
 }
