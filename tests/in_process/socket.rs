@@ -44,7 +44,7 @@ impl Socket {
         while calls::is_socket(self.0) {
             match call(self.0) {
                 Err(Stop::Restart) => {}
-                outcome => return outcome.map_err(calls::take_back).ok(),
+                outcome => return outcome.map_err(calls::end_kernel_call).ok(),
             }
         }
         None

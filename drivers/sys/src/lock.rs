@@ -108,7 +108,7 @@ impl Lock {
         let mut has_it = (0..SPINS).any(|_| (spin_loop(), is_taken()).1);
         while !has_it {
             has_it = is_taken() || self.sleep();
-            if gives_up() {
+            if !has_it && gives_up() {
                 break;
             }
         }

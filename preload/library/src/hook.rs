@@ -138,7 +138,7 @@ impl Next {
     /// For a call that may come from an allocator as it starts, where `dlsym` is not safe.
     pub(crate) fn get_or_find(&self) -> *mut c_void {
         (Some(self.get()).filter(|it| !it.is_null()))
-            .or_else(|| crate::objects::Object::ours().next_symbol(self.name.to_bytes()))
+            .or_else(|| crate::objects::Object::next_symbol(self.name.to_bytes()))
             .unwrap_or_else(|| self.resolve())
     }
 
@@ -243,7 +243,7 @@ fn finish_stopped<C: Call, R: Returned>(
         match stop {
             Stop::Errno(errno) => return fail(errno),
             Stop::Kernel => return next(),
-            Stop::Lent(_) => return (next(), calls::take_back(stop)).0,
+            Stop::KernelForNow(_) => return (next(), calls::end_kernel_call(stop)).0,
             Stop::Restart => match attempt::<C>(&ours) {
                 Ok(word) => return R::from_word(word),
                 Err(next_stop) => stop = next_stop,

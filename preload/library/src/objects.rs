@@ -48,7 +48,7 @@ impl Object {
         /// A `struct dl_find_object` has at most so many words, and the link map is the fourth.
         type Found = [*mut LinkMap; 16];
         type Find = unsafe extern "C" fn(*const c_void, *mut Found) -> c_int;
-        let Some(find) = Self::ours().next_symbol(b"_dl_find_object") else {
+        let Some(find) = Self::next_symbol(b"_dl_find_object") else {
             return Self::at(address);
         };
         let mut found: Found = [ptr::null_mut(); _];
@@ -80,10 +80,13 @@ impl Object {
         successors(Self::all().next(), next)
     }
 
+    fn behind_us() -> impl Iterator<Item = Self> {
+        (Self::up_to_c_library().skip_while(|&it| it != Self::ours())).skip(1)
+    }
+
     /// Whether a call that we pass on may come here: it is the C library, or lies in between.
     pub(crate) fn is_behind_us(self) -> bool {
-        let from_ours = Self::up_to_c_library().skip_while(|&it| it != Self::ours());
-        from_ours.skip(1).any(|it| it == self)
+        Self::behind_us().any(|it| it == self)
     }
 
     /// Whether a `DT_NEEDED` entry with this name means this object.
@@ -100,10 +103,9 @@ impl Object {
         String::from_utf8_lossy(unsafe { bytes_at(self.map().path) }).into()
     }
 
-    /// The first definition after it, as far as the C library.
-    pub(crate) fn next_symbol(self, name: &[u8]) -> Option<*mut c_void> {
-        let mut later = Self::up_to_c_library().skip_while(|&it| it != self).skip(1);
-        later.find_map(|it| it.symbol(name))
+    /// The first definition behind us.
+    pub(crate) fn next_symbol(name: &[u8]) -> Option<*mut c_void> {
+        Self::behind_us().find_map(|it| it.symbol(name))
     }
 
     pub(crate) fn needs(self) -> impl Iterator<Item = &'static [u8]> {

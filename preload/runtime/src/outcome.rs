@@ -12,8 +12,8 @@ pub enum Stop {
     Errno(Errno),
     /// It is the kernel's to make, with the program's own arguments.
     Kernel,
-    /// The same, and the socket is lent to the kernel until `calls::take_back` is given this.
-    Lent(sidewire_engine::SocketKey),
+    /// The same, and the socket stays with the kernel until `calls::end_kernel_call` is given this.
+    KernelForNow(sidewire_engine::SocketKey),
     /// It starts again, now that a signal handler has run or the socket has changed hands.
     Restart,
 }

@@ -10,7 +10,7 @@ use sidewire_drivers::Protocol;
 use sidewire_sys::address::{self, Family};
 use sidewire_sys::kernel;
 
-use super::finding::{at_home, take_back};
+use super::finding::{at_home, end_kernel_call};
 use super::passing::release;
 use super::sockets::{give_name, is_standard_stream, may_track};
 use super::{close, is_socket, opened};
@@ -65,9 +65,9 @@ pub unsafe fn accept4(
             offer_for_adoption(fd, new, flags, births);
             (new, Some(peer))
         }
-        Err(stop @ (Stop::Kernel | Stop::Lent(_))) => {
+        Err(stop @ (Stop::Kernel | Stop::KernelForNow(_))) => {
             let result = real();
-            take_back(stop);
+            end_kernel_call(stop);
             let new = opened(result? as c_int);
             offer_for_adoption(fd, new, flags, births);
             (new, None)

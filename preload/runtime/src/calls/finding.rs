@@ -247,21 +247,21 @@ fn leave_to_kernel(
         .get_mut(key)
         .filter(|it| it.awaits_adoption())
     {
-        Some(socket) => (socket.lend(), Stop::Lent(key)).1,
+        Some(socket) => (socket.begin_kernel_call(), Stop::KernelForNow(key)).1,
         None => Stop::Kernel,
     }
 }
 
-/// Ends the loan, if `stop` made one, after the kernel has made the call.
+/// For after the kernel has made the call, if `stop` has counted it.
 #[cold]
-pub fn take_back(stop: Stop) {
-    if let Stop::Lent(key) = stop {
+pub fn end_kernel_call(stop: Stop) {
+    if let Stop::KernelForNow(key) = stop {
         section::visit(|process| {
             process
                 .sockets
                 .get_mut(key)
                 .into_iter()
-                .for_each(Socket::take_back);
+                .for_each(Socket::end_kernel_call);
             process.end_if_unused(Key::Socket(key));
         });
     }

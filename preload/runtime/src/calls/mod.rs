@@ -39,7 +39,7 @@ pub use starting::{note_unfollowed, start};
 pub use transfers::*;
 pub use warm_up::has_warm_up_flag;
 
-pub use finding::take_back;
+pub use finding::end_kernel_call;
 pub use unseen::{before_unloading, follow_loader, follow_opened_libraries};
 
 pub use crate::inline::{note_opening_library, with_objects_loaded};

@@ -278,7 +278,7 @@ unsafe fn finish<C: Call>(words: Words) -> Option<Result<usize, Errno>> {
             Ok(result) => return Some(Ok(result)),
             Err(Stop::Errno(errno)) => return Some(Err(errno)),
             Err(Stop::Kernel) => return None,
-            Err(loan @ Stop::Lent(_)) => return Some((real(), take_back(loan)).0),
+            Err(stop @ Stop::KernelForNow(_)) => return Some((real(), end_kernel_call(stop)).0),
             Err(Stop::Restart) => {}
         }
     }

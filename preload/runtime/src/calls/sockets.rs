@@ -173,6 +173,7 @@ pub unsafe fn setsockopt(
                 .attempt(key, |it| it.set_option(level, name, value))
         })
     };
+    // The others queue for the process, or a thread that keeps joining groups would overtake its waiters.
     match is_frequent_option(level, name) {
         true => on_socket(fd, set),
         false => at_home_or_error_queue(fd, is_timestamp_option(level, name), set),

@@ -200,7 +200,7 @@ impl Process {
 
     pub(crate) fn restore_entries(&mut self, fd: RawFd) {
         if let Some(ring) = self.rings.by_descriptor.get_mut(&fd) {
-            ring.stand_ins.take_back(&ring.queue);
+            ring.stand_ins.end_kernel_call(&ring.queue);
         }
     }
 

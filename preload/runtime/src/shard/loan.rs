@@ -8,8 +8,7 @@ use std::ops::{Deref, DerefMut};
 use sidewire_engine::{Engine, Holder, News, SocketKey};
 
 use super::{Shard, locks};
-use crate::file::epoll::Sets;
-use crate::socket::{Lender, Socket, State};
+use crate::socket::{Lender, Parts, Socket, State};
 use crate::table::Key;
 use crate::{faults, watch};
 
@@ -51,10 +50,7 @@ impl Home {
     }
 
     /// The parts of a [`crate::socket::Manager`].
-    pub(crate) fn parts(
-        &mut self,
-        key: SocketKey,
-    ) -> ((&mut Socket, &mut Engine, &mut Sets), Option<Lender>) {
+    pub(crate) fn parts(&mut self, key: SocketKey) -> (Parts<'_>, Option<Lender>) {
         let lender = self.may_lend.then_some(lend_parts as Lender);
         (self.parts_of(key), lender)
     }
@@ -85,10 +81,7 @@ impl Holder for Lending<'_> {
 
 /// # Safety
 /// As for [`Lender`].
-unsafe fn lend_parts<'a>(
-    key: SocketKey,
-    work: &mut dyn FnMut(),
-) -> (&'a mut Socket, &'a mut Engine, &'a mut Sets) {
+unsafe fn lend_parts<'a>(key: SocketKey, work: &mut dyn FnMut()) -> Parts<'a> {
     // SAFETY: a manager exists only under the home lock, and gives up its references for the new ones.
     unsafe { lend(Some(key), work) }.parts_of(key)
 }
@@ -122,7 +115,7 @@ unsafe fn lend<'a>(subject: Option<SocketKey>, work: &mut dyn FnMut()) -> &'a mu
 }
 
 impl Shard {
-    fn parts_of(&mut self, key: SocketKey) -> (&mut Socket, &mut Engine, &mut Sets) {
+    fn parts_of(&mut self, key: SocketKey) -> Parts<'_> {
         (&mut self.sockets[key], &mut self.engine, &mut self.sets)
     }
 

@@ -16,7 +16,7 @@ use crate::{headroom, inline};
 /// The caller is that manager, and does not use its old parts again.
 pub(crate) type Lender = unsafe fn(SocketKey, &mut dyn FnMut()) -> Parts<'static>;
 
-type Parts<'a> = (&'a mut Socket, &'a mut Engine, &'a mut Sets);
+pub(crate) type Parts<'a> = (&'a mut Socket, &'a mut Engine, &'a mut Sets);
 
 struct Lending<'m, 'a> {
     parts: (

@@ -62,7 +62,7 @@ pub(crate) use express::Plain;
 pub(crate) use frozen::{FrozenSockets, private_copy};
 pub use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
-pub(crate) use manager::Lender;
+pub(crate) use manager::{Lender, Parts};
 pub(crate) use mirror::Exchange;
 pub(crate) use options::{Options, is_frequent_option};
 pub(crate) use splice::{CHUNK, Pipe};
@@ -95,7 +95,7 @@ pub(crate) struct Socket {
     /// It has been a listener. Only some kernels let such a socket connect.
     has_listened: bool,
     /// Calls on it that are running in the kernel.
-    lent: u32,
+    kernel_calls: u32,
     /// While it is shared: the count of changes at which its options were as we have them.
     known_since: Option<usize>,
     /// How many connections in its kernel socket's queue came before its options last changed.
@@ -249,7 +249,7 @@ impl Socket {
             has_named_port: false,
             parting_reason: None,
             has_listened: false,
-            lent: 0,
+            kernel_calls: 0,
             known_since: None,
             queued_unlike: 0,
             unaccepted: VecDeque::new(),

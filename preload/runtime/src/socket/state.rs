@@ -103,22 +103,22 @@ impl Socket {
     }
 
     /// A call on a shared socket is about to run in the kernel, which rules out adoption meanwhile.
-    pub(crate) fn lend(&mut self) {
-        self.lent += 1;
+    pub(crate) fn begin_kernel_call(&mut self) {
+        self.kernel_calls += 1;
         self.file.pin();
     }
 
-    /// A signal handler may have forked during the call, and the child has no loans.
-    pub(crate) fn take_back(&mut self) {
-        if self.lent > 0 {
-            self.lent -= 1;
+    /// A signal handler may have forked during the call, and the child counts none.
+    pub(crate) fn end_kernel_call(&mut self) {
+        if self.kernel_calls > 0 {
+            self.kernel_calls -= 1;
             self.file.unpin();
         }
     }
 
     /// Whether it is open, and no call on it is running in the kernel.
     pub(crate) fn is_idle(&self) -> bool {
-        self.lent == 0 && self.fd() >= 0
+        self.kernel_calls == 0 && self.fd() >= 0
     }
 
     /// In the child of a `fork`. If the parent has kept any socket, none is followed from here.
@@ -128,7 +128,7 @@ impl Socket {
         sets: &mut Sets,
         has_kept_any: bool,
     ) {
-        self.lent = 0;
+        self.kernel_calls = 0;
         self.unaccepted.clear();
         self.file.forget_other_threads(has_kept_any);
         if has_kept_any {

@@ -48,7 +48,7 @@ impl StandIns {
     }
 
     /// A program may submit an entry again without writing it anew.
-    pub(super) fn take_back(&mut self, queue: &Queue) {
+    pub(super) fn end_kernel_call(&mut self, queue: &Queue) {
         for it in self
             .replaced
             .extract_if(.., |it| queue.has_consumed(it.position))
