@@ -62,12 +62,9 @@ impl Scene {
     /// Only softnic can be made to fail.
     fn with_injection() -> Self {
         let lab = sidewire_tests::lab();
-        let mut command = subject::plain(&format!("survive {}", address(&lab.near)));
-        sidewire_tests::clear_settings(&mut command)
-            .env("LD_PRELOAD", sidewire_tests::counting_library())
-            // The faults are counted out for one queue.
-            .env("SIDEWIRE_STACKS", "process")
-            .env("SIDEWIRE_DRIVER", "softnic");
+        let task = format!("survive {}", address(&lab.near));
+        // The faults are counted out for one queue.
+        let mut command = subject::instruct(subject::injectable("process"), &task);
         Self::around(ready(Program::start(&lab.near, &mut command)), lab)
     }
 

@@ -31,12 +31,7 @@ struct Scene {
 
 impl Scene {
     fn new(lab: Lab, stacks: &str) -> Self {
-        let mut command = std::process::Command::new(subject::path());
-        sidewire_tests::clear_settings(&mut command)
-            .env("LD_PRELOAD", sidewire_tests::counting_library())
-            .env("SIDEWIRE_STACKS", stacks)
-            .env("SIDEWIRE_DRIVER", "softnic");
-        let puppet = Puppet::start_as(&lab.near, command);
+        let puppet = Puppet::start_as(&lab.near, subject::injectable(stacks));
         let fd = puppet.order(format!("bind {}", address(&lab.near)));
         puppet.order(format!("echo-datagrams {fd}"));
         let bystander = dial_datagrams(&lab.far, address(&lab.near));
@@ -60,7 +55,9 @@ impl Scene {
             let is_stalled = self.is_stalled();
             if is_stalled {
                 meanwhile();
+                let by_kernel = counters(&self.lab.near).udp_in;
                 echo_datagrams(&self.bystander, [64, 65]);
+                assert_eq!(counters(&self.lab.near).udp_in, by_kernel);
                 self.puppet.order("inject pass-rule 0");
                 steps += 1;
             }
@@ -182,11 +179,13 @@ fn a_batch_waits_and_goes_on() {
     order("inject stalled-rules 1".into());
     order(format!("aside connect {theirs}"));
     wait_until("a rule is changing", || scene.is_stalled());
+    let by_kernel = counters(&scene.lab.near).udp_out;
     order(format!(
         "begin send-batch {fd} {theirs} {}:7002",
         theirs.ip()
     ));
     peer.recv(&mut [0]).unwrap();
+    assert_eq!(counters(&scene.lab.near).udp_out, by_kernel);
     scene.step(|| scene.puppet.order("result") != UNFINISHED, || ());
     assert_eq!(scene.puppet.order("result"), 2);
 }

@@ -39,6 +39,16 @@ pub(crate) fn plain(task: &str) -> Command {
     instruct(Command::new(path()), task)
 }
 
+/// The subject, yet to be instructed, on softnic and under the library that can inject faults.
+pub(crate) fn injectable(stacks: &str) -> Command {
+    let mut command = Command::new(path());
+    sidewire_tests::clear_settings(&mut command)
+        .env("LD_PRELOAD", sidewire_tests::counting_library())
+        .env("SIDEWIRE_STACKS", stacks)
+        .env("SIDEWIRE_DRIVER", "softnic");
+    command
+}
+
 pub(crate) fn main() -> ExitCode {
     let task: Vec<_> = env::args().skip(2).collect();
     perform(&task.iter().map(String::as_str).collect::<Vec<_>>()).unwrap();
