@@ -33,7 +33,8 @@ fn a_connection_is_listed_from_its_syn_to_time_wait() {
 
         client.write_all(b"x").unwrap();
         let (mut server, remote) = listener.accept().unwrap();
-        drop(listener);
+        // Closing it is not enough, since a child of another test may hold a copy until its `exec`.
+        sidewire_sys::kernel::shut_down(fd).unwrap();
         let expected = KernelSocket {
             local,
             remote: (Ipv4Addr::LOCALHOST, remote.port()).into(),
