@@ -6,7 +6,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, RawFd};
 
 use rustix::io::Errno;
 use sidewire_host::Interface;
@@ -22,7 +22,7 @@ pub trait Device: Send {
     }
 
     /// Takes a flow from the kernel to `queue`, from the moment this returns. The rule ends with
-    /// `release`, with the device, or with the process. A flow steered twice is released twice.
+    /// `release`, with the device, or with its `anchors`. A flow steered twice is released twice.
     ///
     /// - A connection's rule wins over a port's, also across queues: the port's queue gets no copy.
     /// - A flow that is steered to several queues reaches each of them once, in order, whether it
@@ -52,6 +52,10 @@ pub trait Device: Send {
 
     /// Ends a rule. Frames that have arrived under it stay in their queue.
     fn release(&mut self, flow: FlowId);
+
+    /// The descriptors that keep its rules in force. While another process has them open, the rules
+    /// outlast this one, and drop what they match. A further queue may add to them.
+    fn anchors(&self) -> Vec<RawFd>;
 
     /// Where its flow rules fall short of a NIC's.
     fn gaps(&self) -> Gaps {

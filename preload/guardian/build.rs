@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 const SOURCES: &str = "src/program";
+const RECORD: &str = "../../stack/src/tcp/record.rs";
 const CODE_GENERATION: [&str; 9] = [
     "opt-level=s",
     "panic=abort",
@@ -20,6 +21,7 @@ const CODE_GENERATION: [&str; 9] = [
 
 fn main() {
     println!("cargo::rerun-if-changed={SOURCES}");
+    println!("cargo::rerun-if-changed={RECORD}");
     let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
     let required = |name| variable(name).expect("cargo sets it");
     // The wrapper is clippy, when that is what runs.

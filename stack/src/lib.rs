@@ -37,6 +37,8 @@ pub use tcp::connection::ReceiveMode;
 pub use tcp::error::TcpError;
 pub use tcp::info::{CongestionState, TcpInfo, TcpState};
 pub use tcp::options::TcpOptions;
+pub use tcp::record::Record;
+pub use tcp::send_queue::{Block, Store};
 pub use tcp::snapshot::{FinState, Snapshot, Urgent, UrgentByte};
 pub use time::Instant;
 pub use udp::express::DatagramTemplate;

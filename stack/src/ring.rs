@@ -1,6 +1,7 @@
 //! A queue of bytes that grows on demand and can be read anywhere.
 
 use crate::footprint::{self, Visit};
+use core::ops::DerefMut;
 
 /// A run of bytes in two pieces, either of which may be empty.
 pub(crate) type Pieces<'a> = [&'a [u8]; 2];
@@ -15,20 +16,51 @@ pub(crate) fn copy([first, second]: Pieces<'_>, room: &mut [u8]) {
     }
 }
 
-pub(crate) struct Ring {
+pub(crate) struct Ring<S = Box<[u8]>> {
     /// Its length is a power of two.
-    storage: Box<[u8]>,
+    storage: S,
     head: usize,
     length: usize,
 }
 
 impl Ring {
     pub(crate) fn new(capacity: usize) -> Self {
+        Self::over(vec![0; capacity.next_power_of_two()].into())
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, bytes: &[u8]) {
+        if !self.push_straight(bytes) {
+            self.push_growing(bytes);
+        }
+    }
+
+    fn push_growing(&mut self, bytes: &[u8]) {
+        let needed = self.length + bytes.len();
+        if needed > self.capacity() {
+            self.move_to(vec![0; needed.next_power_of_two()].into());
+        }
+        self.push_around(bytes);
+    }
+}
+
+impl<S: DerefMut<Target = [u8]>> Ring<S> {
+    pub(crate) fn over(storage: S) -> Self {
         Self {
-            storage: vec![0; capacity.next_power_of_two()].into(),
+            storage,
             head: 0,
             length: 0,
         }
+    }
+
+    pub(crate) fn storage(&self) -> &S {
+        &self.storage
+    }
+
+    /// Where the first byte lies in the storage.
+    #[inline]
+    pub(crate) fn head(&self) -> usize {
+        self.head
     }
 
     #[inline]
@@ -40,33 +72,39 @@ impl Ring {
         self.storage.len()
     }
 
-    #[inline]
-    pub(crate) fn push(&mut self, bytes: &[u8]) {
+    /// Says whether the bytes had room before the end of the storage. If not, nothing has changed.
+    #[inline(always)]
+    pub(crate) fn push_straight(&mut self, bytes: &[u8]) -> bool {
         let tail = self.head + self.length;
-        match self.storage.get_mut(tail..tail + bytes.len()) {
-            Some(room) => room.copy_from_slice(bytes),
-            None => self.write_around(bytes),
-        }
+        let Some(room) = self.storage.get_mut(tail..tail + bytes.len()) else {
+            return false;
+        };
+        room.copy_from_slice(bytes);
         self.length += bytes.len();
+        true
     }
 
-    fn write_around(&mut self, bytes: &[u8]) {
-        if self.length + bytes.len() > self.capacity() {
-            self.grow(self.length + bytes.len());
-        }
+    /// For bytes that fit its capacity.
+    pub(crate) fn push_around(&mut self, bytes: &[u8]) {
         let tail = self.wrap(self.head + self.length);
         let (first, second) = bytes.split_at(bytes.len().min(self.capacity() - tail));
         self.storage[tail..tail + first.len()].copy_from_slice(first);
         self.storage[..second.len()].copy_from_slice(second);
+        self.length += bytes.len();
     }
 
+    /// Gives the old storage, unchanged. The head stays where it is, so the new one is larger unless
+    /// the ring is empty.
     #[cold]
-    fn grow(&mut self, capacity: usize) {
-        let mut larger = Self::new(capacity);
+    pub(crate) fn move_to(&mut self, storage: S) -> S {
+        let mut new = Self {
+            head: self.head,
+            ..Self::over(storage)
+        };
         for piece in self.get(0, self.length) {
-            larger.push(piece);
+            new.push_around(piece);
         }
-        *self = larger;
+        core::mem::replace(self, new).storage
     }
 
     /// The `length` bytes that lie `offset` from the front.

@@ -5,21 +5,21 @@ use std::net::TcpListener;
 
 use sidewire_tests::{Program, assert_bypassed, assert_bypassed_since, counters};
 
-use crate::scene::{self, Scene, assert_reset};
+use crate::scene::{self, Scene, assert_closed, assert_reset};
 
 crate::cases![
-    a_kill_resets_every_kind_of_connection,
+    a_kill_closes_every_kind_of_connection,
     a_kill_resets_a_connection_not_yet_accepted,
-    a_kill_resets_hundreds_of_connections,
-    a_kill_of_the_process_group_resets_the_peer,
-    a_crash_resets_the_peer,
-    a_kill_during_an_adoption_resets_the_peer,
+    a_kill_closes_hundreds_of_connections,
+    a_kill_of_the_process_group_tells_the_peer,
+    a_crash_tells_the_peer,
+    a_kill_during_an_adoption_tells_the_peer,
     the_port_is_free_at_once,
-    a_successor_serves_the_port_while_the_old_peer_is_reset,
+    a_successor_serves_the_port_while_the_old_peer_is_told,
     a_clean_exit_resets_nobody,
 ];
 
-fn a_kill_resets_every_kind_of_connection(driver: &str) {
+fn a_kill_closes_every_kind_of_connection(driver: &str) {
     let scene = Scene::new(driver);
     scene.listen();
     let over_ipv6 = scene.outgoing_to(scene.lab.far.ipv6().into());
@@ -27,7 +27,7 @@ fn a_kill_resets_every_kind_of_connection(driver: &str) {
     scene.echo(&peers);
     assert_bypassed(&scene.lab.near, 12);
     scene.kill();
-    peers.iter().for_each(assert_reset);
+    peers.iter().for_each(assert_closed);
     scene.wait_for_no_guardian();
 }
 
@@ -42,38 +42,38 @@ fn a_kill_resets_a_connection_not_yet_accepted(driver: &str) {
     assert_reset(&queued);
 }
 
-/// More than the table has room for at first.
-fn a_kill_resets_hundreds_of_connections(driver: &str) {
+/// More than the store has room for at first.
+fn a_kill_closes_hundreds_of_connections(driver: &str) {
     let scene = Scene::new(driver);
     scene.listen();
-    let peers: Vec<_> = (0..300).map(|_| scene.incoming()).collect();
-    assert_bypassed(&scene.lab.near, 900);
+    let peers: Vec<_> = (0..600).map(|_| scene.incoming()).collect();
+    assert_bypassed(&scene.lab.near, 1800);
     scene.kill();
-    peers.iter().for_each(assert_reset);
+    peers.iter().for_each(assert_closed);
 }
 
-fn a_kill_of_the_process_group_resets_the_peer(driver: &str) {
+fn a_kill_of_the_process_group_tells_the_peer(driver: &str) {
     let scene = Scene::new(driver);
     let peer = scene.outgoing();
     assert_bypassed(&scene.lab.near, 3);
     drop(scene.subject);
-    assert_reset(&peer);
+    assert_closed(&peer);
 }
 
-fn a_crash_resets_the_peer(driver: &str) {
+fn a_crash_tells_the_peer(driver: &str) {
     let scene = Scene::new(driver);
     let peer = scene.outgoing();
     assert_bypassed(&scene.lab.near, 3);
     scene.subject.tell("crash");
-    assert_reset(&peer);
+    assert_closed(&peer);
 }
 
-fn a_kill_during_an_adoption_resets_the_peer(driver: &str) {
+fn a_kill_during_an_adoption_tells_the_peer(driver: &str) {
     let scene = Scene::new(driver);
     let peer = scene.outgoing();
     assert_bypassed(&scene.lab.near, 3);
     scene.subject.tell("die-adopting");
-    assert_reset(&peer);
+    assert_closed(&peer);
 }
 
 fn the_port_is_free_at_once(driver: &str) {
@@ -89,7 +89,7 @@ fn the_port_is_free_at_once(driver: &str) {
     assert_eq!(listener.accept().unwrap().1, client.local_addr().unwrap());
 }
 
-fn a_successor_serves_the_port_while_the_old_peer_is_reset(driver: &str) {
+fn a_successor_serves_the_port_while_the_old_peer_is_told(driver: &str) {
     let mut scene = Scene::new(driver);
     scene.listen();
     let old = scene.incoming();
@@ -97,7 +97,7 @@ fn a_successor_serves_the_port_while_the_old_peer_is_reset(driver: &str) {
     scene.subject = Program::start(&scene.lab.near, &mut scene::subject(driver));
     scene.listen();
     let new = [scene.incoming()];
-    assert_reset(&old);
+    assert_closed(&old);
     scene.guardian();
     let earlier = counters(&scene.lab.near);
     scene.echo(&new);

@@ -4,9 +4,10 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
+use rustix::thread::CapabilitySet;
 use sidewire_tests::{assert_bypassed, clear_settings, product};
 
-use crate::scene::{Scene, assert_reset, status};
+use crate::scene::{Scene, assert_closed, status};
 use crate::subject;
 
 crate::cases![
@@ -44,13 +45,16 @@ fn it_holds_nothing_of_the_programs(driver: &str) {
     };
     let program = Path::new("/proc").join(scene.subject.process.id().to_string());
     let held = files(&guardian);
-    assert_eq!(held.len(), 4, "{held:?}");
+    assert_eq!(held.len(), 6, "{held:?}");
     // Its standard streams and its socket.
     for file in &files(&program)[..4] {
         assert!(!held.contains(file), "{file:?}");
     }
     assert_eq!(fs::read_link(guardian.join("cwd")).unwrap(), Path::new("/"));
-    assert_eq!(status(&guardian, "CapPrm"), "0000000000000000");
+    let needed =
+        CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | CapabilitySet::NET_BIND_SERVICE;
+    let held = status(&guardian, "CapPrm");
+    assert_eq!(held, format!("{:016x}", needed.bits()));
     let maps = fs::read_to_string(guardian.join("maps")).unwrap();
     assert!(!maps.contains(".so") && !maps.contains("[heap]"), "{maps}");
 }
@@ -79,5 +83,5 @@ fn it_needs_nothing_but_the_library(driver: &str) {
     let peer = scene.outgoing();
     assert_bypassed(&scene.lab.near, 3);
     scene.kill();
-    assert_reset(&peer);
+    assert_closed(&peer);
 }

@@ -4,6 +4,7 @@ mod death;
 mod discretion;
 mod privileges;
 mod scene;
+mod stress;
 mod subject;
 
 use std::env;
@@ -22,8 +23,10 @@ macro_rules! cases {
 use cases;
 
 fn main() -> ExitCode {
-    if env::args().nth(1).as_deref() == Some(subject::MARK) {
-        return subject::main();
+    match &env::args().collect::<Vec<_>>()[1..] {
+        [mark, ..] if mark == subject::MARK => return subject::main(),
+        [mark, rest @ ..] if mark == stress::MARK => stress::writer(rest),
+        _ => {}
     }
     let arguments = prepare_suite();
     let trials = drivers().into_iter().flat_map(trials).collect();
@@ -31,7 +34,13 @@ fn main() -> ExitCode {
 }
 
 fn trials(driver: String) -> impl Iterator<Item = Trial> {
-    let cases = [death::CASES, discretion::CASES, privileges::CASES].concat();
+    let cases = [
+        death::CASES,
+        discretion::CASES,
+        privileges::CASES,
+        stress::CASES,
+    ]
+    .concat();
     cases.into_iter().map(move |(path, test)| {
         let driver = driver.clone();
         Trial::test(path.replacen(module_path!(), &driver, 1), move || {

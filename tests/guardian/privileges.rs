@@ -5,11 +5,11 @@ use std::fs;
 use rustix::thread::CapabilitySet;
 use sidewire_tests::{assert_bypassed, counters, wait_until};
 
-use crate::scene::{self, Scene, assert_reset, status};
+use crate::scene::{self, Scene, assert_closed, status};
 
 crate::cases![
     by_default_a_connection_goes_to_the_kernel,
-    skipping_the_firewall_a_connection_stays_accelerated_and_guarded,
+    the_guardian_of_a_connection_that_cannot_go_loses_its_capabilities_too,
     by_default_new_connections_are_the_kernels,
     by_default_a_server_keeps_no_device,
     every_thread_keeps_just_what_the_driver_needs,
@@ -58,16 +58,21 @@ fn by_default_a_connection_goes_to_the_kernel(driver: &str) {
     }
 }
 
-fn skipping_the_firewall_a_connection_stays_accelerated_and_guarded(driver: &str) {
+fn the_guardian_of_a_connection_that_cannot_go_loses_its_capabilities_too(driver: &str) {
     for dropping in [BECOME_NOBODY, "capset"] {
         let scene = Scene::with(scene::subject(driver).env("SIDEWIRE_FIREWALL", "skip"));
         let peers = [scene.outgoing()];
+        scene.order("refuse-repair");
         scene.order(dropping);
         wait_until_every_thread_holds(&scene, CapabilitySet::empty());
+        let (guardian, raw) = (scene.guardian(), CapabilitySet::NET_RAW.bits());
+        wait_until("the guardian has followed", || {
+            status(&guardian, "CapPrm") == format!("{raw:016x}")
+        });
         scene.echo(&peers);
         assert_bypassed(&scene.lab.near, 5);
         scene.kill();
-        assert_reset(&peers[0]);
+        assert_closed(&peers[0]);
     }
 }
 
@@ -129,7 +134,7 @@ fn a_device_and_a_guardian_start_after_the_drop(driver: &str) {
     scene.echo(&peers);
     assert_bypassed(&scene.lab.near, 5);
     scene.kill();
-    assert_reset(&peers[0]);
+    assert_closed(&peers[0]);
 }
 
 fn a_temporary_drop_can_be_undone(driver: &str) {

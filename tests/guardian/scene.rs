@@ -135,6 +135,11 @@ fn bounded(stream: TcpStream) -> TcpStream {
 }
 
 #[track_caller]
+pub(crate) fn assert_closed(mut peer: &TcpStream) {
+    assert_eq!(peer.read(&mut [0]).map_err(|error| error.kind()), Ok(0));
+}
+
+#[track_caller]
 pub(crate) fn assert_reset(mut peer: &TcpStream) {
     let outcome = peer.read(&mut [0]).map_err(|error| error.kind());
     assert_eq!(outcome, Err(ErrorKind::ConnectionReset));

@@ -54,6 +54,10 @@ impl Subject {
                 });
             }
             ["children"] => return Ok(children()),
+            ["refuse-repair"] => {
+                let refusal = libc::SECCOMP_RET_ERRNO | libc::ENOBUFS as u32;
+                sidewire_tests::seccomp::intercept(libc::SYS_setsockopt, libc::TCP_REPAIR, refusal);
+            }
             ["crash"] => std::process::abort(),
             ["die-adopting"] => die_adopting(),
             ["exec"] => return Err(Command::new(env::current_exe()?).arg(MARK).exec()),

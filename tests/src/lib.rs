@@ -21,6 +21,7 @@ mod loss;
 mod phantom;
 mod product;
 mod program;
+mod random;
 pub mod seccomp;
 mod stat;
 mod unseen;
@@ -41,6 +42,7 @@ pub use product::{
     target_folder,
 };
 pub use program::{Finished, Program, run};
+pub use random::{Random, setting};
 pub use sidewire_lab::echo::Protocol;
 pub use sidewire_lab::{Counters, Host, Lab, Process};
 pub use stat::stat;

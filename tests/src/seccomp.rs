@@ -8,13 +8,21 @@ pub fn refuse(call: c_long, errno: c_int) {
 
 /// `call` with this TCP `option` meets with `verdict`.
 pub fn intercept(call: c_long, option: c_int, verdict: u32) {
-    let argument = |index: u32, value: c_int| (16 + 8 * index, value as u32);
     let words = [
         (0, call as u32),
         argument(1, IPPROTO_TCP),
         argument(2, option),
     ];
     install(&words, verdict);
+}
+
+/// So does `call` with this `value` for the argument at `index`.
+pub fn intercept_value(call: c_long, index: u32, value: c_int, verdict: u32) {
+    install(&[(0, call as u32), argument(index, value)], verdict);
+}
+
+fn argument(index: u32, value: c_int) -> (u32, u32) {
+    (16 + 8 * index, value as u32)
 }
 
 /// Each of the `words` is an offset in `struct seccomp_data`, and the value that must be there.

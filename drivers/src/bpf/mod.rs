@@ -189,6 +189,12 @@ impl AsRawFd for Program {
 /// tc's filters and netfilter. The hook is the device's, whatever its name, and holds 63 programs.
 pub(crate) struct IngressLink(PrivateFd);
 
+impl AsRawFd for IngressLink {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
 impl IngressLink {
     /// The program's verdicts: to leave the frame to whatever comes next, or to drop it.
     pub(crate) const NEXT: i32 = -1;

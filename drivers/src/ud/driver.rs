@@ -1,6 +1,6 @@
 //! The driver for an interface that a gateway has made.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -58,6 +58,10 @@ impl Device for DatagramDevice {
         if let Some(flow) = self.flows.remove(flow) {
             let _ = self.gateway.request(&Message::Release(flow));
         }
+    }
+
+    fn anchors(&self) -> Vec<RawFd> {
+        vec![self.gateway.control.as_fd().as_raw_fd()]
     }
 
     fn is_outgrown_by(&self, interface: &Interface) -> bool {

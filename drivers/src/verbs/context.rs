@@ -1,7 +1,7 @@
 //! A context, which is an open device, and its protection domain.
 
 use std::ffi::{CStr, c_int};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
 
 use rdma_sys::{
@@ -186,6 +186,11 @@ impl Context {
         // SAFETY: the context is open.
         unsafe { (self.verbs.follow_rename)(self.context.as_ptr(), name) }
             .map_err(DeviceError::of("following a renamed interface"))
+    }
+
+    pub(super) fn anchors(&self) -> Vec<RawFd> {
+        // SAFETY: the context is open.
+        unsafe { (self.verbs.anchors)(self.context.as_ptr()) }
     }
 
     pub(super) fn gaps(&self) -> Gaps {

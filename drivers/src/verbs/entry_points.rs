@@ -46,6 +46,8 @@ macro_rules! entry_points {
             pub(crate) follow_rename: unsafe fn(*mut ibv_context, &str) -> Result<(), Errno>,
             /// Only softnic has any: a NIC's flow rule takes effect between two frames.
             pub(crate) gaps: unsafe fn(*mut ibv_context) -> Gaps,
+            /// The descriptors that a context's flow rules end with.
+            pub(crate) anchors: unsafe fn(*mut ibv_context) -> Vec<c_int>,
         }
 
         impl EntryPoints {
@@ -76,6 +78,8 @@ macro_rules! entry_points {
                         clock: Clock::Hardware,
                         follow_rename: |_, _| Ok(()),
                         gaps: |_| Gaps::default(),
+                        // The kernel destroys a context's objects at the last close of this file.
+                        anchors: |context| vec![(*context).cmd_fd],
                     })
                 }
             }

@@ -1,7 +1,7 @@
 //! The driver for raw-packet queue pairs. Each queue has a verbs context of its own.
 
 use std::num::NonZeroU64;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use rdma_sys::{ibv_device_cap_flags, ibv_flow};
@@ -84,6 +84,11 @@ impl Device for RawPacketDevice {
 
     fn release(&mut self, flow: FlowId) {
         self.flows.remove(flow);
+    }
+
+    fn anchors(&self) -> Vec<RawFd> {
+        let contexts = self.queues.iter().map(|it| it.context());
+        contexts.flat_map(Context::anchors).collect()
     }
 
     fn gaps(&self) -> Gaps {

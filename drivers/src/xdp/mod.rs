@@ -17,7 +17,7 @@ mod transmit;
 mod umem;
 mod unfinished;
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -51,13 +51,13 @@ pub(crate) fn probe(interface: &Interface, modes: Modes) -> Result<(), OpenError
 pub(crate) fn open(interface: &Interface, modes: Modes) -> Result<Parts, OpenError> {
     let (plan, flows) = (Plan::new(interface, modes)?, Flows::new()?);
     let queue = Xdp::open(plan, &flows)?;
-    let _link = Arc::clone(&queue.link);
-    Ok((Box::new(XdpDevice { flows, _link }), Box::new(queue)))
+    let link = Arc::clone(&queue.link);
+    Ok((Box::new(XdpDevice { flows, link }), Box::new(queue)))
 }
 
 struct XdpDevice {
     flows: Flows,
-    _link: Arc<PrivateFd>,
+    link: Arc<PrivateFd>,
 }
 
 impl Device for XdpDevice {
@@ -77,6 +77,10 @@ impl Device for XdpDevice {
 
     fn release(&mut self, flow: FlowId) {
         self.flows.remove(flow);
+    }
+
+    fn anchors(&self) -> Vec<RawFd> {
+        vec![self.link.as_raw_fd()]
     }
 
     /// It copes with a new address and a larger MTU. Opening it again would leave a gap in which

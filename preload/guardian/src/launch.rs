@@ -12,30 +12,31 @@ use std::ptr;
 use libc::{CLONE_VFORK, CLONE_VM, c_int, c_void};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, child_subreaper, getrlimit, set_child_subreaper};
+use rustix::thread::{self, CapabilitySet};
 use sidewire_sys::{kernel, padded, syscall, valgrind};
 
-use crate::program::contract::NAME;
+use crate::program::contract::{CAPABILITIES, NAME};
 
-pub(super) const DESCRIPTORS: usize = 4;
+pub(super) const DESCRIPTORS: usize = 5;
 /// The executable's number until `exec` closes it.
 const EXECUTABLE: usize = DESCRIPTORS;
 const STACK: usize = 64 << 10;
 
 struct Launch {
     /// By the number that each is to have.
-    descriptors: [Option<RawFd>; DESCRIPTORS + 1],
+    descriptors: [RawFd; DESCRIPTORS + 1],
     second_stack: *mut c_void,
     /// Written by the steps while we are suspended.
     result: Result<(), Errno>,
 }
 
 /// Runs `executable` with `given` as its only descriptors, and every signal blocked.
-pub(super) fn orphan(executable: RawFd, given: [Option<RawFd>; DESCRIPTORS]) -> Result<(), Errno> {
+pub(super) fn orphan(executable: RawFd, given: [RawFd; DESCRIPTORS]) -> Result<(), Errno> {
     let mut stacks = Box::<[u128]>::new_uninit_slice(2 * STACK / size_of::<u128>());
     let (first, second) = stacks.split_at_mut(STACK / size_of::<u128>());
     let top = |stack: &mut [MaybeUninit<u128>]| stack.as_mut_ptr_range().end.cast();
     let mut launch = Launch {
-        descriptors: std::array::from_fn(|fd| *given.get(fd).unwrap_or(&Some(executable))),
+        descriptors: std::array::from_fn(|fd| *given.get(fd).unwrap_or(&executable)),
         second_stack: top(second),
         // Under valgrind the steps have copies of this, and we do not learn how they fared.
         result: valgrind::is_running().then_some(()).ok_or(Errno::CHILD),
@@ -117,7 +118,8 @@ extern "C" fn second_step(launch: *mut c_void) -> c_int {
     // Out of reach of the terminal and of signals to the process group, and off every mount.
     let _ = rustix::process::setsid();
     let _ = rustix::process::chdir(c"/");
-    let _ = rustix::thread::set_no_new_privs(true);
+    let _ = thread::set_no_new_privs(true);
+    pass_on_capabilities();
     // SAFETY: `orphan` passed its `Launch`, and waits for us. Both lists end in a null pointer.
     unsafe {
         let result = &raw mut (*launch).result;
@@ -134,22 +136,31 @@ extern "C" fn second_step(launch: *mut c_void) -> c_int {
     1
 }
 
+/// Unless the user is root, only ambient capabilities outlast the `exec`.
+fn pass_on_capabilities() {
+    let Ok(mut sets) = thread::capabilities(None) else {
+        return;
+    };
+    sets.inheritable = sets.effective & CapabilitySet::from_bits_retain(CAPABILITIES.into());
+    let _ = thread::set_capabilities(None, sets);
+    for capability in sets.inheritable.iter() {
+        let _ = thread::configure_capability_in_ambient_set(capability, true);
+    }
+}
+
 /// Gives each descriptor its number, and closes the rest. This process has a table of its own.
-fn arrange(mut descriptors: [Option<RawFd>; DESCRIPTORS + 1]) -> Result<(), Errno> {
+fn arrange(mut descriptors: [RawFd; DESCRIPTORS + 1]) -> Result<(), Errno> {
     let beyond = descriptors.len();
     // SAFETY: these calls take no pointer.
     unsafe {
-        for fd in descriptors.iter_mut().flatten() {
+        for fd in &mut descriptors {
             if (*fd as usize) < beyond {
                 *fd = syscall!(SYS_fcntl, *fd, libc::F_DUPFD, beyond)? as RawFd;
             }
         }
         for (number, fd) in descriptors.into_iter().enumerate() {
             let flags = libc::O_CLOEXEC * c_int::from(number == EXECUTABLE);
-            match fd {
-                Some(fd) => _ = syscall!(SYS_dup3, fd, number, flags)?,
-                None => _ = kernel::close(number as RawFd),
-            }
+            syscall!(SYS_dup3, fd, number, flags)?;
         }
         // Linux before 5.9 has no such call.
         let range = padded([beyond, u32::MAX as usize]);

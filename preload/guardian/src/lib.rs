@@ -1,7 +1,7 @@
-//! The process that tells our peers when this one has been killed.
+//! The process that finishes our connections when this one has died.
 //!
-//! We list our connections in a table that it can read, and hold a pipe whose end it waits for.
-//! There is no other way to reach it.
+//! It reads the [`Store`] once our end of its lifeline has closed, and never before. Descriptors are
+//! kept alive for it in the queues of two sockets, which we fill and empty without its help.
 
 mod launch;
 /// The library shares only this file with the guardian's program.
@@ -11,78 +11,112 @@ mod program {
 /// The root of that program, which the build script compiles. It is named here for `cargo fmt`.
 #[cfg(false)]
 mod program;
-mod table;
+mod store;
 
-use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io::IoSlice;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, SCM_RIGHTS, SOL_SOCKET};
 use program::contract;
 use rustix::fs::{MemfdFlags, Mode};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, ipproto};
-use rustix::pipe::{PipeFlags, pipe_with};
-use sidewire_sys::{PrivateFd, check_file_size, kernel, memory_file};
-use table::Table;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use sidewire_sys::{PrivateFd, ancillary, check_file_size, kernel, memory_file};
 
-pub use contract::NAME;
+pub use contract::{BUSY, NAME};
+pub use store::{Store, large_bytes};
 
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guardian"));
-/// Room for a round of probes, which must not wait for one dead neighbour's.
-const SEND_BUFFER: usize = 8 << 20;
+/// `SCM_MAX_FD`
+const MOST_IN_A_MESSAGE: usize = 253;
 
-/// Dropping it has the same effect as dying.
+/// Dropping it sends the guardian away.
 pub struct Guardian {
-    table: Table,
-    _lifeline: PrivateFd,
+    lifeline: PrivateFd,
+    /// A pair of sockets, so each one's queue is filled through the other.
+    rules: PrivateFd,
+    transit: PrivateFd,
+    /// How many messages the queue of `rules` has.
+    messages: usize,
 }
-
-/// A connection's place in the table, if there was room.
-#[derive(Debug)]
-pub struct Guarded(Option<u32>);
 
 impl Guardian {
-    pub fn start() -> Result<Self, Errno> {
-        let table = Table::new()?;
-        let (far_end, lifeline) = pipe_with(PipeFlags::CLOEXEC)?;
-        let _lifeline = PrivateFd::new(lifeline)?;
-        // The death of a namespace's first process kills all the others, so a guardian could do
-        // nothing there but show up as a child.
-        if kernel::process_id() != 1 {
-            let ipv4 = raw_socket(AddressFamily::INET)?;
-            let ipv6 = match raw_socket(AddressFamily::INET6) {
-                Err(Errno::AFNOSUPPORT) => None,
-                socket => Some(socket?),
-            };
-            let mut given = [None; launch::DESCRIPTORS];
-            given[contract::LIFELINE] = Some(far_end.as_raw_fd());
-            given[contract::TABLE] = Some(table.as_raw_fd());
-            given[contract::IPV4] = Some(ipv4.as_raw_fd());
-            given[contract::IPV6] = ipv6.as_ref().map(AsRawFd::as_raw_fd);
-            launch::orphan(executable()?.as_raw_fd(), given)?;
-        }
-        Ok(Self { table, _lifeline })
+    pub fn start(store: &Store) -> Result<Self, Errno> {
+        let pair = |kind| socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None);
+        let (far_end, lifeline) = pair(SocketType::STREAM)?;
+        let lifeline = PrivateFd::new(lifeline)?;
+        let (rules, transit) = pair(SocketType::DGRAM)?;
+        let (rules, transit) = (PrivateFd::new(rules)?, PrivateFd::new(transit)?);
+        let mut given = [0; launch::DESCRIPTORS];
+        given[contract::LIFELINE] = far_end.as_raw_fd();
+        [given[contract::RECORDS], given[contract::BLOCKS]] = store.files();
+        given[contract::RULES] = rules.as_raw_fd();
+        given[contract::TRANSIT] = transit.as_raw_fd();
+        launch::orphan(executable()?.as_raw_fd(), given)?;
+        Ok(Self {
+            lifeline,
+            rules,
+            transit,
+            messages: 0,
+        })
     }
 
-    /// Has the peer reset if this process ends before [`Guardian::unguard`].
-    pub fn guard(&mut self, local: SocketAddr, remote: SocketAddr) -> Guarded {
-        let place = self.table.insert(local, remote);
-        let failed = |errno: &Errno| tracing::warn!("cannot guard the peer {remote}: {errno}");
-        Guarded(place.inspect_err(failed).ok())
+    /// False once somebody has killed it.
+    pub fn is_alive(&self) -> bool {
+        kernel::readiness(self.lifeline.as_raw_fd(), 0) == 0
     }
 
-    pub fn unguard(&mut self, Guarded(place): Guarded) {
-        if let Some(place) = place {
-            self.table.remove(place);
+    /// Keeps these open, in place of the last ones, until the guardian has taken our connections over.
+    /// The kernel would reset a connection whose flow rule went before that.
+    pub fn hold_rules(&mut self, anchors: &[RawFd]) -> Result<(), Errno> {
+        let old = std::mem::take(&mut self.messages);
+        let held = (anchors.chunks(MOST_IN_A_MESSAGE))
+            .try_for_each(|some| put(&self.transit, some).map(|()| self.messages += 1));
+        (0..old).for_each(|_| take(&self.rules));
+        held
+    }
+
+    /// For the kernel socket that a connection is moving into or out of, until [`Self::end_move`].
+    /// Closed halfway by our death, it would end the stream early or drop what it holds.
+    pub fn begin_move(&self, socket: RawFd) {
+        if let Err(errno) = put(&self.rules, &[socket]) {
+            tracing::debug!("the guardian cannot follow a move: {errno}");
         }
+    }
+
+    pub fn end_move(&self) {
+        take(&self.transit);
+    }
+
+    /// For a process that is about to lose its capabilities, and can still write to the store.
+    pub fn demote(&self) {
+        self.order(contract::DEMOTE);
+    }
+
+    fn order(&self, order: u8) {
+        let (lifeline, flags) = (self.lifeline.as_raw_fd(), MSG_DONTWAIT | MSG_NOSIGNAL);
+        let _ = kernel::send(lifeline, &[IoSlice::new(&[order])], &[], &[], flags);
     }
 }
 
-fn raw_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
-    let flags = SocketFlags::CLOEXEC;
-    let socket = net::socket_with(family, SocketType::RAW, flags, Some(ipproto::RAW))?;
-    net::sockopt::set_socket_send_buffer_size_force(&socket, SEND_BUFFER)
-        .or_else(|_| net::sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER))?;
-    Ok(socket)
+impl Drop for Guardian {
+    fn drop(&mut self) {
+        let _ = self.hold_rules(&[]);
+        self.order(contract::DISMISS);
+    }
+}
+
+fn put(through: &PrivateFd, descriptors: &[RawFd]) -> Result<(), Errno> {
+    let list: Vec<u8> = descriptors.iter().flat_map(|it| it.to_ne_bytes()).collect();
+    let mut control = vec![0; size_of::<libc::cmsghdr>() + list.len()];
+    ancillary::Writer::new(&mut control).put(SOL_SOCKET, SCM_RIGHTS, &list);
+    let flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+    kernel::send(through.as_raw_fd(), &[], &[], &control, flags).map(drop)
+}
+
+/// A message that is read with no room for its descriptors lets them go.
+fn take(from: &PrivateFd) {
+    let _ = kernel::receive_envelope(from.as_raw_fd(), &mut [], 0);
 }
 
 fn executable() -> Result<OwnedFd, Errno> {

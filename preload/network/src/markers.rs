@@ -5,9 +5,14 @@
 //! process.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use sidewire_sys::PrivateFd;
+use sidewire_engine::clock;
+use sidewire_sys::{PrivateFd, kernel};
+
+/// Any user can take a name like a guardian's.
+const LONGEST_TAKEOVER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Markers {
@@ -65,16 +70,31 @@ impl Markers {
     /// Whether another process has marked the port.
     pub(crate) fn is_marked_elsewhere(&self, port: u16) -> bool {
         let ours = self.held.get(&port).and_then(|(marker, _)| marker.as_ref());
-        let (table, prefix) = (
-            std::fs::read("/proc/thread-self/net/unix").unwrap_or_default(),
-            prefix(port),
-        );
-        let table = String::from_utf8_lossy(&table);
-        let mut names = table
-            .lines()
-            .filter_map(|row| Some(row.rsplit_once(" @")?.1));
-        names.any(|name| name.starts_with(&prefix) && ours.is_none_or(|ours| ours.name != name))
+        let prefix = prefix(port);
+        has_name(|name| name.starts_with(&prefix) && ours.is_none_or(|ours| ours.name != name))
     }
+}
+
+/// Waits while a guardian takes over a dead process's connections, which until then show nowhere.
+/// Says whether none is at it any more.
+pub(crate) fn await_guardians() -> bool {
+    let deadline = clock::now() + LONGEST_TAKEOVER;
+    while has_name(|name| name.starts_with(sidewire_guardian::BUSY)) {
+        if clock::now() > deadline {
+            return false;
+        }
+        let _ = kernel::poll(&mut [], Some(Duration::from_millis(1)));
+    }
+    true
+}
+
+/// Whether the network namespace has an abstract UNIX socket whose name is `wanted`.
+fn has_name(wanted: impl Fn(&str) -> bool) -> bool {
+    let table = std::fs::read("/proc/thread-self/net/unix").unwrap_or_default();
+    let table = String::from_utf8_lossy(&table);
+    let rows = table.lines();
+    rows.filter_map(|row| Some(row.rsplit_once(" @")?.1))
+        .any(wanted)
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ mod endpoints;
 mod failures;
 mod firewall;
 mod groups;
+mod guarding;
 mod last_acks;
 mod leases;
 mod link;
@@ -38,7 +39,7 @@ use rustix::io::Errno;
 use sidewire_control::{Reason, Unavailable};
 use sidewire_drivers::{DeviceError, OpenError};
 use sidewire_engine::{Engine, Holder, Incidents, Links, RawSender, Routing, namespace_of};
-use sidewire_guardian::Guardian;
+use sidewire_guardian::{Guardian, Store};
 use sidewire_host::{Host, Interface, Selectors};
 use sidewire_sys::kernel;
 use slab::Slab;
@@ -88,6 +89,8 @@ pub struct Network {
     /// Opened with the first link.
     raw: Option<(Arc<RawSender>, IcmpErrors)>,
     guardian: Option<Guardian>,
+    /// Made for the first guardian, and kept for any later one.
+    store: Option<&'static Store>,
     claims: Slab<claims::Steered>,
     /// By token.
     endpoints: SlotMap<DefaultKey, endpoints::Endpoint>,
@@ -136,7 +139,13 @@ impl Network {
         mem::replace(self, new)
     }
 
+    /// Closes everything, in a process that may open it again.
+    pub fn close(&mut self) {
+        self.store = self.reset().store;
+    }
+
     pub fn note_dropped_privileges(&mut self) {
+        self.guardian.iter().for_each(Guardian::demote);
         self.has_dropped_privileges = true;
     }
 

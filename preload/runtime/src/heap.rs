@@ -43,7 +43,8 @@ static IS_EXHAUSTED: AtomicBool = AtomicBool::new(false);
 pub(crate) fn has_room(bytes: usize) -> bool {
     static LIMIT: OnceLock<usize> = OnceLock::new();
     let limit = LIMIT.get_or_init(|| settings::current().memory().unwrap_or_else(usual_limit));
-    LARGE_BYTES.load(Relaxed).saturating_add(bytes) <= *limit && has_headroom(2 * bytes)
+    let used = LARGE_BYTES.load(Relaxed) + sidewire_guardian::large_bytes();
+    used.saturating_add(bytes) <= *limit && has_headroom(2 * bytes)
 }
 
 /// Whether the process could map so much more. If it has a limit, the reserve is made first.

@@ -1,6 +1,5 @@
 //! The hooks for `fork`, `exec`, spawning and the exit.
 
-mod linger;
 pub(crate) mod spawning;
 
 use std::sync::atomic::AtomicU64;
@@ -132,13 +131,7 @@ pub fn before_exit() {
     if let Some(mut section) = identity::is_owner().then(Section::enter).flatten()
         && !section.engine.links.is_empty()
     {
-        section.with_room(|section| {
-            let process = section.process();
-            // SAFETY: the lock is kept, and the caller exits.
-            if !process.before_exit() || !unsafe { linger::start(process) } {
-                process.deliver_the_rest();
-            }
-        });
+        section.with_room(|section| section.process().before_exit());
         checkers::note_lock(false);
         mem::forget(section);
     }

@@ -21,7 +21,7 @@ use crate::events;
 use crate::file::File;
 use crate::file::epoll::{Sets, Subject, Tags};
 use crate::outcome::Outcome;
-use crate::socket::{Socket, State};
+use crate::socket::Socket;
 use crate::table::{Key, SetKey};
 
 /// The number of the shard on which warming rehearses, which no descriptor can name.
@@ -191,7 +191,7 @@ impl Shard {
         let Some(socket) = self.sockets.get_mut(key) else {
             return;
         };
-        if edges.contains(Readiness::HUP) || matches!(socket.state(), State::Listener(_)) {
+        if edges.contains(Readiness::HUP) {
             self.engine.links.news().stirred.push(key);
         }
         self.sets.wake(

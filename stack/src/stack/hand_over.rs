@@ -8,6 +8,7 @@ use crate::ip::{self, Packet};
 use crate::tcp::Tcp;
 use crate::tcp::error::TcpError;
 use crate::tcp::options::TcpOptions;
+use crate::tcp::send_queue::Store;
 use crate::tcp::snapshot::Snapshot;
 use crate::time::Instant;
 use crate::wire::Arrival;
@@ -37,6 +38,30 @@ impl Stack {
     pub fn snapshot(&mut self, now: Instant, id: ConnectionId) -> Option<Snapshot> {
         let connection = self.tcp.connection_mut(id.0)?;
         (!connection.is_opening()).then(|| connection.snapshot(now))
+    }
+
+    /// Has connections from now on keep there what another process needs to finish them.
+    pub fn set_store(&mut self, store: &'static dyn Store) {
+        self.tcp.shared.store = Some(store);
+    }
+
+    /// The written bytes that are not in the store. Visits every connection.
+    pub fn unstored(&self) -> usize {
+        self.tcp.connections().map(|(_, it)| it.unstored()).sum()
+    }
+
+    /// For just before another stack goes on with the connection, and may send all that it holds.
+    pub fn record_all_as_sent(&self, id: ConnectionId) {
+        if let Some(connection) = self.tcp.connection(id.0) {
+            connection.record_all_as_sent();
+        }
+    }
+
+    /// Takes a connection out of the store, so that nobody finishes it for us.
+    pub fn drop_record(&mut self, id: ConnectionId) {
+        if let Some(connection) = self.tcp.connection_mut(id.0) {
+            connection.drop_record();
+        }
     }
 
     /// Drops a connection without a word to the peer or an event. Its token is free at once.

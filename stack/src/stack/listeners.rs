@@ -6,7 +6,6 @@ use crate::binding::Binding;
 use crate::event::{Readiness, Token};
 use crate::tcp::options::TcpOptions;
 use crate::time::Instant;
-use core::net::SocketAddr;
 
 /// Names a listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,14 +50,9 @@ impl Stack {
         listener.is_some_and(|listener| listener.can_accept())
     }
 
-    /// The local and remote endpoints of the waiting connections, from position `from` on. Only
-    /// [`Self::accept`] and [`Self::close_listener`] take one out of the queue.
-    pub fn queued(
-        &self,
-        id: ListenerId,
-        from: usize,
-    ) -> impl Iterator<Item = (SocketAddr, SocketAddr)> {
-        self.tcp.queued(id.0, from).map(|it| it.endpoints())
+    /// How many connections wait to be accepted.
+    pub fn queued(&self, id: ListenerId) -> usize {
+        self.tcp.listener(id.0).map_or(0, |it| it.queued())
     }
 
     /// Takes the oldest waiting connection. As on Linux, it may have been reset already.

@@ -140,6 +140,10 @@ impl Envelope {
         }
     }
 
+    pub(super) fn ttl(&self) -> u8 {
+        self.ttl
+    }
+
     pub(super) fn flow(&self) -> Flow {
         Flow {
             local_port: self.ports[0],

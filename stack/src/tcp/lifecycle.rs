@@ -57,8 +57,8 @@ impl Tcp {
             return Err(TcpError::AddressInUse);
         }
         self.evict(now, &flow);
-        let mut connection = Connection::import(now, snapshot, scope, options, &mut self.shared);
-        connection.give_to(token);
+        let connection =
+            Connection::import(now, snapshot, (scope, token), options, &mut self.shared);
         let key = self.insert(connection);
         self.settle(now, key);
         Ok(key)

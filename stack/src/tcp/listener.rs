@@ -36,6 +36,10 @@ impl Listener {
         !self.queue.is_empty()
     }
 
+    pub(crate) fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
     pub(crate) fn half_open(&self) -> usize {
         self.requests
     }
@@ -86,13 +90,6 @@ impl Tcp {
 
     pub(crate) fn listener_mut(&mut self, key: Key) -> Option<&mut Listener> {
         self.listeners.get_mut(key)
-    }
-
-    /// The connections that wait for `accept`, from position `from` on.
-    pub(crate) fn queued(&self, listener: Key, from: usize) -> impl Iterator<Item = &Connection> {
-        (self.listeners.get(listener).into_iter())
-            .flat_map(move |it| it.queue.range(from.min(it.queue.len())..))
-            .map(|&key| &*self.connections[key])
     }
 
     pub(crate) fn accept(&mut self, listener: Key, token: Token) -> Option<Key> {

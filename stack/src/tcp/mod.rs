@@ -9,11 +9,13 @@ mod lifecycle;
 mod listener;
 mod machine;
 pub(crate) mod options;
+pub(crate) mod record;
 mod recovery;
 mod replies;
 mod request;
 mod secrets;
 mod segment;
+pub(crate) mod send_queue;
 pub(crate) mod seq;
 pub(crate) mod snapshot;
 mod time_wait;
@@ -55,6 +57,7 @@ pub(crate) struct Shared {
     /// The local ports of flows that no open socket here has, but that cannot be used again yet.
     /// The kernel thinks that they are free.
     pub(crate) lingering: Multiset<u16>,
+    pub(crate) store: Option<&'static dyn send_queue::Store>,
     engine: Engine,
     replies: Replies,
     secrets: Secrets,
@@ -118,6 +121,7 @@ impl Tcp {
                 events: Events::new(),
                 arrived: Stamp::default(),
                 lingering: Multiset::new(),
+                store: None,
                 engine: Engine::new(),
                 replies: Replies::default(),
                 secrets: Secrets::new(&config.secret),

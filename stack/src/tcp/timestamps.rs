@@ -30,6 +30,10 @@ impl TimestampClock {
         Self::new(then, value.wrapping_sub(unshifted), 0)
     }
 
+    pub(super) fn offset(&self) -> u32 {
+        self.offset
+    }
+
     #[inline]
     fn read(&self, now: Instant) -> u32 {
         ((now.as_nanos() / MILLISECOND) as u32).wrapping_add(self.offset)

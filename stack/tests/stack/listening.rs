@@ -140,16 +140,7 @@ fn the_queue_holds_one_more_than_the_backlog() {
     script.peer.address.set_port(4);
     script.exchange("S 0", &[]);
     assert_eq!(script.dropped(DropReason::BacklogFull), 2);
-    let queued = |from| script.stack.queued(script.listener.unwrap(), from);
-    let ports = |from| {
-        queued(from)
-            .map(|(_, remote)| remote.port())
-            .collect::<Vec<_>>()
-    };
-    assert_eq!(
-        [ports(0), ports(1), ports(9)],
-        [vec![1, 2], vec![2], vec![]]
-    );
+    assert_eq!(script.stack.queued(script.listener.unwrap()), 2);
     let mut accept = |packet: &[u8]| {
         script.deliver(packet);
         assert!(script.accept());

@@ -5,50 +5,13 @@ use std::sync::OnceLock;
 
 cases! {
     IPV4: [
-        killed_process, wild_pointer, chosen_port_is_kept,
+        wild_pointer, chosen_port_is_kept,
         kernel_tables, thread_and_descriptors, congestion_control, tcp_info_rates,
         time_wait, extra_edge, datagrams_at_hand_over, stamps_at_hand_over,
         fault_signal_from_another_thread,
     ],
-    SKIPPING: [hand_over_without_the_capability],
     TRUSTING: [generated_code],
     FAMILIES: [warm_up_flag],
-}
-
-fn hand_over_without_the_capability() {
-    const NOBODY: uid_t = 65534;
-    expect_warning("TCP_LINGER2");
-    expect_warning("stayed with the parent");
-    let (ours, peer) = connection();
-    call!(setuid(NOBODY)).unwrap();
-    differs!(ours.set(IPPROTO_TCP, TCP_LINGER2, 5), "Err(ENOPROTOOPT)");
-    differs!(passed_to_ourselves(&ours), "Err(EOPNOTSUPP)");
-    differs!(print_through_stdio(&ours, c"stdio "), "Err(EOPNOTSUPP)");
-    see!(forked(
-        || differs!(ours.write(b"child "), "Err(EPIPE)"),
-        || ()
-    ));
-    see!(ours.write(b"parent"));
-    drop(ours);
-    differs!(peer.read_to_end(), r#"Ok("parent")"#);
-    carried_by(Carrier::Either);
-}
-
-fn killed_process() {
-    let _traffic = connection();
-    carried_by(Carrier::Either);
-    let listener = peer_listener();
-    let child = || {
-        let ours = tcp().connected(peer_address());
-        ours.read(1).unwrap();
-        call!(raise(SIGKILL)).unwrap();
-    };
-    let (peer, _) = forked(child, || {
-        let peer = listener.accept().unwrap();
-        peer.write(b"x").unwrap();
-        peer
-    });
-    differs!(peer.read(1), "Err(ECONNRESET)");
 }
 
 fn generated_code() {

@@ -40,7 +40,7 @@ fn exec_another_program() {
     panic!("{:?}", Arguments::of(&["/bin/true"]).exec());
 }
 
-fn delivers(prepare: fn(Descriptor) -> Descriptor, end: impl FnOnce(Descriptor)) {
+pub(super) fn delivers(prepare: fn(Descriptor) -> Descriptor, end: impl FnOnce(Descriptor)) {
     let (lengths, telling) = new_pipe();
     let (child, peer) = subject(prepare, |ours| {
         let sent = fill_with_pattern(&ours);
@@ -127,13 +127,23 @@ fn exit_while_a_thread_keeps_calling() {
 
 /// The peer of a process that has run `last` and exited. `prepare` comes first, on the peer.
 fn after_exit(prepare: impl FnOnce(&Descriptor), last: impl FnOnce(&Descriptor)) -> Descriptor {
+    after(std::convert::identity, prepare, last, exit_normally)
+}
+
+/// The same for any `end`. `set_up` gets both sockets before they connect.
+pub(super) fn after(
+    set_up: fn(Descriptor) -> Descriptor,
+    prepare: impl FnOnce(&Descriptor),
+    last: impl FnOnce(&Descriptor),
+    end: fn(),
+) -> Descriptor {
     let (connected, prepared) = (Cue::new(), Cue::new());
-    let (child, peer) = subject(std::convert::identity, |ours| {
+    let (child, peer) = subject(set_up, |ours| {
         connected.give();
         prepared.take();
         last(&ours);
         carried_by(Carrier::Either);
-        exit_normally();
+        end();
     });
     connected.take();
     prepare(&peer);
@@ -210,7 +220,7 @@ fn client_comes_during_the_exit() {
 }
 
 /// The kernel takes one of a listener's connections, and is made to refuse the other: the one with
-/// timestamps. The server is the first process of a PID namespace, so it has no heir.
+/// timestamps. The server is the first process of a PID namespace, so it has no guardian.
 fn exit_when_only_some_can_move() {
     let ((lengths, telling), listening) = (new_pipe(), Cue::new());
     let serve = || {

@@ -1,6 +1,7 @@
 //! The cases, by area.
 
 mod adopting;
+mod dying;
 mod ending;
 mod executing;
 mod privileges;
@@ -18,6 +19,7 @@ use crate::case::Case;
 pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
     [
         adopting::CASES,
+        dying::CASES,
         ending::CASES,
         executing::CASES,
         privileges::CASES,

@@ -6,8 +6,8 @@ use crate::proof::*;
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 cases! {
-    FAMILIES: [never_had_it, repair_is_refused, root_dropped_before_exit, root_dropped_with_caps_kept],
-    SKIPPING: [root_dropped_before_exit_while_skipping],
+    FAMILIES: [never_had_it, repair_is_refused, root_dropped_before_exit, root_dropped_before_sharing, root_dropped_with_caps_kept],
+    SKIPPING: [root_dropped_before_exit_while_skipping, root_dropped_before_sharing_while_skipping],
     IPV4: [successor_listens_while_bytes_are_delivered, root_dropped_while_ports_are_scarce],
 }
 
@@ -44,8 +44,12 @@ fn successor_listens_while_bytes_are_delivered() {
     without_repair("succeeding");
 }
 
-/// The first server exits with its listener open, and a client that has yet to read.
 pub(super) fn succeeding() {
+    succeeds(|| leave_at_once());
+}
+
+/// The first server meets its `end` with its listener open, and a client that has yet to read.
+pub(super) fn succeeds(end: fn()) {
     let listen = || {
         let socket = tcp().narrow().with(SOL_SOCKET, SO_REUSEADDR, 1);
         socket.listening(wildcard(OUR_PORT))
@@ -57,7 +61,8 @@ pub(super) fn succeeding() {
         let ours = listener.accept().unwrap();
         let sent = super::ending::fill_with_pattern(&ours);
         telling.write(&sent.to_ne_bytes()).unwrap();
-        leave_at_once();
+        carried_by(Carrier::Either);
+        end();
     });
     ready.take();
     let slow = peer_tcp().narrow().connected(our_address());
@@ -92,9 +97,17 @@ fn drop_root() {
     call!(setuid(NOBODY)).unwrap();
 }
 
-/// The process can no longer read the firewall, so its connection goes to the kernel.
-fn root_dropped_before_exit() {
-    exit_after_dropping_root(Carrier::Kernel);
+fn root_dropped_before_sharing() {
+    let (ours, peer) = connection();
+    is_accelerated(|| peer.deliver(b"unread", &ours));
+    drop_root();
+    see!(Child::fork(|| see!(ours.write(b"child "))).wait());
+    see!(passed_to_ourselves(&ours).map(|copy| (copy.read(9), copy.write(b"passed "))));
+    see!((ours.write(b"parent"), ours.close(), peer.read_to_end()));
+}
+
+fn root_dropped_before_sharing_while_skipping() {
+    root_dropped_before_sharing();
 }
 
 /// The peer has yet to acknowledge the FIN. No device may stay open for that.
@@ -120,12 +133,12 @@ fn root_dropped_while_ports_are_scarce() {
 }
 
 fn root_dropped_before_exit_while_skipping() {
-    exit_after_dropping_root(Carrier::Sidewire);
+    root_dropped_before_exit();
 }
 
 /// The peer reads only once the process has been reaped, and its pipe has ended.
-fn exit_after_dropping_root(carrier: Carrier) {
-    carried_by(carrier);
+fn root_dropped_before_exit() {
+    carried_by(Carrier::Kernel);
     let (lengths, telling) = new_pipe();
     let (child, peer) = subject(Descriptor::narrow, |ours| {
         drop_root();

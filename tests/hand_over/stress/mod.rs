@@ -4,7 +4,7 @@ mod stream;
 pub(crate) mod subject;
 
 use crate::Test;
-use sidewire_tests::{Lab, Program, TIME_LIMIT, accelerated, counters, drivers, product};
+use sidewire_tests::{Lab, Program, TIME_LIMIT, accelerated, counters, drivers, product, setting};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::atomic::AtomicBool;
@@ -59,13 +59,6 @@ impl Route {
     fn on_the_wire(&self) -> SocketAddr {
         (self.address.ip().to_canonical(), self.address.port()).into()
     }
-}
-
-fn setting(name: &str, default: u64) -> u64 {
-    env::var(name).map_or(default, |value| {
-        let number = value.parse();
-        number.unwrap_or_else(|_| panic!("{name} cannot be {value:?}; use a whole number"))
-    })
 }
 
 fn stress(driver: &str, offloads: bool, loss_percent: u32) {

@@ -1,13 +1,13 @@
 //! One end of a connection, which sends and checks endless seeded streams at an uneven pace.
 
 use crate::kit::{Epoll, poll_all};
+use sidewire_tests::Random;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
-use std::time::Duration;
 
 /// Every stream goes round this from a start of its own. Its length is prime.
 static TAPE: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -15,33 +15,6 @@ static TAPE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     (0..1_000_003).map(|_| random.below(256) as u8).collect()
 });
 const LARGEST_PIECE_BITS: usize = 17;
-
-/// SplitMix64.
-pub(super) struct Random(u64);
-
-impl Random {
-    pub(super) fn new(seed: u64) -> Self {
-        Self(seed)
-    }
-
-    pub(super) fn below(&mut self, limit: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (mixed ^ mixed >> 31) as usize % limit
-    }
-
-    /// From 1 to two to the power of `bits`, with every order of magnitude equally likely.
-    fn magnitude(&mut self, bits: usize) -> usize {
-        let limit = 1 << self.below(bits + 1);
-        1 + self.below(limit)
-    }
-
-    /// Sleeps for up to two to the power of `bits` microseconds.
-    pub(super) fn pause(&mut self, bits: usize) {
-        thread::sleep(Duration::from_micros(self.magnitude(bits) as u64));
-    }
-}
 
 pub(super) struct Totals {
     pub(super) sent: u64,

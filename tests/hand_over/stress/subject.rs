@@ -1,11 +1,11 @@
 //! The accelerated side of the stress test. It forks to hand every connection back, and lets the
 //! child go to have them adopted. The kernel itself says whether each move happened.
 
-use super::stream::{End, Random, Totals};
+use super::stream::{End, Totals};
 use super::{CONNECTIONS, Route};
 use crate::children::Child;
 use crate::proof::kernel_has_connection;
-use sidewire_tests::wait_until;
+use sidewire_tests::{Random, wait_until};
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{io, panic, process, thread};

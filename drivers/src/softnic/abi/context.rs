@@ -240,6 +240,11 @@ pub(super) unsafe fn follow_rename(context: *mut ibv_context, name: &str) -> Res
     unsafe { steering(context) }.follow_rename(name)
 }
 
+pub(super) unsafe fn anchors(context: *mut ibv_context) -> Vec<c_int> {
+    // SAFETY: the context is open.
+    unsafe { steering(context) }.anchors()
+}
+
 pub(super) unsafe fn gaps(context: *mut ibv_context) -> Gaps {
     // SAFETY: the context is open.
     unsafe { steering(context) }.gaps()

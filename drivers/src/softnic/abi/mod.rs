@@ -38,6 +38,7 @@ pub const ENTRY_POINTS: EntryPoints = EntryPoints {
     clock: Clock::System,
     follow_rename: context::follow_rename,
     gaps: context::gaps,
+    anchors: context::anchors,
     get_async_event: events::get_async_event,
     ack_async_event: events::ack_async_event,
     create_comp_channel: events::create_comp_channel,

@@ -4,6 +4,8 @@
 //! system call steers a flow. The host's ruleset shows nothing of it, and neither the interface's
 //! name nor its address plays a part.
 
+use std::os::fd::{AsRawFd, RawFd};
+
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 
@@ -17,7 +19,7 @@ use crate::softnic::pattern::{Field, Key};
 const CAPACITY: u32 = 1 << 17;
 
 pub(super) struct Classifier {
-    _link: IngressLink,
+    link: IngressLink,
     map: Map<{ Key::LENGTH }>,
     /// Where the programs leave each other their verdict on the frame at hand.
     verdict: PerProcessor,
@@ -46,12 +48,16 @@ impl Classifier {
     fn attach(socket: &PacketSocket, interface: u32) -> Result<Self, Errno> {
         let (map, verdict) = (Map::hash(CAPACITY)?, PerProcessor::new()?);
         let classifier = Self {
-            _link: IngressLink::new(&programs::hide(&map, &verdict), interface)?,
+            link: IngressLink::new(&programs::hide(&map, &verdict), interface)?,
             map,
             verdict,
             entries: FxHashMap::default(),
         };
         classifier.filter(socket, 0).map(|()| classifier)
+    }
+
+    pub(super) fn anchor(&self) -> RawFd {
+        self.link.as_raw_fd()
     }
 
     /// Becomes the filter of this wire's socket.

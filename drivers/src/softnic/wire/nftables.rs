@@ -1,5 +1,7 @@
 //! nftables' transactions, and the expressions of a rule.
 
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+
 use libc::{NFT_CMP_EQ, NFT_CMP_NEQ};
 use rustix::io::Errno;
 use rustix::net::netlink::NETFILTER;
@@ -50,6 +52,12 @@ pub(crate) fn probe() -> Result<(), Errno> {
 }
 
 pub(super) struct Socket(netlink::Socket);
+
+impl AsRawFd for Socket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_fd().as_raw_fd()
+    }
+}
 
 impl Socket {
     pub(super) fn open() -> Result<Self, Errno> {

@@ -4,6 +4,7 @@
 //! `Classifier` does both where it can be had. Otherwise a `PortFilter` and a `Matcher` capture
 //! it, and the nftables `Table` hides it.
 
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -136,6 +137,14 @@ impl Steering {
             self.reveal(rule);
         }
         self.stop_admitting(rule);
+    }
+
+    pub(in crate::softnic) fn anchors(&self) -> Vec<RawFd> {
+        let link = self.classifier.as_ref().map(Classifier::anchor);
+        (link
+            .into_iter()
+            .chain(self.table.as_ref().map(Table::anchor)))
+        .collect()
     }
 
     pub(in crate::softnic) fn gaps(&self) -> Gaps {

@@ -7,6 +7,8 @@
 //! The host may save its ruleset while we run, and loads it all or not at all. So
 //! whatever `nft` prints of this table must load, beside the table itself too.
 
+use std::os::fd::{AsRawFd, RawFd};
+
 use libc::{
     NFT_MSG_DELCHAIN, NFT_MSG_DELSETELEM, NFT_MSG_DELTABLE, NFT_MSG_NEWCHAIN, NFT_MSG_NEWRULE,
     NFT_MSG_NEWSET, NFT_MSG_NEWSETELEM, NFT_MSG_NEWTABLE, NFT_PAYLOAD_LL_HEADER as LINK,
@@ -89,6 +91,10 @@ impl Table {
             table.new_chain(0, interface),
         ])?;
         Ok(table)
+    }
+
+    pub(super) fn anchor(&self) -> RawFd {
+        self.socket.as_raw_fd()
     }
 
     /// Since Linux 6.16 a chain leaves an interface that is renamed. Replacing the chain works

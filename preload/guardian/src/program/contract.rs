@@ -4,30 +4,25 @@ use core::ffi::CStr;
 
 /// What `ps` calls a guardian.
 pub const NAME: &CStr = c"sidewire-guard";
+/// How the name of a Unix socket begins that a guardian has while it takes connections over.
+pub const BUSY: &str = "sidewire/guardian/";
 
 // The guardian's only descriptors.
-/// A pipe that nobody writes to. It ends when the guarded process dies or calls `exec`.
+/// A stream that ends when the guarded process dies or calls `exec`. It carries the orders below.
 pub(crate) const LIFELINE: usize = 0;
-/// A file of [`Entry`].
-pub(crate) const TABLE: usize = 1;
-/// Raw sockets that take whole IP packets.
-pub(crate) const IPV4: usize = 2;
-pub(crate) const IPV6: usize = 3;
+/// A file of records, and one of the blocks that they name.
+pub(crate) const RECORDS: usize = 1;
+pub(crate) const BLOCKS: usize = 2;
+/// A socket in whose queue lie the descriptors that keep the process's flow rules.
+pub(crate) const RULES: usize = 3;
+/// One in whose queue lies the kernel socket that a connection is moving into or out of.
+pub(crate) const TRANSIT: usize = 4;
 
-/// One connection. Any bytes are a valid value.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Entry {
-    /// 4 or 6, and 0 in a free entry.
-    pub(crate) version: u8,
-    pub(crate) local: End,
-    pub(crate) remote: End,
-}
+/// The order to exit and do nothing.
+pub(crate) const DISMISS: u8 = b'd';
+/// The order to give up every capability but `CAP_NET_RAW`.
+pub(crate) const DEMOTE: u8 = b'u';
 
-/// In network order. An IPv4 address takes the last four bytes.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct End {
-    pub(crate) address: [u8; 16],
-    pub(crate) port: [u8; 2],
-}
+pub(crate) const CAP_NET_RAW: u32 = 1 << 13;
+/// `CAP_NET_BIND_SERVICE`, `CAP_NET_ADMIN` and that.
+pub(crate) const CAPABILITIES: u32 = 1 << 10 | 1 << 12 | CAP_NET_RAW;

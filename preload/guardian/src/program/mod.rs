@@ -1,109 +1,211 @@
-//! The guardian's program: it sleeps until its process has gone, probes the peers of the
-//! connections that were still open, and exits. It is static and has no C library, so that it
-//! starts wherever the process is, a `chroot` included.
+//! The guardian's program: it sleeps until its process has gone, finishes the connections that were
+//! still open, and exits. It is static and has no C library, so that it starts wherever the process
+//! is, a `chroot` included.
 
 #![no_std]
 #![no_main]
 
+mod connection;
 mod contract;
 mod linux;
-mod probe;
+#[path = "../../../../stack/src/tcp/record.rs"]
+mod record;
+mod restored;
+mod sender;
+mod socket;
+mod wire;
 
-use core::mem::MaybeUninit;
+use core::mem::ManuallyDrop;
 
-use contract::{Entry, IPV4, IPV6, LIFELINE, NAME, TABLE};
-use linux::call;
+use connection::Connection;
+use contract::{BUSY, CAP_NET_RAW, CAPABILITIES, DEMOTE, DISMISS, LIFELINE, NAME, RULES, TRANSIT};
+use linux::{Awaited, Errno, call};
+use restored::Restored;
+use sender::Sender;
+use socket::Socket;
 
-/// Milliseconds between rounds. A probe works only once the process's flow rules have gone, which
-/// Linux sees to at some point while it closes the process's files. Packets get lost, too.
-const PAUSES: [usize; 11] = [5, 10, 15, 15, 15, 15, 15, 35, 125, 250, 500];
-/// Added to the sequence number each round. No receive window is large enough to hold two in a row,
-/// so at least every other probe is outside it.
-const STRIDE: u32 = 0x6000_0001;
+/// How many milliseconds the process is given to close its sockets. One that has called `exec` may
+/// never do so.
+const LONGEST_EXIT: u64 = 500;
+const LONGEST_TICK: u64 = 20;
 
 const PR_SET_DUMPABLE: usize = 4;
 const PR_SET_NAME: usize = 15;
 const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
-const MSG_DONTWAIT: usize = 0x40;
-const EINTR: isize = -4;
+const RLIMIT_NOFILE: usize = 7;
 
-extern "C" fn main() -> ! {
-    drop_privileges();
-    wait_for_the_end();
-    let mut sequence = STRIDE;
-    if probe_all(sequence) > 0 {
-        for pause in PAUSES {
-            sleep(pause);
-            sequence = sequence.wrapping_add(STRIDE);
-            probe_all(sequence);
+/// Who carries a connection.
+enum Carrier {
+    /// Nobody yet: another socket has its ends or its port, or there is no descriptor for it.
+    Waiting(Errno),
+    Kernel(Restored),
+    Us(Sender),
+    Finished,
+}
+
+impl Carrier {
+    /// Says whether there is more to do.
+    fn tend(&mut self, connection: &Connection, now: u64) -> bool {
+        match self {
+            Self::Kernel(restored) => restored.tend(connection, now),
+            Self::Us(sender) => sender.tend(connection, now),
+            Self::Waiting(_) => true,
+            Self::Finished => false,
         }
     }
+}
+
+type Work = Option<(Connection, Carrier)>;
+
+extern "C" fn main() -> ! {
+    // SAFETY: the kernel reads a C string. A tracer could use our capabilities.
+    unsafe {
+        let _ = call(linux::PRCTL, [PR_SET_DUMPABLE, 0]);
+        let _ = call(linux::PRCTL, [PR_SET_NAME, NAME.as_ptr() as _]);
+    }
+    keep_only(CAPABILITIES);
+    let process = wait_for_the_end();
+    let busy = announce();
+    let mut all = connection::all();
+    if let Ok(Some(socket)) = ManuallyDrop::new(Socket(TRANSIT)).receive_descriptor(true) {
+        restored::settle_move(socket, all.clone());
+    }
+    raise_limit_on_descriptors();
+    let count = all.clone().count();
+    let work = linux::allocate(count, || Some((all.next()?, Carrier::Waiting(0))));
+    take_over(work, process);
+    drop(busy);
+    // From here the kernel gets the peers' segments.
+    let rules = Socket(RULES);
+    while rules.receive_descriptor(false).is_ok() {}
+    finish(work);
     linux::exit(0)
 }
 
-/// The raw sockets are open already, so no capability is needed. Tracing is forbidden too, since
-/// a tracer could take the sockets.
-fn drop_privileges() {
-    let (header, none) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);
-    // SAFETY: the kernel reads a C string, a header, and two triples of sets.
+fn keep_only(wanted: u32) {
+    let (mut header, mut sets) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);
+    // SAFETY: both calls take a header and two triples of sets.
     unsafe {
-        call(linux::PRCTL, [PR_SET_DUMPABLE, 0]);
-        call(linux::CAPSET, [header.as_ptr() as _, none.as_ptr() as _]);
-        call(linux::PRCTL, [PR_SET_NAME, NAME.as_ptr() as _]);
-    }
-}
-
-fn wait_for_the_end() {
-    let mut byte = 0_u8;
-    // SAFETY: the kernel writes at most one byte.
-    while let 1 | EINTR = unsafe { call(linux::READ, [LIFELINE, &raw mut byte as _, 1]) } {}
-}
-
-fn sleep(milliseconds: usize) {
-    let time = [0, milliseconds * 1_000_000];
-    // SAFETY: the kernel reads a `timespec`.
-    unsafe { call(linux::NANOSLEEP, [time.as_ptr() as _]) };
-}
-
-/// Says how many connections there are.
-fn probe_all(sequence: u32) -> usize {
-    let mut room = [MaybeUninit::uninit(); 256];
-    let (mut offset, mut count) = (0, 0);
-    while let entries @ [_, ..] = read_table(offset, &mut room) {
-        offset += size_of_val(entries);
-        for entry in entries.iter().filter(|entry| entry.version != 0) {
-            send(entry, sequence);
-            count += 1;
+        let _ = call(linux::CAPGET, [&raw mut header as _, &raw mut sets as _]);
+        sets = [sets[1] & wanted, sets[1] & wanted, 0, 0, 0, 0];
+        if call(linux::CAPSET, [&raw mut header as _, &raw mut sets as _]).is_err() {
+            linux::exit(1);
         }
     }
-    count
 }
 
-fn read_table(offset: usize, room: &mut [MaybeUninit<Entry>]) -> &[Entry] {
-    let arguments = [TABLE, room.as_mut_ptr() as _, size_of_val(room), offset];
-    // SAFETY: the kernel writes to the slice only, and any bytes are an entry.
-    unsafe {
-        let length = call(linux::PREAD, arguments).max(0) as usize;
-        core::slice::from_raw_parts(room.as_ptr().cast(), length / size_of::<Entry>())
+/// Gives a descriptor that has input once the process has closed its last file.
+fn wait_for_the_end() -> Option<usize> {
+    let lifeline = ManuallyDrop::new(Socket(LIFELINE));
+    let process = lifeline.get(socket::PEER_CREDENTIALS) as usize;
+    // SAFETY: the call takes no pointer.
+    let process = unsafe { call(linux::PIDFD_OPEN, [process]) }.ok();
+    loop {
+        let mut order = [0];
+        match (lifeline.read(&mut order), order) {
+            (Ok(1), [DISMISS]) => linux::exit(0),
+            (Ok(1), [DEMOTE]) => keep_only(CAP_NET_RAW),
+            (Ok(1) | Err(linux::EINTR), _) => {}
+            _ => return process,
+        }
     }
 }
 
-/// Binding makes the kernel route by the source too, and fails unless that is the host's own.
-fn send(entry: &Entry, sequence: u32) {
-    let socket = if entry.version == 4 { IPV4 } else { IPV6 };
-    let parts = [
-        entry.name(&entry.local),
-        entry.name(&entry.remote),
-        entry.probe(sequence),
-    ];
-    let [(from, from_length), (to, to_length), (packet, length)] = parts
-        .each_ref()
-        .map(|part| (part.as_slice().as_ptr() as usize, part.as_slice().len()));
-    // SAFETY: the kernel reads the three slices.
+/// A restarted program must not steer a port before the kernel has its old connections.
+fn announce() -> Result<Socket, Errno> {
+    let mut name = [0; 3 + BUSY.len() + 7];
+    name[..2].copy_from_slice(&socket::AF_UNIX.to_ne_bytes());
+    name[3..][..BUSY.len()].copy_from_slice(BUSY.as_bytes());
+    // SAFETY: the call takes no pointer.
+    let mut number = unsafe { call(linux::GETPID, []) }?;
+    for digit in name[3 + BUSY.len()..].iter_mut().rev() {
+        (*digit, number) = (b'0' + (number % 10) as u8, number / 10);
+    }
+    let socket = Socket::new(socket::AF_UNIX, socket::STREAM, 0)?;
+    socket.bind(&name).map(|()| socket)
+}
+
+fn raise_limit_on_descriptors() {
+    let mut limits = [0_u64; 2];
+    // SAFETY: the kernel writes one pair of limits, and then reads one.
     unsafe {
-        if call(linux::BIND, [socket, from, from_length]) == 0 {
-            let arguments = [socket, packet, length, MSG_DONTWAIT, to, to_length];
-            call(linux::SENDTO, arguments);
+        let _ = call(linux::PRLIMIT, [0, RLIMIT_NOFILE, 0, &raw mut limits as _]);
+        limits[0] = limits[1];
+        let _ = call(linux::PRLIMIT, [0, RLIMIT_NOFILE, &raw mut limits as _]);
+    }
+}
+
+/// Gives each connection a socket, so that the kernel will not reset it. The process may still be
+/// closing its own.
+fn take_over(work: &mut [Work], process: Option<usize>) {
+    let (deadline, mut is_last_try) = (linux::now() + LONGEST_EXIT, false);
+    loop {
+        let mut is_any_taken = false;
+        for (connection, carrier) in work.iter_mut().flatten() {
+            if let Carrier::Waiting(_) = carrier {
+                *carrier = take(connection, is_last_try);
+                // Ending the rules takes milliseconds, which the first segments need not wait for.
+                carrier.tend(connection, linux::now());
+                is_any_taken |= matches!(*carrier, Carrier::Waiting(it) if it != linux::EMFILE);
+            }
+        }
+        if !is_any_taken {
+            return;
+        }
+        is_last_try = linux::sleep(&mut [Awaited::input(process)], 1) || linux::now() > deadline;
+    }
+}
+
+fn take(connection: &Connection, is_last_try: bool) -> Carrier {
+    let must_wait = |errno| {
+        errno == linux::EMFILE
+            || !is_last_try && matches!(errno, linux::EADDRNOTAVAIL | linux::EADDRINUSE)
+    };
+    // One descriptor stays free, for probes.
+    let _spare = Socket::new(socket::AF_UNIX, socket::STREAM, 0);
+    match connection.is_whole().then(|| Restored::new(connection)) {
+        Some(Ok(restored)) => Carrier::Kernel(restored),
+        Some(Err(errno)) if must_wait(errno) => Carrier::Waiting(errno),
+        _ => match sender::shelter(connection) {
+            Err(errno) if must_wait(errno) => Carrier::Waiting(errno),
+            shelter => send_ourselves(connection, shelter.ok()),
+        },
+    }
+}
+
+fn send_ourselves(connection: &Connection, shelter: Option<Socket>) -> Carrier {
+    match Sender::new(connection, shelter) {
+        Ok(sender) => Carrier::Us(sender),
+        Err(linux::EMFILE) => Carrier::Waiting(linux::EMFILE),
+        Err(_) => Carrier::Finished,
+    }
+}
+
+fn finish(work: &mut [Work]) {
+    let (list, mut tick) = (linux::allocate(work.len(), || Awaited::input(None)), 1);
+    loop {
+        let (now, mut left, mut count) = (linux::now(), 0, 0);
+        for (connection, carrier) in work.iter_mut().flatten() {
+            // It has had to wait for a descriptor, which only those before it can free.
+            if let Carrier::Waiting(_) = carrier {
+                *carrier = take(connection, true);
+            }
+            let goes_on = match carrier {
+                Carrier::Waiting(_) => left > 0,
+                _ => carrier.tend(connection, now),
+            };
+            if !goes_on {
+                *carrier = Carrier::Finished;
+            } else if let (Carrier::Us(sender), Some(entry)) = (&*carrier, list.get_mut(count)) {
+                (*entry, count) = (Awaited::input(Some(sender.fd())), count + 1);
+            }
+            left += usize::from(goes_on);
+        }
+        if left == 0 {
+            return;
+        }
+        if !linux::sleep(&mut list[..count], tick) {
+            tick = (tick + 1).min(LONGEST_TICK);
         }
     }
 }

@@ -8,7 +8,6 @@ use rustix::io::fcntl_dupfd_cloexec;
 use sidewire_control::{Reason, Unavailable, log, settings};
 use sidewire_drivers::OpenError;
 use sidewire_engine::{ETHERNET_HEADER, Engine, Holder, Limit, RawSender};
-use sidewire_guardian::Guardian;
 use sidewire_host::{Interface, InterfaceKind, RouteQuery};
 use sidewire_stack::Route;
 use sidewire_sys::PrivateFd;
@@ -16,9 +15,10 @@ use sidewire_sys::PrivateFd;
 use super::link::Link;
 use super::{Network, too_few_descriptors};
 use crate::icmp::IcmpErrors;
+use crate::markers::await_guardians;
 
 /// Enough for a device, the raw sockets, the service thread and the guardian.
-const SPARE_DESCRIPTORS: usize = 32;
+const SPARE_DESCRIPTORS: usize = 36;
 
 /// Fails unless there is room for more descriptors like the `open` one. Running out halfway would
 /// pass for a missing driver, or leave the process for good without its guardian or its answers to
@@ -113,7 +113,11 @@ impl Network {
         engine: &mut dyn Holder,
         interface: &Interface,
     ) -> Result<Link, Reason> {
-        let link = engine.lend(|| Link::open(settings::current().driver(), interface));
+        let link = engine.lend(|| {
+            // One may still hold the interface's XDP hook, or have yet to take a port.
+            await_guardians();
+            Link::open(settings::current().driver(), interface)
+        });
         let link = link.map_err(Unavailable::from)?;
         if self.raw.is_none() {
             let sender = Arc::new(RawSender::open().map_err(Unavailable::RawSocket)?);
@@ -121,12 +125,7 @@ impl Network {
             (self.hooks.map_or(Ok(()), |it| (it.start_service)())).map_err(Unavailable::Thread)?;
             engine.links.set_raw_sender(sender.clone());
             self.raw = Some((sender, errors));
-            let unguarded = |errno: &_| {
-                log::say(format_args!(
-                    "idle peers will not learn if this process is killed: the guardian cannot start ({errno})"
-                ));
-            };
-            self.guardian = Guardian::start().inspect_err(unguarded).ok();
+            self.start_guardian(engine);
         }
         Ok(link)
     }
@@ -136,6 +135,7 @@ impl Network {
             engine.links.add(link.interface(), queue);
         }
         self.links.push(link);
+        self.renew_anchors();
         self.changes.note_new_links();
         engine.links.news();
         self.resteer(engine);
@@ -145,6 +145,7 @@ impl Network {
     /// Takes the link away with its flow rules, which last until it is dropped.
     pub(super) fn remove_link(&mut self, engine: &mut Engine, position: usize) -> Link {
         let mut link = self.links.remove(position);
+        self.renew_anchors();
         link.replace_spare_queue(engine.links.remove(link.interface().index));
         self.forget_rules(link.interface().index);
         self.changes.note_new_links();

@@ -1,12 +1,11 @@
-//! What ties a socket of the stack's to the program's socket, to its flow rules and to the
-//! guardian. The stack's `Token` is the key of its endpoint.
+//! What ties a socket of the stack's to the program's socket, and to its flow rules. The
+//! stack's `Token` is the key of its endpoint.
 
 use std::net::SocketAddr;
 
 use sidewire_control::Reason;
 use sidewire_engine::{Engine, Holder, SocketKey, key_of, token_of};
-use sidewire_guardian::Guarded;
-use sidewire_stack::Token;
+use sidewire_stack::{ConnectionId, Token};
 use sidewire_sys::PrivateFd;
 
 use super::Network;
@@ -27,7 +26,6 @@ pub(super) struct Endpoint {
     pub(super) connection: Option<Opened>,
     /// The claim that takes an accepted connection from its listener's queue to another.
     pub(super) diversion: Option<usize>,
-    pub(super) guarded: Option<Guarded>,
 }
 
 /// What is still needed of a connection once it has ended.
@@ -53,7 +51,6 @@ impl Network {
             awaits_connections: false,
             connection: None,
             diversion: None,
-            guarded: None,
         }));
         engine.set_owner(token, owner);
         token
@@ -94,7 +91,7 @@ impl Network {
         self.endpoints[key_of(token)].frozen = socket;
     }
 
-    /// For a connection that has just become ours. Has the peer told if the process dies.
+    /// For a connection that has just become ours.
     pub fn open_connection(
         &mut self,
         engine: &mut Engine,
@@ -103,25 +100,7 @@ impl Network {
         was_accepted: bool,
     ) {
         self.make_way_between(engine, ends);
-        self.endpoints[key_of(token)].guarded = self.guard(ends);
         self.endpoints[key_of(token)].connection = Some(Opened { ends, was_accepted });
-    }
-
-    /// Has the guardian tell the peer if the process dies. Works before there is an endpoint.
-    pub fn guard(&mut self, (local, remote): (SocketAddr, SocketAddr)) -> Option<Guarded> {
-        Some(self.guardian.as_mut()?.guard(local, remote))
-    }
-
-    pub fn unguard(&mut self, guarded: Option<Guarded>) {
-        if let (Some(guardian), Some(guarded)) = (&mut self.guardian, guarded) {
-            guardian.unguard(guarded);
-        }
-    }
-
-    fn unguard_endpoint(&mut self, token: Token) {
-        let endpoint = self.endpoints.get_mut(key_of(token));
-        let guarded = endpoint.and_then(|it| it.guarded.take());
-        self.unguard(guarded);
     }
 
     /// Frees the ports of a connection that has ended while the program still has its socket.
@@ -176,14 +155,13 @@ impl Network {
     }
 
     /// For a closed connection with nothing left to deliver, as the process is about to go.
-    pub fn write_off(&mut self, token: Token) {
-        self.unguard_endpoint(token);
+    pub fn write_off(&mut self, engine: &mut Engine, id: ConnectionId, token: Token) {
+        engine.stack.drop_record(id);
         self.end_pass(token);
     }
 
     /// Frees the token. The lease is the caller's to end.
     pub fn take_endpoint(&mut self, engine: &mut Engine, token: Token) -> Lease {
-        self.unguard_endpoint(token);
         engine.set_owner(token, None);
         let endpoint = self.endpoints.remove(key_of(token));
         let lease = endpoint.map_or(Lease::None, |endpoint| endpoint.lease);

@@ -12,6 +12,7 @@ use sidewire_sys::kernel;
 
 use super::Network;
 use super::claims::Claim;
+use crate::markers::await_guardians;
 
 impl Network {
     /// A connection that is changing hands shows in both places for a moment, so looking at the
@@ -23,7 +24,7 @@ impl Network {
         kernel_may_have_some: bool,
     ) -> bool {
         let port = claim.binding.address.port();
-        if self.markers.is_marked_elsewhere(port) {
+        if self.markers.is_marked_elsewhere(port) || !engine.lend(await_guardians) {
             return true;
         } else if !kernel_may_have_some {
             return false;

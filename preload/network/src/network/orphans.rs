@@ -29,8 +29,13 @@ impl Network {
             self.return_entry(pass);
         }
         let quietly = self.strays.is_quiet();
-        self.with_snapshot(engine, id, |snapshot, inject| {
-            repair::restore(fd, family, snapshot, stamps, quietly, inject)
+        engine.stack.record_all_as_sent(id);
+        self.moving(fd, |network| {
+            network.with_snapshot(engine, id, |snapshot, inject| {
+                repair::restore(fd, family, snapshot, stamps, quietly, inject)
+            })?;
+            engine.stack.drop_record(id);
+            Ok(())
         })
     }
 
@@ -123,7 +128,7 @@ impl Network {
             if !stays && self.restore_closed(engine, id, token).is_ok() {
                 listeners.extend(self.let_go(engine, id, token));
             } else if engine.stack.unacknowledged(id) == 0 {
-                self.write_off(token);
+                self.write_off(engine, id, token);
             } else {
                 staying.push(token);
             }

@@ -31,12 +31,17 @@ impl Network {
         engine_number: usize,
         mut add: impl FnMut(&Interface, Box<dyn sidewire_drivers::Queue>),
     ) -> Result<(), Reason> {
-        for link in (self.links.iter_mut()).filter(|it| !it.has_queue(engine_number)) {
+        for position in 0..self.links.len() {
+            let link = &mut self.links[position];
+            if link.has_queue(engine_number) {
+                continue;
+            }
             self.routing.check_namespace()?;
             let host = self.host.as_ref().ok_or(Reason::NoDevice)?;
             check_descriptors(std::os::fd::AsRawFd::as_raw_fd(&host.changes_descriptor()))?;
             let queue = engine.lend(|| link.open_queue(engine_number))?;
             add(link.interface(), queue);
+            self.renew_anchors();
         }
         Ok(())
     }

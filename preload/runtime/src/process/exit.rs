@@ -1,5 +1,5 @@
-//! Forks, `exec`, the exit and the loss of privileges. Nothing of ours outlives the process, so what
-//! it has written must be delivered, or be the kernel's to deliver, before it goes.
+//! Forks, `exec`, the exit and the loss of privileges. What the process has written must be
+//! delivered before it goes, or be the kernel's or the guardian's to deliver.
 
 use std::collections::HashMap;
 use std::mem;
@@ -91,8 +91,8 @@ impl Process {
         }
     }
 
-    /// Closes every connection, and says whether [`Process::deliver_the_rest`] will have to wait.
-    pub(crate) fn before_exit(&mut self) -> bool {
+    /// Closes every connection.
+    pub(crate) fn before_exit(&mut self) {
         self.home.allow_loans(false);
         self.bring_all_home();
         let frozen = self.close_everything();
@@ -106,29 +106,20 @@ impl Process {
             true => self.refuse_clients(),
             false => listeners.into_iter().for_each(|key| self.give_up_port(key)),
         }
+        self.deliver_the_rest();
         if let Some(capture) = self.engine.links.set_capture(None) {
             capture.finish();
         }
         self.engine.abandon_doorbell();
-        !self.engine.stack.is_flushed()
     }
 
-    /// For a process that will linger, which must keep no port that the program's successor may want.
-    pub(crate) fn give_up_ports(&mut self) {
-        let _ = self.hand_back(&self.open_sockets());
-    }
-
-    /// The process is about to lose its capabilities, and its new flows are the kernel's. It can no
-    /// longer read the firewall, so only if it skips that does it keep its connections and UDP sockets.
+    /// The process is about to lose its capabilities, without which it could neither read the firewall
+    /// nor move a connection. So all goes to the kernel now, and so do its new flows.
     pub(crate) fn before_dropping_privileges(&mut self) {
         self.network.note_dropped_privileges();
         self.bring_all_home();
         let mut keys = self.network.hand_back_orphans(&mut self.home.engine);
-        keys.extend(self.open_sockets().into_iter().filter(|&key| {
-            let socket = &self.sockets[key];
-            matches!(socket.state(), State::Listener(_))
-                || socket.is_ours() && settings::current().obeys_firewall()
-        }));
+        keys.extend((self.open_sockets().into_iter()).filter(|&key| self.sockets[key].is_ours()));
         let _ = self.hand_back(&keys);
         self.network.retire_free_ports(&mut self.home.engine);
         if self.engine.stack.is_flushed()
@@ -137,7 +128,7 @@ impl Process {
             self.engine.recall_sleepers();
             self.engine.links = Links::default();
             self.engine.stack = Stack::new(Config::default(), self.engine.now);
-            drop(self.network.reset());
+            self.network.close();
             self.close_stale_queues();
             self.expect_service_by(NEVER);
         }
@@ -225,18 +216,17 @@ impl Process {
         self.engine.stack.unflushed().saturating_sub(fins.count())
     }
 
-    /// Waits for the peers of the connections that the kernel could not take.
-    pub(crate) fn deliver_the_rest(&mut self) {
+    /// Waits for the peers of the connections that the kernel could not take, unless the guardian can.
+    fn deliver_the_rest(&mut self) {
         self.drive();
-        let stall = if self.undelivered() == 0 {
-            WAIT_FOR_FINS
-        } else {
-            WAIT_FOR_DATA
-        };
-        self.flush(stall, Duration::MAX);
+        match self.undelivered() {
+            0 => self.flush(WAIT_FOR_FINS, Duration::MAX),
+            _ if self.network.is_guarded(&self.engine) => return,
+            _ => self.flush(WAIT_FOR_DATA, Duration::MAX),
+        }
         for (id, token) in self.engine.stack.orphans() {
             if self.engine.stack.unacknowledged(id) == 0 {
-                self.network.write_off(token);
+                self.network.write_off(&mut self.home.engine, id, token);
             }
         }
         if let left @ 1.. = self.undelivered() {

@@ -57,7 +57,6 @@ impl Process {
             let _ = kernel::close(fd);
             return Ok(None);
         };
-        self.manage(key).note_accepted();
         Ok(Some(Accepted::Ours(fd, Name::new(family, peer))))
     }
 

@@ -181,25 +181,19 @@ impl Manager<'_> {
         let token = self
             .network
             .add_endpoint(self.engine, Some(self.socket.key), lease);
-        // A frozen socket would end with the process, and not tell its peer.
         self.network
             .open_connection(self.engine, token, (local, remote), self.socket.accepted);
         self.engine.now = sidewire_engine::clock::now();
-        let frozen = repair::freeze(
-            self.socket.file.fd(),
-            (local, remote),
-            info,
-            crate::heap::has_room,
-        );
-        let failed = |errno| Reason::System("adoption", errno);
-        let imported = frozen.map_err(failed).and_then(|(frozen, snapshot)| {
+        let (fd, options) = (self.socket.fd(), self.socket.options.tcp());
+        let imported = self.network.moving(fd, |_| {
+            let failed = |errno| Reason::System("adoption", errno);
+            let frozen = repair::freeze(fd, (local, remote), info, crate::heap::has_room);
+            let (frozen, snapshot) = frozen.map_err(failed)?;
             if is_stamped && !snapshot.unread.is_empty() {
                 return Err(Reason::UnreadStamps);
             }
-            let id = self
-                .engine
-                .stack
-                .import(self.engine.now, &snapshot, self.socket.options.tcp(), token)
+            let id = (self.engine.stack)
+                .import(self.engine.now, &snapshot, options, token)
                 .map_err(|_| failed(Errno::INVAL))?;
             frozen.keep();
             Ok((

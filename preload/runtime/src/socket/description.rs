@@ -38,7 +38,7 @@ impl Socket {
         let token = match &self.state {
             State::Connection(it) => return describe_connection(engine, network, it.id, socket),
             State::Listener(listener) => {
-                socket.receive_queue += engine.stack.queued(listener.id(), 0).count() as u64;
+                socket.receive_queue += engine.stack.queued(listener.id()) as u64;
                 listener.token()
             }
             State::Datagram(datagram) => {

@@ -1,6 +1,5 @@
 //! Listening. The kernel socket listens too, for whatever arrives by loopback or another interface.
 
-use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
@@ -27,8 +26,6 @@ pub(crate) struct Listener {
     token: Token,
     /// Calls that have found a connection of ours.
     calls: u8,
-    /// Runs beside the stack's queue, since those peers believe that they are connected.
-    guarded: VecDeque<Option<sidewire_guardian::Guarded>>,
 }
 
 impl Listener {
@@ -51,7 +48,6 @@ impl Listener {
         engine.drive();
         engine.stack.close_listener(engine.now, self.id);
         engine.transmit();
-        self.guarded.into_iter().for_each(|it| network.unguard(it));
     }
 }
 
@@ -176,7 +172,6 @@ impl Manager<'_> {
 
     /// Says whether the kernel's half has the next connection, and whether ours has any.
     pub(crate) fn choose_queue(&mut self, ask_kernel: bool) -> Outcome<(bool, bool)> {
-        self.guard_queue();
         let State::Listener(listener) = &mut self.socket.state else {
             return Err(Stop::Restart);
         };
@@ -222,13 +217,6 @@ impl Manager<'_> {
         self.engine.note_traffic(true);
         self.engine.transmit();
         Some(remote)
-    }
-
-    /// For the listener, once [`Manager::accept_from`] has succeeded.
-    pub(crate) fn note_accepted(&mut self) {
-        if let State::Listener(listener) = &mut self.socket.state {
-            self.network.unguard(listener.guarded.pop_front().flatten());
-        }
     }
 
     pub(crate) fn listen(&mut self, backlog: c_int) -> Result<(), Refusal> {
@@ -327,7 +315,6 @@ impl Manager<'_> {
             id,
             token,
             calls: 0,
-            guarded: VecDeque::new(),
         };
         self.set_state(State::Listener(listener));
         self.filter_listener();
@@ -345,15 +332,6 @@ impl Manager<'_> {
                 tracing::warn!("the kernel will reset segments that come in IP fragments: {errno}");
                 filter::detach(self.socket.file.fd());
             }
-        }
-    }
-
-    /// Guards the connections that have joined the socket's queue, if it is a listener.
-    #[inline]
-    pub(super) fn guard_queue(&mut self) {
-        if let State::Listener(Listener { id, guarded, .. }) = &mut self.socket.state {
-            let newcomers = self.engine.stack.queued(*id, guarded.len());
-            guarded.extend(newcomers.map(|ends| self.network.guard(ends)));
         }
     }
 }

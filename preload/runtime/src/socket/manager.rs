@@ -162,7 +162,6 @@ impl<'a> Manager<'a> {
     /// new sender, and whether the host's tables need a look.
     pub(crate) fn attend(&mut self) -> (Vec<sidewire_network::Place>, bool) {
         self.replace_memberships();
-        self.guard_queue();
         self.release_if_ended();
         self.follow_overheard_group();
         (

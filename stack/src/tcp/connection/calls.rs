@@ -224,6 +224,7 @@ impl Connection {
 
     #[inline]
     fn note_read(&mut self, now: Instant, count: usize) {
+        self.record_unread();
         let rtt = self.recovery.rtt().smoothed();
         self.receive_window.note_read(now, count, rtt);
         // No answer is likely to carry the ACK, and Nagle's algorithm may be holding the peer up.
@@ -256,6 +257,7 @@ impl Connection {
         let (was_readable, old) = (self.is_readable(), self.options.clone());
         self.options = new.under(&shared.config);
         self.envelope = Envelope::new(&self.flow(), self.scope, new, &shared.config);
+        self.record_settings();
         if new.no_delay && !old.no_delay || old.cork && !new.cork {
             self.push();
         }

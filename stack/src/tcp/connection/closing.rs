@@ -2,11 +2,11 @@
 
 use super::acks::SackReport;
 use super::{Actions, Connection, Owner};
-use crate::ring::Ring;
 use crate::tcp::Shared;
 use crate::tcp::error::TcpError;
 use crate::tcp::info::TcpState;
 use crate::tcp::segment::Flags;
+use crate::tcp::send_queue::SendQueue;
 use crate::tcp::time_wait::TimeWait;
 use crate::time::Instant;
 use std::net::Shutdown;
@@ -98,7 +98,7 @@ impl Connection {
 
     fn note_end(&mut self, shared: &mut Shared) {
         (self.receive_shut, self.send_shut) = (true, true);
-        self.outbox.bytes = Ring::new(0);
+        self.outbox.bytes = SendQueue::none();
         (self.outbox.unsent, self.outbox.fin_pending) = (0, false);
         self.sacks = SackReport::default();
         self.actions = Actions::empty();

@@ -244,7 +244,7 @@ impl Connection {
     #[inline]
     fn release(&mut self, ack: Seq, count: usize, shared: &mut Shared) {
         let outbox = &mut self.outbox;
-        outbox.bytes.consume(count.min(outbox.in_flight()));
+        outbox.bytes.release(count.min(outbox.in_flight()), ack);
         outbox.short_segment.take_if(|end| *end <= ack);
         outbox.more = false;
         self.totals.bytes_acknowledged += count as u64;
@@ -338,6 +338,7 @@ impl Connection {
             self.note_arrival(count, shared.arrived);
         }
         let next = self.machine.receive_next();
+        self.record_received(next);
         let unacknowledged = next.since(self.receive_window.acknowledged());
         let length = length.min(self.size.mtu);
         self.acks
@@ -379,6 +380,7 @@ impl Connection {
             self.machine.receive_fin(&mut shared.engine);
             self.totals.bytes_received += 1;
             (self.fin_received, self.receive_shut) = (true, true);
+            self.record_settings();
             self.acks.send_now();
         }
     }

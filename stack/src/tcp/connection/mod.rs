@@ -9,6 +9,7 @@ mod handshake;
 mod input;
 mod output;
 mod path;
+mod recording;
 mod stamps;
 mod status;
 mod timers;
@@ -23,13 +24,13 @@ use super::machine::{Capacity, Machine};
 use super::options::TcpOptions;
 use super::recovery::Recovery;
 use super::replies::Throttle;
+use super::send_queue::SendQueue;
 use super::seq::Seq;
 use super::snapshot::Urgent;
 use super::timestamps::TimestampClock;
 use super::window::ReceiveWindow;
 use crate::event::{Readiness, Token};
 use crate::flow::Flow;
-use crate::ring::Ring;
 use crate::time::Instant;
 use acks::{Acks, SackReport};
 use core::cell::Cell;
@@ -80,7 +81,7 @@ struct SendWindow {
 /// What the program has written and the peer has not acknowledged.
 struct Outbox {
     /// Starts at SND.UNA. Retransmissions come from here, since smoltcp's own are too crude.
-    bytes: Ring,
+    bytes: SendQueue,
     /// How many at the end have not been given to smoltcp.
     unsent: usize,
     /// A FIN follows them.
@@ -100,8 +101,6 @@ struct Outbox {
 }
 
 impl Outbox {
-    const SMALL: usize = Capacity::SMALL.send.next_power_of_two();
-
     #[inline]
     fn in_flight(&self) -> usize {
         self.bytes.len() - self.unsent
@@ -183,7 +182,7 @@ impl Connection {
             scope,
             options: options.under(&shared.config),
             outbox: Outbox {
-                bytes: Ring::new(Outbox::SMALL),
+                bytes: SendQueue::new(shared.store),
                 unsent: 0,
                 fin_pending: false,
                 limit: 0,
@@ -230,6 +229,7 @@ impl Connection {
 
     pub(super) fn give_to(&mut self, token: Token) {
         self.owner = Owner::Program(token);
+        self.record_settings();
     }
 
     /// Says whether it has output and was not queued yet. The caller must then queue it.

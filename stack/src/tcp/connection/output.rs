@@ -241,6 +241,7 @@ impl Connection {
         // At the end of a burst, PSH tells the peer's GRO to wait for no more.
         let flags = data_flags(is_last || length > self.size.mss, fin);
         let header = self.header(now, self.machine.send_next(), flags);
+        self.record_sent(header.seq + length + usize::from(fin));
         let data = self.outbox.bytes.get(offset, length);
         self.envelope.send(wire, path, header, &[], data)?;
         if is_last {

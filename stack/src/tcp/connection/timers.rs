@@ -1,10 +1,10 @@
 //! A connection's deadlines, and what happens at each.
 
-use super::{Actions, Connection, Outbox, Owner};
-use crate::ring::Ring;
+use super::{Actions, Connection, Owner};
 use crate::tcp::Shared;
 use crate::tcp::machine::Capacity;
 use crate::tcp::recovery::{Timer, rtt};
+use crate::tcp::send_queue::SendQueue;
 use crate::time::{self, Instant, MILLISECOND, Nanos, SECOND};
 
 /// How long a connection keeps large buffers that it is not using.
@@ -231,7 +231,7 @@ impl Connection {
 
     fn shrink_at(&self) -> Instant {
         let is_large = self.machine.capacity() != Capacity::SMALL
-            || self.outbox.bytes.capacity() > Outbox::SMALL
+            || self.outbox.bytes.capacity() > SendQueue::SMALL
             || self.recovery.is_large();
         let is_empty =
             self.machine.unread() == 0 && self.outbox.bytes.len() == 0 && self.recovery.is_idle();
@@ -245,7 +245,7 @@ impl Connection {
         if self.machine.capacity() != Capacity::SMALL {
             self.resize(Capacity::SMALL, shared);
         }
-        self.outbox.bytes = Ring::new(Outbox::SMALL);
+        self.outbox.bytes.shrink();
         self.recovery.shrink();
     }
 }

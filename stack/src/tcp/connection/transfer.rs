@@ -1,6 +1,7 @@
 //! Takes a connection's snapshot, and carries on from one.
 
-use super::{Actions, Connection, roomy};
+use super::{Actions, Connection, Owner, roomy};
+use crate::event::Token;
 use crate::flow::Flow;
 use crate::tcp::Shared;
 use crate::tcp::header::Envelope;
@@ -64,7 +65,7 @@ impl Connection {
     pub(in crate::tcp) fn import(
         now: Instant,
         snapshot: &Snapshot,
-        scope: u32,
+        (scope, token): (u32, Token),
         options: &TcpOptions,
         shared: &mut Shared,
     ) -> Self {
@@ -88,10 +89,12 @@ impl Connection {
         let shift = snapshot.window_scale.map_or(0, |(_, ours)| ours);
         window.resume(now, machine.receive_next(), snapshot.receive_window, shift);
         let mut connection = Self::new(now, machine, (envelope, scope), window, options, shared);
+        connection.owner = Owner::Program(token);
         connection.import_agreement(now, snapshot);
         connection.import_outgoing(now, snapshot, shared);
         connection.import_closing(snapshot, shared);
         connection.urgent = snapshot.urgent;
+        connection.begin_record(first);
         if snapshot.owes_ack {
             connection.acks.send_now();
         }

@@ -65,6 +65,7 @@ impl Connection {
     fn move_mark(&mut self, mark: Seq, shared: &mut Shared) {
         if self.skips_first_byte() {
             self.discard(1);
+            self.record_unread();
         }
         self.urgent = Some(Urgent {
             mark: mark.0,

@@ -6,7 +6,6 @@ use sidewire_network::Changes;
 use sidewire_stack::Stack;
 use sidewire_sys::kernel;
 
-use super::Others;
 use crate::placement;
 use crate::process::Process;
 use crate::shard::{self, Guard, Shard};
@@ -95,17 +94,6 @@ impl Process {
                 }
             }
         });
-    }
-
-    /// For the exit, with every socket at home. Their threads may die at any moment, so the other
-    /// shards' locks are kept for good, and never asked for again.
-    pub(crate) fn stop_other_shards(&mut self) {
-        std::mem::forget(
-            (1..self.shard_count())
-                .map(Guard::other)
-                .collect::<Vec<_>>(),
-        );
-        self.others = Others::default();
     }
 
     /// Does `work` while no thread is using the numbers of our descriptors.
