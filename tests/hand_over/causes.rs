@@ -1,6 +1,6 @@
 //! What sends a socket back to the kernel. Each cause lasts as long as the value that it returns.
 
-use crate::children::{Arguments, Child, STATIC_PROGRAM};
+use crate::children::{Arguments, Child, STATIC_PROGRAM, use_all};
 use crate::kit::*;
 
 pub(crate) type Cause = fn(&Descriptor) -> Lasting;
@@ -18,11 +18,12 @@ impl Drop for Lasting {
     }
 }
 
-/// A child that holds our sockets, and not the peer's.
+/// A child that has used our sockets, and does not hold the peer's.
 pub(crate) fn fork(_: &Descriptor) -> Lasting {
     let (closed, closing) = new_pipe();
     let child = Child::fork(|| {
         call!(close_range(HIDDEN.start as c_uint, HIDDEN.end as c_uint, 0)).unwrap();
+        use_all(3..HIDDEN.start);
         closing.write(b".").unwrap();
         call!(pause()).unwrap();
     });

@@ -14,8 +14,12 @@ use crate::{kernel, syscall};
 pub const KEEP: sock_filter = instruction(BPF_RET, u32::MAX, [0, 0]);
 pub const DISCARD: sock_filter = instruction(BPF_RET, 0, [0, 0]);
 
+/// Starts each of our filters, and changes nothing.
+const SIGNATURE: sock_filter = instruction(BPF_LD | libc::BPF_IMM, 0x7377_6972, [0, 0]);
+
 /// Replaces the socket's filter in one step.
 pub fn attach(socket: RawFd, program: &[sock_filter]) -> Result<(), Errno> {
+    let program = [&[SIGNATURE], program].concat();
     let described = sock_fprog {
         len: program.len().try_into().map_err(|_| Errno::NOMEM)?,
         filter: program.as_ptr().cast_mut(),
@@ -33,6 +37,24 @@ pub fn attach(socket: RawFd, program: &[sock_filter]) -> Result<(), Errno> {
         )
     }
     .map(drop)
+}
+
+/// Whether the socket has a filter that [`attach`] has given it, in whichever process.
+pub fn is_ours(socket: RawFd) -> bool {
+    let mut program = vec![KEEP; libc::BPF_MAXINSNS as usize];
+    let (room, mut count) = (program.as_mut_ptr(), program.len() as libc::socklen_t);
+    // SAFETY: this option counts its room in instructions.
+    let _ = unsafe {
+        syscall!(
+            SYS_getsockopt,
+            socket,
+            SOL_SOCKET,
+            libc::SO_GET_FILTER,
+            room,
+            &raw mut count
+        )
+    };
+    (program[0].code, program[0].k) == (SIGNATURE.code, SIGNATURE.k)
 }
 
 pub fn detach(socket: RawFd) {

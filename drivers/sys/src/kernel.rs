@@ -273,11 +273,18 @@ pub fn survives_exec(fd: RawFd) -> bool {
         .is_ok_and(|flags| flags & libc::FD_CLOEXEC as usize == 0)
 }
 
-fn socket_status(fd: RawFd) -> Option<rustix::fs::Stat> {
+fn status(fd: RawFd) -> Option<rustix::fs::Stat> {
     // SAFETY: the number is not -1, and is used for this call only, which a closed one fails.
-    let status =
-        rustix::fs::fstat((fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })?).ok()?;
-    (status.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(status)
+    rustix::fs::fstat((fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })?).ok()
+}
+
+/// The `S_IFMT` bits of its mode.
+pub fn file_type(fd: RawFd) -> Option<u32> {
+    status(fd).map(|status| status.st_mode & libc::S_IFMT)
+}
+
+fn socket_status(fd: RawFd) -> Option<rustix::fs::Stat> {
+    status(fd).filter(|status| status.st_mode & libc::S_IFMT == libc::S_IFSOCK)
 }
 
 pub fn socket_inode(fd: RawFd) -> Option<u64> {

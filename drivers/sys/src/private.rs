@@ -69,15 +69,18 @@ pub fn relocate(fd: RawFd) -> Result<(), Errno> {
     Ok(())
 }
 
-/// Closes all our descriptors, pinned ones too, in the child of a `fork`.
+/// Closes all our descriptors but those that are `kept`, pinned ones too, in the child of a `fork`.
 /// Their owners must be forgotten; a `PrivateFd` used anyway gives `EBADF`.
-pub fn close_all_in_child() {
-    for slot in used_slots().iter().filter(|slot| !slot.is_free()) {
+pub fn close_all_in_child(kept: &[RawFd]) {
+    let is_closed = |slot: &&Slot| !slot.is_free() && !kept.contains(&slot.number());
+    for slot in used_slots().iter().filter(is_closed) {
         slot.0.store(Slot::encode(Slot::ORPHANED), Release);
     }
     let mut next = 0;
     while let Some(fd) = first_at_or_after(next) {
-        erase_and_close(fd);
+        if !kept.contains(&fd) {
+            erase_and_close(fd);
+        }
         next = fd + 1;
     }
 }

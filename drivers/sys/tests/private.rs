@@ -117,7 +117,7 @@ fn an_orphaned_owner_never_closes_the_numbers_next_user() {
     let _turn = Turn::with_limit(1024);
     let orphan = PrivateFd::new(counter()).unwrap();
     let number = orphan.as_raw_fd();
-    private::close_all_in_child();
+    private::close_all_in_child(&[]);
     assert!(!is_open(number));
     assert_eq!(fcntl_getfd(&orphan), Err(Errno::BADF));
     let next = PrivateFd::new(counter()).unwrap();

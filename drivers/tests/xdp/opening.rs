@@ -190,7 +190,7 @@ fn fork_a_child_that_stays() {
     let driver = xdp("eth0");
     // SAFETY: the child makes nothing but raw system calls.
     if unsafe { libc::fork() } == 0 {
-        sidewire_sys::private::close_all_in_child();
+        sidewire_sys::private::close_all_in_child(&[]);
         let _ = thread::nanosleep(&TIMEOUT.try_into().unwrap());
         // SAFETY: it has no preconditions.
         unsafe { libc::_exit(0) }

@@ -105,6 +105,10 @@ pub enum Reason {
     )]
     ReusePort,
     #[error(
+        "the program forks for each connection, so each is accelerated in the process that goes on using it"
+    )]
+    Forking,
+    #[error(
         "the kernel is connecting it, and it is accelerated at the program's next call after that"
     )]
     Handshake,
@@ -188,6 +192,7 @@ impl Reason {
                 | Self::PortRules
                 | Self::MetricOnHost(_)
                 | Self::ReusePort
+                | Self::Forking
                 | Self::Handshake
                 | Self::Unused
         )

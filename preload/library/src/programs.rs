@@ -1,7 +1,7 @@
 //! Starting other programs, and the end of this one.
 
-use libc::{FILE, c_char, c_int, c_void, pid_t};
-use sidewire_runtime::calls;
+use libc::{FILE, c_char, c_int, c_uint, c_void, pid_t};
+use sidewire_runtime::calls::{self, Program};
 
 type Text = *const c_char;
 type Texts = *const Text;
@@ -11,7 +11,7 @@ hook! {
     fn _exit(status: c_int) -> () = ExitGroup(status);
     fn _Exit(status: c_int) -> () = ExitGroup(status);
     fn unshare(flags: c_int) -> c_int = Unshare(flags);
-    fn execve(path: Text, arguments: Texts, environment: Texts) -> c_int = Execve();
+    fn execve(path: Text, arguments: Texts, environment: Texts) -> c_int = Execve(path, arguments, environment);
     fn execveat(folder: c_int, path: Text, arguments: Texts, environment: Texts, flags: c_int) -> c_int = Execveat();
 }
 
@@ -38,27 +38,39 @@ wrap! {
         calls::fork_unannounced(|| next(start, stack, flags, argument, parent, tls, child), |_| false)
     };
     fn _Fork() -> pid_t = |real| calls::fork_unannounced(|| real!(), |&pid| pid == 0);
-    fn daemon(keep_folder: c_int, keep_streams: c_int) -> c_int = |real| calls::exec(|| real!());
+    fn daemon(keep_folder: c_int, keep_streams: c_int) -> c_int = |real| calls::exec(Program::UNKNOWN, || real!());
 
-    fn quick_exit(status: c_int) -> () = |real| calls::exec(|| real!());
+    fn quick_exit(status: c_int) -> () = |real| calls::exec(Program::UNKNOWN, || real!());
 
-    fn execv(path: Text, arguments: Texts) -> c_int = |real| calls::exec(|| real!());
-    fn execvp(file: Text, arguments: Texts) -> c_int = |real| calls::exec(|| real!());
-    fn execvpe(file: Text, arguments: Texts, environment: Texts) -> c_int = |real| calls::exec(|| real!());
-    fn fexecve(fd: c_int, arguments: Texts, environment: Texts) -> c_int = |real| calls::exec(|| real!());
+    fn execv(path: Text, arguments: Texts) -> c_int = |real| calls::exec(Program::at(path), || real!());
+    fn execvp(file: Text, arguments: Texts) -> c_int = |real| calls::exec(Program::named(file), || real!());
+    fn execvpe(file: Text, arguments: Texts, environment: Texts) -> c_int =
+        |real| calls::exec(Program::named(file).with(environment), || real!());
+    fn fexecve(fd: c_int, arguments: Texts, environment: Texts) -> c_int = |real| calls::exec(Program::UNKNOWN, || real!());
 
-    fn system(command: Text) -> c_int = |real| calls::spawn(|| real!());
-    fn popen(command: Text, mode: Text) -> *mut FILE = |real| calls::spawn(|| real!());
+    fn system(command: Text) -> c_int = |real| calls::spawn(Program::SHELL, 0, || real!());
+    fn popen(command: Text, mode: Text) -> *mut FILE = |real| calls::spawn(Program::SHELL, 0, || real!());
     fn posix_spawn(pid: *mut pid_t, path: Text, actions: Actions, attributes: *const c_void, arguments: Texts, environment: Texts) -> c_int =
-        |real| calls::spawn(|| real!());
+        |real| calls::spawn(Program::at(path).with(environment), actions.addr(), || real!());
     fn posix_spawnp(pid: *mut pid_t, file: Text, actions: Actions, attributes: *const c_void, arguments: Texts, environment: Texts) -> c_int =
-        |real| calls::spawn(|| real!());
-    fn posix_spawn_file_actions_adddup2(actions: Actions, old: c_int, new: c_int) -> c_int =
-        |real| (calls::offer_to_spawn(actions.addr(), old), real!()).1;
+        |real| calls::spawn(Program::named(file).with(environment), actions.addr(), || real!());
+    fn posix_spawn_file_actions_adddup2(actions: Actions, old: c_int, new: c_int) -> c_int = |real| {
+        calls::offer_to_spawn(actions.addr(), old);
+        (calls::close_in_spawn(actions.addr(), Some(new)), real!()).1
+    };
+    fn posix_spawn_file_actions_addopen(actions: Actions, fd: c_int, path: Text, flags: c_int, mode: c_uint) -> c_int =
+        |real| (calls::close_in_spawn(actions.addr(), Some(fd)), real!()).1;
+    fn posix_spawn_file_actions_addclose(actions: Actions, fd: c_int) -> c_int =
+        |real| (calls::close_in_spawn(actions.addr(), Some(fd)), real!()).1;
+    fn posix_spawn_file_actions_addclosefrom_np(actions: Actions, first: c_int) -> c_int =
+        |real| (calls::close_in_spawn(actions.addr(), None), real!()).1;
     fn posix_spawn_file_actions_destroy(actions: Actions) -> c_int =
         |real| (calls::withdraw_from_spawn(actions.addr()), real!()).1;
 }
 
-after!(|_, _| calls::before_exec_by_list() => execl);
-after!(|_, _| calls::before_exec_by_list() => execle);
-after!(|_, _| calls::before_exec_by_list() => execlp);
+// SAFETY: the first argument is the program's path.
+after!(|path, _| unsafe { calls::before_exec_by_list(Program::at(path as Text)) } => execl);
+// SAFETY: the first argument is the program's name.
+after!(|name, _| unsafe { calls::before_exec_by_list(Program::named(name as Text)) } => execlp);
+// SAFETY: nothing is said of the arguments, among which the environment comes last.
+after!(|_, _| unsafe { calls::before_exec_by_list(Program::UNKNOWN) } => execle);

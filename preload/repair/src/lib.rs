@@ -16,6 +16,6 @@ mod urgent;
 pub use enqueue::{AcceptQueue, enqueue, prepare_to_enqueue};
 pub use freeze::{SHORT_QUEUE, cover, freeze, freeze_empty};
 pub use info::Info;
-pub use mode::{hold_port, thaw};
+pub use mode::{hold_port, release_abandoned, thaw};
 pub use restore::restore;
 pub use stamps::{Numbering, Stamps};

@@ -116,6 +116,17 @@ pub fn thaw(fd: RawFd) {
     filter::detach(fd);
 }
 
+/// For a socket whose accelerating process may have been killed. A listener or a UDP socket then gets
+/// its traffic again, and a frozen socket becomes unconnected.
+pub fn release_abandoned(fd: RawFd) {
+    if filter::is_ours(fd) {
+        match kernel::int_option(fd, SOL_TCP, TCP_REPAIR) {
+            0 => filter::detach(fd),
+            _ => thaw(fd),
+        }
+    }
+}
+
 /// Sends what the window allows. Clearing `TCP_CORK` does that, even if it was not set.
 pub(crate) fn push(fd: RawFd) {
     let cork = kernel::int_option(fd, SOL_TCP, TCP_CORK);

@@ -141,12 +141,4 @@ impl File {
         self.streak = 0;
         self.doublings = (self.doublings + u8::from(is_longer)).min(MOST_DOUBLINGS);
     }
-
-    /// In the child of a `fork`.
-    pub(crate) fn forget_other_threads(&mut self, and_memberships: bool) {
-        (self.pins, self.sleepers, self.user) = (0, 0, 0);
-        if and_memberships {
-            self.memberships.clear();
-        }
-    }
 }

@@ -1,6 +1,7 @@
 //! Linux's socket calls on sidewire's engines. `docs/architecture.md` has the layers, from the top:
 //! [`calls`], `section`, `process`, `shard`, `socket` and `file`.
 
+mod borrowing;
 pub mod calls;
 mod capabilities;
 mod events;

@@ -4,21 +4,34 @@ pub(crate) mod spawning;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{mem, ptr};
 
 use libc::{c_int, c_void};
 
-use crate::process::Process;
+use crate::borrowing::channel::Channel;
+use crate::borrowing::program::Program;
 use crate::section::{self, Section};
 use crate::socket::strict;
 use crate::thread::{Thread, checkers};
 use crate::{heap, identity, inline, service, shard};
+use spawning::Launch;
 
 const LONGEST_EXEC: Duration = Duration::from_secs(2);
 
 /// The thread that holds the home lock across a `fork`.
 static FORKING: AtomicU64 = AtomicU64::new(0);
+
+/// The child's channel meanwhile. Only that thread uses it.
+static CHANNEL: Mutex<Option<Channel>> = Mutex::new(None);
+
+fn take_channel() -> Option<Channel> {
+    CHANNEL
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .take()
+}
 
 unsafe extern "C" {
     fn fcloseall() -> c_int;
@@ -69,8 +82,9 @@ extern "C" fn before_fork() {
     let Some(mut section) = Section::enter() else {
         return;
     };
+    let channel = section.with_room(|section| section.process().before_fork());
     identity::note_birth();
-    section.with_room(|section| section.process().before_fork());
+    *CHANNEL.lock().unwrap_or_else(PoisonError::into_inner) = channel;
     inline::hold_scans();
     FORKING.store(this_thread(), Relaxed);
     mem::forget(section);
@@ -90,7 +104,9 @@ fn after_fork(is_child: bool) -> Option<Section> {
 }
 
 extern "C" fn in_parent() {
-    let _section = after_fork(false);
+    if let Some(_section) = after_fork(false) {
+        drop(take_channel());
+    }
     identity::note_birth();
 }
 
@@ -100,8 +116,7 @@ pub extern "C" fn in_child() {
     if let Some(mut section) = after_fork(true) {
         identity::take_ownership();
         service::forget();
-        sidewire_sys::private::close_all_in_child();
-        section.with_room(|section| section.process().start_afresh());
+        section.with_room(|section| section.process().start_afresh(take_channel()));
         strict::forget_parent();
         inline::strangers::note_inherited();
     }
@@ -138,27 +153,43 @@ pub fn before_exit() {
 }
 
 /// Wraps an `exec`, or another call that ends the program unseen unless it fails.
-pub fn exec<T>(real: impl FnOnce() -> T) -> T {
-    before_exec();
+///
+/// # Safety
+/// `program` has the arguments of that call.
+pub unsafe fn exec<T>(program: Program, real: impl FnOnce() -> T) -> T {
+    // SAFETY: the caller vouches for the arguments.
+    let launch = unsafe { before_exec(program) };
     let result = real();
-    if identity::is_owner() {
-        spawning::finish();
+    if let Some(mut launch) = launch.filter(|_| identity::is_owner()) {
+        launch.finish();
     }
     result
 }
 
 /// For `execl` and its relatives, whose failure we do not see.
-pub fn before_exec_by_list() {
-    before_exec();
+///
+/// # Safety
+/// As for [`exec`].
+pub unsafe fn before_exec_by_list(program: Program) {
+    // SAFETY: the caller vouches for the arguments.
+    mem::forget(unsafe { before_exec(program) });
     if let Some(mut section) = identity::is_owner().then(Section::enter).flatten() {
         section.process().sharing().end_spawning();
         section.process().sharing().postpone_review(LONGEST_EXEC);
     }
 }
 
-fn before_exec() {
-    match identity::is_owner() {
-        true => section::visit(Process::before_exec),
-        false => spawning::exec_in_vfork_child(),
+unsafe fn before_exec(program: Program) -> Option<Launch> {
+    let mut launch = None;
+    // SAFETY: the caller vouches for the arguments.
+    unsafe {
+        match identity::is_owner() {
+            true => section::visit(|process| {
+                let channels = process.before_exec(|| program.will_load_us(false));
+                launch = Some(Launch::new(channels, true));
+            }),
+            false => spawning::exec_in_vfork_child(program),
+        }
     }
+    launch
 }

@@ -3,6 +3,7 @@
 
 mod adoption;
 mod audit;
+mod borrowers;
 mod catching_up;
 mod exit;
 mod faults;
@@ -12,6 +13,7 @@ mod hand_back;
 mod leaving;
 mod listeners;
 mod moving;
+mod owners;
 mod review;
 mod uring;
 
@@ -27,6 +29,7 @@ use sidewire_stack::{Config, Instant, Stack};
 use sidewire_sys::kernel;
 use slotmap::SlotMap;
 
+use crate::borrowing::borrowers::Borrowers;
 use crate::outcome::{Outcome, Stop};
 use crate::shard::{self, Home, Shard};
 use crate::sharing::Sharing;
@@ -47,8 +50,8 @@ pub(crate) struct Process {
     /// Every socket, on whichever shard.
     socket_keys: SlotMap<SocketKey, ()>,
     set_keys: SlotMap<SetKey, ()>,
-    /// Why the last `fork` could not hand every connection back.
-    stranded_by: Option<Errno>,
+    borrowers: Borrowers,
+    owners: owners::Owners,
 }
 
 fn idle_engine() -> Engine {
@@ -71,7 +74,8 @@ impl Process {
             others: moving::Others::default(),
             socket_keys: SlotMap::with_key(),
             set_keys: SlotMap::with_key(),
-            stranded_by: None,
+            borrowers: Borrowers::default(),
+            owners: owners::Owners::default(),
         }
     }
 
@@ -96,6 +100,10 @@ impl Process {
 
     pub(crate) fn sharing(&mut self) -> &mut Sharing {
         &mut self.sharing
+    }
+
+    pub(crate) fn borrowers(&mut self) -> &mut Borrowers {
+        &mut self.borrowers
     }
 
     /// For a socket that is at home.
@@ -180,6 +188,7 @@ impl Process {
             let changes = self.network.take_changes(&mut self.home.engine);
             self.tell_others(&changes);
             if changes.has_new_links() {
+                self.borrowers.open();
                 self.engine.sleepers.wake(u64::MAX);
                 service::nudge();
                 for key in self.home_sockets() {

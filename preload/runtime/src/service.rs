@@ -173,6 +173,7 @@ impl Service {
         let process = section.process();
         process.attend();
         process.watch_frozen_sockets(&mut self.list);
+        self.list.extend(process.borrowers().entry());
         let (network, engine) = process.network();
         network.confirm_neighbours(neighbours);
         network.watch_host(&mut self.list);
@@ -203,6 +204,7 @@ impl Service {
         let audit_due = self.auditor.attend(section, &self.list);
         let process = section.process();
         process.serve_child();
+        process.serve_borrowers();
         // The audit lets the program run, which may have given up the right to adopt.
         follow_capabilities(process);
         process.review_if_due();

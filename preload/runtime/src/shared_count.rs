@@ -1,5 +1,6 @@
 //! A number that a process has in common with the children that it forks.
 
+use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicUsize;
 
@@ -19,8 +20,17 @@ impl SharedCount {
         NonNull::new(page.ok()?.cast()).map(Self)
     }
 
+    /// The one at the start of a page of `file`.
+    pub(crate) fn in_file(file: BorrowedFd<'_>, offset: u64) -> Option<Self> {
+        let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
+        // SAFETY: the kernel chooses a free address.
+        let page =
+            unsafe { mm::mmap(ptr::null_mut(), Self::SIZE, protection, flags, file, offset) };
+        NonNull::new(page.ok()?.cast()).map(Self)
+    }
+
     pub(crate) fn get(&self) -> &AtomicUsize {
-        // SAFETY: the page is mapped while this lives, and starts as zeros.
+        // SAFETY: the page is mapped while this lives.
         unsafe { self.0.as_ref() }
     }
 }

@@ -47,6 +47,8 @@ pub(crate) struct Sharing {
     /// Counts whatever, in this process or its relatives, may have changed the options of a shared
     /// socket. While it stands still, adoption need not read them.
     changes: Option<SharedCount>,
+    /// The ports on which the program forks for each connection that it accepts.
+    forking_ports: Vec<u16>,
     /// Why nothing in this process may be accelerated any more.
     ruled_out: Option<Reason>,
     /// A socket has been refused because the first scan for inline calls is yet to be made.
@@ -68,6 +70,7 @@ impl Default for Sharing {
             offered: Vec::new(),
             wanted_by_child: Vec::new(),
             changes: None,
+            forking_ports: Vec::new(),
             ruled_out: None,
             wants_scan: false,
             is_losing_privileges: false,
@@ -188,6 +191,16 @@ impl Sharing {
         &mut self.wanted_by_child
     }
 
+    pub(crate) fn note_forking_port(&mut self, port: u16) {
+        if !self.is_forking_port(port) {
+            self.forking_ports.push(port);
+        }
+    }
+
+    pub(crate) fn is_forking_port(&self, port: u16) -> bool {
+        self.forking_ports.contains(&port)
+    }
+
     pub(crate) fn ruled_out(&self) -> Option<&Reason> {
         self.ruled_out.as_ref()
     }
@@ -216,7 +229,10 @@ impl Sharing {
     }
 
     /// In the child of a `fork`.
-    pub(crate) fn forget_other_threads(&mut self) {
+    pub(crate) fn forget_parent(&mut self) {
+        self.sockets.clear();
+        self.retries.clear();
+        self.plan_review();
         (self.spawning, self.is_losing_privileges) = (0, false);
         self.wanted_by_child.clear();
     }

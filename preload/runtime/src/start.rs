@@ -12,6 +12,7 @@ use crate::thread::{self, Inside, checkers};
 use crate::{identity, lifecycle, placement, watch};
 
 static STARTED: AtomicBool = AtomicBool::new(false);
+static IS_DISABLED: AtomicBool = AtomicBool::new(false);
 
 /// Prepares the runtime. Only the first call does anything. It opens no device and starts no thread.
 pub(crate) fn start() {
@@ -57,7 +58,12 @@ pub(crate) fn start() {
     identity::enable();
 }
 
+pub(crate) fn has_stayed_disabled() -> bool {
+    IS_DISABLED.load(Relaxed)
+}
+
 fn stay_disabled(cause: impl Display) {
+    IS_DISABLED.store(true, Relaxed);
     match settings::current().strict() {
         true => refuse(cause),
         false => log::say(format_args!("running on the kernel: {cause}")),

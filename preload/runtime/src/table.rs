@@ -16,6 +16,13 @@ const SOCKET: u64 = 1;
 const SET: u64 = 2;
 /// An io_uring, which has no key.
 const RING: u64 = 4;
+/// With `SOCKET` or `SET`, a file that is borrowed. Its key is that of an ancestor, whose depth takes
+/// the highest bits.
+const BORROWED: u64 = RING;
+const KIND: u64 = SOCKET | SET | RING;
+const DEPTH_SHIFT: u32 = 58;
+/// The depth of a file that came through `exec`, and has no key.
+const UNKNOWN: usize = 63;
 const SHARD_SHIFT: u32 = 3;
 const INDEX_SHIFT: u32 = 9;
 /// How many shards a process may have.
@@ -25,6 +32,9 @@ pub(crate) const HOME: usize = 0;
 
 static SLOTS: [AtomicU64; NUMBERS] = [const { AtomicU64::new(0) }; NUMBERS];
 static FILLED: AtomicUsize = AtomicUsize::new(0);
+static HOW_MANY_BORROWED: AtomicUsize = AtomicUsize::new(0);
+/// No slot from here on has ever been filled.
+static END: AtomicUsize = AtomicUsize::new(0);
 
 slotmap::new_key_type! {
     pub(crate) struct SetKey;
@@ -35,6 +45,13 @@ slotmap::new_key_type! {
 pub(crate) enum Key {
     Socket(SocketKey),
     Set(SetKey),
+}
+
+/// What is known of a borrowed file: which ancestor had it, and under which key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Borrowed {
+    pub(crate) depth: usize,
+    pub(crate) key: Option<Key>,
 }
 
 #[inline]
@@ -71,19 +88,84 @@ fn key_in(slot: u64) -> KeyData {
 }
 
 #[inline]
-pub(crate) fn get(fd: RawFd) -> Option<Key> {
-    let slot = slot(fd);
-    match slot & (SOCKET | SET) {
+fn key_of(slot: u64) -> Option<Key> {
+    match slot & KIND {
         SOCKET => Some(Key::Socket(key_in(slot).into())),
         SET => Some(Key::Set(key_in(slot).into())),
         _ => None,
     }
 }
 
+/// `None` for a file that is borrowed, too.
+#[inline]
+pub(crate) fn get(fd: RawFd) -> Option<Key> {
+    key_of(slot(fd))
+}
+
 #[inline]
 pub(crate) fn socket(fd: RawFd) -> Option<SocketKey> {
     let slot = slot(fd);
-    (slot & SOCKET != 0).then(|| key_in(slot).into())
+    (slot & KIND == SOCKET).then(|| key_in(slot).into())
+}
+
+#[inline]
+fn is_borrowed(slot: u64) -> bool {
+    slot & KIND > BORROWED
+}
+
+#[inline]
+pub(crate) fn borrowed(fd: RawFd) -> Option<Borrowed> {
+    let slot = Some(slot(fd)).filter(|&it| is_borrowed(it))?;
+    let depth = (slot >> DEPTH_SHIFT) as usize;
+    let key = key_of(slot & !BORROWED & !(u64::MAX << DEPTH_SHIFT)).filter(|_| depth != UNKNOWN);
+    Some(Borrowed { depth, key })
+}
+
+#[inline]
+pub(crate) fn has_borrowed() -> bool {
+    HOW_MANY_BORROWED.load(Relaxed) > 0
+}
+
+pub(crate) fn highest() -> RawFd {
+    END.load(Relaxed) as RawFd - 1
+}
+
+pub(crate) fn all_borrowed() -> impl Iterator<Item = RawFd> {
+    let end = if has_borrowed() { highest() } else { -1 };
+    (0..=end).filter(|&fd| is_borrowed(slot(fd)))
+}
+
+/// In the child of a `fork`, whose parent is the ancestor of this depth.
+pub(crate) fn borrow_all(depth: usize) {
+    let shard_bits = (MOST_SHARDS as u64 - 1) << SHARD_SHIFT;
+    let mark = (depth.min(UNKNOWN) as u64) << DEPTH_SHIFT | BORROWED;
+    let mut count = HOW_MANY_BORROWED.load(Relaxed);
+    for place in &SLOTS[..END.load(Relaxed)] {
+        let slot = place.load(Relaxed);
+        if let SOCKET | SET = slot & KIND {
+            place.store(
+                slot & !shard_bits & !(u64::MAX << DEPTH_SHIFT) | mark,
+                Relaxed,
+            );
+            count += 1;
+        }
+    }
+    HOW_MANY_BORROWED.store(count, Relaxed);
+}
+
+/// For a number that a new program may have inherited a socket or an epoll set at.
+pub(crate) fn borrow_unknown(fd: RawFd) {
+    store(fd, (UNKNOWN as u64) << DEPTH_SHIFT | BORROWED | SOCKET);
+}
+
+/// Empties the slot of a borrowed file, and those that are known to have the same. Gives them all.
+pub(crate) fn unborrow_with_duplicates(fd: RawFd) -> Vec<RawFd> {
+    let (value, mut all) = (slot(fd), vec![fd]);
+    if (value >> DEPTH_SHIFT) as usize != UNKNOWN {
+        all.extend((0..=highest()).filter(|&other| other != fd && slot(other) == value));
+    }
+    all.iter().copied().for_each(clear);
+    all
 }
 
 /// The shard that has the socket, or on which a wait for the epoll set starts. Without that
@@ -115,8 +197,14 @@ fn store(fd: RawFd, value: u64) {
         if fd == libc::STDERR_FILENO {
             sidewire_control::log::note_stderr_taken(value != 0);
         }
-        let old = slot.swap(value, Relaxed);
-        let [came, went] = [value, old].map(|it| usize::from(it != 0));
-        FILLED.store(FILLED.load(Relaxed) + came - went, Relaxed);
+        let old = slot.load(Relaxed);
+        slot.store(value, Relaxed);
+        let recount = |count: &AtomicUsize, counts: fn(u64) -> bool| {
+            let [came, went] = [value, old].map(|it| usize::from(counts(it)));
+            count.store(count.load(Relaxed) + came - went, Relaxed);
+        };
+        recount(&FILLED, |it| it != 0);
+        recount(&HOW_MANY_BORROWED, is_borrowed);
+        END.store(END.load(Relaxed).max(fd as usize + 1), Relaxed);
     }
 }

@@ -29,6 +29,7 @@ fn fork_and_exec(pair: (Descriptor, Descriptor)) {
     let (ours, peer) = accelerated_then_shared(pair);
     let (ours, go) = (close_on_exec(ours), Cue::new());
     let child = Child::fork(|| {
+        use_all([ours.fd]);
         go.take();
         panic!("{:?}", Arguments::of(&["/bin/sleep", "600"]).exec());
     });
@@ -61,10 +62,14 @@ fn after_the_child_exits() {
 
 fn after_the_child_closes_it() {
     let (ours, peer) = accelerated_then_shared(connection());
+    let closed = Cue::new();
     let child = Child::fork(|| {
+        use_all([ours.fd]);
         call!(close(ours.fd)).unwrap();
+        closed.give();
         call!(pause()).unwrap();
     });
+    closed.take();
     becomes_accelerated(|| exchange(&ours, &peer));
     child.kill();
     is_accelerated(|| see!(transfer(&peer, &ours, 50_000)));
@@ -315,7 +320,7 @@ fn listener_of_a_daemon() {
 fn idle_listener() {
     let listener = listener();
     carried_by(Carrier::Either);
-    see!(Child::fork(|| ()).wait());
+    drop(causes::fork(&listener));
     steers_again(&listener);
 }
 
@@ -331,7 +336,7 @@ fn listener_once_its_queue_is_empty() {
     let listener = listener();
     let [peer] = queue_connections();
     carried_by(Carrier::Either);
-    see!(Child::fork(|| ()).wait());
+    drop(causes::fork(&listener));
     pause_ms(150);
     let ours = listener.accept().unwrap();
     steers_again(&listener);
@@ -343,7 +348,7 @@ fn listener_with_a_local_client() {
     carried_by(Carrier::Either);
     let local = tcp().connected(our_address());
     let ours = listener.accept().unwrap();
-    see!(Child::fork(|| ()).wait());
+    drop(causes::fork(&listener));
     steers_again(&listener);
     exchange(&ours, &local);
 }
@@ -411,6 +416,7 @@ fn not_while_a_grandchild_holds_it() {
     let go = Cue::new();
     let start_a_static_program = || {
         let _orphan = Child::fork(|| {
+            use_all([ours.fd]);
             go.take();
             let script = format!("echo -n orphan >&{}", ours.fd);
             Arguments::of(&[STATIC_PROGRAM, "sh", "-c", &script]).exec();

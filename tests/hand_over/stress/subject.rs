@@ -1,12 +1,13 @@
-//! The accelerated side of the stress test. It forks to hand every connection back, and lets the
-//! child go to have them adopted. The kernel itself says whether each move happened.
+//! The accelerated side of the stress test. A child uses every connection to have it handed back,
+//! and goes to have them adopted. The kernel itself says whether each move happened.
 
 use super::stream::{End, Totals};
 use super::{CONNECTIONS, Route};
-use crate::children::Child;
+use crate::children::{Child, Cue, use_all};
 use crate::proof::kernel_has_connection;
 use sidewire_tests::{Random, wait_until};
 use std::net::{IpAddr, TcpListener, TcpStream};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{io, panic, process, thread};
 
@@ -20,6 +21,7 @@ pub(crate) fn main(plan: &[String]) {
     let (mut listeners, streams) = connect(hosts);
     // One listener moves along with the connections.
     listeners.truncate(2);
+    let moving: Vec<_> = listeners.iter().flatten().map(AsRawFd::as_raw_fd).collect();
     let ends = streams.into_iter().enumerate();
     let ends: Vec<_> = ends
         .map(|(index, ours)| End::new(ours, seed, index, true))
@@ -32,7 +34,7 @@ pub(crate) fn main(plan: &[String]) {
         }
         let (mut random, mut moves) = (Random::new(seed), 0);
         for round in 0..rounds {
-            moves += there_and_back(&ends, &mut random);
+            moves += there_and_back(&ends, &moving, &mut random);
             println!("round {round}");
         }
         println!("{moves} each way");
@@ -67,7 +69,7 @@ fn connect(hosts: [[IpAddr; 2]; 2]) -> (Vec<Option<TcpListener>>, Vec<TcpStream>
 }
 
 /// Returns how many connections the kernel had, and has no more.
-fn there_and_back(ends: &[End], random: &mut Random) -> usize {
+fn there_and_back(ends: &[End], listeners: &[RawFd], random: &mut Random) -> usize {
     let with_kernel = || {
         ends.iter()
             .filter(|end| kernel_has_connection(end.fd()))
@@ -75,8 +77,14 @@ fn there_and_back(ends: &[End], random: &mut Random) -> usize {
     };
     dwell(ends, random);
     assert_eq!(with_kernel(), 0, "connections went to the kernel unasked");
-    // SAFETY: `pause` is safe in the child of a process with threads.
-    let child = Child::fork(|| _ = unsafe { libc::pause() });
+    let used = Cue::new();
+    let child = Child::fork(|| {
+        use_all(ends.iter().map(End::fd).chain(listeners.iter().copied()));
+        used.give();
+        // SAFETY: it has no precondition.
+        unsafe { libc::pause() };
+    });
+    used.take();
     let handed_back = with_kernel();
     dwell(ends, random);
     assert_eq!(

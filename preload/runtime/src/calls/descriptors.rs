@@ -8,6 +8,7 @@ use sidewire_sys::{kernel, private, syscall};
 use super::cloning::must_unshare;
 use super::finding::{is_owner, on_socket};
 use crate::inline::strangers;
+use crate::lifecycle::spawning;
 use crate::outcome::{Outcome, Stop};
 use crate::process::Process;
 use crate::section::{self, Section};
@@ -64,7 +65,7 @@ pub fn close(fd: c_int) -> Outcome<()> {
 
 fn close_ours(section: &mut Section, fd: c_int, key: Key) -> Outcome<()> {
     let process = section.process();
-    process.keep_shelter(fd);
+    process.before_closing(fd);
     checkers::note_closing(fd);
     let is_last = process.file(key).descriptors().len() == 1 && !process.file(key).is_pinned();
     let lingering = match key {
@@ -85,6 +86,12 @@ fn close_ours(section: &mut Section, fd: c_int, key: Key) -> Outcome<()> {
         section.linger(key, time);
         Ok(closed?)
     })
+}
+
+fn before_duplicating(fd: c_int) {
+    if !is_owner() {
+        spawning::before_duplicating_in_vfork_child(fd);
+    }
 }
 
 /// Follows a `dup` that the kernel has made.
@@ -115,6 +122,7 @@ pub fn dup(fd: c_int, real: impl FnOnce() -> Result<usize, Errno>) -> Outcome<c_
 }
 
 fn duplicate(fd: c_int, command: c_int, lowest: usize) -> Outcome<c_int> {
+    before_duplicating(fd);
     in_table(|section| {
         // SAFETY: these commands take no pointer.
         let new = unsafe { syscall!(SYS_fcntl, fd, command, lowest) }?;
@@ -127,6 +135,7 @@ pub fn dup3(old: c_int, new: c_int, flags: c_int) -> Outcome<c_int> {
     if old == new {
         return Err(Stop::Kernel);
     }
+    before_duplicating(old);
     in_table(|section| {
         if private::contains(old) {
             return Err(Errno::BADF.into());
@@ -136,7 +145,7 @@ pub fn dup3(old: c_int, new: c_int, flags: c_int) -> Outcome<c_int> {
                 .while_all_are_still(|| private::relocate(new))?;
         }
         if table::is_tracked(new) && kernel::is_open(old) {
-            section.process().keep_shelter(new);
+            section.process().before_closing(new);
         }
         // SAFETY: the call takes no pointer.
         unsafe { syscall!(SYS_dup3, old, new, flags) }?;
@@ -160,9 +169,10 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
     // The child of a `vfork` needs our descriptors until its `exec` closes them.
     let close_all = |section: &mut Section| {
         let owner = is_owner();
-        for fd in section.process().descriptors() {
+        let borrowed: Vec<_> = table::all_borrowed().collect();
+        for fd in section.process().descriptors().into_iter().chain(borrowed) {
             if owner && (first..=last).contains(&(fd as c_uint)) {
-                section.process().keep_shelter(fd);
+                section.process().before_closing(fd);
                 section.process().detach(fd);
             }
         }
@@ -193,6 +203,9 @@ pub fn fcntl(fd: c_int, command: c_int, argument: usize) -> Outcome<c_int> {
 pub unsafe fn ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) -> Outcome<c_int> {
     // The kernel looks at 32 bits, and programs that pass an `int` set the others.
     let request = request as u32 as libc::Ioctl;
+    if let libc::FIOCLEX | libc::FIONCLEX = request {
+        return Err(Stop::Kernel);
+    }
     // SAFETY: `argument` is used only for requests that take a pointer to the program's `int`.
     unsafe {
         if let libc::FIONBIO | libc::FIOASYNC = request {

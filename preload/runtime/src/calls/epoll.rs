@@ -14,7 +14,7 @@ use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Section};
 use crate::socket::Blocking;
 use crate::table::{self, HOME, Key, SetKey};
-use crate::{memory, watch};
+use crate::{identity, memory, watch};
 
 /// `EP_MAX_EVENTS`
 const MOST_EVENTS: usize = c_int::MAX as usize / size_of::<epoll_event>();
@@ -60,6 +60,9 @@ fn set_at(section: &mut Section, fd: c_int) -> Outcome<SetKey> {
         match table::get(fd) {
             Some(Key::Set(set)) if section.sets.contains(set) => return Ok(set),
             Some(Key::Set(_)) => section.switch(HOME),
+            None if table::borrowed(fd).is_some() && identity::is_owner() => {
+                section.process().claim(fd)
+            }
             _ => return Err(Stop::Kernel),
         }
     }

@@ -136,10 +136,7 @@ pub(super) fn receiving<T: Copy>(
 
 #[inline(always)]
 fn is_ordinary(socket: &Socket) -> bool {
-    !matches!(
-        socket.state(),
-        State::Pending(_) | State::Kernel | State::Stranded
-    )
+    !matches!(socket.state(), State::Pending(_) | State::Kernel)
 }
 
 #[inline(always)]
@@ -198,6 +195,9 @@ fn find(
     call: Call,
     destination: impl Fn() -> Option<SocketAddr>,
 ) -> Outcome<SocketKey> {
+    if table::borrowed(fd).is_some() {
+        section.process().claim(fd);
+    }
     if section.thread().may_be_vfork_child() && !is_owner() {
         return Err(Stop::Kernel);
     }

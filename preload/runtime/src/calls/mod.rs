@@ -42,8 +42,9 @@ pub use warm_up::has_warm_up_flag;
 pub use finding::end_kernel_call;
 pub use unseen::{before_unloading, follow_loader, follow_opened_libraries};
 
+pub use crate::borrowing::program::Program;
 pub use crate::inline::{note_opening_library, with_objects_loaded};
-pub use crate::lifecycle::spawning::{offer_to_spawn, spawn, withdraw_from_spawn};
+pub use crate::lifecycle::spawning::{close_in_spawn, offer_to_spawn, spawn, withdraw_from_spawn};
 pub use crate::lifecycle::{
     before_exec_by_list, before_exit, exec, exiting, fork_unannounced, in_child,
 };

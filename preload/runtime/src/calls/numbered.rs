@@ -4,8 +4,8 @@
 use std::ptr::null;
 
 use libc::{
-    c_int, c_long, c_uint, c_void, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t,
-    pollfd, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
+    c_char, c_int, c_long, c_uint, c_void, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t,
+    off_t, pollfd, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
 };
 use rustix::io::Errno;
 use rustix::io_uring::io_uring_params;
@@ -251,10 +251,10 @@ table! {
         if true => clone3(arguments, real);
     Unshare(flags: c_int) = libc::SYS_unshare;
         if flags & libc::CLONE_FILES != 0 => unshare(flags);
-    Execve() = libc::SYS_execve;
-        if true => exec(real);
+    Execve(path: *const c_char, arguments: usize, environment: *const *const c_char) = libc::SYS_execve;
+        if true => exec(Program::at(path).with(environment), real);
     Execveat() = libc::SYS_execveat;
-        if true => exec(real);
+        if true => exec(Program::UNKNOWN, real);
     ExitGroup(status: c_int) = libc::SYS_exit_group;
         if true => (exiting(status), real()).1;
     Setuid(user: uid_t) = libc::SYS_setuid;

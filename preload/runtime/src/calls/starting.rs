@@ -11,7 +11,9 @@ use sidewire_control::settings::{self, Rewrite};
 use sidewire_sys::valgrind;
 
 use super::numbered::{self, Words};
-use crate::{identity, inline, section};
+use crate::borrowing::channel::Channel;
+use crate::borrowing::program;
+use crate::{identity, inline, section, table};
 
 /// What the program did before the start that we cannot follow.
 static UNFOLLOWED: OnceLock<&str> = OnceLock::new();
@@ -44,6 +46,7 @@ pub fn start() {
     if identity::is_enabled() && !HAS_STARTED.load(Relaxed) {
         inline::redirect_to::<Table>();
         HAS_STARTED.store(true, Relaxed);
+        borrow_inherited();
         inline::strangers::note_inherited();
         fence(SeqCst);
         if let Some(what) = UNFOLLOWED.get() {
@@ -60,7 +63,26 @@ pub fn start() {
                 }
             });
         }
+    } else if crate::start::has_stayed_disabled() && !HAS_STARTED.swap(true, Relaxed) {
+        borrow_inherited();
     }
+}
+
+/// A program that has been started as a borrower must have each use of those sockets seen, or else ask
+/// for all of them now.
+fn borrow_inherited() {
+    program::note_library();
+    let channels = Channel::inherited();
+    if channels.is_empty() {
+        return;
+    }
+    section::visit(|process| {
+        if process.borrow_from(channels)
+            && !(identity::is_enabled() && inline::scan_at_start().is_ok())
+        {
+            process.claim_all(table::all_borrowed());
+        }
+    });
 }
 
 /// Gives the whole process to the kernel, now or at the start. The caller may be an allocator or a

@@ -29,7 +29,7 @@ fn meet(fd: RawFd) -> bool {
 /// keeps the process with the kernel, since its holder may be waiting for the loader's.
 pub fn follow_loader() {
     // The first objects start before a preloaded sanitizer can serve a thread-local.
-    if (inline::has_scanned() || inline::may_have_new_objects())
+    if (inline::is_following() || inline::may_have_new_objects())
         && let Err(cause) = inline::scan_new_objects()
     {
         section::visit(|process| process.rule_out(cause));

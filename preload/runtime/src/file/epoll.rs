@@ -145,10 +145,6 @@ impl Sets {
         members.map(|(_, member)| member.key).collect()
     }
 
-    pub(crate) fn keys(&self) -> Vec<SetKey> {
-        self.0.keys().collect()
-    }
-
     #[inline]
     pub(crate) fn contains(&self, key: SetKey) -> bool {
         self.0.contains_key(key)
@@ -201,24 +197,6 @@ impl Sets {
                     events::READABLE,
                     sleepers,
                 );
-            }
-        }
-    }
-
-    /// In the child of a `fork`. The kernel's sets are shared with the parent, so if that has kept
-    /// accelerated members, the child leaves all of them alone.
-    pub(crate) fn forget_other_threads(&mut self, and_members: bool) {
-        for set in self.0.values_mut() {
-            set.file.forget_other_threads(and_members);
-            set.direct.forget_waiters();
-            set.shards = ShardSet::default();
-            if and_members {
-                let (file, direct) = (mem::take(&mut set.file), mem::take(&mut set.direct));
-                *set = Set {
-                    file,
-                    direct,
-                    ..Set::default()
-                };
             }
         }
     }

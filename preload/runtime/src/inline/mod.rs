@@ -47,6 +47,8 @@ static SCANNING: Lock = Lock::new();
 /// Threads that have called `dlopen` since their last scan.
 static OPENERS: AtomicUsize = AtomicUsize::new(0);
 static HAS_SCANNED: AtomicBool = AtomicBool::new(false);
+/// Objects are scanned as they are loaded, although the first scan proper has yet to be made.
+static IS_BORROWER: AtomicBool = AtomicBool::new(false);
 
 /// Sets the table of calls that sites are redirected to. It lies a layer above this module.
 pub(crate) fn redirect_to<H: Handler>() {
@@ -55,6 +57,18 @@ pub(crate) fn redirect_to<H: Handler>() {
 
 pub(crate) fn has_scanned() -> bool {
     HAS_SCANNED.load(Acquire)
+}
+
+/// Whether each object is scanned as it is loaded.
+pub(crate) fn is_following() -> bool {
+    has_scanned() || IS_BORROWER.load(Acquire)
+}
+
+/// For a borrower, which has yet to run and to make any call unseen. Unlike the first scan, this loads
+/// no driver's library, which most such programs never need.
+pub(crate) fn scan_at_start() -> Result<(), Unavailable> {
+    IS_BORROWER.store(true, Release);
+    scan().map(drop)
 }
 
 /// For the process's first socket. A site that can pass sockets costs each socket that is older than
@@ -97,7 +111,7 @@ pub(crate) fn scan_new_objects() -> Result<(), Unavailable> {
     if thread.replace_has_opened_library(false) {
         OPENERS.fetch_sub(1, Relaxed);
     }
-    let Some(_inside) = has_scanned().then(Inside::enter).flatten() else {
+    let Some(_inside) = is_following().then(Inside::enter).flatten() else {
         return Ok(());
     };
     SCANNING.acquire(thread.id());

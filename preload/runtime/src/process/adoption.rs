@@ -33,7 +33,9 @@ impl Process {
         known: bool,
     ) {
         let key = self.add_socket(fd, socket);
-        if let Err(reason) = self.try_adopting(key, |it| it.adopt_accepted(ends, known)) {
+        if self.sharing.is_forking_port(ends.0.port()) {
+            self.manage(key).await_first_call(known);
+        } else if let Err(reason) = self.try_adopting(key, |it| it.adopt_accepted(ends, known)) {
             self.refuse_adoption(key, reason);
         }
     }

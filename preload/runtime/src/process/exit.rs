@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::mem;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::time::Duration;
 
 use sidewire_control::{log, settings};
@@ -11,13 +11,13 @@ use sidewire_engine::clock::NEVER;
 use sidewire_engine::{Links, SocketKey};
 use sidewire_network::Lease;
 use sidewire_stack::{Config, Stack, Token};
-use sidewire_sys::kernel;
+use sidewire_sys::{kernel, private};
 
+use crate::borrowing::channel::Channel;
 use crate::process::Process;
-use crate::shard::Shard;
 use crate::sharing::Impossible;
-use crate::socket::{Socket, State};
-use crate::table::{HOME, Key};
+use crate::socket::State;
+use crate::table;
 
 /// A peer that takes nothing for this long is left to the kernel.
 const STALL: Duration = Duration::from_millis(30);
@@ -28,52 +28,27 @@ const WAIT_FOR_DATA: Duration = Duration::from_secs(30);
 const WAIT_FOR_FINS: Duration = Duration::from_secs(1);
 
 impl Process {
-    /// Nobody knows what the child will use, so everything is handed back. A connection that cannot
-    /// be stays with the parent, and the child says so if it tries to use it.
-    pub(crate) fn before_fork(&mut self) {
-        self.bring_all_home();
-        let keys = self.open_sockets();
-        if !keys.is_empty() {
-            self.stranded_by = self.hand_back(&keys).err();
-        }
-    }
-
     /// In the child of a `fork`. The devices are the parent's. Their memory is left untouched.
-    pub(crate) fn start_afresh(&mut self) {
+    pub(crate) fn start_afresh(&mut self, channel: Option<Channel>) {
+        self.borrow_everything(channel);
+        private::close_all_in_child(&self.owners.descriptors());
         mem::forget(self.network.reset());
-        mem::forget(mem::replace(&mut self.engine, super::idle_engine()));
         self.rings.forget_parents();
         self.network.reasons_mut().publish_anew();
-        self.sharing.forget_other_threads();
-        (self.frozen, self.others) = Default::default();
-        let has_kept_any = self.sockets.values().any(Socket::is_ours);
-        if has_kept_any {
-            self.sharing.note_change();
-        }
-        let Shard {
-            engine,
-            sockets,
-            sets,
-            ..
-        } = &mut *self.home;
-        sets.forget_other_threads(has_kept_any);
-        sockets
-            .values_mut()
-            .for_each(|it| it.forget_parent(engine, sets, has_kept_any));
-        for set in self.sets.keys() {
-            self.sets.file(set).direct_calls_to(Key::Set(set), HOME);
-        }
-        let sets = self.sets.keys().into_iter().map(Key::Set);
-        for key in self.home_sockets().into_iter().map(Key::Socket).chain(sets) {
-            self.end_if_unused(key);
-        }
+        self.sharing.forget_parent();
+        mem::forget((mem::take(&mut self.frozen), mem::take(&mut self.others)));
+        mem::forget(mem::take(&mut self.borrowers));
     }
 
-    /// Nothing is adopted again until the call is known to have failed.
-    pub(crate) fn before_exec(&mut self) {
+    /// Nothing is adopted again until the call is known to have failed. Gives the channels for the new
+    /// program, if it `can_borrow`.
+    pub(crate) fn before_exec(&mut self, can_borrow: impl FnOnce() -> bool) -> Vec<OwnedFd> {
         self.sharing.begin_spawning();
+        let channels = (table::has_borrowed() && can_borrow()).then(|| self.expose_channels());
+        if channels.as_ref().is_none_or(Option::is_none) {
+            self.claim_all(table::all_borrowed().filter(|&fd| kernel::survives_exec(fd)));
+        }
         self.bring_all_home();
-        self.warn_of_stranded();
         if !self.engine.links.is_empty() {
             let mut keys = self.network.hand_back_orphans(&mut self.home.engine);
             keys.extend(self.open_sockets());
@@ -89,12 +64,14 @@ impl Process {
         if self.descriptors().into_iter().any(kernel::survives_exec) {
             self.sharing.note_change();
         }
+        channels.flatten().unwrap_or_default()
     }
 
-    /// Closes every connection.
+    /// Closes every connection that no child may hold.
     pub(crate) fn before_exit(&mut self) {
         self.home.allow_loans(false);
         self.bring_all_home();
+        self.leave_to_borrowers();
         let frozen = self.close_everything();
         match settings::current().linger() {
             Some(limit) => self.await_closes(limit),
@@ -131,17 +108,6 @@ impl Process {
             self.network.close();
             self.close_stale_queues();
             self.expect_service_by(NEVER);
-        }
-    }
-
-    /// Warns of inherited connections that stayed with the parent: they would seem unconnected.
-    fn warn_of_stranded(&mut self) {
-        for fd in self
-            .descriptors()
-            .into_iter()
-            .filter(|&fd| kernel::survives_exec(fd))
-        {
-            let _ = self.socket_at(fd);
         }
     }
 

@@ -19,6 +19,9 @@ impl Process {
         // The record of holders must exist before another process can come to hold the socket.
         self.sharing.holders();
         let key = self.socket_keys.insert(());
+        if socket.is_accepted() {
+            self.borrowers.note_accepted(key);
+        }
         self.sockets.insert(key, socket.with_key(key));
         self.attach(fd, Key::Socket(key));
         key
@@ -33,6 +36,7 @@ impl Process {
 
     /// What `fd` refers to. A socket is brought home.
     pub(crate) fn key_at(&mut self, fd: RawFd) -> Option<Key> {
+        self.claim(fd);
         table::socket(fd)
             .into_iter()
             .for_each(|key| self.bring_home(key));
@@ -41,11 +45,11 @@ impl Process {
 
     /// The socket at `fd`, at home, unless the call is the kernel's.
     pub(crate) fn socket_at(&mut self, fd: RawFd) -> Outcome<SocketKey> {
+        self.claim(fd);
         let key = table::socket(fd).ok_or(Stop::Kernel)?;
         self.bring_home(key);
         self.reconsider(key);
         match self.sockets.get(key).map(Socket::state) {
-            Some(State::Stranded) => Err(self.decline(key, Reason::Stranded)),
             None | Some(State::Kernel) => Err(Stop::Kernel),
             _ => Ok(key),
         }
@@ -81,6 +85,9 @@ impl Process {
 
     /// Forgets what `fd` referred to, and ends that if nothing else does.
     pub(crate) fn detach(&mut self, fd: RawFd) {
+        if table::borrowed(fd).is_some() {
+            return self.forget_borrowed(fd);
+        }
         let Some(key) = table::get(fd) else {
             return self.rings.remove(fd);
         };
@@ -101,14 +108,7 @@ impl Process {
         }
     }
 
-    /// For a descriptor that is about to close.
-    pub(crate) fn keep_shelter(&mut self, fd: RawFd) {
-        if let Some(Key::Socket(key)) = self.key_at(fd) {
-            self.manage(key).keep_shelter();
-        }
-    }
-
-    /// Every descriptor in the table.
+    /// Every descriptor in the table that is not borrowed.
     pub(crate) fn descriptors(&self) -> Vec<RawFd> {
         let files = (self.sockets.values().map(Socket::file)).chain(self.sets.files());
         (files.flat_map(|file| file.descriptors().iter().copied()))
@@ -159,6 +159,7 @@ impl Process {
         fd: RawFd,
         wanted: (u32, u64),
     ) -> Outcome<()> {
+        self.claim(set_fd);
         let key = self.key_at(fd).ok_or(Stop::Kernel)?;
         let set = match table::get(set_fd) {
             Some(Key::Set(set)) => set,

@@ -51,7 +51,7 @@ impl Process {
                 }
                 State::Listener(_) => listeners.push(key),
                 State::Fresh | State::Datagram(_) | State::Pending(_) => self.share(key),
-                State::Shared | State::Kernel | State::Stranded => {}
+                State::Shared | State::Kernel => {}
             }
         }
         listeners.into_iter().for_each(|key| self.share(key));
@@ -63,6 +63,9 @@ impl Process {
     fn share(&mut self, key: SocketKey) {
         if let Some(listener) = self.manage(key).share() {
             self.without_loans(|process| process.hand_back_listener(key, listener));
+        }
+        if !self.borrowers.is_empty() {
+            self.show_leftovers_to_borrowers(key);
         }
     }
 

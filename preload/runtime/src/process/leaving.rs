@@ -14,18 +14,6 @@ use crate::socket::{Socket, State};
 use crate::table::{self, Key};
 
 impl Process {
-    #[cold]
-    fn warn_if_stranded(&self, key: SocketKey) {
-        let socket = &self.sockets[key];
-        if matches!(socket.state(), State::Stranded) {
-            log::say(format_args!(
-                "descriptor {} is an accelerated connection that stayed with the parent process: {}",
-                socket.fd(),
-                Impossible(self.stranded_by.unwrap_or(Errno::PERM))
-            ));
-        }
-    }
-
     /// Gives the socket to the kernel for good, after which `key` is valid only if it is pinned.
     /// If a connection cannot go, this says why and returns false.
     #[cold]
@@ -43,7 +31,6 @@ impl Process {
             ));
             return false;
         }
-        self.warn_if_stranded(key);
         self.manage(key).become_kernels(reason);
         self.end_if_unused(Key::Socket(key));
         true
@@ -109,14 +96,10 @@ impl Process {
     #[cold]
     pub(crate) fn rule_out(&mut self, cause: Unavailable) {
         self.sharing.rule_out(cause.clone().into());
+        self.claim_all(table::all_borrowed());
         self.bring_all_home();
         let mut keys = self.open_sockets();
-        keys.retain(|&key| {
-            !matches!(
-                self.sockets[key].state(),
-                State::Fresh | State::Kernel | State::Stranded
-            )
-        });
+        keys.retain(|&key| !matches!(self.sockets[key].state(), State::Fresh | State::Kernel));
         if keys.iter().any(|&key| self.sockets[key].is_ours()) {
             log::warn_unavailable(&cause, false);
             let _ = self.hand_back(&keys);
@@ -129,28 +112,20 @@ impl Process {
 
     /// Hands back each socket that has a descriptor which is `inherited`.
     pub(crate) fn share_with_program(&mut self, inherited: impl Fn(RawFd) -> bool) {
+        self.claim_all(table::all_borrowed().filter(|&fd| inherited(fd)));
+        self.share_own_with_program(inherited);
+    }
+
+    /// The same for those that are not borrowed.
+    pub(crate) fn share_own_with_program(&mut self, inherited: impl Fn(RawFd) -> bool) {
         self.bring_home_where(|away| away.descriptors().iter().any(|&fd| inherited(fd)));
         let sockets = self.sockets.iter();
-        let mut keys: Vec<SocketKey> = sockets
+        let keys: Vec<SocketKey> = sockets
             .filter(|(_, socket)| socket.file().descriptors().iter().any(|&fd| inherited(fd)))
             .map(|(key, _)| key)
             .collect();
-        let is_any_inherited = !keys.is_empty();
-        keys.retain(|&key| {
-            !matches!(
-                self.sockets[key].state(),
-                State::Shared | State::Kernel | State::Stranded
-            )
-        });
-        if !keys.is_empty()
-            && let Err(errno) = self.hand_back(&keys)
-        {
-            log::say(format_args!(
-                "a new program cannot use the accelerated connections that it inherits: {}",
-                Impossible(errno)
-            ));
-        }
-        if is_any_inherited {
+        self.share_with_child(&keys);
+        if !keys.is_empty() {
             self.sharing.note_change();
         }
     }

@@ -98,7 +98,7 @@ impl Process {
         }
     }
 
-    fn shared_sockets(&mut self) -> Vec<SocketKey> {
+    pub(super) fn shared_sockets(&mut self) -> Vec<SocketKey> {
         let is_shared = |it: &Socket| matches!(it.state(), State::Shared) && it.fd() >= 0;
         (self.sharing).sockets_that(|key| self.home.sockets.get(key).is_some_and(is_shared))
     }
@@ -122,7 +122,7 @@ impl Process {
     pub(crate) fn serve_child(&mut self) {
         let wanted: HashSet<u64> = self.sharing.wanted_by_child().iter().copied().collect();
         if !wanted.is_empty() {
-            self.share_with_program(|fd| {
+            self.share_own_with_program(|fd| {
                 kernel::socket_inode(fd).is_some_and(|it| wanted.contains(&it))
             });
             self.sharing.wanted_by_child().clear();

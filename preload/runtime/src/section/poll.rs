@@ -58,6 +58,9 @@ impl Section {
         rules: Rules,
         blocking: Blocking,
     ) -> Outcome<usize> {
+        if table::has_borrowed() && entries.iter().any(|it| table::borrowed(it.fd).is_some()) {
+            self.process().claim_all(entries.iter().map(|it| it.fd));
+        }
         self.review_if_due();
         let (lender, kernels) = (self.number(), self.take_list());
         let mut poll = Poll {

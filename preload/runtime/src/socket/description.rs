@@ -53,7 +53,6 @@ impl Socket {
                 return Err(Reason::Handshake);
             }
             State::Pending(_) => return Err(cause.cloned().unwrap_or(Reason::Handshake)),
-            State::Stranded => return Err(Reason::Stranded),
             State::Fresh | State::Kernel => return Err(recorded()),
         };
         let (mut via, otherwise) = match network.devices_of(network.lease(token)) {

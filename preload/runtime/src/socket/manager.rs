@@ -133,6 +133,13 @@ impl<'a> Manager<'a> {
         self.socket.known_since = None;
     }
 
+    /// The same for one that [`Socket::inherited`] has made, whose options may still be known.
+    pub(crate) fn share_inherited(&mut self) {
+        let known_since = self.socket.known_since;
+        self.become_shared();
+        self.socket.known_since = known_since;
+    }
+
     /// For a socket that has no half of ours. It stays shared until its leftovers are taken, since
     /// only we can give them.
     pub(crate) fn become_kernels(&mut self, reason: Reason) {

@@ -172,8 +172,6 @@ pub(crate) enum State {
     Pending(pending::Pending),
     /// The kernel's for good. It is kept only for the calls that were in progress.
     Kernel,
-    /// A connection of the process that this one was forked from.
-    Stranded,
 }
 
 /// Our half of a UDP socket.
@@ -277,6 +275,26 @@ impl Socket {
         })
     }
 
+    /// A borrower's copy of its owner's, once the kernel has the socket. Our half is the owner's, and is
+    /// forgotten.
+    pub(crate) fn inherited(mut self) -> Self {
+        let state = match &self.state {
+            State::Kernel => State::Kernel,
+            State::Connection(it) => (self.owes_connect = !it.announced, State::Fresh).1,
+            _ => State::Fresh,
+        };
+        if self.is_ours() {
+            (self.departures, self.error) = (None, None);
+        }
+        if !matches!(self.state, State::Shared) {
+            self.known_since = None;
+        }
+        std::mem::forget(std::mem::replace(&mut self.state, state));
+        std::mem::forget(std::mem::take(&mut self.unaccepted));
+        (self.file, self.kernel_calls) = (File::default(), 0);
+        self
+    }
+
     /// For a socket that is entering the table.
     pub(crate) fn with_key(self, key: SocketKey) -> Self {
         Self { key, ..self }
@@ -335,6 +353,10 @@ impl Socket {
         self.origin
     }
 
+    pub(crate) fn is_accepted(&self) -> bool {
+        self.accepted
+    }
+
     #[inline]
     pub(crate) fn file_mut(&mut self) -> &mut File {
         &mut self.file
@@ -375,7 +397,7 @@ impl Socket {
 
     /// Whether it is shared, and yet we hold *leftovers*: datagrams or connections that come first.
     pub(crate) fn has_leftovers(&self) -> bool {
-        !self.unaccepted.is_empty() || self.multicast.as_ref().is_some_and(|it| it.has_leftovers())
+        !self.unaccepted.is_empty() || self.has_leftover_datagrams()
     }
 
     /// Whether the stack has a half of it.

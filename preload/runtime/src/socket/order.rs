@@ -213,6 +213,18 @@ pub(super) struct Place {
 }
 
 impl Place {
+    pub(super) fn to_words(self) -> [u64; 2] {
+        [self.time, self.follows_untimed.into()]
+    }
+
+    pub(super) fn from_words([time, follows_untimed]: [u64; 2]) -> Self {
+        let follows_untimed = follows_untimed != 0;
+        Self {
+            time,
+            follows_untimed,
+        }
+    }
+
     /// Whether the socket's oldest goes first. Fails with an error that was waiting for the program.
     pub(super) fn is_behind_next_of(self, fd: RawFd) -> Result<bool, Errno> {
         let arrival = || Ok(peek(fd)?.map(|head| head.arrival(fd)));

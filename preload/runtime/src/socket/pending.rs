@@ -108,6 +108,15 @@ impl Manager<'_> {
         self.socket.connect_in_kernel(name)
     }
 
+    /// Leaves an accepted connection with the kernel until the program's first call on it. Its options
+    /// need not be read if they are `known`.
+    pub(crate) fn await_first_call(&mut self, known: bool) {
+        match known || self.read_options().is_ok() {
+            true => _ = self.set_state(State::Pending(Pending::new(false))),
+            false => self.share_unknown(),
+        }
+    }
+
     /// Leaves the socket with the kernel for as long as `reason` holds.
     pub(crate) fn become_pending(&mut self, reason: Reason) {
         if self.socket.pending().is_none() {

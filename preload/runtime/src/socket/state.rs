@@ -120,27 +120,4 @@ impl Socket {
     pub(crate) fn is_idle(&self) -> bool {
         self.kernel_calls == 0 && self.fd() >= 0
     }
-
-    /// In the child of a `fork`. If the parent has kept any socket, none is followed from here.
-    pub(crate) fn forget_parent(
-        &mut self,
-        engine: &mut Engine,
-        sets: &mut Sets,
-        has_kept_any: bool,
-    ) {
-        self.kernel_calls = 0;
-        self.unaccepted.clear();
-        self.file.forget_other_threads(has_kept_any);
-        if has_kept_any {
-            // The kernel socket is the parent's too, and must not be touched.
-            self.options.set_timestamps(Default::default());
-            self.departures = None;
-            let state = if self.is_ours() {
-                State::Stranded
-            } else {
-                State::Kernel
-            };
-            self.set_state(engine, sets, state);
-        }
-    }
 }

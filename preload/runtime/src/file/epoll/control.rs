@@ -100,6 +100,28 @@ impl Sets {
         })
     }
 
+    /// The numbers of all its entries.
+    pub(crate) fn numbers_in(set: RawFd) -> Vec<RawFd> {
+        listing::entries(set).iter().map(|it| it.fd).collect()
+    }
+
+    /// For the sets of an owner that was killed. Gives the kernel's set, which is at `fd`, the entries
+    /// that the program made.
+    pub(crate) fn restore_abandoned(&self, set: SetKey, fd: RawFd) {
+        let listed = listing::entries(fd).into_iter();
+        let listed: HashMap<RawFd, u64> = listed.map(|it| (it.fd, it.data)).collect();
+        for (_, member) in self.0.get(set).into_iter().flat_map(|it| &it.members) {
+            let operation = match (member.place, listed.get(&member.fd)) {
+                (Place::Both, Some(&data)) if data == TAG | u64::from(member.number) => {
+                    EPOLL_CTL_MOD
+                }
+                (Place::Ours, None) if kernel::peer_address(member.fd).is_none() => EPOLL_CTL_ADD,
+                _ => continue,
+            };
+            let _ = kernel::epoll_control(fd, operation, member.fd, member.events, member.data);
+        }
+    }
+
     /// Takes note of an entry that only the kernel may know of.
     pub(crate) fn import(
         &mut self,

@@ -18,8 +18,6 @@ const LONGEST_RECALL: Duration = Duration::from_secs(1);
 /// The threads that are in the kernel's own `epoll_wait` on a set.
 #[derive(Default)]
 pub(super) struct Direct {
-    /// Changes in the child of a `fork`, which may be inside a signal handler inside a wait.
-    serial: u64,
     waiters: u32,
     /// Rings in the kernel's set until all of them are back, or until this time.
     bell: Option<(Bell, Instant)>,
@@ -29,17 +27,9 @@ pub(super) struct Direct {
 #[derive(Clone, Copy)]
 pub(crate) struct Ticket {
     set: SetKey,
-    serial: u64,
 }
 
 impl Direct {
-    pub(super) fn forget_waiters(&mut self) {
-        *self = Self {
-            serial: self.serial + 1,
-            ..Self::default()
-        };
-    }
-
     pub(super) fn has_waiters(&self) -> bool {
         self.waiters > 0
     }
@@ -81,16 +71,13 @@ impl Sets {
         let set = &mut self.0[key];
         (set.accelerated == 0 && set.shards.is_empty()).then(|| {
             set.direct.waiters = set.direct.waiters.saturating_add(1);
-            Ticket {
-                set: key,
-                serial: set.direct.serial,
-            }
+            Ticket { set: key }
         })
     }
 
     /// Gives the set, if it is still there.
     pub(crate) fn return_from_kernel(&mut self, ticket: Ticket) -> Option<SetKey> {
-        let set = (self.0.get_mut(ticket.set)).filter(|it| it.direct.serial == ticket.serial)?;
+        let set = self.0.get_mut(ticket.set)?;
         set.direct.waiters = set.direct.waiters.saturating_sub(1);
         set.direct.end_recall_if_done(set.file.fd());
         Some(ticket.set)

@@ -78,7 +78,7 @@ impl Process {
         stand_ins: &mut StandIns,
     ) -> Option<Entry> {
         let (operation, fd) = (entry.length as c_int, entry.offset as RawFd);
-        table::get(fd)?;
+        self.key_at(fd)?;
         let wanted = match operation {
             EPOLL_CTL_DEL => (0, 0),
             _ => {

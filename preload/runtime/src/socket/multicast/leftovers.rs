@@ -1,6 +1,6 @@
 //! The multicast datagrams that our half still held at a hand-back. The kernel could give them to
 //! its socket only by giving them to every subscriber again, so we keep them, and merge them
-//! with the kernel's as they are read. After a `fork` both processes have them, and one count of
+//! with the kernel's as they are read. Children and borrowers have them too, and one count of
 //! those that are taken. Unicast is kept with them where it would be dropped or overtaken on its
 //! way through loopback.
 
@@ -15,18 +15,14 @@ use sidewire_engine::Engine;
 use sidewire_stack::{Datagram, DatagramHeader, Overhearing, Route};
 use sidewire_sys::kernel;
 
+use super::leftover::Leftover;
 use super::{channel_of, memberships};
+use crate::borrowing::ledger::Ledger;
 use crate::message::Message;
 use crate::outcome::Outcome;
 use crate::shared_count::SharedCount;
-use crate::socket::order::{Merge, Place};
+use crate::socket::order::Merge;
 use crate::socket::{Manager, Socket};
-
-struct Leftover {
-    datagram: Datagram,
-    payload: Vec<u8>,
-    place: Place,
-}
 
 pub(super) struct Leftovers {
     /// In the order of their arrival.
@@ -53,6 +49,35 @@ impl super::Multicast {
 impl Socket {
     fn leftovers(&self) -> Option<&Leftovers> {
         self.multicast.as_ref()?.leftovers.as_ref()
+    }
+
+    pub(crate) fn has_leftover_datagrams(&self) -> bool {
+        self.multicast.as_ref().is_some_and(|it| it.has_leftovers())
+    }
+
+    /// Lets borrowers read the leftovers too. None of them has been taken yet.
+    pub(crate) fn publish_leftovers(&mut self, ledger: &mut Ledger) {
+        let inode = kernel::socket_inode(self.fd());
+        if let (Some(leftovers), Some(inode)) = (&mut self.multicast().leftovers, inode) {
+            let contents: Vec<u8> = leftovers.all.iter().flat_map(Leftover::encode).collect();
+            if let Some(taken) = ledger.append(inode, &contents) {
+                leftovers.taken = taken;
+            }
+        }
+    }
+
+    /// Takes on those that an owner has published, and says whether any are left.
+    pub(crate) fn receive_leftovers(&mut self, taken: SharedCount, mut contents: &[u8]) -> bool {
+        let leftovers = Leftovers {
+            all: std::iter::from_fn(|| Leftover::decode(&mut contents)).collect(),
+            taken,
+            process: 0,
+        };
+        let has_any = leftovers.next(true).is_some();
+        if has_any {
+            self.multicast().leftovers = Some(leftovers);
+        }
+        has_any
     }
 
     /// Whether a leftover is next, and not one of the kernel's. Fails with an error that was waiting.

@@ -4,6 +4,7 @@
 mod description;
 mod drops;
 mod filter;
+mod leftover;
 mod leftovers;
 mod memberships;
 mod overhearing;

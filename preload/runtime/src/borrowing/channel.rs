@@ -1,0 +1,138 @@
+//! The borrower's end of a channel, which its own children inherit too. The owner sees the channel
+//! hang up when the last of them has gone.
+//!
+//! An answer could reach the wrong one of them, so there is none. A request is longer than the
+//! channel's buffer allows, and the owner takes it from the queue only once it has been served.
+
+use std::io::IoSlice;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use libc::{MSG_NOSIGNAL, POLLHUP, POLLNVAL, POLLOUT, SO_SNDBUF, SOL_SOCKET};
+use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use sidewire_sys::{PrivateFd, kernel};
+
+/// A file that is asked for: its number, and its inode if it is a socket or else 0.
+pub(crate) type Wanted = [u64; 2];
+/// Unused entries are zeros.
+pub(super) type Request = [Wanted; 128];
+
+const NAME: &str = "sidewire/borrower/";
+
+/// A new program looks for channels at the last four numbers before each of these powers of two.
+const LANDMARKS: [u32; 12] = [10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 9];
+const PLACES: usize = 4;
+
+fn first_place(landmark: u32) -> RawFd {
+    (1 << landmark) - PLACES as RawFd
+}
+
+pub(crate) fn is_place(fd: RawFd) -> bool {
+    (LANDMARKS.into_iter()).any(|it| (first_place(it)..1 << it).contains(&fd))
+}
+
+/// The owner's end and the borrower's.
+pub(super) fn pair() -> Result<(OwnedFd, OwnedFd), Errno> {
+    let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
+    let (owners, borrowers) = net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
+    kernel::set_int_option(borrowers.as_raw_fd(), SOL_SOCKET, SO_SNDBUF, 1)?;
+    Ok((owners, borrowers))
+}
+
+/// A copy that the next program inherits and finds. The owner had no file above `highest`.
+pub(super) fn expose(end: BorrowedFd<'_>, highest: RawFd) -> Option<OwnedFd> {
+    let inode = kernel::socket_inode(end.as_raw_fd())?;
+    let name = format!("{NAME}{inode}/{highest}");
+    match net::bind(
+        end,
+        &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?,
+    ) {
+        // It has its name already.
+        Ok(()) | Err(Errno::INVAL) => {}
+        Err(Errno::ADDRINUSE) if highest_in_name(end).is_some() => {}
+        Err(_) => return None,
+    }
+    let mut copies = LANDMARKS.into_iter().map(first_place);
+    let copy = copies.find_map(|place| {
+        let copy = fcntl_dupfd_cloexec(end, place).ok()?;
+        is_place(copy.as_raw_fd()).then_some(copy)
+    })?;
+    fcntl_setfd(&copy, FdFlags::empty()).ok().map(|()| copy)
+}
+
+fn highest_in_name(end: BorrowedFd<'_>) -> Option<RawFd> {
+    let name = SocketAddrUnix::try_from(net::getsockname(end).ok()?).ok()?;
+    let name = str::from_utf8(name.abstract_name()?).ok()?;
+    name.strip_prefix(NAME)?.split_once('/')?.1.parse().ok()
+}
+
+pub(crate) struct Channel {
+    end: PrivateFd,
+    highest: RawFd,
+}
+
+impl Channel {
+    pub(super) fn new(end: OwnedFd, highest: RawFd) -> Result<Self, Errno> {
+        PrivateFd::new(end).map(|end| Self { end, highest })
+    }
+
+    /// Those that this program has been started with.
+    pub(crate) fn inherited() -> Vec<Self> {
+        let mut places = LANDMARKS.map(|it| {
+            std::array::from_fn::<_, PLACES, _>(|n| {
+                kernel::poll_entry(first_place(it) + n as i32, 0)
+            })
+        });
+        let places = places.as_flattened_mut();
+        if kernel::poll(places, Some(Duration::ZERO)).is_err() {
+            return Vec::new();
+        }
+        let open = places.iter().filter(|it| it.revents != POLLNVAL);
+        let take = |fd| {
+            // SAFETY: it is open, and with such a name it is nobody's but ours.
+            let highest = highest_in_name(unsafe { BorrowedFd::borrow_raw(fd) })?;
+            // SAFETY: as above.
+            Self::new(unsafe { OwnedFd::from_raw_fd(fd) }, highest).ok()
+        };
+        open.filter_map(|it| take(it.fd)).collect()
+    }
+
+    pub(crate) fn fd(&self) -> RawFd {
+        self.end.as_raw_fd()
+    }
+
+    /// The owner had no file with a higher number.
+    pub(crate) fn highest(&self) -> RawFd {
+        self.highest
+    }
+
+    pub(crate) fn expose(&self) -> Option<OwnedFd> {
+        expose(self.end.as_fd(), self.highest)
+    }
+
+    /// Returns once the kernel has these files, and says whether their owner is still there.
+    pub(crate) fn ask(&self, wanted: &[Wanted]) -> bool {
+        wanted
+            .chunks(size_of::<Request>() / size_of::<Wanted>())
+            .all(|some| {
+                let mut request = [0; size_of::<Request>()];
+                let bytes = some.as_flattened().iter().flat_map(|it| it.to_ne_bytes());
+                (request.iter_mut().zip(bytes)).for_each(|(place, byte)| *place = byte);
+                let data = [IoSlice::new(&request)];
+                let mut served = [kernel::poll_entry(self.fd(), POLLOUT)];
+                retrying(|| kernel::send(self.fd(), &data, &[], &[], MSG_NOSIGNAL))
+                    && retrying(|| kernel::poll(&mut served, None))
+                    && served[0].revents & POLLHUP == 0
+            })
+    }
+}
+
+fn retrying(mut call: impl FnMut() -> Result<usize, Errno>) -> bool {
+    loop {
+        match call() {
+            Err(Errno::INTR) => {}
+            result => return result.is_ok(),
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The owner's part in [borrowing](crate::borrowing): handing back what a child uses, and what the
+//! process is about to let go of while a child may hold it.
+
+use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
+
+use sidewire_control::{Reason, log};
+use sidewire_engine::SocketKey;
+use sidewire_sys::kernel;
+
+use super::Process;
+use crate::borrowing::channel::Channel;
+use crate::sharing::Impossible;
+use crate::socket::{Origin, Socket, State};
+use crate::table::{self, Key, SetKey};
+
+impl Process {
+    /// Whether a child would have anything to ask for.
+    pub(crate) fn has_accelerated_socket(&self) -> bool {
+        self.others.away().next().is_some() || self.sockets.values().any(Socket::is_ours)
+    }
+
+    /// Gives the child's channel. Without one, every socket is handed back now.
+    pub(crate) fn before_fork(&mut self) -> Option<Channel> {
+        let channel = (self.has_accelerated_socket()).then(|| self.borrowers.add(false));
+        if let Some(Some(channel)) = channel {
+            return Some(channel);
+        }
+        self.bring_all_home();
+        self.share_with_child(&self.open_sockets());
+        None
+    }
+
+    /// For a program that is about to start and will load the library: copies of a channel to us, and
+    /// of those to our own owners.
+    pub(crate) fn channels_for_program(&mut self) -> Option<Vec<OwnedFd>> {
+        let mut all = self.expose_channels()?;
+        match self.has_accelerated_socket() {
+            true => all.push(self.borrowers.add(true)?.expose()?),
+            false => self.share_own_with_program(kernel::survives_exec),
+        }
+        Some(all)
+    }
+
+    /// The same in the child of a `vfork`, which keeps them. Says whether it has all that it needs.
+    pub(crate) fn give_channels_to_vfork_child(&mut self) -> bool {
+        let mut all = self.expose_channels();
+        if self.has_accelerated_socket() {
+            all = all.and_then(|mut all| {
+                (all.push(self.borrowers.add_from_vfork_child()?), Some(all)).1
+            });
+        } else {
+            self.share_own_with_program(|_| true);
+        }
+        let keep = |all: Vec<OwnedFd>| all.into_iter().for_each(|it| _ = it.into_raw_fd());
+        all.map(keep).is_some()
+    }
+
+    /// For the service thread.
+    pub(crate) fn serve_borrowers(&mut self) {
+        for borrower in self.borrowers.look() {
+            for [fd, inode] in self.borrowers.request_of(borrower) {
+                let fd = fd as RawFd;
+                match table::get(fd) {
+                    Some(key @ Key::Socket(_)) if kernel::socket_inode(fd) == Some(inode) => {
+                        self.give_to_child(key)
+                    }
+                    Some(key @ Key::Set(_)) if inode == 0 => self.give_to_child(key),
+                    _ => {}
+                }
+            }
+            self.sharing.note_change();
+            self.borrowers.finish_request(borrower);
+        }
+    }
+
+    /// For a descriptor that is about to close. If a child holds the file, that is not its last close.
+    pub(crate) fn before_closing(&mut self, fd: RawFd) {
+        if let Some(key) = table::get(fd).filter(|_| self.may_be_borrowed(fd)) {
+            self.give_to_child(key);
+        }
+        if let Some(key) = table::socket(fd) {
+            self.bring_home(key);
+            self.manage(key).keep_shelter();
+        }
+    }
+
+    fn may_be_borrowed(&mut self, fd: RawFd) -> bool {
+        if self.borrowers.is_empty() {
+            return false;
+        }
+        let made = table::socket(fd).map_or(0, |key| {
+            self.bring_home(key);
+            made_at(&self.sockets[key])
+        });
+        self.borrowers.may_hold(fd, made)
+            && (self.borrowers.look(), self.borrowers.may_hold(fd, made)).1
+    }
+
+    /// For the exit, with every socket at home.
+    pub(super) fn leave_to_borrowers(&mut self) {
+        self.borrowers.look();
+        let is_held = |socket: &Socket| {
+            let mut descriptors = socket.file().descriptors().iter();
+            descriptors.any(|&fd| self.borrowers.may_hold(fd, made_at(socket)))
+        };
+        let held = self.sockets.iter().filter(|it| is_held(it.1));
+        self.share_with_child(&held.map(|it| it.0).collect::<Vec<_>>());
+    }
+
+    fn give_to_child(&mut self, key: Key) {
+        match key {
+            Key::Socket(key) => self.give_socket_to_child(key),
+            Key::Set(set) => self.give_members_to_child(set),
+        }
+    }
+
+    fn give_socket_to_child(&mut self, key: SocketKey) {
+        self.bring_home(key);
+        let port = self.port_of_accepted(key);
+        self.share_with_child(&[key]);
+        if let Some(port) = port.filter(|_| self.borrowers.was_made_for(key)) {
+            self.leave_port_to_children(port);
+        }
+    }
+
+    /// The kernel's set lacks the members that are accelerated.
+    fn give_members_to_child(&mut self, set: SetKey) {
+        self.confine(set);
+        for key in self.sets.members(set).collect::<Vec<_>>() {
+            if self.has(key) {
+                self.give_to_child(key);
+            }
+        }
+    }
+
+    fn port_of_accepted(&self, key: SocketKey) -> Option<u16> {
+        let socket = &self.sockets[key];
+        let id = socket.connection().filter(|_| socket.is_accepted())?;
+        Some(self.engine.stack.endpoints(id).0.port())
+    }
+
+    /// For a server that forks for each connection. Moving every one out and back would only delay
+    /// it, and so would the search for its listener's holders after each `fork`.
+    fn leave_port_to_children(&mut self, port: u16) {
+        self.sharing.note_forking_port(port);
+        for key in self.shared_sockets() {
+            let fd = self.sockets[key].fd();
+            if kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN) != 0
+                && kernel::local_address(fd).is_ok_and(|it| it.port() == port)
+            {
+                self.leave_to_kernel(key, Reason::Forking);
+            }
+        }
+    }
+
+    /// Hands back those that are not the kernel's yet.
+    pub(super) fn share_with_child(&mut self, keys: &[SocketKey]) {
+        let mut keys = keys.to_vec();
+        keys.retain(|&key| !matches!(self.sockets[key].state(), State::Shared | State::Kernel));
+        if !keys.is_empty()
+            && let Err(errno) = self.hand_back(&keys)
+        {
+            log::say(format_args!(
+                "another process cannot use the accelerated connections that it inherits: {}",
+                Impossible(errno)
+            ));
+        }
+    }
+
+    /// For a socket that has just been handed back.
+    pub(super) fn show_leftovers_to_borrowers(&mut self, key: SocketKey) {
+        if self.sockets[key].has_leftover_datagrams()
+            && let Some(ledger) = self.borrowers.ledger()
+        {
+            self.home.sockets[key].publish_leftovers(ledger);
+        }
+    }
+}
+
+fn made_at(socket: &Socket) -> u64 {
+    match socket.origin() {
+        Origin::Made(births) => births,
+        Origin::Received | Origin::Unknown => 0,
+    }
+}
