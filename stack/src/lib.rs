@@ -24,6 +24,7 @@ mod vectored;
 mod wire;
 
 pub use binding::Binding;
+pub use checksum::is_intact_datagram;
 pub use config::{BlackHoles, Config};
 pub use counters::{Counters, DropReason};
 pub use event::{Event, Readiness, Token};
@@ -39,7 +40,7 @@ pub use tcp::info::{CongestionState, TcpInfo, TcpState};
 pub use tcp::options::TcpOptions;
 pub use tcp::record::Record;
 pub use tcp::send_queue::{Block, Store};
-pub use tcp::snapshot::{FinState, Snapshot, Urgent, UrgentByte};
+pub use tcp::snapshot::{Deadlines, FinState, Snapshot, Urgent, UrgentByte};
 pub use time::Instant;
 pub use udp::express::DatagramTemplate;
 pub use udp::groups::{Channel, Overhearing, Sources};

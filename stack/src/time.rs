@@ -30,6 +30,10 @@ impl Instant {
         self.0.saturating_sub(earlier.0)
     }
 
+    pub(crate) fn before(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(nanos(span)))
+    }
+
     pub(crate) const fn after(self, span: Nanos) -> Self {
         Self(self.0.saturating_add(span))
     }

@@ -242,10 +242,7 @@ fn a_killed_process_leaves_no_established_entry(setup: &Setup) {
     assert_eq!(established().lines().count(), peers.len());
     puppet.program.process.signal(libc::SIGKILL).unwrap();
     for [mut peer] in peers {
-        assert_eq!(
-            peer.read(&mut [0]).unwrap_err().kind(),
-            ErrorKind::ConnectionReset
-        );
+        assert_eq!(peer.read(&mut [0]).unwrap(), 0);
     }
     wait_until("no entry is established", || established().is_empty());
 }

@@ -93,7 +93,7 @@ fn kept_by_a_firewall_rule() {
 fn held_by_a_child() {
     let lab = lab();
     let (puppet, fd, _peer) = connected(&lab);
-    let child = puppet.order("fork");
+    let child = puppet.order(format_args!("share {fd}"));
     wait_until("the refusal", || {
         puppet.order(format_args!("try write {fd} 1")) == -libc::ENODEV
     });

@@ -77,12 +77,8 @@ fn echo(mut stream: &TcpStream) -> io::Result<()> {
 fn die_adopting() {
     let death = libc::SECCOMP_RET_KILL_PROCESS;
     sidewire_tests::seccomp::intercept(libc::SYS_getsockopt, libc::TCP_QUEUE_SEQ, death);
-    // SAFETY: the child only exits.
-    unsafe {
-        if libc::fork() == 0 {
-            libc::_exit(0);
-        }
-    }
+    let child = sidewire_tests::conformance::kit::use_inherited;
+    sidewire_tests::conformance::kit::forked(child, || ());
 }
 
 /// What `wait` says, and how often `SIGCHLD` has come.

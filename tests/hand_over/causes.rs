@@ -1,6 +1,6 @@
 //! What sends a socket back to the kernel. Each cause lasts as long as the value that it returns.
 
-use crate::children::{Arguments, Child, STATIC_PROGRAM, use_all};
+use crate::children::{Arguments, Child, STATIC_PROGRAM};
 use crate::kit::*;
 
 pub(crate) type Cause = fn(&Descriptor) -> Lasting;
@@ -23,7 +23,7 @@ pub(crate) fn fork(_: &Descriptor) -> Lasting {
     let (closed, closing) = new_pipe();
     let child = Child::fork(|| {
         call!(close_range(HIDDEN.start as c_uint, HIDDEN.end as c_uint, 0)).unwrap();
-        use_all(3..HIDDEN.start);
+        use_inherited();
         closing.write(b".").unwrap();
         call!(pause()).unwrap();
     });

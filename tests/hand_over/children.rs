@@ -68,12 +68,6 @@ impl Child {
     }
 }
 
-/// The least that counts as a child's use of what it has inherited.
-pub(crate) fn use_all(descriptors: impl IntoIterator<Item = c_int>) {
-    let entries: Vec<_> = descriptors.into_iter().map(|fd| (fd, 0)).collect();
-    poll_all(&entries, 0).unwrap();
-}
-
 pub(crate) fn leave_at_once() -> ! {
     // SAFETY: ending the process is always sound.
     unsafe { _exit(0) }

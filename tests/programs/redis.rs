@@ -1,7 +1,7 @@
 //! redis-server, redis-benchmark and redis-cli. Debian builds them with jemalloc.
 
 use crate::scene::{Scene, listening, pattern};
-use sidewire_tests::{Program, assert_bypassed, counters, wait_until};
+use sidewire_tests::{Program, assert_bypassed, counters};
 
 crate::tests![
     server,
@@ -71,25 +71,20 @@ fn server_with_io_threads() {
     scene.assert_accelerated(REQUESTS / 20);
 }
 
-/// The fork hands every socket to the kernel. Once the child has gone, they are accelerated again.
+/// The child uses no socket, so none of them moves.
 fn server_saves_in_a_child() {
     let scene = Scene::new();
     let server = listening(scene.near(SERVER), PORT);
     let client = scene.far("redis-cli -h NEAR");
+    client.tell("incr key");
+    client.wait_for_output("1\n");
+    let before = counters(&scene.lab.near);
     client.tell("bgsave");
     server.wait_for_output("Background saving terminated with success");
-    let mut count = 0;
-    wait_until("the old connection bypasses the kernel", || {
-        let before = counters(&scene.lab.near);
-        count += 1;
-        client.tell("incr key");
-        client.wait_for_output(&format!("\n{count}\n"));
-        (counters(&scene.lab.near) - before).kernel_packets() == 0
-    });
-    assert_eq!(
-        scene.far("redis-cli -h NEAR get key").succeed(),
-        format!("{count}\n")
-    );
+    client.tell("incr key");
+    client.wait_for_output("\n2\n");
+    assert_eq!((counters(&scene.lab.near) - before).kernel_packets(), 0);
+    assert_eq!(scene.far("redis-cli -h NEAR get key").succeed(), "2\n");
 }
 
 fn benchmark() {

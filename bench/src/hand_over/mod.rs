@@ -1,6 +1,8 @@
 //! What it costs to move sockets between sidewire and the kernel. One program makes the same calls
 //! on the kernel and under each driver, in turns.
 
+mod forking;
+mod serving;
 mod subject;
 
 use std::io::{self, ErrorKind, Read};
@@ -15,6 +17,8 @@ use sidewire_tests::{Program, TIME_LIMIT, clear_settings};
 use crate::c_library::MARK;
 use crate::frame::{Report, Row, Unit};
 use crate::{Bench, Benchmark, Result, server};
+pub(crate) use forking::Forker;
+pub(crate) use serving::serve_by_forking;
 pub(crate) use subject::Subject;
 
 const PORT: u16 = 7200;
@@ -26,12 +30,12 @@ const REST: Duration = Duration::from_millis(100);
 
 const HAND_OVER: &str = "hand-over";
 const ADOPTION: &str = "adoption";
-const FORK_WITH_ONE: &str = "fork, 1 connection";
+const USE_OF_ONE: &str = "a child uses 1 connection";
 const RETURN_OF_ONE: &str = "accelerated again, 1";
-const FORK_WITH_CROWD: &str = "fork, 1,000 connections";
+const USE_OF_CROWD: &str = "a child uses 1,000";
 const RETURN_OF_CROWD: &str = "accelerated again, 1,000";
 const DEATH: &str = "peer learns of kill -9";
-const COSTS: [&str; 4] = [HAND_OVER, ADOPTION, FORK_WITH_ONE, FORK_WITH_CROWD];
+const COSTS: [&str; 4] = [HAND_OVER, ADOPTION, USE_OF_ONE, USE_OF_CROWD];
 const DELAYS: [&str; 3] = [RETURN_OF_ONE, RETURN_OF_CROWD, DEATH];
 const LONGEST_DELAY_MS: f64 = 100.0;
 
@@ -44,6 +48,8 @@ pub(crate) const BENCHMARK: Benchmark = Benchmark {
 fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     let mut contenders = vec![None];
     contenders.extend(bench.drivers.iter().map(|driver| Some(driver.as_str())));
+    forking::run(bench, &contenders, report)?;
+    serving::run(bench, &contenders, report)?;
     let results = bench.in_turn(&contenders, |&driver| take_turn(bench, driver))?;
     for (driver, ours) in bench.drivers.iter().zip(&results[1..]) {
         for row in COSTS {

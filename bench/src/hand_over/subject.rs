@@ -7,6 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use libc::c_int;
+use sidewire_tests::conformance::kit::use_all;
 use sidewire_tests::{TIME_LIMIT, unseen_call};
 
 use super::*;
@@ -37,7 +38,7 @@ impl Subject {
         if self.marked {
             return (0..SAMPLES).try_for_each(|_| self.accept_between_marks(&listener));
         }
-        self.fork(1, FORK_WITH_ONE, RETURN_OF_ONE)?;
+        self.fork(1, USE_OF_ONE, RETURN_OF_ONE)?;
         for _ in 0..SAMPLES {
             let (adopted, _) = timed(ADOPTION, || listener.accept())?;
             self.expect_accelerated(&adopted)?;
@@ -46,7 +47,7 @@ impl Subject {
             reset_on_close(&adopted)?;
         }
         drop(listener);
-        self.fork(CROWD, FORK_WITH_CROWD, RETURN_OF_CROWD)
+        self.fork(CROWD, USE_OF_CROWD, RETURN_OF_CROWD)
     }
 
     fn accept_between_marks(&self, listener: &TcpListener) -> Result<()> {
@@ -63,7 +64,7 @@ impl Subject {
         connections
             .iter()
             .try_for_each(|ours| self.expect_accelerated(ours))?;
-        let child = timed(fork_row, fork_a_sleeper)?;
+        let child = timed(fork_row, || fork_a_user(&connections))?;
         connections.iter().try_for_each(expect_with_kernel)?;
         sleep(REST);
         timed(return_row, || {
@@ -93,12 +94,12 @@ impl Subject {
     }
 }
 
-fn report_and_wait() -> io::Result<()> {
+pub(super) fn report_and_wait() -> io::Result<()> {
     println!("ready");
     io::stdin().read_line(&mut String::new()).map(drop)
 }
 
-fn timed<T>(row: &str, call: impl FnOnce() -> T) -> T {
+pub(super) fn timed<T>(row: &str, call: impl FnOnce() -> T) -> T {
     let start = Instant::now();
     let result = call();
     let time = start.elapsed();
@@ -108,7 +109,7 @@ fn timed<T>(row: &str, call: impl FnOnce() -> T) -> T {
 
 /// The kernel's socket of an adopted connection may still have its peer's name, but it refuses to
 /// send even nothing.
-fn is_with_kernel(connection: &TcpStream) -> bool {
+pub(super) fn is_with_kernel(connection: &TcpStream) -> bool {
     let (fd, flags) = (
         connection.as_raw_fd(),
         libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT,
@@ -141,17 +142,20 @@ fn kernel_listener() -> io::Result<TcpListener> {
     Ok(listener)
 }
 
-fn fork_a_sleeper() -> io::Result<libc::pid_t> {
-    // SAFETY: the child only sleeps until it is killed.
-    unsafe {
-        let child = check(libc::fork())?;
-        if child == 0 {
-            loop {
-                libc::pause();
-            }
+/// Returns once the child has polled them all.
+fn fork_a_user(connections: &[TcpStream]) -> io::Result<libc::pid_t> {
+    let (mut done, tell) = io::pipe()?;
+    // SAFETY: the process has no other thread of its own.
+    let child = check(unsafe { libc::fork() })?;
+    if child == 0 {
+        use_all(connections.iter().map(AsRawFd::as_raw_fd));
+        drop(tell);
+        loop {
+            std::thread::park();
         }
-        Ok(child)
     }
+    drop(tell);
+    done.read_to_end(&mut Vec::new()).map(|_| child)
 }
 
 fn end(child: libc::pid_t) -> io::Result<()> {

@@ -41,20 +41,23 @@ pub fn attach(socket: RawFd, program: &[sock_filter]) -> Result<(), Errno> {
 
 /// Whether the socket has a filter that [`attach`] has given it, in whichever process.
 pub fn is_ours(socket: RawFd) -> bool {
+    let first = read(socket).ok().and_then(|it| it.first().copied());
+    first.is_some_and(|it| (it.code, it.k) == (SIGNATURE.code, SIGNATURE.k))
+}
+
+pub fn is_attached(socket: RawFd) -> bool {
+    !read(socket).is_ok_and(|it| it.is_empty())
+}
+
+/// Fails for a filter that is not a classic one.
+fn read(socket: RawFd) -> Result<Vec<sock_filter>, Errno> {
     let mut program = vec![KEEP; libc::BPF_MAXINSNS as usize];
     let (room, mut count) = (program.as_mut_ptr(), program.len() as libc::socklen_t);
+    let (name, length) = (libc::SO_GET_FILTER, &raw mut count);
     // SAFETY: this option counts its room in instructions.
-    let _ = unsafe {
-        syscall!(
-            SYS_getsockopt,
-            socket,
-            SOL_SOCKET,
-            libc::SO_GET_FILTER,
-            room,
-            &raw mut count
-        )
-    };
-    (program[0].code, program[0].k) == (SIGNATURE.code, SIGNATURE.k)
+    unsafe { syscall!(SYS_getsockopt, socket, SOL_SOCKET, name, room, length) }?;
+    program.truncate(count as usize);
+    Ok(program)
 }
 
 pub fn detach(socket: RawFd) {

@@ -2,7 +2,7 @@
 //! cancellation points. They take bare numbers, since the descriptors are the program's.
 
 use std::ffi::CStr;
-use std::io::IoSlice;
+use std::io::{IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
@@ -119,21 +119,35 @@ pub fn receive_envelope(
     control: &mut [u8],
     flags: c_int,
 ) -> Result<(Option<SocketAddr>, usize), Errno> {
+    receive_datagram(fd, &mut [], control, flags).map(|(_, source, used)| (source, used))
+}
+
+/// The same with its bytes, whose count comes first.
+pub fn receive_datagram(
+    fd: RawFd,
+    room: &mut [IoSliceMut<'_>],
+    control: &mut [u8],
+    flags: c_int,
+) -> Result<(usize, Option<SocketAddr>, usize), Errno> {
     let mut name = Name::ROOM;
     let mut header = libc::msghdr {
         msg_name: name.bytes.as_mut_ptr().cast(),
         msg_namelen: name.length,
-        msg_iov: ptr::null_mut(),
-        msg_iovlen: 0,
+        msg_iov: room.as_mut_ptr().cast(),
+        msg_iovlen: room.len(),
         msg_control: control.as_mut_ptr().cast(),
         msg_controllen: control.len(),
         msg_flags: 0,
     };
     let flags = flags | libc::MSG_DONTWAIT;
-    // SAFETY: the kernel writes to the header, and within the two buffers that it describes.
-    unsafe { syscall!(SYS_recvmsg, fd, &raw mut header, flags) }?;
+    // SAFETY: the kernel writes to the header, and within the buffers that it describes.
+    let length = unsafe { syscall!(SYS_recvmsg, fd, &raw mut header, flags) }?;
     name.length = header.msg_namelen.min(name.length);
-    Ok((address::parse(name.as_bytes()), header.msg_controllen))
+    Ok((
+        length,
+        address::parse(name.as_bytes()),
+        header.msg_controllen,
+    ))
 }
 
 pub fn poll(entries: &mut [pollfd], timeout: Option<Duration>) -> Result<usize, Errno> {

@@ -168,6 +168,10 @@ pub enum Reason {
     Shared,
     #[error("it was handed back, and can return only once what it had queued then is read")]
     Leftovers,
+    #[error("its peer has yet to answer the kernel, whose timeouts a move would restart")]
+    Unanswered,
+    #[error("the parent process holds the interface's only XDP hook; use --driver softnic")]
+    ParentsHook,
     #[error("no open device serves its address")]
     NoDevice,
     #[error("the {0} driver has no further queue to give")]
@@ -210,6 +214,7 @@ impl Reason {
                 | Self::Detour(..)
                 | Self::UnsteerableSegments
                 | Self::UnreadStamps
+                | Self::Unanswered
                 | Self::Unavailable(Unavailable::Firewall(_))
         )
     }
@@ -222,6 +227,7 @@ impl Reason {
                 | Self::Detour(..)
                 | Self::UnsteerableSegments
                 | Self::UnreadStamps
+                | Self::Unanswered
         )
     }
 }

@@ -37,6 +37,10 @@ impl RawSender {
         Ok(Self { ipv4, ipv6 })
     }
 
+    pub fn reinjection(&self) -> Reinjection<'_> {
+        Reinjection(Some(self))
+    }
+
     /// Gives the kernel a whole IP packet to route, by its source too if that is `ours`.
     #[cold]
     pub(crate) fn send(
@@ -103,6 +107,12 @@ impl RawSender {
 
 /// A wire into the kernel's own input, for datagrams that we received and now give back.
 pub struct Reinjection<'a>(pub(crate) Option<&'a RawSender>);
+
+impl Reinjection<'_> {
+    pub fn is_open(&self) -> bool {
+        self.0.is_some()
+    }
+}
 
 impl Wire for Reinjection<'_> {
     fn path(&mut self, _: &mut Route) -> Path {

@@ -8,5 +8,6 @@ mod markers;
 mod network;
 mod reasons;
 
+pub use loopback::await_delivery;
 pub use network::*;
 pub use reasons::Reasons;

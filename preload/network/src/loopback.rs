@@ -21,7 +21,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 static IS_FUTILE: AtomicBool = AtomicBool::new(false);
 
 /// Sends a datagram after those packets, and waits for it to come round.
-pub(crate) fn await_delivery() {
+pub fn await_delivery() {
     if !IS_FUTILE.load(Relaxed)
         && let Ok(socket) = kernel::own_socket(libc::AF_INET, SOCK_DGRAM | SOCK_NONBLOCK, 0)
         && send_to_itself(socket.as_raw_fd()).is_ok()

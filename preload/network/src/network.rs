@@ -107,6 +107,7 @@ pub struct Network {
     incidents: Incidents,
     reasons: Reasons,
     has_dropped_privileges: bool,
+    has_tcp: bool,
 }
 
 fn too_few_descriptors(errno: Errno) -> Unavailable {
@@ -153,9 +154,7 @@ impl Network {
     pub fn join(&mut self, engine: &mut dyn Holder, fd: RawFd) -> Result<(), Reason> {
         self.check_privileges()?;
         let namespace = namespace_of(fd);
-        // A socket that is bound to a group is in the stack before any device is open.
-        let is_unused = self.raw.is_none() && self.endpoints.is_empty();
-        if self.host.is_none() || self.routing.namespace != namespace && is_unused {
+        if self.host.is_none() || self.routing.namespace != namespace && self.is_unused() {
             self.open(engine)?;
         }
         self.follow_changes(engine);
@@ -168,6 +167,11 @@ impl Network {
         let checked = self.check_firewall();
         self.publish_routing(engine);
         checked.and_then(|()| self.check_priority(fd))
+    }
+
+    /// A socket that is bound to a group is in the stack before any device is open.
+    pub fn is_unused(&self) -> bool {
+        self.raw.is_none() && self.endpoints.is_empty()
     }
 
     pub fn check_privileges(&self) -> Result<(), Reason> {

@@ -170,6 +170,9 @@ fn read(
         max_send_window: windows.max_send,
         receive_window: promised.cast_signed().max(0).cast_unsigned(),
         rtt: info.rtt(),
+        shortest_rtt: info.rtt(),
+        silence: info.silence(),
+        waited: info.waited(),
     })
 }
 

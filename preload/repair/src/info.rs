@@ -14,10 +14,16 @@ const WINDOW_SCALE: u8 = 4;
 const ECN: u8 = 8;
 const MICROSECOND_TIMESTAMPS: u8 = 64;
 
-/// The offsets of `tcpi_unacked`, `tcpi_rtt`, `tcpi_notsent_bytes`, `tcpi_data_segs_in` and
-/// `tcpi_data_segs_out`.
+/// The offsets of fields.
+const PROBES: usize = 3;
+const BACKOFF: usize = 4;
 const UNACKNOWLEDGED: usize = 24;
+const LAST_DATA_SENT: usize = 44;
+const LAST_DATA_RECEIVED: usize = 52;
+const LAST_ACK_RECEIVED: usize = 56;
 const RTT: usize = 68;
+const BYTES_ACKNOWLEDGED: usize = 120;
+const SEGMENTS_IN: usize = 140;
 const UNSENT: usize = 144;
 const DATA_SEGMENTS_IN: usize = 152;
 const DATA_SEGMENTS_OUT: usize = 156;
@@ -60,6 +66,38 @@ impl Info {
 
     pub fn has_written(&self) -> bool {
         self.has_outgoing() || self.word(DATA_SEGMENTS_OUT) > 0
+    }
+
+    /// How often the timer for retransmissions, or for probes of a closed window, has run out in a row.
+    pub fn backoff(&self) -> u8 {
+        self.0[BACKOFF]
+    }
+
+    pub fn has_unanswered_keep_alive(&self) -> bool {
+        self.0[PROBES] > 0 && !self.has_outgoing()
+    }
+
+    /// Changes when the peer acknowledges more or, unless it `needs_progress`, sends anything.
+    pub fn sign_of_life(&self, needs_progress: bool) -> [u32; 2] {
+        match needs_progress {
+            true => [0, 4].map(|half| self.word(BYTES_ACKNOWLEDGED + half)),
+            false => [self.word(SEGMENTS_IN), 0],
+        }
+    }
+
+    fn since_latest(&self, events: [usize; 2]) -> Duration {
+        Duration::from_millis(self.word(events[0]).min(self.word(events[1])).into())
+    }
+
+    pub(crate) fn silence(&self) -> Duration {
+        self.since_latest([LAST_DATA_RECEIVED, LAST_ACK_RECEIVED])
+    }
+
+    pub(crate) fn waited(&self) -> Duration {
+        match self.word(UNACKNOWLEDGED) {
+            0 => Duration::ZERO,
+            _ => self.since_latest([LAST_DATA_SENT, LAST_ACK_RECEIVED]),
+        }
     }
 
     pub(crate) fn has_outgoing(&self) -> bool {

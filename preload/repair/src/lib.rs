@@ -7,6 +7,7 @@ mod freeze;
 mod info;
 mod mode;
 mod restore;
+mod round_trip;
 
 mod stamps;
 #[cfg(test)]

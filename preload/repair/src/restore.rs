@@ -13,12 +13,12 @@ use sidewire_sys::kernel::{self, set_int_option as set_int};
 use sidewire_sys::syscall;
 
 use crate::buffers::EnlargedBuffers;
-use crate::clock;
 use crate::info::Info;
 use crate::mode::{
     Mode, Queue, Windows, bind_by_force, disconnect_silently, push, select_queue, set_mode, thaw,
 };
 use crate::stamps::{Numbering, Stamps, queue};
+use crate::{clock, round_trip};
 
 /// Makes a frozen or unconnected socket the connection of `snapshot`, whose packets do not reach
 /// the kernel yet. `inject` must have the kernel receive an IP packet before it returns. Unless
@@ -40,11 +40,13 @@ pub fn restore(
     }
     let incoming = snapshot.unread.len() + snapshot.receive_window as usize;
     let mut buffers = EnlargedBuffers::new(fd, incoming);
+    let is_timed = round_trip::can_be_shown(snapshot, quietly);
+    let start = snapshot.outgoing_start.wrapping_sub(is_timed.into());
     (stamps.numbering)
         .map_or(Ok(()), |it| start_numbering(fd, family, snapshot, it))
-        .and_then(|()| connect(fd, family, snapshot, snapshot.outgoing_start))
+        .and_then(|()| connect(fd, family, snapshot, start))
         .map(|()| buffers.enlarge_to_send(snapshot.outgoing.len()))
-        .and_then(|()| fill(fd, snapshot, stamps, inject))
+        .and_then(|()| fill(fd, snapshot, stamps, is_timed, inject))
         .inspect_err(|_| thaw(fd))?;
     if is_frozen {
         sidewire_sys::filter::detach(fd);
@@ -134,6 +136,7 @@ fn fill(
     fd: RawFd,
     snapshot: &Snapshot,
     stamps: &Stamps,
+    is_timed: bool,
     inject: &mut dyn FnMut(&[u8]),
 ) -> Result<(), Errno> {
     let (sent, unsent) = snapshot
@@ -155,6 +158,9 @@ fn fill(
         receive: snapshot.receive_window.max(snapshot.fin_received.into()),
         receive_start: snapshot.unread_end(),
     };
+    if is_timed {
+        round_trip::show(fd, snapshot, windows, inject)?;
+    }
     Windows { send: 0, ..windows }.set(fd)?;
     select_queue(fd, Queue::Send)?;
     stamps.queue(fd, sent, 0)?;

@@ -11,9 +11,9 @@ static OWNER: AtomicI32 = AtomicI32::new(0);
 static BIRTHS: AtomicU64 = AtomicU64::new(0);
 static IS_ENABLED: AtomicBool = AtomicBool::new(false);
 
-/// Makes our state the calling process's.
-pub(crate) fn take_ownership() {
-    OWNER.store(kernel::process_id(), Relaxed);
+/// Makes our state the calling process's. Gives the one whose it was.
+pub(crate) fn take_ownership() -> i32 {
+    OWNER.swap(kernel::process_id(), Relaxed)
 }
 
 /// False in the child of a `vfork`, which shares our memory and not our descriptors.

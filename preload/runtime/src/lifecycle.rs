@@ -114,9 +114,9 @@ extern "C" fn in_parent() {
 pub extern "C" fn in_child() {
     heap::after_fork_in_child();
     if let Some(mut section) = after_fork(true) {
-        identity::take_ownership();
+        let parent = identity::take_ownership();
         service::forget();
-        section.with_room(|section| section.process().start_afresh(take_channel()));
+        section.with_room(|section| section.process().start_afresh(parent, take_channel()));
         strict::forget_parent();
         inline::strangers::note_inherited();
     }

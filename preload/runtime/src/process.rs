@@ -5,9 +5,11 @@ mod adoption;
 mod audit;
 mod borrowers;
 mod catching_up;
+mod deadlines;
 mod exit;
 mod faults;
 mod files;
+mod first_device;
 mod frozen;
 mod hand_back;
 mod leaving;
@@ -52,6 +54,8 @@ pub(crate) struct Process {
     set_keys: SlotMap<SetKey, ()>,
     borrowers: Borrowers,
     owners: owners::Owners,
+    unanswered: deadlines::Unanswered,
+    first_device: first_device::FirstDevice,
 }
 
 fn idle_engine() -> Engine {
@@ -69,6 +73,8 @@ impl Process {
             home: unsafe { Home::install(Shard::new(HOME, idle_engine())) },
             network: Network::new(hooks),
             sharing: Sharing::default(),
+            unanswered: Default::default(),
+            first_device: Default::default(),
             frozen: FrozenSockets::default(),
             rings: uring::Rings::default(),
             others: moving::Others::default(),

@@ -207,6 +207,7 @@ impl Service {
         process.serve_borrowers();
         // The audit lets the program run, which may have given up the right to adopt.
         follow_capabilities(process);
+        process.open_first_device();
         process.review_if_due();
         let end = if MAIN_HAS_ENDED.load(Relaxed) {
             now + LULL

@@ -110,6 +110,11 @@ impl Sharing {
         due.is_some()
     }
 
+    /// Leaves the socket out of reviews for that long.
+    pub(crate) fn rest(&mut self, key: SocketKey, time: Duration) {
+        self.retries.insert(key, (0, clock::now() + time));
+    }
+
     pub(crate) fn is_resting(&self, key: SocketKey) -> bool {
         let retry = self.retries.get(&key);
         retry.is_some_and(|&(_, due)| clock::now() < due)

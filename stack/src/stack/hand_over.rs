@@ -9,7 +9,7 @@ use crate::tcp::Tcp;
 use crate::tcp::error::TcpError;
 use crate::tcp::options::TcpOptions;
 use crate::tcp::send_queue::Store;
-use crate::tcp::snapshot::Snapshot;
+use crate::tcp::snapshot::{Deadlines, Snapshot};
 use crate::time::Instant;
 use crate::wire::Arrival;
 use core::net::SocketAddr;
@@ -38,6 +38,17 @@ impl Stack {
     pub fn snapshot(&mut self, now: Instant, id: ConnectionId) -> Option<Snapshot> {
         let connection = self.tcp.connection_mut(id.0)?;
         (!connection.is_opening()).then(|| connection.snapshot(now))
+    }
+
+    /// For a connection whose snapshot another stack is about to take on.
+    pub fn deadlines(&self, id: ConnectionId) -> Option<Deadlines> {
+        self.tcp.connection(id.0)?.deadlines(&self.tcp.shared)
+    }
+
+    /// Makes up for a retransmission timer that the other stack will start afresh.
+    pub fn resend_if_overdue(&mut self, now: Instant, id: ConnectionId) {
+        self.tcp
+            .update(now, id.0, |it, _| it.resend_if_overdue(now));
     }
 
     /// Has connections from now on keep there what another process needs to finish them.

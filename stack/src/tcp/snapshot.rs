@@ -87,6 +87,24 @@ pub struct Snapshot {
     pub receive_window: u32,
     /// Zero if it is not known.
     pub rtt: Duration,
+    pub shortest_rtt: Duration,
+    /// For how long the peer has sent nothing.
+    pub silence: Duration,
+    /// For how long the retransmission timer has run.
+    pub waited: Duration,
+}
+
+/// What a connection does if its peer stays silent. A stack that cannot be told this by a snapshot has
+/// to be held to it in another way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deadlines {
+    pub last_heard: Instant,
+    /// Only an acknowledgment of more bytes puts them off, rather than any segment.
+    pub needs_progress: bool,
+    /// When it fails, unless it has yet to count towards that.
+    pub give_up: Option<Instant>,
+    /// When the next keep-alive is due, and how many are still to be sent.
+    pub keep_alive: Option<(Instant, u32)>,
 }
 
 impl Snapshot {
@@ -157,11 +175,28 @@ impl Snapshot {
         packets
     }
 
+    /// The IP packet from the peer that acknowledges all before `outgoing`, echoes that timestamp, and
+    /// closes the window.
+    pub fn acknowledging_packet(&self, echo: u32) -> Vec<u8> {
+        let closed = Self {
+            outgoing: Vec::new(),
+            unread: Vec::new(),
+            fin: FinState::Unwritten,
+            send_window: 0,
+            ..*self
+        };
+        closed.echoing_packet(Seq(self.unread_end()), Flags::ACK, echo)
+    }
+
     fn packet_from_peer(&self, seq: Seq, flags: Flags) -> Vec<u8> {
+        self.echoing_packet(seq, flags, 0)
+    }
+
+    fn echoing_packet(&self, seq: Seq, flags: Flags, echo: u32) -> Vec<u8> {
         // Linux lets a new connection take over a closed one's ports only if that had timestamps.
         let stamps = self.timestamp.map(|_| {
             let value = self.peer_timestamp.to_be_bytes();
-            [TIMESTAMPS_PREFIX, value, [0; 4]].concat()
+            [TIMESTAMPS_PREFIX, value, echo.to_be_bytes()].concat()
         });
         self.packet_with(seq, flags, &stamps.unwrap_or_default(), &[])
     }

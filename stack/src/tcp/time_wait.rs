@@ -138,6 +138,9 @@ impl TimeWait {
             max_send_window: window,
             receive_window: self.last_ack.window.into(),
             rtt: Duration::ZERO,
+            shortest_rtt: Duration::ZERO,
+            silence: Duration::ZERO,
+            waited: Duration::ZERO,
         }
     }
 

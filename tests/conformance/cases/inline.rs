@@ -16,6 +16,7 @@ cases! {
         connected_before_the_scan, unnamed_socket_is_left_alone, waited_on_before_the_scan,
         forking_beside_look_ups, signal_during_a_call, timeouts_count_down, no_cancellation_point,
         looked_up_in_the_c_library, passing_a_batch, asynchronous_reads, deep_binding,
+        in_a_child,
     ],
 }
 
@@ -373,4 +374,14 @@ fn asynchronous_reads() {
         ))?;
         Ok(event[2])
     }));
+}
+
+fn in_a_child() {
+    let (ours, peer) = connection();
+    see!(send(&ours, b"parent "));
+    carried_by(Carrier::Kernel);
+    see!(forked(
+        || see!(send(&ours, b"child")),
+        || peer.read_exactly(12)
+    ));
 }

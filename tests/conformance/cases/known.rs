@@ -7,7 +7,7 @@ cases! {
     IPV4: [
         wild_pointer, chosen_port_is_kept,
         kernel_tables, thread_and_descriptors, congestion_control, tcp_info_rates,
-        time_wait, extra_edge, datagrams_at_hand_over, stamps_at_hand_over,
+        time_wait, extra_edge, stamps_at_hand_over,
         fault_signal_from_another_thread,
     ],
     TRUSTING: [generated_code],
@@ -170,15 +170,6 @@ fn warm_up_flag() {
     }
     let (one, other) = socket_pair();
     see!((one.send(b"local", WARM_UP), other.recv_now()));
-}
-
-fn datagrams_at_hand_over() {
-    let (ours, peer) = datagram_pair();
-    peer.deliver(b"first", &ours);
-    carried_by(Carrier::Kernel);
-    Host::Ours.udp().send_to(b"second", our_address()).unwrap();
-    passed_to_ourselves(&ours).unwrap();
-    differs!(ours.read(9), r#"Ok("second")"#);
 }
 
 fn stamps_at_hand_over() {

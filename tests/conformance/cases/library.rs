@@ -77,7 +77,7 @@ fn fortified_names() {
 fn fortified_names_check_lengths() {
     expect_warning("buffer overflow detected");
     let _traffic = connection();
-    // Each child makes its own socket, since a fork gives the kernel those that it would share.
+    // Each child makes its own socket, since the kernel gets an inherited one that it uses.
     carried_by(Carrier::Either);
     let accelerated = || udp().nonblocking().bound(our_address()).release();
     call!(prctl(PR_SET_DUMPABLE, 0)).unwrap();

@@ -5,7 +5,7 @@ use crate::proof::*;
 
 cases! {
     FAMILIES: [
-        in_turn_with_loopback, in_order_through_a_fork, in_order_through_an_option,
+        in_turn_with_loopback, in_order_through_a_fork, in_order_through_an_option, in_order_through_passing,
         in_order_through_a_shutdown, unread_through_a_connect_and_a_fork, error_comes_first,
         options_meet_the_queue,
     ],
@@ -116,11 +116,15 @@ fn in_order_through(cause: impl FnOnce(&Descriptor)) {
 }
 
 fn in_order_through_a_fork() {
-    in_order_through(|_| see!(forked(|| (), || ())));
+    in_order_through(|_| see!(forked(use_inherited, || ())));
 }
 
 fn in_order_through_an_option() {
     in_order_through(|ours| see!(ours.set(SOL_SOCKET, SO_MARK, 7)));
+}
+
+fn in_order_through_passing() {
+    in_order_through(|ours| see!(passed_to_ourselves(ours).is_ok()));
 }
 
 fn unread_through_a_connect_and_a_fork() {
@@ -129,7 +133,7 @@ fn unread_through_a_connect_and_a_fork() {
     peer.deliver(b"unread", &ours);
     carried_by(Carrier::Either);
     see!(ours.connect(PEER.port(CLOSED_PORT)));
-    see!((forked(|| (), || ()), ours.recv_now()));
+    see!((forked(use_inherited, || ()), ours.recv_now()));
 }
 
 fn in_order_through_a_shutdown() {
@@ -155,21 +159,21 @@ fn queued(datagrams: &[&str]) -> Descriptor {
 fn peeked_before_a_fork() {
     for datagrams in [["a", "B", "c"], ["A", "b", "C"]] {
         let ours = queued(&datagrams);
-        see!((ours.recv(9, MSG_PEEK), forked(|| (), || ())));
+        see!((ours.recv(9, MSG_PEEK), forked(use_inherited, || ())));
         see!(datagrams.map(|_| ours.recv_now()));
     }
 }
 
 fn empty_one_before_a_fork() {
     let ours = queued(&["a", "", "c", "D", "e"]);
-    see!((ours.read(9), forked(|| (), || ())));
+    see!((ours.read(9), forked(use_inherited, || ())));
     see!([(); 5].map(|()| ours.recv_now()));
 }
 
 fn error_comes_first() {
     for (datagrams, is_sent_to) in [(["a", "B"], false), (["A", "b"], false), (["A", "b"], true)] {
         let ours = queued(&datagrams).connected(PEER.port(CLOSED_PORT));
-        see!((forked(|| (), || ()), ours.write(b"refused")));
+        see!((forked(use_inherited, || ()), ours.write(b"refused")));
         eventually(|| ours.poll(0, 0) == Ok(events(POLLERR)));
         see!((ours.unread(), is_sent_to.then(|| ours.write(b"again"))));
         see!([(); 4].map(|()| ours.recv_now()));

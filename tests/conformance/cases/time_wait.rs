@@ -87,7 +87,7 @@ fn last_ack_is_lost_across_a_fork() {
     lose_the_last_ack(ours, peer, || {
         carried_by(Carrier::Either);
         // The listener is the kernel's for as long as the child holds it.
-        see!(forked(|| pause_ms(500), || ()));
+        see!(forked(|| (use_inherited(), pause_ms(500)).1, || ()));
     });
 }
 

@@ -474,7 +474,7 @@ fn notices_outlast_a_hand_over() {
 fn notices_outlast_a_fork() {
     let pairs = with_unread_notices();
     carried_by(Carrier::Kernel);
-    see!(forked(|| (), || ()));
+    see!(forked(use_inherited, || ()));
     for (ours, peer) in &pairs {
         for pause in [0, 100] {
             pause_ms(pause);
@@ -514,7 +514,7 @@ fn owed_for_one_send_through_a_fork() {
     );
     see!(ours.send_message(Message::of(&[b"order"]).with(asking), 0));
     carried_by(Carrier::Kernel);
-    see!(forked(|| (), || ()));
+    see!(forked(use_inherited, || ()));
     pause_ms(100);
     peer.hear_again();
     see_notices(&ours, 1, 0);

@@ -166,7 +166,7 @@ fn one_shots_fire_during_adoption() {
         for (ours, _) in &pairs {
             (epoll.control(operation, ours.fd, EPOLLIN | EPOLLONESHOT, 0)).unwrap();
         }
-        forked(|| (), || ());
+        forked(use_inherited, || ());
         let has_had_all = std::thread::scope(|scope| {
             let waiter = scope.spawn(|| (0..pairs.len()).all(|_| epoll.wait_for(1, -1).is_ok()));
             for (_, peer) in &pairs {
@@ -225,10 +225,11 @@ fn after_dropping_root() {
         connected_datagram_pair(),
         connection(),
     );
+    exchange(&stream, &stream_peer);
+    carried_by(Carrier::Kernel);
     see!(call!(setuid(NOBODY)));
     exchange(&ours, &peer);
     see!(transfer(&stream, &stream_peer, 100_000));
-    carried_by(Carrier::Kernel);
     let client = client.connected(our_address());
     let accepted = listener.accept().unwrap();
     see!((

@@ -86,7 +86,7 @@ fn perform(order: &[&str]) -> io::Result<i32> {
             libc::dup2(number(from), number(to));
             libc::close(number(from))
         },
-        ["fork"] => fork(),
+        ["share", fd] => share(number(fd)),
         ["hand-down", fd] => hand_down(number(fd)),
         ["pid"] => std::process::id() as i32,
         _ => panic!("unknown order {order:?}"),
@@ -134,15 +134,20 @@ fn echo(mut stream: &TcpStream) -> io::Result<()> {
     Ok(())
 }
 
-/// The child only holds what it has inherited.
-fn fork() -> i32 {
-    // SAFETY: the child does nothing but sleep.
-    match unsafe { libc::fork() } {
-        0 => loop {
+/// The child looks at `fd`, and then only holds what it has inherited.
+fn share(fd: i32) -> i32 {
+    let (mut done, tell) = io::pipe().unwrap();
+    // SAFETY: the child does nothing but poll and sleep.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        sidewire_tests::conformance::kit::use_all([fd]);
+        drop(tell);
+        loop {
             thread::park();
-        },
-        child => child,
+        }
     }
+    drop(tell);
+    done.read_to_end(&mut Vec::new()).map(|_| child).unwrap()
 }
 
 /// The child takes the orders from now on, and the parent lets go of `fd`.
@@ -156,5 +161,6 @@ fn hand_down(fd: i32) -> i32 {
             }
         }
     }
+    sidewire_tests::conformance::kit::use_all([fd]);
     std::process::id() as i32
 }

@@ -54,8 +54,8 @@ fn only_process(finished: &Finished) -> Value {
 
 fn after_dropping_root_the_new_owner_may_look_and_others_may_not() {
     let (lab, scratch) = (lab(), installed());
-    let puppet = Puppet::start(&lab.near, "--firewall skip");
-    let (kept, _peer) = puppet.connect(&lab);
+    let puppet = Puppet::start(&lab.near, "");
+    let (early, _peer) = puppet.connect(&lab);
     let stat = format!("stat {} --json", puppet.pid());
     let look = |host: &Host, user, what: &str| {
         Program::start(host, &mut as_user(&scratch, user, what)).finish()
@@ -65,7 +65,7 @@ fn after_dropping_root_the_new_owner_may_look_and_others_may_not() {
     assert_eq!(puppet.order(format_args!("become {OWNER}")), 0);
     let late = puppet.order("bind 0.0.0.0:5000");
     for report in [puppet.stat(), only_process(&look(&lab.near, OWNER, &stat))] {
-        assert_accelerated(&report, kept);
+        assert_eq!(crate::puppet::socket(&report, early)["accelerated"], false);
         assert_reason(&report, late, "--keep-caps");
     }
     for what in [&stat, &format!("dump {} -w -", puppet.pid())] {

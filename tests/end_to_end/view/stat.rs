@@ -206,7 +206,7 @@ fn each_group_shows_whether_it_is_accelerated() {
     ] {
         assert!(lines(&text).contains(&line), "no {line:?} in\n{text}");
     }
-    puppet.order("fork");
+    puppet.order(format_args!("share {bound}"));
     assert_eq!(socket(&puppet.stat(), bound)["drops"], 0);
 }
 
@@ -338,18 +338,18 @@ fn both_sides_of_a_fork_are_shown() {
     let lab = lab();
     let puppet = Puppet::start(&lab.near, "--except udp");
     let (shared, _peer) = puppet.connect(&lab);
+    let (unused, _peer) = puppet.connect(&lab);
     let excepted = puppet.order("bind 0.0.0.0:5000");
-    let child = puppet.order("fork") as u32;
+    let child = puppet.order(format_args!("share {shared}")) as u32;
+    assert_accelerated(&puppet.stat(), unused);
     assert_reason(&puppet.stat(), shared, "another process");
     assert_reason(&puppet.stat(), excepted, "--except udp");
     wait_until("the child has run", || {
         socket(&stat(child), excepted)["reason"] == "it fits --except udp"
     });
-    assert_reason(
-        &stat(child),
-        shared,
-        &format!("process {} holds", puppet.pid()),
-    );
+    for fd in [shared, unused] {
+        assert_reason(&stat(child), fd, &format!("process {} holds", puppet.pid()));
+    }
 }
 
 fn datagrams_from_before_a_fork_show_until_they_are_read() {

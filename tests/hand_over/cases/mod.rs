@@ -1,9 +1,12 @@
 //! The cases, by area.
 
 mod adopting;
+mod borrowing;
+mod deadlines;
 mod dying;
 mod ending;
 mod executing;
+mod feeds;
 mod privileges;
 mod queued;
 mod returning;
@@ -19,7 +22,10 @@ use crate::case::Case;
 pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
     [
         adopting::CASES,
+        borrowing::CASES,
+        deadlines::CASES,
         dying::CASES,
+        feeds::CASES,
         ending::CASES,
         executing::CASES,
         privileges::CASES,

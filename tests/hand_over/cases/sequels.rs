@@ -13,6 +13,8 @@ const EVERY_VARIANT: &[Variant] = &[
 
 pub(crate) const CASES: &[Case] = &[
     sequel("cases::sequels::echo", echo),
+    sequel("cases::sequels::echo_when_told", echo_when_told),
+    sequel("cases::sequels::copy_feed", super::feeds::copy_feed),
     sequel("cases::sequels::accept_and_echo", accept_and_echo),
     sequel(
         "cases::sequels::keeping_caps",
@@ -48,6 +50,11 @@ pub(super) const INHERITED: c_int = 9;
 fn echo() {
     echo_to_the_end(&Descriptor::own(INHERITED.into()));
     leave_at_once();
+}
+
+fn echo_when_told() {
+    std::io::stdin().read_line(&mut String::new()).unwrap();
+    echo();
 }
 
 fn accept_and_echo() {

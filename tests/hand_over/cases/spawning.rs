@@ -1,4 +1,4 @@
-//! Starting a helper leaves close-on-exec sockets accelerated, and gives it the others.
+//! Starting a helper leaves accelerated the sockets that it does not use, and gives it the others.
 
 use crate::children::*;
 use crate::kit::*;
@@ -7,18 +7,23 @@ use std::ffi::CString;
 
 cases! {
     FAMILIES: [unmoved_by_system, unmoved_by_popen, unmoved_by_posix_spawn, unmoved_by_vfork,
+        unmoved_by_fork, unmoved_by_fork_and_exec, unmoved_by_clone, unmoved_by_a_static_program,
         inherited_through_system, inherited_through_popen, inherited_through_vfork,
         given_by_a_file_action, given_by_dup2_after_vfork],
     IPV4: [unmoved_by_a_failed_spawn, unmoved_by_a_vfork_child_that_closes_them, unmoved_by_python, vfork_child_reuses_the_number,
         vfork_child_outlives_its_parent],
 }
 
-/// Has close-on-exec sockets of every kind work before, during and after `start`, all in the
-/// accelerated stretch with which a case begins. `start` gets a shell command that waits for us.
 fn unmoved_by(start: impl FnOnce(&str) -> c_int) {
+    unmoved_if(std::convert::identity, start);
+}
+
+/// Has sockets of every kind work before, during and after `start`, all in the accelerated stretch
+/// with which a case begins. `start` gets a shell command that waits for us.
+fn unmoved_if(prepare: fn(Descriptor) -> Descriptor, start: impl FnOnce(&str) -> c_int) {
     let ((stream, stream_peer), (datagrams, datagram_peer)) =
         (connection(), connected_datagram_pair());
-    let [stream, datagrams, listener] = [stream, datagrams, listener()].map(close_on_exec);
+    let [stream, datagrams, listener] = [stream, datagrams, listener()].map(prepare);
     let traffic = || {
         exchange(&stream, &stream_peer);
         exchange(&datagrams, &datagram_peer);
@@ -81,8 +86,31 @@ fn unmoved_by_vfork() {
     unmoved_by(by_vfork);
 }
 
-fn unmoved_by_a_failed_spawn() {
+fn unmoved_by_fork() {
+    unmoved_by(|command| Child::fork(|| _ = by_system(command)).wait());
+}
+
+fn unmoved_by_fork_and_exec() {
+    unmoved_by(|command| Child::fork(|| _ = shell(command).exec()).wait());
+}
+
+fn unmoved_by_clone() {
     unmoved_by(|command| {
+        match call!(syscall(SYS_clone, SIGCHLD, 0usize, 0usize, 0usize, 0usize)).unwrap() {
+            0 => panic!("{:?}", shell(command).exec()),
+            child => Child(child as pid_t).wait(),
+        }
+    });
+}
+
+fn unmoved_by_a_static_program() {
+    unmoved_if(close_on_exec, |command| {
+        Child::spawn(&Arguments::of(&[STATIC_PROGRAM, "sh", "-c", command]), &[]).wait()
+    });
+}
+
+fn unmoved_by_a_failed_spawn() {
+    unmoved_if(close_on_exec, |command| {
         see!(std::process::Command::new("/no/such/program").status());
         by_system(command)
     });

@@ -163,6 +163,10 @@ fn converse(
         for round in 0..rounds {
             subject.wait_for_output(&format!("round {round}\n"));
         }
+        for round in 0..rounds {
+            subject.wait_for_output(&format!("forking {round}\n"));
+        }
+        subject.wait_for_output("no stream has stalled");
         let while_shared = counters(&lab.near).kernel_packets();
         assert!(while_shared >= rounds, "the kernel carried nothing");
         assert_accelerated_again(lab, &ends);

@@ -3,13 +3,17 @@
 
 use super::stream::{End, Totals};
 use super::{CONNECTIONS, Route};
-use crate::children::{Child, Cue, use_all};
+use crate::children::{Child, Cue};
+use crate::kit::use_all;
 use crate::proof::kernel_has_connection;
 use sidewire_tests::{Random, wait_until};
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 use std::{io, panic, process, thread};
+
+const FORK_INTERVAL: Duration = Duration::from_millis(30);
 
 pub(crate) fn main(plan: &[String]) {
     panic::set_hook(Box::new(|panic| {
@@ -38,6 +42,8 @@ pub(crate) fn main(plan: &[String]) {
             println!("round {round}");
         }
         println!("{moves} each way");
+        progress_through_forks(&ends, rounds);
+        println!("no stream has stalled");
         await_order();
         stop.store(true, Relaxed);
     });
@@ -95,6 +101,34 @@ fn there_and_back(ends: &[End], listeners: &[RawFd], random: &mut Random) -> usi
     child.kill();
     wait_until("every connection is adopted", || with_kernel() == 0);
     handed_back
+}
+
+/// A child uses every connection each [`FORK_INTERVAL`], which is sooner than any retransmission.
+fn progress_through_forks(ends: &[End], rounds: u64) {
+    let is_done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                Child::fork(|| use_all(ends.iter().map(End::fd))).wait();
+                thread::sleep(FORK_INTERVAL);
+            }
+        });
+        for round in 0..rounds {
+            println!("forking {round}");
+            thread::sleep(2 * FORK_INTERVAL);
+            for (end, earlier) in ends
+                .iter()
+                .map(|end| (end, end.totals()))
+                .collect::<Vec<_>>()
+            {
+                wait_until("a connection makes progress", || end.is_past(&earlier));
+            }
+        }
+        is_done.store(true, Relaxed);
+    });
+    wait_until("every connection is adopted", || {
+        !ends.iter().any(|end| kernel_has_connection(end.fd()))
+    });
 }
 
 /// Waits for a random time and, now and then, until one connection has moved bytes both ways.

@@ -53,6 +53,17 @@ impl Network {
         Ok(self.add_link(engine, link))
     }
 
+    pub fn holds_xdp_hook(&self) -> bool {
+        self.links
+            .iter()
+            .any(|it| it.kind() == sidewire_drivers::DriverKind::Xdp)
+    }
+
+    /// Unless it is running.
+    pub fn start_service(&self) -> Result<(), rustix::io::Errno> {
+        self.hooks.map_or(Ok(()), |it| (it.start_service)())
+    }
+
     pub(super) fn position_of(&self, index: u32) -> Option<usize> {
         self.links
             .iter()
@@ -122,7 +133,7 @@ impl Network {
         if self.raw.is_none() {
             let sender = Arc::new(RawSender::open().map_err(Unavailable::RawSocket)?);
             let errors = IcmpErrors::open().map_err(Unavailable::RawSocket)?;
-            (self.hooks.map_or(Ok(()), |it| (it.start_service)())).map_err(Unavailable::Thread)?;
+            self.start_service().map_err(Unavailable::Thread)?;
             engine.links.set_raw_sender(sender.clone());
             self.raw = Some((sender, errors));
             self.start_guardian(engine);

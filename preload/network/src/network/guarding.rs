@@ -29,10 +29,11 @@ impl Network {
         }
     }
 
-    /// For whenever a link or a queue has come or gone.
+    /// For whenever a link or a queue has come or gone. With UDP alone, the rules may as well end with
+    /// the process.
     pub(super) fn renew_anchors(&mut self) {
         let anchors = self.links.iter().flat_map(|it| it.device().anchors());
-        if let Some(guardian) = &mut self.guardian
+        if let Some(guardian) = self.guardian.as_mut().filter(|_| self.has_tcp)
             && let Err(errno) = guardian.hold_rules(&anchors.collect::<Vec<_>>())
         {
             tracing::warn!("a busy peer may be reset if this process is killed: {errno}");

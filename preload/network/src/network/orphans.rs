@@ -29,6 +29,10 @@ impl Network {
             self.return_entry(pass);
         }
         let quietly = self.strays.is_quiet();
+        if !quietly {
+            engine.stack.resend_if_overdue(engine.now, id);
+            engine.transmit();
+        }
         engine.stack.record_all_as_sent(id);
         self.moving(fd, |network| {
             network.with_snapshot(engine, id, |snapshot, inject| {

@@ -56,6 +56,9 @@ impl Network {
     /// [`Network::join`] for a TCP socket, which a setting may rule out.
     pub fn join_for_tcp(&mut self, engine: &mut dyn Holder, fd: RawFd) -> Result<(), Reason> {
         self.join(engine, fd)?;
+        if !std::mem::replace(&mut self.has_tcp, true) {
+            self.renew_anchors();
+        }
         if clock::now() >= self.sysctls.expire {
             self.read_sysctls_again(engine);
         }

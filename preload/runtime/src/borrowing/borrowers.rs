@@ -211,6 +211,11 @@ impl Borrowers {
         self.ledger.as_mut()
     }
 
+    pub(crate) fn has_published(&self, fd: RawFd) -> bool {
+        (self.ledger.as_ref().zip(kernel::socket_inode(fd)))
+            .is_some_and(|(it, inode)| it.has(inode))
+    }
+
     /// It is the one message that a borrower gets, and outlasts us in its queue.
     fn show_ledger(&mut self, number: usize) {
         let borrower = &mut self.all[number];

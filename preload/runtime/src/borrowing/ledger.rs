@@ -34,6 +34,10 @@ impl Ledger {
         })
     }
 
+    pub(super) fn has(&self, inode: u64) -> bool {
+        self.entries.iter().any(|it| it.0 == inode)
+    }
+
     /// Gives the entry's count. A socket moves again only when its earlier entry has been read, so
     /// that one's pages are freed.
     pub(crate) fn append(&mut self, inode: u64, contents: &[u8]) -> Option<SharedCount> {

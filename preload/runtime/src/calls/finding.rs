@@ -256,13 +256,14 @@ fn leave_to_kernel(
 #[cold]
 pub fn end_kernel_call(stop: Stop) {
     if let Stop::KernelForNow(key) = stop {
-        section::visit(|process| {
-            process
-                .sockets
-                .get_mut(key)
-                .into_iter()
-                .for_each(Socket::end_kernel_call);
-            process.end_if_unused(Key::Socket(key));
+        let _ = section::run(table::HOME, |section| {
+            if let Some(socket) = section.sockets.get_mut(key) {
+                socket.end_kernel_call();
+                if section.is_unused(Key::Socket(key)) {
+                    section.leave_to_end(Key::Socket(key));
+                }
+            }
+            Ok(())
         });
     }
 }

@@ -197,7 +197,7 @@ impl Process {
             .iter()
             .filter_map(|&it| self.network.covering_listener(self.network.lease(it)));
         sockets.extend(listeners.map(|key| (key, reason.clone())));
-        if let Err(errno) = self.hand_back(&keys) {
+        if let Err(errno) = self.hand_back_at_once(&keys) {
             static SAID: AtomicBool = AtomicBool::new(false);
             if !SAID.swap(true, Relaxed) {
                 log::say(format_args!(

@@ -38,6 +38,7 @@ impl Process {
             true => all.push(self.borrowers.add(true)?.expose()?),
             false => self.share_own_with_program(kernel::survives_exec),
         }
+        self.return_leftovers_for_program(true);
         Some(all)
     }
 
@@ -81,6 +82,9 @@ impl Process {
         if let Some(key) = table::socket(fd) {
             self.bring_home(key);
             self.manage(key).keep_shelter();
+            if self.sockets[key].file().descriptors().len() == 1 {
+                self.sockets[key].give_up_deadlines();
+            }
         }
     }
 
@@ -164,6 +168,20 @@ impl Process {
                 "another process cannot use the accelerated connections that it inherits: {}",
                 Impossible(errno)
             ));
+        }
+    }
+
+    /// Gives the kernel those that a new program will inherit, unless it `borrows` and they are in
+    /// the ledger.
+    pub(super) fn return_leftovers_for_program(&mut self, borrows: bool) {
+        for key in self.shared_sockets() {
+            let socket = &self.sockets[key];
+            if socket.has_leftover_datagrams()
+                && (socket.file().descriptors().iter()).any(|&fd| kernel::survives_exec(fd))
+                && !(borrows && self.borrowers.has_published(socket.fd()))
+            {
+                self.manage(key).return_leftovers();
+            }
         }
     }
 

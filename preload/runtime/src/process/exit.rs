@@ -16,7 +16,7 @@ use sidewire_sys::{kernel, private};
 use crate::borrowing::channel::Channel;
 use crate::process::Process;
 use crate::sharing::Impossible;
-use crate::socket::State;
+use crate::socket::{Socket, State};
 use crate::table;
 
 /// A peer that takes nothing for this long is left to the kernel.
@@ -29,42 +29,62 @@ const WAIT_FOR_FINS: Duration = Duration::from_secs(1);
 
 impl Process {
     /// In the child of a `fork`. The devices are the parent's. Their memory is left untouched.
-    pub(crate) fn start_afresh(&mut self, channel: Option<Channel>) {
+    pub(crate) fn start_afresh(&mut self, parent: i32, channel: Option<Channel>) {
         self.borrow_everything(channel);
         private::close_all_in_child(&self.owners.descriptors());
+        self.defer_first_device(parent);
         mem::forget(self.network.reset());
         self.rings.forget_parents();
         self.network.reasons_mut().publish_anew();
         self.sharing.forget_parent();
         mem::forget((mem::take(&mut self.frozen), mem::take(&mut self.others)));
-        mem::forget(mem::take(&mut self.borrowers));
+        mem::forget((
+            mem::take(&mut self.borrowers),
+            mem::take(&mut self.unanswered),
+        ));
     }
 
     /// Nothing is adopted again until the call is known to have failed. Gives the channels for the new
     /// program, if it `can_borrow`.
     pub(crate) fn before_exec(&mut self, can_borrow: impl FnOnce() -> bool) -> Vec<OwnedFd> {
         self.sharing.begin_spawning();
-        let channels = (table::has_borrowed() && can_borrow()).then(|| self.expose_channels());
-        if channels.as_ref().is_none_or(Option::is_none) {
-            self.claim_all(table::all_borrowed().filter(|&fd| kernel::survives_exec(fd)));
-        }
         self.bring_all_home();
+        let is_inherited = |it: &Socket| {
+            it.file()
+                .descriptors()
+                .iter()
+                .any(|&fd| kernel::survives_exec(fd))
+        };
+        let leaves_datagrams = (self.sockets.values())
+            .any(|it| matches!(it.state(), State::Datagram(_)) && is_inherited(it));
+        let channels = ((table::has_borrowed() || leaves_datagrams) && can_borrow())
+            .then(|| self.expose_channels());
+        let mut channels = channels.flatten();
+        match &mut channels {
+            // The new program finds the ledger there.
+            Some(all) if leaves_datagrams => {
+                all.extend(self.borrowers.add(true).and_then(|it| it.expose()))
+            }
+            Some(_) => {}
+            None => self.claim_all(table::all_borrowed().filter(|&fd| kernel::survives_exec(fd))),
+        }
         if !self.engine.links.is_empty() {
             let mut keys = self.network.hand_back_orphans(&mut self.home.engine);
             keys.extend(self.open_sockets());
-            if let Err(errno) = self.hand_back(&keys) {
+            if let Err(errno) = self.hand_back_at_once(&keys) {
                 let why = Impossible(errno);
                 log::say(format_args!(
                     "accelerated connections end with this program: {why}"
                 ));
             }
             self.deliver_the_rest();
-            (self.open_sockets().into_iter()).for_each(|key| self.manage(key).return_leftovers());
+            self.give_up_deadlines();
         }
+        self.return_leftovers_for_program(channels.is_some());
         if self.descriptors().into_iter().any(kernel::survives_exec) {
             self.sharing.note_change();
         }
-        channels.flatten().unwrap_or_default()
+        channels.unwrap_or_default()
     }
 
     /// Closes every connection that no child may hold.
@@ -72,6 +92,7 @@ impl Process {
         self.home.allow_loans(false);
         self.bring_all_home();
         self.leave_to_borrowers();
+        self.give_up_deadlines();
         let frozen = self.close_everything();
         match settings::current().linger() {
             Some(limit) => self.await_closes(limit),
@@ -97,7 +118,7 @@ impl Process {
         self.bring_all_home();
         let mut keys = self.network.hand_back_orphans(&mut self.home.engine);
         keys.extend((self.open_sockets().into_iter()).filter(|&key| self.sockets[key].is_ours()));
-        let _ = self.hand_back(&keys);
+        let _ = self.hand_back_at_once(&keys);
         self.network.retire_free_ports(&mut self.home.engine);
         if self.engine.stack.is_flushed()
             && !self.sockets.iter().any(|(_, socket)| socket.is_ours())

@@ -41,7 +41,7 @@ impl Process {
         keys.retain(|&key| matches!(self.sockets[key].state(), State::Listener(_)));
         keys.extend(&connections);
         self.network.hand_back_orphans(&mut self.home.engine);
-        let _ = self.hand_back(&keys);
+        let _ = self.hand_back_at_once(&keys);
         let mut is_stranded = false;
         for key in connections {
             is_stranded |= !self.leave_to_kernel(key, Reason::DeviceLost);

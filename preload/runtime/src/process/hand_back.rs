@@ -1,14 +1,15 @@
 //! Handing sockets back together, with the listeners that have to follow.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use rustix::io::Errno;
 use sidewire_control::log;
-use sidewire_engine::{SocketKey, clock};
+use sidewire_engine::{Holder, SocketKey, clock};
 use sidewire_network::Lease;
 use sidewire_repair as repair;
-use sidewire_stack::TcpState;
-use sidewire_sys::filter;
+use sidewire_stack::{Instant, TcpState, Token};
+use sidewire_sys::{filter, kernel};
 
 use crate::process::Process;
 use crate::sharing::Impossible;
@@ -18,27 +19,22 @@ use crate::socket::{Listener, State};
 const TO_CONNECT: Duration = Duration::from_millis(10);
 /// How long the clients that a listener has answered are given to finish their handshakes.
 const TO_BE_ACCEPTED: Duration = Duration::from_millis(250);
+/// Other threads may take the frames that would wake us meanwhile.
+const GLANCE: Duration = Duration::from_micros(200);
 
 impl Process {
     /// Makes each socket [`State::Shared`], and with them the listeners whose flow rules cover
     /// them. A connection that cannot move stays as it is; the last such error is returned.
     pub(crate) fn hand_back(&mut self, keys: &[SocketKey]) -> Result<(), Errno> {
         keys.iter().for_each(|&key| self.bring_home(key));
-        match keys {
-            [_] => self.hand_back_from_home(keys),
-            // A new firewall rule, for one, has to stop them all at once.
-            _ => self.without_loans(|process| process.hand_back_from_home(keys)),
-        }
-    }
-
-    fn hand_back_from_home(&mut self, keys: &[SocketKey]) -> Result<(), Errno> {
         self.drive();
-        self.idle_until(self.engine.now + TO_CONNECT, |process| {
+        self.lend_until(self.engine.now + TO_CONNECT, |process| {
             let mut ids = keys
                 .iter()
                 .filter_map(|&key| process.sockets[key].connection());
             !ids.any(|id| process.engine.stack.state(id) == TcpState::SynSent)
         });
+        self.steer_bystanders(keys);
         let mut listeners = Vec::new();
         let mut outcome = Ok(());
         for &key in keys {
@@ -48,6 +44,7 @@ impl Process {
                         Ok(listener) => listeners.extend(listener),
                         Err(errno) => outcome = Err(errno),
                     }
+                    self.follow_deadlines(key);
                 }
                 State::Listener(_) => listeners.push(key),
                 State::Fresh | State::Datagram(_) | State::Pending(_) => self.share(key),
@@ -59,10 +56,56 @@ impl Process {
         outcome
     }
 
+    /// The same where none may go on meanwhile, as under a new firewall rule.
+    pub(super) fn hand_back_at_once(&mut self, keys: &[SocketKey]) -> Result<(), Errno> {
+        self.without_loans(|process| process.hand_back(keys))
+    }
+
+    /// Gives flow rules of their own to the connections that stay while their listeners go. That is slow,
+    /// and until it is done what the kernel already has would have to come through us.
+    fn steer_bystanders(&mut self, keys: &[SocketKey]) {
+        let leaving: HashSet<Token> = keys
+            .iter()
+            .filter_map(|&key| self.sockets[key].token())
+            .collect();
+        let listener_of = |&key: &SocketKey| match self.sockets[key].state() {
+            State::Listener(_) => Some(key),
+            State::Connection(it) => self
+                .network
+                .covering_listener(self.network.lease(it.token())),
+            _ => None,
+        };
+        let listeners = keys.iter().filter_map(listener_of);
+        let listeners: HashSet<Token> = listeners
+            .filter_map(|it| self.sockets[it].token())
+            .collect();
+        for listener in listeners {
+            for key in self.accepted_by(listener) {
+                if let Some(token) = self.sockets[key].token().filter(|it| !leaving.contains(it))
+                    && let Ok(Some(local)) =
+                        self.slowly(None, |network, engine| network.steer_alone(engine, token))
+                {
+                    self.manage(key).outlive_listener(local);
+                }
+            }
+        }
+    }
+
+    /// [`Process::idle_until`], while other threads use the home shard if they may.
+    fn lend_until(&mut self, deadline: Instant, done: impl Fn(&Self) -> bool) {
+        while !done(self) && self.engine.now < deadline && !self.engine.links.is_empty() {
+            <dyn Holder>::lend(&mut self.home.lending(None), || {
+                _ = kernel::poll(&mut [], Some(GLANCE))
+            });
+            self.network.follow_host(&mut self.home.engine);
+            self.drive();
+        }
+    }
+
     /// For any state but a connection's.
     fn share(&mut self, key: SocketKey) {
         if let Some(listener) = self.manage(key).share() {
-            self.without_loans(|process| process.hand_back_listener(key, listener));
+            self.hand_back_listener(key, listener);
         }
         if !self.borrowers.is_empty() {
             self.show_leftovers_to_borrowers(key);
@@ -70,14 +113,22 @@ impl Process {
     }
 
     fn hand_back_listener(&mut self, key: SocketKey, listener: Listener) {
-        let (id, token, fd) = (listener.id(), listener.token(), self.sockets[key].fd());
+        let (id, token) = (listener.id(), listener.token());
         let (network, engine) = self.network();
         network.disown(engine, token);
         network.surrender(engine, Lease::None);
         engine.stack.pause_listener(id);
-        self.idle_until(clock::now() + TO_BE_ACCEPTED, |it| {
+        self.lend_until(clock::now() + TO_BE_ACCEPTED, |it| {
             it.engine.stack.half_open(id) == 0
         });
+        let lease = self.without_loans(|process| process.hand_back_queue(key, listener));
+        self.slowly(None, |network, engine| network.surrender(engine, lease));
+        self.manage(key).announce_unaccepted();
+    }
+
+    /// Gives the port's flow rule.
+    fn hand_back_queue(&mut self, key: SocketKey, listener: Listener) -> Lease {
+        let (id, token, fd) = (listener.id(), listener.token(), self.sockets[key].fd());
         let (mut moved, mut prepared) = (Ok(()), Vec::new());
         while fd >= 0 && self.engine.stack.can_accept(id) {
             moved = moved.and(
@@ -103,8 +154,6 @@ impl Process {
                 Impossible(errno)
             ));
         }
-        let lease = self.end_listener(listener);
-        self.network.surrender(&mut self.home.engine, lease);
-        self.manage(key).announce_unaccepted();
+        self.end_listener(listener)
     }
 }

@@ -102,7 +102,7 @@ impl Process {
         keys.retain(|&key| !matches!(self.sockets[key].state(), State::Fresh | State::Kernel));
         if keys.iter().any(|&key| self.sockets[key].is_ours()) {
             log::warn_unavailable(&cause, false);
-            let _ = self.hand_back(&keys);
+            let _ = self.hand_back_at_once(&keys);
         }
         for key in keys {
             self.manage(key).give_up_leftovers();
@@ -125,6 +125,9 @@ impl Process {
             .map(|(key, _)| key)
             .collect();
         self.share_with_child(&keys);
+        for &key in &keys {
+            self.manage(key).return_leftovers();
+        }
         if !keys.is_empty() {
             self.sharing.note_change();
         }

@@ -185,6 +185,7 @@ impl Process {
         let key = self.add_socket(fd, socket);
         if !is_for_good {
             self.manage(key).share_inherited();
+            self.put_off_adoption(key);
         }
         Some(key)
     }

@@ -80,7 +80,7 @@ impl Process {
     fn adopt_all(&mut self, keys: &[SocketKey]) {
         for &key in keys {
             // The first scan for inline calls may find that it was closed.
-            if self.sockets.contains_key(key) {
+            if self.sockets.contains_key(key) && !self.awaits_first_device(key) {
                 self.adopt_shared(key);
             }
         }

@@ -31,6 +31,7 @@ impl Auditor {
         next = next.min(section.process().slowly(None, Network::end_last_acks));
         next = next.min(section.process().network().0.find_detours(ready));
         next = next.min(section.process().tend_frozen_sockets(ready));
+        next = next.min(section.process().keep_deadlines());
         if self.due(section) <= clock::now() {
             let doubts = section.process().network().0.take_doubts();
             audit(section, &doubts);

@@ -14,9 +14,25 @@ use crate::{faults, watch};
 
 /// What is kept for the lender.
 pub(super) struct Loan {
-    subject: Option<SocketKey>,
+    terms: Terms,
     news: News,
     unused: Vec<Key>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Terms {
+    subject: Option<SocketKey>,
+    /// The lender has decided nothing about them.
+    includes_shared_sockets: bool,
+}
+
+impl From<Option<SocketKey>> for Terms {
+    fn from(subject: Option<SocketKey>) -> Self {
+        Self {
+            subject,
+            ..Self::default()
+        }
+    }
 }
 
 /// It stands for the home lock, which its user holds.
@@ -45,8 +61,19 @@ impl Home {
     pub(crate) fn lending(&mut self, subject: Option<SocketKey>) -> impl Holder {
         Lending {
             home: self,
-            subject,
+            terms: subject.into(),
         }
+    }
+
+    /// For slow work that concerns no socket, so that calls on shared ones need not wait either.
+    pub(crate) fn lend_with_shared_sockets(&mut self, work: impl FnOnce()) {
+        let (mut work, includes_shared_sockets) = (Some(work), true);
+        let terms = Terms {
+            includes_shared_sockets,
+            ..Terms::default()
+        };
+        Lending { home: self, terms }
+            .lend_during(&mut || work.take().into_iter().for_each(|it| it()));
     }
 
     /// The parts of a [`crate::socket::Manager`].
@@ -58,7 +85,7 @@ impl Home {
 
 struct Lending<'a> {
     home: &'a mut Home,
-    subject: Option<SocketKey>,
+    terms: Terms,
 }
 
 impl Holder for Lending<'_> {
@@ -73,7 +100,7 @@ impl Holder for Lending<'_> {
     fn lend_during(&mut self, work: &mut dyn FnMut()) {
         match self.home.may_lend {
             // SAFETY: `Home` stands for the lock, and is borrowed, so no reference to the shard lives.
-            true => _ = unsafe { lend(self.subject, work) },
+            true => _ = unsafe { lend(self.terms, work) },
             false => work(),
         }
     }
@@ -83,17 +110,17 @@ impl Holder for Lending<'_> {
 /// As for [`Lender`].
 unsafe fn lend_parts<'a>(key: SocketKey, work: &mut dyn FnMut()) -> Parts<'a> {
     // SAFETY: a manager exists only under the home lock, and gives up its references for the new ones.
-    unsafe { lend(Some(key), work) }.parts_of(key)
+    unsafe { lend(Some(key).into(), work) }.parts_of(key)
 }
 
 /// # Safety
 /// The thread holds the home lock and no other, and uses no reference to the shard from before.
-unsafe fn lend<'a>(subject: Option<SocketKey>, work: &mut dyn FnMut()) -> &'a mut Shard {
+unsafe fn lend<'a>(terms: Terms, work: &mut dyn FnMut()) -> &'a mut Shard {
     // SAFETY: the shard is touched only before and after the time without its lock.
     unsafe {
         let shard = &mut *locks::home();
         shard.loan = Some(Box::new(Loan {
-            subject,
+            terms,
             news: shard.engine.links.take_news(),
             unused: shard.take_unused(),
         }));
@@ -132,9 +159,13 @@ impl Shard {
     /// Whether a call on the socket has to wait for the end of a loan.
     #[inline]
     pub(crate) fn withholds(&self, key: SocketKey) -> bool {
-        let is_open = |it: &Socket| matches!(it.state(), State::Connection(_) | State::Datagram(_));
-        (self.loan.as_ref()).is_some_and(|it| {
-            it.subject == Some(key) || !self.sockets.get(key).is_some_and(is_open)
+        (self.loan.as_ref()).is_some_and(|loan| {
+            let is_lent = |it: &Socket| match it.state() {
+                State::Connection(_) | State::Datagram(_) => true,
+                State::Shared => loan.terms.includes_shared_sockets,
+                _ => false,
+            };
+            loan.terms.subject == Some(key) || !self.sockets.get(key).is_some_and(is_lent)
         })
     }
 

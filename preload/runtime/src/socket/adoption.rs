@@ -54,7 +54,8 @@ impl Manager<'_> {
     }
 
     /// Takes on a [`State::Shared`] socket in whatever state the other process has left it. One
-    /// that is still connecting stays as it is for now, and one that is unconnected becomes fresh.
+    /// that is still connecting or awaits its peer stays as it is for now, and one that is unconnected
+    /// becomes fresh.
     pub(crate) fn adopt(&mut self) -> Result<(), Reason> {
         let (fd, protocol) = (self.socket.fd(), self.socket.protocol);
         let is_out_of_sight = match self.socket.origin {
@@ -66,6 +67,9 @@ impl Manager<'_> {
             return Err(Reason::OutOfSight);
         }
         self.socket.check_departures()?;
+        if self.socket.is_awaiting_answer() {
+            return Ok(());
+        }
         self.read_settings()?;
         let info = (protocol == Protocol::Tcp).then(|| Info::get(fd));
         if let Some(info) = info.filter(|info| !info.is(TcpState::Closed)) {
@@ -172,6 +176,7 @@ impl Manager<'_> {
         } else if let Some(feature) = info.unportable_feature() {
             return Err(Reason::Feature(feature));
         }
+        self.socket.check_answered(info)?;
         // A snapshot has no times of arrival.
         let is_stamped = self.socket.options.timestamps().is_on();
         if is_stamped && kernel::queue_length(self.socket.file.fd(), libc::FIONREAD) > 0 {
@@ -185,12 +190,16 @@ impl Manager<'_> {
             .open_connection(self.engine, token, (local, remote), self.socket.accepted);
         self.engine.now = sidewire_engine::clock::now();
         let (fd, options) = (self.socket.fd(), self.socket.options.tcp());
+        let last_heard = self.socket.last_heard();
         let imported = self.network.moving(fd, |_| {
             let failed = |errno| Reason::System("adoption", errno);
             let frozen = repair::freeze(fd, (local, remote), info, crate::heap::has_room);
-            let (frozen, snapshot) = frozen.map_err(failed)?;
+            let (frozen, mut snapshot) = frozen.map_err(failed)?;
             if is_stamped && !snapshot.unread.is_empty() {
                 return Err(Reason::UnreadStamps);
+            }
+            if let Some(heard) = last_heard {
+                snapshot.silence = snapshot.taken_at.saturating_duration_since(heard);
             }
             let id = (self.engine.stack)
                 .import(self.engine.now, &snapshot, options, token)
@@ -206,6 +215,7 @@ impl Manager<'_> {
                 pass.into_iter()
                     .for_each(|pass| self.network.grant_pass(token, pass));
                 self.socket.lend_keep_alive(false);
+                self.socket.give_up_deadlines();
                 let is_connecting =
                     matches!(self.socket.state, State::Pending(it) if it.is_connecting());
                 let connection = Connection {

@@ -300,12 +300,8 @@ impl Manager<'_> {
             .into_iter()
             .for_each(|lease| self.slowly(|network, engine| network.surrender(engine, lease)));
         self.end_unicast_overlap(&overlap);
-        match self.sharing.is_spawning() {
-            // The kernel's half may already have some that follow these.
-            false => self.keep_leftovers(merge, |_| true),
-            // A new program could not read them there.
-            true => _ = self.reinject(id, &claim),
-        }
+        // The kernel's half may already have some that follow these.
+        self.keep_leftovers(merge, |_| true);
     }
 
     /// Gives our half's queued datagrams to the kernel's input, and says how many there were.

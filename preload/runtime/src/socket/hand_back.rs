@@ -93,11 +93,13 @@ impl Manager<'_> {
             self.socket.thaw();
         } else {
             let stamps = self.socket.owed_stamps(self.engine, id);
+            let deadlines = self.engine.stack.deadlines(id);
             let restored =
                 self.network
                     .restore(self.engine, id, connection.token, fd, family, &stamps);
             self.socket.note_thaw();
             restored?;
+            deadlines.into_iter().for_each(|it| self.socket.carry(it));
             self.socket.owes_connect = !connection.announced && state != TcpState::Closed;
         }
         self.become_shared();

@@ -8,6 +8,7 @@ mod connection;
 mod datagram;
 mod datagram_input;
 mod datagram_output;
+mod deadlines;
 mod description;
 mod ephemeral;
 mod express;
@@ -57,6 +58,7 @@ use crate::sharing::Sharing;
 pub(crate) use blocking::Blocking;
 pub(crate) use connection::Connecting;
 pub(crate) use datagram_output::Unsent;
+pub(crate) use deadlines::TICK as DEADLINE_TICK;
 pub(crate) use description::describe_connection;
 pub(crate) use express::Plain;
 pub(crate) use frozen::{FrozenSockets, private_copy};
@@ -103,6 +105,7 @@ pub(crate) struct Socket {
     unaccepted: VecDeque<unaccepted::Unaccepted>,
     departures: Option<Box<timestamps::Departures>>,
     multicast: Option<Box<multicast::Multicast>>,
+    carried: Option<Box<deadlines::Carried>>,
     /// Why the kernel gets a UDP socket's unicast, which does not rule out its multicast.
     unicast_obstacle: Option<Reason>,
     /// The destination and the sender of a screened datagram that the kernel has just delivered.
@@ -253,6 +256,7 @@ impl Socket {
             unaccepted: VecDeque::new(),
             departures: None,
             multicast: None,
+            carried: None,
             unicast_obstacle: None,
             sighting: None,
             has_met_smaller_mtu: false,
@@ -291,7 +295,7 @@ impl Socket {
         }
         std::mem::forget(std::mem::replace(&mut self.state, state));
         std::mem::forget(std::mem::take(&mut self.unaccepted));
-        (self.file, self.kernel_calls) = (File::default(), 0);
+        (self.file, self.kernel_calls, self.carried) = (File::default(), 0, None);
         self
     }
 

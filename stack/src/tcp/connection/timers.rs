@@ -5,6 +5,7 @@ use crate::tcp::Shared;
 use crate::tcp::machine::Capacity;
 use crate::tcp::recovery::{Timer, rtt};
 use crate::tcp::send_queue::SendQueue;
+use crate::tcp::snapshot::Deadlines;
 use crate::time::{self, Instant, MILLISECOND, Nanos, SECOND};
 
 /// How long a connection keeps large buffers that it is not using.
@@ -227,6 +228,54 @@ impl Connection {
             timers.keep_alive_from = now;
             self.actions |= Actions::PROBE;
         }
+    }
+
+    /// `None` if it waits for nothing from its peer.
+    pub(crate) fn deadlines(&self, shared: &Shared) -> Option<Deadlines> {
+        let (timers, is_in_flight) = (&self.timers, !self.recovery.is_idle());
+        let (probe_at, user_timeout) = (self.keep_alive_at(), self.options.user_timeout);
+        let keep_alive = (probe_at != Instant::NEVER).then(|| (probe_at, self.keep_alives_left()));
+        let first_retry = self.recovery.timeout_at().min(timers.retry_at);
+        let give_up = match (keep_alive, user_timeout) {
+            (Some((next, left)), _) => next + self.options.keep_interval.saturating_mul(left),
+            (_, Some(timeout)) => timers.stalled_since.unwrap_or(first_retry) + timeout,
+            _ if is_in_flight => (timers.stalled_since.filter(|_| self.send_window.size > 0))
+                .unwrap_or(Instant::NEVER)
+                .after(rtt::total_timeout(
+                    rtt::NOMINAL_TIMEOUT,
+                    self.retries(shared),
+                )),
+            _ if timers.probes > 0 => {
+                let left = self.retries(shared).saturating_sub(timers.probes);
+                let pause = |n| {
+                    rtt::back_off(
+                        self.recovery.rtt().timeout(),
+                        timers.backoff.saturating_add(n),
+                    )
+                };
+                timers.retry_at.after((1..=left).map(pause).sum())
+            }
+            _ => Instant::NEVER,
+        };
+        let give_up = (give_up != Instant::NEVER).then_some(give_up);
+        (!self.has_ended() && (is_in_flight || give_up.is_some())).then_some(Deadlines {
+            last_heard: timers.last_heard,
+            needs_progress: keep_alive.is_none() && (is_in_flight || user_timeout.is_some()),
+            give_up,
+            keep_alive,
+        })
+    }
+
+    fn keep_alives_left(&self) -> u32 {
+        let (options, sent) = (&self.options, u32::from(self.timers.probes));
+        let Some(timeout) = options.user_timeout else {
+            return options.keep_count.saturating_sub(sent);
+        };
+        let rest = (self.timers.last_heard + timeout).since(self.keep_alive_at());
+        let count = rest.div_ceil(time::nanos(options.keep_interval).max(MILLISECOND));
+        u32::try_from(count)
+            .unwrap_or(u32::MAX)
+            .max((sent == 0).into())
     }
 
     fn shrink_at(&self) -> Instant {

@@ -16,6 +16,8 @@ use crate::tcp::window::ReceiveWindow;
 use crate::time::{self, Instant};
 use core::time::Duration;
 
+const DELAYED_ACK: Duration = Duration::from_millis(50);
+
 impl Connection {
     pub(crate) fn snapshot(&mut self, now: Instant) -> Snapshot {
         let ((local, remote), fin) = (self.endpoints(), self.fin_state());
@@ -49,6 +51,25 @@ impl Connection {
             max_send_window: self.send_window.largest as u32,
             receive_window: self.receive_window.edge().since(unread_end) as u32,
             rtt: Duration::from_nanos(self.recovery.rtt().smoothed()),
+            shortest_rtt: Duration::from_nanos(self.recovery.rtt().minimum()),
+            silence: now.saturating_duration_since(self.timers.last_heard),
+            waited: match self.recovery.is_idle() {
+                true => Duration::ZERO,
+                false => self.time_without_news(now),
+            },
+        }
+    }
+
+    fn time_without_news(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.recovery.last_sent().max(self.timers.last_heard))
+    }
+
+    /// For a stack that will start the retransmission timer afresh: sends the oldest segment again
+    /// now, unless the peer may only be delaying its acknowledgment.
+    pub(crate) fn resend_if_overdue(&mut self, now: Instant) {
+        let usual = DELAYED_ACK + Duration::from_nanos(self.recovery.rtt().smoothed());
+        if !self.recovery.is_idle() && self.time_without_news(now) > usual {
+            self.recovery.resend_oldest();
         }
     }
 
@@ -91,7 +112,9 @@ impl Connection {
         let mut connection = Self::new(now, machine, (envelope, scope), window, options, shared);
         connection.owner = Owner::Program(token);
         connection.import_agreement(now, snapshot);
-        connection.import_outgoing(now, snapshot, shared);
+        connection.import_outgoing(now.before(snapshot.waited), snapshot, shared);
+        connection.timers.last_heard = now.before(snapshot.silence);
+        connection.timers.keep_alive_from = connection.timers.last_heard;
         connection.import_closing(snapshot, shared);
         connection.urgent = snapshot.urgent;
         connection.begin_record(first);

@@ -407,6 +407,16 @@ impl Recovery {
         self.scoreboard.mark_lost_if(was_refused);
     }
 
+    pub(super) fn resend_oldest(&mut self) {
+        let oldest = self.flight.start;
+        self.resend_if(|block| block.start <= oldest);
+        self.exempt = true;
+    }
+
+    pub(super) fn timeout_at(&self) -> Instant {
+        self.timeout_at
+    }
+
     pub(super) fn visit(&self, visit: crate::footprint::Visit) {
         self.scoreboard.visit(visit);
     }

@@ -77,7 +77,7 @@ fn others_get_nothing_twice() {
     accelerated();
     publish_numbers(&peer, 0..3);
     carried_by(Carrier::Kernel);
-    see!(forked(|| (), || ()));
+    see!(forked(use_inherited, || ()));
     see!((
         sockets.each_ref().map(Descriptor::take_all),
         plain.take_all()
@@ -125,7 +125,7 @@ fn backlog_keeps_its_order() {
         ours.join(GROUP).unwrap();
         publish_numbers(&peer, 200..230);
         if forks {
-            forked(|| (), || publish_numbers(&peer, 230..240));
+            forked(use_inherited, || publish_numbers(&peer, 230..240));
         }
         let numbers: Vec<u32> = ours.take_all().into_iter().map(number_in).collect();
         see!(forks, (numbers.len(), numbers.is_sorted()));
@@ -134,10 +134,16 @@ fn backlog_keeps_its_order() {
 
 /// Runs `work` while a child holds every socket too.
 fn while_shared(work: impl FnOnce()) {
-    let (done, tell_done) = new_pipe();
+    let ((used, tell_used), (done, tell_done)) = (new_pipe(), new_pipe());
     forked(
-        || _ = done.read(1),
-        || (work(), tell_done.write(b"x").unwrap()),
+        || _ = (use_inherited(), tell_used.write(b"x"), done.read(1)),
+        || {
+            (
+                used.read(1).unwrap(),
+                work(),
+                tell_done.write(b"x").unwrap(),
+            )
+        },
     );
 }
 
@@ -250,7 +256,7 @@ fn feed_runs_through_forks() {
     let (ours, peer, mut last) = (roomy(subscriber()), publisher(), None);
     carried_by(Carrier::Kernel);
     let fork_and_read = |_| {
-        forked(|| (), || ());
+        forked(use_inherited, || ());
         breaks(&ours, &mut last, 300)
     };
     see!(during_a_feed(GROUP, &peer, || (0..5)
@@ -264,7 +270,7 @@ fn unicast_runs_through_forks() {
     let mut last = None;
     carried_by(Carrier::Kernel);
     let fork_and_read = |round: u64| {
-        forked(|| (), || ());
+        forked(use_inherited, || ());
         let found = breaks(&ours, &mut last, 200);
         pause_ms(round % 3);
         found

@@ -16,6 +16,17 @@ pub fn forked<T>(child: impl FnOnce(), parent: impl FnOnce() -> T) -> (T, c_int)
     (result, status)
 }
 
+/// The least that counts as a child's use of what it has inherited.
+pub fn use_all(descriptors: impl IntoIterator<Item = c_int>) {
+    let entries: Vec<_> = descriptors.into_iter().map(|fd| (fd, 0)).collect();
+    poll_all(&entries, 0).unwrap();
+}
+
+/// Has a child's parent hand back every socket of ours.
+pub fn use_inherited() {
+    use_all(3..HIDDEN.start);
+}
+
 pub fn socket_pair() -> (Descriptor, Descriptor) {
     let mut ends = [0; 2];
     call!(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends.as_mut_ptr())).unwrap();

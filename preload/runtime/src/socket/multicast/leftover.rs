@@ -9,6 +9,7 @@ use crate::socket::order::Place;
 
 const WORDS: usize = 16;
 
+#[derive(Clone)]
 pub(super) struct Leftover {
     pub(super) datagram: Datagram,
     pub(super) payload: Vec<u8>,

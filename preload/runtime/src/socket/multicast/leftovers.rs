@@ -5,18 +5,16 @@
 //! way through loopback.
 
 use std::collections::BTreeSet;
-use std::io::IoSlice;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_PEEK, c_int};
 use rustix::io::Errno;
 use sidewire_control::settings;
 use sidewire_engine::Engine;
-use sidewire_stack::{Datagram, DatagramHeader, Overhearing, Route};
+use sidewire_stack::{Datagram, Overhearing};
 use sidewire_sys::kernel;
 
 use super::leftover::Leftover;
-use super::{channel_of, memberships};
 use crate::borrowing::ledger::Ledger;
 use crate::message::Message;
 use crate::outcome::Outcome;
@@ -28,14 +26,23 @@ pub(super) struct Leftovers {
     /// In the order of their arrival.
     all: Vec<Leftover>,
     taken: SharedCount,
-    process: i32,
+    /// The host had firewall rules, which might drop a datagram on its way through loopback.
+    is_screened: bool,
 }
 
 impl Leftovers {
     /// The next, which is then this caller's unless it only peeks.
-    fn next(&self, peek: bool) -> Option<&Leftover> {
+    pub(super) fn next(&self, peek: bool) -> Option<&Leftover> {
         let position = self.taken.get().fetch_add(usize::from(!peek), Relaxed);
         self.all.get(position)
+    }
+
+    pub(super) fn unread(&self) -> &[Leftover] {
+        (self.all.get(self.taken.get().load(Relaxed)..)).unwrap_or_default()
+    }
+
+    pub(super) fn is_screened(&self) -> bool {
+        self.is_screened
     }
 }
 
@@ -47,7 +54,7 @@ impl super::Multicast {
 }
 
 impl Socket {
-    fn leftovers(&self) -> Option<&Leftovers> {
+    pub(super) fn leftovers(&self) -> Option<&Leftovers> {
         self.multicast.as_ref()?.leftovers.as_ref()
     }
 
@@ -59,7 +66,8 @@ impl Socket {
     pub(crate) fn publish_leftovers(&mut self, ledger: &mut Ledger) {
         let inode = kernel::socket_inode(self.fd());
         if let (Some(leftovers), Some(inode)) = (&mut self.multicast().leftovers, inode) {
-            let contents: Vec<u8> = leftovers.all.iter().flat_map(Leftover::encode).collect();
+            let mut contents = vec![leftovers.is_screened.into()];
+            contents.extend(leftovers.all.iter().flat_map(Leftover::encode));
             if let Some(taken) = ledger.append(inode, &contents) {
                 leftovers.taken = taken;
             }
@@ -69,9 +77,9 @@ impl Socket {
     /// Takes on those that an owner has published, and says whether any are left.
     pub(crate) fn receive_leftovers(&mut self, taken: SharedCount, mut contents: &[u8]) -> bool {
         let leftovers = Leftovers {
+            is_screened: contents.split_off_first() != Some(&0),
             all: std::iter::from_fn(|| Leftover::decode(&mut contents)).collect(),
             taken,
-            process: 0,
         };
         let has_any = leftovers.next(true).is_some();
         if has_any {
@@ -135,15 +143,6 @@ impl Socket {
     }
 }
 
-/// With a time to live of 0, the kernel delivers a group's datagram and does not send it.
-fn looped(datagram: &Datagram, port: u16) -> (Route, DatagramHeader) {
-    let (mut route, mut header) = crate::socket::kernel_half::sent_again(datagram, port);
-    if datagram.destination.is_multicast() {
-        (route.interface, header.ttl) = (Some(datagram.interface), 0);
-    }
-    (route, header)
-}
-
 impl Manager<'_> {
     /// Gives a socket's channels to the kernel, ahead of the rest of it.
     pub(crate) fn hand_back_groups(&mut self) {
@@ -200,53 +199,8 @@ impl Manager<'_> {
                 *leftovers = SharedCount::new().map(|taken| Leftovers {
                     all,
                     taken,
-                    process: kernel::process_id(),
+                    is_screened: self.network.screens(),
                 });
-            }
-        }
-    }
-
-    /// [`Manager::return_leftovers`], for a socket whose reads we are about to see no more.
-    pub(crate) fn give_up_leftovers(&mut self) {
-        self.return_leftovers();
-        if let Some(multicast) = &mut self.socket.multicast {
-            multicast.leftovers = None;
-        }
-    }
-
-    /// Has the kernel loop the leftovers back to its socket, unless another has the port too.
-    #[cold]
-    pub(crate) fn return_leftovers(&mut self) {
-        let fd = self.socket.file.fd();
-        let own =
-            |it: &&Leftovers| it.process == kernel::process_id() && self.socket.has_leftovers();
-        let (Some(leftovers), Ok(local)) = (
-            self.socket.leftovers().filter(own),
-            kernel::local_address(fd),
-        ) else {
-            return;
-        };
-        let is_theirs = |bound| (leftovers.all.iter()).any(|it| it.datagram.destination == bound);
-        if sidewire_network::has_other_udp_socket(local.port(), fd, is_theirs) {
-            return tracing::info!("the kernel cannot be given the unread datagrams of {local}");
-        }
-        while let Some(Leftover {
-            datagram, payload, ..
-        }) = leftovers.next(false)
-        {
-            // Only what the interface takes is looped back. The rest would leave by the wire.
-            let sources = memberships::sources(fd, channel_of(datagram));
-            if !datagram.destination.is_multicast()
-                || sources.is_some_and(|sources| sources.admit(&datagram.source.ip()))
-            {
-                let (mut route, header) = looped(datagram, local.port());
-                let wire = &mut self.engine.links.reinjection();
-                let _ = self.engine.stack.send_datagram(
-                    &mut route,
-                    header,
-                    &[IoSlice::new(payload)],
-                    wire,
-                );
             }
         }
     }

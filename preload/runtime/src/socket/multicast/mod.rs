@@ -4,10 +4,13 @@
 mod description;
 mod drops;
 mod filter;
+mod gate;
+mod kernel_queue;
 mod leftover;
 mod leftovers;
 mod memberships;
 mod overhearing;
+mod returning;
 mod sending;
 mod switch;
 
