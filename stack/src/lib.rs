@@ -24,7 +24,6 @@ mod vectored;
 mod wire;
 
 pub use binding::Binding;
-pub use checksum::is_intact_datagram;
 pub use config::{BlackHoles, Config};
 pub use counters::{Counters, DropReason};
 pub use event::{Event, Readiness, Token};
@@ -44,6 +43,7 @@ pub use tcp::snapshot::{Deadlines, FinState, Snapshot, Urgent, UrgentByte};
 pub use time::Instant;
 pub use udp::express::DatagramTemplate;
 pub use udp::groups::{Channel, Overhearing, Sources};
+pub use udp::intact::is_intact_datagram;
 pub use udp::send::{DatagramHeader, SendError};
 pub use udp::socket::{Datagram, DatagramQueue};
 pub use wire::{Arrival, Busy, Cut, Path, Ports, Route, Wire};

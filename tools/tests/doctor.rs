@@ -147,6 +147,7 @@ fn missing_capabilities_are_named_with_the_fix() {
         &capabilities["fix"],
         "AmbientCapabilities=CAP_NET_RAW CAP_NET_ADMIN",
     );
+    assert_mentions(&named(&report["checks"], "hand_over")["detail"], "killed");
     let firewall = named(&report["checks"], "firewall");
     assert_mentions(&firewall["detail"], "cannot be read");
     assert_mentions(&firewall["fix"], "--firewall skip");

@@ -11,7 +11,8 @@ use crate::c_library::{check, reset_on_close};
 
 const FEED_INTERVAL: Duration = Duration::from_micros(200);
 const MOST: usize = 10_000;
-const CALLS: [(&str, fn() -> io::Result<()>); 2] = [("fork", fork), ("system", system)];
+type Call = fn() -> io::Result<()>;
+const CALLS: [(&str, Call); 2] = [("fork", fork), ("system", system)];
 const WRONG: &str = "datagrams lost or out of order";
 
 fn row(call: &str, count: usize, is_inherited: bool) -> String {

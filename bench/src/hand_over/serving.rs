@@ -29,7 +29,15 @@ pub(super) fn run(bench: &Bench, contenders: &[Option<&str>], report: &mut Repor
 fn take_turn(bench: &Bench, driver: Option<&str>) -> Result<[Duration; 2]> {
     let (near, far) = (&bench.lab.near, &bench.lab.far);
     let total: usize = ROWS.iter().map(|it| it.1).sum();
-    let mut command = server::command(driver);
+    // `--strict` would have each child open a device before it answers.
+    let mut command = Command::new(server::executable());
+    if let Some(driver) = driver {
+        command = sidewire_tests::sidewire();
+        command
+            .args(["run", "--driver", driver, "--"])
+            .arg(server::executable());
+    }
+    command.arg("serve");
     let server = Program::start(near, command.args(["forking-server", &total.to_string()]));
     server.wait_for_output("ready");
     sleep(REST);

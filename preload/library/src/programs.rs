@@ -68,9 +68,12 @@ wrap! {
         |real| (calls::withdraw_from_spawn(actions.addr()), real!()).1;
 }
 
-// SAFETY: the first argument is the program's path.
-after!(|path, _| unsafe { calls::before_exec_by_list(Program::at(path as Text)) } => execl);
-// SAFETY: the first argument is the program's name.
-after!(|name, _| unsafe { calls::before_exec_by_list(Program::named(name as Text)) } => execlp);
-// SAFETY: nothing is said of the arguments, among which the environment comes last.
-after!(|_, _| unsafe { calls::before_exec_by_list(Program::UNKNOWN) } => execle);
+after!(|path, _| before_exec_by_list(Program::at(path as Text)) => execl);
+after!(|name, _| before_exec_by_list(Program::named(name as Text)) => execlp);
+// Its environment comes last among the arguments.
+after!(|_, _| before_exec_by_list(Program::UNKNOWN) => execle);
+
+fn before_exec_by_list(program: Program) {
+    // SAFETY: it is made of the call's first argument, or of nothing.
+    unsafe { calls::before_exec_by_list(program) }
+}

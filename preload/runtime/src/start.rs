@@ -8,6 +8,7 @@ use sidewire_control::settings::{self, Settings, Stacks, WARNED_VARIABLE};
 use sidewire_control::{Unavailable, log, preflight};
 use sidewire_drivers::OpenError;
 
+use crate::borrowing::channel::Channel;
 use crate::thread::{self, Inside, checkers};
 use crate::{identity, lifecycle, placement, watch};
 
@@ -35,7 +36,8 @@ pub(crate) fn start() {
     ignored.into_iter().for_each(log::say);
     match error {
         Some(error) => return stay_disabled(error),
-        None if settings.strict() => match preflight(settings) {
+        // A channel shows that an accelerated process has started us.
+        None if settings.strict() && !Channel::is_any_inherited() => match preflight(settings) {
             // It may be our parent that has it, and we may need no socket.
             Ok(()) | Err(Unavailable::Driver(OpenError::XdpHookTaken { .. })) => {}
             Err(error) => refuse(error),

@@ -2,6 +2,7 @@
 
 pub(crate) mod express;
 pub(crate) mod groups;
+pub(crate) mod intact;
 pub(crate) mod send;
 pub(crate) mod socket;
 

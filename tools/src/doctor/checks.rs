@@ -23,6 +23,7 @@ pub(super) fn all(host: &Host, interfaces: &[Interface]) -> Vec<Check> {
     let memlock = getrlimit(Resource::Memlock).current;
     let findings = [
         ("capabilities", privileges(held)),
+        ("hand_over", hand_over(held)),
         (
             "locked_memory",
             locked_memory(memlock.filter(|_| !held.ipc_lock)),
@@ -66,6 +67,18 @@ fn privileges(held: Capabilities) -> Finding {
                 "run as root, or give the service AmbientCapabilities={}",
                 missing.join(" ")
             ),
+        ),
+    }
+}
+
+fn hand_over(held: Capabilities) -> Finding {
+    match held.net_admin {
+        true => Finding::ok("connections can pass to children, and to the kernel after a kill"),
+        false => Finding::warning(
+            "without CAP_NET_ADMIN no other process can use an accelerated connection, and the \
+             last bytes of a killed one are lost if this host's firewall drops them or the peer \
+             takes nothing for two minutes",
+            "grant it",
         ),
     }
 }

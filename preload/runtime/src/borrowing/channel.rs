@@ -67,6 +67,21 @@ fn highest_in_name(end: BorrowedFd<'_>) -> Option<RawFd> {
     name.strip_prefix(NAME)?.split_once('/')?.1.parse().ok()
 }
 
+/// The number of each, and what its name says.
+fn find_inherited() -> Vec<(RawFd, RawFd)> {
+    let numbers =
+        |landmark| std::array::from_fn::<_, PLACES, _>(|n| first_place(landmark) + n as RawFd);
+    let mut places = LANDMARKS.map(|it| numbers(it).map(|fd| kernel::poll_entry(fd, 0)));
+    let places = places.as_flattened_mut();
+    if kernel::poll(places, Some(Duration::ZERO)).is_err() {
+        return Vec::new();
+    }
+    let open = places.iter().filter(|it| it.revents != POLLNVAL);
+    // SAFETY: it is open.
+    let named = |fd| Some((fd, highest_in_name(unsafe { BorrowedFd::borrow_raw(fd) })?));
+    open.filter_map(|it| named(it.fd)).collect()
+}
+
 pub(crate) struct Channel {
     end: PrivateFd,
     highest: RawFd,
@@ -79,23 +94,13 @@ impl Channel {
 
     /// Those that this program has been started with.
     pub(crate) fn inherited() -> Vec<Self> {
-        let mut places = LANDMARKS.map(|it| {
-            std::array::from_fn::<_, PLACES, _>(|n| {
-                kernel::poll_entry(first_place(it) + n as i32, 0)
-            })
-        });
-        let places = places.as_flattened_mut();
-        if kernel::poll(places, Some(Duration::ZERO)).is_err() {
-            return Vec::new();
-        }
-        let open = places.iter().filter(|it| it.revents != POLLNVAL);
-        let take = |fd| {
-            // SAFETY: it is open, and with such a name it is nobody's but ours.
-            let highest = highest_in_name(unsafe { BorrowedFd::borrow_raw(fd) })?;
-            // SAFETY: as above.
-            Self::new(unsafe { OwnedFd::from_raw_fd(fd) }, highest).ok()
-        };
-        open.filter_map(|it| take(it.fd)).collect()
+        // SAFETY: it is open, and with such a name it is nobody's but ours.
+        let take = |(fd, highest)| Self::new(unsafe { OwnedFd::from_raw_fd(fd) }, highest).ok();
+        find_inherited().into_iter().filter_map(take).collect()
+    }
+
+    pub(crate) fn is_any_inherited() -> bool {
+        !find_inherited().is_empty()
     }
 
     pub(crate) fn fd(&self) -> RawFd {
