@@ -67,6 +67,8 @@ pub struct Config {
     pub black_holes: Option<BlackHoles>,
     /// Whether there is memory for this many more bytes of buffers, as under `net.ipv4.tcp_mem`.
     pub may_grow: fn(usize) -> bool,
+    /// Is given `true` before allocations that never leave their connection, and `false` after them.
+    pub set_apart: fn(bool),
     /// Probe for a lone segment without waiting out the peer's delayed ACK. Linux has no such setting.
     pub early_probes: bool,
 }
@@ -126,7 +128,13 @@ impl Default for Config {
             min_mss: 48,
             black_holes: None,
             may_grow: |_| true,
+            set_apart: |_| (),
             early_probes: false,
         }
     }
+}
+
+pub(crate) fn apart<T>(set_apart: fn(bool), allocate: impl FnOnce() -> T) -> T {
+    set_apart(true);
+    (allocate(), set_apart(false)).0
 }

@@ -67,6 +67,8 @@ pub struct Hooks {
     pub start_service: fn() -> Result<(), Errno>,
     /// Whether buffers may grow by so many bytes.
     pub has_room: fn(usize) -> bool,
+    /// See [`sidewire_stack::Config::set_apart`].
+    pub set_apart: fn(bool),
 }
 
 #[derive(Default)]

@@ -4,6 +4,7 @@
 //! Each large block is a mapping. Among small blocks, the buffers that idle connections have given
 //! up would stay resident for good.
 
+mod regions;
 mod small;
 
 use std::alloc::{GlobalAlloc, Layout};
@@ -18,7 +19,7 @@ use rustix::process::{Resource, getrlimit};
 use sidewire_control::settings;
 use sidewire_engine::clock;
 
-pub(crate) use small::{after_fork_in_child, after_fork_in_parent, before_fork};
+pub(crate) use small::{after_fork_in_child, after_fork_in_parent, before_fork, set_apart};
 
 use crate::thread::stacks;
 

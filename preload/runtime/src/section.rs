@@ -457,6 +457,7 @@ fn create_process() {
     let hooks = Hooks {
         start_service,
         has_room: heap::has_room,
+        set_apart: heap::set_apart,
     };
     // SAFETY: under the home lock with no process yet, nothing refers to `PROCESS`, a static.
     stacks::on_large_stack(|| unsafe { _ = (*PROCESS.0.get()).write(Process::new(hooks)) });

@@ -167,7 +167,9 @@ impl Tcp {
     }
 
     pub(super) fn insert(&mut self, connection: impl Into<Box<Connection>>) -> Key {
-        let key = self.connections.insert(connection.into());
+        self.shared.engine.prepare();
+        let connection = crate::config::apart(self.shared.config.set_apart, || connection.into());
+        let key = self.connections.insert(connection);
         let connection = &self.connections[key];
         if !connection.has_ended() {
             self.flows.insert(connection.flow(), Entry::Connection(key));

@@ -122,7 +122,7 @@ impl Tcp {
                 arrived: Stamp::default(),
                 lingering: Multiset::new(),
                 store: None,
-                engine: Engine::new(),
+                engine: Engine::new(config.set_apart),
                 replies: Replies::default(),
                 secrets: Secrets::new(&config.secret),
                 config,

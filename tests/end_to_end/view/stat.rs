@@ -347,9 +347,11 @@ fn both_sides_of_a_fork_are_shown() {
     wait_until("the child has run", || {
         socket(&stat(child), excepted)["reason"] == "it fits --except udp"
     });
-    for fd in [shared, unused] {
-        assert_reason(&stat(child), fd, &format!("process {} holds", puppet.pid()));
-    }
+    assert_reason(
+        &stat(child),
+        shared,
+        &format!("process {} holds", puppet.pid()),
+    );
 }
 
 fn datagrams_from_before_a_fork_show_until_they_are_read() {

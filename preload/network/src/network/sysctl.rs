@@ -102,6 +102,7 @@ fn read<T: FromStr>(value: &mut T, name: &str, position: usize) {
 fn stack_config(hooks: Option<Hooks>) -> Config {
     let mut config = Config {
         may_grow: hooks.map_or(|_| true, |it| it.has_room),
+        set_apart: hooks.map_or(|_| (), |it| it.set_apart),
         early_probes: settings::current().early_probes(),
         ..Config::default()
     };

@@ -17,6 +17,9 @@ use crate::image::Segment;
 use crate::unwind::Functions;
 use crate::{Image, Site};
 
+/// The end of `mov rax, 15`, whose call never matters. libgcc has the pair as a constant, and decoding
+/// that would cost every shell the decoder's tables.
+const BEFORE_SIGRETURN: [u8; 6] = [0xc7, 0xc0, 0x0f, 0, 0, 0];
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// Outside the unwind tables, decoding starts this far before a hit. A decoder that starts inside an
 /// instruction soon finds the real boundaries.
@@ -49,6 +52,7 @@ pub(crate) fn find(
 ) {
     let functions = Functions::of(image);
     let hits = memchr::memmem::find_iter(code.bytes, &SYSCALL);
+    let hits = hits.filter(|&index| !code.bytes[..index].ends_with(&BEFORE_SIGRETURN));
     let mut hits = hits.map(|index| code.address + index as u64).peekable();
     // Tables that overlap must not make us decode anything twice.
     let mut decoded = code.address;

@@ -26,8 +26,10 @@ const PORT: u16 = 1;
 /// The one smoltcp interface, which all connections share.
 pub(crate) struct Engine {
     interface: Interface,
+    /// Both are empty until [`Engine::prepare`].
     inbound: Box<[u8]>,
     outbound: Box<[u8]>,
+    pub(super) set_apart: fn(bool),
 }
 
 /// The header of a segment that smoltcp sent, in its own sequence numbers.
@@ -41,23 +43,31 @@ pub(super) struct Output {
 }
 
 impl Engine {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(set_apart: fn(bool)) -> Self {
         let config = Config::new(HardwareAddress::Ip);
         let mut device = Port::new(&[], &mut []);
         let mut interface = Interface::new(config, &mut device, Instant::ZERO);
         interface.set_any_ip(true);
-        let mut inbound: Box<[u8]> = vec![0; ip::MAX_PACKET].into();
-        let mut header = Ipv4Packet::new_unchecked(&mut inbound[..]);
+        Self {
+            interface,
+            inbound: Box::default(),
+            outbound: Box::default(),
+            set_apart,
+        }
+    }
+
+    /// For a new connection. Many a process has none.
+    pub(crate) fn prepare(&mut self) {
+        if !self.inbound.is_empty() {
+            return;
+        }
+        [self.inbound, self.outbound] = [(); 2].map(|()| vec![0; ip::MAX_PACKET].into());
+        let mut header = Ipv4Packet::new_unchecked(&mut self.inbound[..]);
         header.set_version(4);
         header.set_header_len(ip::V4_HEADER as u8);
         header.set_next_header(ip::TCP.into());
         header.set_src_addr(REMOTE);
         header.set_dst_addr(LOCAL);
-        Self {
-            interface,
-            inbound,
-            outbound: vec![0; ip::MAX_PACKET].into(),
-        }
     }
 
     pub(super) fn connect(&mut self, socket: &mut Socket<'_>) {

@@ -72,12 +72,16 @@ pub(super) struct Machine {
 impl Machine {
     /// A socket that has sent a SYN numbered `initial`.
     pub(super) fn connect(engine: &mut Engine, initial: Seq, capacity: Capacity) -> Self {
+        engine.prepare();
         let buffer = |size| SocketBuffer::new(vec![0; size]);
-        let mut socket = Socket::new(buffer(capacity.receive), buffer(capacity.send));
+        let (mut socket, storage) = crate::config::apart(engine.set_apart, || {
+            let socket = Socket::new(buffer(capacity.receive), buffer(capacity.send));
+            (socket, Vec::from([SocketStorage::EMPTY]))
+        });
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
         engine.connect(&mut socket);
-        let mut sockets = SocketSet::new(Vec::from([SocketStorage::EMPTY]));
+        let mut sockets = SocketSet::new(storage);
         let handle = sockets.add(socket);
         let syn = engine.drain(&mut sockets);
         Self {

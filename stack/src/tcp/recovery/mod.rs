@@ -86,7 +86,7 @@ impl Recovery {
     pub(super) fn new(now: Instant, next: Seq, config: &Config) -> Self {
         Self {
             rtt: Rtt::new(time::nanos(config.min_retransmission_timeout)),
-            scoreboard: Scoreboard::new(next),
+            scoreboard: crate::config::apart(config.set_apart, || Scoreboard::new(next)),
             cubic: Cubic::new(),
             state: CongestionState::Open,
             episode: Episode::default(),
