@@ -357,7 +357,9 @@ impl Section {
 
     #[cold]
     fn review_at_home(&mut self) {
-        if self.is_home() && self.process_as_it_is().is_review_due() {
+        if self.is_home()
+            && self.process_as_it_is().next_review_in_a_call() <= sidewire_engine::clock::now()
+        {
             self.process().review_if_due();
         }
     }

@@ -48,25 +48,36 @@ impl Process {
         }
     }
 
-    /// For a shared socket that could be adopted now. Says whether it must not be.
-    pub(super) fn awaits_first_device(&mut self, key: SocketKey) -> bool {
-        let is_remote =
-            |it| kernel::peer_address(it).is_some_and(|it| address::is_routable(it.ip()));
-        if !self.defers_device_for(key)
-            || !inline::has_scanned()
-            || !is_remote(self.sockets[key].fd())
-        {
+    fn may_want_device_for(&self, key: SocketKey) -> bool {
+        let peer = || kernel::peer_address(self.sockets[key].fd());
+        self.defers_device_for(key)
+            && inline::has_scanned()
+            && peer().is_some_and(|it| address::is_routable(it.ip()))
+    }
+
+    /// For a review of these sockets that a call is about to make. Says whether it must not.
+    pub(super) fn leaves_review_to_service(&mut self, keys: &[SocketKey]) -> bool {
+        let mut keys = keys.iter().filter(|_| service::bell().is_none());
+        let Some(&key) = keys.find(|&&key| self.may_want_device_for(key)) else {
             return false;
-        }
+        };
         let parent = rustix::process::getppid().map(|it| it.as_raw_pid());
-        if matches!(self.first_device, FirstDevice::Deferred(it @ Some(_)) if it == parent) {
-            return self.leave_to_kernel(key, Reason::ParentsHook);
+        match self.first_device {
+            FirstDevice::Deferred(it @ Some(_)) if it == parent => {
+                self.leave_to_kernel(key, Reason::ParentsHook)
+            }
+            _ => self.network.start_service().is_ok(),
         }
-        self.first_device = FirstDevice::WantedFor(key);
-        self.network
-            .start_service()
-            .map(|()| service::nudge())
-            .is_ok()
+    }
+
+    /// For a shared socket that could be adopted now. Says whether it must not be yet.
+    pub(super) fn awaits_first_device(&mut self, key: SocketKey) -> bool {
+        let must_wait = service::bell().is_some() && self.may_want_device_for(key);
+        if must_wait {
+            self.first_device = FirstDevice::WantedFor(key);
+            service::nudge();
+        }
+        must_wait
     }
 
     /// For the service thread. A failure is left for the adoption to meet again.

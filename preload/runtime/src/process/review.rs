@@ -6,7 +6,8 @@ use std::os::fd::RawFd;
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
-use sidewire_engine::{Holder, SocketKey, clock};
+use sidewire_engine::{SocketKey, clock, service};
+use sidewire_stack::Instant;
 use sidewire_sys::kernel;
 
 use super::Process;
@@ -42,8 +43,13 @@ impl Process {
         }
     }
 
-    pub(crate) fn is_review_due(&self) -> bool {
+    fn is_review_due(&self) -> bool {
         self.sharing.is_active() && clock::now() >= self.sharing.next_review()
+    }
+
+    /// When one of the program's calls has to make the next, for want of a service thread.
+    pub(crate) fn next_review_in_a_call(&self) -> Instant {
+        service::bell().map_or(self.sharing.next_review(), |_| clock::NEVER)
     }
 
     #[cold]
@@ -54,14 +60,20 @@ impl Process {
         self.sharing.plan_review();
     }
 
-    /// Reads `/proc` with the home shard lent. Calls on shared sockets wait meanwhile.
-    fn slowly_sharing<T>(&mut self, work: impl FnOnce(&mut Sharing) -> T) -> T {
-        <dyn Holder>::lend(&mut self.home.lending(None), || work(&mut self.sharing))
+    /// Reads `/proc` with the home shard lent.
+    fn slowly_sharing<T: Default>(&mut self, work: impl FnOnce(&mut Sharing) -> T) -> T {
+        let mut result = T::default();
+        (self.home).lend_with_shared_sockets(|| result = work(&mut self.sharing));
+        result
     }
 
     fn review_in_full(&mut self) {
-        let keys = self.shared_sockets();
-        if !sidewire_network::is_permitted() {
+        let mut keys = self.shared_sockets();
+        keys.retain(|&key| !self.sharing.is_resting(key));
+        if keys.is_empty() || self.leaves_review_to_service(&keys) {
+            self.sharing.note_full_review();
+            return;
+        } else if !sidewire_network::is_permitted() {
             (keys.into_iter()).for_each(|key| _ = self.leave_to_kernel(key, Reason::NotPermitted));
         } else if !self.sharing.is_spawning() {
             let alone = self.held_alone(keys);
@@ -106,7 +118,6 @@ impl Process {
     /// Listeners come last: one can be adopted only when the kernel has none of its connections.
     fn held_alone(&mut self, keys: Vec<SocketKey>) -> Vec<SocketKey> {
         let idle: Vec<RawFd> = (keys.into_iter())
-            .filter(|&key| !self.sharing.is_resting(key))
             .map(|key| &self.sockets[key])
             .filter(|socket| socket.is_idle() && !socket.has_leftovers())
             .map(Socket::fd)
@@ -115,7 +126,9 @@ impl Process {
         alone.sort_by_cached_key(|&fd| {
             kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN)
         });
-        alone.into_iter().filter_map(table::socket).collect()
+        let alone = alone.into_iter().filter_map(table::socket);
+        // A call may have gone to the kernel meanwhile.
+        alone.filter(|&key| self.sockets[key].is_idle()).collect()
     }
 
     /// For the service thread, which has the descriptors that the child of a `vfork` has not.

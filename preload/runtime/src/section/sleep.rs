@@ -137,7 +137,7 @@ impl Section {
         if self.is_home() {
             plan.until = plan
                 .until
-                .min(self.process_as_it_is().sharing().next_review());
+                .min(self.process_as_it_is().next_review_in_a_call());
         }
         plan.is_void |= self.engine.sleepers.wake_ups() != wake_ups;
         let bell = self.engine.sleepers.fall_asleep(&sleeper);
