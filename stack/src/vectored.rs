@@ -3,7 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 
 /// Hands `take` at most `limit` bytes of `data`, after the first `skip`, and says how many.
-#[inline]
+#[inline(always)]
 pub(crate) fn gather(
     data: &[IoSlice<'_>],
     mut skip: usize,

@@ -24,7 +24,7 @@ pub(crate) enum Stream {
 
 impl Stream {
     /// Sends what follows the first `skip` bytes, as far as there is room. `None` if there is none.
-    #[inline]
+    #[inline(always)]
     fn send(
         self,
         engine: &mut Engine,

@@ -222,7 +222,7 @@ impl Connection {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn note_read(&mut self, now: Instant, count: usize) {
         self.record_unread();
         let rtt = self.recovery.rtt().smoothed();
