@@ -148,8 +148,12 @@ impl Network {
     }
 
     pub fn note_dropped_privileges(&mut self) {
-        self.guardian.iter().for_each(Guardian::demote);
         self.has_dropped_privileges = true;
+    }
+
+    /// For after the last move.
+    pub fn demote_guardian(&self) {
+        self.guardian.iter().for_each(Guardian::demote);
     }
 
     /// Gets ready to accelerate the kernel socket `fd`, with the host's tables up to date.

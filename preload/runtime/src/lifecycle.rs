@@ -2,6 +2,7 @@
 
 pub(crate) mod spawning;
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
@@ -22,6 +23,15 @@ const LONGEST_EXEC: Duration = Duration::from_secs(2);
 
 /// The thread that holds the home lock across a `fork`.
 static FORKING: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static SUSPENDS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// For a fork that will keep this thread, and so the home lock, until the child has called `exec`.
+pub(crate) fn expect_suspension() {
+    SUSPENDS.set(true);
+}
 
 /// The child's channel meanwhile. Only that thread uses it.
 static CHANNEL: Mutex<Option<Channel>> = Mutex::new(None);
@@ -82,7 +92,7 @@ extern "C" fn before_fork() {
     let Some(mut section) = Section::enter() else {
         return;
     };
-    let channel = section.with_room(|section| section.process().before_fork());
+    let channel = section.with_room(|section| section.process().before_fork(!SUSPENDS.take()));
     identity::note_birth();
     *CHANNEL.lock().unwrap_or_else(PoisonError::into_inner) = channel;
     inline::hold_scans();

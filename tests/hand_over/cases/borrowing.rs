@@ -12,7 +12,8 @@ cases! {
         number_is_reused_by_the_parent, parent_moves_it_to_another_number, made_after_the_fork,
         closed_beside_a_program_that_lacks_it, closed_beside_a_program_that_has_it,
         waited_on_in_an_inherited_set, more_children_than_channels,
-        listener_leaves_its_connections_accelerated],
+        listener_leaves_its_connections_accelerated, inheritable_only_in_a_vfork_child,
+        inheritable_only_during_a_spawn, used_while_the_parent_is_suspended, answered_before_a_fork],
 }
 
 /// A child that does `work` when it is told to, and then ends.
@@ -251,4 +252,66 @@ fn listener_leaves_its_connections_accelerated() {
             .map(|(peer, ours)| transfer(ours, peer, 10_000))
     );
     child.kill();
+}
+
+/// `start` gives the program a socket that is close-on-exec before and afterwards.
+fn inheritable_only_in(start: fn(&Descriptor, &Arguments) -> Child) {
+    let (ours, peer) = connection();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    let ours = close_on_exec(ours);
+    let script = format!("sleep 0.3; printf late >&{}", ours.fd);
+    let child = start(&ours, &Arguments::of(&["/bin/sh", "-c", &script]));
+    drop(ours);
+    see!((child.wait(), peer.read_to_end()));
+}
+
+fn inheritable_only_in_a_vfork_child() {
+    inheritable_only_in(|ours, program| {
+        Child::vfork(&|| _ = (ours.fcntl(F_SETFD, 0), program.exec()))
+    });
+}
+
+fn inheritable_only_during_a_spawn() {
+    inheritable_only_in(|ours, program| {
+        ours.fcntl(F_SETFD, 0).unwrap();
+        (Child::spawn(program, &[]), ours.fcntl(F_SETFD, FD_CLOEXEC)).0
+    });
+}
+
+fn used_while_the_parent_is_suspended() {
+    let (ours, peer) = connection();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Kernel);
+    match call!(syscall(
+        SYS_clone,
+        CLONE_VFORK | SIGCHLD,
+        0usize,
+        0usize,
+        0usize,
+        0usize
+    ))
+    .unwrap()
+    {
+        0 => {
+            ours.write(b"child").unwrap();
+            leave_at_once()
+        }
+        child => see!((Child(child as pid_t).wait(), peer.read(9))),
+    }
+}
+
+/// That is no server which forks for each connection.
+fn answered_before_a_fork() {
+    let listener = listener();
+    let (peer, ours) = (peer_client(), listener.accept().unwrap());
+    exchange(&ours, &peer);
+    carried_by(Carrier::Either);
+    let child = Waiting::fork(|| ());
+    drop(ours);
+    see!((child.finish(), peer.read_to_end()));
+    peer.reset();
+    let (peer, ours) = (peer_client(), listener.accept().unwrap());
+    assert!(!under_sidewire() || !kernel_has_connection(ours.fd));
+    exchange(&ours, &peer);
 }

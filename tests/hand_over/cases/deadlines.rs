@@ -64,7 +64,7 @@ fn deserted(prepare: fn(Descriptor) -> Descriptor) -> (Descriptor, Descriptor) {
     (ours, peer)
 }
 
-fn lost_write_through(disturb: impl Fn(&Descriptor) + Sync) {
+fn lost_write_through(carrier: Carrier, disturb: impl Fn(&Descriptor) + Sync) {
     let (ours, peer) = deserted(std::convert::identity);
     ours.write(b"lost").unwrap();
     let deliver = || {
@@ -72,16 +72,19 @@ fn lost_write_through(disturb: impl Fn(&Descriptor) + Sync) {
         peer.hear_again();
         see!((peer.poll(POLLIN, 2000), peer.recv_now()));
     };
+    carried_by(carrier);
     despite(|| disturb(&ours), deliver);
 }
 
 fn lost_write_through_moves() {
-    lost_write_through(|ours| (carried_by(Carrier::Either), move_there(ours)).1);
+    lost_write_through(Carrier::Either, move_there);
 }
 
 fn lost_write_through_system() {
-    // SAFETY: the command is a C string.
-    lost_write_through(|_| assert_eq!(unsafe { system(c"true".as_ptr()) }, 0));
+    lost_write_through(Carrier::Sidewire, |_| {
+        // SAFETY: the command is a C string.
+        assert_eq!(unsafe { system(c"true".as_ptr()) }, 0)
+    });
 }
 
 /// Sees how the connection ends, and whether that is within `seconds` of the start of `meanwhile`.
@@ -121,6 +124,7 @@ fn user_timeout_through_passing() {
 fn user_timeout_through_moves() {
     let (ours, _peer) = deserted(impatient);
     ours.write(b"lost").unwrap();
+    carried_by(Carrier::Either);
     despite(
         || move_there(&ours),
         || ends_within(IMPATIENCE, &ours, || ()),
@@ -189,6 +193,7 @@ fn keep_alive_with_a_user_timeout() {
 
 fn keep_alive_through_moves() {
     let (ours, _peer) = deserted(|ours| probing(ours, 3, 2));
+    carried_by(Carrier::Either);
     despite(|| move_there(&ours), || ends_within(PROBING, &ours, || ()));
 }
 

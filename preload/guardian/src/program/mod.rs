@@ -74,10 +74,10 @@ extern "C" fn main() -> ! {
     let count = all.clone().count();
     let work = linux::allocate(count, || Some((all.next()?, Carrier::Waiting(0))));
     take_over(work, process);
-    drop(busy);
     // From here the kernel gets the peers' segments.
     let rules = Socket(RULES);
     while rules.receive_descriptor(false).is_ok() {}
+    drop(busy);
     finish(work);
     linux::exit(0)
 }

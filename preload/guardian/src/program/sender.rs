@@ -104,6 +104,8 @@ impl Sender {
 
     /// Says whether there is more to do.
     pub(crate) fn tend(&mut self, connection: &Connection, now: u64) -> bool {
+        // Whoever has its ends may let go at any moment.
+        self.shelter = self.shelter.take().or_else(|| shelter(connection).ok());
         while let Some(segment) = self.wire.receive(connection) {
             if segment.flags & RST != 0 && segment.seq == self.expected {
                 return false;
@@ -163,7 +165,6 @@ impl Sender {
     fn time_out(&mut self, connection: &Connection, now: u64) {
         let pause = (2 * self.timer.1).min(LONGEST_TIMEOUT);
         (self.timer, self.next) = ((now + pause, pause), self.acknowledged);
-        self.shelter = self.shelter.take().or_else(|| shelter(connection).ok());
         if self.edge.is_some() {
             self.flight = 2;
         }

@@ -122,7 +122,8 @@ impl Borrowers {
 
     /// In the child of a `vfork`, before its `exec`. Gives its end, ready for the new program.
     pub(crate) fn add_from_vfork_child(&mut self) -> Option<OwnedFd> {
-        let birth = self.next_birth(true)?;
+        // Its descriptors' flags may differ from ours.
+        let birth = self.next_birth(false)?;
         let (ours, theirs) = channel::pair().ok()?;
         let exposed = channel::expose(theirs.as_fd(), table::highest())?;
         send_descriptor(&self.posts.as_ref()?.mailbox[1], &ours).ok()?;
@@ -196,6 +197,11 @@ impl Borrowers {
     pub(crate) fn may_hold(&self, fd: RawFd, made: u64) -> bool {
         let mut younger = self.births().filter(|it| made <= it.births).peekable();
         younger.peek().is_some() && (younger.any(|it| !it.is_program) || kernel::survives_exec(fd))
+    }
+
+    /// The same for the new programs alone, whose copies we know only by the descriptor's flag.
+    pub(crate) fn may_hold_as_program(&self, fd: RawFd, made: u64) -> bool {
+        self.births().any(|it| it.is_program && made <= it.births) && kernel::survives_exec(fd)
     }
 
     /// Whether a child was made just after this connection had been accepted.

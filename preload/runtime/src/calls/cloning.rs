@@ -22,6 +22,9 @@ pub fn before_unfollowed(what: &'static str) {
 pub fn before_clone(flags: c_int) -> bool {
     let has = |wanted| flags & wanted == wanted;
     if flags & (CLONE_VM | CLONE_FILES) == 0 {
+        if has(CLONE_VFORK) {
+            crate::lifecycle::expect_suspension();
+        }
         return true;
     }
     // Sanitizers and crash reporters make an untraced helper, which only looks at the process.

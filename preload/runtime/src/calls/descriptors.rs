@@ -181,9 +181,21 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
     section::run_unless_orphaned(close_all)
 }
 
+/// Leaves the call itself to the kernel.
+fn set_close_on_exec(fd: c_int, is_on: bool) -> Stop {
+    if is_on && table::socket(fd).is_some() && is_owner() {
+        section::visit(|process| process.before_closing_on_exec(fd));
+    }
+    Stop::Kernel
+}
+
 pub fn fcntl(fd: c_int, command: c_int, argument: usize) -> Outcome<c_int> {
     match command {
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, command, argument),
+        libc::F_SETFD => Err(set_close_on_exec(
+            fd,
+            argument as c_int & libc::FD_CLOEXEC != 0,
+        )),
         libc::F_SETFL => {
             let flags = argument as c_int;
             set_mode(
@@ -204,7 +216,7 @@ pub unsafe fn ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_int) -> Ou
     // The kernel looks at 32 bits, and programs that pass an `int` set the others.
     let request = request as u32 as libc::Ioctl;
     if let libc::FIOCLEX | libc::FIONCLEX = request {
-        return Err(Stop::Kernel);
+        return Err(set_close_on_exec(fd, request == libc::FIOCLEX));
     }
     // SAFETY: `argument` is used only for requests that take a pointer to the program's `int`.
     unsafe {

@@ -19,9 +19,10 @@ impl Process {
         self.others.away().next().is_some() || self.sockets.values().any(Socket::is_ours)
     }
 
-    /// Gives the child's channel. Without one, every socket is handed back now.
-    pub(crate) fn before_fork(&mut self) -> Option<Channel> {
-        let channel = (self.has_accelerated_socket()).then(|| self.borrowers.add(false));
+    /// Gives the child's channel, if we `can_serve` it. Without one, every socket is handed back now.
+    pub(crate) fn before_fork(&mut self, can_serve: bool) -> Option<Channel> {
+        let channel =
+            (can_serve && self.has_accelerated_socket()).then(|| self.borrowers.add(false));
         if let Some(Some(channel)) = channel {
             return Some(channel);
         }
@@ -88,6 +89,18 @@ impl Process {
         }
     }
 
+    /// For a descriptor that is about to become close-on-exec, after which nothing would show that a
+    /// program has inherited it.
+    pub(crate) fn before_closing_on_exec(&mut self, fd: RawFd) {
+        if let Some(key) = table::socket(fd).filter(|_| self.may_be_borrowed(fd))
+            && self
+                .borrowers
+                .may_hold_as_program(fd, made_at(&self.sockets[key]))
+        {
+            self.share_with_child(&[key]);
+        }
+    }
+
     fn may_be_borrowed(&mut self, fd: RawFd) -> bool {
         if self.borrowers.is_empty() {
             return false;
@@ -120,7 +133,7 @@ impl Process {
 
     fn give_socket_to_child(&mut self, key: SocketKey) {
         self.bring_home(key);
-        let port = self.port_of_accepted(key);
+        let port = self.port_of_unanswered(key);
         self.share_with_child(&[key]);
         if let Some(port) = port.filter(|_| self.borrowers.was_made_for(key)) {
             self.leave_port_to_children(port);
@@ -137,10 +150,14 @@ impl Process {
         }
     }
 
-    fn port_of_accepted(&self, key: SocketKey) -> Option<u16> {
+    fn port_of_unanswered(&self, key: SocketKey) -> Option<u16> {
         let socket = &self.sockets[key];
         let id = socket.connection().filter(|_| socket.is_accepted())?;
-        Some(self.engine.stack.endpoints(id).0.port())
+        // A server that has answered it has not forked for it.
+        let (stack, now) = (&self.engine.stack, self.engine.now);
+        let is_unanswered =
+            stack.unacknowledged(id) == 0 && stack.info(now, id).bytes_acknowledged <= 1;
+        is_unanswered.then(|| stack.endpoints(id).0.port())
     }
 
     /// For a server that forks for each connection. Moving every one out and back would only delay

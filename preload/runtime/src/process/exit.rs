@@ -119,6 +119,7 @@ impl Process {
         let mut keys = self.network.hand_back_orphans(&mut self.home.engine);
         keys.extend((self.open_sockets().into_iter()).filter(|&key| self.sockets[key].is_ours()));
         let _ = self.hand_back_at_once(&keys);
+        self.network.demote_guardian();
         self.network.retire_free_ports(&mut self.home.engine);
         if self.engine.stack.is_flushed()
             && !self.sockets.iter().any(|(_, socket)| socket.is_ours())

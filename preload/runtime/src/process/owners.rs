@@ -207,7 +207,21 @@ impl Process {
             self.bring_home(key);
             self.share_with_child(&[key]);
         }
-        self.import_members(fd);
+        let ancestor = self.owners.ancestor(borrowed);
+        let wishes = ancestor.map(|it| it.sets.wishes(old)).unwrap_or_default();
+        for (member, key, listed) in Sets::listed(fd) {
+            if self.has(key) {
+                let wish = wishes.get(&member).copied();
+                self.as_member(key, |sets, subject| {
+                    sets.import_borrowed(set, (subject, member), listed, wish)
+                });
+            }
+            if let Key::Socket(key) = key
+                && self.sockets.get(key).is_some_and(Socket::has_leftovers)
+            {
+                self.manage(key).announce_unaccepted();
+            }
+        }
         set
     }
 

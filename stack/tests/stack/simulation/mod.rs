@@ -79,7 +79,8 @@ impl Tally {
         }
         let fresh = freed_by_dropping(Stack::new(Config::default(), Instant::default()));
         for stack in world.close() {
-            let kept = freed_by_dropping(stack) - fresh;
+            // Its first connection has given it room for two of the longest packets.
+            let kept = freed_by_dropping(stack).saturating_sub(fresh + 2 * 65_535);
             assert!(kept <= MOST_BYTES_KEPT, "{kept} bytes have not returned");
         }
     }

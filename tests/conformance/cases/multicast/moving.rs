@@ -9,7 +9,7 @@ use crate::proof::{becomes_accelerated, draw, recall};
 cases! {
     GROUPS_BY_VERSION: [
         queue_is_shared_at_a_fork, passed_with_its_queue, feed_runs_through_forks,
-        overflow_through_a_fork,
+        overflow_through_a_fork, queue_shows_in_a_childs_set,
     ],
     STACKS_WITH_GROUPS: [feeds_run_through_moves, a_subscriber_on_another_stack_is_overheard],
     VERSIONS: [
@@ -69,6 +69,23 @@ fn queue_is_shared_at_a_fork() {
     await_acceleration(&ours, &peer);
     peer.publish(GROUP, "adopted");
     see!((epoll.wait(), ours.take_all()));
+}
+
+fn queue_shows_in_a_childs_set() {
+    let (ours, peer) = (subscriber(), publisher());
+    let epoll = Epoll::watching(&ours, EPOLLIN);
+    accelerated();
+    publish_numbers(&peer, 0..2);
+    carried_by(Carrier::Either);
+    let child = || {
+        see!((epoll.now(), ours.read(9)));
+        see!((epoll.now(), ours.read(9), epoll.now()));
+        publish_numbers(&peer, 2..3);
+        see!((epoll.now(), ours.read(9)));
+    };
+    see!(forked(child, || ()));
+    publish_numbers(&peer, 3..4);
+    see!((epoll.now(), ours.take_all(), epoll.now()));
 }
 
 fn others_get_nothing_twice() {

@@ -134,6 +134,34 @@ impl Sets {
         }
     }
 
+    /// What the program has asked for each of an owner's members, by descriptor.
+    pub(crate) fn wishes(&self, set: SetKey) -> HashMap<RawFd, (u32, u64)> {
+        let members = self.0.get(set).into_iter().flat_map(|it| &it.members);
+        members
+            .map(|(_, it)| (it.fd, (it.events, it.data)))
+            .collect()
+    }
+
+    /// [`Sets::import`] in a borrower. The entry of a socket that has leftovers bears its owner's tag,
+    /// and needs ours.
+    pub(crate) fn import_borrowed(
+        &mut self,
+        set: SetKey,
+        (mut subject, fd): (Subject<'_>, RawFd),
+        listed: (u32, u64),
+        wish: Option<(u32, u64)>,
+    ) {
+        let is_tagged = listed.1 >> 32 == TAG >> 32;
+        if let Some(wanted) = if is_tagged { wish } else { Some(listed) }
+            && self.membership(set, subject.file, fd).is_none()
+        {
+            let at = self.add_member(set, subject.member(fd, wanted), &mut subject);
+            if is_tagged || subject.place == Place::Both {
+                let _ = self.tell_kernel(set, self.member(at), EPOLL_CTL_MOD);
+            }
+        }
+    }
+
     /// For a set none of whose members is accelerated. Each needs [`File::leave_set`].
     pub(crate) fn forget_members(&mut self, set: SetKey) -> Vec<Key> {
         self.0[set].members.drain().map(|it| it.key).collect()

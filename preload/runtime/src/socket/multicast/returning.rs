@@ -23,6 +23,8 @@ use crate::socket::kernel_half::sent_again;
 
 /// For a feed that comes faster than it can be looped back.
 const LONGEST_SORTING: Duration = Duration::from_millis(250);
+/// Such a feed would also keep the kernel's queue from ever running out.
+const MOST_TAKEN: usize = 1 << 14;
 /// The kernel counts what a gate keeps out as dropped, and a short queue gets by without one.
 const UNGATED_ROUNDS: usize = 2;
 
@@ -96,9 +98,8 @@ impl Manager<'_> {
             }
             all.push(next);
         }
-        all.extend(std::iter::from_fn(|| {
-            queue.take_if(|it| can_sort && self.can_loop(&way, it))
-        }));
+        let rest = std::iter::from_fn(|| queue.take_if(|it| can_sort && self.can_loop(&way, it)));
+        all.extend(rest.take(MOST_TAKEN));
         self.loop_back(&way, &all);
         if can_sort {
             self.sort(&way, &mut queue, all);
@@ -119,7 +120,7 @@ impl Manager<'_> {
             }
             let closed = gate.as_ref().filter(|it| it.close());
             let taken = std::iter::from_fn(|| queue.take_if(|it| self.can_loop(way, it)));
-            let (older, newer) = split(taken.collect(), &sent);
+            let (older, newer) = split(taken.take(sent.len() + MOST_TAKEN).collect(), &sent);
             arrivals.extend(gate.iter().flat_map(Gate::arrivals));
             let mut next = [older, without(newer, &arrivals), arrivals].concat();
             sent.clear();
