@@ -14,7 +14,7 @@ use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::address::{self, Name};
-use crate::{PrivateFd, padded, syscall, system_call};
+use crate::{PrivateFd, ancillary, padded, syscall, system_call};
 
 pub fn socket(family: c_int, kind: c_int, protocol: c_int) -> Result<RawFd, Errno> {
     // SAFETY: the call takes no pointer.
@@ -222,6 +222,15 @@ pub fn raise(signal: c_int) {
 pub fn write(fd: RawFd, bytes: &[u8]) -> Result<usize, Errno> {
     // SAFETY: the kernel reads the slice.
     unsafe { syscall!(SYS_write, fd, bytes.as_ptr(), bytes.len()) }
+}
+
+/// Sends `data` with `descriptors` in `SCM_RIGHTS`, and never waits.
+pub fn send_descriptors(fd: RawFd, data: &[u8], descriptors: &[RawFd]) -> Result<(), Errno> {
+    let list: Vec<u8> = descriptors.iter().flat_map(|it| it.to_ne_bytes()).collect();
+    let mut control = vec![0; size_of::<libc::cmsghdr>() + list.len()];
+    ancillary::Writer::new(&mut control).put(libc::SOL_SOCKET, libc::SCM_RIGHTS, &list);
+    let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+    send(fd, &[IoSlice::new(data)], &[], &control, flags).map(drop)
 }
 
 pub fn send(

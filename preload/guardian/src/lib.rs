@@ -16,12 +16,12 @@ mod store;
 use std::io::IoSlice;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
-use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, SCM_RIGHTS, SOL_SOCKET};
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL};
 use program::contract;
 use rustix::fs::{MemfdFlags, Mode};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use sidewire_sys::{PrivateFd, ancillary, check_file_size, kernel, memory_file};
+use sidewire_sys::{PrivateFd, check_file_size, kernel, memory_file};
 
 pub use contract::{BUSY, NAME};
 pub use store::{Store, large_bytes};
@@ -107,11 +107,7 @@ impl Drop for Guardian {
 }
 
 fn put(through: &PrivateFd, descriptors: &[RawFd]) -> Result<(), Errno> {
-    let list: Vec<u8> = descriptors.iter().flat_map(|it| it.to_ne_bytes()).collect();
-    let mut control = vec![0; size_of::<libc::cmsghdr>() + list.len()];
-    ancillary::Writer::new(&mut control).put(SOL_SOCKET, SCM_RIGHTS, &list);
-    let flags = MSG_DONTWAIT | MSG_NOSIGNAL;
-    kernel::send(through.as_raw_fd(), &[], &[], &control, flags).map(drop)
+    kernel::send_descriptors(through.as_raw_fd(), &[], descriptors)
 }
 
 /// A message that is read with no room for its descriptors lets them go.

@@ -31,6 +31,11 @@ pub(crate) struct File {
 }
 
 impl File {
+    /// Whether a new program would inherit it.
+    pub(crate) fn survives_exec(&self) -> bool {
+        (self.descriptors.iter()).any(|&fd| sidewire_sys::kernel::survives_exec(fd))
+    }
+
     /// A number by which the kernel knows it, or -1 after its last `close`.
     #[inline]
     pub(crate) fn fd(&self) -> RawFd {

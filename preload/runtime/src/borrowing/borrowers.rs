@@ -1,10 +1,9 @@
 //! What an owner knows of the processes that may hold its sockets: one channel for each child, which
 //! stands for that child's descendants too.
 
-use std::io::IoSlice;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
-use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLIN, MSG_DONTWAIT, epoll_event, pollfd};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLIN, epoll_event, pollfd};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 use rustix::process::{Resource, getrlimit};
@@ -231,12 +230,8 @@ impl Borrowers {
     }
 }
 
-fn send_descriptor(through: &PrivateFd, file: &impl AsRawFd) -> Result<usize, Errno> {
-    let mut control = [0; 24];
-    let number = file.as_raw_fd().to_ne_bytes();
-    ancillary::Writer::new(&mut control).put(libc::SOL_SOCKET, libc::SCM_RIGHTS, &number);
-    let (data, flags) = ([IoSlice::new(&[0])], MSG_DONTWAIT | libc::MSG_NOSIGNAL);
-    kernel::send(through.as_raw_fd(), &data, &[], &control, flags)
+fn send_descriptor(through: &PrivateFd, file: &impl AsRawFd) -> Result<(), Errno> {
+    kernel::send_descriptors(through.as_raw_fd(), &[0], &[file.as_raw_fd()])
 }
 
 /// A copy of the descriptor in the first message of the queue.

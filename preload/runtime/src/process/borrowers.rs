@@ -21,9 +21,10 @@ impl Process {
 
     /// Gives the child's channel, if we `can_serve` it. Without one, every socket is handed back now.
     pub(crate) fn before_fork(&mut self, can_serve: bool) -> Option<Channel> {
-        let channel =
-            (can_serve && self.has_accelerated_socket()).then(|| self.borrowers.add(false));
-        if let Some(Some(channel)) = channel {
+        if can_serve
+            && self.has_accelerated_socket()
+            && let Some(channel) = self.borrowers.add(false)
+        {
             return Some(channel);
         }
         self.bring_all_home();
@@ -109,8 +110,12 @@ impl Process {
             self.bring_home(key);
             made_at(&self.sockets[key])
         });
+        if !self.borrowers.may_hold(fd, made) {
+            return false;
+        }
+        // That borrower may have gone.
+        self.borrowers.look();
         self.borrowers.may_hold(fd, made)
-            && (self.borrowers.look(), self.borrowers.may_hold(fd, made)).1
     }
 
     /// For the exit, with every socket at home.
@@ -194,7 +199,7 @@ impl Process {
         for key in self.shared_sockets() {
             let socket = &self.sockets[key];
             if socket.has_leftover_datagrams()
-                && (socket.file().descriptors().iter()).any(|&fd| kernel::survives_exec(fd))
+                && socket.file().survives_exec()
                 && !(borrows && self.borrowers.has_published(socket.fd()))
             {
                 self.manage(key).return_leftovers();

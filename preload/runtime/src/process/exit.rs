@@ -16,7 +16,7 @@ use sidewire_sys::{kernel, private};
 use crate::borrowing::channel::Channel;
 use crate::process::Process;
 use crate::sharing::Impossible;
-use crate::socket::{Socket, State};
+use crate::socket::State;
 use crate::table;
 
 /// A peer that takes nothing for this long is left to the kernel.
@@ -49,14 +49,8 @@ impl Process {
     pub(crate) fn before_exec(&mut self, can_borrow: impl FnOnce() -> bool) -> Vec<OwnedFd> {
         self.sharing.begin_spawning();
         self.bring_all_home();
-        let is_inherited = |it: &Socket| {
-            it.file()
-                .descriptors()
-                .iter()
-                .any(|&fd| kernel::survives_exec(fd))
-        };
         let leaves_datagrams = (self.sockets.values())
-            .any(|it| matches!(it.state(), State::Datagram(_)) && is_inherited(it));
+            .any(|it| matches!(it.state(), State::Datagram(_)) && it.file().survives_exec());
         let channels = ((table::has_borrowed() || leaves_datagrams) && can_borrow())
             .then(|| self.expose_channels());
         let mut channels = channels.flatten();

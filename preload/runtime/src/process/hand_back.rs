@@ -123,7 +123,7 @@ impl Process {
         });
         let lease = self.without_loans(|process| process.hand_back_queue(key, listener));
         self.slowly(None, |network, engine| network.surrender(engine, lease));
-        self.manage(key).announce_unaccepted();
+        self.manage(key).announce_leftovers();
     }
 
     /// Gives the port's flow rule.

@@ -217,9 +217,9 @@ impl Process {
                 });
             }
             if let Key::Socket(key) = key
-                && self.sockets.get(key).is_some_and(Socket::has_leftovers)
+                && self.sockets.contains_key(key)
             {
-                self.manage(key).announce_unaccepted();
+                self.manage(key).announce_leftovers();
             }
         }
         set
@@ -240,10 +240,11 @@ impl Process {
     /// Says whether there were any.
     fn fetch_leftovers(&self, fd: RawFd, socket: &mut Socket) -> bool {
         let is_udp = socket.protocol() == sidewire_drivers::Protocol::Udp;
-        let inode = is_udp.then(|| kernel::socket_inode(fd)).flatten();
-        let in_ledger =
-            |it: &Channel| ledger::find(inode.and(peek_descriptor(it.fd()))?.as_fd(), inode?);
-        let entry = inode.and_then(|_| self.owners.channels.iter().find_map(in_ledger));
+        let Some(inode) = is_udp.then(|| kernel::socket_inode(fd)).flatten() else {
+            return false;
+        };
+        let in_ledger = |it: &Channel| ledger::find(peek_descriptor(it.fd())?.as_fd(), inode);
+        let entry = self.owners.channels.iter().find_map(in_ledger);
         entry.is_some_and(|(taken, contents)| socket.receive_leftovers(taken, &contents))
     }
 

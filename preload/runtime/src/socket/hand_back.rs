@@ -46,8 +46,8 @@ impl Manager<'_> {
         }
     }
 
-    /// For a listener that may have been left with connections to give out.
-    pub(crate) fn announce_unaccepted(&mut self) {
+    /// For a socket that may have been left with connections or datagrams to give out.
+    pub(crate) fn announce_leftovers(&mut self) {
         if self.socket.has_leftovers() {
             self.replace_memberships();
             self.wake(events::READABLE);

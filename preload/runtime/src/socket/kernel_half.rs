@@ -1,5 +1,6 @@
 //! What the modules of UDP all need to know of the kernel's half of a socket.
 
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
 use libc::{SOL_SOCKET, c_int};
@@ -16,6 +17,11 @@ pub(super) fn memory_info(fd: RawFd, item: c_int) -> u32 {
 /// What the datagrams in a kernel socket count against its buffer.
 pub(super) fn queued_memory(fd: RawFd) -> u32 {
     memory_info(fd, libc::SK_MEMINFO_RMEM_ALLOC)
+}
+
+/// A datagram's sender, in a form that is the same whichever half has got it.
+pub(super) fn sender(source: SocketAddr) -> (IpAddr, u16) {
+    (source.ip().to_canonical(), source.port())
 }
 
 /// How to give the kernel a datagram that came for `port`, as if from its sender.

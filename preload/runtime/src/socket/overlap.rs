@@ -12,7 +12,7 @@ use sidewire_stack::Datagram;
 use sidewire_sys::kernel;
 
 use super::Manager;
-use super::kernel_half::queued_memory;
+use super::kernel_half::{queued_memory, sender};
 use crate::socket::Socket;
 use crate::socket::kernel_half::LONGEST_DATAGRAM;
 
@@ -35,10 +35,6 @@ pub(crate) struct Overlap {
     is_timed: bool,
     /// When the overlap began, by the time of day.
     began: u64,
-}
-
-fn sender(source: SocketAddr) -> (IpAddr, u16) {
-    (source.ip().to_canonical(), source.port())
 }
 
 impl Socket {

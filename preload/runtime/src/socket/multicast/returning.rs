@@ -19,7 +19,7 @@ use super::leftover::Leftover;
 use super::{channel_of, memberships};
 use crate::identity;
 use crate::socket::Manager;
-use crate::socket::kernel_half::sent_again;
+use crate::socket::kernel_half::{sender, sent_again};
 
 /// For a feed that comes faster than it can be looped back.
 const LONGEST_SORTING: Duration = Duration::from_millis(250);
@@ -39,8 +39,7 @@ struct Way {
 }
 
 fn is_same(one: &Leftover, other: &Leftover) -> bool {
-    let sender = |it: &Leftover| (it.datagram.source.ip(), it.datagram.source.port());
-    sender(one) == sender(other) && one.payload == other.payload
+    sender(one.datagram.source) == sender(other.datagram.source) && one.payload == other.payload
 }
 
 /// Splits `queue` into those that were `sent`, and the others.
@@ -186,6 +185,9 @@ impl Manager<'_> {
     }
 
     fn loop_back(&mut self, way: &Way, all: &[Leftover]) {
+        if all.is_empty() {
+            return;
+        }
         let mut admitted: Vec<_> = all
             .iter()
             .map(|it| (way.place(&it.datagram), &it.payload))
