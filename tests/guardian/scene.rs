@@ -11,11 +11,11 @@ use sidewire_tests::{Lab, Program, TIME_LIMIT, accelerated, lab, wait_until};
 
 use crate::subject;
 
-const PORT: u16 = 7000;
-
 pub(crate) struct Scene {
     pub(crate) subject: Program,
     pub(crate) lab: Lab,
+    /// Where the subject listens.
+    pub(crate) port: u16,
 }
 
 pub(crate) fn subject(driver: &str) -> Command {
@@ -32,7 +32,11 @@ impl Scene {
     pub(crate) fn with(command: &mut Command) -> Self {
         let lab = lab();
         let subject = Program::start(&lab.near, command);
-        Self { subject, lab }
+        Self {
+            subject,
+            lab,
+            port: 7000,
+        }
     }
 
     #[track_caller]
@@ -52,7 +56,7 @@ impl Scene {
     }
 
     pub(crate) fn near(&self) -> SocketAddr {
-        (self.lab.near.ipv4(), PORT).into()
+        (self.lab.near.ipv4(), self.port).into()
     }
 
     /// Has the subject connect to the far host, and gives that end.

@@ -12,6 +12,8 @@ use libc::c_int;
 
 pub(crate) const MARK: &str = "--subject";
 
+const VERSION_3: u32 = 0x2008_0522;
+
 static CHILD_SIGNALS: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Default)]
@@ -58,6 +60,19 @@ impl Subject {
                 let refusal = libc::SECCOMP_RET_ERRNO | libc::ENOBUFS as u32;
                 sidewire_tests::seccomp::intercept(libc::SYS_setsockopt, libc::TCP_REPAIR, refusal);
             }
+            ["child-uses-all"] => use_in_child(),
+            ["give-up-low-ports"] => {
+                let mut sets = rustix::thread::capabilities(None)?;
+                sets.effective -= rustix::thread::CapabilitySet::NET_BIND_SERVICE;
+                let (effective, permitted) = (sets.effective.bits(), sets.permitted.bits());
+                let words =
+                    [0, 32].map(|it| [effective >> it, permitted >> it, 0].map(|it| it as u32));
+                // SAFETY: the call takes a header and two triples of sets.
+                assert_eq!(
+                    unsafe { libc::syscall(libc::SYS_capset, &[VERSION_3, 0], &words) },
+                    0
+                );
+            }
             ["crash"] => std::process::abort(),
             ["die-adopting"] => die_adopting(),
             ["exec"] => return Err(Command::new(env::current_exe()?).arg(MARK).exec()),
@@ -77,6 +92,10 @@ fn echo(mut stream: &TcpStream) -> io::Result<()> {
 fn die_adopting() {
     let death = libc::SECCOMP_RET_KILL_PROCESS;
     sidewire_tests::seccomp::intercept(libc::SYS_getsockopt, libc::TCP_QUEUE_SEQ, death);
+    use_in_child();
+}
+
+fn use_in_child() {
     let child = sidewire_tests::conformance::kit::use_inherited;
     sidewire_tests::conformance::kit::forked(child, || ());
 }
@@ -92,7 +111,6 @@ fn children() -> String {
 }
 
 fn change_process(order: &[&str]) -> io::Result<()> {
-    const VERSION_3: u32 = 0x2008_0522;
     let (header, no_capabilities) = ([VERSION_3, 0], [0_u32; 6]);
     // SAFETY: only `capset` takes pointers, to a header and two triples of sets.
     let result = unsafe {

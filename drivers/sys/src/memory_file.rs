@@ -8,8 +8,9 @@ use rustix::process::{Resource, getrlimit};
 
 /// Linux before 6.3 knows no flag for whether the file may be executed.
 pub fn memory_file(name: &std::ffi::CStr, execution: MemfdFlags) -> Result<OwnedFd, Errno> {
-    match rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | execution) {
-        Err(Errno::INVAL) => rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC),
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    match rustix::fs::memfd_create(name, flags | execution) {
+        Err(Errno::INVAL) => rustix::fs::memfd_create(name, flags),
         file => file,
     }
 }

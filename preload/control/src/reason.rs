@@ -182,6 +182,10 @@ pub enum Reason {
     Closing,
     #[error("the process lacks CAP_NET_ADMIN or CAP_NET_RAW; use --keep-caps if it drops root")]
     NotPermitted,
+    #[error(
+        "its port is privileged, and moving a connection binds it again; grant CAP_NET_BIND_SERVICE"
+    )]
+    PrivilegedPort,
 }
 
 impl Reason {

@@ -7,11 +7,16 @@ type Text = *const c_char;
 type Texts = *const Text;
 type Actions = *mut c_void;
 
+unsafe extern "C" {
+    static environ: Texts;
+}
+
 hook! {
     fn _exit(status: c_int) -> () = ExitGroup(status);
     fn _Exit(status: c_int) -> () = ExitGroup(status);
     fn unshare(flags: c_int) -> c_int = Unshare(flags);
     fn execve(path: Text, arguments: Texts, environment: Texts) -> c_int = Execve(path, arguments, environment);
+    fn execv(path: Text, arguments: Texts) -> c_int = Execve(path, arguments, environ);
     fn execveat(folder: c_int, path: Text, arguments: Texts, environment: Texts, flags: c_int) -> c_int = Execveat();
 }
 
@@ -42,7 +47,6 @@ wrap! {
 
     fn quick_exit(status: c_int) -> () = |real| calls::exec(Program::UNKNOWN, || real!());
 
-    fn execv(path: Text, arguments: Texts) -> c_int = |real| calls::exec(Program::at(path), || real!());
     fn execvp(file: Text, arguments: Texts) -> c_int = |real| calls::exec(Program::named(file), || real!());
     fn execvpe(file: Text, arguments: Texts, environment: Texts) -> c_int =
         |real| calls::exec(Program::named(file).with(environment), || real!());
@@ -68,12 +72,26 @@ wrap! {
         |real| (calls::withdraw_from_spawn(actions.addr()), real!()).1;
 }
 
-after!(|path, _| before_exec_by_list(Program::at(path as Text)) => execl);
-after!(|name, _| before_exec_by_list(Program::named(name as Text)) => execlp);
-// Its environment comes last among the arguments.
-after!(|_, _| before_exec_by_list(Program::UNKNOWN) => execle);
+with_array!(execl => execl_with);
+with_array!(execlp => execlp_with);
+with_array!(execle => execle_with);
 
-fn before_exec_by_list(program: Program) {
-    // SAFETY: it is made of the call's first argument, or of nothing.
-    unsafe { calls::before_exec_by_list(program) }
+unsafe extern "C" fn execl_with(path: Text, arguments: Texts) -> c_int {
+    // SAFETY: these are the program's path and arguments.
+    unsafe { execv(path, arguments) }
+}
+
+unsafe extern "C" fn execlp_with(file: Text, arguments: Texts) -> c_int {
+    // SAFETY: these are the program's file and arguments.
+    unsafe { execvp(file, arguments) }
+}
+
+unsafe extern "C" fn execle_with(path: Text, arguments: Texts) -> c_int {
+    // SAFETY: the arguments end in a null pointer, which the environment follows.
+    unsafe {
+        let count = (0..)
+            .take_while(|&it| !(*arguments.add(it)).is_null())
+            .count();
+        execve(path, arguments, (*arguments.add(count + 1)).cast())
+    }
 }

@@ -23,6 +23,38 @@ macro_rules! with_list {
     };
 }
 
+/// Defines `$name`, whose arguments are all words. It calls `$target` with the first, and with an array
+/// of the others: those from registers are stored just below those that came on the stack.
+macro_rules! with_array {
+    ($name:ident => $target:ident) => {
+        #[unsafe(no_mangle)]
+        #[unsafe(naked)]
+        unsafe extern "C" fn $name() {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::naked_asm!(
+                ".cfi_startproc", "mov r11, [rsp]", "sub rsp, 40", ".cfi_adjust_cfa_offset 40",
+                "mov [rsp], r11", ".cfi_offset rip, -48",
+                "mov [rsp + 8], rsi", "mov [rsp + 16], rdx", "mov [rsp + 24], rcx",
+                "mov [rsp + 32], r8", "mov [rsp + 40], r9", "lea rsi, [rsp + 8]",
+                "call {target}",
+                "mov r11, [rsp]", "mov [rsp + 40], r11", ".cfi_offset rip, -8",
+                "add rsp, 40", ".cfi_adjust_cfa_offset -40", "ret", ".cfi_endproc",
+                target = sym $target
+            );
+            #[cfg(target_arch = "aarch64")]
+            std::arch::naked_asm!(
+                ".cfi_startproc", "stp x29, x30, [sp, -80]!",
+                ".cfi_def_cfa_offset 80", ".cfi_offset x29, -80", ".cfi_offset x30, -72",
+                "stp x0, x1, [sp, 16]", "stp x2, x3, [sp, 32]",
+                "stp x4, x5, [sp, 48]", "stp x6, x7, [sp, 64]", "add x1, sp, 24",
+                "bl {target}",
+                "ldp x29, x30, [sp], 80", "ret", ".cfi_endproc",
+                target = sym $target
+            );
+        }
+    };
+}
+
 /// Defines `$name`, whose arguments are all words. It shows `$before` the first two, then jumps to
 /// the next library.
 macro_rules! after {

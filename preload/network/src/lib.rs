@@ -9,5 +9,6 @@ mod network;
 mod reasons;
 
 pub use loopback::await_delivery;
+pub use markers::await_guardians;
 pub use network::*;
 pub use reasons::Reasons;

@@ -77,7 +77,7 @@ impl Markers {
 
 /// Waits while a guardian takes over a dead process's connections, which until then show nowhere.
 /// Says whether none is at it any more.
-pub(crate) fn await_guardians() -> bool {
+pub fn await_guardians() -> bool {
     let deadline = clock::now() + LONGEST_TAKEOVER;
     while has_name(|name| name.starts_with(sidewire_guardian::BUSY)) {
         if clock::now() > deadline {

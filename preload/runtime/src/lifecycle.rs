@@ -6,7 +6,6 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 use std::{mem, ptr};
 
 use libc::{c_int, c_void};
@@ -18,8 +17,6 @@ use crate::socket::strict;
 use crate::thread::{Thread, checkers};
 use crate::{heap, identity, inline, service, shard};
 use spawning::Launch;
-
-const LONGEST_EXEC: Duration = Duration::from_secs(2);
 
 /// The thread that holds the home lock across a `fork`.
 static FORKING: AtomicU64 = AtomicU64::new(0);
@@ -167,29 +164,6 @@ pub fn before_exit() {
 /// # Safety
 /// `program` has the arguments of that call.
 pub unsafe fn exec<T>(program: Program, real: impl FnOnce() -> T) -> T {
-    // SAFETY: the caller vouches for the arguments.
-    let launch = unsafe { before_exec(program) };
-    let result = real();
-    if let Some(mut launch) = launch.filter(|_| identity::is_owner()) {
-        launch.finish();
-    }
-    result
-}
-
-/// For `execl` and its relatives, whose failure we do not see.
-///
-/// # Safety
-/// As for [`exec`].
-pub unsafe fn before_exec_by_list(program: Program) {
-    // SAFETY: the caller vouches for the arguments.
-    mem::forget(unsafe { before_exec(program) });
-    if let Some(mut section) = identity::is_owner().then(Section::enter).flatten() {
-        section.process().sharing().end_spawning();
-        section.process().sharing().postpone_review(LONGEST_EXEC);
-    }
-}
-
-unsafe fn before_exec(program: Program) -> Option<Launch> {
     let mut launch = None;
     // SAFETY: the caller vouches for the arguments.
     unsafe {
@@ -201,5 +175,9 @@ unsafe fn before_exec(program: Program) -> Option<Launch> {
             false => spawning::exec_in_vfork_child(program),
         }
     }
-    launch
+    let result = real();
+    if let Some(mut launch) = launch.filter(|_| identity::is_owner()) {
+        launch.finish();
+    }
+    result
 }

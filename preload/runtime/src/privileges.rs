@@ -27,6 +27,8 @@ const SIGSETXID: c_int = 33;
 const CAPABILITY_VERSION_1: u32 = 0x1998_0330;
 /// What steering and hand-over need with every driver.
 const NETWORK: CapabilitySet = CapabilitySet::NET_ADMIN.union(CapabilitySet::NET_RAW);
+/// With these, a connection can be restored on any port.
+const MOVING: CapabilitySet = NETWORK.union(CapabilitySet::NET_BIND_SERVICE);
 
 static ANNOUNCED: AtomicBool = AtomicBool::new(false);
 /// The C library's handler of [`SIGSETXID`].
@@ -112,7 +114,7 @@ unsafe fn set_own_capabilities(
             words.permitted |= (losing.bits() >> shift) as u32;
         }
         call(words.as_ptr()).inspect(|_| announce(losing))
-    } else if losing.intersects(NETWORK) {
+    } else if losing.intersects(MOVING) {
         let (result, section) = drop_across(|| call(data));
         if let Some(mut section) = section {
             tell_service(section.process());
@@ -146,7 +148,7 @@ fn concerns_us() -> bool {
 }
 
 fn needed() -> CapabilitySet {
-    NETWORK | settings::current().driver().extra_capabilities()
+    MOVING | settings::current().driver().extra_capabilities()
 }
 
 /// Holds the home lock until the call is over, so that no thread accelerates a socket in between.

@@ -207,6 +207,9 @@ impl Service {
         process.serve_borrowers();
         // The audit lets the program run, which may have given up the right to adopt.
         follow_capabilities(process);
+        if !process.engine.links.is_empty() && process.network().0.check_privileges().is_err() {
+            process.close_devices_if_unused();
+        }
         process.open_first_device();
         process.review_if_due();
         let end = if MAIN_HAS_ENDED.load(Relaxed) {

@@ -84,10 +84,6 @@ impl Sharing {
         self.next_review != NEVER
     }
 
-    pub(crate) fn postpone_review(&mut self, time: Duration) {
-        self.next_review = self.next_review.max(clock::now() + time);
-    }
-
     pub(crate) fn plan_review(&mut self) {
         self.next_review = match self.sockets.len() {
             0 => NEVER,

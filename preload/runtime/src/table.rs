@@ -159,10 +159,14 @@ pub(crate) fn borrow_unknown(fd: RawFd) {
 }
 
 /// Empties the slot of a borrowed file, and those that are known to have the same. Gives them all.
-pub(crate) fn unborrow_with_duplicates(fd: RawFd) -> Vec<RawFd> {
+/// They are `among` these, if that is known.
+pub(crate) fn unborrow_with_duplicates(fd: RawFd, among: Option<&[RawFd]>) -> Vec<RawFd> {
     let (value, mut all) = (slot(fd), vec![fd]);
-    if (value >> DEPTH_SHIFT) as usize != UNKNOWN {
-        all.extend((0..=highest()).filter(|&other| other != fd && slot(other) == value));
+    let is_duplicate = |&other: &RawFd| other != fd && slot(other) == value;
+    match among {
+        Some(numbers) => all.extend(numbers.iter().copied().filter(is_duplicate)),
+        None if (value >> DEPTH_SHIFT) as usize == UNKNOWN => {}
+        None => all.extend((0..=highest()).filter(is_duplicate)),
     }
     all.iter().copied().for_each(clear);
     all

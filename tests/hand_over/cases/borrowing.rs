@@ -13,7 +13,8 @@ cases! {
         closed_beside_a_program_that_lacks_it, closed_beside_a_program_that_has_it,
         waited_on_in_an_inherited_set, more_children_than_channels,
         listener_leaves_its_connections_accelerated, inheritable_only_in_a_vfork_child,
-        inheritable_only_during_a_spawn, used_while_the_parent_is_suspended, answered_before_a_fork],
+        inheritable_only_during_a_spawn, used_while_the_parent_is_suspended, answered_before_a_fork,
+        set_made_after_the_fork, program_is_looked_for_in_vain],
 }
 
 /// A child that does `work` when it is told to, and then ends.
@@ -314,4 +315,22 @@ fn answered_before_a_fork() {
     let (peer, ours) = (peer_client(), listener.accept().unwrap());
     assert!(!under_sidewire() || !kernel_has_connection(ours.fd));
     exchange(&ours, &peer);
+}
+
+fn set_made_after_the_fork() {
+    let (ours, peer) = connection();
+    let child = Waiting::fork(|| ());
+    drop(Epoll::watching(&ours, EPOLLIN));
+    exchange(&ours, &peer);
+    see!(child.finish());
+}
+
+fn program_is_looked_for_in_vain() {
+    let (ours, peer) = connection();
+    let missing = Arguments::of(&["/nowhere/sleep", "600"]);
+    see!(missing.exec());
+    let sleep = Arguments::of(&["/bin/sleep", "600"]);
+    let child = Child::vfork(&|| _ = (missing.exec(), sleep.exec()));
+    exchange(&ours, &peer);
+    child.kill();
 }

@@ -8,7 +8,8 @@ cases! {
     CONNECTIONS: [killed_with_bytes_unsent, closed_before_the_kill, shut_down_before_the_kill,
         killed_when_idle, killed_with_bytes_lost, killed_with_bytes_unread, killed_after_the_peers_fin,
         killed_where_repair_is_refused],
-    FIREWALLED_CONNECTIONS: [killed_behind_the_firewall, killed_while_a_child_holds_it],
+    FIREWALLED_CONNECTIONS: [killed_behind_the_firewall, killed_while_a_child_holds_it,
+        killed_together_with_its_child],
     IPV4: [terminated_after_fifty_orders, killed_with_large_buffers, killed_with_a_linger_of_zero,
         killed_after_its_fin_was_acknowledged, killed_while_the_peer_acknowledges,
         successor_listens_while_bytes_are_delivered, killed_halfway_through_a_hand_back,
@@ -61,6 +62,14 @@ fn killed_while_a_child_holds_it() {
     let sent = usize::from_ne_bytes(output.read_exactly(8).0.try_into().unwrap());
     see!(peer.read_to_end().map(|read| read.0 == pattern(sent)));
     output.read_to_end().unwrap();
+}
+
+/// The child lets go of the frozen socket while the peer is reading.
+fn killed_together_with_its_child() {
+    delivers(std::convert::identity, |ours| {
+        let _holder = Child::fork(|| _ = (pause_ms(10), die_of(SIGKILL)));
+        die(ours);
+    });
 }
 
 fn closed_before_the_kill() {

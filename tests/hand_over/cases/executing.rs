@@ -10,7 +10,7 @@ cases! {
     CONNECTIONS: [by_a_preloaded_program, by_a_static_program, with_bytes_unsent, failure_loses_nothing],
     FAMILIES: [listener_with_its_queue, datagram_socket_with_its_queue, half_closed],
     IPV4: [through_execl, through_execlp, through_execle, through_execve, through_execvp, through_execvpe,
-        through_fexecve, through_execveat, through_syscall],
+        through_fexecve, through_execveat, through_syscall, list_is_longer_than_the_registers],
 }
 
 fn bequeath(socket: Descriptor) {
@@ -72,6 +72,33 @@ through! {
     through_fexecve: |path, words, empty| call!(fexecve(open(path, O_RDONLY), words.as_ptr(), empty));
     through_execveat: |path, words, empty| call!(execveat(AT_FDCWD, path, words.as_ptr().cast(), empty.cast(), 0));
     through_syscall: |path, words, empty| call!(syscall(SYS_execve, path, words.as_ptr(), empty));
+}
+
+fn list_is_longer_than_the_registers() {
+    let [shell, flag, script, a, b, c, d] = [
+        c"/bin/sh",
+        c"-c",
+        c"echo $0 $* $WORD",
+        c"a",
+        c"b",
+        c"c",
+        c"d",
+    ]
+    .map(|it| it.as_ptr());
+    let (ours, peer) = connection();
+    let (end, (output, input)) = (null::<c_char>(), new_pipe());
+    let environment = [c"WORD=last".as_ptr(), end];
+    let list = environment.as_ptr();
+    let run = |path| {
+        call!(execle(
+            path, shell, flag, script, a, b, c, d, c, b, a, end, list
+        ))
+    };
+    carried_by(Carrier::Either);
+    see!(run(c"/dev/null".as_ptr()));
+    let child = Child::fork(|| _ = (call!(dup2(input.fd, STDOUT_FILENO)), run(shell)));
+    see!((child.wait(), output.read(99)));
+    becomes_accelerated(|| exchange(&ours, &peer));
 }
 
 fn with_bytes_unsent() {

@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 cases! {
     VERSIONS: [unicast_to_a_child, unicast_to_a_new_program, unicast_to_a_static_program, unicast_by_passing,
         multicast_to_a_child, multicast_to_a_new_program, multicast_to_a_static_program, multicast_by_passing,
-        multicast_to_a_childs_static_program, multicast_through_exec_beside_a_subscriber],
+        multicast_to_a_childs_static_program, multicast_through_exec_beside_a_subscriber,
+        kept_multicast_to_a_childs_program, kept_multicast_to_a_vfork_childs_program],
 }
 
 const GROUP: Place = Place(
@@ -178,4 +179,28 @@ fn multicast_through_exec_beside_a_subscriber() {
     let other = Host::Ours.udp().with(SOL_SOCKET, SO_REUSEADDR, 1);
     let _other = other.bound(wildcard(OUR_PORT));
     feed(GROUP, |output| exec(Arguments::sequel("copy_feed"), output));
+}
+
+/// Moves the socket while no child exists that could be shown its backlog.
+fn keep_backlog() {
+    let ours = std::mem::ManuallyDrop::new(Descriptor::own(INHERITED.into()));
+    ours.set(SOL_SOCKET, SO_MARK, 7).unwrap();
+}
+
+fn kept_multicast_to_a_childs_program() {
+    feed(GROUP, |output| {
+        keep_backlog();
+        Child::fork(|| exec(Arguments::sequel("copy_feed"), output)).wait();
+    });
+}
+
+fn kept_multicast_to_a_vfork_childs_program() {
+    feed(GROUP, |output| {
+        keep_backlog();
+        let (_accelerated, program) = (
+            udp().bound(wildcard(OUR_PORT + 1)),
+            Arguments::sequel("copy_feed"),
+        );
+        Child::vfork(&|| _ = (call!(dup2(output, STDOUT_FILENO)), program.exec())).wait();
+    });
 }

@@ -20,9 +20,10 @@ pub(crate) const TRANSIT: usize = 4;
 
 /// The order to exit and do nothing.
 pub(crate) const DISMISS: u8 = b'd';
-/// The order to give up every capability but `CAP_NET_RAW`.
+/// The order to keep only the capabilities for [`SENDING`].
 pub(crate) const DEMOTE: u8 = b'u';
 
-pub(crate) const CAP_NET_RAW: u32 = 1 << 13;
-/// `CAP_NET_BIND_SERVICE`, `CAP_NET_ADMIN` and that.
-pub(crate) const CAPABILITIES: u32 = 1 << 10 | 1 << 12 | CAP_NET_RAW;
+/// `CAP_NET_BIND_SERVICE` and `CAP_NET_RAW`
+pub(crate) const SENDING: u32 = 1 << 10 | 1 << 13;
+/// Those and `CAP_NET_ADMIN`.
+pub(crate) const CAPABILITIES: u32 = SENDING | 1 << 12;

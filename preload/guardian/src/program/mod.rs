@@ -18,7 +18,7 @@ mod wire;
 use core::mem::ManuallyDrop;
 
 use connection::Connection;
-use contract::{BUSY, CAP_NET_RAW, CAPABILITIES, DEMOTE, DISMISS, LIFELINE, NAME, RULES, TRANSIT};
+use contract::{BUSY, CAPABILITIES, DEMOTE, DISMISS, LIFELINE, NAME, RULES, SENDING, TRANSIT};
 use linux::{Awaited, Errno, call};
 use restored::Restored;
 use sender::Sender;
@@ -27,6 +27,8 @@ use socket::Socket;
 /// How many milliseconds the process is given to close its sockets. One that has called `exec` may
 /// never do so.
 const LONGEST_EXIT: u64 = 500;
+/// Its children get this much more, since one signal to a process group kills them too.
+const CHILDRENS_EXIT: u64 = 50;
 const LONGEST_TICK: u64 = 20;
 
 const PR_SET_DUMPABLE: usize = 4;
@@ -104,7 +106,7 @@ fn wait_for_the_end() -> Option<usize> {
         let mut order = [0];
         match (lifeline.read(&mut order), order) {
             (Ok(1), [DISMISS]) => linux::exit(0),
-            (Ok(1), [DEMOTE]) => keep_only(CAP_NET_RAW),
+            (Ok(1), [DEMOTE]) => keep_only(SENDING),
             (Ok(1) | Err(linux::EINTR), _) => {}
             _ => return process,
         }
@@ -137,8 +139,8 @@ fn raise_limit_on_descriptors() {
 
 /// Gives each connection a socket, so that the kernel will not reset it. The process may still be
 /// closing its own.
-fn take_over(work: &mut [Work], process: Option<usize>) {
-    let (deadline, mut is_last_try) = (linux::now() + LONGEST_EXIT, false);
+fn take_over(work: &mut [Work], mut process: Option<usize>) {
+    let (mut deadline, mut is_last_try) = (linux::now() + LONGEST_EXIT, false);
     loop {
         let mut is_any_taken = false;
         for (connection, carrier) in work.iter_mut().flatten() {
@@ -152,7 +154,10 @@ fn take_over(work: &mut [Work], process: Option<usize>) {
         if !is_any_taken {
             return;
         }
-        is_last_try = linux::sleep(&mut [Awaited::input(process)], 1) || linux::now() > deadline;
+        if linux::sleep(&mut [Awaited::input(process)], 1) {
+            (process, deadline) = (None, deadline.min(linux::now() + CHILDRENS_EXIT));
+        }
+        is_last_try = linux::now() > deadline;
     }
 }
 

@@ -3,13 +3,12 @@
 use crate::connection::{Connection, OURS, PEER};
 use crate::linux::{self, Errno};
 use crate::record::Record;
-use crate::socket::{self, Socket, SocketOption, TCP};
+use crate::socket::{self, OFF, OFF_SILENTLY, ON, REPAIR, Socket, SocketOption, TCP};
 use crate::wire::{self, Wire};
 
 const NO_DELAY: SocketOption = (TCP, 1);
 const LONGEST_SEGMENT: SocketOption = (TCP, 2);
 const WAIT_FOR_FIN: SocketOption = (TCP, 8);
-const REPAIR: SocketOption = (TCP, 19);
 const QUEUE: SocketOption = (TCP, 20);
 const QUEUE_START: SocketOption = (TCP, 21);
 const AGREED: SocketOption = (TCP, 22);
@@ -17,9 +16,6 @@ const TIMESTAMP: SocketOption = (TCP, 24);
 const UNSENT_LOW_WATER: SocketOption = (TCP, 25);
 const STATE: SocketOption = (TCP, 11);
 
-const ON: i32 = 1;
-const OFF: i32 = 0;
-const OFF_SILENTLY: i32 = -1;
 const NO_QUEUE: i32 = 0;
 const RECEIVE_QUEUE: i32 = 1;
 const SEND_QUEUE: i32 = 2;

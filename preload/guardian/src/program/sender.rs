@@ -50,7 +50,11 @@ pub(crate) fn shelter(connection: &Connection) -> Result<Socket, Errno> {
     ] {
         let _ = socket.set(option, value);
     }
+    // Only in repair mode can it be bound beside a listener that a child or a successor has.
+    let _ = socket.set(socket::REPAIR, socket::ON);
     socket.bind(&connection.name(OURS, connection.port(OURS)))?;
+    let _ = socket.set(socket::REPAIR, socket::OFF_SILENTLY);
+    let _ = socket.set(socket::REUSE_ADDRESS, 1);
     match socket.connect(&connection.name(PEER, connection.port(PEER))) {
         Ok(()) | Err(linux::EINPROGRESS) => Ok(socket),
         Err(errno) => Err(errno),

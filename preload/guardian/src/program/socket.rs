@@ -15,6 +15,12 @@ const ATTACH_FILTER: SocketOption = (1, 26);
 pub(crate) const DETACH_FILTER: SocketOption = (1, 27);
 pub(crate) const FORCE_SEND_BUFFER: SocketOption = (1, 32);
 pub(crate) const INTERFACE: SocketOption = (1, 62);
+pub(crate) const REPAIR: SocketOption = (TCP, 19);
+
+// The values of `REPAIR`.
+pub(crate) const ON: i32 = 1;
+pub(crate) const OFF: i32 = 0;
+pub(crate) const OFF_SILENTLY: i32 = -1;
 
 pub(crate) const AF_UNIX: u16 = 1;
 pub(crate) const AF_INET: u16 = 2;

@@ -110,6 +110,9 @@ impl Network {
         claim: Claim,
         entrances: Option<Vec<u32>>,
     ) -> Result<usize, Reason> {
+        if claim.protocol == Protocol::Tcp {
+            self.check_bindable(claim.binding.address.port())?;
+        }
         self.open_links_for(engine, &claim)?;
         self.add_claim(engine, claim, entrances, 0)
     }

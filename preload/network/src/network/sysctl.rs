@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::thread::{CapabilitySet, CapabilitySets};
 use sidewire_control::{Reason, settings};
 use sidewire_engine::{Engine, Holder, clock};
 use sidewire_host::sysctl::{FAST_OPEN_SERVER, FAST_OPEN_UNASKED, ForeignSysctl, number, word};
@@ -25,6 +26,7 @@ pub(super) struct Sysctls {
     /// The first that rules out our TCP.
     foreign: Option<&'static str>,
     fast_open: u64,
+    first_unprivileged_port: u64,
 }
 
 impl Sysctls {
@@ -33,6 +35,7 @@ impl Sysctls {
             expire: clock::now() + LIFETIME,
             foreign: ForeignSysctl::for_all_sockets().next().map(|it| it.name),
             fast_open: number("ipv4/tcp_fastopen").unwrap_or(0),
+            first_unprivileged_port: number("ipv4/ip_unprivileged_port_start").unwrap_or(1024),
         }
     }
 }
@@ -74,6 +77,17 @@ impl Network {
         match self.sysctls.fast_open & FAST_OPEN_SERVER != 0 && (is_unasked || is_asked()) {
             true => Err(Reason::Feature("Fast Open")),
             false => Ok(()),
+        }
+    }
+
+    /// Fails for a TCP port that the process has been given, and could not bind itself. Neither a
+    /// hand-back nor the guardian could restore its connections.
+    pub(super) fn check_bindable(&self, port: u16) -> Result<(), Reason> {
+        let may_bind = |it: CapabilitySets| it.effective.contains(CapabilitySet::NET_BIND_SERVICE);
+        let is_open = u64::from(port) >= self.sysctls.first_unprivileged_port;
+        match is_open || rustix::thread::capabilities(None).is_ok_and(may_bind) {
+            true => Ok(()),
+            false => Err(Reason::PrivilegedPort),
         }
     }
 

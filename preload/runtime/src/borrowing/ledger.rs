@@ -4,7 +4,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
-use rustix::fs::{FallocateFlags, MemfdFlags, fallocate};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals};
 use rustix::io::{pread, pwrite};
 use rustix::param::page_size;
 use sidewire_sys::{PrivateFd, check_file_size, memory_file};
@@ -26,9 +26,11 @@ fn span(length: u64) -> u64 {
 
 impl Ledger {
     pub(super) fn new() -> Option<Self> {
-        let file = memory_file(c"sidewire-ledger", MemfdFlags::NOEXEC_SEAL);
+        let file = memory_file(c"sidewire-ledger", MemfdFlags::NOEXEC_SEAL).ok()?;
+        // A borrower that cut it short would end us with `SIGBUS`.
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL).ok()?;
         Some(Self {
-            file: file.and_then(PrivateFd::new).ok()?,
+            file: PrivateFd::new(file).ok()?,
             length: 0,
             entries: Vec::new(),
         })

@@ -2,13 +2,16 @@
 //! "yes" breaks the sockets that it inherits, and a wrong "no" only moves them.
 
 use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::OnceLock;
 
 use rustix::fs::{self, Access, FileType, Mode, OFlags};
+use rustix::io::Errno;
 use rustix::process::{getegid, geteuid, getgid, getuid};
+use sidewire_sys::syscall;
 
-use crate::memory;
+use crate::{memory, table};
 
 /// Linux's limit on scripts that interpret scripts.
 const MOST_INTERPRETERS: usize = 4;
@@ -86,6 +89,19 @@ impl Program {
             && path.is_some_and(|path| {
                 (path.starts_with(b"/") || !may_change_folder) && uses_our_loader(path).is_some()
             })
+    }
+}
+
+/// Fails as `exec` would if there is no such file. A program that tries each folder of `PATH` must not
+/// have its sockets moved for every miss.
+pub(crate) fn check_program(path: *const c_char) -> Result<(), Errno> {
+    let mut status = MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: the kernel checks the path, and writes one `stat`.
+    let mut look =
+        || unsafe { syscall!(SYS_newfstatat, libc::AT_FDCWD, path, status.as_mut_ptr(), 0) };
+    match !table::is_empty() && look() == Err(Errno::NOENT) {
+        true => Err(Errno::NOENT),
+        false => Ok(()),
     }
 }
 

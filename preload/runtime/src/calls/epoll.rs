@@ -22,7 +22,10 @@ const MOST_EVENTS: usize = c_int::MAX as usize / size_of::<epoll_event>();
 /// Starts following a set that the kernel has made.
 pub fn opened_set(fd: c_int) -> c_int {
     if may_track(opened(fd)) {
-        section::visit(|process| _ = process.add_set(fd));
+        section::visit(|process| {
+            let key = process.add_set(fd);
+            *process.sets.made(key) = crate::identity::births();
+        });
     }
     fd
 }

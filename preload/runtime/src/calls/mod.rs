@@ -45,9 +45,7 @@ pub use unseen::{before_unloading, follow_loader, follow_opened_libraries};
 pub use crate::borrowing::program::Program;
 pub use crate::inline::{note_opening_library, with_objects_loaded};
 pub use crate::lifecycle::spawning::{close_in_spawn, offer_to_spawn, spawn, withdraw_from_spawn};
-pub use crate::lifecycle::{
-    before_exec_by_list, before_exit, exec, exiting, fork_unannounced, in_child,
-};
+pub use crate::lifecycle::{before_exit, exec, exiting, fork_unannounced, in_child};
 pub use crate::privileges::{set_capabilities, set_user};
 pub use crate::service::before_thread_exit;
 pub use crate::socket::SIOCATMARK;

@@ -15,6 +15,7 @@ use super::Timeout::{At, Milliseconds};
 use super::generating::{generate, may_generate};
 use super::unseen::is_or_becomes_socket;
 use super::*;
+use crate::borrowing::program::check_program;
 use crate::inline::strangers::note_closed;
 use crate::outcome::{Outcome, Stop};
 
@@ -252,7 +253,7 @@ table! {
     Unshare(flags: c_int) = libc::SYS_unshare;
         if flags & libc::CLONE_FILES != 0 => unshare(flags);
     Execve(path: *const c_char, arguments: usize, environment: *const *const c_char) = libc::SYS_execve;
-        if true => exec(Program::at(path).with(environment), real);
+        if true => check_program(path).and_then(|()| exec(Program::at(path).with(environment), real));
     Execveat() = libc::SYS_execveat;
         if true => exec(Program::UNKNOWN, real);
     ExitGroup(status: c_int) = libc::SYS_exit_group;

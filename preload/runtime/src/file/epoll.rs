@@ -56,6 +56,8 @@ struct Set {
     favour_ours: bool,
     /// When the kernel's set was last asked.
     kernel_asked: Instant,
+    /// The count of the process's births at which it was made, or 0 if it may be older.
+    made: u64,
 }
 
 struct Member {
@@ -137,6 +139,10 @@ impl Set {
 impl Sets {
     pub(crate) fn add(&mut self, key: SetKey) {
         self.0.insert(key, Set::default());
+    }
+
+    pub(crate) fn made(&mut self, key: SetKey) -> &mut u64 {
+        &mut self.0[key].made
     }
 
     /// Gives the files that were its members. Each needs [`File::leave_set`].

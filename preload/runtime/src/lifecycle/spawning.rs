@@ -147,8 +147,10 @@ pub(super) unsafe fn exec_in_vfork_child(program: Program) {
             && unsafe { program.will_load_us(false) }
             && process.give_channels_to_vfork_child();
         identity::note_birth();
-        let open = || kernel::open_descriptors().unwrap_or_else(|| process.descriptors());
-        let mut inherited = (!has_channels).then(open).unwrap_or_default();
+        let mut inherited = match has_channels {
+            true => process.hidden_from_borrower(),
+            false => kernel::open_descriptors().unwrap_or_else(|| process.descriptors()),
+        };
         inherited.retain(|&fd| kernel::survives_exec(fd));
         inherited
     });

@@ -1,6 +1,7 @@
 //! The owner's part in [borrowing](crate::borrowing): handing back what a child uses, and what the
 //! process is about to let go of while a child may hold it.
 
+use std::collections::HashSet;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 
 use sidewire_control::{Reason, log};
@@ -11,7 +12,7 @@ use super::Process;
 use crate::borrowing::channel::Channel;
 use crate::sharing::Impossible;
 use crate::socket::{Origin, Socket, State};
-use crate::table::{self, Key, SetKey};
+use crate::table::{self, Key};
 
 impl Process {
     /// Whether a child would have anything to ask for.
@@ -61,16 +62,15 @@ impl Process {
     /// For the service thread.
     pub(crate) fn serve_borrowers(&mut self) {
         for borrower in self.borrowers.look() {
-            for [fd, inode] in self.borrowers.request_of(borrower) {
-                let fd = fd as RawFd;
-                match table::get(fd) {
-                    Some(key @ Key::Socket(_)) if kernel::socket_inode(fd) == Some(inode) => {
-                        self.give_to_child(key)
-                    }
-                    Some(key @ Key::Set(_)) if inode == 0 => self.give_to_child(key),
-                    _ => {}
-                }
-            }
+            let is_same = |key, fd, inode| match key {
+                Key::Socket(_) => kernel::socket_inode(fd) == Some(inode),
+                Key::Set(_) => inode == 0,
+            };
+            let request = self.borrowers.request_of(borrower).into_iter();
+            let wanted = request.filter_map(|[fd, inode]| {
+                table::get(fd as RawFd).filter(|&key| is_same(key, fd as RawFd, inode))
+            });
+            self.give_to_child(wanted.collect());
             self.sharing.note_change();
             self.borrowers.finish_request(borrower);
         }
@@ -79,7 +79,7 @@ impl Process {
     /// For a descriptor that is about to close. If a child holds the file, that is not its last close.
     pub(crate) fn before_closing(&mut self, fd: RawFd) {
         if let Some(key) = table::get(fd).filter(|_| self.may_be_borrowed(fd)) {
-            self.give_to_child(key);
+            self.give_to_child(vec![key]);
         }
         if let Some(key) = table::socket(fd) {
             self.bring_home(key);
@@ -106,10 +106,11 @@ impl Process {
         if self.borrowers.is_empty() {
             return false;
         }
-        let made = table::socket(fd).map_or(0, |key| {
-            self.bring_home(key);
-            made_at(&self.sockets[key])
-        });
+        let made = match table::get(fd) {
+            Some(Key::Socket(key)) => (self.bring_home(key), made_at(&self.sockets[key])).1,
+            Some(Key::Set(key)) => *self.sets.made(key),
+            None => 0,
+        };
         if !self.borrowers.may_hold(fd, made) {
             return false;
         }
@@ -129,30 +130,30 @@ impl Process {
         self.share_with_child(&held.map(|it| it.0).collect::<Vec<_>>());
     }
 
-    fn give_to_child(&mut self, key: Key) {
-        match key {
-            Key::Socket(key) => self.give_socket_to_child(key),
-            Key::Set(set) => self.give_members_to_child(set),
-        }
-    }
-
-    fn give_socket_to_child(&mut self, key: SocketKey) {
-        self.bring_home(key);
-        let port = self.port_of_unanswered(key);
-        self.share_with_child(&[key]);
-        if let Some(port) = port.filter(|_| self.borrowers.was_made_for(key)) {
-            self.leave_port_to_children(port);
-        }
-    }
-
-    /// The kernel's set lacks the members that are accelerated.
-    fn give_members_to_child(&mut self, set: SetKey) {
-        self.confine(set);
-        for key in self.sets.members(set).collect::<Vec<_>>() {
-            if self.has(key) {
-                self.give_to_child(key);
+    /// A set stands for its members, since the kernel's lacks those that are accelerated. They all go
+    /// together, or each would first get a flow rule to outlast its listener with.
+    fn give_to_child(&mut self, mut files: Vec<Key>) {
+        let (mut keys, mut sets) = (Vec::new(), HashSet::new());
+        while let Some(file) = files.pop() {
+            match file {
+                Key::Socket(key) if self.has(file) => keys.push(key),
+                Key::Set(set) if self.has(file) && sets.insert(set) => {
+                    self.confine(set);
+                    files.extend(self.sets.members(set));
+                }
+                _ => {}
             }
         }
+        keys.sort_unstable();
+        keys.dedup();
+        keys.iter().for_each(|&key| self.bring_home(key));
+        let forked_for = keys.iter().filter(|&&key| self.borrowers.was_made_for(key));
+        let ports: Vec<u16> =
+            (forked_for.filter_map(|&key| self.port_of_unanswered(key))).collect();
+        self.share_with_child(&keys);
+        ports
+            .into_iter()
+            .for_each(|port| self.leave_port_to_children(port));
     }
 
     fn port_of_unanswered(&self, key: SocketKey) -> Option<u16> {
@@ -196,15 +197,31 @@ impl Process {
     /// Gives the kernel those that a new program will inherit, unless it `borrows` and they are in
     /// the ledger.
     pub(super) fn return_leftovers_for_program(&mut self, borrows: bool) {
-        for key in self.shared_sockets() {
-            let socket = &self.sockets[key];
-            if socket.has_leftover_datagrams()
-                && socket.file().survives_exec()
-                && !(borrows && self.borrowers.has_published(socket.fd()))
-            {
+        let mut borrowed = self.owners.with_hidden_leftovers();
+        borrowed.retain(|&fd| kernel::survives_exec(fd));
+        self.claim_all(borrowed);
+        for key in self.with_hidden_leftovers(borrows) {
+            if self.sockets[key].file().survives_exec() {
                 self.manage(key).return_leftovers();
             }
         }
+    }
+
+    /// The sockets whose leftovers a new program would not find.
+    fn with_hidden_leftovers(&mut self, borrows: bool) -> Vec<SocketKey> {
+        let mut keys = self.shared_sockets();
+        keys.retain(|&key| {
+            let socket = &self.sockets[key];
+            socket.has_leftover_datagrams()
+                && !(borrows && self.borrowers.has_published(socket.fd()))
+        });
+        keys
+    }
+
+    /// The same for the program of a `vfork`'s child, by their descriptors.
+    pub(crate) fn hidden_from_borrower(&mut self) -> Vec<RawFd> {
+        let keys = self.with_hidden_leftovers(true).into_iter();
+        (keys.flat_map(|key| self.sockets[key].file().descriptors().iter().copied())).collect()
     }
 
     /// For a socket that has just been handed back.

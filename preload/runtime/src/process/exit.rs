@@ -114,10 +114,13 @@ impl Process {
         keys.extend((self.open_sockets().into_iter()).filter(|&key| self.sockets[key].is_ours()));
         let _ = self.hand_back_at_once(&keys);
         self.network.demote_guardian();
+        self.close_devices_if_unused();
+    }
+
+    /// For a process without its capabilities. An open device would let it send any frame.
+    pub(crate) fn close_devices_if_unused(&mut self) {
         self.network.retire_free_ports(&mut self.home.engine);
-        if self.engine.stack.is_flushed()
-            && !self.sockets.iter().any(|(_, socket)| socket.is_ours())
-        {
+        if self.engine.stack.is_flushed() && !self.has_accelerated_socket() {
             self.engine.recall_sleepers();
             self.engine.links = Links::default();
             self.engine.stack = Stack::new(Config::default(), self.engine.now);

@@ -19,6 +19,7 @@ use crate::borrowing::ledger;
 use crate::file::epoll::Sets;
 use crate::identity;
 use crate::shard::Shard;
+use crate::shared_count::SharedCount;
 use crate::socket::{Socket, State};
 use crate::table::{self, Borrowed, HOME, Key, SetKey};
 
@@ -47,13 +48,34 @@ impl Owners {
         self.ancestors.get_mut(depth).map(|it| &mut **it)
     }
 
+    /// As it was at the `fork`, if it was at home.
+    fn socket(&self, Borrowed { depth, key }: Borrowed) -> Option<&Socket> {
+        match key? {
+            Key::Socket(key) => self.ancestors.get(depth)?.sockets.get(key),
+            Key::Set(_) => None,
+        }
+    }
+
     /// Whether its owner may have any of it.
-    fn must_ask_for(&mut self, borrowed: Borrowed) -> bool {
-        let Some(Key::Socket(key)) = borrowed.key else {
-            return true;
+    fn must_ask_for(&self, borrowed: Borrowed) -> bool {
+        (self.socket(borrowed))
+            .is_none_or(|it| !matches!(it.state(), State::Shared | State::Kernel))
+    }
+
+    /// The latest entry of any owner's ledger for the socket at `fd`.
+    fn published(&self, fd: RawFd) -> Option<(SharedCount, Vec<u8>)> {
+        let inode = kernel::socket_inode(fd)?;
+        let in_ledger = |it: &Channel| ledger::find(peek_descriptor(it.fd())?.as_fd(), inode);
+        self.channels.iter().find_map(in_ledger)
+    }
+
+    /// The borrowed sockets that had leftovers at the `fork`, which only this process's memory holds.
+    pub(super) fn with_hidden_leftovers(&self) -> Vec<RawFd> {
+        let is_hidden = |&fd: &RawFd| {
+            let socket = table::borrowed(fd).and_then(|it| self.socket(it));
+            socket.is_some_and(Socket::has_leftover_datagrams) && self.published(fd).is_none()
         };
-        let socket = self.ancestor(borrowed).and_then(|it| it.sockets.get(key));
-        socket.is_none_or(|it| !matches!(it.state(), State::Shared | State::Kernel))
+        table::all_borrowed().filter(is_hidden).collect()
     }
 
     /// Says whether every owner is still there.
@@ -152,7 +174,11 @@ impl Process {
     }
 
     fn take_over(&mut self, fd: RawFd, borrowed: Borrowed, are_owners_there: bool) {
-        let descriptors = table::unborrow_with_duplicates(fd);
+        let known = self
+            .owners
+            .socket(borrowed)
+            .map(|it| it.file().descriptors());
+        let descriptors = table::unborrow_with_duplicates(fd, known);
         let key = match borrowed.key {
             Some(Key::Set(old)) => {
                 Key::Set(self.take_over_set(fd, (borrowed, old), are_owners_there))
@@ -240,11 +266,7 @@ impl Process {
     /// Says whether there were any.
     fn fetch_leftovers(&self, fd: RawFd, socket: &mut Socket) -> bool {
         let is_udp = socket.protocol() == sidewire_drivers::Protocol::Udp;
-        let Some(inode) = is_udp.then(|| kernel::socket_inode(fd)).flatten() else {
-            return false;
-        };
-        let in_ledger = |it: &Channel| ledger::find(peek_descriptor(it.fd())?.as_fd(), inode);
-        let entry = self.owners.channels.iter().find_map(in_ledger);
+        let entry = is_udp.then(|| self.owners.published(fd)).flatten();
         entry.is_some_and(|(taken, contents)| socket.receive_leftovers(taken, &contents))
     }
 

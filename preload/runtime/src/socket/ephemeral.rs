@@ -36,7 +36,13 @@ fn bind_address(fd: RawFd, name: Name, port: Port) -> Result<(), Errno> {
 }
 
 impl Manager<'_> {
-    pub(crate) fn bind_stream(&self, name: &[u8]) -> Outcome<()> {
+    pub(crate) fn bind_stream(&mut self, name: &[u8]) -> Outcome<()> {
+        // A socket that a guardian is restoring lacks `SO_REUSEADDR` for a moment.
+        if address::parse(name).is_some_and(|local| local.port() != 0)
+            && kernel::int_option(self.socket.fd(), libc::SOL_SOCKET, libc::SO_REUSEADDR) != 0
+        {
+            self.slowly(|_, engine| engine.lend(sidewire_network::await_guardians));
+        }
         let local = address::parse(name).filter(|local| {
             local.port() == 0
                 && matches!(self.socket.state, State::Fresh)

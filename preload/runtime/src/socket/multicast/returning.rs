@@ -118,9 +118,10 @@ impl Manager<'_> {
                 gate = Gate::new(self.socket.fd(), way.port, &sent);
             }
             let closed = gate.as_ref().filter(|it| it.close());
+            // Only these can be in the queue as well.
+            arrivals.extend(gate.iter().flat_map(Gate::arrivals));
             let taken = std::iter::from_fn(|| queue.take_if(|it| self.can_loop(way, it)));
             let (older, newer) = split(taken.take(sent.len() + MOST_TAKEN).collect(), &sent);
-            arrivals.extend(gate.iter().flat_map(Gate::arrivals));
             let mut next = [older, without(newer, &arrivals), arrivals].concat();
             sent.clear();
             while !next.is_empty() {
