@@ -141,7 +141,7 @@ fn pass_on_capabilities() {
     let Ok(mut sets) = thread::capabilities(None) else {
         return;
     };
-    sets.inheritable = sets.effective & CapabilitySet::from_bits_retain(CAPABILITIES.into());
+    sets.inheritable = sets.permitted & CapabilitySet::from_bits_retain(CAPABILITIES.into());
     let _ = thread::set_capabilities(None, sets);
     for capability in sets.inheritable.iter() {
         let _ = thread::configure_capability_in_ambient_set(capability, true);

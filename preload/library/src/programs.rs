@@ -3,6 +3,8 @@
 use libc::{FILE, c_char, c_int, c_uint, c_void, pid_t};
 use sidewire_runtime::calls::{self, Program};
 
+use crate::hook::Next;
+
 type Text = *const c_char;
 type Texts = *const Text;
 type Actions = *mut c_void;
@@ -76,22 +78,39 @@ with_array!(execl => execl_with);
 with_array!(execlp => execlp_with);
 with_array!(execle => execle_with);
 
+// As in the C library, none of these comes to an `execve` or `execvp` that the program defines.
+
 unsafe extern "C" fn execl_with(path: Text, arguments: Texts) -> c_int {
-    // SAFETY: these are the program's path and arguments.
-    unsafe { execv(path, arguments) }
+    next_symbol!(execve);
+    // SAFETY: these are the program's path, arguments and environment.
+    unsafe { exec_through(&NEXT, Program::at(path), (path, arguments, environ)) }
 }
 
 unsafe extern "C" fn execlp_with(file: Text, arguments: Texts) -> c_int {
-    // SAFETY: these are the program's file and arguments.
-    unsafe { execvp(file, arguments) }
+    next_symbol!(execvpe);
+    // SAFETY: these are the program's file, arguments and environment.
+    unsafe { exec_through(&NEXT, Program::named(file), (file, arguments, environ)) }
 }
 
 unsafe extern "C" fn execle_with(path: Text, arguments: Texts) -> c_int {
+    next_symbol!(execve);
     // SAFETY: the arguments end in a null pointer, which the environment follows.
     unsafe {
         let count = (0..)
             .take_while(|&it| !(*arguments.add(it)).is_null())
             .count();
-        execve(path, arguments, (*arguments.add(count + 1)).cast())
+        let environment = (*arguments.add(count + 1)).cast();
+        exec_through(&NEXT, Program::at(path), (path, arguments, environment))
+    }
+}
+
+/// # Safety
+/// `next` takes these three words, as `execve` does.
+unsafe fn exec_through(next: &Next, program: Program, words: (Text, Texts, Texts)) -> c_int {
+    type Function = unsafe extern "C" fn(Text, Texts, Texts) -> c_int;
+    // SAFETY: the C library has both of the functions that are asked for.
+    unsafe {
+        let real = std::mem::transmute::<*mut c_void, Function>(next.get_or_find());
+        calls::exec(program.with(words.2), || real(words.0, words.1, words.2))
     }
 }

@@ -69,7 +69,7 @@ pub fn set_user<T>(user: uid_t, call: impl FnOnce() -> T) -> T {
         reach_other_threads();
         keep_across(call, announce)
     } else if rustix::process::geteuid().is_root() && !matches!(user, ROOT | UNCHANGED) {
-        drop_across(call).0
+        drop_across(MOVING, call).0
     } else {
         call()
     }
@@ -115,7 +115,7 @@ unsafe fn set_own_capabilities(
         }
         call(words.as_ptr()).inspect(|_| announce(losing))
     } else if losing.intersects(MOVING) {
-        let (result, section) = drop_across(|| call(data));
+        let (result, section) = drop_across(losing, || call(data));
         if let Some(mut section) = section {
             tell_service(section.process());
         }
@@ -152,10 +152,13 @@ fn needed() -> CapabilitySet {
 }
 
 /// Holds the home lock until the call is over, so that no thread accelerates a socket in between.
-fn drop_across<T>(call: impl FnOnce() -> T) -> (T, Option<Section>) {
+fn drop_across<T>(losing: CapabilitySet, call: impl FnOnce() -> T) -> (T, Option<Section>) {
     let mut section = Section::enter();
     if let Some(section) = &mut section {
         section.with_room(|section| section.process().before_dropping_privileges());
+        if losing.intersects(NETWORK) {
+            section.process().network().0.demote_guardian();
+        }
     }
     (call(), section)
 }

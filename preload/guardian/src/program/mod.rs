@@ -27,7 +27,7 @@ use socket::Socket;
 /// How many milliseconds the process is given to close its sockets. One that has called `exec` may
 /// never do so.
 const LONGEST_EXIT: u64 = 500;
-/// Its children get this much more, since one signal to a process group kills them too.
+/// With bytes at stake, its children get this much more: a signal to the group kills them too.
 const CHILDRENS_EXIT: u64 = 50;
 const LONGEST_TICK: u64 = 20;
 
@@ -139,13 +139,15 @@ fn raise_limit_on_descriptors() {
 
 /// Gives each connection a socket, so that the kernel will not reset it. The process may still be
 /// closing its own.
-fn take_over(work: &mut [Work], mut process: Option<usize>) {
-    let (mut deadline, mut is_last_try) = (linux::now() + LONGEST_EXIT, false);
+fn take_over(work: &mut [Work], process: Option<usize>) {
+    let (mut deadline, mut is_last_try, mut has_exited) =
+        (linux::now() + LONGEST_EXIT, false, false);
     loop {
         let mut is_any_taken = false;
         for (connection, carrier) in work.iter_mut().flatten() {
             if let Carrier::Waiting(_) = carrier {
-                *carrier = take(connection, is_last_try);
+                let is_idle = has_exited && connection.length == 0;
+                *carrier = take(connection, is_last_try || is_idle);
                 // Ending the rules takes milliseconds, which the first segments need not wait for.
                 carrier.tend(connection, linux::now());
                 is_any_taken |= matches!(*carrier, Carrier::Waiting(it) if it != linux::EMFILE);
@@ -154,8 +156,8 @@ fn take_over(work: &mut [Work], mut process: Option<usize>) {
         if !is_any_taken {
             return;
         }
-        if linux::sleep(&mut [Awaited::input(process)], 1) {
-            (process, deadline) = (None, deadline.min(linux::now() + CHILDRENS_EXIT));
+        if linux::sleep(&mut [Awaited::input(process.filter(|_| !has_exited))], 1) {
+            (has_exited, deadline) = (true, deadline.min(linux::now() + CHILDRENS_EXIT));
         }
         is_last_try = linux::now() > deadline;
     }
@@ -203,6 +205,8 @@ fn finish(work: &mut [Work]) {
                 *carrier = Carrier::Finished;
             } else if let (Carrier::Us(sender), Some(entry)) = (&*carrier, list.get_mut(count)) {
                 (*entry, count) = (Awaited::input(Some(sender.fd())), count + 1);
+                // Whoever has its ends may let go at any moment.
+                tick = if sender.is_sheltered() { tick } else { 1 };
             }
             left += usize::from(goes_on);
         }

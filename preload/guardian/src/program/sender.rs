@@ -106,9 +106,12 @@ impl Sender {
         self.wire.fd()
     }
 
+    pub(crate) fn is_sheltered(&self) -> bool {
+        self.shelter.is_some()
+    }
+
     /// Says whether there is more to do.
     pub(crate) fn tend(&mut self, connection: &Connection, now: u64) -> bool {
-        // Whoever has its ends may let go at any moment.
         self.shelter = self.shelter.take().or_else(|| shelter(connection).ok());
         while let Some(segment) = self.wire.receive(connection) {
             if segment.flags & RST != 0 && segment.seq == self.expected {

@@ -99,7 +99,9 @@ pub(crate) fn check_program(path: *const c_char) -> Result<(), Errno> {
     // SAFETY: the kernel checks the path, and writes one `stat`.
     let mut look =
         || unsafe { syscall!(SYS_newfstatat, libc::AT_FDCWD, path, status.as_mut_ptr(), 0) };
-    match !table::is_empty() && look() == Err(Errno::NOENT) {
+    // SAFETY: the kernel has just read the path. Another preloaded library may give it a meaning.
+    let is_known = || unsafe { libc::access(path, libc::F_OK) } == 0;
+    match !table::is_empty() && look() == Err(Errno::NOENT) && !is_known() {
         true => Err(Errno::NOENT),
         false => Ok(()),
     }

@@ -136,17 +136,18 @@ impl Process {
         let (mut keys, mut sets) = (Vec::new(), HashSet::new());
         while let Some(file) = files.pop() {
             match file {
-                Key::Socket(key) if self.has(file) => keys.push(key),
+                Key::Socket(key) => keys.push(key),
                 Key::Set(set) if self.has(file) && sets.insert(set) => {
                     self.confine(set);
                     files.extend(self.sets.members(set));
                 }
-                _ => {}
+                Key::Set(_) => {}
             }
         }
         keys.sort_unstable();
         keys.dedup();
         keys.iter().for_each(|&key| self.bring_home(key));
+        keys.retain(|&key| self.sockets.contains_key(key));
         let forked_for = keys.iter().filter(|&&key| self.borrowers.was_made_for(key));
         let ports: Vec<u16> =
             (forked_for.filter_map(|&key| self.port_of_unanswered(key))).collect();

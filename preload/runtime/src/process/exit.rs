@@ -113,7 +113,6 @@ impl Process {
         let mut keys = self.network.hand_back_orphans(&mut self.home.engine);
         keys.extend((self.open_sockets().into_iter()).filter(|&key| self.sockets[key].is_ours()));
         let _ = self.hand_back_at_once(&keys);
-        self.network.demote_guardian();
         self.close_devices_if_unused();
     }
 

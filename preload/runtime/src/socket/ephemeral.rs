@@ -4,7 +4,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
-use libc::{IP_BIND_ADDRESS_NO_PORT, SOL_IP, c_int};
+use libc::{IP_BIND_ADDRESS_NO_PORT, SO_REUSEADDR, SOL_IP, SOL_SOCKET, c_int};
 use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_network::reserve_any_port;
@@ -37,15 +37,11 @@ fn bind_address(fd: RawFd, name: Name, port: Port) -> Result<(), Errno> {
 
 impl Manager<'_> {
     pub(crate) fn bind_stream(&mut self, name: &[u8]) -> Outcome<()> {
-        // A socket that a guardian is restoring lacks `SO_REUSEADDR` for a moment.
-        if address::parse(name).is_some_and(|local| local.port() != 0)
-            && kernel::int_option(self.socket.fd(), libc::SOL_SOCKET, libc::SO_REUSEADDR) != 0
-        {
-            self.slowly(|_, engine| engine.lend(sidewire_network::await_guardians));
+        if address::parse(name).is_some_and(|local| local.port() != 0) {
+            return Ok(self.past_guardians(|fd| kernel::bind(fd, name))?);
         }
-        let local = address::parse(name).filter(|local| {
-            local.port() == 0
-                && matches!(self.socket.state, State::Fresh)
+        let local = address::parse(name).filter(|_| {
+            matches!(self.socket.state, State::Fresh)
                 && address::raw_family(name) == Some(self.socket.family.raw())
                 && kernel::int_option(self.socket.file.fd(), SOL_IP, IP_BIND_ADDRESS_NO_PORT) == 0
         });
@@ -53,6 +49,22 @@ impl Manager<'_> {
             true => Ok(()),
             false => Err(Stop::Kernel),
         }
+    }
+
+    /// Makes a `bind` or a `listen`, and tries again if a guardian may have been in its way: a socket
+    /// that it restores lacks `SO_REUSEADDR` for a moment.
+    pub(super) fn past_guardians(
+        &mut self,
+        call: impl Fn(RawFd) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        let fd = self.socket.fd();
+        call(fd).or_else(|errno| {
+            if errno != Errno::ADDRINUSE || kernel::int_option(fd, SOL_SOCKET, SO_REUSEADDR) == 0 {
+                return Err(errno);
+            }
+            self.slowly(|_, engine| engine.lend(sidewire_network::await_guardians));
+            call(fd)
+        })
     }
 
     /// Chooses a port for `local`, and holds it with the program's own socket.

@@ -249,7 +249,8 @@ impl Manager<'_> {
         let fd = self.socket.file.fd();
         let mut claim = self.claim_of_listener()?;
         if let Some(reason) = self.obstacle_to_listening(&claim)? {
-            return Ok(kernel::listen(fd, backlog).map(|()| self.become_pending(reason)));
+            let listened = self.past_guardians(|fd| kernel::listen(fd, backlog));
+            return Ok(listened.map(|()| self.become_pending(reason)));
         }
         if claim.binding.address.port() == 0 {
             if let Err(errno) = kernel::listen(fd, backlog) {
