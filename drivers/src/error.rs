@@ -69,8 +69,8 @@ pub enum OpenError {
         error: DeviceError,
     },
     #[error(
-        "the XDP hook of {interface} is taken by another program, which may be this one's parent; \
-         stop the one that `ip link show {interface}` names, or use --driver softnic"
+        "the XDP hook of {interface} is taken, and only one process can have it; use --driver \
+         softnic, or stop the program that `ip link show {interface}` names if it is a stranger"
     )]
     XdpHookTaken { interface: String },
     #[error(

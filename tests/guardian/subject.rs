@@ -68,10 +68,8 @@ impl Subject {
                 let words =
                     [0, 32].map(|it| [effective >> it, permitted >> it, 0].map(|it| it as u32));
                 // SAFETY: the call takes a header and two triples of sets.
-                assert_eq!(
-                    unsafe { libc::syscall(libc::SYS_capset, &[VERSION_3, 0], &words) },
-                    0
-                );
+                let result = unsafe { libc::syscall(libc::SYS_capset, &[VERSION_3, 0], &words) };
+                assert_eq!(result, 0);
             }
             ["crash"] => std::process::abort(),
             ["die-adopting"] => die_adopting(),

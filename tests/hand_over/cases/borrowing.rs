@@ -14,7 +14,8 @@ cases! {
         waited_on_in_an_inherited_set, more_children_than_channels,
         listener_leaves_its_connections_accelerated, inheritable_only_in_a_vfork_child,
         inheritable_only_during_a_spawn, used_while_the_parent_is_suspended, answered_before_a_fork,
-        set_made_after_the_fork, program_is_looked_for_in_vain],
+        set_made_after_the_fork, program_is_looked_for_in_vain, added_to_a_set_that_a_child_waits_on,
+        used_by_a_child_that_may_open_nothing, error_goes_with_a_datagram_socket],
 }
 
 /// A child that does `work` when it is told to, and then ends.
@@ -333,4 +334,40 @@ fn program_is_looked_for_in_vain() {
     let child = Child::vfork(&|| _ = (missing.exec(), sleep.exec()));
     exchange(&ours, &peer);
     child.kill();
+}
+
+fn added_to_a_set_that_a_child_waits_on() {
+    let ((ours, peer), epoll, has_looked) = (connection(), Epoll::new(), Cue::new());
+    let child = Child::fork(|| see!((epoll.now(), has_looked.give(), epoll.wait(), ours.read(9))));
+    has_looked.take();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Either);
+    epoll.add(&ours, EPOLLIN, 7).unwrap();
+    peer.write(b"late").unwrap();
+    see!(child.wait());
+}
+
+fn used_by_a_child_that_may_open_nothing() {
+    let pairs = [(); 10].map(|()| connection());
+    let none = rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    carried_by(Carrier::Kernel);
+    let child = Child::fork(|| {
+        call!(setrlimit(RLIMIT_NOFILE, &none)).unwrap();
+        (pairs.iter()).for_each(|(ours, _)| _ = ours.write(b"child").unwrap());
+        leave_at_once();
+    });
+    see!((child.wait(), pairs.each_ref().map(|it| it.1.read(9))));
+}
+
+fn error_goes_with_a_datagram_socket() {
+    let (ours, peer) = connected_datagram_pair();
+    exchange(&ours, &peer);
+    carried_by(Carrier::Either);
+    drop(peer);
+    ours.write(b"refused").unwrap();
+    pause_ms(100);
+    see!(Child::fork(|| see!(ours.recv_now())).wait());
 }

@@ -35,6 +35,8 @@ const PR_SET_DUMPABLE: usize = 4;
 const PR_SET_NAME: usize = 15;
 const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
 const RLIMIT_NOFILE: usize = 7;
+const CLONE_FILES: usize = 0x400;
+const SIGCHLD: usize = 17;
 
 /// Who carries a connection.
 enum Carrier {
@@ -76,12 +78,35 @@ extern "C" fn main() -> ! {
     let count = all.clone().count();
     let work = linux::allocate(count, || Some((all.next()?, Carrier::Waiting(0))));
     take_over(work, process);
-    // From here the kernel gets the peers' segments.
-    let rules = Socket(RULES);
+    end_rules(busy);
+    finish(work);
+    // SAFETY: the call is given no pointer.
+    let _ = unsafe { call(linux::WAIT4, [usize::MAX]) };
+    linux::exit(0)
+}
+
+/// From here the kernel gets the peers' segments. A rule stops at once, but closing its anchor takes
+/// many milliseconds more, so a child does that.
+fn end_rules(busy: Result<Socket, Errno>) {
+    // SAFETY: the call is given no pointer, and the child has a copy of our memory.
+    let child = unsafe { call(linux::CLONE, [CLONE_FILES | SIGCHLD]) };
+    if let Ok(1..) = child {
+        core::mem::forget(busy);
+        // A peer answers a FIN at once, and must be heard.
+        let end = linux::now() + LONGEST_TICK;
+        loop {
+            linux::sleep(&mut [], 1);
+            if !linux::sleep(&mut [Awaited::input(Some(RULES))], 0) || linux::now() > end {
+                return;
+            }
+        }
+    }
+    let rules = ManuallyDrop::new(Socket(RULES));
     while rules.receive_descriptor(false).is_ok() {}
     drop(busy);
-    finish(work);
-    linux::exit(0)
+    if child.is_ok() {
+        linux::exit(0);
+    }
 }
 
 fn keep_only(wanted: u32) {
@@ -148,8 +173,10 @@ fn take_over(work: &mut [Work], process: Option<usize>) {
             if let Carrier::Waiting(_) = carrier {
                 let is_idle = has_exited && connection.length == 0;
                 *carrier = take(connection, is_last_try || is_idle);
-                // Ending the rules takes milliseconds, which the first segments need not wait for.
-                carrier.tend(connection, linux::now());
+                // With no shelter, its first flight is safe only while the rules last.
+                if let Carrier::Us(sender) = carrier {
+                    sender.tend(connection, linux::now());
+                }
                 is_any_taken |= matches!(*carrier, Carrier::Waiting(it) if it != linux::EMFILE);
             }
         }

@@ -124,12 +124,26 @@ impl Channel {
                 let mut request = [0; size_of::<Request>()];
                 let bytes = some.as_flattened().iter().flat_map(|it| it.to_ne_bytes());
                 (request.iter_mut().zip(bytes)).for_each(|(place, byte)| *place = byte);
-                let data = [IoSlice::new(&request)];
-                let mut served = [kernel::poll_entry(self.fd(), POLLOUT)];
-                retrying(|| kernel::send(self.fd(), &data, &[], &[], MSG_NOSIGNAL))
-                    && retrying(|| kernel::poll(&mut served, None))
-                    && served[0].revents & POLLHUP == 0
+                self.send(&request) && self.await_service()
             })
+    }
+
+    fn send(&self, request: &[u8]) -> bool {
+        let data = [IoSlice::new(request)];
+        retrying(|| kernel::send(self.fd(), &data, &[], &[], MSG_NOSIGNAL))
+    }
+
+    /// Says whether the owner is still there.
+    fn await_service(&self) -> bool {
+        let mut served = [kernel::poll_entry(self.fd(), POLLOUT)];
+        if retrying(|| kernel::poll(&mut served, None)) {
+            return served[0].revents & POLLHUP == 0;
+        }
+        // A sandbox with `RLIMIT_NOFILE` at 0 can poll no descriptor.
+        while kernel::queue_length(self.fd(), libc::TIOCOUTQ) > 0 {
+            let _ = kernel::poll(&mut [], Some(Duration::from_micros(200)));
+        }
+        self.send(&[])
     }
 }
 

@@ -48,6 +48,7 @@ pub unsafe fn epoll_ctl(
             if section.has(key)
                 && !section.withholds(socket)
                 && section.sets.contains(set)
+                && !section.sets.is_shared(set)
                 && !(section.number() == HOME && section.sets.has_parts(set)) =>
         {
             section.epoll_control(set, operation, (key, fd), wanted)

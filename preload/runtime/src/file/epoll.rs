@@ -58,6 +58,8 @@ struct Set {
     kernel_asked: Instant,
     /// The count of the process's births at which it was made, or 0 if it may be older.
     made: u64,
+    /// A child has used it, and may be waiting on the kernel's set.
+    is_shared: bool,
 }
 
 struct Member {
@@ -143,6 +145,15 @@ impl Sets {
 
     pub(crate) fn made(&mut self, key: SetKey) -> &mut u64 {
         &mut self.0[key].made
+    }
+
+    pub(crate) fn share(&mut self, key: SetKey) {
+        self.0[key].is_shared = true;
+    }
+
+    #[inline]
+    pub(crate) fn is_shared(&self, key: SetKey) -> bool {
+        self.0[key].is_shared
     }
 
     /// Gives the files that were its members. Each needs [`File::leave_set`].

@@ -76,11 +76,15 @@ impl Process {
         }
     }
 
-    /// For a descriptor that is about to close. If a child holds the file, that is not its last close.
-    pub(crate) fn before_closing(&mut self, fd: RawFd) {
+    pub(super) fn give_up_if_borrowed(&mut self, fd: RawFd) {
         if let Some(key) = table::get(fd).filter(|_| self.may_be_borrowed(fd)) {
             self.give_to_child(vec![key]);
         }
+    }
+
+    /// For a descriptor that is about to close. If a child holds the file, that is not its last close.
+    pub(crate) fn before_closing(&mut self, fd: RawFd) {
+        self.give_up_if_borrowed(fd);
         if let Some(key) = table::socket(fd) {
             self.bring_home(key);
             self.manage(key).keep_shelter();
@@ -139,6 +143,7 @@ impl Process {
                 Key::Socket(key) => keys.push(key),
                 Key::Set(set) if self.has(file) && sets.insert(set) => {
                     self.confine(set);
+                    self.sets.share(set);
                     files.extend(self.sets.members(set));
                 }
                 Key::Set(_) => {}

@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use libc::{EPOLL_CTL_DEL, c_int};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, c_int};
 use rustix::io::Errno;
 use sidewire_control::{Reason, Unavailable};
 use sidewire_engine::SocketKey;
@@ -160,6 +160,12 @@ impl Process {
         wanted: (u32, u64),
     ) -> Outcome<()> {
         self.claim(set_fd);
+        if let Some(Key::Set(set)) = table::get(set_fd)
+            && self.sets.is_shared(set)
+            && operation == EPOLL_CTL_ADD
+        {
+            self.give_up_if_borrowed(fd);
+        }
         let key = self.key_at(fd).ok_or(Stop::Kernel)?;
         let set = match table::get(set_fd) {
             Some(Key::Set(set)) => set,

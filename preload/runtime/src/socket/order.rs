@@ -82,6 +82,9 @@ impl Socket {
     pub(super) fn merges_by_time(&mut self, engine: &Engine) -> bool {
         if !engine.is_mixed(self.key) || !engine.links.has_arrival_times() {
             return false;
+        } else if kernel::readiness(self.fd(), 0) & libc::POLLERR != 0 {
+            // A look would take the error, which has to go with the socket.
+            return false;
         }
         // The kernel takes a moment to start, and gives a datagram without a time the present one.
         let before = sidewire_engine::clock::wall();
