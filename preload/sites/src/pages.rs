@@ -66,7 +66,11 @@ impl Stubs {
         [*starts.start(), *starts.end()]
             .into_iter()
             .find_map(|address| {
-                self.map(address & !(PAGE - 1));
+                // A page that stayed empty would still cost every `fork` a microsecond.
+                let page = address & !(PAGE - 1);
+                if page.max(*starts.start()) - page + length as u64 <= PAGE {
+                    self.map(page);
+                }
                 self.reserve_mapped(starts.clone(), length)
             })
     }
@@ -160,4 +164,18 @@ pub(crate) unsafe fn replace(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_page_is_mapped_for_room_that_would_cross_its_end() {
+        let (mut stubs, page) = (Stubs::new(), 1 << 37);
+        let (late, early) = (page + PAGE - 34, page + PAGE - 35);
+        assert_eq!(stubs.reserve(late..=late, 35), None);
+        assert!(stubs.pages.is_empty());
+        assert_eq!(stubs.reserve(early..=early, 35), Some(early));
+    }
 }
