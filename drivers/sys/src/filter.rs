@@ -17,6 +17,9 @@ pub const DISCARD: sock_filter = instruction(BPF_RET, 0, [0, 0]);
 /// Starts each of our filters, and changes nothing.
 const SIGNATURE: sock_filter = instruction(BPF_LD | libc::BPF_IMM, 0x7377_6972, [0, 0]);
 
+/// The index of the loopback interface, in every network namespace.
+pub const LOOPBACK: u32 = 1;
+
 /// Replaces the socket's filter in one step.
 pub fn attach(socket: RawFd, program: &[sock_filter]) -> Result<(), Errno> {
     let program = [&[SIGNATURE], program].concat();

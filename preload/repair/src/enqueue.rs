@@ -14,6 +14,7 @@ use libc::{SO_RCVBUF, SOL_SOCKET, SOL_TCP, TCP_DEFER_ACCEPT, TCP_INFO, TCP_WINDO
 use rustix::io::Errno;
 use sidewire_stack::{FinState, Snapshot};
 use sidewire_sys::address::Family;
+use sidewire_sys::filter::{self, DISCARD, KEEP, LOOPBACK, ancillary, only_if};
 use sidewire_sys::kernel::{self, set_int_option as set_int};
 
 use crate::buffers::{EnlargedBuffers, SO_BUF_LOCK};
@@ -109,7 +110,12 @@ fn replay(
     if buffer() < snapshot.unread.len() / 4 * 5 {
         return Err(Errno::NOBUFS);
     }
+    // The SYN ends the TIME-WAIT a moment before its request exists, and the listener would reset a
+    // segment of the peer's that came just then. The connection must not inherit the filter.
+    let looped = only_if(ancillary(libc::SKF_AD_IFINDEX), LOOPBACK, vec![KEEP]);
+    let _ = filter::attach(listener, &[looped, vec![DISCARD]].concat());
     answering_with_shift(listener, shift, || inject(&snapshot.opening_packet()));
+    filter::detach(listener);
     buffers.restore_all_but_sizes();
     let packets = snapshot.delivering_packets(segment);
     packets

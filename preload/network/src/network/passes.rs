@@ -14,6 +14,7 @@ use sidewire_host::firewall::{
 };
 use sidewire_host::{RouteQuery, sysctl};
 use sidewire_stack::{Instant, Opening};
+use sidewire_sys::filter::LOOPBACK;
 use sidewire_sys::kernel;
 
 use super::Network;
@@ -31,7 +32,6 @@ const MARGIN: Duration = Duration::from_secs(2);
 const UNTRACKED_UDP: Duration = Duration::from_secs(30);
 /// Conntrack takes an answered UDP flow for a stream once it has gone on for this long.
 const UDP_STREAM: Duration = Duration::from_secs(2);
-const LOOPBACK: u32 = 1;
 
 pub struct Pass {
     flow: Flow,

@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, recv};
 use sidewire_stack::Datagram;
 use sidewire_sys::address::{Family, Name};
 use sidewire_sys::filter::{
-    self, DISCARD, KEEP, ancillary, jump, load, only_from, only_if, only_to,
+    self, DISCARD, KEEP, LOOPBACK, ancillary, jump, load, only_from, only_if, only_to,
 };
 use sidewire_sys::kernel;
 
@@ -21,7 +21,6 @@ use crate::socket::kernel_half::LONGEST_DATAGRAM;
 
 const MOST_FEEDS: usize = 32;
 const BUFFER: c_int = 8 << 20;
-const LOOPBACK: u32 = 1;
 const UDP_HEADER: usize = 8;
 
 pub(super) struct Gate {
