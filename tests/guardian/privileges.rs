@@ -69,9 +69,9 @@ fn the_guardian_of_a_connection_that_cannot_go_loses_its_capabilities_too(driver
         scene.order(dropping);
         wait_until_every_thread_holds(&scene, CapabilitySet::empty());
         let guardian = scene.guardian();
-        let raw = (CapabilitySet::NET_RAW | CapabilitySet::NET_BIND_SERVICE).bits();
+        let sending = (CapabilitySet::NET_RAW | CapabilitySet::NET_BIND_SERVICE).bits();
         wait_until("the guardian has followed", || {
-            status(&guardian, "CapPrm") == format!("{raw:016x}")
+            status(&guardian, "CapPrm") == format!("{sending:016x}")
         });
         scene.echo(&peers);
         assert_bypassed(&scene.lab.near, 5);

@@ -160,7 +160,7 @@ fn root_dropped_with_caps_kept() {
 }
 
 pub(super) fn keeping_caps() {
-    expect_warning("(--keep-caps)");
+    expect_warning("keeps CAP_NET_BIND_SERVICE, CAP_NET_ADMIN");
     let (ours, peer) = connection();
     drop_root();
     is_accelerated(|| peer.deliver(b"unread", &ours));

@@ -165,10 +165,9 @@ fn raise_limit_on_descriptors() {
 /// Gives each connection a socket, so that the kernel will not reset it. The process may still be
 /// closing its own.
 fn take_over(work: &mut [Work], process: Option<usize>) {
-    let (mut deadline, mut is_last_try, mut has_exited) =
-        (linux::now() + LONGEST_EXIT, false, false);
+    let (mut deadline, mut has_exited) = (linux::now() + LONGEST_EXIT, false);
     loop {
-        let mut is_any_taken = false;
+        let (is_last_try, mut is_any_taken) = (linux::now() > deadline, false);
         for (connection, carrier) in work.iter_mut().flatten() {
             if let Carrier::Waiting(_) = carrier {
                 let is_idle = has_exited && connection.length == 0;
@@ -186,7 +185,6 @@ fn take_over(work: &mut [Work], process: Option<usize>) {
         if linux::sleep(&mut [Awaited::input(process.filter(|_| !has_exited))], 1) {
             (has_exited, deadline) = (true, deadline.min(linux::now() + CHILDRENS_EXIT));
         }
-        is_last_try = linux::now() > deadline;
     }
 }
 

@@ -24,7 +24,7 @@ const TIMEOUT: u64 = 200;
 const LONGEST_TIMEOUT: u64 = 3000;
 /// How long a peer may take nothing: about as long as Linux allows a closed connection's, and
 /// hardly at all if it is to be reset.
-const PATIENCE: u64 = 120_000;
+const LONGEST_STALL: u64 = 120_000;
 const STALL: u64 = 1000;
 
 /// A socket for the same ends that never opens. Without it the kernel would reset the peer. Fast Open
@@ -126,7 +126,7 @@ impl Sender {
         let is_delivered =
             self.edge.is_some() && (self.acknowledged >= end || !connection.is_whole());
         let is_brief = self.resets || is_delivered;
-        let is_late = now > self.last_progress + if is_brief { STALL } else { PATIENCE };
+        let is_late = now > self.last_progress + if is_brief { STALL } else { LONGEST_STALL };
         if is_delivered && !self.resets {
             // The peer's FIN is worth a moment, since the kernel would answer it with a reset.
             return !is_late && !self.has_peer_ended;

@@ -24,7 +24,7 @@ pub fn opened_set(fd: c_int) -> c_int {
     if may_track(opened(fd)) {
         section::visit(|process| {
             let key = process.add_set(fd);
-            *process.sets.made(key) = crate::identity::births();
+            *process.sets.made(key) = identity::births();
         });
     }
     fd

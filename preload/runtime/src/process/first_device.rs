@@ -13,7 +13,7 @@ use super::Process;
 use crate::inline;
 
 /// Most such children have gone by then.
-const PATIENCE: Duration = Duration::from_secs(1);
+const ADOPTION_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) enum FirstDevice {
@@ -44,7 +44,7 @@ impl Process {
     /// For a socket that has just been inherited.
     pub(super) fn put_off_adoption(&mut self, key: SocketKey) {
         if self.defers_device_for(key) {
-            self.sharing.rest(key, PATIENCE);
+            self.sharing.rest(key, ADOPTION_DELAY);
         }
     }
 
