@@ -2,6 +2,7 @@
 
 mod checked;
 mod cpython;
+mod early;
 mod foreign;
 mod generators;
 mod harmless;
@@ -33,8 +34,9 @@ use tests;
 type Test = (&'static str, fn());
 
 /// CPython's tests come first: they take longest, and mostly sleep.
-const BARE_ONLY: [&[Test]; 5] = [
+const BARE_ONLY: [&[Test]; 6] = [
     cpython::TESTS,
+    early::TESTS,
     foreign::TESTS,
     generators::TESTS,
     looked_up::TESTS,

@@ -9,7 +9,7 @@ use libc::{AF_INET, AF_INET6, IPPROTO_TCP, IPPROTO_UDP, c_int};
 use rustix::io::Errno;
 use rustix::net::netlink::SOCK_DIAG;
 
-use crate::netlink::{Message, Request, Socket};
+use crate::netlink::{self, Message, Request, Socket};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// `TCP_ESTABLISHED` to `TCP_NEW_SYN_RECV`, as in `/proc/net/tcp`. That leaves out a TCP socket
@@ -36,6 +36,27 @@ pub fn tcp(port: u16) -> Result<Vec<KernelSocket>, Errno> {
 /// Like [`tcp`], for UDP.
 pub fn udp(port: u16) -> Result<Vec<KernelSocket>, Errno> {
     list(IPPROTO_UDP, port)
+}
+
+/// The UDP socket that the kernel would pick, on this processor, for a unicast datagram.
+pub fn udp_receiver(
+    from: SocketAddr,
+    to: SocketAddr,
+    interface: u32,
+) -> Result<KernelSocket, Errno> {
+    // `struct inet_diag_req_v2`, with no cookie.
+    let mut header = [0; 56];
+    header[..2].copy_from_slice(&[netlink::family(to.ip()), IPPROTO_UDP as u8]);
+    for (end, port, address) in [(from, 8, 12), (to, 10, 28)] {
+        header[port..][..2].copy_from_slice(&end.port().to_be_bytes());
+        match end.ip() {
+            IpAddr::V4(ip) => header[address..][..4].copy_from_slice(&ip.octets()),
+            IpAddr::V6(ip) => header[address..][..16].copy_from_slice(&ip.octets()),
+        }
+    }
+    header[44..48].copy_from_slice(&interface.to_ne_bytes());
+    header[48..].fill(0xff);
+    Socket::open(Some(SOCK_DIAG))?.request_one(&Request::new(SOCK_DIAG_BY_FAMILY, &header), parse)
 }
 
 fn list(protocol: c_int, port: u16) -> Result<Vec<KernelSocket>, Errno> {

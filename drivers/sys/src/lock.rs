@@ -48,6 +48,7 @@ impl Lock {
     }
 
     /// Says whether it has got the lock. It asks `gives_up` after each sleep.
+    #[inline]
     pub fn acquire_unless(&self, thread: u32, gives_up: fn() -> bool) -> bool {
         self.try_acquire(thread) || self.contend(thread, gives_up)
     }

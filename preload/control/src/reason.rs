@@ -164,7 +164,9 @@ pub enum Reason {
     Untraceable,
     #[error("it has not listened or talked to another host yet")]
     Unused,
-    #[error("another process may hold it too, and it is adopted once this one alone does")]
+    #[error(
+        "another process may hold it too, or an epoll set that it is in; it is adopted once this one alone does"
+    )]
     Shared,
     #[error("it was handed back, and can return only once what it had queued then is read")]
     Leftovers,

@@ -27,10 +27,4 @@ mod waiting;
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = {
-    extern "C" fn construct() {
-        sidewire_runtime::calls::start_thread_sanitizer();
-        sidewire_runtime::calls::start();
-    }
-    construct
-};
+static CONSTRUCTOR: extern "C" fn() = loader::construct;

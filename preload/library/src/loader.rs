@@ -1,12 +1,20 @@
-//! Libraries that are loaded later, or unloaded.
+//! The start of this library, and others that are loaded or unloaded.
 
 use std::ffi::c_int;
 
 use sidewire_runtime::calls;
 
+pub(crate) extern "C" fn construct() {
+    calls::start_thread_sanitizer();
+    calls::start();
+}
+
 /// The start-up code of nearly every object calls this, if it exists, before its constructors.
 #[unsafe(no_mangle)]
 extern "C" fn __gmon_start__() {
+    if calls::is_due_to_start_early() {
+        construct();
+    }
     calls::follow_loader();
 }
 

@@ -52,6 +52,7 @@ pub use doubts::Doubts;
 pub use firewall::FIREWALL_POLL_INTERVAL;
 pub use leases::Lease;
 pub use occupancy::has_other_udp_socket;
+pub use orphans::Answer;
 pub use passes::Pass;
 pub use ports::reserve_any_port;
 pub use senders::Place;

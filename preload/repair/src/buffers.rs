@@ -15,7 +15,7 @@ const SEND_LOCK: c_int = 1;
 /// Enlarged buffers. Dropping it puts back their sizes, and lets the kernel tune those that the
 /// program has not fixed. What is queued by then stays. A buffer that stayed large would be offered
 /// to the peer as window, and so double with each move.
-pub(crate) struct EnlargedBuffers {
+pub struct EnlargedBuffers {
     fd: RawFd,
     locks: c_int,
     send: c_int,
@@ -24,7 +24,7 @@ pub(crate) struct EnlargedBuffers {
 }
 
 impl EnlargedBuffers {
-    pub(crate) fn new(fd: RawFd, receive: usize) -> Self {
+    pub fn new(fd: RawFd, receive: usize) -> Self {
         let get = |name| kernel::int_option(fd, SOL_SOCKET, name);
         let buffers = Self {
             fd,

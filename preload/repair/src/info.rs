@@ -77,11 +77,11 @@ impl Info {
         self.0[PROBES] > 0 && !self.has_outgoing()
     }
 
-    /// Changes when the peer acknowledges more or, unless it `needs_progress`, sends anything.
-    pub fn sign_of_life(&self, needs_progress: bool) -> [u32; 2] {
+    /// Grows when the peer acknowledges more or, unless it `needs_progress`, sends anything.
+    pub fn sign_of_life(&self, needs_progress: bool) -> u64 {
         match needs_progress {
-            true => [0, 4].map(|half| self.word(BYTES_ACKNOWLEDGED + half)),
-            false => [self.word(SEGMENTS_IN), 0],
+            true => u64::from_ne_bytes(self.0.as_chunks().0[BYTES_ACKNOWLEDGED / 8]),
+            false => self.word(SEGMENTS_IN).into(),
         }
     }
 

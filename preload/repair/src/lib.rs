@@ -14,9 +14,11 @@ mod stamps;
 mod tests;
 mod urgent;
 
+pub use buffers::EnlargedBuffers;
 pub use enqueue::{AcceptQueue, enqueue, prepare_to_enqueue};
 pub use freeze::{SHORT_QUEUE, cover, freeze, freeze_empty};
 pub use info::Info;
 pub use mode::{hold_port, release_abandoned, thaw};
 pub use restore::restore;
+pub use round_trip::is_left_to_peer;
 pub use stamps::{Numbering, Stamps};

@@ -19,8 +19,19 @@ const SHORT_PATH: Duration = Duration::from_millis(2);
 /// Without timestamps the kernel times only a byte that really leaves, which must not happen `quietly`.
 pub(crate) fn can_be_shown(snapshot: &Snapshot, quietly: bool) -> bool {
     let may_send = !snapshot.aborted && snapshot.fin != FinState::Acknowledged;
-    let can_time = snapshot.timestamp.is_some() || !quietly && snapshot.shortest_rtt < SHORT_PATH;
+    let can_time = snapshot.timestamp.is_some() || !quietly;
     may_send && can_time && !snapshot.rtt.is_zero() && snapshot.urgent.is_none()
+}
+
+/// The peer's answer then gives the time. Should that not come, the caller owes the socket
+/// [`Snapshot::answering_packet`], or the kernel would give up for a byte that nobody wrote.
+pub fn is_left_to_peer(snapshot: &Snapshot, quietly: bool) -> bool {
+    can_be_shown(snapshot, quietly) && is_peer_to_answer(snapshot)
+}
+
+/// A FIN that is replayed acknowledges the byte anyway.
+fn is_peer_to_answer(snapshot: &Snapshot) -> bool {
+    snapshot.timestamp.is_none() && snapshot.shortest_rtt >= SHORT_PATH && !snapshot.fin_received
 }
 
 /// For a socket in repair mode that was connected one byte early, and has nothing else to send yet.
@@ -40,6 +51,9 @@ pub(crate) fn show(
         queue(fd, &[0], 0)?;
         push(fd);
         set_mode(fd, Mode::On)?;
+    }
+    if is_peer_to_answer(snapshot) {
+        return Ok(());
     }
     let clock = kernel::int_option(fd, SOL_TCP, TCP_TIMESTAMP).cast_unsigned();
     let echo = clock.wrapping_sub(snapshot.rtt.as_millis() as u32);

@@ -1,4 +1,4 @@
-//! Whether another process holds a socket. Linux keeps no count that we can read, so we look
+//! Whether another process holds a socket or an epoll set. Linux keeps no count that we can read, so we look
 //! through `/proc`. A wrong "alone" breaks a program and a wrong "shared" only costs speed, so
 //! every doubt counts as a holder.
 
@@ -107,7 +107,8 @@ impl Holders {
             self.turn = fd;
             match witness {
                 Witness::Descriptor(pid, theirs) => processes::socket_at(pid, theirs)
-                    .is_some_and(|inode| Some(inode) == processes::inode(fd)),
+                    .filter(|&inode| Some(inode) == processes::inode(fd))
+                    .is_some_and(|inode| processes::may_be_same(inode, fd, (pid, theirs))),
                 Witness::Unreadable(pid) => {
                     unreadable.replace(pid) == Some(pid) || is_still_unreadable(pid)
                 }
@@ -162,9 +163,12 @@ impl Holders {
             return Ok(());
         }
         let listed = process.sockets(|thread, theirs, inode| {
-            let ours = wanted.remove(&inode).into_iter().flatten();
+            let (ours, others): (Vec<_>, Vec<_>) = (wanted.remove(&inode).into_iter().flatten())
+                .partition(|&fd| processes::may_be_same(inode, fd, (thread, theirs)));
+            wanted.extend((!others.is_empty()).then_some((inode, others)));
             let witness = Witness::Descriptor(thread, theirs);
-            self.witnesses.extend(ours.map(|fd| (fd, witness)));
+            self.witnesses
+                .extend(ours.into_iter().map(|fd| (fd, witness)));
         });
         match listed {
             Err(Errno::ACCESS | Errno::PERM)

@@ -17,6 +17,7 @@ mod listeners;
 mod moving;
 mod owners;
 mod review;
+mod shared_sets;
 mod uring;
 
 use std::ops::{Deref, DerefMut};
@@ -54,6 +55,8 @@ pub(crate) struct Process {
     set_keys: SlotMap<SetKey, ()>,
     borrowers: Borrowers,
     owners: owners::Owners,
+    shared_sets: shared_sets::SharedSets,
+    spares: hand_back::Spares,
     unanswered: deadlines::Unanswered,
     first_device: first_device::FirstDevice,
 }
@@ -82,6 +85,8 @@ impl Process {
             set_keys: SlotMap::with_key(),
             borrowers: Borrowers::default(),
             owners: owners::Owners::default(),
+            shared_sets: Default::default(),
+            spares: Default::default(),
         }
     }
 
@@ -195,6 +200,7 @@ impl Process {
             self.tell_others(&changes);
             if changes.has_new_links() {
                 self.borrowers.open();
+                self.spares.refill();
                 self.engine.sleepers.wake(u64::MAX);
                 service::nudge();
                 for key in self.home_sockets() {

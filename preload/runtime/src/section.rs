@@ -27,7 +27,7 @@ use crate::outcome::{Outcome, Stop};
 use crate::process::Process;
 use crate::shard::{Guard, REHEARSAL, Shard};
 use crate::table::{HOME, Key};
-use crate::thread::{Inside, Thread, stacks};
+use crate::thread::{Inside, Thread, checkers, stacks};
 use crate::{heap, identity, watch};
 
 pub(crate) use poll::{Rules, shards_of};
@@ -105,7 +105,7 @@ pub(crate) fn run_hot<T: Copy>(
     }
     let inside = Inside::enter().ok_or(Stop::Kernel)?;
     // SAFETY: a thread that was outside holds no lock, and `holding` fills a vacant home.
-    let guard = unsafe { Guard::lock_unwatched(shard, inside.thread()) };
+    let guard = unsafe { Guard::lock_unwatched(shard, inside.thread()) }.ok_or(Stop::Kernel)?;
     let mut section = ManuallyDrop::new(Section::holding(guard, inside));
     let outcome = work(&mut section);
     section.tidy();
@@ -135,10 +135,9 @@ impl Section {
     fn enter_at(shard: usize) -> Option<Self> {
         let inside = Inside::enter()?;
         // SAFETY: a thread that was outside holds no lock, and `holding` fills a vacant home.
-        Some(Self::holding(
-            unsafe { Guard::lock(shard, inside.thread()) },
-            inside,
-        ))
+        let guard = unsafe { Guard::lock_unwatched(shard, inside.thread()) }?;
+        checkers::note_lock(true);
+        Some(Self::holding(guard, inside))
     }
 
     #[inline(always)]

@@ -68,6 +68,11 @@ impl Stack {
         }
     }
 
+    /// For one that has been imported, and was opened from this host.
+    pub fn record_as_outgoing(&self, id: ConnectionId) {
+        (self.tcp.connection(id.0).into_iter()).for_each(|it| it.record_as_outgoing());
+    }
+
     /// Takes a connection out of the store, so that nobody finishes it for us.
     pub fn drop_record(&mut self, id: ConnectionId) {
         if let Some(connection) = self.tcp.connection_mut(id.0) {

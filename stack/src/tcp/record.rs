@@ -37,6 +37,8 @@ pub struct Record {
     pub shifts: AtomicU32,
     /// What our timestamps add to the monotonic clock's milliseconds.
     pub timestamp_offset: AtomicU32,
+    /// Not 0 if it is known to have been opened from here, so that no listener has or wants its port.
+    pub is_outgoing: AtomicU32,
 }
 
 impl Record {

@@ -43,6 +43,7 @@ static UNREAD: Record = Record {
     mss: AtomicU32::new(0),
     shifts: AtomicU32::new(0),
     timestamp_offset: AtomicU32::new(0),
+    is_outgoing: AtomicU32::new(0),
 };
 
 /// With this layout both variants have their bytes in one place, and reading them takes no branch.

@@ -188,6 +188,11 @@ impl Snapshot {
         closed.echoing_packet(Seq(self.unread_end()), Flags::ACK, echo)
     }
 
+    /// The same with the window as it is, for a connection without timestamps.
+    pub fn answering_packet(&self) -> Vec<u8> {
+        self.packet_from_peer(Seq(self.unread_end()), Flags::ACK)
+    }
+
     fn packet_from_peer(&self, seq: Seq, flags: Flags) -> Vec<u8> {
         self.echoing_packet(seq, flags, 0)
     }

@@ -15,7 +15,8 @@ cases! {
         listener_leaves_its_connections_accelerated, inheritable_only_in_a_vfork_child,
         inheritable_only_during_a_spawn, used_while_the_parent_is_suspended, answered_before_a_fork,
         set_made_after_the_fork, program_is_looked_for_in_vain, added_to_a_set_that_a_child_waits_on,
-        used_by_a_child_that_may_open_nothing, error_goes_with_a_datagram_socket],
+        used_by_a_child_that_may_open_nothing, error_goes_with_a_datagram_socket,
+        vfork_child_outlives_an_exit],
 }
 
 /// A child that does `work` when it is told to, and then ends.
@@ -370,4 +371,28 @@ fn error_goes_with_a_datagram_socket() {
     ours.write(b"refused").unwrap();
     pause_ms(100);
     see!(Child::fork(|| see!(ours.recv_now())).wait());
+}
+
+/// The exit keeps our lock, in memory that the child still runs on.
+fn vfork_child_outlives_an_exit() {
+    let (has_started, go, is_done) = (Cue::new(), Cue::new(), Cue::new());
+    let owner = Child::fork(|| {
+        let (ours, peer) = connected_datagram_pair();
+        exchange(&ours, &peer);
+        let work = || {
+            call!(alarm(60)).unwrap();
+            has_started.give();
+            go.take();
+            let _ = call!(recv(ours.fd, null_mut(), 0, MSG_DONTWAIT));
+            is_done.give();
+        };
+        together(
+            || Child::vfork(&work).0,
+            || {
+                has_started.take();
+                leave_at_once()
+            },
+        );
+    });
+    see!((owner.wait(), go.give(), is_done.take()));
 }

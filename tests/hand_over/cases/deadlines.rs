@@ -10,27 +10,72 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Instant;
 
 cases! {
-    VERSIONS: [round_trip_is_known, round_trip_is_known_without_timestamps],
+    VERSIONS: [round_trip_is_known, round_trip_is_known_without_timestamps,
+        round_trip_of_a_long_path, round_trip_of_a_long_path_to_a_silent_peer],
     IPV4: [lost_write_through_moves, lost_write_through_system, user_timeout, user_timeout_through_moves,
         user_timeout_through_passing, user_timeout_on_a_closed_window, user_timeout_through_an_adoption,
         user_timeout_is_whole_again, keep_alive, keep_alive_between_probes, keep_alive_through_moves,
         keep_alive_through_an_adoption, keep_alive_with_a_user_timeout],
 }
 
+/// In milliseconds: the retransmission timeout, and the round-trip time.
+fn timing(socket: &Descriptor) -> [u32; 2] {
+    let info = socket.get_bytes(IPPROTO_TCP, TCP_INFO, 72).unwrap().0;
+    [2, 17].map(|word| u32::from_ne_bytes(info.as_chunks().0[word]) / 1000)
+}
+
 fn round_trip_is_known() {
-    const TIMEOUT: usize = 8;
     let (ours, peer) = connection();
     (0..50).for_each(|_| exchange(&ours, &peer));
     await_acknowledged(&ours);
     carried_by(Carrier::Kernel);
     let _shared = causes::fork(&ours);
-    let info = ours
-        .get_bytes(IPPROTO_TCP, TCP_INFO, TIMEOUT + 4)
-        .unwrap()
-        .0;
-    see!(u32::from_ne_bytes(*info.last_chunk().unwrap()) < 900_000);
+    see!(timing(&ours)[0] < 900);
     see!((ours.unacknowledged(), peer.unread()));
     exchange(&ours, &peer);
+}
+
+/// The peer's packets queue behind datagrams that go nowhere, and it has no timestamps.
+fn on_a_long_path(before_the_move: fn(&Descriptor)) {
+    Host::Peer.sysctl("ipv4/tcp_timestamps", "0");
+    carried_by(Carrier::Either);
+    let (filler, _sink) = (
+        peer_udp().with(SOL_SOCKET, SO_SNDBUF, 4000),
+        Host::Ours.udp().bound(wildcard(9)),
+    );
+    let fill = || _ = filler.send_to(&[0; 1000], OURS.port(9)).unwrap();
+    fill();
+    flush_link();
+    Host::Peer.run("tc qdisc add dev eth0 root tbf rate 1mbit burst 1600 limit 100000");
+    let is_done = AtomicBool::new(false);
+    let work = || {
+        pause_ms(100);
+        let (ours, peer) = connection();
+        (0..3).for_each(|_| exchange(&ours, &peer));
+        await_acknowledged(&ours);
+        await_acknowledged(&peer);
+        await_adoption(&ours);
+        before_the_move(&peer);
+        carried_by(Carrier::Kernel);
+        let _shared = causes::option(&ours);
+        await_acknowledged(&ours);
+        let [timeout, round_trip] = timing(&ours);
+        see!((timeout < 2000, round_trip >= 2, peer.unread()));
+        is_done.store(true, SeqCst);
+    };
+    together(work, || {
+        while !is_done.load(SeqCst) {
+            fill()
+        }
+    });
+}
+
+fn round_trip_of_a_long_path() {
+    on_a_long_path(|_| ());
+}
+
+fn round_trip_of_a_long_path_to_a_silent_peer() {
+    on_a_long_path(Descriptor::deafen);
 }
 
 fn round_trip_is_known_without_timestamps() {

@@ -9,7 +9,7 @@ cases! {
         killed_when_idle, killed_with_bytes_lost, killed_with_bytes_unread, killed_after_the_peers_fin,
         killed_where_repair_is_refused],
     FIREWALLED_CONNECTIONS: [killed_behind_the_firewall, killed_while_a_child_holds_it,
-        killed_together_with_its_child],
+        killed_together_with_its_child, child_ends_during_the_delivery],
     IPV4: [terminated_after_fifty_orders, killed_with_large_buffers, killed_with_a_linger_of_zero,
         killed_after_its_fin_was_acknowledged, killed_while_the_peer_acknowledges,
         successor_listens_while_bytes_are_delivered, killed_halfway_through_a_hand_back,
@@ -70,6 +70,26 @@ fn killed_together_with_its_child() {
         let _holder = Child::fork(|| _ = (pause_ms(10), die_of(SIGKILL)));
         die(ours);
     });
+}
+
+/// An outgoing connection's peer speaks just after the child has let go of the frozen socket.
+fn child_ends_during_the_delivery() {
+    let ((output, input), go) = (new_pipe(), Cue::new());
+    let (child, peer) = subject(Descriptor::narrow, |ours| {
+        let _holder = Child::fork(|| _ = (go.take(), call!(close(ours.fd)), input.write(b".")));
+        let sent = fill_with_pattern(&ours);
+        input.write(&sent.to_ne_bytes()).unwrap();
+        carried_by(Carrier::Either);
+        die(ours);
+    });
+    see!(child.wait());
+    let sent = usize::from_ne_bytes(output.read_exactly(8).0.try_into().unwrap());
+    pause_ms(300);
+    go.give();
+    output.read(1).unwrap();
+    // See docs/security.md: no listener can cover a server's port meanwhile.
+    pause_ms(if variant().accepts { 200 } else { 0 });
+    see!(peer.read_to_end().map(|read| read.0 == pattern(sent)));
 }
 
 fn closed_before_the_kill() {

@@ -11,7 +11,10 @@ cases! {
     VERSIONS: [unicast_to_a_child, unicast_to_a_new_program, unicast_to_a_static_program, unicast_by_passing,
         multicast_to_a_child, multicast_to_a_new_program, multicast_to_a_static_program, multicast_by_passing,
         multicast_to_a_childs_static_program, multicast_through_exec_beside_a_subscriber,
-        kept_multicast_to_a_childs_program, kept_multicast_to_a_vfork_childs_program],
+        kept_multicast_to_a_childs_program, kept_multicast_to_a_vfork_childs_program,
+        kept_multicast_to_a_grandchilds_program, multicast_by_passing_beside_subscribers,
+        multicast_by_passing_beside_a_reuseport_group, multicast_to_a_static_program_beside_subscribers,
+        multicast_beside_a_full_kernel_queue],
 }
 
 const GROUP: Place = Place(
@@ -30,9 +33,14 @@ fn numbers(range: std::ops::Range<usize>) -> impl Iterator<Item = String> {
 
 fn receiver(to: Place) -> Descriptor {
     let ours = udp().with(SOL_SOCKET, SO_RCVBUFFORCE, 8 << 20);
-    let ours = ours
-        .with(SOL_SOCKET, SO_REUSEADDR, to.ip().is_multicast().into())
-        .bound(wildcard(OUR_PORT));
+    join(
+        ours.with(SOL_SOCKET, SO_REUSEADDR, to.ip().is_multicast().into()),
+        to,
+    )
+}
+
+fn join(ours: Descriptor, to: Place) -> Descriptor {
+    let ours = ours.bound(wildcard(OUR_PORT));
     if to.ip().is_multicast() {
         let index = 0_i32.to_ne_bytes();
         let (level, option, request) = by_version(
@@ -52,6 +60,18 @@ fn receiver(to: Place) -> Descriptor {
     ours
 }
 
+fn can_be_ours(to: Place) -> bool {
+    !to.ip().is_multicast() || std::env::var("SIDEWIRE_DRIVER").as_deref() != Ok("xdp")
+}
+
+/// The kernel's half has none of the backlog.
+fn assert_is_ours(ours: &Descriptor, to: Place) {
+    assert!(
+        !(under_sidewire() && can_be_ours(to))
+            || Descriptor::hidden_copy(ours.fd).unread() == Ok(0)
+    );
+}
+
 /// `hand_over` has [`COUNT`] datagrams read from [`INHERITED`], and written to the given descriptor.
 fn feed(to: Place, hand_over: fn(c_int)) {
     let (peer, (output, input), has_backlog) =
@@ -63,12 +83,7 @@ fn feed(to: Place, hand_over: fn(c_int)) {
         call!(dup2(ours.fd, INHERITED)).unwrap();
         is_bound.give();
         has_backlog.take();
-        let can_be_ours =
-            !to.ip().is_multicast() || std::env::var("SIDEWIRE_DRIVER").as_deref() != Ok("xdp");
-        assert!(
-            !(under_sidewire() && can_be_ours)
-                || Descriptor::hidden_copy(ours.fd).unread() == Ok(0)
-        );
+        assert_is_ours(&ours, to);
         hand_over(input.fd);
     });
     is_bound.take();
@@ -203,4 +218,74 @@ fn kept_multicast_to_a_vfork_childs_program() {
         );
         Child::vfork(&|| _ = (call!(dup2(output, STDOUT_FILENO)), program.exec())).wait();
     });
+}
+
+fn kept_multicast_to_a_grandchilds_program() {
+    feed(GROUP, |output| {
+        keep_backlog();
+        let program = Arguments::sequel("copy_feed");
+        let start = || _ = (call!(dup2(output, STDOUT_FILENO)), program.exec());
+        Child::fork(|| _ = Child::vfork(&start).wait()).wait();
+    });
+}
+
+/// Other sockets on the port, bound before and after ours, get each datagram once.
+fn beside_subscribers(option: c_int, hand_over: fn(&Descriptor) -> Bytes) {
+    let subscriber = || {
+        let other = Host::Ours.udp().with(SOL_SOCKET, option, 1);
+        other.bound(wildcard(OUR_PORT))
+    };
+    carried_by(Carrier::Kernel);
+    let (earlier, peer) = (subscriber(), peer_udp().bound(peer_address()));
+    let (ours, later) = (join(udp().with(SOL_SOCKET, option, 1), GROUP), subscriber());
+    numbers(0..20).for_each(|it| _ = peer.send_to(it.as_bytes(), GROUP.port(OUR_PORT)).unwrap());
+    flush_link();
+    assert_is_ours(&ours, GROUP);
+    see!(hand_over(&ours));
+    see!([earlier, later].map(|it| drain(&it)));
+}
+
+fn drain(socket: &Descriptor) -> Bytes {
+    let all = std::iter::from_fn(|| socket.recv_now().ok());
+    Bytes(all.flat_map(|it| it.0).collect())
+}
+
+fn drain_passed(ours: &Descriptor) -> Bytes {
+    drain(&passed_to_ourselves(ours).unwrap())
+}
+
+fn multicast_by_passing_beside_subscribers() {
+    beside_subscribers(SO_REUSEADDR, drain_passed);
+}
+
+fn multicast_by_passing_beside_a_reuseport_group() {
+    beside_subscribers(SO_REUSEPORT, drain_passed);
+}
+
+fn multicast_to_a_static_program_beside_subscribers() {
+    let other = Host::Ours.udp().with(SOL_SOCKET, SO_REUSEADDR, 1);
+    let _other = other.bound(wildcard(OUR_PORT));
+    feed(GROUP, to_a_static_program);
+}
+
+/// Each half may fill a buffer. Nothing that either has taken is lost when they are joined.
+fn multicast_beside_a_full_kernel_queue() {
+    carried_by(Carrier::Kernel);
+    let ours = udp().with(SOL_SOCKET, SO_REUSEADDR, 1);
+    let (ours, peer) = (join(ours, GROUP), peer_udp().bound(peer_address()));
+    let send = |it: String| _ = peer.send_to(it.as_bytes(), GROUP.port(OUR_PORT)).unwrap();
+    numbers(0..150).for_each(send);
+    flush_link();
+    assert_is_ours(&ours, GROUP);
+    ours.set(SOL_SOCKET, SO_MARK, 7).unwrap();
+    numbers(150..1000).for_each(send);
+    flush_link();
+    let drops = || {
+        *(ours.get_bytes(SOL_SOCKET, SO_MEMINFO, 36).unwrap().0)
+            .last_chunk::<4>()
+            .unwrap()
+    };
+    let (before, Bytes(read)) = (drops(), drain_passed(&ours));
+    let sent = numbers(0..1000).collect::<String>();
+    see!((sent.as_bytes().starts_with(&read), drops() == before));
 }

@@ -11,6 +11,7 @@ mod privileges;
 mod queued;
 mod returning;
 pub(crate) mod sequels;
+mod sets;
 mod sharing;
 mod spawning;
 mod states;
@@ -31,6 +32,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         privileges::CASES,
         queued::CASES,
         returning::CASES,
+        sets::CASES,
         sharing::CASES,
         spawning::CASES,
         states::CASES,

@@ -11,7 +11,7 @@ cases! {
         half_closed_or_reset, bound_to_the_device_and_deferred],
     IPV4: [with_a_large_full_buffer, in_a_full_queue, accepted_with_the_last_descriptor,
         passed_by_a_process_that_has_gone, with_a_slow_loopback, twice_from_one_port,
-        with_little_room_in_time_wait],
+        with_little_room_in_time_wait, forked_with_no_descriptor_free],
 }
 
 /// Has the kernel hold the listener, and carry its connections, from here on.
@@ -140,6 +140,23 @@ fn accepted_with_the_last_descriptor() {
         see!(echo_once(&listener.accept().unwrap()));
     };
     see!((Child::fork(serve).wait(), peer.read_to_end()));
+}
+
+fn forked_with_no_descriptor_free() {
+    let (listener, go) = (listener(), Cue::new());
+    let [peer] = queue_connections();
+    let limit = rlimit {
+        rlim_cur: 4400,
+        rlim_max: 4400,
+    };
+    carried_by(Carrier::Kernel);
+    call!(setrlimit(RLIMIT_NOFILE, &limit)).unwrap();
+    let fillers: Vec<_> = std::iter::from_fn(|| call!(dup(STDERR_FILENO)).ok()).collect();
+    let child = Child::fork(|| go.take());
+    fillers.into_iter().for_each(|it| drop(Descriptor::own(it)));
+    see!((go.give(), child.wait()));
+    see!(echo_once(&listener.accept().unwrap()));
+    see!(peer.read_to_end());
 }
 
 fn passed_by_a_process_that_has_gone() {

@@ -15,6 +15,14 @@ pub(crate) const CASES: &[Case] = &[
     sequel("cases::sequels::echo", echo),
     sequel("cases::sequels::echo_when_told", echo_when_told),
     sequel("cases::sequels::copy_feed", super::feeds::copy_feed),
+    sequel(
+        "cases::sequels::wait_on_the_set",
+        super::sets::wait_on_the_set,
+    ),
+    sequel(
+        "cases::sequels::add_to_the_set",
+        super::sets::add_to_the_set,
+    ),
     sequel("cases::sequels::accept_and_echo", accept_and_echo),
     sequel(
         "cases::sequels::keeping_caps",

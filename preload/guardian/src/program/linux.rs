@@ -23,6 +23,7 @@ pub(crate) const SENDTO: usize = number(44, 206);
 pub(crate) const RECVMSG: usize = number(47, 212);
 pub(crate) const SHUTDOWN: usize = number(48, 210);
 pub(crate) const BIND: usize = number(49, 200);
+pub(crate) const LISTEN: usize = number(50, 201);
 pub(crate) const GETSOCKNAME: usize = number(51, 204);
 pub(crate) const GETPEERNAME: usize = number(52, 205);
 pub(crate) const SETSOCKOPT: usize = number(54, 208);

@@ -5,7 +5,7 @@
 use crate::connection::{Connection, OURS, PEER, distance};
 use crate::linux::{self, Errno};
 use crate::record::Record;
-use crate::socket::{self, Socket, SocketOption, TCP};
+use crate::socket::{self, Instruction, Socket, SocketOption, TCP};
 use crate::wire::{ACK, FIN, LONGEST_PAYLOAD, PSH, RST, Segment, Wire};
 
 const LEAST_TTL: SocketOption = (0, 21);
@@ -61,10 +61,25 @@ pub(crate) fn shelter(connection: &Connection) -> Result<Socket, Errno> {
     }
 }
 
+/// A listener that drops every segment, for the moment between another socket's close and our shelter.
+/// On a server's port it would take clients from its children, or keep its successor out.
+fn cover(connection: &Connection) -> Option<Socket> {
+    const DROP: Instruction = Instruction(6, [0; 2], 0);
+    (connection.get(|it| &it.is_outgoing) != 0).then_some(())?;
+    let socket = connection.socket(socket::STREAM, None).ok()?;
+    (socket.filter(&[DROP]))
+        .and_then(|()| socket.set(socket::REPAIR, socket::ON))
+        .and_then(|()| socket.bind(&connection.name(OURS, connection.port(OURS))))
+        .and_then(|()| socket.listen())
+        .map(|()| socket)
+        .ok()
+}
+
 pub(crate) struct Sender {
     wire: Wire,
     /// `None` while another socket has those ends.
     shelter: Option<Socket>,
+    cover: Option<Socket>,
     /// Positions in the stream, where the FIN takes one.
     acknowledged: usize,
     next: usize,
@@ -87,6 +102,7 @@ impl Sender {
     pub(crate) fn new(connection: &Connection, shelter: Option<Socket>) -> Result<Self, Errno> {
         Ok(Self {
             wire: Wire::open(connection)?,
+            cover: shelter.is_none().then(|| cover(connection)).flatten(),
             shelter,
             acknowledged: 0,
             next: 0,
@@ -113,6 +129,7 @@ impl Sender {
     /// Says whether there is more to do.
     pub(crate) fn tend(&mut self, connection: &Connection, now: u64) -> bool {
         self.shelter = self.shelter.take().or_else(|| shelter(connection).ok());
+        self.cover.take_if(|_| self.shelter.is_some());
         while let Some(segment) = self.wire.receive(connection) {
             if segment.flags & RST != 0 && segment.seq == self.expected {
                 return false;

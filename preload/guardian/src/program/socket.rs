@@ -63,6 +63,11 @@ impl Socket {
         self.give(linux::BIND, name)
     }
 
+    pub(crate) fn listen(&self) -> Result<(), Errno> {
+        // SAFETY: the call takes no pointer.
+        unsafe { call(linux::LISTEN, [self.0]) }.map(drop)
+    }
+
     pub(crate) fn connect(&self, name: &Name) -> Result<(), Errno> {
         self.give(linux::CONNECT, name)
     }

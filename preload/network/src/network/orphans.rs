@@ -1,6 +1,7 @@
 //! Giving connections to the kernel, above all the *orphans*: those that the program has closed.
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use sidewire_engine::{Engine, Holder, SocketKey, key_of};
@@ -14,6 +15,18 @@ use super::Network;
 use super::time_wait::socket_for_closed;
 use crate::loopback;
 
+/// A packet in the peer's name for a restored socket, in case the peer does not answer its first byte.
+pub struct Answer {
+    flow: Flow,
+    packet: Vec<u8>,
+    /// The peer's own should have come within this time.
+    pub expected_within: Duration,
+}
+
+fn flow_of(snapshot: &Snapshot) -> Flow {
+    Flow::new(Transport::Tcp, (snapshot.local, snapshot.remote))
+}
+
 impl Network {
     /// Puts a connection into the kernel socket `fd`.
     pub fn restore(
@@ -24,7 +37,7 @@ impl Network {
         fd: RawFd,
         family: Family,
         stamps: &Stamps,
-    ) -> Result<(), Errno> {
+    ) -> Result<Option<Answer>, Errno> {
         if let Some(pass) = &self.endpoints[key_of(token)].pass {
             self.return_entry(pass);
         }
@@ -35,12 +48,26 @@ impl Network {
         }
         engine.stack.record_all_as_sent(id);
         self.moving(fd, |network| {
+            let mut answer = None;
             network.with_snapshot(engine, id, |snapshot, inject| {
+                answer = repair::is_left_to_peer(snapshot, quietly).then(|| Answer {
+                    flow: flow_of(snapshot),
+                    packet: snapshot.answering_packet(),
+                    expected_within: 2 * snapshot.rtt,
+                });
                 repair::restore(fd, family, snapshot, stamps, quietly, inject)
             })?;
             engine.stack.drop_record(id);
-            Ok(())
+            Ok(answer)
         })
+    }
+
+    pub fn answer_for_peer(&mut self, answer: &Answer) {
+        let _ = self.as_peer_of(&answer.flow, |inject| {
+            inject(&answer.packet);
+            loopback::await_delivery();
+            Ok(())
+        });
     }
 
     /// Lets `work` give the kernel packets in the peer's name, each of which takes effect at once.
@@ -68,14 +95,21 @@ impl Network {
         snapshot: &Snapshot,
         work: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<(), Errno>,
     ) -> Result<(), Errno> {
-        let flow = Flow::new(Transport::Tcp, (snapshot.local, snapshot.remote));
+        self.as_peer_of(&flow_of(snapshot), work)
+    }
+
+    fn as_peer_of(
+        &mut self,
+        flow: &Flow,
+        work: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
         let mut is_lent = None;
         let result = work(&mut |packet| {
-            is_lent.get_or_insert_with(|| self.lend_entry(&flow));
+            is_lent.get_or_insert_with(|| self.lend_entry(flow));
             self.inject(packet);
         });
         if is_lent == Some(true) {
-            self.recall_entry(&flow);
+            self.recall_entry(flow);
         }
         result
     }
@@ -106,6 +140,7 @@ impl Network {
             Family::of(local.ip()),
             &Stamps::default(),
         )
+        .map(drop)
     }
 
     /// Forgets a connection that the kernel now has. Gives the listener whose rule still covers it.

@@ -107,6 +107,11 @@ pub(crate) fn check_program(path: *const c_char) -> Result<(), Errno> {
     }
 }
 
+pub(crate) fn has_environment() -> bool {
+    // SAFETY: only the pointer is read.
+    !unsafe { environ }.is_null()
+}
+
 /// For the start of the process, whose environment may change later.
 pub(crate) fn note_library() {
     let preloads = std::env::var_os("LD_PRELOAD")

@@ -35,7 +35,7 @@ pub use poll::*;
 pub use rings::*;
 pub use select::*;
 pub use sockets::*;
-pub use starting::{note_unfollowed, start};
+pub use starting::{is_due_to_start_early, note_unfollowed, start};
 pub use transfers::*;
 pub use warm_up::has_warm_up_flag;
 

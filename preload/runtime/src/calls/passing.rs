@@ -26,8 +26,11 @@ pub unsafe fn has_control(header: *const msghdr) -> bool {
 pub(super) unsafe fn release_passed_sockets(header: &msghdr) -> Outcome<()> {
     // SAFETY: the header is the program's, which lends `msg_controllen` bytes at `msg_control`.
     let control = unsafe { memory::slice(header.msg_control.cast(), header.msg_controllen) };
-    let passed = ancillary::passed(control.unwrap_or_default());
-    for fd in passed.filter(|&fd| kernel::socket_inode(fd).is_some() && identity::is_owner()) {
+    for fd in ancillary::passed(control.unwrap_or_default()).filter(|_| identity::is_owner()) {
+        if kernel::socket_inode(fd).is_none() {
+            note_if_set(fd);
+            continue;
+        }
         let left = section::with_process(|process| {
             let key = process.socket_at(fd)?;
             Ok(process.leave_to_receiver(key))
@@ -41,6 +44,13 @@ pub(super) unsafe fn release_passed_sockets(header: &msghdr) -> Outcome<()> {
         }
     }
     Ok(())
+}
+
+fn note_if_set(fd: c_int) {
+    if kernel::file_type(fd) == Some(0) && kernel::is_anonymous(fd, "[eventpoll]") && may_track(fd)
+    {
+        section::visit(|process| process.share_set_out_of_sight(fd));
+    }
 }
 
 /// `recvmsg` on any descriptor.
@@ -58,7 +68,9 @@ pub unsafe fn receive_message(
         let (length, header) = (real()?, memory::read(header)?);
         let control = memory::slice(header.msg_control.cast(), header.msg_controllen);
         for new in ancillary::passed(control.unwrap_or_default()).map(opened) {
-            if kernel::socket_inode(new).is_none() || !marks::is_marked(new) {
+            if kernel::socket_inode(new).is_none() {
+                note_if_set(new);
+            } else if !marks::is_marked(new) {
                 continue;
             } else if flags & libc::MSG_PEEK != 0 {
                 // The message will bring a second descriptor for it.

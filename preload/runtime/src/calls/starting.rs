@@ -68,6 +68,13 @@ pub fn start() {
     }
 }
 
+/// For an object that is about to run its constructors, before ours. They may use an inherited socket.
+pub fn is_due_to_start_early() -> bool {
+    static HAS_LOOKED: AtomicBool = AtomicBool::new(false);
+    // The C library must have started.
+    program::has_environment() && !HAS_LOOKED.swap(true, Relaxed) && Channel::is_any_inherited()
+}
+
 /// A program that has been started as a borrower must have each use of those sockets seen, or else ask
 /// for all of them now.
 fn borrow_inherited() {

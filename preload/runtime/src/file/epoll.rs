@@ -58,8 +58,18 @@ struct Set {
     kernel_asked: Instant,
     /// The count of the process's births at which it was made, or 0 if it may be older.
     made: u64,
-    /// A child has used it, and may be waiting on the kernel's set.
-    is_shared: bool,
+    users: Users,
+}
+
+/// Who may be waiting on the kernel's set.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Users {
+    #[default]
+    OnlyUs,
+    /// Until none of them holds it.
+    Relatives,
+    /// Processes that we could not find.
+    Unknown,
 }
 
 struct Member {
@@ -147,13 +157,30 @@ impl Sets {
         &mut self.0[key].made
     }
 
-    pub(crate) fn share(&mut self, key: SetKey) {
-        self.0[key].is_shared = true;
+    pub(crate) fn share(&mut self, key: SetKey, users: Users) {
+        (self.0.get_mut(key).into_iter()).for_each(|it| it.users = it.users.max(users));
     }
 
     #[inline]
     pub(crate) fn is_shared(&self, key: SetKey) -> bool {
-        self.0[key].is_shared
+        self.0.get(key).is_some_and(|it| it.users != Users::OnlyUs)
+    }
+
+    pub(crate) fn is_in_a_shared_set(&self, file: &File) -> bool {
+        file.memberships.iter().any(|it| self.is_shared(it.set))
+    }
+
+    /// With a descriptor of each.
+    pub(crate) fn shared_with_relatives(&self) -> Vec<(SetKey, RawFd)> {
+        let shared = self.0.iter().filter(|it| it.1.users == Users::Relatives);
+        shared.map(|(key, it)| (key, it.file.fd())).collect()
+    }
+
+    /// For one that no relative holds. It may yet be waited on through another set.
+    pub(crate) fn end_sharing(&mut self, key: SetKey) {
+        if !self.is_in_a_shared_set(&self.0[key].file) {
+            self.0[key].users = Users::OnlyUs;
+        }
     }
 
     /// Gives the files that were its members. Each needs [`File::leave_set`].

@@ -7,12 +7,15 @@ use std::str::{self, FromStr};
 
 use rustix::fs::{self, CWD, Mode, OFlags, RawDir};
 use rustix::io::Errno;
-use sidewire_sys::PrivateFd;
+use sidewire_sys::{PrivateFd, kernel, syscall};
 
 /// A process's number as `/proc` has it, which may be another namespace's.
 pub(crate) type Pid = u32;
 pub(super) type Inode = u64;
 
+/// Stands for every epoll set, since they have no inodes of their own.
+pub(super) const SET: Inode = 0;
+const KCMP_FILE: usize = 0;
 /// `PF_KTHREAD`.
 const KERNEL_THREAD: u64 = 0x0020_0000;
 
@@ -56,7 +59,7 @@ impl Process {
         })
     }
 
-    /// Reports each socket that the process holds: through which thread, and at which number.
+    /// Reports each socket and set that the process holds: through which thread, and at which number.
     pub(super) fn sockets(&self, mut report: impl FnMut(Pid, RawFd, Inode)) -> Result<(), Errno> {
         let pid = self.pid;
         let mut threads = vec![pid];
@@ -119,7 +122,20 @@ pub(super) fn socket_at(pid: Pid, fd: RawFd) -> Option<Inode> {
 pub(super) fn inode(fd: RawFd) -> Option<Inode> {
     // SAFETY: the number is not -1, and `fstat` does no harm to whatever has it.
     let fd = (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })?;
-    fs::fstat(fd).ok().map(|status| status.st_ino)
+    let status = fs::fstat(fd).ok()?;
+    let is_anonymous = status.st_mode & libc::S_IFMT == 0;
+    Some(if is_anonymous { SET } else { status.st_ino })
+}
+
+/// For our descriptor and one of `pid`'s that have this inode. Any two sets may be the same where
+/// `kcmp` is refused, or `/proc` has another namespace's numbers.
+pub(super) fn may_be_same(inode: Inode, ours: RawFd, (pid, theirs): (Pid, RawFd)) -> bool {
+    let us = kernel::thread_id();
+    // SAFETY: the call takes no pointer.
+    let order = || unsafe { syscall!(SYS_kcmp, us, pid, KCMP_FILE, ours, theirs) };
+    inode != SET
+        || !Process::current().is_ok_and(|it| it.pid == kernel::process_id() as Pid)
+        || matches!(order(), Ok(0) | Err(_))
 }
 
 /// Reads the link rather than following it, which could wait for a dead file server.
@@ -129,6 +145,9 @@ fn socket_behind(
 ) -> Result<Option<Inode>, Errno> {
     let mut target = [0; 32];
     let length = fs::readlinkat_raw(folder, link, &mut target)?;
+    if target[..length] == *b"anon_inode:[eventpoll]" {
+        return Ok(Some(SET));
+    }
     let digits = target[..length].strip_prefix(b"socket:[");
     Ok(digits.and_then(|digits| number(digits.strip_suffix(b"]")?)))
 }

@@ -41,7 +41,7 @@ impl Launch {
         section::visit(|process| {
             self.channels = Vec::new();
             if self.is_counted {
-                process.sharing().end_spawning();
+                process.end_spawning();
             }
             identity::note_birth();
         });
@@ -114,7 +114,7 @@ fn then_finish<T>(launch: Launch, real: impl FnOnce() -> T) -> T {
 
 /// Notes that the file actions at `actions` will duplicate `fd` for a spawned program.
 pub fn offer_to_spawn(actions: usize, fd: c_int) {
-    if table::is_socket(fd) {
+    if table::is_tracked(fd) {
         section::visit(|process| process.sharing().offered().push((actions, fd)));
     }
 }
@@ -148,7 +148,7 @@ pub(super) unsafe fn exec_in_vfork_child(program: Program) {
             && process.give_channels_to_vfork_child();
         identity::note_birth();
         let mut inherited = match has_channels {
-            true => process.hidden_from_borrower(),
+            true => process.hidden_from_child(true),
             false => kernel::open_descriptors().unwrap_or_else(|| process.descriptors()),
         };
         inherited.retain(|&fd| kernel::survives_exec(fd));
@@ -170,6 +170,7 @@ fn share_in_vfork_child(choose: impl FnOnce(&mut Process) -> Vec<RawFd>) {
         let process = section.process();
         let chosen = choose(process);
         process.claim_all(chosen.iter().copied());
+        process.share_sets_soon(|fd| chosen.contains(&fd));
         let inodes: Vec<u64> = chosen
             .into_iter()
             .filter_map(kernel::socket_inode)
@@ -177,7 +178,7 @@ fn share_in_vfork_child(choose: impl FnOnce(&mut Process) -> Vec<RawFd>) {
         if !inodes.is_empty() && process.engine.links.is_empty() {
             // With no link there is no service thread, and nothing to move. A socket that the
             // child has closed may live on under another number.
-            process.share_own_with_program(|fd| {
+            process.share_sockets_with_program(|fd| {
                 kernel::socket_inode(fd).is_none_or(|it| inodes.contains(&it))
             });
             return Ok(false);

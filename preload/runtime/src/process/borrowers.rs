@@ -1,7 +1,6 @@
 //! The owner's part in [borrowing](crate::borrowing): handing back what a child uses, and what the
 //! process is about to let go of while a child may hold it.
 
-use std::collections::HashSet;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 
 use sidewire_control::{Reason, log};
@@ -30,6 +29,7 @@ impl Process {
         }
         self.bring_all_home();
         self.share_with_child(&self.open_sockets());
+        self.expect_child_without_channel();
         None
     }
 
@@ -53,7 +53,8 @@ impl Process {
                 (all.push(self.borrowers.add_from_vfork_child()?), Some(all)).1
             });
         } else {
-            self.share_own_with_program(|_| true);
+            self.share_sets_soon(kernel::survives_exec);
+            self.share_sockets_with_program(|_| true);
         }
         let keep = |all: Vec<OwnedFd>| all.into_iter().for_each(|it| _ = it.into_raw_fd());
         all.map(keep).is_some()
@@ -76,7 +77,7 @@ impl Process {
         }
     }
 
-    pub(super) fn give_up_if_borrowed(&mut self, fd: RawFd) {
+    fn give_up_if_borrowed(&mut self, fd: RawFd) {
         if let Some(key) = table::get(fd).filter(|_| self.may_be_borrowed(fd)) {
             self.give_to_child(vec![key]);
         }
@@ -136,19 +137,16 @@ impl Process {
 
     /// A set stands for its members, since the kernel's lacks those that are accelerated. They all go
     /// together, or each would first get a flow rule to outlast its listener with.
-    fn give_to_child(&mut self, mut files: Vec<Key>) {
-        let (mut keys, mut sets) = (Vec::new(), HashSet::new());
-        while let Some(file) = files.pop() {
+    pub(super) fn give_to_child(&mut self, files: Vec<Key>) {
+        let (mut keys, mut sets) = (Vec::new(), Vec::new());
+        for file in files {
             match file {
                 Key::Socket(key) => keys.push(key),
-                Key::Set(set) if self.has(file) && sets.insert(set) => {
-                    self.confine(set);
-                    self.sets.share(set);
-                    files.extend(self.sets.members(set));
-                }
-                Key::Set(_) => {}
+                Key::Set(set) => sets.push(set),
             }
         }
+        let members = self.share_sets(sets);
+        keys.extend(&members);
         keys.sort_unstable();
         keys.dedup();
         keys.iter().for_each(|&key| self.bring_home(key));
@@ -157,6 +155,12 @@ impl Process {
         let ports: Vec<u16> =
             (forked_for.filter_map(|&key| self.port_of_unanswered(key))).collect();
         self.share_with_child(&keys);
+        // Only one process at a time could be woken for them.
+        for key in members {
+            if self.sockets.contains_key(key) {
+                self.manage(key).return_leftovers();
+            }
+        }
         ports
             .into_iter()
             .for_each(|port| self.leave_port_to_children(port));
@@ -203,9 +207,6 @@ impl Process {
     /// Gives the kernel those that a new program will inherit, unless it `borrows` and they are in
     /// the ledger.
     pub(super) fn return_leftovers_for_program(&mut self, borrows: bool) {
-        let mut borrowed = self.owners.with_hidden_leftovers();
-        borrowed.retain(|&fd| kernel::survives_exec(fd));
-        self.claim_all(borrowed);
         for key in self.with_hidden_leftovers(borrows) {
             if self.sockets[key].file().survives_exec() {
                 self.manage(key).return_leftovers();
@@ -224,9 +225,9 @@ impl Process {
         keys
     }
 
-    /// The same for the program of a `vfork`'s child, by their descriptors.
-    pub(crate) fn hidden_from_borrower(&mut self) -> Vec<RawFd> {
-        let keys = self.with_hidden_leftovers(true).into_iter();
+    /// The same by their descriptors.
+    pub(crate) fn hidden_from_child(&mut self, borrows: bool) -> Vec<RawFd> {
+        let keys = self.with_hidden_leftovers(borrows).into_iter();
         (keys.flat_map(|key| self.sockets[key].file().descriptors().iter().copied())).collect()
     }
 

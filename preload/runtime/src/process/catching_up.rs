@@ -151,7 +151,7 @@ impl Process {
         let mut new_sets = sets.clone();
         new_sets.retain(|&fd| !table::is_tracked(fd) && table::has_room_for(fd));
         for &fd in &new_sets {
-            self.add_set(fd);
+            self.add_unseen_set(fd);
         }
         for fd in sets {
             self.forget_members(fd);

@@ -34,7 +34,9 @@ impl Process {
         let now = clock::now();
         if self.unanswered.next.take_if(|it| *it <= now).is_some() {
             for key in std::mem::take(&mut self.unanswered.sockets) {
-                let socket = self.home.sockets.get_mut(key);
+                let mut socket = self.home.sockets.get_mut(key);
+                (socket.iter_mut())
+                    .for_each(|it| it.answer_for_silent_peer(&mut self.network, now));
                 match socket.map(|it| it.keep_deadlines(now)) {
                     None => {}
                     Some(NEVER) => self.end_if_unused(Key::Socket(key)),
@@ -53,7 +55,11 @@ impl Process {
     /// For the end of the program, after which nobody would put the sockets' options back.
     pub(super) fn give_up_deadlines(&mut self) {
         for &key in &self.unanswered.sockets {
-            (self.home.sockets.get_mut(key).into_iter()).for_each(|it| it.give_up_deadlines());
+            if let Some(socket) = self.home.sockets.get_mut(key) {
+                // A time that is too short does less harm than that byte would.
+                socket.answer_for_silent_peer(&mut self.network, NEVER);
+                socket.give_up_deadlines();
+            }
         }
     }
 }

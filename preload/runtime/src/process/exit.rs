@@ -30,6 +30,7 @@ const WAIT_FOR_FINS: Duration = Duration::from_secs(1);
 impl Process {
     /// In the child of a `fork`. The devices are the parent's. Their memory is left untouched.
     pub(crate) fn start_afresh(&mut self, parent: i32, channel: Option<Channel>) {
+        let with_leftovers = self.hidden_from_child(channel.is_some());
         self.borrow_everything(channel);
         private::close_all_in_child(&self.owners.descriptors());
         self.defer_first_device(parent);
@@ -41,7 +42,10 @@ impl Process {
         mem::forget((
             mem::take(&mut self.borrowers),
             mem::take(&mut self.unanswered),
+            mem::take(&mut self.spares),
         ));
+        // Only this process's memory holds them, so it must be the one to pass them on.
+        self.claim_all(with_leftovers);
     }
 
     /// Nothing is adopted again until the call is known to have failed. Gives the channels for the new
@@ -75,6 +79,7 @@ impl Process {
             self.give_up_deadlines();
         }
         self.return_leftovers_for_program(channels.is_some());
+        self.leave_sets_to_program();
         if self.descriptors().into_iter().any(kernel::survives_exec) {
             self.sharing.note_change();
         }

@@ -28,6 +28,7 @@ impl Process {
     }
 
     pub(crate) fn add_set(&mut self, fd: RawFd) -> SetKey {
+        self.shared_sets.note_new_set();
         let key = self.set_keys.insert(());
         self.sets.add(key);
         self.attach(fd, Key::Set(key));
@@ -160,25 +161,24 @@ impl Process {
         wanted: (u32, u64),
     ) -> Outcome<()> {
         self.claim(set_fd);
-        if let Some(Key::Set(set)) = table::get(set_fd)
-            && self.sets.is_shared(set)
-            && operation == EPOLL_CTL_ADD
-        {
-            self.give_up_if_borrowed(fd);
-        }
         let key = self.key_at(fd).ok_or(Stop::Kernel)?;
         let set = match table::get(set_fd) {
             Some(Key::Set(set)) => set,
             Some(Key::Socket(_)) => return Err(Errno::INVAL.into()),
             // The process has inherited it.
             None => match kernel::epoll_control(set_fd, EPOLL_CTL_DEL, fd, 0, 0) {
-                Ok(()) | Err(Errno::NOENT) if table::has_room_for(set_fd) => self.add_set(set_fd),
+                Ok(()) | Err(Errno::NOENT) if table::has_room_for(set_fd) => {
+                    self.add_unseen_set(set_fd)
+                }
                 Ok(()) | Err(Errno::NOENT) => return Err(Errno::NOSPC.into()),
                 Err(errno) => return Err(errno.into()),
             },
         };
         if let Key::Set(inner) = key {
             self.confine(inner);
+        }
+        if operation == EPOLL_CTL_ADD {
+            self.before_joining(set, key);
         }
         self.home.epoll_control(set, operation, (key, fd), wanted)
     }

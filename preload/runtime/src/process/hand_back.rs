@@ -1,11 +1,12 @@
 //! Handing sockets back together, with the listeners that have to follow.
 
 use std::collections::HashSet;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use rustix::io::Errno;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use sidewire_control::log;
-use sidewire_engine::{Holder, SocketKey, clock};
+use sidewire_engine::{Bell, Holder, SocketKey, clock};
 use sidewire_network::Lease;
 use sidewire_repair as repair;
 use sidewire_stack::{Instant, TcpState, Token};
@@ -22,10 +23,41 @@ const TO_BE_ACCEPTED: Duration = Duration::from_millis(250);
 /// Other threads may take the frames that would wake us meanwhile.
 const GLANCE: Duration = Duration::from_micros(200);
 
+/// A hand-back needs a few descriptors for a moment, also in a process that is at its limit.
+#[derive(Default)]
+pub(super) struct Spares([Option<Bell>; 4]);
+
+impl Spares {
+    pub(super) fn refill(&mut self) {
+        (self.0.iter_mut()).for_each(|it| *it = it.take().or_else(Bell::new));
+    }
+}
+
 impl Process {
     /// Makes each socket [`State::Shared`], and with them the listeners whose flow rules cover
     /// them. A connection that cannot move stays as it is; the last such error is returned.
     pub(crate) fn hand_back(&mut self, keys: &[SocketKey]) -> Result<(), Errno> {
+        let is_short = self.spares.0[0].as_ref().is_some_and(|it| {
+            // SAFETY: the bell keeps it open.
+            let spare = unsafe { BorrowedFd::borrow_raw(it.entry().fd) };
+            let copies = self
+                .spares
+                .0
+                .each_ref()
+                .map(|_| fcntl_dupfd_cloexec(spare, 0));
+            copies.iter().any(Result::is_err)
+        });
+        if is_short {
+            self.spares = Spares::default();
+        }
+        let outcome = self.hand_back_with_room(keys);
+        if !self.engine.links.is_empty() {
+            self.spares.refill();
+        }
+        outcome
+    }
+
+    fn hand_back_with_room(&mut self, keys: &[SocketKey]) -> Result<(), Errno> {
         keys.iter().for_each(|&key| self.bring_home(key));
         self.drive();
         self.lend_until(self.engine.now + TO_CONNECT, |process| {

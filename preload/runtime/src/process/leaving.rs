@@ -118,6 +118,12 @@ impl Process {
 
     /// The same for those that are not borrowed.
     pub(crate) fn share_own_with_program(&mut self, inherited: impl Fn(RawFd) -> bool) {
+        self.share_sets_soon(&inherited);
+        self.share_sockets_with_program(inherited);
+    }
+
+    /// The same, leaving epoll sets aside.
+    pub(crate) fn share_sockets_with_program(&mut self, inherited: impl Fn(RawFd) -> bool) {
         self.bring_home_where(|away| away.descriptors().iter().any(|&fd| inherited(fd)));
         let sockets = self.sockets.iter();
         let keys: Vec<SocketKey> = sockets

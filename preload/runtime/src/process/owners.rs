@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use libc::{POLLNVAL, STDERR_FILENO};
 use sidewire_control::Reason;
-use sidewire_engine::{Holder, SocketKey};
+use sidewire_engine::{Bell, Holder, SocketKey};
 use sidewire_repair as repair;
 use sidewire_sys::{kernel, private};
 use slotmap::SecondaryMap;
@@ -16,7 +16,7 @@ use super::Process;
 use crate::borrowing::borrowers::peek_descriptor;
 use crate::borrowing::channel::{Channel, Wanted};
 use crate::borrowing::ledger;
-use crate::file::epoll::Sets;
+use crate::file::epoll::{Sets, Users};
 use crate::identity;
 use crate::shard::Shard;
 use crate::shared_count::SharedCount;
@@ -37,11 +37,15 @@ pub(super) struct Owners {
 struct Ancestor {
     sockets: SecondaryMap<SocketKey, Socket>,
     sets: Sets,
+    /// See [`super::shared_sets`].
+    bell: Option<Bell>,
 }
 
 impl Owners {
     pub(super) fn descriptors(&self) -> Vec<RawFd> {
-        self.channels.iter().map(Channel::fd).collect()
+        let bells = self.ancestors.iter().flat_map(|it| &it.bell);
+        let channels = self.channels.iter().map(Channel::fd);
+        channels.chain(bells.map(|it| it.entry().fd)).collect()
     }
 
     fn ancestor(&mut self, Borrowed { depth, .. }: Borrowed) -> Option<&mut Ancestor> {
@@ -69,13 +73,11 @@ impl Owners {
         self.channels.iter().find_map(in_ledger)
     }
 
-    /// The borrowed sockets that had leftovers at the `fork`, which only this process's memory holds.
-    pub(super) fn with_hidden_leftovers(&self) -> Vec<RawFd> {
-        let is_hidden = |&fd: &RawFd| {
-            let socket = table::borrowed(fd).and_then(|it| self.socket(it));
-            socket.is_some_and(Socket::has_leftover_datagrams) && self.published(fd).is_none()
-        };
-        table::all_borrowed().filter(is_hidden).collect()
+    /// For the set at `fd`, if it is borrowed from an owner that has given us no channel.
+    fn announce_use(&self, fd: RawFd) {
+        let borrowed = table::borrowed(fd).filter(|it| matches!(it.key, Some(Key::Set(_))));
+        let ancestor = borrowed.and_then(|it| self.ancestors.get(it.depth));
+        (ancestor.iter().flat_map(|it| &it.bell)).for_each(Bell::ring);
     }
 
     /// Says whether every owner is still there.
@@ -98,10 +100,13 @@ impl Process {
     pub(super) fn borrow_everything(&mut self, channel: Option<Channel>) {
         let fresh = Shard::new(HOME, super::idle_engine());
         let mut old = ManuallyDrop::new(std::mem::replace(&mut *self.home, fresh));
+        let bell = self.shared_sets.forget_parent();
+        let bell = bell.map(ManuallyDrop::new).filter(|_| channel.is_none());
         table::borrow_all(self.owners.ancestors.len());
         self.owners.ancestors.push(ManuallyDrop::new(Ancestor {
             sockets: std::mem::take(&mut old.sockets),
             sets: std::mem::take(&mut old.sets),
+            bell: bell.map(ManuallyDrop::into_inner),
         }));
         self.owners.channels.extend(channel);
         std::mem::forget(std::mem::take(&mut self.socket_keys));
@@ -154,6 +159,7 @@ impl Process {
         let all: Vec<_> = all
             .filter_map(|fd| Some((fd, table::borrowed(fd)?)))
             .collect();
+        all.iter().for_each(|it| self.owners.announce_use(it.0));
         let asked = all.iter().filter(|it| self.owners.must_ask_for(it.1));
         let wanted: Vec<Wanted> = asked.filter_map(|it| describe(it.0)).collect();
         // The child of a `vfork` may have other files at these numbers than the table says.
@@ -226,6 +232,7 @@ impl Process {
             ancestor.sets.restore_abandoned(old, fd);
         }
         let set = self.add_set(fd);
+        self.sets.share(set, Users::Relatives);
         self.claim_all(Sets::numbers_in(fd));
         // Those that we have adopted meanwhile have entries that we do not know of.
         let members = Sets::listed(fd).filter_map(|it| table::socket(it.0));
@@ -267,7 +274,7 @@ impl Process {
     fn fetch_leftovers(&self, fd: RawFd, socket: &mut Socket) -> bool {
         let is_udp = socket.protocol() == sidewire_drivers::Protocol::Udp;
         let entry = is_udp.then(|| self.owners.published(fd)).flatten();
-        entry.is_some_and(|(taken, contents)| socket.receive_leftovers(taken, &contents))
+        entry.is_some_and(|(taken, contents)| socket.receive_leftovers(fd, taken, &contents))
     }
 
     /// For a borrowed descriptor that has been closed, or is about to be.
@@ -286,6 +293,10 @@ impl Process {
     /// For a program that is about to start and will load the library. `None` if it cannot be given
     /// every channel.
     pub(crate) fn expose_channels(&self) -> Option<Vec<OwnedFd>> {
+        if self.owners.ancestors.iter().any(|it| it.bell.is_some()) {
+            let inherited = table::all_borrowed().filter(|&fd| kernel::survives_exec(fd));
+            inherited.for_each(|fd| self.owners.announce_use(fd));
+        }
         self.owners.channels.iter().map(Channel::expose).collect()
     }
 }

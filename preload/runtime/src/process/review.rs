@@ -117,8 +117,10 @@ impl Process {
 
     /// Listeners come last: one can be adopted only when the kernel has none of its connections.
     fn held_alone(&mut self, keys: Vec<SocketKey>) -> Vec<SocketKey> {
+        self.review_sets();
         let idle: Vec<RawFd> = (keys.into_iter())
             .map(|key| &self.sockets[key])
+            .filter(|socket| !self.sets.is_in_a_shared_set(socket.file()))
             .filter(|socket| socket.is_idle() && !socket.has_leftovers())
             .map(Socket::fd)
             .collect();
@@ -135,7 +137,7 @@ impl Process {
     pub(crate) fn serve_child(&mut self) {
         let wanted: HashSet<u64> = self.sharing.wanted_by_child().iter().copied().collect();
         if !wanted.is_empty() {
-            self.share_own_with_program(|fd| {
+            self.share_sockets_with_program(|fd| {
                 kernel::socket_inode(fd).is_some_and(|it| wanted.contains(&it))
             });
             self.sharing.wanted_by_child().clear();

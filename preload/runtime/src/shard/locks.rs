@@ -10,6 +10,7 @@ use sidewire_engine::service::Activity;
 use sidewire_sys::Lock;
 
 use super::Shard;
+use crate::identity;
 use crate::table::{HOME, MOST_SHARDS};
 use crate::thread::{Thread, checkers};
 
@@ -99,20 +100,26 @@ impl Guard {
     /// The thread must not hold this lock, and must not use the guard's shard if there is none.
     #[inline]
     pub(crate) unsafe fn lock(number: usize, thread: &'static Thread) -> Self {
-        // SAFETY: the thread does not hold this lock, and uses the shard only if there is one.
-        let guard = unsafe { Self::lock_unwatched(number, thread) };
+        let slot = &SLOTS[number % MOST_SHARDS];
+        slot.lock.acquire(thread.id());
         checkers::note_lock(true);
-        guard
+        Self::holding(slot, thread)
     }
 
-    /// The same where no checker watches.
+    /// The same for the start of a call, but tells no checker. `None` in the child of a `vfork` whose
+    /// parent has ended with the lock held.
     ///
     /// # Safety
     /// As for [`Guard::lock`].
     #[inline(always)]
-    pub(crate) unsafe fn lock_unwatched(number: usize, thread: &'static Thread) -> Self {
+    pub(crate) unsafe fn lock_unwatched(number: usize, thread: &'static Thread) -> Option<Self> {
         let slot = &SLOTS[number % MOST_SHARDS];
-        slot.lock.acquire(thread.id());
+        (slot.lock.acquire_unless(thread.id(), identity::is_orphan))
+            .then(|| Self::holding(slot, thread))
+    }
+
+    #[inline(always)]
+    fn holding(slot: &'static Slot, thread: &'static Thread) -> Self {
         thread.shield_from_cancellation();
         let shard = slot.shard.load(Relaxed);
         Self {

@@ -214,6 +214,9 @@ impl Manager<'_> {
             Ok((id, holds_bytes)) => {
                 pass.into_iter()
                     .for_each(|pass| self.network.grant_pass(token, pass));
+                if !self.socket.accepted {
+                    self.engine.stack.record_as_outgoing(id);
+                }
                 self.socket.lend_keep_alive(false);
                 self.socket.give_up_deadlines();
                 let is_connecting =

@@ -17,7 +17,7 @@ use sidewire_stack::{DatagramId, Stack, Token};
 use sidewire_sys::{address, kernel};
 
 use super::flows::Flows;
-use super::kernel_half::{LONGEST_DATAGRAM, sent_again};
+use super::kernel_half::{LONGEST_DATAGRAM, make_room, sent_again};
 use super::order::{Merge, Order};
 use super::{Datagram, Manager, Refusal, Socket, State};
 use crate::events;
@@ -308,6 +308,7 @@ impl Manager<'_> {
     fn reinject(&mut self, id: DatagramId, claim: &Claim) -> usize {
         self.engine.drive();
         let count = self.engine.stack.datagram_queue(id).datagrams;
+        let _room = (count > 0).then(|| make_room(self.socket.fd()));
         let mut buffer = vec![0; LONGEST_DATAGRAM];
         while let Some(queued) =
             self.engine

@@ -7,6 +7,7 @@ use std::time::Duration;
 use libc::{SOL_TCP, TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_USER_TIMEOUT, c_int};
 use sidewire_control::Reason;
 use sidewire_engine::clock::{self, NEVER};
+use sidewire_network::{Answer, Network};
 use sidewire_repair::Info;
 use sidewire_stack::{Deadlines, Instant, TcpState};
 use sidewire_sys::kernel;
@@ -25,11 +26,19 @@ pub(super) struct Carried {
     deadlines: Deadlines,
     moved_at: Instant,
     inode: Option<u64>,
-    sign_of_life: [u32; 2],
+    /// Any higher one shows that the peer has answered.
+    sign_of_life: u64,
     /// Since when the kernel counts the connection as stalled.
     stalled_at: Option<Instant>,
     due: Instant,
     shortened: Vec<Shortened>,
+}
+
+/// The peer has yet to acknowledge the byte by which the kernel times the path.
+pub(super) struct Untimed {
+    answer: Answer,
+    due: Instant,
+    inode: Option<u64>,
 }
 
 struct Shortened {
@@ -38,10 +47,14 @@ struct Shortened {
     ours: c_int,
 }
 
+fn is_untimed(info: &Info) -> bool {
+    !info.is(TcpState::Closed) && info.sign_of_life(true) == 0
+}
+
 impl Carried {
     fn is_answered(&self, info: &Info) -> bool {
         info.is(TcpState::Closed)
-            || info.sign_of_life(self.deadlines.needs_progress) != self.sign_of_life
+            || info.sign_of_life(self.deadlines.needs_progress) > self.sign_of_life
     }
 
     fn set(&mut self, fd: RawFd, option: c_int, value: u128) {
@@ -104,25 +117,53 @@ impl Carried {
 
 impl Socket {
     /// For a connection that has just been restored.
-    pub(super) fn carry(&mut self, deadlines: Deadlines) {
-        let (fd, now) = (self.fd(), clock::now());
-        self.carried = Some(Box::new(Carried {
-            deadlines,
-            moved_at: now,
-            inode: kernel::socket_inode(fd),
-            sign_of_life: Info::get(fd).sign_of_life(deadlines.needs_progress),
-            stalled_at: None,
-            due: now,
-            shortened: Vec::new(),
-        }));
+    pub(super) fn carry(&mut self, deadlines: Option<Deadlines>, answer: Option<Answer>) {
+        let (fd, now, extra) = (self.fd(), clock::now(), u64::from(answer.is_some()));
+        self.untimed = answer.map(|answer| {
+            let (due, inode) = (now + answer.expected_within, kernel::socket_inode(fd));
+            Box::new(Untimed { answer, due, inode })
+        });
+        self.carried = deadlines.map(|deadlines| {
+            Box::new(Carried {
+                deadlines,
+                moved_at: now,
+                inode: kernel::socket_inode(fd),
+                // That byte is no progress.
+                sign_of_life: match deadlines.needs_progress && extra > 0 {
+                    true => extra,
+                    false => Info::get(fd).sign_of_life(deadlines.needs_progress),
+                },
+                stalled_at: None,
+                due: now,
+                shortened: Vec::new(),
+            })
+        });
     }
 
     pub(crate) fn has_carried_deadlines(&self) -> bool {
-        self.carried.is_some()
+        self.carried.is_some() || self.untimed.is_some()
+    }
+
+    /// Acknowledges the byte that times the path, if the peer has not by `now`.
+    pub(crate) fn answer_for_silent_peer(&mut self, network: &mut Network, now: Instant) {
+        let fd = self.fd();
+        if let Some(untimed) = self.untimed.take_if(|it| it.due <= now)
+            && untimed.inode == kernel::socket_inode(fd)
+            && is_untimed(&Info::get(fd))
+        {
+            network.answer_for_peer(&untimed.answer);
+            let carried = self.carried.iter_mut();
+            for carried in carried.filter(|it| !it.deadlines.needs_progress) {
+                carried.sign_of_life = Info::get(fd).sign_of_life(false);
+            }
+        }
     }
 
     /// Says when to come again, which is never once the peer has answered.
     pub(crate) fn keep_deadlines(&mut self, now: Instant) -> Instant {
+        if let Some(untimed) = &self.untimed {
+            return untimed.due;
+        }
         let fd = self.fd();
         if let Some(carried) = self.carried.as_mut().filter(|it| it.due <= now) {
             let info = Info::get(fd);
@@ -148,6 +189,10 @@ impl Socket {
 
     /// Whether the peer has yet to end a wait that an adoption would start afresh.
     pub(super) fn is_awaiting_answer(&mut self) -> bool {
+        if self.untimed.is_some() && is_untimed(&Info::get(self.fd())) {
+            return true;
+        }
+        self.untimed = None;
         let Some(carried) = &self.carried else {
             return false;
         };

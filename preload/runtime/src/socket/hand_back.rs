@@ -98,8 +98,7 @@ impl Manager<'_> {
                 self.network
                     .restore(self.engine, id, connection.token, fd, family, &stamps);
             self.socket.note_thaw();
-            restored?;
-            deadlines.into_iter().for_each(|it| self.socket.carry(it));
+            self.socket.carry(deadlines, restored?);
             self.socket.owes_connect = !connection.announced && state != TcpState::Closed;
         }
         self.become_shared();

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
 use libc::{SOL_SOCKET, c_int};
+use sidewire_repair::EnlargedBuffers;
 use sidewire_stack::{DatagramHeader, Route};
 use sidewire_sys::kernel;
 
@@ -17,6 +18,11 @@ pub(super) fn memory_info(fd: RawFd, item: c_int) -> u32 {
 /// What the datagrams in a kernel socket count against its buffer.
 pub(super) fn queued_memory(fd: RawFd) -> u32 {
     memory_info(fd, libc::SK_MEMINFO_RMEM_ALLOC)
+}
+
+/// For as long as both halves' datagrams go into the kernel's, where a looped one may cost more.
+pub(super) fn make_room(fd: RawFd) -> EnlargedBuffers {
+    EnlargedBuffers::new(fd, 2 * memory_info(fd, libc::SK_MEMINFO_RCVBUF) as usize)
 }
 
 /// A datagram's sender, in a form that is the same whichever half has got it.

@@ -6,7 +6,7 @@ use sidewire_engine::{Engine, Holder, SocketKey};
 use sidewire_network::{Lease, Network};
 
 use super::{FrozenSockets, Manager, Socket, State};
-use crate::file::epoll::Sets;
+use crate::file::epoll::{Place, Sets, Subject};
 use crate::sharing::Sharing;
 use crate::{headroom, inline};
 
@@ -87,9 +87,17 @@ impl<'a> Manager<'a> {
         (self.sets).wake(&mut self.socket.file, edges, &mut self.engine.sleepers);
     }
 
-    pub(super) fn replace_memberships(&mut self) {
+    pub(crate) fn replace_memberships(&mut self) {
         self.sets
             .replace_memberships(self.socket.subject(self.engine));
+    }
+
+    /// Gives the kernel's sets the entries that the program made, whatever we still hold of the socket.
+    pub(crate) fn remove_tags(&mut self) {
+        if !self.socket.is_ours() {
+            let (place, subject) = (Place::Kernel, self.socket.subject(self.engine));
+            self.sets.replace_memberships(Subject { place, ..subject });
+        }
     }
 
     /// Fails unless the process may accelerate the socket. Before the first scan for inline calls

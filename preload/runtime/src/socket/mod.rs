@@ -106,6 +106,7 @@ pub(crate) struct Socket {
     departures: Option<Box<timestamps::Departures>>,
     multicast: Option<Box<multicast::Multicast>>,
     carried: Option<Box<deadlines::Carried>>,
+    untimed: Option<Box<deadlines::Untimed>>,
     /// Why the kernel gets a UDP socket's unicast, which does not rule out its multicast.
     unicast_obstacle: Option<Reason>,
     /// The destination and the sender of a screened datagram that the kernel has just delivered.
@@ -257,6 +258,7 @@ impl Socket {
             departures: None,
             multicast: None,
             carried: None,
+            untimed: None,
             unicast_obstacle: None,
             sighting: None,
             has_met_smaller_mtu: false,
@@ -295,7 +297,8 @@ impl Socket {
         }
         std::mem::forget(std::mem::replace(&mut self.state, state));
         std::mem::forget(std::mem::take(&mut self.unaccepted));
-        (self.file, self.kernel_calls, self.carried) = (File::default(), 0, None);
+        (self.file, self.kernel_calls) = (File::default(), 0);
+        (self.carried, self.untimed) = (None, None);
         self
     }
 

@@ -54,8 +54,11 @@ impl Socket {
     /// Whether it has only to wait for the calls that are in progress before it leaves the table.
     #[inline]
     pub(crate) fn is_finished(&self) -> bool {
-        let is_followed =
-            || self.standing.is_followed() || self.has_own_error_queue() || self.carried.is_some();
+        let is_followed = || {
+            self.standing.is_followed()
+                || self.has_own_error_queue()
+                || self.has_carried_deadlines()
+        };
         self.fd() < 0 || matches!(self.state, State::Kernel) && !is_followed()
     }
 

@@ -67,7 +67,7 @@ impl Connection {
         if let Some(rtt) = handshake.rtt {
             connection.recovery.sample_rtt(now, rtt);
         }
-        connection.begin_record(handshake.initial + 1);
+        connection.begin_record(handshake.initial + 1, false);
         connection
     }
 
@@ -197,7 +197,7 @@ impl Connection {
         if let Some(rtt) = rtt {
             self.recovery.sample_rtt(now, rtt);
         }
-        self.begin_record(self.machine.send_next());
+        self.begin_record(self.machine.send_next(), true);
         self.actions -= Actions::SYN;
         self.totals.bytes_acknowledged = 1;
         self.soft_error = None;

@@ -13,7 +13,7 @@ impl Connection {
     }
 
     /// For a connection that has just become established, or ours. Its queue begins at `start`.
-    pub(super) fn begin_record(&self, start: Seq) {
+    pub(super) fn begin_record(&self, start: Seq, is_outgoing: bool) {
         self.outbox.bytes.number_from(start);
         let (record, flow) = (self.record(), self.flow());
         let ends = [
@@ -35,6 +35,7 @@ impl Connection {
         record.mss.store(self.size.peer.into(), Release);
         let offset = self.clock.map_or(0, |clock| clock.offset());
         record.timestamp_offset.store(offset, Release);
+        record.is_outgoing.store(is_outgoing.into(), Release);
         self.record_sent(self.machine.send_next());
         self.record_received(self.machine.receive_next() - usize::from(self.fin_received));
         self.record_settings();
@@ -81,6 +82,10 @@ impl Connection {
     pub(crate) fn record_all_as_sent(&self) {
         let pending = self.outbox.unsent + usize::from(self.outbox.fin_pending);
         self.record_sent(self.machine.send_next() + pending);
+    }
+
+    pub(crate) fn record_as_outgoing(&self) {
+        self.record().is_outgoing.store(1, Release);
     }
 
     pub(crate) fn drop_record(&mut self) {

@@ -117,7 +117,7 @@ impl Connection {
         connection.timers.keep_alive_from = connection.timers.last_heard;
         connection.import_closing(snapshot, shared);
         connection.urgent = snapshot.urgent;
-        connection.begin_record(first);
+        connection.begin_record(first, false);
         if snapshot.owes_ack {
             connection.acks.send_now();
         }

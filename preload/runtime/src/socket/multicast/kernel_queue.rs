@@ -9,6 +9,7 @@ use libc::{
     IPV6_RECVHOPLIMIT, IPV6_RECVTCLASS, IPV6_TCLASS, MSG_PEEK, SO_PEEK_OFF, SOL_IP, SOL_IPV6,
     SOL_SOCKET, c_int,
 };
+use rustix::io::Errno;
 use sidewire_stack::Datagram;
 use sidewire_sys::{address, ancillary, kernel};
 
@@ -31,6 +32,8 @@ pub(super) struct KernelQueue {
     fd: RawFd,
     programs: [c_int; OPTIONS.len()],
     buffer: Vec<u8>,
+    /// One that was waiting for the program, and that a read has taken.
+    pub(super) error: Option<Errno>,
 }
 
 impl KernelQueue {
@@ -44,6 +47,7 @@ impl KernelQueue {
             fd,
             programs: OPTIONS.map(replace),
             buffer: vec![0; LONGEST_DATAGRAM],
+            error: None,
         }
     }
 
@@ -66,8 +70,11 @@ impl KernelQueue {
 
     fn receive(&mut self, flags: c_int) -> Option<Leftover> {
         let (mut control, room) = ([0; 512], &mut [IoSliceMut::new(&mut self.buffer)]);
-        let (length, source, used) =
-            kernel::receive_datagram(self.fd, room, &mut control, flags).ok()?;
+        let mut receive = || kernel::receive_datagram(self.fd, room, &mut control, flags);
+        let (length, source, used) = match receive() {
+            Err(errno) if errno != Errno::AGAIN => (self.error = Some(errno), receive().ok()?).1,
+            result => result.ok()?,
+        };
         let mut source: SocketAddr = source?;
         source.set_ip(source.ip().to_canonical());
         let (mut destination, mut ttl, mut tos) = (None, 0, 0);

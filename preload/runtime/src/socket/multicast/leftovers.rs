@@ -5,6 +5,7 @@
 //! way through loopback.
 
 use std::collections::BTreeSet;
+use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_PEEK, c_int};
@@ -28,6 +29,8 @@ pub(super) struct Leftovers {
     taken: SharedCount,
     /// The host had firewall rules, which might drop a datagram on its way through loopback.
     is_screened: bool,
+    /// Their socket's. The child of a `vfork` may have another at its number.
+    inode: Option<u64>,
 }
 
 impl Leftovers {
@@ -39,6 +42,10 @@ impl Leftovers {
 
     pub(super) fn unread(&self) -> &[Leftover] {
         (self.all.get(self.taken.get().load(Relaxed)..)).unwrap_or_default()
+    }
+
+    pub(super) fn belong_to(&self, fd: RawFd) -> bool {
+        self.inode.is_some() && self.inode == kernel::socket_inode(fd)
     }
 
     pub(super) fn is_screened(&self) -> bool {
@@ -64,8 +71,9 @@ impl Socket {
 
     /// Lets borrowers read the leftovers too. None of them has been taken yet.
     pub(crate) fn publish_leftovers(&mut self, ledger: &mut Ledger) {
-        let inode = kernel::socket_inode(self.fd());
-        if let (Some(leftovers), Some(inode)) = (&mut self.multicast().leftovers, inode) {
+        if let Some(leftovers) = &mut self.multicast().leftovers
+            && let Some(inode) = leftovers.inode
+        {
             let mut contents = vec![leftovers.is_screened.into()];
             contents.extend(leftovers.all.iter().flat_map(Leftover::encode));
             if let Some(taken) = ledger.append(inode, &contents) {
@@ -75,11 +83,17 @@ impl Socket {
     }
 
     /// Takes on those that an owner has published, and says whether any are left.
-    pub(crate) fn receive_leftovers(&mut self, taken: SharedCount, mut contents: &[u8]) -> bool {
+    pub(crate) fn receive_leftovers(
+        &mut self,
+        fd: RawFd,
+        taken: SharedCount,
+        mut contents: &[u8],
+    ) -> bool {
         let leftovers = Leftovers {
             is_screened: contents.split_off_first() != Some(&0),
             all: std::iter::from_fn(|| Leftover::decode(&mut contents)).collect(),
             taken,
+            inode: kernel::socket_inode(fd),
         };
         let has_any = leftovers.next(true).is_some();
         if has_any {
@@ -193,6 +207,7 @@ impl Manager<'_> {
         if all.is_empty() {
             return;
         }
+        let inode = kernel::socket_inode(socket.fd());
         match &mut socket.multicast().leftovers {
             Some(earlier) if earlier.next(true).is_some() => earlier.all.append(&mut all),
             leftovers => {
@@ -200,6 +215,7 @@ impl Manager<'_> {
                     all,
                     taken,
                     is_screened: self.network.screens(),
+                    inode,
                 });
             }
         }

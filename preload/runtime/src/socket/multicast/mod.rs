@@ -12,6 +12,7 @@ mod memberships;
 mod overhearing;
 mod returning;
 mod sending;
+mod singling;
 mod switch;
 
 use std::collections::{BTreeMap, BTreeSet};

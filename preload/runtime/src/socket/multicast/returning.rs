@@ -7,6 +7,7 @@ use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use sidewire_control::log;
 use sidewire_engine::{RawSender, clock};
 use sidewire_host::firewall::{Flow, Transport};
 use sidewire_network::Pass;
@@ -16,10 +17,10 @@ use sidewire_sys::kernel;
 use super::gate::Gate;
 use super::kernel_queue::KernelQueue;
 use super::leftover::Leftover;
+use super::singling::Singling;
 use super::{channel_of, memberships};
-use crate::identity;
 use crate::socket::Manager;
-use crate::socket::kernel_half::{sender, sent_again};
+use crate::socket::kernel_half::{make_room, sender, sent_again};
 
 /// For a feed that comes faster than it can be looped back.
 const LONGEST_SORTING: Duration = Duration::from_millis(250);
@@ -34,8 +35,10 @@ struct Way {
     /// The leftovers' destinations, and the interface of each.
     interfaces: HashMap<IpAddr, u32>,
     is_screened: bool,
-    /// For a process that has opened no device.
+    /// For a process that has opened no device, and for singling.
     sender: Option<RawSender>,
+    /// For a socket that shares its port.
+    singling: Option<Singling>,
 }
 
 fn is_same(one: &Leftover, other: &Leftover) -> bool {
@@ -74,14 +77,15 @@ impl Manager<'_> {
         }
     }
 
-    /// Does nothing if another socket has the port too, which would get them again.
+    /// Does nothing if another socket would get them instead, or again.
     #[cold]
     pub(crate) fn return_leftovers(&mut self) {
-        let Some(way) = self.way_for_leftovers() else {
+        let Some(mut way) = self.way_for_leftovers() else {
             return;
         };
+        let _room = make_room(self.socket.fd());
         let mut queue = KernelQueue::open(self.socket.fd());
-        let can_sort = queue.survey().iter().all(|it| self.can_loop(&way, it));
+        let can_sort = queue.survey().iter().all(|it| self.can_loop(&mut way, it));
         let mut all = Vec::new();
         while let Some(next) = self
             .socket
@@ -90,23 +94,27 @@ impl Manager<'_> {
             .cloned()
         {
             while can_sort
-                && next.place.is_behind_next_of(self.socket.fd()) == Ok(true)
-                && let Some(older) = queue.take_if(|it| self.can_loop(&way, it))
+                && (next.place.is_behind_next_of(self.socket.fd()))
+                    .unwrap_or_else(|errno| self.socket.keep_error(errno))
+                && let Some(older) = queue.take_if(|it| self.can_loop(&mut way, it))
             {
                 all.push(older);
             }
             all.push(next);
         }
-        let rest = std::iter::from_fn(|| queue.take_if(|it| can_sort && self.can_loop(&way, it)));
+        let rest =
+            std::iter::from_fn(|| queue.take_if(|it| can_sort && self.can_loop(&mut way, it)));
         all.extend(rest.take(MOST_TAKEN));
-        self.loop_back(&way, &all);
+        self.loop_back(&mut way, &all);
         if can_sort {
-            self.sort(&way, &mut queue, all);
+            self.sort(&mut way, &mut queue, all);
         }
+        self.socket.error = self.socket.error.or(queue.error);
+        self.replace_memberships();
     }
 
     /// Sends the queue round until no newer datagram is among those that were `sent`.
-    fn sort(&mut self, way: &Way, queue: &mut KernelQueue, mut sent: Vec<Leftover>) {
+    fn sort(&mut self, way: &mut Way, queue: &mut KernelQueue, mut sent: Vec<Leftover>) {
         let (end, mut gate, mut arrivals) = (clock::now() + LONGEST_SORTING, None, Vec::new());
         for round in 0.. {
             let seen = queue.survey();
@@ -141,40 +149,52 @@ impl Manager<'_> {
     }
 
     fn way_for_leftovers(&mut self) -> Option<Way> {
-        let leftovers = (self.socket.leftovers())
-            .filter(|it| !it.unread().is_empty() && identity::is_owner())?;
         let fd = self.socket.fd();
-        let local = kernel::local_address(fd).ok()?;
-        let datagrams = leftovers.unread().iter().map(|it| &it.datagram);
-        let interfaces: HashMap<_, _> =
-            datagrams.map(|it| (it.destination, it.interface)).collect();
-        if sidewire_network::has_other_udp_socket(local.port(), fd, |it| {
+        let leftovers =
+            (self.socket.leftovers()).filter(|it| !it.unread().is_empty() && it.belong_to(fd))?;
+        let (local, unread) = (kernel::local_address(fd).ok()?, leftovers.unread());
+        let datagrams = || unread.iter().map(|it| &it.datagram);
+        let interfaces: HashMap<_, _> = datagrams()
+            .map(|it| (it.destination, it.interface))
+            .collect();
+        let is_shared = sidewire_network::has_other_udp_socket(local.port(), fd, |it| {
             interfaces.contains_key(&it)
-        }) {
-            tracing::info!("the kernel cannot be given the unread datagrams of {local}");
+        });
+        let mut singling = is_shared.then(|| Singling::new(fd)).flatten();
+        let reaches_all = |it: &mut Singling| datagrams().all(|one| it.reaches(one, local.port()));
+        if is_shared && !singling.as_mut().is_some_and(reaches_all) {
+            log::say(format_args!(
+                "only a reader under sidewire will get the {} datagrams queued on descriptor {fd}: \
+                 the kernel would give them to another socket on port {}; bind both alike",
+                unread.len(),
+                local.port()
+            ));
             return None;
         }
         Some(Way {
             port: local.port(),
             interfaces,
             is_screened: leftovers.is_screened(),
-            sender: match self.engine.links.reinjection().is_open() {
+            sender: match self.engine.links.reinjection().is_open() && !is_shared {
                 true => None,
                 false => Some(RawSender::open().ok()?),
             },
+            singling,
         })
     }
 
     /// Whether one that has been taken from the kernel's socket is sure to get back there.
-    fn can_loop(&mut self, way: &Way, Leftover { datagram, .. }: &Leftover) -> bool {
+    fn can_loop(&mut self, way: &mut Way, Leftover { datagram, .. }: &Leftover) -> bool {
         let ends = (
             SocketAddr::new(datagram.destination, way.port),
             datagram.source,
         );
+        let (placed, port) = (way.place(datagram), way.port);
         let pass = || Pass::new(self.socket.fd(), Flow::new(Transport::Udp, ends));
         way.interfaces.contains_key(&datagram.destination)
             && sidewire_sys::address::is_routable(datagram.source.ip())
-            && self.is_admitted(&way.place(datagram))
+            && self.is_admitted(&placed)
+            && (way.singling.as_mut()).is_none_or(|it| it.reaches(&placed, port))
             && (!way.is_screened || self.network.screens() && self.network.passes_loopback(pass()))
     }
 
@@ -185,7 +205,7 @@ impl Manager<'_> {
             || sources().is_some_and(|it| it.admit(&datagram.source.ip()))
     }
 
-    fn loop_back(&mut self, way: &Way, all: &[Leftover]) {
+    fn loop_back(&mut self, way: &mut Way, all: &[Leftover]) {
         if all.is_empty() {
             return;
         }
@@ -196,6 +216,8 @@ impl Manager<'_> {
         admitted.retain(|it| self.is_admitted(&it.0));
         let own = way.sender.as_ref().map(RawSender::reinjection);
         let mut wire = own.unwrap_or(self.engine.links.reinjection());
+        let mut singled =
+            (way.singling.as_ref().zip(way.sender.as_ref())).map(|it| it.0.wire(it.1));
         for (datagram, payload) in admitted {
             let (mut route, mut header) = sent_again(&datagram, way.port);
             if datagram.destination.is_multicast() {
@@ -203,7 +225,11 @@ impl Manager<'_> {
                 (route.interface, header.ttl) = (Some(datagram.interface), 0);
             }
             let data = [IoSlice::new(payload)];
-            let _ = (self.engine.stack).send_datagram(&mut route, header, &data, &mut wire);
+            let stack = &mut self.engine.stack;
+            let _ = match &mut singled {
+                Some(wire) => stack.send_datagram(&mut route, header, &data, wire),
+                None => stack.send_datagram(&mut route, header, &data, &mut wire),
+            };
         }
         sidewire_network::await_delivery();
     }
