@@ -325,6 +325,12 @@ pub fn is_anonymous(fd: RawFd, kind: &str) -> bool {
     target.is_ok_and(|it| it.to_bytes().strip_prefix(b"anon_inode:") == Some(kind.as_bytes()))
 }
 
+/// Without `/proc`, any anonymous file may be.
+pub fn may_be_epoll_set(fd: RawFd) -> bool {
+    let target = || rustix::fs::readlink(format!("/proc/thread-self/fd/{fd}"), Vec::new()).ok();
+    file_type(fd) == Some(0) && target().is_none_or(|it| it.to_bytes().ends_with(b"[eventpoll]"))
+}
+
 /// The numbers that the calling thread has open, if there is a `/proc`.
 pub fn open_descriptors() -> Option<Vec<RawFd>> {
     numbers_in(c"/proc/thread-self/fd")

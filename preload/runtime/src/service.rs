@@ -174,7 +174,6 @@ impl Service {
         process.attend();
         process.watch_frozen_sockets(&mut self.list);
         self.list.extend(process.borrowers().entry());
-        self.list.extend(process.bell_of_sets());
         let (network, engine) = process.network();
         network.confirm_neighbours(neighbours);
         network.watch_host(&mut self.list);
@@ -206,7 +205,7 @@ impl Service {
         let process = section.process();
         process.serve_child();
         process.serve_borrowers();
-        process.follow_shared_sets(|fd| self.list.iter().any(|it| it.fd == fd && it.revents != 0));
+        process.follow_shared_sets();
         // The audit lets the program run, which may have given up the right to adopt.
         follow_capabilities(process);
         if !process.engine.links.is_empty() && process.network().0.check_privileges().is_err() {

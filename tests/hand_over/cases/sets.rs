@@ -8,7 +8,9 @@ use crate::proof::*;
 cases! {
     IPV4: [parent_adds_a_new_connection, parent_had_no_socket_at_the_fork, parent_connects_a_member,
         parent_adds_to_an_inner_set, child_adds_a_new_connection, new_program_waits, new_program_adds,
-        passed_to_another_process, only_held_by_a_child, child_has_another_set],
+        passed_to_another_process, only_held_by_a_child, child_has_another_set, child_has_another_set_without_kcmp,
+        child_uses_another_set, only_held_by_a_new_program, new_program_inherits_only_the_set,
+        child_changes_a_member, child_adds_a_member_and_ends, fired_one_shot_stays_fired],
 }
 
 /// A child that has used the set, and waits on it when it is told to. It then lives on.
@@ -140,8 +142,8 @@ fn only_held_by_a_child() {
     child.kill();
 }
 
-/// As an event loop does that starts afresh in a child.
-fn child_has_another_set() {
+/// A child has used the set, and then started afresh as event loops do.
+fn beside_another_set(work: fn(&Epoll)) {
     let (epoll, is_ready) = (Epoll::new(), Cue::new());
     let child = Child::fork(|| {
         epoll.now();
@@ -150,7 +152,94 @@ fn child_has_another_set() {
         call!(pause()).unwrap();
     });
     is_ready.take();
-    let (ours, peer) = new_member(&epoll);
-    see!((peer.write(b"ours"), epoll.wait(), ours.read(9)));
+    work(&epoll);
     child.kill();
+}
+
+fn becomes_ours(epoll: &Epoll) {
+    carried_by(Carrier::Either);
+    let (ours, peer) = new_member(epoll);
+    pause_ms(50);
+    becomes_accelerated(|| exchange(&ours, &peer));
+    see!((peer.write(b"ours"), epoll.wait()));
+}
+
+fn child_has_another_set() {
+    beside_another_set(becomes_ours);
+}
+
+fn child_has_another_set_without_kcmp() {
+    sidewire_tests::seccomp::refuse(SYS_kcmp, EPERM);
+    beside_another_set(becomes_ours);
+}
+
+fn child_uses_another_set() {
+    let (epoll, other) = (Epoll::new(), Epoll::new());
+    let (has_looked, go) = (Cue::new(), Cue::new());
+    let child = Child::fork(|| _ = (other.now(), has_looked.give(), go.take()));
+    has_looked.take();
+    let (ours, peer) = new_member(&epoll);
+    pause_ms(50);
+    see!((peer.write(b"ours"), epoll.wait(), ours.read(9)));
+    see!((go.give(), child.wait()));
+}
+
+fn only_held_by_a_new_program() {
+    let (epoll, sleep) = (Epoll::new(), Arguments::of(&["/bin/sleep", "600"]));
+    let children = [Child::spawn(&sleep, &[]), Child::fork(|| _ = sleep.exec())];
+    let (ours, peer) = new_member(&epoll);
+    pause_ms(50);
+    see!((peer.write(b"ours"), epoll.wait(), ours.read(9)));
+    children.into_iter().for_each(Child::kill);
+}
+
+fn new_program_inherits_only_the_set() {
+    let epoll = set_for_a_program();
+    let (ours, peer) = new_member(&epoll);
+    carried_by(Carrier::Either);
+    call!(close_range(
+        INHERITED as c_uint + 1,
+        !0,
+        CLOSE_RANGE_CLOEXEC as c_int
+    ))
+    .unwrap();
+    let (ours, peer) = (close_on_exec(ours), close_on_exec(peer));
+    peer.deliver(b"late", &ours);
+    see!(Child::spawn(&Arguments::sequel("wait_on_the_set"), &[]).wait());
+    see!(ours.read(9));
+    becomes_accelerated(|| exchange(&ours, &peer));
+}
+
+/// Sees what the set reports once the connection is accelerated again.
+fn after_a_child(
+    epoll: &Epoll,
+    (ours, peer): (Descriptor, Descriptor),
+    work: impl FnOnce(&Descriptor),
+) {
+    carried_by(Carrier::Either);
+    Child::fork(|| work(&ours)).wait();
+    becomes_accelerated(|| exchange(&ours, &peer));
+    peer.deliver(b"more", &ours);
+    see!(epoll.now());
+}
+
+fn child_changes_a_member() {
+    let epoll = Epoll::new();
+    after_a_child(&epoll, new_member(&epoll), |ours| {
+        see!(epoll.modify(ours, EPOLLOUT, 9))
+    });
+}
+
+fn child_adds_a_member_and_ends() {
+    let epoll = Epoll::new();
+    after_a_child(&epoll, connection(), |ours| {
+        see!(epoll.add(ours, EPOLLIN, 9))
+    });
+}
+
+fn fired_one_shot_stays_fired() {
+    let (ours, peer) = connection();
+    let epoll = Epoll::watching(&ours, EPOLLIN | EPOLLONESHOT);
+    see!((peer.write(b"once"), epoll.wait(), ours.read(9)));
+    after_a_child(&epoll, (ours, peer), |ours| use_all([ours.fd]));
 }

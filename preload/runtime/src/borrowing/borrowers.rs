@@ -11,9 +11,9 @@ use sidewire_engine::SocketKey;
 use sidewire_sys::{PrivateFd, ancillary, kernel};
 use slab::Slab;
 
-use super::channel::{self, Channel, Request, Wanted};
+use super::channel::{self, Channel, Request, Terms, Wanted};
 use super::ledger::Ledger;
-use crate::{identity, table};
+use crate::identity;
 
 /// Channels take at most this share of the process's descriptors.
 const SHARE: u64 = 8;
@@ -38,7 +38,7 @@ struct Borrower {
 
 #[derive(Default)]
 pub(crate) struct Borrowers {
-    /// Opened with the first device.
+    /// Opened with the first device, or for the first child that inherits a set.
     posts: Option<Posts>,
     all: Slab<Borrower>,
     /// The births of the channels in the mailbox, in order.
@@ -97,10 +97,15 @@ impl Borrowers {
     }
 
     /// A channel for a child that is about to be made. `None` if there can be no more.
-    pub(crate) fn add(&mut self, is_program: bool) -> Option<Channel> {
+    pub(crate) fn add(&mut self, is_program: bool, terms: Terms) -> Option<Channel> {
+        if let Terms::SetsOnly(_) = terms {
+            // There may be no service thread to do either.
+            self.open();
+            self.look();
+        }
         let birth = self.next_birth(is_program)?;
-        let (ours, theirs) = channel::pair().ok()?;
-        let channel = Channel::new(theirs, table::highest()).ok()?;
+        let (ours, theirs) = channel::pair(terms).ok()?;
+        let channel = Channel::new(theirs, terms).ok()?;
         self.insert(ours, birth).ok().map(|()| channel)
     }
 
@@ -120,11 +125,11 @@ impl Borrowers {
     }
 
     /// In the child of a `vfork`, before its `exec`. Gives its end, ready for the new program.
-    pub(crate) fn add_from_vfork_child(&mut self) -> Option<OwnedFd> {
+    pub(crate) fn add_from_vfork_child(&mut self, terms: Terms) -> Option<OwnedFd> {
         // Its descriptors' flags may differ from ours.
         let birth = self.next_birth(false)?;
-        let (ours, theirs) = channel::pair().ok()?;
-        let exposed = channel::expose(theirs.as_fd(), table::highest())?;
+        let (ours, theirs) = channel::pair(terms).ok()?;
+        let exposed = channel::expose(theirs.as_fd(), terms)?;
         send_descriptor(&self.posts.as_ref()?.mailbox[1], &ours).ok()?;
         self.posted.push(birth);
         Some(exposed)
@@ -153,7 +158,8 @@ impl Borrowers {
         let mut asking = Vec::new();
         for event in events[..count].iter().filter(|it| it.u64 != MAILBOX) {
             let number = event.u64 as usize;
-            if event.events & libc::EPOLLHUP as u32 == 0 {
+            // One that does not wait may have let go of the channel, and still use the set.
+            if event.events & libc::EPOLLHUP as u32 == 0 || self.has_request(number) {
                 asking.push(number);
             } else if let Some(gone) = self.all.try_remove(number) {
                 // A child that has only just been made may have a copy, which would keep the entry.
@@ -162,6 +168,11 @@ impl Borrowers {
         }
         self.ledger.take_if(|_| self.all.is_empty());
         asking
+    }
+
+    fn has_request(&self, number: usize) -> bool {
+        let queued = |it: &Borrower| kernel::queue_length(it.end.as_raw_fd(), libc::FIONREAD);
+        self.all.get(number).is_some_and(|it| queued(it) > 0)
     }
 
     /// It stays in the queue, and its borrower waiting, until [`Borrowers::finish_request`].

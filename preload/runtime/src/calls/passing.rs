@@ -47,8 +47,7 @@ pub(super) unsafe fn release_passed_sockets(header: &msghdr) -> Outcome<()> {
 }
 
 fn note_if_set(fd: c_int) {
-    if kernel::file_type(fd) == Some(0) && kernel::is_anonymous(fd, "[eventpoll]") && may_track(fd)
-    {
+    if kernel::may_be_epoll_set(fd) && may_track(fd) {
         section::visit(|process| process.share_set_out_of_sight(fd));
     }
 }

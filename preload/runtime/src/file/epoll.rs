@@ -34,6 +34,11 @@ const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
 /// counts to. The lower half names the member.
 const TAG: u64 = 0x9e37_79b9_0000_0000;
 
+#[inline]
+fn is_tag(data: u64) -> bool {
+    data >> 32 == TAG >> 32
+}
+
 #[derive(Default)]
 pub(crate) struct Sets(SecondaryMap<SetKey, Set>);
 

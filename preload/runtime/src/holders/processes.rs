@@ -1,5 +1,6 @@
 //! What `/proc` says of other processes and their descriptors.
 
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
@@ -127,15 +128,35 @@ pub(super) fn inode(fd: RawFd) -> Option<Inode> {
     Some(if is_anonymous { SET } else { status.st_ino })
 }
 
-/// For our descriptor and one of `pid`'s that have this inode. Any two sets may be the same where
-/// `kcmp` is refused, or `/proc` has another namespace's numbers.
+/// For our descriptor and one of `pid`'s that have this inode.
 pub(super) fn may_be_same(inode: Inode, ours: RawFd, (pid, theirs): (Pid, RawFd)) -> bool {
-    let us = kernel::thread_id();
+    if inode != SET {
+        return true;
+    }
+    // `/proc` may have another namespace's numbers, and a container may refuse the call.
+    let is_ours = Process::current().is_ok_and(|it| it.pid == kernel::process_id() as Pid);
     // SAFETY: the call takes no pointer.
-    let order = || unsafe { syscall!(SYS_kcmp, us, pid, KCMP_FILE, ours, theirs) };
-    inode != SET
-        || !Process::current().is_ok_and(|it| it.pid == kernel::process_id() as Pid)
-        || matches!(order(), Ok(0) | Err(_))
+    let compare =
+        || unsafe { syscall!(SYS_kcmp, kernel::thread_id(), pid, KCMP_FILE, ours, theirs) };
+    match is_ours.then(compare) {
+        Some(Ok(order)) => order == 0,
+        _ => !lacks_a_member(ours, (pid, theirs)).unwrap_or(false),
+    }
+}
+
+/// Whether their set lacks one that ours has both before and afterwards.
+fn lacks_a_member(ours: RawFd, (pid, theirs): (Pid, RawFd)) -> Option<bool> {
+    let members = |path: &str| {
+        let listing = std::fs::read_to_string(path).ok()?;
+        let member = |line: &str| Some(line.split_once(" ino:")?.1.to_owned());
+        Some(listing.lines().filter_map(member).collect::<BTreeSet<_>>())
+    };
+    let own = format!("/proc/thread-self/fdinfo/{ours}");
+    let (before, other) = (
+        members(&own)?,
+        members(&format!("/proc/{pid}/fdinfo/{theirs}"))?,
+    );
+    Some((before.intersection(&members(&own)?)).any(|it| !other.contains(it)))
 }
 
 /// Reads the link rather than following it, which could wait for a dead file server.

@@ -8,7 +8,7 @@ use sidewire_engine::SocketKey;
 use sidewire_sys::kernel;
 
 use super::Process;
-use crate::borrowing::channel::Channel;
+use crate::borrowing::channel::{Channel, Terms};
 use crate::sharing::Impossible;
 use crate::socket::{Origin, Socket, State};
 use crate::table::{self, Key};
@@ -19,42 +19,64 @@ impl Process {
         self.others.away().next().is_some() || self.sockets.values().any(Socket::is_ours)
     }
 
-    /// Gives the child's channel, if we `can_serve` it. Without one, every socket is handed back now.
+    fn terms(&self) -> Terms {
+        match self.has_accelerated_socket() {
+            true => Terms::All(table::highest()),
+            false => Terms::SetsOnly(table::highest()),
+        }
+    }
+
+    /// Gives the child's channel. Unless we `can_serve` it, every socket is handed back now.
     pub(crate) fn before_fork(&mut self, can_serve: bool) -> Option<Channel> {
-        if can_serve
-            && self.has_accelerated_socket()
-            && let Some(channel) = self.borrowers.add(false)
+        if let (true, terms @ Terms::All(_)) = (can_serve, self.terms())
+            && let Some(channel) = self.borrowers.add(false, terms)
         {
             return Some(channel);
         }
         self.bring_all_home();
         self.share_with_child(&self.open_sockets());
-        self.expect_child_without_channel();
-        None
+        let terms = (!self.set_keys.is_empty()).then(|| Terms::SetsOnly(table::highest()));
+        let channel = terms.and_then(|it| self.borrowers.add(false, it));
+        if channel.is_none() {
+            self.share_sets_soon(|_| true);
+        }
+        channel
+    }
+
+    /// Whether a new program could have anything to ask for.
+    pub(crate) fn has_any_to_lend(&mut self) -> bool {
+        table::has_borrowed() || self.has_accelerated_socket() || self.has_inheritable_set()
     }
 
     /// For a program that is about to start and will load the library: copies of a channel to us, and
     /// of those to our own owners.
     pub(crate) fn channels_for_program(&mut self) -> Option<Vec<OwnedFd>> {
-        let mut all = self.expose_channels()?;
-        match self.has_accelerated_socket() {
-            true => all.push(self.borrowers.add(true)?.expose()?),
-            false => self.share_own_with_program(kernel::survives_exec),
+        let (mut all, terms) = (self.expose_channels()?, self.terms());
+        if let Terms::SetsOnly(_) = terms {
+            self.share_sockets_with_program(kernel::survives_exec);
         }
-        self.return_leftovers_for_program(true);
+        let needs_channel = matches!(terms, Terms::All(_)) || self.has_inheritable_set();
+        if needs_channel {
+            all.push(self.borrowers.add(true, terms)?.expose()?);
+        }
+        self.return_leftovers_for_program(needs_channel);
         Some(all)
     }
 
     /// The same in the child of a `vfork`, which keeps them. Says whether it has all that it needs.
     pub(crate) fn give_channels_to_vfork_child(&mut self) -> bool {
-        let mut all = self.expose_channels();
-        if self.has_accelerated_socket() {
-            all = all.and_then(|mut all| {
-                (all.push(self.borrowers.add_from_vfork_child()?), Some(all)).1
-            });
-        } else {
-            self.share_sets_soon(kernel::survives_exec);
+        let (mut all, terms) = (self.expose_channels(), self.terms());
+        if let Terms::SetsOnly(_) = terms {
             self.share_sockets_with_program(|_| true);
+        }
+        if matches!(terms, Terms::All(_)) || self.has_inheritable_set() {
+            all = all.and_then(|mut all| {
+                (
+                    all.push(self.borrowers.add_from_vfork_child(terms)?),
+                    Some(all),
+                )
+                    .1
+            });
         }
         let keep = |all: Vec<OwnedFd>| all.into_iter().for_each(|it| _ = it.into_raw_fd());
         all.map(keep).is_some()

@@ -182,7 +182,7 @@ impl Process {
     }
 
     /// Adds the members that only the kernel knows of, if we track their files.
-    fn import_members(&mut self, set_fd: RawFd) {
+    pub(super) fn import_members(&mut self, set_fd: RawFd) {
         let Some(Key::Set(set)) = table::get(set_fd) else {
             return;
         };

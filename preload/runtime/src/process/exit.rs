@@ -13,7 +13,7 @@ use sidewire_network::Lease;
 use sidewire_stack::{Config, Stack, Token};
 use sidewire_sys::{kernel, private};
 
-use crate::borrowing::channel::Channel;
+use crate::borrowing::channel::{Channel, Terms};
 use crate::process::Process;
 use crate::sharing::Impossible;
 use crate::socket::State;
@@ -60,9 +60,11 @@ impl Process {
         let mut channels = channels.flatten();
         match &mut channels {
             // The new program finds the ledger there.
-            Some(all) if leaves_datagrams => {
-                all.extend(self.borrowers.add(true).and_then(|it| it.expose()))
-            }
+            Some(all) if leaves_datagrams => all.extend(
+                self.borrowers
+                    .add(true, Terms::All(table::highest()))
+                    .and_then(|it| it.expose()),
+            ),
             Some(_) => {}
             None => self.claim_all(table::all_borrowed().filter(|&fd| kernel::survives_exec(fd))),
         }

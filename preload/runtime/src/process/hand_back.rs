@@ -1,7 +1,7 @@
 //! Handing sockets back together, with the listeners that have to follow.
 
 use std::collections::HashSet;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
@@ -12,6 +12,7 @@ use sidewire_repair as repair;
 use sidewire_stack::{Instant, TcpState, Token};
 use sidewire_sys::{filter, kernel};
 
+use crate::identity;
 use crate::process::Process;
 use crate::sharing::Impossible;
 use crate::socket::{Listener, State};
@@ -37,15 +38,20 @@ impl Process {
     /// Makes each socket [`State::Shared`], and with them the listeners whose flow rules cover
     /// them. A connection that cannot move stays as it is; the last such error is returned.
     pub(crate) fn hand_back(&mut self, keys: &[SocketKey]) -> Result<(), Errno> {
+        if !identity::is_owner() {
+            return self.hand_back_with_room(keys);
+        }
         let is_short = self.spares.0[0].as_ref().is_some_and(|it| {
             // SAFETY: the bell keeps it open.
             let spare = unsafe { BorrowedFd::borrow_raw(it.entry().fd) };
-            let copies = self
-                .spares
+            // The program fills the low numbers first, and counts on finding them free.
+            let copy = |_| fcntl_dupfd_cloexec(spare, spare.as_raw_fd());
+            self.spares
                 .0
                 .each_ref()
-                .map(|_| fcntl_dupfd_cloexec(spare, 0));
-            copies.iter().any(Result::is_err)
+                .map(copy)
+                .iter()
+                .any(Result::is_err)
         });
         if is_short {
             self.spares = Spares::default();

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use libc::{POLLNVAL, STDERR_FILENO};
 use sidewire_control::Reason;
-use sidewire_engine::{Bell, Holder, SocketKey};
+use sidewire_engine::{Holder, SocketKey};
 use sidewire_repair as repair;
 use sidewire_sys::{kernel, private};
 use slotmap::SecondaryMap;
@@ -37,15 +37,11 @@ pub(super) struct Owners {
 struct Ancestor {
     sockets: SecondaryMap<SocketKey, Socket>,
     sets: Sets,
-    /// See [`super::shared_sets`].
-    bell: Option<Bell>,
 }
 
 impl Owners {
     pub(super) fn descriptors(&self) -> Vec<RawFd> {
-        let bells = self.ancestors.iter().flat_map(|it| &it.bell);
-        let channels = self.channels.iter().map(Channel::fd);
-        channels.chain(bells.map(|it| it.entry().fd)).collect()
+        self.channels.iter().map(Channel::fd).collect()
     }
 
     fn ancestor(&mut self, Borrowed { depth, .. }: Borrowed) -> Option<&mut Ancestor> {
@@ -73,13 +69,6 @@ impl Owners {
         self.channels.iter().find_map(in_ledger)
     }
 
-    /// For the set at `fd`, if it is borrowed from an owner that has given us no channel.
-    fn announce_use(&self, fd: RawFd) {
-        let borrowed = table::borrowed(fd).filter(|it| matches!(it.key, Some(Key::Set(_))));
-        let ancestor = borrowed.and_then(|it| self.ancestors.get(it.depth));
-        (ancestor.iter().flat_map(|it| &it.bell)).for_each(Bell::ring);
-    }
-
     /// Says whether every owner is still there.
     fn ask(&self, wanted: &[Wanted]) -> bool {
         let answers = self.channels.iter().map(|it| it.ask(wanted));
@@ -89,9 +78,7 @@ impl Owners {
 
 /// `None` for a file that nobody could have to give.
 fn describe(fd: RawFd) -> Option<Wanted> {
-    // An epoll set is no kind of file.
-    let is_anonymous = || kernel::file_type(fd) == Some(0);
-    let inode = kernel::socket_inode(fd).or_else(|| is_anonymous().then_some(0));
+    let inode = kernel::socket_inode(fd).or_else(|| kernel::may_be_epoll_set(fd).then_some(0));
     inode.map(|inode| [fd as u64, inode])
 }
 
@@ -100,27 +87,25 @@ impl Process {
     pub(super) fn borrow_everything(&mut self, channel: Option<Channel>) {
         let fresh = Shard::new(HOME, super::idle_engine());
         let mut old = ManuallyDrop::new(std::mem::replace(&mut *self.home, fresh));
-        let bell = self.shared_sets.forget_parent();
-        let bell = bell.map(ManuallyDrop::new).filter(|_| channel.is_none());
+        self.shared_sets.forget_parent();
         table::borrow_all(self.owners.ancestors.len());
         self.owners.ancestors.push(ManuallyDrop::new(Ancestor {
             sockets: std::mem::take(&mut old.sockets),
             sets: std::mem::take(&mut old.sets),
-            bell: bell.map(ManuallyDrop::into_inner),
         }));
         self.owners.channels.extend(channel);
         std::mem::forget(std::mem::take(&mut self.socket_keys));
         std::mem::forget(std::mem::take(&mut self.set_keys));
     }
 
-    /// In a new program. Says whether it has inherited any socket. Beyond the first few, descriptors
+    /// In a new program. Says whether it has inherited any socket or set. Beyond the first few, descriptors
     /// are marked unseen, and looked at when they are used.
     pub(crate) fn borrow_from(&mut self, channels: Vec<Channel>) -> bool {
         let highest = channels.iter().map(Channel::highest).max().unwrap_or(0);
-        let (mut has_socket, mut others) = (false, Vec::new());
+        let (mut has_any, mut others) = (false, Vec::new());
         for first in (STDERR_FILENO + 1..=highest).step_by(CHUNK) {
             let numbers = (first..=highest).take(CHUNK);
-            if has_socket {
+            if has_any {
                 numbers.for_each(table::borrow_unknown);
                 continue;
             }
@@ -131,17 +116,17 @@ impl Process {
                 .filter(|it| it.revents != POLLNVAL)
                 .map(|it| it.fd)
             {
-                if !private::contains(fd) && (has_socket || describe(fd).is_some()) {
-                    has_socket = has_socket || kernel::socket_inode(fd).is_some();
+                if !private::contains(fd) && (has_any || describe(fd).is_some()) {
+                    has_any = true;
                     others.push(fd);
                 }
             }
         }
-        if has_socket {
+        if has_any {
             others.into_iter().for_each(table::borrow_unknown);
             self.owners.channels = channels;
         }
-        has_socket
+        has_any
     }
 
     /// For a descriptor that is about to be used.
@@ -159,7 +144,6 @@ impl Process {
         let all: Vec<_> = all
             .filter_map(|fd| Some((fd, table::borrowed(fd)?)))
             .collect();
-        all.iter().for_each(|it| self.owners.announce_use(it.0));
         let asked = all.iter().filter(|it| self.owners.must_ask_for(it.1));
         let wanted: Vec<Wanted> = asked.filter_map(|it| describe(it.0)).collect();
         // The child of a `vfork` may have other files at these numbers than the table says.
@@ -293,10 +277,6 @@ impl Process {
     /// For a program that is about to start and will load the library. `None` if it cannot be given
     /// every channel.
     pub(crate) fn expose_channels(&self) -> Option<Vec<OwnedFd>> {
-        if self.owners.ancestors.iter().any(|it| it.bell.is_some()) {
-            let inherited = table::all_borrowed().filter(|&fd| kernel::survives_exec(fd));
-            inherited.for_each(|fd| self.owners.announce_use(fd));
-        }
         self.owners.channels.iter().map(Channel::expose).collect()
     }
 }

@@ -77,6 +77,7 @@ impl Process {
             (keys.into_iter()).for_each(|key| _ = self.leave_to_kernel(key, Reason::NotPermitted));
         } else if !self.sharing.is_spawning() {
             let alone = self.held_alone(keys);
+            let alone = self.outside_shared_sets(alone);
             let home = &mut *self.home;
             let files = alone.iter().map(|&key| home.sockets[key].file());
             match home.sets.learn_fired_one_shots(files) {

@@ -4,26 +4,20 @@
 use std::collections::HashSet;
 use std::os::fd::RawFd;
 
-use libc::pollfd;
-use sidewire_engine::{Bell, SocketKey, service};
+use sidewire_engine::{SocketKey, service};
 use sidewire_sys::kernel;
 
 use super::Process;
 use crate::file::epoll::Users;
 use crate::holders::Holders;
-use crate::identity;
 use crate::inline::strangers;
 use crate::table::{Key, SetKey};
+use crate::watch;
 
 #[derive(Default)]
 pub(super) struct SharedSets {
     /// Made with the first set, by the process whose descendants may come to hold it.
     holders: Option<Holders>,
-    /// A child that has no channel rings it when it uses a set. It does not wait, since we may have no
-    /// thread to answer: the events of an accelerated member then merely come later.
-    bell: Option<Bell>,
-    /// The count of births at the last such fork.
-    births: u64,
     /// Those whose members the service thread is to hand back.
     due: Vec<SetKey>,
 }
@@ -33,41 +27,26 @@ impl SharedSets {
         self.holders.get_or_insert_default();
     }
 
-    /// In the child of a `fork`. Gives the parent's bell.
-    pub(super) fn forget_parent(&mut self) -> Option<Bell> {
+    /// In the child of a `fork`.
+    pub(super) fn forget_parent(&mut self) {
         self.due.clear();
-        self.bell.take()
     }
 }
 
 impl Process {
-    pub(super) fn expect_child_without_channel(&mut self) {
-        if !self.set_keys.is_empty() {
-            let shared = &mut self.shared_sets;
-            shared.births = identity::births();
-            if shared.bell.is_none() {
-                shared.bell = Bell::new();
-                service::nudge();
-            }
-            if shared.bell.is_none() {
-                self.share_sets_soon(|_| true);
-            }
-        }
-    }
-
-    /// For the service thread to sleep on.
-    pub(crate) fn bell_of_sets(&self) -> Option<pollfd> {
-        self.shared_sets.bell.as_ref().map(Bell::entry)
+    /// Whether a new program would get one.
+    pub(crate) fn has_inheritable_set(&mut self) -> bool {
+        !self.sets_where(kernel::survives_exec).is_empty()
     }
 
     /// Those that have a descriptor which is `inherited`.
-    pub(super) fn sets_where(&mut self, inherited: impl Fn(RawFd) -> bool) -> Vec<SetKey> {
+    fn sets_where(&mut self, inherited: impl Fn(RawFd) -> bool) -> Vec<SetKey> {
         let (keys, sets) = (self.set_keys.keys(), &mut self.home.sets);
         keys.filter(|&key| sets.file(key).descriptors().iter().any(|&fd| inherited(fd)))
             .collect()
     }
 
-    /// For a program that will not say whether it uses them. The child of a `vfork` may call this.
+    /// For a child that will not say whether it uses them. The child of a `vfork` may call this.
     pub(crate) fn share_sets_soon(&mut self, inherited: impl Fn(RawFd) -> bool) {
         for set in self.sets_where(inherited) {
             self.sets.share(set, Users::Relatives);
@@ -78,17 +57,10 @@ impl Process {
         }
     }
 
-    /// For the service thread, after a sleep from which `ready` descriptors woke.
-    pub(crate) fn follow_shared_sets(&mut self, ready: impl Fn(RawFd) -> bool) {
-        let shared = &mut self.shared_sets;
-        if let Some(bell) = shared.bell.as_ref().filter(|it| ready(it.entry().fd)) {
-            bell.silence();
-            let (sets, births) = (&mut self.home.sets, shared.births);
-            (shared.due).extend(self.set_keys.keys().filter(|&it| *sets.made(it) <= births));
-            (shared.due.iter()).for_each(|&it| sets.share(it, Users::Relatives));
-        }
-        if !shared.due.is_empty() {
-            let due = std::mem::take(&mut shared.due);
+    /// For the service thread.
+    pub(crate) fn follow_shared_sets(&mut self) {
+        if !self.shared_sets.due.is_empty() {
+            let due = std::mem::take(&mut self.shared_sets.due);
             self.review_sets();
             let due = due.into_iter().filter(|&it| self.sets.is_shared(it));
             self.give_to_child(due.map(Key::Set).collect());
@@ -155,10 +127,24 @@ impl Process {
         }
         let numbers: Vec<RawFd> = shared.iter().map(|it| it.1).collect();
         let holders = self.shared_sets.holders.get_or_insert_default();
+        let was_watched = watch::has(watch::REVIEW);
+        watch::set(watch::REVIEW, true);
         let alone = holders.alone(&numbers);
-        for (set, _) in shared.into_iter().filter(|it| alone.contains(&it.1)) {
+        for (set, fd) in shared.into_iter().filter(|it| alone.contains(&it.1)) {
+            self.import_members(fd);
             self.sets.end_sharing(set);
         }
+        watch::set(watch::REVIEW, was_watched);
+    }
+
+    /// Those of `keys` that are in no shared set. Another process may have added one.
+    pub(super) fn outside_shared_sets(&mut self, mut keys: Vec<SocketKey>) -> Vec<SocketKey> {
+        if !keys.is_empty() {
+            (self.sets.shared_with_relatives().into_iter())
+                .for_each(|it| self.import_members(it.1));
+        }
+        keys.retain(|&key| !self.sets.is_in_a_shared_set(self.sockets[key].file()));
+        keys
     }
 
     /// The next program would take our tags for its own data.

@@ -214,7 +214,9 @@ impl Manager<'_> {
             Ok((id, holds_bytes)) => {
                 pass.into_iter()
                     .for_each(|pass| self.network.grant_pass(token, pass));
-                if !self.socket.accepted {
+                let may_share_a_port =
+                    self.socket.origin == Origin::Unknown || self.socket.options.reuse_port();
+                if !self.socket.accepted && !may_share_a_port {
                     self.engine.stack.record_as_outgoing(id);
                 }
                 self.socket.lend_keep_alive(false);

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use sidewire_engine::Sleepers;
 use sidewire_sys::kernel;
 
-use super::{EDGE, EXCLUSIVE, Member, Membership, ONE_SHOT, Place, Sets, TAG, listing};
+use super::{EDGE, EXCLUSIVE, Member, Membership, ONE_SHOT, Place, Sets, TAG, is_tag, listing};
 use crate::events;
 use crate::file::File;
 use crate::outcome::{Outcome, Stop};
@@ -20,6 +20,11 @@ const WITH_EXCLUSIVE: u32 = (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLWAKEUP)
     | events::UNASKED
     | EDGE
     | EXCLUSIVE;
+
+/// False for the entry of a one-shot that has fired, whether in the kernel or with us.
+fn has_interest(entry: u32) -> bool {
+    entry & !(events::UNASKED | EDGE | ONE_SHOT) != 0
+}
 
 /// A file whose entries are to change.
 pub(crate) struct Subject<'a> {
@@ -122,15 +127,21 @@ impl Sets {
         }
     }
 
-    /// Takes note of an entry that only the kernel may know of.
+    /// Takes note of an entry that only the kernel may know of, or that another process has changed.
     pub(crate) fn import(
         &mut self,
         set: SetKey,
         (mut subject, fd): (Subject<'_>, RawFd),
         wanted: (u32, u64),
     ) {
-        if subject.place == Place::Kernel && self.membership(set, subject.file, fd).is_none() {
-            self.add_member(set, subject.member(fd, wanted), &mut subject);
+        match self.membership(set, subject.file, fd) {
+            _ if subject.place != Place::Kernel || is_tag(wanted.1) => {}
+            None => _ = self.add_member(set, subject.member(fd, wanted), &mut subject),
+            Some(at) if has_interest(wanted.0) => {
+                let member = &mut self.0[set].members[at.index];
+                (member.events, member.data) = wanted;
+            }
+            Some(_) => {}
         }
     }
 
@@ -151,7 +162,7 @@ impl Sets {
         listed: (u32, u64),
         wish: Option<(u32, u64)>,
     ) {
-        let is_tagged = listed.1 >> 32 == TAG >> 32;
+        let is_tagged = is_tag(listed.1);
         if let Some(wanted) = if is_tagged { wish } else { Some(listed) }
             && self.membership(set, subject.file, fd).is_none()
         {
@@ -293,8 +304,10 @@ impl Sets {
                 .filter(|it| it.1.place == Place::Kernel)
             {
                 // The kernel adds these to every entry, and clears them when a one-shot fires.
-                let wanted = entries.get(&member.fd);
-                member.armed = wanted.is_none_or(|it| it & events::UNASKED != 0);
+                // It has also added them to one that had fired with us.
+                let is_armed =
+                    |&it: &u32| has_interest(it) || member.armed && it & events::UNASKED != 0;
+                member.armed = entries.get(&member.fd).is_none_or(is_armed);
             }
         }
         !sets.is_empty()

@@ -7,7 +7,7 @@ use sidewire_engine::SocketKey;
 use sidewire_stack::Instant;
 use sidewire_sys::kernel;
 
-use super::{EDGE, Membership, ONE_SHOT, Sets, TAG};
+use super::{EDGE, Membership, ONE_SHOT, Sets, is_tag};
 use crate::events;
 use crate::table::{Key, SetKey};
 
@@ -19,7 +19,7 @@ pub(crate) fn take_tags(events: &mut [epoll_event], tags: &mut Tags) -> usize {
     let mut kept = 0;
     for position in 0..events.len() {
         let event = events[position];
-        if event.u64 >> 32 == TAG >> 32 {
+        if is_tag(event.u64) {
             tags.push((event.u64 as u32, event.events));
         } else {
             events[kept] = event;

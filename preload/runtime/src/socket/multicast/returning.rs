@@ -19,6 +19,7 @@ use super::kernel_queue::KernelQueue;
 use super::leftover::Leftover;
 use super::singling::Singling;
 use super::{channel_of, memberships};
+use crate::identity;
 use crate::socket::Manager;
 use crate::socket::kernel_half::{make_room, sender, sent_again};
 
@@ -110,7 +111,10 @@ impl Manager<'_> {
             self.sort(&mut way, &mut queue, all);
         }
         self.socket.error = self.socket.error.or(queue.error);
-        self.replace_memberships();
+        // The child of a `vfork` may have closed the sets.
+        if identity::is_owner() {
+            self.replace_memberships();
+        }
     }
 
     /// Sends the queue round until no newer datagram is among those that were `sent`.
@@ -164,8 +168,7 @@ impl Manager<'_> {
         let reaches_all = |it: &mut Singling| datagrams().all(|one| it.reaches(one, local.port()));
         if is_shared && !singling.as_mut().is_some_and(reaches_all) {
             log::say(format_args!(
-                "only a reader under sidewire will get the {} datagrams queued on descriptor {fd}: \
-                 the kernel would give them to another socket on port {}; bind both alike",
+                "the {} datagrams queued on descriptor {fd} stay with this process: the kernel would give them to another socket on port {}; bind both alike",
                 unread.len(),
                 local.port()
             ));
