@@ -195,7 +195,9 @@ fn only_held_by_a_new_program() {
 
 fn new_program_inherits_only_the_set() {
     let epoll = set_for_a_program();
+    carried_by(Carrier::Sidewire);
     let (ours, peer) = new_member(&epoll);
+    exchange(&ours, &peer);
     carried_by(Carrier::Either);
     call!(close_range(
         INHERITED as c_uint + 1,

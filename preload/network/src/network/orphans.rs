@@ -19,8 +19,14 @@ use crate::loopback;
 pub struct Answer {
     flow: Flow,
     packet: Vec<u8>,
+    round_trip: Duration,
+}
+
+impl Answer {
     /// The peer's own should have come within this time.
-    pub expected_within: Duration,
+    pub fn expected_within(&self) -> Duration {
+        2 * self.round_trip
+    }
 }
 
 fn flow_of(snapshot: &Snapshot) -> Flow {
@@ -53,7 +59,7 @@ impl Network {
                 answer = repair::is_left_to_peer(snapshot, quietly).then(|| Answer {
                     flow: flow_of(snapshot),
                     packet: snapshot.answering_packet(),
-                    expected_within: 2 * snapshot.rtt,
+                    round_trip: snapshot.rtt,
                 });
                 repair::restore(fd, family, snapshot, stamps, quietly, inject)
             })?;

@@ -120,7 +120,7 @@ impl Socket {
     pub(super) fn carry(&mut self, deadlines: Option<Deadlines>, answer: Option<Answer>) {
         let (fd, now, extra) = (self.fd(), clock::now(), u64::from(answer.is_some()));
         self.untimed = answer.map(|answer| {
-            let (due, inode) = (now + answer.expected_within, kernel::socket_inode(fd));
+            let (due, inode) = (now + answer.expected_within(), kernel::socket_inode(fd));
             Box::new(Untimed { answer, due, inode })
         });
         self.carried = deadlines.map(|deadlines| {

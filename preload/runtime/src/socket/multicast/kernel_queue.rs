@@ -32,8 +32,7 @@ pub(super) struct KernelQueue {
     fd: RawFd,
     programs: [c_int; OPTIONS.len()],
     buffer: Vec<u8>,
-    /// One that was waiting for the program, and that a read has taken.
-    pub(super) error: Option<Errno>,
+    error: Option<Errno>,
 }
 
 impl KernelQueue {
@@ -49,6 +48,11 @@ impl KernelQueue {
             buffer: vec![0; LONGEST_DATAGRAM],
             error: None,
         }
+    }
+
+    /// One that was waiting for the program, and that a read has taken.
+    pub(super) fn error(&self) -> Option<Errno> {
+        self.error
     }
 
     /// Leaves them there. Linux shows an empty one only once.

@@ -110,7 +110,7 @@ impl Manager<'_> {
         if can_sort {
             self.sort(&mut way, &mut queue, all);
         }
-        self.socket.error = self.socket.error.or(queue.error);
+        self.socket.error = self.socket.error.or(queue.error());
         // The child of a `vfork` may have closed the sets.
         if identity::is_owner() {
             self.replace_memberships();
