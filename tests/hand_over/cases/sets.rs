@@ -89,7 +89,6 @@ fn inherited_set() -> Epoll {
 
 fn set_for_a_program() -> Epoll {
     call!(dup2(Epoll::new().0.fd, INHERITED)).unwrap();
-    carried_by(Carrier::Kernel);
     inherited_set()
 }
 
@@ -101,7 +100,10 @@ pub(super) fn wait_on_the_set() {
 fn new_program_waits() {
     let epoll = set_for_a_program();
     let child = Child::spawn(&Arguments::sequel("wait_on_the_set"), &[]);
+    carried_by(Carrier::Either);
     let (ours, peer) = new_member(&epoll);
+    eventually(|| !under_sidewire() || kernel_has_connection(ours.fd));
+    carried_by(Carrier::Kernel);
     peer.write(b"late").unwrap();
     see!((child.wait(), ours.read(9)));
 }
@@ -116,6 +118,7 @@ pub(super) fn add_to_the_set() {
 fn new_program_adds() {
     let listener = close_on_exec(peer_tcp().listening(peer_address()));
     let epoll = set_for_a_program();
+    carried_by(Carrier::Kernel);
     let child = Child::spawn(&Arguments::sequel("add_to_the_set"), &[]);
     let peer = listener.accept().unwrap();
     peer.write(b"late").unwrap();
@@ -195,7 +198,6 @@ fn only_held_by_a_new_program() {
 
 fn new_program_inherits_only_the_set() {
     let epoll = set_for_a_program();
-    carried_by(Carrier::Sidewire);
     let (ours, peer) = new_member(&epoll);
     exchange(&ours, &peer);
     carried_by(Carrier::Either);
