@@ -319,16 +319,20 @@ pub fn socket_owner(fd: RawFd) -> Option<(u32, u32)> {
     socket_status(fd).map(|status| (status.st_uid, status.st_gid))
 }
 
+/// `None` if `/proc` does not say.
+fn names_kind(fd: RawFd, kind: &str) -> Option<bool> {
+    let target = rustix::fs::readlink(format!("/proc/thread-self/fd/{fd}"), Vec::new()).ok()?;
+    Some(target.to_bytes().strip_prefix(b"anon_inode:") == Some(kind.as_bytes()))
+}
+
 /// Whether the descriptor is an anonymous file of this kind, such as `[eventpoll]`.
 pub fn is_anonymous(fd: RawFd, kind: &str) -> bool {
-    let target = rustix::fs::readlink(format!("/proc/thread-self/fd/{fd}"), Vec::new());
-    target.is_ok_and(|it| it.to_bytes().strip_prefix(b"anon_inode:") == Some(kind.as_bytes()))
+    names_kind(fd, kind).unwrap_or(false)
 }
 
 /// Without `/proc`, any anonymous file may be.
 pub fn may_be_epoll_set(fd: RawFd) -> bool {
-    let target = || rustix::fs::readlink(format!("/proc/thread-self/fd/{fd}"), Vec::new()).ok();
-    file_type(fd) == Some(0) && target().is_none_or(|it| it.to_bytes().ends_with(b"[eventpoll]"))
+    file_type(fd) == Some(0) && names_kind(fd, "[eventpoll]").unwrap_or(true)
 }
 
 /// The numbers that the calling thread has open, if there is a `/proc`.

@@ -75,7 +75,7 @@ fn prepare(process: &mut Process, actions: usize, can_borrow: impl FnOnce() -> b
         .iter()
         .filter(|it| it.0 == actions);
     let offered: Vec<RawFd> = offers.map(|it| it.1).collect();
-    let is_worthwhile = process.has_any_to_lend();
+    let is_worthwhile = process.has_any_to_borrow();
     let channels = (is_worthwhile && !offered.contains(&NO_CHANNEL) && can_borrow())
         .then(|| process.channels_for_program())
         .flatten();
@@ -141,7 +141,7 @@ pub fn withdraw_from_spawn(actions: usize) {
 /// `program` has the arguments of its `exec`.
 pub(super) unsafe fn exec_in_vfork_child(program: Program) {
     share_in_vfork_child(|process| {
-        let is_worthwhile = process.has_any_to_lend();
+        let is_worthwhile = process.has_any_to_borrow();
         // SAFETY: the caller vouches for the arguments.
         let has_channels = is_worthwhile
             && unsafe { program.will_load_us(false) }

@@ -44,7 +44,7 @@ impl Process {
     }
 
     /// Whether a new program could have anything to ask for.
-    pub(crate) fn has_any_to_lend(&mut self) -> bool {
+    pub(crate) fn has_any_to_borrow(&mut self) -> bool {
         table::has_borrowed() || self.has_accelerated_socket() || self.has_inheritable_set()
     }
 
@@ -71,11 +71,8 @@ impl Process {
         }
         if matches!(terms, Terms::All(_)) || self.has_inheritable_set() {
             all = all.and_then(|mut all| {
-                (
-                    all.push(self.borrowers.add_from_vfork_child(terms)?),
-                    Some(all),
-                )
-                    .1
+                all.push(self.borrowers.add_from_vfork_child(terms)?);
+                Some(all)
             });
         }
         let keep = |all: Vec<OwnedFd>| all.into_iter().for_each(|it| _ = it.into_raw_fd());

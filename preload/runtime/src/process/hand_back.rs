@@ -32,6 +32,20 @@ impl Spares {
     pub(super) fn refill(&mut self) {
         (self.0.iter_mut()).for_each(|it| *it = it.take().or_else(Bell::new));
     }
+
+    /// Closes them unless as many other numbers are free.
+    fn release_if_short(&mut self) {
+        let Some(first) = &self.0[0] else {
+            return;
+        };
+        // SAFETY: the bell keeps it open.
+        let spare = unsafe { BorrowedFd::borrow_raw(first.entry().fd) };
+        // The program fills the low numbers first, and counts on finding them free.
+        let copies = (self.0.each_ref()).map(|_| fcntl_dupfd_cloexec(spare, spare.as_raw_fd()));
+        if copies.iter().any(Result::is_err) {
+            *self = Self::default();
+        }
+    }
 }
 
 impl Process {
@@ -41,21 +55,7 @@ impl Process {
         if !identity::is_owner() {
             return self.hand_back_with_room(keys);
         }
-        let is_short = self.spares.0[0].as_ref().is_some_and(|it| {
-            // SAFETY: the bell keeps it open.
-            let spare = unsafe { BorrowedFd::borrow_raw(it.entry().fd) };
-            // The program fills the low numbers first, and counts on finding them free.
-            let copy = |_| fcntl_dupfd_cloexec(spare, spare.as_raw_fd());
-            self.spares
-                .0
-                .each_ref()
-                .map(copy)
-                .iter()
-                .any(Result::is_err)
-        });
-        if is_short {
-            self.spares = Spares::default();
-        }
+        self.spares.release_if_short();
         let outcome = self.hand_back_with_room(keys);
         if !self.engine.links.is_empty() {
             self.spares.refill();

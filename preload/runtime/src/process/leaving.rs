@@ -113,16 +113,11 @@ impl Process {
     /// Hands back each socket that has a descriptor which is `inherited`.
     pub(crate) fn share_with_program(&mut self, inherited: impl Fn(RawFd) -> bool) {
         self.claim_all(table::all_borrowed().filter(|&fd| inherited(fd)));
-        self.share_own_with_program(inherited);
-    }
-
-    /// The same for those that are not borrowed.
-    pub(crate) fn share_own_with_program(&mut self, inherited: impl Fn(RawFd) -> bool) {
         self.share_sets_soon(&inherited);
         self.share_sockets_with_program(inherited);
     }
 
-    /// The same, leaving epoll sets aside.
+    /// The same for the sockets that are not borrowed, leaving epoll sets aside.
     pub(crate) fn share_sockets_with_program(&mut self, inherited: impl Fn(RawFd) -> bool) {
         self.bring_home_where(|away| away.descriptors().iter().any(|&fd| inherited(fd)));
         let sockets = self.sockets.iter();

@@ -118,7 +118,7 @@ impl Carried {
 impl Socket {
     /// For a connection that has just been restored.
     pub(super) fn carry(&mut self, deadlines: Option<Deadlines>, answer: Option<Answer>) {
-        let (fd, now, extra) = (self.fd(), clock::now(), u64::from(answer.is_some()));
+        let (fd, now) = (self.fd(), clock::now());
         self.untimed = answer.map(|answer| {
             let (due, inode) = (now + answer.expected_within(), kernel::socket_inode(fd));
             Box::new(Untimed { answer, due, inode })
@@ -128,9 +128,9 @@ impl Socket {
                 deadlines,
                 moved_at: now,
                 inode: kernel::socket_inode(fd),
-                // That byte is no progress.
-                sign_of_life: match deadlines.needs_progress && extra > 0 {
-                    true => extra,
+                // The byte that times the path is no progress.
+                sign_of_life: match deadlines.needs_progress && self.untimed.is_some() {
+                    true => 1,
                     false => Info::get(fd).sign_of_life(deadlines.needs_progress),
                 },
                 stalled_at: None,

@@ -1,8 +1,7 @@
-//! The multicast datagrams that our half still held at a hand-back. The kernel could give them to
-//! its socket only by giving them to every subscriber again, so we keep them, and merge them
-//! with the kernel's as they are read. Children and borrowers have them too, and one count of
-//! those that are taken. Unicast is kept with them where it would be dropped or overtaken on its
-//! way through loopback.
+//! The multicast datagrams that our half still held at a hand-back. [Returning](super::returning) them
+//! costs their timestamps and cannot always be done, so we keep them, and merge them with the kernel's
+//! as they are read. Children and borrowers have them too, and one count of those that are taken.
+//! Unicast is kept with them where it would be dropped or overtaken on its way through loopback.
 
 use std::collections::BTreeSet;
 use std::os::fd::RawFd;

@@ -106,7 +106,7 @@ impl Manager<'_> {
         let rest =
             std::iter::from_fn(|| queue.take_if(|it| can_sort && self.can_loop(&mut way, it)));
         all.extend(rest.take(MOST_TAKEN));
-        self.loop_back(&mut way, &all);
+        self.loop_back(&way, &all);
         if can_sort {
             self.sort(&mut way, &mut queue, all);
         }
@@ -208,7 +208,7 @@ impl Manager<'_> {
             || sources().is_some_and(|it| it.admit(&datagram.source.ip()))
     }
 
-    fn loop_back(&mut self, way: &mut Way, all: &[Leftover]) {
+    fn loop_back(&mut self, way: &Way, all: &[Leftover]) {
         if all.is_empty() {
             return;
         }
