@@ -237,8 +237,8 @@ pub(crate) fn a_moving_flow_loses_nothing_and_stays_hidden(mut rig: Rig) {
         assert!(!numbers.is_empty() && numbers.is_sorted_by(|a, b| a < b));
     }
     let is_lost = |number: &u32| seen.iter().all(|it| it.binary_search(number).is_err());
-    assert_eq!((0..sent).find(is_lost), None);
     assert_kernel_got_nothing(&listener);
+    assert_eq!((0..sent).find(is_lost), None);
 }
 
 pub(crate) fn threads_use_their_queues_while_another_changes_rules(mut rig: Rig) {

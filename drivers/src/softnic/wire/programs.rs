@@ -61,12 +61,14 @@ const BPF_SKB_CHANGE_TYPE: i32 = 32;
 
 const NETWORK: i32 = ETHERNET_HEADER as i32;
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Label {
     Network,
     Ipv6,
     Transport,
+    Connection,
     Port,
+    PortFound,
     Judged,
     Reuse,
     Known,
@@ -85,7 +87,7 @@ pub(super) fn capture(flows: &impl AsRawFd, verdict: &impl AsRawFd, wire: u8) ->
     find_left_verdict(&mut code, verdict);
     code.load(U32, SCRATCH, YET_TO_READ);
     code.jump_if(SCRATCH, SharesBits, ours, Label::Reuse);
-    judge(&mut code, flows);
+    judge(&mut code, flows, wire > 0);
     code.compute(Or, VERDICT, FRESH);
     code.store(U32, LEFT_BITS, VERDICT);
     code.store(U32, YET_TO_READ, ours - captured_by(0));
@@ -109,7 +111,7 @@ pub(super) fn hide(flows: &impl AsRawFd, verdict: &impl AsRawFd) -> Vec<Instruct
     code.load(U32, VERDICT, LEFT_BITS);
     code.store(U64, (LEFT_VERDICT, 0), 0);
     code.jump_if(VERDICT, SharesBits, FRESH, Label::Judged);
-    judge(&mut code, flows);
+    judge(&mut code, flows, true);
     finish(code, HIDE, [IngressLink::DROP, IngressLink::NEXT])
 }
 
@@ -172,7 +174,18 @@ fn find_left_verdict(code: &mut Code, verdict: &impl AsRawFd) {
 }
 
 /// Builds the key that `Key::of` would, and joins its connection's verdict with its port's.
-fn judge(code: &mut Code, flows: &impl AsRawFd) {
+///
+/// With `several_wires` an entry may be replaced meanwhile. Linux reuses the old one at once, so a
+/// look-up that is interrupted on it can miss both. A miss is then believed only the second time.
+fn judge(code: &mut Code, flows: &impl AsRawFd, several_wires: bool) {
+    let find = |code: &mut Code, found, if_absent| {
+        if several_wires {
+            call_look_up(code, flows, KEY);
+            code.jump_if(RESULT, NotEqual, 0, found);
+        }
+        look_up(code, flows, KEY, if_absent);
+        code.place(found);
+    };
     code.compute(Move, VERDICT, 0);
     clear_stack(code);
     read_ethernet(code);
@@ -181,13 +194,13 @@ fn judge(code: &mut Code, flows: &impl AsRawFd) {
     code.place(Label::Transport);
     copy(code, TRANSPORT, key(Field::SourcePort, 0).1, 4);
 
-    look_up(code, flows, KEY, Label::Port);
+    find(code, Label::Connection, Label::Port);
     code.load(U32, VERDICT, (RESULT, 0));
     code.jump_if(VERDICT, SharesBits, HIDE, Label::Judged);
     code.place(Label::Port);
     clear(code, Field::SourceAddress);
     clear(code, Field::SourcePort);
-    look_up(code, flows, KEY, Label::Judged);
+    find(code, Label::PortFound, Label::Judged);
     code.load(U32, SCRATCH, (RESULT, 0));
     code.compute(Or, VERDICT, SCRATCH);
     code.place(Label::Judged);
@@ -275,10 +288,14 @@ fn copy(code: &mut Code, offset: impl Into<Operand>, to: i16, length: i32) {
 }
 
 fn look_up(code: &mut Code, map: &impl AsRawFd, key: i16, if_absent: Label) {
+    call_look_up(code, map, key);
+    code.jump_if(RESULT, Equal, 0, if_absent);
+}
+
+fn call_look_up(code: &mut Code, map: &impl AsRawFd, key: i16) {
     code.load_map(ARGUMENT[0], map);
     point_at(code, ARGUMENT[1], key);
     code.call(BPF_MAP_LOOKUP_ELEM);
-    code.jump_if(RESULT, Equal, 0, if_absent);
 }
 
 fn point_at(code: &mut Code, register: Register, place: i16) {
