@@ -110,6 +110,11 @@ pub trait Queue: Send {
     /// What the device does for us. Constant for the queue's life.
     fn offloads(&self) -> Offloads;
 
+    /// No more frames than this can be waiting.
+    fn capacity(&self) -> usize {
+        8192
+    }
+
     /// Hands at most `limit` waiting frames to `deliver`, oldest first, and
     /// says how many. Housekeeping such as reposting waits for a call that
     /// finds nothing, unless the queue runs low. About one in a million such
@@ -138,7 +143,8 @@ pub trait Queue: Send {
         Ok(())
     }
 
-    /// The most that `reserve_burst` takes, or 0 without segmentation offload.
+    /// The most that `reserve_burst` takes now. It is 0 without segmentation offload, and where
+    /// a plain frame has to go first.
     fn longest_burst(&self) -> usize {
         0
     }
@@ -202,6 +208,8 @@ pub struct Gaps {
     pub while_steering: bool,
     /// From the renaming of the interface until `follow_rename`, every frame does.
     pub after_rename: bool,
+    /// At any moment, a frame may reach it in place of us: the interface has a way in beside the device.
+    pub always: bool,
 }
 
 /// Each frame of a burst gets a copy of the first `headers` bytes, and `segment` bytes of the rest.
@@ -296,6 +304,11 @@ impl DeviceError {
     /// Names the failed call, for `map_err`.
     pub(crate) fn of(call: &'static str) -> impl Fn(Errno) -> Self {
         move |errno| Self { call, errno }
+    }
+
+    /// The device does not do what was asked, though it might do less.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self.errno, Errno::INVAL | Errno::OPNOTSUPP | Errno::NOSYS)
     }
 
     /// The process or the host is out of descriptors or memory, which is no fault of the device.

@@ -34,6 +34,8 @@ pub enum OpenError {
          or --driver ud with `sidewire gateway`"
     )]
     NoRawPacket { device: String },
+    #[error("{device} has no {lack}; use --driver xdp or --driver softnic")]
+    UnsuitableDevice { device: String, lack: &'static str },
     #[error(
         "{} KiB of frames cannot be locked in memory; raise `ulimit -l`, or grant CAP_IPC_LOCK",
         bytes / 1024

@@ -12,6 +12,7 @@ pub mod prefetch;
 pub mod softnic;
 mod steered;
 mod sysfs;
+mod tuning;
 mod ud;
 mod verbs;
 mod xdp;
@@ -25,8 +26,9 @@ pub use headers::{
     IPV4_MORE_FRAGMENTS, IPV4_OFFSET, IPV6_EXTENSIONS, IPV6_FRAGMENT, IPV6_OFFSET, group_mac,
 };
 pub use kind::{DriverKind, UnknownDriver};
-pub use open::{Opened, load_libraries, open, probe, survey};
+pub use open::{Opened, load_libraries, open, open_tuned, probe, survey};
 pub use overruns::PortOverruns;
 pub use softnic::FragmentMarker;
+pub use tuning::Tuning;
 pub use ud::{Gateway, GatewayCounters, GatewayError, GatewayOptions};
 pub use verbs::{AsyncEvent, EntryPoints, PortDrops};

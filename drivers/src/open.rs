@@ -3,7 +3,7 @@
 use sidewire_host::{Ineligible, Interface};
 
 use crate::driver::Parts;
-use crate::{Device, DriverKind, OpenError, Queue, softnic, ud, verbs, xdp};
+use crate::{Device, DriverKind, OpenError, Queue, Tuning, softnic, ud, verbs, xdp};
 
 /// What `auto` tries before its last resort, best first.
 const PREFERRED: [DriverKind; 2] = [DriverKind::Verbs, DriverKind::Xdp];
@@ -20,11 +20,20 @@ pub struct Opened {
     pub passed_over: Vec<(DriverKind, OpenError)>,
 }
 
-/// Opens a driver on `interface`. Where `auto` finds none, the error is that of its last resort.
+/// [`open_tuned`], with the defaults.
 pub fn open(kind: DriverKind, interface: &Interface) -> Result<Opened, OpenError> {
+    open_tuned(kind, interface, Tuning::default())
+}
+
+/// Opens a driver on `interface`. Where `auto` finds none, the error is that of its last resort.
+pub fn open_tuned(
+    kind: DriverKind,
+    interface: &Interface,
+    tuning: Tuning,
+) -> Result<Opened, OpenError> {
     let mut passed_over = Vec::new();
     let (kind, (device, queue)) = choose(kind, &mut passed_over, |kind, modes| {
-        open_one(kind, modes, interface)
+        open_one(kind, modes, interface, tuning)
     })?;
     Ok(Opened {
         device,
@@ -80,13 +89,14 @@ fn open_one(
     kind: DriverKind,
     modes: xdp::Modes,
     interface: &Interface,
+    tuning: Tuning,
 ) -> Result<Parts, OpenError> {
     require_eligible(interface)?;
     match kind {
-        DriverKind::Verbs => verbs::open(interface),
+        DriverKind::Verbs => verbs::open(interface, tuning),
         DriverKind::Xdp => xdp::open(interface, modes),
         DriverKind::Ud => ud::open(interface),
-        DriverKind::Softnic | DriverKind::Auto => softnic::open(interface),
+        DriverKind::Softnic | DriverKind::Auto => softnic::open(interface, tuning),
     }
 }
 

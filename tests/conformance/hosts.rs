@@ -1,4 +1,4 @@
-//! Which cases run again on a host with a firewall, and on one with two paths.
+//! Which cases run again on a host with a firewall, on one with two paths, and on the emulated ConnectX.
 //!
 //! The tables take a case's name, or a module's with its `::`, and the reason.
 
@@ -96,6 +96,9 @@ const NOT_ADOPTED: Table = &[
     ),
 ];
 
+/// These do not run on the emulated ConnectX.
+const NOT_EMULATED: Table = &[];
+
 fn covers(entry: &str, case: &Case) -> bool {
     case.name() == entry || (entry.ends_with("::") && case.name().starts_with(entry))
 }
@@ -106,7 +109,11 @@ fn lists(table: Table, case: &Case) -> bool {
 
 /// A fault for each entry that names no case.
 pub(crate) fn stale_entries() -> Vec<String> {
-    let entries = NOT_FIREWALLED.iter().chain(READ_LATE).chain(NOT_ADOPTED);
+    let entries = NOT_FIREWALLED
+        .iter()
+        .chain(READ_LATE)
+        .chain(NOT_ADOPTED)
+        .chain(NOT_EMULATED);
     entries
         .filter(|(entry, _)| !cases::all().any(|case| covers(entry, case)))
         .map(|(entry, reason)| format!("no case is {entry} ({reason})"))
@@ -126,6 +133,9 @@ pub(crate) fn further_variants(case: &Case) -> Vec<Variant> {
             (false, false) => Proof::Whole,
         };
         variants.extend(on(Setting::Firewalled).map(|it| Variant { proof, ..it }));
+    }
+    if !lists(NOT_EMULATED, case) && case.variants[0].setting == Setting::Bare {
+        variants.extend(on(Setting::Connectx));
     }
     if covers("host::", case) {
         variants.extend(on(Setting::TwoPaths));

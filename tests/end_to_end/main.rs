@@ -1,6 +1,7 @@
 //! The built product against the Linux kernel, as a user meets it.
 
 mod bad_link;
+mod connectx;
 mod conversation;
 mod demo;
 mod fallback;
@@ -29,7 +30,7 @@ use std::env;
 use std::process::ExitCode;
 
 use libtest_mimic::Trial;
-use sidewire_tests::{drivers, prepare_suite};
+use sidewire_tests::{prepare_suite, tested_drivers};
 
 use rig::Setup;
 
@@ -43,7 +44,8 @@ use cases;
 
 type Cases<Test> = &'static [(&'static str, Test)];
 
-const ONCE: [Cases<fn()>; 13] = [
+const ONCE: [Cases<fn()>; 14] = [
+    connectx::CASES,
     slow_rules::CASES,
     strict::CASES,
     own_rules::CASES,
@@ -84,7 +86,10 @@ fn main() -> ExitCode {
 fn trials() -> Vec<Trial> {
     let once = ONCE.concat().into_iter();
     let mut trials: Vec<_> = once.map(|(path, test)| trial(path, "", test)).collect();
-    for setup in drivers().iter().flat_map(|driver| Setup::each(driver)) {
+    for setup in tested_drivers()
+        .iter()
+        .flat_map(|driver| Setup::each(driver))
+    {
         let more = ON_EACH_DRIVER.iter().filter(|_| setup.offloads);
         for &(path, test) in ON_EACH_SETUP.iter().chain(more).copied().flatten() {
             let (prefix, setup) = (format!("{setup}::"), setup.clone());

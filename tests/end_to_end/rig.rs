@@ -6,7 +6,10 @@ use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::process::Command;
 
-use sidewire_tests::{Host, Lab, Program, TIME_LIMIT, accelerated, lab, lingering, wait_until};
+use sidewire_connectx::Model;
+use sidewire_tests::{
+    Host, Lab, Program, TIME_LIMIT, accelerated, is_emulated, lab_for, lingering, wait_until,
+};
 
 use crate::subject;
 
@@ -15,6 +18,7 @@ pub(crate) const PORT: u16 = 7000;
 #[derive(Clone)]
 pub(crate) struct Setup {
     driver: String,
+    /// The emulated ConnectX has none to switch. Without, it is an older one on the portable path.
     pub(crate) offloads: bool,
     lingers: bool,
 }
@@ -36,13 +40,22 @@ impl Setup {
     }
 
     pub(crate) fn lab(&self) -> Lab {
-        let lab = lab();
-        lab.set_offloads(self.offloads).unwrap();
+        let model = Model {
+            needs_inline_headers: !self.offloads,
+            ..Model::default()
+        };
+        let lab = lab_for(&self.driver, model);
+        if !is_emulated(&self.driver) {
+            lab.set_offloads(self.offloads).unwrap();
+        }
         lab
     }
 
     pub(crate) fn accelerated(&self, program: impl AsRef<OsStr>) -> Command {
-        let command = accelerated(&self.driver, program);
+        let mut command = accelerated(&self.driver, program);
+        if is_emulated(&self.driver) && !self.offloads {
+            command.env("SIDEWIRE_VERBS_PATH", "portable");
+        }
         if self.lingers {
             lingering(command)
         } else {
@@ -112,8 +125,13 @@ impl Setup {
 
 impl fmt::Display for Setup {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let offloads = if self.offloads { "on" } else { "off" };
-        write!(formatter, "{}::offloads_{offloads}", self.driver)
+        let variant = match (is_emulated(&self.driver), self.offloads) {
+            (true, true) => "direct",
+            (true, false) => "portable",
+            (false, true) => "offloads_on",
+            (false, false) => "offloads_off",
+        };
+        write!(formatter, "{}::{variant}", self.driver)
     }
 }
 

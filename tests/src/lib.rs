@@ -47,7 +47,7 @@ pub use sidewire_lab::echo::Protocol;
 pub use sidewire_lab::{Counters, Host, Lab, Process};
 pub use stat::stat;
 pub use unseen::unseen_call;
-pub use wiring::{drivers, lab, uses_real_ports};
+pub use wiring::{drivers, is_emulated, lab, lab_for, tested_drivers, uses_real_ports};
 
 /// How long anything may take. It is generous, for a busy machine's sake: it
 /// is there to end a hang, not to measure.

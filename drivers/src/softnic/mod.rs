@@ -34,11 +34,13 @@ pub use abi::ENTRY_POINTS;
 pub use wire::FragmentMarker;
 
 use crate::driver::Parts;
+use crate::verbs::Depth;
 use crate::verbs::discovery::Port;
-use crate::{DeviceError, DriverKind, OpenError, verbs};
+use crate::{DeviceError, DriverKind, OpenError, Tuning, verbs};
 
 /// Each device has one port.
 const PORT: u8 = 1;
+const RECEIVE_BUFFERS: usize = 1024;
 
 /// A panic cannot unwind through verbs' C functions, so poison means nothing here.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -61,12 +63,10 @@ pub(crate) fn probe() -> Result<(), OpenError> {
     wire::probe_nftables().map_err(nftables_error)
 }
 
-pub(crate) fn open(interface: &Interface) -> Result<Parts, OpenError> {
-    let port = Port {
-        device: device_name(&interface.name),
-        number: PORT,
-    };
-    verbs::open_raw_packet(&ENTRY_POINTS, port, interface, None)
+pub(crate) fn open(interface: &Interface, tuning: Tuning) -> Result<Parts, OpenError> {
+    let port = Port::new(device_name(&interface.name), PORT);
+    let depth = Depth::Exactly(tuning.receive_buffers.unwrap_or(RECEIVE_BUFFERS));
+    verbs::open_on(&ENTRY_POINTS, port, interface.mtu, depth)
         .map_err(|error| explain(interface, error))
 }
 

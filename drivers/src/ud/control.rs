@@ -104,10 +104,7 @@ impl Words<'_> {
         Some(match self.0.next()? {
             "hello" => Message::Hello,
             "place" => Message::Place(Place {
-                port: Port {
-                    device: self.value()?,
-                    number: self.value()?,
-                },
+                port: Port::new(self.value()?, self.value()?),
                 gid_index: self.value()?,
                 max_frame: self.value::<u16>()?.into(),
             }),
@@ -275,10 +272,7 @@ mod tests {
         for message in [
             Message::Hello,
             Message::Place(Place {
-                port: Port {
-                    device: "d".repeat(63),
-                    number: 2,
-                },
+                port: Port::new("d".repeat(63), 2),
                 gid_index: 255,
                 max_frame: 4096,
             }),

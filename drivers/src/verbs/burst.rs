@@ -1,8 +1,7 @@
 //! The buffers for long TCP packets, which the device cuts into frames.
 
-use rdma_sys::{ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode, tso_t};
-
 use super::pool::Slots;
+use super::rings::Burst;
 use crate::Cut;
 
 /// Together they keep a 100 Gbit/s link busy for 40 µs.
@@ -16,8 +15,8 @@ pub(super) struct Bursts {
     /// For each slot, how many sends must have completed before it is free.
     busy_until: [u64; COUNT],
     next: usize,
-    /// The length of the packet in the next slot, and its cut, while it awaits its `commit`.
-    reserved: Option<(usize, Cut)>,
+    /// The packet in the next slot, while it awaits its `commit`.
+    reserved: Option<Burst>,
 }
 
 impl Bursts {
@@ -33,35 +32,17 @@ impl Bursts {
     /// The next slot, unless the device may still read it.
     pub(super) fn reserve(&mut self, completed: u64, length: usize, cut: Cut) -> Option<*mut u8> {
         (completed >= self.busy_until[self.next]).then(|| {
-            self.reserved = Some((length, cut));
-            self.slots.address(self.next)
+            let start = self.slots.address(self.next as u64);
+            self.reserved = Some(Burst { start, length, cut });
+            start
         })
     }
 
-    /// Takes the reserved packet as send number `sent`. The caller joins request and buffer.
-    pub(super) fn take(&mut self, sent: u64) -> Option<(ibv_send_wr, ibv_sge)> {
-        let (length, cut) = self.reserved.take()?;
-        let start = self.slots.address(self.next);
-        self.busy_until[self.next] = sent;
+    /// Takes the reserved packet for the send of this number.
+    pub(super) fn take(&mut self, number: u64) -> Option<Burst> {
+        let burst = self.reserved.take()?;
+        self.busy_until[self.next] = number + 1;
         self.next = (self.next + 1) % COUNT;
-        // SAFETY: a request is numbers and raw pointers.
-        let mut request: ibv_send_wr = unsafe { std::mem::zeroed() };
-        request.wr_id = sent;
-        request.opcode = ibv_wr_opcode::IBV_WR_TSO;
-        request.num_sge = 1;
-        request.send_flags =
-            (ibv_send_flags::IBV_SEND_SIGNALED | ibv_send_flags::IBV_SEND_IP_CSUM).0;
-        request.bind_mw_tso_union.tso = tso_t {
-            hdr: start.cast(),
-            hdr_sz: cut.headers,
-            mss: cut.segment,
-        };
-        let headers = usize::from(cut.headers);
-        let payload = ibv_sge {
-            addr: start.wrapping_add(headers).expose_provenance() as u64,
-            length: (length - headers) as u32,
-            lkey: self.slots.key,
-        };
-        Some((request, payload))
+        Some(burst)
     }
 }

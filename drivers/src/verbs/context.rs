@@ -14,7 +14,8 @@ use sidewire_sys::{PinnedFd, PrivateFd};
 
 use super::discovery::Port;
 use super::entry_points::{Owned, check, extended, last_error};
-use super::{AsyncEvent, EntryPoints, PortDrops};
+use super::mlx5dv::Mlx5;
+use super::{AsyncEvent, EntryPoints, PortDrops, mappings};
 use crate::{DeviceError, Gaps, OpenError};
 
 /// `IBV_FORK_UNNEEDED`: the kernel copies pinned pages at a fork.
@@ -37,6 +38,9 @@ pub(crate) struct Context {
     context: Owned<ibv_context>,
     events: LibraryFd,
 }
+
+// SAFETY: verbs allows calls on a context from several threads, and only its queue's reads its events.
+unsafe impl Sync for Context {}
 
 impl Context {
     pub(crate) fn open(verbs: &EntryPoints, port: Port) -> Result<Self, OpenError> {
@@ -99,6 +103,23 @@ impl Context {
     #[inline]
     pub(super) fn as_ptr(&self) -> *mut ibv_context {
         self.context.as_ptr()
+    }
+
+    /// libmlx5's own interface, if that is this device's provider.
+    pub(super) fn mlx5(&self) -> Option<&Mlx5> {
+        // SAFETY: an open context keeps its device.
+        (self.verbs.mlx5.as_ref()).filter(|it| unsafe { it.drives((*self.as_ptr()).device) })
+    }
+
+    /// A provider may map further pages for each queue pair, so call this after making one.
+    pub(super) fn keep_mappings_from_children(&self) -> Result<(), DeviceError> {
+        // SAFETY: the context is open, and so is its descriptor if it has one.
+        let commands = match unsafe { (*self.as_ptr()).cmd_fd } {
+            ..0 => return Ok(()),
+            // SAFETY: as above.
+            fd => unsafe { BorrowedFd::borrow_raw(fd) },
+        };
+        mappings::keep_from_children(commands).map_err(DeviceError::of("reading /proc/self/maps"))
     }
 
     pub(super) fn has(&self, capability: ibv_device_cap_flags) -> Result<bool, DeviceError> {

@@ -11,6 +11,18 @@ use crate::sysfs;
 pub(crate) struct Port {
     pub(crate) device: String,
     pub(crate) number: u8,
+    /// It belongs to an interface below ours that has the same MAC address, as on Azure.
+    pub(crate) is_below: bool,
+}
+
+impl Port {
+    pub(crate) fn new(device: String, number: u8) -> Self {
+        Self {
+            device,
+            number,
+            is_below: false,
+        }
+    }
 }
 
 /// The port whose frames are the interface's.
@@ -26,8 +38,15 @@ pub(crate) fn devices() -> Vec<String> {
 /// The MAC address is checked too, since sysfs may show another network
 /// namespace's interface of the same name.
 fn find_under(classes: &str, interface: &str, mac: [u8; 6]) -> Option<Port> {
-    by_address_table(classes, interface, mac)
-        .or_else(|| by_shared_function(classes, interface, mac))
+    let own = |name: &str| {
+        by_address_table(classes, name, mac).or_else(|| by_shared_function(classes, name, mac))
+    };
+    own(interface).or_else(|| {
+        let links = sysfs::names(&format!("{classes}/net/{interface}"));
+        let mut lower = links.iter().filter_map(|it| it.strip_prefix("lower_"));
+        let is_below = true;
+        lower.find_map(own).map(|port| Port { is_below, ..port })
+    })
 }
 
 /// A RoCE port's first GID belongs to its own interface. Later ones may belong
@@ -43,7 +62,7 @@ fn by_address_table(classes: &str, interface: &str, mac: [u8; 6]) -> Option<Port
                 && sysfs::number(&format!("{ports}/{port}/gids/0")) == Some(default_gid(mac))
         })?;
         let number = number.parse().ok()?;
-        Some(Port { device, number })
+        Some(Port::new(device, number))
     })
 }
 
@@ -77,7 +96,7 @@ fn by_shared_function(classes: &str, interface: &str, mac: [u8; 6]) -> Option<Po
     sysfs::text(&format!("{folder}/address")).filter(|found| *found == address)?;
     let device = sysfs::names(&format!("{folder}/device/infiniband")).pop()?;
     let number = sysfs::number::<u8>(&format!("{folder}/dev_port"))?.checked_add(1)?;
-    Some(Port { device, number })
+    Some(Port::new(device, number))
 }
 
 /// Whether the port may have raw-packet queue pairs. Only opening one tells for
@@ -86,6 +105,12 @@ pub(crate) fn may_have_raw_packet(port: &Port) -> bool {
     let parent = format!("{}/{}/parent", sysfs::DEVICES, port.device);
     let bus = format!("{}/{}/device/modalias", sysfs::DEVICES, port.device);
     sysfs::text(&parent).is_none() && sysfs::text(&bus).is_some()
+}
+
+/// A ConnectX-3's flow rules can neither name IPv6 addresses nor leave the kernel a copy.
+pub(crate) fn is_mlx4(port: &Port) -> bool {
+    let link = format!("{}/{}/device/driver", sysfs::DEVICES, port.device);
+    rustix::fs::readlink(link, Vec::new()).is_ok_and(|it| it.to_bytes().ends_with(b"/mlx4_core"))
 }
 
 #[cfg(test)]

@@ -9,8 +9,8 @@ use rdma_sys::{
 };
 use rustix::io::Errno;
 
-use crate::Gaps;
-use crate::{Clock, DeviceError};
+use super::mlx5dv::Mlx5;
+use crate::{Clock, DeviceError, Gaps};
 
 /// `struct ibv_async_event`. Its type is a plain number, since newer libraries
 /// send values that rdma-sys's enum lacks.
@@ -38,6 +38,8 @@ macro_rules! entry_points {
             $(pub $name: unsafe extern "C" fn($($parameter),*) $(-> $result)?,)*
             /// Since rdma-core 35.
             pub(crate) is_fork_initialized: Option<unsafe extern "C" fn() -> c_uint>,
+            /// libmlx5's own interface, if libibverbs has loaded that provider.
+            pub(crate) mlx5: Option<Mlx5>,
             /// Verbs has no call for this: a kernel driver publishes it in sysfs.
             pub port_drops: unsafe fn(*mut ibv_context, u8) -> PortDrops,
             /// Where timestamps come from. Verbs takes them all to be the hardware's.
@@ -74,6 +76,7 @@ macro_rules! entry_points {
                             Option<NonNull<c_void>>,
                             Option<unsafe extern "C" fn() -> c_uint>,
                         >(find(c"ibv_is_fork_initialized")),
+                        mlx5: None,
                         port_drops,
                         clock: Clock::Hardware,
                         follow_rename: |_, _| Ok(()),

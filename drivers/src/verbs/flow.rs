@@ -12,7 +12,7 @@ use rdma_sys::{
 use rustix::io::Errno;
 
 use super::entry_points::{Owned, extended};
-use super::queues::Objects;
+use super::objects::Objects;
 use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, group_mac};
 use crate::{DeviceError, Flow, Protocol};
 

@@ -1,12 +1,13 @@
 //! libibverbs, loaded when first needed so that sidewire runs on hosts without it.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
 use rdma_sys::ibv_context;
 
 use super::context::device_name;
+use super::mlx5dv::Mlx5;
 use super::{EntryPoints, PortDrops};
 use crate::{OpenError, overruns, sysfs};
 
@@ -15,29 +16,36 @@ pub(crate) fn load() -> Result<EntryPoints, OpenError> {
     static LOADED: OnceLock<Result<EntryPoints, OpenError>> = OnceLock::new();
     // No thread waits for another here, since that may be waiting for the loader's lock.
     let loaded = LOADED.get().cloned();
-    let loaded = loaded.unwrap_or_else(|| open().inspect(load_providers));
+    let loaded = loaded.unwrap_or_else(|| open().map(with_providers));
     LOADED.get_or_init(|| loaded).clone()
 }
 
 /// The library loads them when it first lists the devices.
-fn load_providers(verbs: &EntryPoints) {
-    // SAFETY: the count is optional, and a list is freed once.
+fn with_providers(verbs: EntryPoints) -> EntryPoints {
+    // SAFETY: the count is optional, and a list is freed once. The handle names no new library.
     unsafe {
         if let Some(list) = NonNull::new((verbs.get_device_list)(ptr::null_mut())) {
             (verbs.free_device_list)(list.as_ptr());
         }
+        let loaded = libc::dlopen(c"libmlx5.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        let mlx5 = NonNull::new(loaded).and_then(|it| Mlx5::resolve(|name| find(it, name)));
+        EntryPoints { mlx5, ..verbs }
     }
+}
+
+fn find(library: NonNull<c_void>, name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: no library is ever closed, and the name is a C string.
+    NonNull::new(unsafe { libc::dlsym(library.as_ptr(), name.as_ptr()) })
 }
 
 fn open() -> Result<EntryPoints, OpenError> {
     // SAFETY: libibverbs' constructors only read the environment.
     let library = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW) };
-    if library.is_null() {
+    let Some(library) = NonNull::new(library) else {
         let reason = loader_error();
         return Err(OpenError::NoLibibverbs { reason });
-    }
-    // SAFETY: the handle stays valid, and the name is a C string.
-    let find = |name: &CStr| NonNull::new(unsafe { libc::dlsym(library, name.as_ptr()) });
+    };
+    let find = |name: &CStr| find(library, name);
     // SAFETY: `find` looks in libibverbs.
     unsafe { EntryPoints::resolve(find, port_drops) }.map_err(|name| OpenError::NoLibibverbs {
         reason: format!("it lacks {name}"),

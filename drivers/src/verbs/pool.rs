@@ -38,11 +38,12 @@ impl Pool {
         Ok(Self { region, memory })
     }
 
-    /// The part of the pool from `offset` on, as slots of `size` bytes.
-    pub(super) fn slots(&self, offset: usize, size: usize) -> Slots {
+    /// The part of the pool from `offset` on, as slots of `size` bytes. Their `count` is a power of two.
+    pub(super) fn slots(&self, offset: usize, size: usize, count: usize) -> Slots {
         Slots {
             start: self.memory.start.as_ptr().wrapping_add(offset),
             size,
+            mask: count - 1,
             // SAFETY: the region is registered.
             key: unsafe { (*self.region.as_ptr()).lkey },
         }
@@ -53,14 +54,28 @@ impl Pool {
 #[derive(Clone, Copy)]
 pub(super) struct Slots {
     start: *mut u8,
-    pub(super) size: usize,
-    pub(super) key: u32,
+    mask: usize,
+    size: usize,
+    key: u32,
 }
 
 impl Slots {
-    #[inline]
-    pub(super) fn address(&self, index: usize) -> *mut u8 {
-        self.start.wrapping_add(index * self.size)
+    /// They are used in turn, so the number wraps.
+    #[inline(always)]
+    pub(super) fn address(&self, number: u64) -> *mut u8 {
+        (self.start).wrapping_add((number as usize & self.mask) * self.size)
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.mask + 1
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(super) fn key(&self) -> u32 {
+        self.key
     }
 }
 

@@ -1,20 +1,18 @@
 //! Creating a queue pair and taking it through its states.
 
 use rdma_sys::{
-    ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_cap, ibv_qp_init_attr_ex,
+    ibv_cq, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_cap, ibv_qp_init_attr_ex,
     ibv_qp_init_attr_mask as Extras, ibv_qp_state, ibv_qp_type,
 };
 
 use super::burst;
-use super::completion::CompletionQueue;
 use super::context::Context;
 use super::entry_points::{Owned, check, extended};
+use super::rings::SEND_DEPTH;
 use crate::DeviceError;
 
-pub(super) const RECEIVE_DEPTH: usize = 1024;
-pub(super) const SEND_DEPTH: usize = 512;
 /// With its headers, this fills four 64-byte blocks of an mlx5's send queue.
-const WANTED_INLINE: u32 = 204;
+pub(super) const LONGEST_INLINE: usize = 204;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Transport {
@@ -54,34 +52,30 @@ impl Transport {
     }
 }
 
-/// The right to post to a queue pair, and to change its state.
 pub(super) struct QueuePair {
-    pair: *mut ibv_qp,
+    pair: Owned<ibv_qp>,
     transport: Transport,
     /// What the device granted, which may differ from what we asked.
     max_inline: usize,
 }
 
-// SAFETY: a queue pair is not tied to the thread that made it.
-unsafe impl Send for QueuePair {}
-
 impl QueuePair {
     /// # Safety
-    /// The caller keeps the owner that is returned for as long as it uses the queue pair.
+    /// Both completion queues are the device's, and outlive the queue pair.
     pub(super) unsafe fn new(
         device: &Context,
         transport: Transport,
+        receive_depth: usize,
         cuts: bool,
-        sends: &CompletionQueue,
-        receives: &CompletionQueue,
-    ) -> Result<(Self, Owned<ibv_qp>), DeviceError> {
+        [send_cq, recv_cq]: [*mut ibv_cq; 2],
+    ) -> Result<Self, DeviceError> {
         let create = |max_inline_data| {
             let mut attributes = ibv_qp_init_attr_ex {
-                send_cq: sends.as_ptr(),
-                recv_cq: receives.as_ptr(),
+                send_cq,
+                recv_cq,
                 cap: ibv_qp_cap {
                     max_send_wr: SEND_DEPTH as u32,
-                    max_recv_wr: RECEIVE_DEPTH as u32,
+                    max_recv_wr: receive_depth as u32,
                     max_send_sge: 1,
                     max_recv_sge: 1,
                     max_inline_data,
@@ -96,7 +90,7 @@ impl QueuePair {
             };
             // SAFETY: the domain and both completion queues are live. The extended attributes
             // start with the plain ones.
-            let owner = unsafe {
+            let pair = unsafe {
                 let context = device.as_ptr();
                 let pair = match cuts {
                     true => extended!(context, create_qp_ex)?(context, &mut attributes),
@@ -106,16 +100,14 @@ impl QueuePair {
                 };
                 Owned::new("ibv_create_qp", pair, device.verbs().destroy_qp)
             }?;
-            let max_inline = attributes.cap.max_inline_data as usize;
-            let pair = Self {
-                pair: owner.as_ptr(),
+            Ok(Self {
+                pair,
                 transport,
-                max_inline,
-            };
-            Ok((pair, owner))
+                max_inline: attributes.cap.max_inline_data as usize,
+            })
         };
         // Verbs cannot be asked for the limit, and some devices' is lower.
-        create(WANTED_INLINE).or_else(|error: DeviceError| match error.errno {
+        create(LONGEST_INLINE as u32).or_else(|error: DeviceError| match error.errno {
             rustix::io::Errno::INVAL => create(0),
             _ => Err(error),
         })
@@ -155,6 +147,6 @@ impl QueuePair {
 
     #[inline]
     pub(super) fn as_ptr(&self) -> *mut ibv_qp {
-        self.pair
+        self.pair.as_ptr()
     }
 }

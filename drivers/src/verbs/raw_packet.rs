@@ -9,11 +9,13 @@ use rustix::io::Errno;
 use sidewire_host::Interface;
 
 use super::context::Context;
-use super::discovery::Port;
 use super::entry_points::Owned;
+use super::objects::{Objects, Shape};
 use super::queue_pair::Transport;
-use super::queues::{Objects, Queues};
-use super::{EntryPoints, flow};
+use super::queues::Queues;
+use super::rings::{ReceiveRing, SendRing};
+use super::sizing::{self, Depth};
+use super::{flow, mlx5, portable};
 use crate::driver::Parts;
 use crate::headers::ETHERNET_HEADER;
 use crate::steered::Steered;
@@ -22,22 +24,67 @@ use crate::{
     Offloads, OpenError, PortOverruns, Queue, QueueId, TransmitError,
 };
 
-/// The flow rules name `mac`. Without one they name the address zero, which softnic takes for
-/// whatever address the interface has at the time.
-pub(crate) fn open(
-    verbs: &EntryPoints,
-    port: Port,
-    interface: &Interface,
-    mac: Option<[u8; 6]>,
-) -> Result<Parts, OpenError> {
-    let queue = RawPacketQueue::open(Context::open(verbs, port)?, mac, interface.mtu)?;
+/// What each queue of a device is opened for.
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    /// The address that the flow rules name, or else zero.
+    pub(super) mac: Option<[u8; 6]>,
+    pub(super) mtu: u32,
+    pub(super) depth: Depth,
+    /// Whether to take the direct path, where the provider has one.
+    pub(super) is_direct: bool,
+}
+
+pub(super) fn open(context: Context, plan: Plan) -> Result<Parts, OpenError> {
+    let (objects, queue) = open_queue(context, plan, true)?;
     let device = RawPacketDevice {
         flows: Steered::new(),
-        queues: vec![Arc::clone(queue.queues.objects())],
-        mac,
-        mtu: interface.mtu,
+        queues: vec![objects],
+        plan,
     };
-    Ok((Box::new(device), Box::new(queue)))
+    Ok((Box::new(device), queue))
+}
+
+type OpenQueue = (Arc<Objects>, Box<dyn Queue>);
+
+fn open_queue(context: Context, plan: Plan, is_first: bool) -> Result<OpenQueue, OpenError> {
+    let context = Arc::new(context);
+    let shape = Shape {
+        transport: Transport::RawPacket,
+        max_frame: ETHERNET_HEADER + plan.mtu as usize,
+        depth: 0,
+    };
+    let opened = sizing::fit(plan.depth, shape, |shape| {
+        let (device, buffers) = (&context.port().device, shape.depth);
+        if plan.is_direct && context.mlx5().is_some() {
+            let objects = Objects::new(&context, shape, mlx5::STAMPS)?;
+            // SAFETY: the objects are new, and the queue keeps them.
+            if let Ok(rings) = unsafe { mlx5::rings(&objects) } {
+                tracing::info!("{device} is driven directly, with {buffers} receive buffers");
+                // SAFETY: the rings are theirs.
+                return RawPacketQueue::open(
+                    unsafe { Queues::open(objects, rings) }?,
+                    plan,
+                    is_first,
+                );
+            }
+        }
+        let objects = Objects::new(&context, shape, portable::stamps(&context))?;
+        tracing::info!("{device} is driven through verbs, with {buffers} receive buffers");
+        // SAFETY: the objects are new, and the queue keeps them.
+        let queues = unsafe {
+            let rings = portable::rings(&objects);
+            Queues::open(objects, rings)
+        };
+        RawPacketQueue::open(queues?, plan, is_first)
+    });
+    let unsupported = DeviceError::of("ibv_create_qp")(Errno::OPNOTSUPP).into();
+    opened.map_err(|error| match error == unsupported {
+        true => OpenError::NoRawPacket {
+            device: context.port().device.clone(),
+        },
+        false => error,
+    })
 }
 
 struct RawPacketDevice {
@@ -45,14 +92,19 @@ struct RawPacketDevice {
     flows: Steered<Owned<ibv_flow>>,
     /// By `QueueId`. Never empty.
     queues: Vec<Arc<Objects>>,
-    mac: Option<[u8; 6]>,
-    mtu: u32,
+    plan: Plan,
 }
 
 impl RawPacketDevice {
     fn attach(&mut self, flow: &Flow, queue: QueueId, shared: bool) -> Result<FlowId, DeviceError> {
+        // The kernel's sockets discard their copies of a group, and one may be the only copy.
+        if flow.local_address.is_multicast() && self.gaps().always {
+            return Err(DeviceError::of("steering a group below its interface")(
+                Errno::OPNOTSUPP,
+            ));
+        }
         let objects = &self.queues[queue.index(self.queues.len())?];
-        let attach = || flow::attach(objects, self.mac.unwrap_or_default(), flow, shared);
+        let attach = || flow::attach(objects, self.plan.mac.unwrap_or_default(), flow, shared);
         self.flows.add(flow, queue, attach)
     }
 
@@ -63,15 +115,13 @@ impl RawPacketDevice {
 
 impl Device for RawPacketDevice {
     fn open_queue(&mut self) -> Result<Option<NewQueue>, DeviceError> {
-        let opened = RawPacketQueue::open(self.context().open_another()?, self.mac, self.mtu);
-        let mut queue = match opened.map_err(OpenError::into_device_error) {
+        let opened = open_queue(self.context().open_another()?, self.plan, false);
+        let (objects, queue) = match opened.map_err(OpenError::into_device_error) {
             Err(error) if error.errno == Errno::NOSPC => return Ok(None),
             opened => opened?,
         };
-        queue.queues.leave_out_port_overruns();
-        let id = QueueId(self.queues.len());
-        self.queues.push(Arc::clone(queue.queues.objects()));
-        Ok(Some((id, Box::new(queue))))
+        self.queues.push(objects);
+        Ok(Some((QueueId(self.queues.len() - 1), queue)))
     }
 
     fn steer(&mut self, flow: &Flow, queue: QueueId) -> Result<FlowId, DeviceError> {
@@ -92,7 +142,10 @@ impl Device for RawPacketDevice {
     }
 
     fn gaps(&self) -> Gaps {
-        self.context().gaps()
+        Gaps {
+            always: self.context().port().is_below,
+            ..self.context().gaps()
+        }
     }
 
     fn follow_rename(&mut self, name: &str) -> Result<(), DeviceError> {
@@ -100,41 +153,47 @@ impl Device for RawPacketDevice {
     }
 
     fn is_outgrown_by(&self, interface: &Interface) -> bool {
-        interface.mtu > self.mtu || self.mac.is_some_and(|mac| mac != interface.mac)
+        interface.mtu > self.plan.mtu || self.plan.mac.is_some_and(|mac| mac != interface.mac)
     }
 }
 
-struct RawPacketQueue {
-    queues: Queues,
+struct RawPacketQueue<Receives, Sends> {
+    queues: Queues<Receives, Sends>,
     offloads: Offloads,
     always_stamps: bool,
 }
 
-impl RawPacketQueue {
-    fn open(context: Context, mac: Option<[u8; 6]>, mtu: u32) -> Result<Self, OpenError> {
-        let (name, clock) = (context.port().device.clone(), context.verbs().clock);
-        let offloads = Offloads {
-            transmit_checksums: context.has(ibv_device_cap_flags::IBV_DEVICE_RAW_IP_CSUM)?,
-            max_frame: ETHERNET_HEADER + mtu as usize,
-        };
-        let unsupported = DeviceError::of("ibv_create_qp")(Errno::OPNOTSUPP);
-        let mut queues =
-            Queues::open(context, Transport::RawPacket, offloads.max_frame).map_err(|error| {
-                match error == unsupported.into() {
-                    true => OpenError::NoRawPacket { device: name },
-                    false => error,
-                }
-            })?;
-        queues.ignore_multicast_from(mac);
-        Ok(Self {
-            always_stamps: clock == Clock::System && queues.start_receive_timestamps(),
+impl<Receives: ReceiveRing, Sends: SendRing> RawPacketQueue<Receives, Sends> {
+    fn open(
+        mut queues: Queues<Receives, Sends>,
+        plan: Plan,
+        is_first: bool,
+    ) -> Result<OpenQueue, OpenError> {
+        let objects = Arc::clone(queues.objects());
+        let context = objects.context();
+        queues.ignore_multicast_from(plan.mac);
+        if !is_first {
+            queues.leave_out_port_overruns();
+        }
+        let queue = Self {
+            always_stamps: context.verbs().clock == Clock::System
+                && queues.start_receive_timestamps(),
             queues,
-            offloads,
-        })
+            offloads: Offloads {
+                transmit_checksums: context.has(ibv_device_cap_flags::IBV_DEVICE_RAW_IP_CSUM)?,
+                max_frame: objects.shape().max_frame,
+            },
+        };
+        Ok((objects, Box::new(queue)))
     }
 }
 
-impl Queue for RawPacketQueue {
+impl<Receives: ReceiveRing, Sends: SendRing> Queue for RawPacketQueue<Receives, Sends> {
+    fn capacity(&self) -> usize {
+        // softnic's ring holds twice as many as its queue.
+        2 * self.queues.objects().shape().depth
+    }
+
     fn offloads(&self) -> Offloads {
         self.offloads
     }

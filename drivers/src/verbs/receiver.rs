@@ -1,70 +1,67 @@
 //! The receive queue: buffers are posted in order, and complete in order.
 
-use std::{ptr, slice};
+use std::slice;
 
-use rdma_sys::{ibv_post_recv, ibv_recv_wr, ibv_sge};
-
-use super::completion::CompletionQueue;
-use super::entry_points::check;
+use super::objects::Objects;
 use super::pool::Slots;
-use super::queue_pair::{QueuePair, RECEIVE_DEPTH as DEPTH};
+use super::rings::{RECEIVE_BATCH as BATCH, ReceiveRing};
 use crate::headers::{ETHER_TYPE_VLAN, ETHERNET_HEADER, Family, MAC_ADDRESSES, VLAN_TAG, read_u16};
 use crate::{DeviceError, Frame};
 
 const VLAN_NUMBER: u16 = 0x0fff;
-/// Buffers go back to the device this many at a time, for one doorbell.
-const BATCH: usize = 64;
 /// With this many buffers out of the queue, reposting cannot wait for an empty poll.
-const RUNNING_LOW: u64 = DEPTH as u64 / 4;
+const RUNNING_LOW: u64 = 128;
 
-pub(super) struct Receiver {
-    completions: CompletionQueue,
+pub(super) struct Receiver<Ring> {
+    ring: Ring,
     slots: Slots,
     headroom: usize,
     max_frame: usize,
     own_mac: Option<[u8; 6]>,
-    /// How many buffers have been posted, and how many have come back.
-    posted: u64,
+    /// How many buffers have come back since the last restart.
     completed: u64,
+    /// How many of those have been posted again. It starts a whole ring below zero.
+    reposted: u64,
+    /// How many had been posted in all, before that restart.
+    posted_earlier: u64,
     received: u64,
     /// Frames that were too long, or of some VLAN.
     errors: u64,
 }
 
 // SAFETY: the slots are memory that only this receiver and the device use.
-unsafe impl Send for Receiver {}
+unsafe impl<Ring: ReceiveRing> Send for Receiver<Ring> {}
 
-impl Receiver {
+impl<Ring: ReceiveRing> Receiver<Ring> {
     /// # Safety
-    /// There are `DEPTH` slots, which outlive the receiver. Each has room for the headroom, and for
-    /// `max_frame` bytes with a VLAN tag.
-    pub(super) unsafe fn new(
-        completions: CompletionQueue,
-        slots: Slots,
-        headroom: usize,
-        max_frame: usize,
-    ) -> Self {
+    /// The ring is that of the objects, which outlive the receiver.
+    pub(super) unsafe fn new(ring: Ring, objects: &Objects) -> Self {
+        let shape = objects.shape();
         Self {
-            completions,
-            slots,
-            headroom,
-            max_frame,
+            ring,
+            slots: objects.receive_slots(),
+            headroom: shape.transport.headroom(),
+            max_frame: shape.max_frame,
             own_mac: None,
-            posted: 0,
             completed: 0,
+            reposted: (shape.depth as u64).wrapping_neg(),
+            posted_earlier: 0,
             received: 0,
             errors: 0,
         }
     }
 
-    #[inline]
-    pub(super) fn completions(&self) -> &CompletionQueue {
-        &self.completions
+    pub(super) fn ring(&mut self) -> &mut Ring {
+        &mut self.ring
+    }
+
+    fn posted_since_restart(&self) -> u64 {
+        self.reposted.wrapping_add(self.slots.count() as u64)
     }
 
     #[inline]
     pub(super) fn posted(&self) -> u64 {
-        self.posted
+        self.posted_earlier + self.posted_since_restart()
     }
 
     #[inline]
@@ -77,10 +74,6 @@ impl Receiver {
         self.errors
     }
 
-    pub(super) fn start_timestamps(&mut self) -> bool {
-        self.completions.start_timestamps()
-    }
-
     /// An mlx5 loops the multicast that the host sends back to it, once a second context is open
     /// (`mlx5_ib_enable_lb` in Linux). Local subscribers get their copy from the sender.
     pub(super) fn ignore_multicast_from(&mut self, mac: Option<[u8; 6]>) {
@@ -90,26 +83,27 @@ impl Receiver {
     /// Counts a frame that stopped the queue pair, and forgets the receives that its reset has cleared.
     pub(super) fn restart(&mut self) {
         self.errors += 1;
-        self.completed = self.posted;
+        self.posted_earlier = self.posted();
+        (self.completed, self.reposted) = (0, (self.slots.count() as u64).wrapping_neg());
+        self.ring.restart();
     }
 
     #[inline(always)]
     pub(super) fn receive(
         &mut self,
-        pair: &QueuePair,
         limit: usize,
         deliver: &mut dyn FnMut(Frame<'_>),
     ) -> Result<(), DeviceError> {
         let mut count = 0;
         while count < limit {
             if self.unposted() >= RUNNING_LOW {
-                self.refill(pair)?;
+                self.refill()?;
             }
-            let Some(completion) = self.completions.poll()? else {
+            let Some(completion) = self.ring.poll()? else {
                 break;
             };
+            let start = self.slots.address(self.completed);
             self.completed += 1;
-            let start = self.slots.address(completion.id as usize % DEPTH);
             let length = completion.length.wrapping_sub(self.headroom);
             // SAFETY: the slot is ours until it is posted again, and has room for the headroom
             // and for `max_frame` bytes with a tag.
@@ -146,54 +140,23 @@ impl Receiver {
 
     #[inline]
     pub(super) fn prefetch_next(&self) {
-        crate::prefetch::buffer(self.slots.address(self.completed as usize % DEPTH));
+        crate::prefetch::buffer(self.slots.address(self.completed));
     }
 
     /// Posts every whole batch of free buffers.
     #[inline]
-    pub(super) fn refill(&mut self, pair: &QueuePair) -> Result<(), DeviceError> {
+    pub(super) fn refill(&mut self) -> Result<(), DeviceError> {
         while self.unposted() >= BATCH as u64 {
-            self.post_batch(pair)?;
+            std::hint::cold_path();
+            self.ring.post(self.posted_since_restart())?;
+            self.reposted = self.reposted.wrapping_add(BATCH as u64);
         }
         Ok(())
     }
 
     #[inline]
     fn unposted(&self) -> u64 {
-        DEPTH as u64 + self.completed - self.posted
-    }
-
-    #[inline(never)]
-    fn post_batch(&mut self, pair: &QueuePair) -> Result<(), DeviceError> {
-        let first = self.posted as usize % DEPTH;
-        let mut buffers: [ibv_sge; BATCH] = std::array::from_fn(|index| ibv_sge {
-            addr: self.slots.address(first + index).expose_provenance() as u64,
-            length: self.slots.size as u32,
-            lkey: self.slots.key,
-        });
-        let mut requests = std::mem::MaybeUninit::<[ibv_recv_wr; BATCH]>::uninit();
-        let (chain, buffers) = (
-            requests.as_mut_ptr().cast::<ibv_recv_wr>(),
-            buffers.as_mut_ptr(),
-        );
-        // SAFETY: both arrays have `BATCH` elements, and each request is written before the call.
-        let code = unsafe {
-            for index in 0..BATCH {
-                chain.add(index).write(ibv_recv_wr {
-                    wr_id: (first + index) as u64,
-                    next: if index + 1 < BATCH {
-                        chain.add(index + 1)
-                    } else {
-                        ptr::null_mut()
-                    },
-                    sg_list: buffers.add(index),
-                    num_sge: 1,
-                });
-            }
-            ibv_post_recv(pair.as_ptr(), chain, &mut ptr::null_mut())
-        };
-        self.posted += BATCH as u64;
-        check("ibv_post_recv", code)
+        self.completed.wrapping_sub(self.reposted)
     }
 }
 

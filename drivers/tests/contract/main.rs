@@ -1,8 +1,10 @@
 //! What the `Device` and `Queue` traits promise, checked for each driver against a Linux peer.
 //!
-//! softnic and xdp run wherever there is root. The others need a device, and are
-//! asked for by name: `--ignored ud::` in the rxe tests, `--ignored verbs::` on hardware.
+//! softnic, xdp, and verbs on the emulated ConnectX run wherever there is root. The others need a
+//! device, and are asked for by name: `--ignored ud::` in the rxe tests, `--ignored verbs::` on hardware.
 
+mod connectx;
+mod descriptors;
 mod failure;
 mod queues;
 mod receiving;
@@ -13,7 +15,10 @@ mod timestamps;
 mod transmitting;
 mod wiring;
 
+// Linked in, it takes libibverbs' system calls to the emulated ConnectX.
+use connectx_calls as _;
 use rig::Rig;
+use sidewire_connectx::Model;
 use sidewire_drivers::DriverKind;
 
 macro_rules! contract {
@@ -83,6 +88,8 @@ macro_rules! contract {
 
 contract!(softnic = Rig::new(DriverKind::Softnic));
 contract!(softnic_without_bpf = Rig::without_bpf());
+contract!(mlx5_direct = Rig::emulated(Model::default(), connectx::DIRECT));
+contract!(mlx5_portable = Rig::emulated(connectx::older(), connectx::PORTABLE));
 contract!(xdp = Rig::new(DriverKind::Xdp));
 contract!(
     #[ignore = "needs an RDMA device: tests/rxe/run"]

@@ -2,13 +2,15 @@
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use etherparse::{NetSlice, PacketBuilder, PacketBuilderStep, SlicedPacket, TransportSlice};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use sidewire_connectx::{Connectx, Model};
 use sidewire_drivers::{
-    Checksums, DriverKind, Flow, FlowId, Frame, Opened, Protocol, QueueId, TransmitError,
+    Checksums, DriverKind, Flow, FlowId, Frame, Opened, Protocol, QueueId, TransmitError, Tuning,
 };
 use sidewire_lab::{Host, Lab};
 
@@ -21,7 +23,9 @@ pub(crate) struct Rig {
     pub(crate) driver: Opened,
     pub(crate) kind: DriverKind,
     has_bpf: bool,
+    tuning: Tuning,
     _gateway: Option<RunningGateway>,
+    card: Option<Arc<Connectx>>,
     pub(crate) lab: Lab,
 }
 
@@ -60,14 +64,37 @@ impl Rig {
         Self::with(DriverKind::Softnic, false)
     }
 
+    /// verbs, on the real libmlx5 and an emulated ConnectX.
+    pub(crate) fn emulated(model: Model, tuning: Tuning) -> Self {
+        let (lab, card) = sidewire_connectx::lab(model);
+        let rig = Self::on(lab, DriverKind::Verbs, true, tuning);
+        let card = Some(card);
+        Self { card, ..rig }
+    }
+
+    pub(crate) fn card(&self) -> &Connectx {
+        self.card.as_ref().unwrap()
+    }
+
+    pub(crate) fn is_emulated(&self) -> bool {
+        self.card.is_some()
+    }
+
     fn with(kind: DriverKind, has_bpf: bool) -> Self {
-        let (lab, gateway) = wiring::connect(kind);
+        let (lab, _gateway) = wiring::connect(kind);
+        let rig = Self::on(lab, kind, has_bpf, Tuning::default());
+        Self { _gateway, ..rig }
+    }
+
+    fn on(lab: Lab, kind: DriverKind, has_bpf: bool, tuning: Tuning) -> Self {
         lab.near.enter().unwrap();
         let rig = Self {
-            driver: open(kind, has_bpf, &lab),
+            driver: open(kind, has_bpf, tuning, &lab),
             kind,
             has_bpf,
-            _gateway: gateway,
+            tuning,
+            _gateway: None,
+            card: None,
             lab,
         };
         // The far host resolves its neighbour now, so that no case waits behind that.
@@ -80,12 +107,12 @@ impl Rig {
     /// Starts again with a new driver: a veth's offloads are fixed while XDP is attached.
     pub(crate) fn without_offloads(self) -> Self {
         drop(self.driver);
-        // A gateway's TAP devices never have any.
-        if self.kind != DriverKind::Ud {
+        // TAP devices never have any.
+        if self.kind != DriverKind::Ud && self.card.is_none() {
             self.lab.set_offloads(false).unwrap();
         }
         Self {
-            driver: open(self.kind, self.has_bpf, &self.lab),
+            driver: open(self.kind, self.has_bpf, self.tuning, &self.lab),
             ..self
         }
     }
@@ -222,16 +249,19 @@ impl Rig {
     }
 }
 
-fn open(kind: DriverKind, has_bpf: bool, lab: &Lab) -> Opened {
+/// The near host's, for a thread that is in that host.
+pub(crate) fn interface(lab: &Lab) -> sidewire_host::Interface {
     let interfaces = sidewire_host::Host::open().unwrap().interfaces().unwrap();
-    let interface = interfaces
-        .iter()
-        .find(|found| found.name == lab.near.interface().name)
-        .unwrap();
+    let is_ours = |it: &sidewire_host::Interface| it.name == lab.near.interface().name;
+    interfaces.into_iter().find(is_ours).unwrap()
+}
+
+fn open(kind: DriverKind, has_bpf: bool, tuning: Tuning, lab: &Lab) -> Opened {
+    let interface = &interface(lab);
     assert_eq!(sidewire_drivers::probe(kind, interface), Ok(kind));
     if has_bpf {
         // An RDMA device refuses a thread that has set its capabilities since opening it.
-        return sidewire_drivers::open(kind, interface).unwrap();
+        return sidewire_drivers::open_tuned(kind, interface, tuning).unwrap();
     }
     let held = capabilities(None).unwrap();
     let mut fewer = held;

@@ -49,7 +49,8 @@ pub(crate) fn a_frame_has_the_time_of_its_arrival_once_that_is_asked_for(mut rig
     let unread = now();
     let timestamp = next_timestamp(&mut rig);
     assert_eq!(timestamp.is_some(), clock.is_some());
-    if clock == Some(Clock::System) {
+    // A real NIC's clock is right only if something keeps it so.
+    if clock == Some(Clock::System) || rig.is_emulated() {
         assert!((before..=unread).contains(&timestamp.unwrap()));
     }
 }
@@ -61,13 +62,17 @@ pub(crate) fn a_timed_flush_says_when_the_last_frame_left(mut rig: Rig) {
     assert_eq!(rig.driver.queue.flush_timed(), Ok(None));
     // Some of these would have been signalled anyway.
     for count in 1..20 {
-        let before = now();
-        (0..count).for_each(|_| rig.queue(&frame, Checksums::Filled));
-        let timestamp = rig.driver.queue.flush_timed().unwrap();
-        assert_eq!(timestamp.is_some(), clock.is_some());
-        if clock == Some(Clock::System) {
-            assert!((before..=now()).contains(&timestamp.unwrap().get()));
-        }
-        (0..count).for_each(|_| assert_eq!(read(&socket), b"order"));
+        // The emulated adapter may take longer than a flush waits.
+        eventually("a timestamp", || {
+            let before = now();
+            (0..count).for_each(|_| rig.queue(&frame, Checksums::Filled));
+            let timestamp = rig.driver.queue.flush_timed().unwrap();
+            assert!(timestamp.is_some() == clock.is_some() || rig.is_emulated());
+            if clock == Some(Clock::System) || rig.is_emulated() {
+                assert!(timestamp.is_none_or(|it| (before..=now()).contains(&it.get())));
+            }
+            (0..count).for_each(|_| assert_eq!(read(&socket), b"order"));
+            timestamp.is_some() == clock.is_some()
+        });
     }
 }

@@ -124,6 +124,8 @@ pub enum Reason {
     UnreadStamps,
     #[error("its peer's packets come by {0}: {1}")]
     Detour(String, Box<Reason>),
+    #[error("they go round its RDMA device, which belongs to an interface below it")]
+    RoundTheDevice,
     #[error("TCP segments have lately come in IP fragments or with IPv6 extension headers")]
     UnsteerableSegments,
     #[error("datagrams have lately come in IP fragments or with IPv6 extension headers")]

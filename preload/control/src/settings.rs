@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use sidewire_drivers::DriverKind;
+use sidewire_drivers::{DriverKind, Tuning};
 use tracing::level_filters::LevelFilter;
 
 pub use cpus::{CpuError, Cpus};
@@ -27,6 +27,7 @@ const PROFILES: &[(&str, Profile)] =
     &[("default", Profile::Default), ("latency", Profile::Latency)];
 const STACKS: &[(&str, Stacks)] = &[("process", Stacks::Process), ("thread", Stacks::Thread)];
 const FIREWALLS: &[(&str, bool)] = &[("obey", true), ("skip", false)];
+const VERBS_PATHS: &[(&str, bool)] = &[("auto", false), ("portable", true)];
 const REWRITES: &[(&str, Rewrite)] = &[
     ("auto", Rewrite::Auto),
     ("start", Rewrite::Start),
@@ -57,6 +58,8 @@ macro_rules! settings {
 settings! {
     Driver = "SIDEWIRE_DRIVER",
     Interface = "SIDEWIRE_INTERFACE",
+    ReceiveBuffers = "SIDEWIRE_RECEIVE_BUFFERS",
+    VerbsPath = "SIDEWIRE_VERBS_PATH",
     Profile = "SIDEWIRE_PROFILE",
     SpinUs = "SIDEWIRE_SPIN_US",
     Warm = "SIDEWIRE_WARM",
@@ -98,6 +101,11 @@ impl Setting {
                 DriverKind::ALL.map(DriverKind::name).join(", ")
             ),
             Self::Interface => "an interface's name, as `ip link` shows it".into(),
+            Self::ReceiveBuffers => {
+                let (least, most) = Tuning::RECEIVE_BUFFERS.into_inner();
+                format!("a power of two, from {least} to {most}")
+            }
+            Self::VerbsPath => "auto or portable".into(),
             Self::Profile => "default or latency".into(),
             Self::SpinUs => "a whole number of microseconds, 0 or more".into(),
             Self::Warm => "on or off".into(),
@@ -157,6 +165,7 @@ pub enum Rewrite {
 pub struct Settings {
     driver: DriverKind,
     interface: Option<String>,
+    tuning: Tuning,
     profile: Profile,
     spin: Option<Duration>,
     warm: Option<bool>,
@@ -181,6 +190,7 @@ impl Default for Settings {
         Self {
             driver: DriverKind::Auto,
             interface: None,
+            tuning: Tuning::default(),
             profile: Profile::Default,
             spin: None,
             warm: None,
@@ -226,6 +236,8 @@ impl Settings {
         match setting {
             Setting::Driver => self.driver = value.parse().ok()?,
             Setting::Interface => self.interface = Some(interface_name(value)?),
+            Setting::ReceiveBuffers => self.tuning.receive_buffers = Some(buffers(value)?),
+            Setting::VerbsPath => self.tuning.is_portable = one_of(value, VERBS_PATHS)?,
             Setting::Profile => self.profile = one_of(value, PROFILES)?,
             Setting::SpinUs => self.spin = Some(Duration::from_micros(value.parse().ok()?)),
             Setting::Warm => self.warm = Some(switch(value)?),
@@ -250,6 +262,10 @@ impl Settings {
 
     pub fn driver(&self) -> DriverKind {
         self.driver
+    }
+
+    pub fn tuning(&self) -> Tuning {
+        self.tuning
     }
 
     /// The only interface to accelerate.
@@ -359,6 +375,11 @@ fn interface_name(value: &str) -> Option<String> {
 }
 
 /// Few enough to be added to any instant.
+fn buffers(value: &str) -> Option<usize> {
+    let is_allowed = |it: &usize| it.is_power_of_two() && Tuning::RECEIVE_BUFFERS.contains(it);
+    value.parse().ok().filter(is_allowed)
+}
+
 fn milliseconds(value: &str) -> Option<Duration> {
     Some(Duration::from_millis(value.parse::<u32>().ok()?.into()))
 }

@@ -22,8 +22,6 @@ use crate::sleepers::Sleepers;
 
 /// Frames taken from a queue before our answers to them go out.
 const BURST: usize = 64;
-/// Enough to empty any receive queue, yet a flood cannot hold a call for ever.
-const MOST_BURSTS: usize = 128;
 /// How soon output that the device had no room for is offered again.
 const RETRY: Duration = Duration::from_micros(50);
 /// A reply that follows a look at the queues this closely goes out without another.
@@ -157,7 +155,7 @@ impl Engine {
         }
         self.links.note_turn();
         let now = self.now;
-        for _ in 0..MOST_BURSTS {
+        for _ in 0..self.most_bursts() {
             let (stack, doorbell) = (&mut self.stack, self.merging.doorbell());
             if !(self.links).receive(BURST, doorbell, |it| deliver(stack, now, it)) {
                 self.emptied_at = now;
@@ -166,6 +164,12 @@ impl Engine {
             self.transmit();
         }
         self.conclude_turn();
+    }
+
+    /// Enough to empty any receive queue, yet a flood cannot hold a call for ever.
+    #[inline]
+    fn most_bursts(&self) -> usize {
+        self.links.capacity().max(8192) / BURST
     }
 
     /// Whether every frame that came before `time` has been taken.
@@ -182,8 +186,9 @@ impl Engine {
     }
 
     fn sift_queued(&mut self, mut is_wanted: impl FnMut(&mut Stack, &Received<'_>) -> bool) {
+        let bursts = 8 * self.most_bursts();
         let (stack, doorbell, now) = (&mut self.stack, self.merging.doorbell(), self.now);
-        (0..8 * MOST_BURSTS).all(|_| {
+        (0..bursts).all(|_| {
             self.links.receive(BURST, doorbell, |received| {
                 if is_wanted(stack, &received) {
                     deliver(stack, now, received);

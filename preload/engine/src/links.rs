@@ -31,6 +31,8 @@ pub use stamping::Copier;
 #[derive(Default)]
 pub struct Links {
     links: Vec<Link>,
+    /// The most frames that any of their queues has had room for.
+    capacity: usize,
     paths: paths::Paths,
     routing: Routing,
     /// Answers what the path cache lacks.
@@ -140,6 +142,7 @@ impl Links {
     }
 
     pub fn add(&mut self, interface: &Interface, queue: Box<dyn Queue>) {
+        self.capacity = self.capacity.max(queue.capacity());
         self.links.push(Link {
             interface: interface.index,
             name: interface.name.clone(),
@@ -157,6 +160,11 @@ impl Links {
         self.paths.clear();
         self.news.failures.retain(|it| it.0 != interface);
         Some(self.links.remove(self.position_of(interface)?).queue)
+    }
+
+    #[inline]
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
     }
 
     pub fn interfaces(&self) -> Vec<u32> {

@@ -88,9 +88,25 @@ fn perform(order: &[&str]) -> io::Result<i32> {
         },
         ["share", fd] => share(number(fd)),
         ["hand-down", fd] => hand_down(number(fd)),
+        ["fork-and-close-all"] => fork_and_close_all(),
+        ["exit"] => std::process::exit(0),
         ["pid"] => std::process::id() as i32,
         _ => panic!("unknown order {order:?}"),
     })
+}
+
+/// The child stays for a minute, or until its group is killed.
+fn fork_and_close_all() -> i32 {
+    // SAFETY: the child makes only system calls, and uses no descriptor afterwards.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::close_range(0, u32::MAX, 0);
+            libc::sleep(60);
+            libc::_exit(0);
+        }
+        child
+    }
 }
 
 fn begin(order: String, report: fn(i32)) -> i32 {

@@ -65,6 +65,8 @@ pub enum Setting {
     Trusting,
     /// It is bare, and the driver is `xdp`, whose frames have no times.
     Xdp,
+    /// It is bare, and the driver is `verbs`, on the emulated ConnectX.
+    Connectx,
 }
 
 #[derive(Clone, Copy)]
@@ -149,6 +151,7 @@ impl Display for Variant {
             Setting::Skipping => "_skipping",
             Setting::Trusting => "_trusting",
             Setting::Xdp => "_xdp",
+            Setting::Connectx => "_connectx",
         };
         write!(formatter, "{family}{accepts}{spins}{exclusive}{setting}")
     }

@@ -27,7 +27,14 @@ pub fn find(
     name: &str,
     variant: &str,
 ) -> (&'static Case, Variant) {
-    let settings = |own: Variant| [own.setting, Setting::Firewalled, Setting::TwoPaths];
+    let settings = |own: Variant| {
+        [
+            own.setting,
+            Setting::Firewalled,
+            Setting::TwoPaths,
+            Setting::Connectx,
+        ]
+    };
     variants_of(cases)
         .flat_map(|(case, own)| settings(own).map(|setting| (case, own.on(setting))))
         .find(|(case, other)| case.name() == name && other.to_string() == variant)

@@ -17,7 +17,7 @@ use super::case::{Case, Proof, Setting, Variant};
 use super::report::{Carrier, Line, Observation};
 use crate::{
     Allowance, Counters, Firewall, Host, Lab, TIME_LIMIT, clear_settings, counters, drivers,
-    product,
+    is_emulated, product,
 };
 
 type Fallible<T> = Result<T, Box<dyn Error + Send + Sync>>;
@@ -108,10 +108,17 @@ impl Run {
     }
 
     fn supervise(&mut self, mut command: Command, variant: Variant) -> Fallible<()> {
-        let mut lab = Lab::new()?;
+        let mut lab = match is_emulated(&driver(variant)) {
+            true => sidewire_connectx::lab(Default::default()).0,
+            false => Lab::new()?,
+        };
         introduce(&lab, [lab.far.ipv4().into(), lab.far.ipv6().into()])?;
         match variant.setting {
-            Setting::Bare | Setting::Skipping | Setting::Trusting | Setting::Xdp => {}
+            Setting::Bare
+            | Setting::Skipping
+            | Setting::Trusting
+            | Setting::Xdp
+            | Setting::Connectx => {}
             Setting::Firewalled => _ = Firewall::load(&lab.near),
             Setting::TwoPaths => _ = lab.add_link()?,
         }
@@ -177,17 +184,21 @@ fn by_descriptor(mut report: Value) -> Value {
     report
 }
 
+fn driver(variant: Variant) -> String {
+    match variant.setting {
+        Setting::Xdp => "xdp".into(),
+        Setting::Connectx => "verbs".into(),
+        _ => drivers().remove(0),
+    }
+}
+
 fn command(case: &Case, variant: Variant, stack: Stack) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     clear_settings(&mut command).args([super::AS_CASE, case.name(), &variant.to_string()]);
     if stack == Stack::Sidewire {
-        let driver = match variant.setting {
-            Setting::Xdp => "xdp".into(),
-            _ => drivers().remove(0),
-        };
         command
             .env("LD_PRELOAD", &product().library)
-            .env("SIDEWIRE_DRIVER", driver)
+            .env("SIDEWIRE_DRIVER", driver(variant))
             .envs(
                 variant
                     .exclusive

@@ -7,12 +7,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::{fs, thread};
 
 use crate::error::{During, Error};
 use crate::netlink::Netlink;
-use crate::{Counters, Interface, Process, namespace, offloads};
+use crate::{Card, Counters, Interface, Process, namespace, offloads};
 
 const LOOPBACK_INDEX: u32 = 1;
 
@@ -29,6 +30,7 @@ pub struct Host {
     /// thread which starts them.
     worker: Sender<Job>,
     worker_folder: PathBuf,
+    card: Option<Arc<dyn Card>>,
 }
 
 impl Host {
@@ -55,7 +57,13 @@ impl Host {
             namespace,
             worker,
             worker_folder: Path::new("/proc").join(thread),
+            card: None,
         })
+    }
+
+    pub(crate) fn install(&mut self, card: Arc<dyn Card>) -> Result<(), Error> {
+        self.card = Some(Arc::clone(&card));
+        call(&self.worker, move || card.mount()).during("mount a card's files")
     }
 
     /// The host's end of the first link.
@@ -99,7 +107,8 @@ impl Host {
     /// Moves the calling thread into the host for good, and with it every
     /// thread and process that it starts from now on.
     pub fn enter(&self) -> Result<(), Error> {
-        namespace::enter(self.namespace()).during("enter a network namespace")
+        namespace::enter(self.namespace()).during("enter a network namespace")?;
+        (self.card.iter().try_for_each(|it| it.mount())).during("mount a card's files")
     }
 
     /// Runs `work` on a new thread inside the host, and waits for it. A panic
@@ -116,6 +125,9 @@ impl Host {
     /// Starts a program inside the host. It is killed when the `Process` or
     /// the host is dropped, or when this process dies.
     pub fn spawn(&self, command: &mut Command) -> io::Result<Process> {
+        if let Some(card) = &self.card {
+            preload_last(command, &card.library());
+        }
         let mut lent = mem::replace(command, Command::new(""));
         let process;
         (process, *command) = call(&self.worker, || (Process::spawn(&mut lent), lent));
@@ -124,7 +136,12 @@ impl Host {
 
     /// What the host's kernel has carried so far.
     pub fn counters(&self) -> Result<Counters, Error> {
-        Counters::read(&self.worker_folder.join("net")).during("read the kernel's counters")
+        let read = Counters::read(&self.worker_folder.join("net"));
+        let mut counters = read.during("read the kernel's counters")?;
+        let [frames_in, frames_out] = self.card.as_ref().map_or([0; 2], |it| it.bypassed());
+        counters.frames_in += frames_in;
+        counters.frames_out += frames_out;
+        Ok(counters)
     }
 
     /// Switches checksum and segmentation offload on one of the host's
@@ -134,6 +151,13 @@ impl Host {
         call(&self.worker, move || offloads::set(&name, on))
             .during(&format!("switch the offloads of {}", interface.name))
     }
+}
+
+fn preload_last(command: &mut Command, library: &Path) {
+    let earlier = command.get_envs().find(|(name, _)| *name == "LD_PRELOAD");
+    let earlier = earlier.and_then(|(_, value)| value).into_iter();
+    let list: Vec<_> = earlier.chain([library.as_os_str()]).collect();
+    command.env("LD_PRELOAD", list.join(":".as_ref()));
 }
 
 fn call<T: Send + 'static>(worker: &Sender<Job>, work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -1,11 +1,13 @@
 //! The two hosts and the links between them.
 
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{During, Error};
 use crate::ports::BorrowedPort;
 use crate::relay::Relay;
-use crate::{Host, Interface, Tap};
+use crate::{Card, Host, Interface, Tap};
 
 const NEAR: u8 = 1;
 const FAR: u8 = 2;
@@ -74,6 +76,18 @@ impl Lab {
         let link = lab.bring_up(link)?;
         lab._middle = Some((relay, middle));
         Ok(lab.with_first_link(link))
+    }
+
+    /// A lab whose near host has an emulated card. `plug` makes it, and both ends of its link.
+    pub fn with_card<C: Card + 'static>(
+        plug: impl FnOnce([&Host; 2], &Link) -> io::Result<C>,
+    ) -> Result<(Self, Arc<C>), Error> {
+        let mut lab = Self::unconnected()?;
+        let link = lab.next_link();
+        let card = Arc::new(plug([&lab.near, &lab.far], &link).during("plug a card in")?);
+        lab.near.install(Arc::clone(&card) as _)?;
+        let link = lab.bring_up(link)?;
+        Ok((lab.with_first_link(link), card))
     }
 
     fn with_first_link(mut self, link: Link) -> Self {

@@ -14,6 +14,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod card;
 mod counters;
 pub mod echo;
 mod error;
@@ -28,6 +29,7 @@ mod process;
 mod relay;
 mod tap;
 
+pub use card::Card;
 pub use counters::Counters;
 pub use error::Error;
 pub use host::Host;

@@ -20,6 +20,12 @@ pub(super) struct Flags {
     /// Accelerate only this interface
     #[arg(long, value_name = "IF")]
     interface: Option<String>,
+    /// How many frames each queue of verbs or softnic can hold: a power of two, from 256 to 32768
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    receive_buffers: Option<String>,
+    /// How a ConnectX is driven: auto (the default) writes to its rings, and portable calls verbs
+    #[arg(long, value_name = "auto|portable")]
+    verbs_path: Option<String>,
     /// How a blocked call waits: default (spin, then sleep) or latency (spin for ever)
     #[arg(long)]
     profile: Option<String>,
@@ -97,6 +103,8 @@ impl Flags {
         match setting {
             Setting::Driver => self.driver.clone(),
             Setting::Interface => self.interface.clone(),
+            Setting::ReceiveBuffers => self.receive_buffers.clone(),
+            Setting::VerbsPath => self.verbs_path.clone(),
             Setting::Profile => self.profile.clone(),
             Setting::SpinUs => self.spin_us.clone(),
             Setting::Warm => self.warm.clone(),

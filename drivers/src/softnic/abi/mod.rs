@@ -24,6 +24,7 @@ use crate::verbs::EntryPoints;
 /// softnic in place of libibverbs.
 pub const ENTRY_POINTS: EntryPoints = EntryPoints {
     fork_init: context::fork_init,
+    mlx5: None,
     is_fork_initialized: Some(context::is_fork_initialized),
     get_device_list: context::get_device_list,
     free_device_list: context::free_device_list,

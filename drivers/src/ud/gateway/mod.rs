@@ -100,10 +100,7 @@ impl Gateway {
     /// Makes both TAP devices, which are down and have no address.
     pub fn open(options: &GatewayOptions) -> Result<Self, GatewayError> {
         let device = choose_device(options.device.as_deref())?;
-        let first = Port {
-            device: device.clone(),
-            number: 1,
-        };
+        let first = Port::new(device.clone(), 1);
         let port = OpenPort::new(first.clone())?;
         let Some(gid_index) = port.routable_gid() else {
             return Err(GatewayError::NoAddress { device });

@@ -3,6 +3,7 @@
 use std::mem::zeroed;
 use std::net::Ipv6Addr;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use rdma_sys::{ibv_ah_attr, ibv_gid, ibv_port_attr, ud_t};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -12,12 +13,14 @@ use crate::verbs::context::Context;
 use crate::verbs::discovery::Port;
 use crate::verbs::entry_points::{Owned, check, extended};
 use crate::verbs::events::Source;
-use crate::verbs::library;
+use crate::verbs::objects::{Objects, Shape};
 use crate::verbs::queue_pair::Transport;
+use crate::verbs::{library, portable};
 use crate::{DeviceError, OpenError};
 
 /// A key with its top bit set is the kernel's to give.
 const UNPRIVILEGED_KEYS: u32 = u32::MAX >> 1;
+const RECEIVE_BUFFERS: usize = 1024;
 
 /// All that is needed to open a queue pair beside another.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,14 +86,25 @@ impl Queues {
         getrandom(&mut random, GetRandomFlags::INSECURE).map_err(DeviceError::of("getrandom"))?;
         let key = u32::from_ne_bytes(random) & UNPRIVILEGED_KEYS;
         let OpenPort(device) = OpenPort::new(place.port.clone())?;
-        let queues = Self::open(device, Transport::Datagram { key }, place.max_frame)?;
-        let number = queues.pair.number();
+        let shape = Shape {
+            transport: Transport::Datagram { key },
+            max_frame: place.max_frame,
+            depth: RECEIVE_BUFFERS,
+        };
+        let stamps = portable::stamps(&device);
+        let objects = Objects::new(&Arc::new(device), shape, stamps)?;
+        let number = objects.number();
+        // SAFETY: the objects are new, and the queues keep them.
+        let queues = unsafe {
+            let rings = portable::rings(&objects);
+            Self::open(objects, rings)
+        }?;
         Ok((queues, Address { number, key }))
     }
 
     /// Sends every frame to `peer`. Call it once, before the first.
     pub(crate) fn connect(&mut self, place: &Place, peer: Address) -> Result<(), DeviceError> {
-        let device = &self.objects.device;
+        let device = self.objects.context();
         // SAFETY: the attributes are plain numbers.
         let mut attributes = ibv_ah_attr {
             is_global: 1,
@@ -105,12 +119,12 @@ impl Queues {
             let route = (device.verbs().create_ah)(device.domain(), &mut attributes);
             Owned::new("ibv_create_ah", route, device.verbs().destroy_ah)
         }?;
-        self.sender.address_to(ud_t {
+        self.sender.ring().address_to(ud_t {
             ah: route.as_ptr(),
             remote_qpn: peer.number,
             remote_qkey: peer.key,
         });
-        let _ = self.objects.route.set(route);
+        self.objects.keep_route(route);
         Ok(())
     }
 
@@ -126,7 +140,7 @@ impl Queues {
 
     /// How many frames have ever been committed.
     pub(crate) fn committed(&self) -> u64 {
-        self.sender.next_sequence()
+        self.sender.committed()
     }
 }
 

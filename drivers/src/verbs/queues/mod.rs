@@ -5,65 +5,30 @@ pub(crate) mod datagram;
 
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
-use rdma_sys::{ibv_ah, ibv_cq, ibv_qp};
+use rdma_sys::ibv_qp_state::{self, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
 use rustix::io::Errno;
 
-use super::PortDrops;
-use super::burst::{self, Bursts};
-use super::completion::{Channel, CompletionQueue};
-use super::context::Context;
-use super::entry_points::Owned;
 use super::events::{Events, Source};
-use super::pool::Pool;
-use super::queue_pair::{QueuePair, RECEIVE_DEPTH, SEND_DEPTH, Transport};
+use super::objects::Objects;
 use super::receiver::Receiver;
+use super::rings::{ReceiveRing, SendRing};
 use super::sender::Sender;
-use crate::{
-    Checksums, Clock, Counters, Cut, DeviceError, Frame, OpenError, PortOverruns, TransmitError,
-};
+use super::{PortDrops, portable};
+use crate::{Checksums, Clock, Counters, Cut, DeviceError, Frame, PortOverruns, TransmitError};
 
 /// A spinning caller never arms, so it looks for events once in this many empty polls.
 const POLLS_BETWEEN_CHECKS: u32 = 1 << 20;
-const CACHE_LINE: usize = 64;
-
-/// The verbs objects behind `Queues`, in the order in which verbs lets them be destroyed. A queue
-/// pair must outlive its flow rules, so whoever holds those shares these.
-pub(super) struct Objects {
-    pair: Owned<ibv_qp>,
-    /// A datagram queue pair's destination.
-    route: OnceLock<Owned<ibv_ah>>,
-    _completions: [Owned<ibv_cq>; 2],
-    channel: Channel,
-    _pool: Pool,
-    device: Context,
-}
-
-impl Objects {
-    #[inline]
-    pub(super) fn pair(&self) -> *mut ibv_qp {
-        self.pair.as_ptr()
-    }
-
-    #[inline]
-    pub(super) fn context(&self) -> &Context {
-        &self.device
-    }
-}
-
-// SAFETY: only the thread that has the `Queues` posts, polls and reads events. Others make and
-// destroy flow rules, which verbs allows at the same time.
-unsafe impl Sync for Objects {}
 
 /// Aligned so that no two threads' queues share a cache line, or a pair that is fetched together.
 #[repr(align(128))]
-pub(crate) struct Queues {
+pub(crate) struct Queues<Receives = portable::Receives, Sends = portable::Sends> {
     events: Events,
-    pair: QueuePair,
-    sender: Sender,
-    receiver: Receiver,
+    /// How many the completion channel has given.
+    completion_events: u32,
+    sender: Sender<Sends>,
+    receiver: Receiver<Receives>,
     objects: Arc<Objects>,
     /// What the port had dropped at opening. `None` if another queue reports that.
     drops_before: Option<PortDrops>,
@@ -73,55 +38,25 @@ pub(crate) struct Queues {
     failure: Option<DeviceError>,
 }
 
-impl Queues {
-    pub(crate) fn open(
-        device: Context,
-        transport: Transport,
-        max_frame: usize,
-    ) -> Result<Self, OpenError> {
-        let slot = slot_size(transport.headroom() + max_frame);
-        let frames = (RECEIVE_DEPTH + SEND_DEPTH) * slot;
-        let cuts = transport == Transport::RawPacket && device.cuts(burst::LONGEST)?;
-        let bursts = usize::from(cuts) * burst::COUNT * burst::LONGEST;
-        let pool = Pool::new(&device, frames + bursts)?;
-        let (events, channel) = (Events::new()?, Channel::new(&device)?);
-        // SAFETY: the three owners go into `objects`, which these queues keep.
-        let ((receives, receives_owner), (sends, sends_owner), (pair, pair_owner)) = unsafe {
-            // Each has room for its whole queue, which a failure completes at once.
-            let receives = CompletionQueue::new(&device, RECEIVE_DEPTH, Some(&channel))?;
-            let sends = CompletionQueue::new(&device, SEND_DEPTH, None)?;
-            let pair = QueuePair::new(&device, transport, cuts, &sends.0, &receives.0)?;
-            (receives, sends, pair)
-        };
-        let bursts = cuts.then(|| Bursts::new(pool.slots(frames, burst::LONGEST)));
-        // SAFETY: the pool has just these slots, and is dropped after both queues.
-        let (receiver, sender) = unsafe {
-            let send_slots = pool.slots(RECEIVE_DEPTH * slot, slot);
-            (
-                Receiver::new(
-                    receives,
-                    pool.slots(0, slot),
-                    transport.headroom(),
-                    max_frame,
-                ),
-                Sender::new(sends, send_slots, max_frame, pair.max_inline(), bursts),
-            )
-        };
+impl<Receives: ReceiveRing, Sends: SendRing> Queues<Receives, Sends> {
+    /// # Safety
+    /// The rings are those of the objects.
+    pub(super) unsafe fn open(
+        objects: Objects,
+        (receives, sends): (Receives, Sends),
+    ) -> Result<Self, DeviceError> {
+        let device = objects.context();
+        device.keep_mappings_from_children()?;
         let mut queues = Self {
-            events,
-            pair,
-            sender,
-            receiver,
+            events: Events::new()?,
+            completion_events: 0,
+            // SAFETY: the objects are dropped after the sender.
+            sender: unsafe { Sender::new(sends, &objects) },
+            // SAFETY: and after the receiver.
+            receiver: unsafe { Receiver::new(receives, &objects) },
             drops_before: Some(device.drops()),
             overruns: PortOverruns::start(&device.port().device, device.port().number),
-            objects: Arc::new(Objects {
-                pair: pair_owner,
-                route: OnceLock::new(),
-                _completions: [sends_owner, receives_owner],
-                channel,
-                _pool: pool,
-                device,
-            }),
+            objects: Arc::new(objects),
             empty_polls: 0,
             failure: None,
         };
@@ -140,17 +75,17 @@ impl Queues {
 
     /// Says whether received frames will have timestamps.
     pub(super) fn start_receive_timestamps(&mut self) -> bool {
-        self.receiver.start_timestamps()
+        self.receiver.ring().start_timestamps()
     }
 
     pub(super) fn start_timestamps(&mut self) -> Option<Clock> {
         self.sender.start_timestamps();
-        let started = self.receiver.start_timestamps();
-        started.then_some(self.objects.device.verbs().clock)
+        let started = self.receiver.ring().start_timestamps();
+        started.then_some(self.objects.context().verbs().clock)
     }
 
     pub(super) fn flush_timed(&mut self) -> Result<Option<NonZeroU64>, DeviceError> {
-        self.guarded(|queues| queues.sender.flush_timed(&queues.pair))
+        self.guarded(|queues| queues.sender.flush_timed())
     }
 
     pub(super) fn longest_burst(&self) -> usize {
@@ -159,17 +94,22 @@ impl Queues {
 
     fn start(&mut self) -> Result<(), DeviceError> {
         self.events
-            .watch(self.objects.channel.as_fd(), Source::Completions)?;
+            .watch(self.objects.channel().as_fd(), Source::Completions)?;
         self.events
-            .watch(self.objects.device.events(), Source::Device)?;
+            .watch(self.objects.context().events(), Source::Device)?;
         self.make_ready()
     }
 
+    /// libmlx5 writes its own count of receives over ours as the queue pair becomes ready for them.
     fn make_ready(&mut self) -> Result<(), DeviceError> {
-        self.pair.enter(&self.objects.device, IBV_QPS_INIT)?;
-        self.receiver.refill(&self.pair)?;
-        self.pair.enter(&self.objects.device, IBV_QPS_RTR)?;
-        self.pair.enter(&self.objects.device, IBV_QPS_RTS)
+        self.enter(IBV_QPS_INIT)?;
+        self.enter(IBV_QPS_RTR)?;
+        self.receiver.refill()?;
+        self.enter(IBV_QPS_RTS)
+    }
+
+    fn enter(&self, state: ibv_qp_state::Type) -> Result<(), DeviceError> {
+        (self.objects.queue_pair()).enter(self.objects.context(), state)
     }
 
     #[inline]
@@ -182,7 +122,7 @@ impl Queues {
             #[inline(always)]
             |queues| {
                 let before = queues.receiver.received();
-                if let Err(error) = queues.receiver.receive(&queues.pair, limit, deliver) {
+                if let Err(error) = queues.receiver.receive(limit, deliver) {
                     queues.recover(error)?;
                 }
                 let count = (queues.receiver.received() - before) as usize;
@@ -201,7 +141,7 @@ impl Queues {
         if error.errno != Errno::MSGSIZE {
             return Err(error);
         }
-        self.pair.enter(&self.objects.device, IBV_QPS_RESET)?;
+        self.enter(IBV_QPS_RESET)?;
         self.receiver.restart();
         self.sender.restart();
         self.make_ready()
@@ -209,19 +149,19 @@ impl Queues {
 
     #[inline]
     fn do_idle_work(&mut self) -> Result<(), DeviceError> {
-        self.receiver.refill(&self.pair)?;
+        self.receiver.refill()?;
         self.receiver.prefetch_next();
-        self.sender.reap()?;
+        self.sender.reap_if_due()?;
         self.empty_polls = self.empty_polls.wrapping_add(1);
         if self.empty_polls.is_multiple_of(POLLS_BETWEEN_CHECKS) {
-            self.read_events()?;
+            self.check_device()?;
         }
         Ok(())
     }
 
     #[inline]
     pub(crate) fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
-        self.reserve_by(|sender, pair| sender.reserve(pair, length))
+        self.reserve_by(|sender| sender.reserve(length))
     }
 
     pub(super) fn reserve_burst(
@@ -229,18 +169,18 @@ impl Queues {
         length: usize,
         cut: Cut,
     ) -> Result<&mut [u8], TransmitError> {
-        self.reserve_by(|sender, pair| sender.reserve_burst(pair, length, cut))
+        self.reserve_by(|sender| sender.reserve_burst(length, cut))
     }
 
     #[inline]
     fn reserve_by<'a>(
         &'a mut self,
-        reserve: impl FnOnce(&'a mut Sender, &QueuePair) -> Result<&'a mut [u8], TransmitError>,
+        reserve: impl FnOnce(&'a mut Sender<Sends>) -> Result<&'a mut [u8], TransmitError>,
     ) -> Result<&'a mut [u8], TransmitError> {
         if let Some(failure) = self.failure {
             return Err(failure.into());
         }
-        reserve(&mut self.sender, &self.pair).inspect_err(|error| {
+        reserve(&mut self.sender).inspect_err(|error| {
             if let TransmitError::Device(failure) = error {
                 self.failure = Some(*failure);
             }
@@ -248,7 +188,7 @@ impl Queues {
     }
 
     pub(super) fn commit_burst(&mut self) -> Result<(), DeviceError> {
-        self.guarded(|queues| queues.sender.commit_burst(&queues.pair))
+        self.guarded(|queues| queues.sender.commit_burst())
     }
 
     #[inline]
@@ -260,31 +200,32 @@ impl Queues {
     pub(crate) fn flush(&mut self) -> Result<(), DeviceError> {
         self.guarded(
             #[inline(always)]
-            |queues| queues.sender.flush(&queues.pair),
+            |queues| queues.sender.flush(),
         )
     }
 
     pub(crate) fn arm(&mut self) -> Result<(), DeviceError> {
         self.guarded(|queues| {
-            if queues.read_events()? {
-                queues
-                    .objects
-                    .channel
-                    .clear(queues.objects.device.verbs())?;
+            let has_event = queues.check_device()?;
+            let (channel, verbs) = (queues.objects.channel(), queues.objects.context().verbs());
+            if has_event && channel.clear(verbs)? {
+                queues.completion_events = queues.completion_events.wrapping_add(1);
             }
-            queues.objects.channel.arm(queues.receiver.completions())
+            channel.with(|_| queues.receiver.ring().arm(queues.completion_events))
         })
     }
 
-    /// Fails if the device has, and says whether the completion channel is ready.
-    fn read_events(&self) -> Result<bool, DeviceError> {
+    /// Fails if the device or a send has, and says whether the completion channel is ready.
+    #[cold]
+    fn check_device(&mut self) -> Result<bool, DeviceError> {
         let ready = self.events.ready()?;
         if ready.has(Source::Device) {
-            self.objects.device.check_events()?;
+            self.objects.context().check_events()?;
         }
         if ready.has(Source::Gateway) {
             return Err(DeviceError::of("the gateway")(Errno::CONNRESET));
         }
+        self.sender.reap()?;
         Ok(ready.has(Source::Completions))
     }
 
@@ -295,7 +236,7 @@ impl Queues {
     pub(crate) fn counters(&self) -> Counters {
         self.counters_with(
             self.drops_before
-                .map(|it| (it, self.objects.device.drops())),
+                .map(|it| (it, self.objects.context().drops())),
         )
     }
 
@@ -322,7 +263,7 @@ impl Queues {
             receive_overruns: now.out_of_buffer.saturating_sub(before.out_of_buffer),
             receive_errors: self.receiver.errors()
                 + now.receive_errors.saturating_sub(before.receive_errors),
-            transmit_errors: self.sender.too_long() + lost,
+            transmit_errors: self.sender.unsent() + lost,
         }
     }
 
@@ -336,11 +277,4 @@ impl Queues {
         }
         call(self).inspect_err(|failure| self.failure = Some(*failure))
     }
-}
-
-/// Leaves room for two VLAN tags, which the port admits beyond its MTU: a frame
-/// that overflows its buffer stops the queue pair. An odd number of cache lines
-/// spreads the headers over all of the cache's sets.
-fn slot_size(bytes: usize) -> usize {
-    ((bytes + 8).div_ceil(CACHE_LINE) | 1) * CACHE_LINE
 }

@@ -78,7 +78,14 @@ impl Network {
     fn is_no_detour(&self, interface: &Interface) -> bool {
         let index = interface.index;
         interface.kind == InterfaceKind::Loopback
-            || self.position_of(index).is_some() && !self.detours.partial.contains(&index)
+            || self.position_of(index).is_some()
+                && !self.detours.partial.contains(&index)
+                && !self.has_way_round(index)
+    }
+
+    /// Whether packets may come by this interface without meeting its link's flow rules.
+    fn has_way_round(&self, interface: u32) -> bool {
+        (self.position_of(interface)).is_some_and(|it| self.links[it].device().gaps().always)
     }
 
     /// For a connection that is steered only on its `entrances`.
@@ -117,7 +124,12 @@ impl Network {
         }
         let interfaces: Vec<u32> = self.detours.between(local, remote).collect();
         for interface in interfaces {
-            if let Err(reason) = self.link(engine, interface) {
+            let failure = self.link(engine, interface).err();
+            let round = || {
+                self.has_way_round(interface)
+                    .then_some(Reason::RoundTheDevice)
+            };
+            if let Some(reason) = failure.or_else(round) {
                 let name = self.interface_name(interface);
                 return Err(Reason::Detour(name, Box::new(reason)));
             }

@@ -35,7 +35,7 @@ impl Link {
             queue,
             kind,
             passed_over,
-        } = sidewire_drivers::open(kind, interface)?;
+        } = sidewire_drivers::open_tuned(kind, interface, settings::current().tuning())?;
         for (better, why) in passed_over {
             tracing::info!("{} does not use the {better} driver: {why}", interface.name);
         }
