@@ -309,3 +309,11 @@ fn sysctls_that_keep_tcp_with_the_kernel_are_named_and_the_fix_works() {
     fix.split(' ').skip(1).for_each(set);
     assert_eq!(check("sysctls")["status"], "ok");
 }
+
+#[test]
+fn a_veth_needs_no_settings_for_busy_polling() {
+    let _lab = lab();
+    let finding = check("busy_polling");
+    assert_eq!(finding["status"], "ok");
+    assert_mentions(&finding["detail"], "no interface");
+}

@@ -16,6 +16,8 @@ const RECEIVE_BYTES: usize = 4 << 20;
 const TRANSMIT_BYTES: usize = 1 << 20;
 /// Drivers post chunks in batches, and starve on fewer.
 const FEWEST_CHUNKS: u32 = 256;
+/// Beyond the NIC's ring: for frames that wait for us, while the ring is kept full.
+const SPARE_CHUNKS: u32 = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Layout {
@@ -49,8 +51,17 @@ impl Layout {
         }
     }
 
+    /// The same with enough chunks to fill receive rings of this length, as zero-copy drivers try to.
+    pub(super) fn filling(self, ring: u32) -> Self {
+        Self {
+            receive_chunks: self.receive_chunks.max(ring.saturating_add(SPARE_CHUNKS)),
+            ..self
+        }
+    }
+
     pub(super) fn locked_bytes(&self) -> usize {
-        (self.queues * self.receive_chunks + self.transmit_chunks) as usize * self.chunk_size
+        let receiving = self.queues as usize * self.receive_chunks as usize;
+        (receiving + self.transmit_chunks as usize) * self.chunk_size
     }
 }
 
@@ -70,5 +81,14 @@ mod tests {
     fn queues_share_the_memory_down_to_a_floor() {
         let mebibytes = [1, 3, 8, 16, 64].map(|n| Layout::new(1500, n).locked_bytes() >> 20);
         assert_eq!(mebibytes, [5, 4, 5, 9, 33]);
+    }
+
+    #[test]
+    fn every_queue_can_fill_the_nics_ring_with_chunks_to_spare() {
+        let chunks = |queues, ring| Layout::new(1500, queues).filling(ring).receive_chunks;
+        assert_eq!(
+            [chunks(1, 512), chunks(16, 512), chunks(16, 2048)],
+            [2048, 768, 2304]
+        );
     }
 }

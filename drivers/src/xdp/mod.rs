@@ -1,6 +1,7 @@
 //! The AF_XDP driver: a socket on each of the NIC's receive queues, and an XDP
 //! program that sends our flows to them.
 
+mod busy_poll;
 mod flows;
 mod key;
 mod layout;
@@ -13,6 +14,8 @@ mod ring;
 mod setup;
 mod sleep;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod transmit;
 mod umem;
 mod unfinished;
@@ -24,6 +27,7 @@ use rustix::io::Errno;
 use sidewire_host::{Interface, InterfaceKind};
 use sidewire_sys::PrivateFd;
 
+use self::busy_poll::BusyPoller;
 use self::flows::Flows;
 use self::monitor::Monitor;
 use self::plan::Plan;
@@ -103,6 +107,7 @@ struct Xdp {
     /// The queue to look at first. It moves on, so that a busy one starves no other.
     current: usize,
     transmitter: Transmitter,
+    busy_poller: Option<BusyPoller>,
     wakers: Wakers,
     monitor: Monitor,
     /// Room for a frame that came in parts, and a byte more to show one too long.
@@ -126,11 +131,12 @@ impl Xdp {
             sockets.zero_copy,
             "opened AF_XDP"
         );
-        Ok(Self {
+        let mut xdp = Self {
             link: Arc::new(link),
             queues: sockets.queues,
             current: 0,
             transmitter: sockets.transmitter,
+            busy_poller: None,
             wakers,
             monitor: Monitor::new(plan.watch, interface.mac),
             joined: Vec::with_capacity(layout.max_frame + 1),
@@ -138,13 +144,35 @@ impl Xdp {
             is_veth: interface.kind == InterfaceKind::Veth,
             idle_calls: 0,
             counters: Counters::default(),
-        })
+        };
+        if sockets.zero_copy
+            && let Err(errno) = xdp.start_busy_polling()
+        {
+            tracing::info!("frames will wait for interrupts: no busy polling ({errno})");
+        }
+        Ok(xdp)
     }
 
-    /// Delivers at most `limit` frames from the current queue.
+    fn start_busy_polling(&mut self) -> Result<(), Errno> {
+        self.busy_poller = Some(BusyPoller::new(&self.queues)?);
+        self.transmitter.note_busy_polling();
+        Ok(())
+    }
+
+    /// Runs the driver for one queue, and delivers what that brings.
     #[inline]
-    fn drain(&mut self, limit: usize, deliver: &mut dyn FnMut(Frame<'_>)) -> usize {
-        let (queue, mut delivered) = (&mut self.queues[self.current], 0);
+    fn busy_poll(&mut self, limit: usize, deliver: &mut dyn FnMut(Frame<'_>)) -> usize {
+        let Some(queue) = self.busy_poller.as_mut().and_then(BusyPoller::next_queue) else {
+            return 0;
+        };
+        self.queues[queue].busy_poll();
+        self.drain(queue, limit, deliver)
+    }
+
+    /// Delivers at most `limit` frames from one queue.
+    #[inline]
+    fn drain(&mut self, number: usize, limit: usize, deliver: &mut dyn FnMut(Frame<'_>)) -> usize {
+        let (queue, mut delivered) = (&mut self.queues[number], 0);
         let mut offer = |bytes: &[u8]| {
             let good = bytes.len() <= self.max_frame && self.monitor.is_addressed_to_us(bytes);
             if good {
@@ -168,12 +196,17 @@ impl Xdp {
                 None => break,
             }
         }
+        if delivered > 0
+            && let Some(poller) = &mut self.busy_poller
+        {
+            poller.note_frames(number);
+        }
         delivered
     }
 
     fn do_idle_work(&mut self) -> Result<(), DeviceError> {
         self.transmitter.reclaim();
-        self.queues.iter().for_each(Socket::wake_if_starved);
+        self.queues.iter_mut().for_each(Socket::wake_if_starved);
         self.flush()
     }
 }
@@ -193,7 +226,7 @@ impl Queue for Xdp {
     ) -> Result<usize, DeviceError> {
         let mut delivered = 0;
         for _ in 0..self.queues.len() {
-            delivered += self.drain(limit - delivered, deliver);
+            delivered += self.drain(self.current, limit - delivered, deliver);
             self.current = if self.current + 1 < self.queues.len() {
                 self.current + 1
             } else {
@@ -202,6 +235,9 @@ impl Queue for Xdp {
             if delivered == limit {
                 break;
             }
+        }
+        if delivered == 0 {
+            delivered = self.busy_poll(limit, deliver);
         }
         self.counters.received += delivered as u64;
         if delivered == 0 {

@@ -9,6 +9,7 @@ use sidewire_host::{Interface, InterfaceKind};
 
 use crate::sysfs;
 
+const ETHTOOL_GRINGPARAM: u32 = 0x10;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 const VIRTIO_F_ACCESS_PLATFORM: usize = 33;
 
@@ -17,9 +18,10 @@ const NETDEV_A_DEV_IFINDEX: u16 = 1;
 const NETDEV_A_DEV_XDP_FEATURES: u16 = 3;
 const NETDEV_XDP_ACT_XSK_ZEROCOPY: u64 = 1 << 3;
 
-/// `struct ethtool_channels`. Each array is receive, transmit, other, combined.
+/// `struct ethtool_channels`, whose arrays are receive, transmit, other, combined. It is also
+/// `struct ethtool_ringparam`, whose arrays are receive, small, jumbo, transmit.
 #[repr(C)]
-struct Channels {
+struct Query {
     command: u32,
     most: [u32; 4],
     in_use: [u32; 4],
@@ -29,26 +31,37 @@ struct Channels {
 #[repr(C)]
 struct EthtoolRequest {
     name: [u8; libc::IFNAMSIZ],
-    data: *mut Channels,
+    data: *mut Query,
     rest_of_union: [usize; 2],
 }
 
 /// How many receive queues are in use. Any socket of the interface's namespace can ask.
 pub(super) fn receive_queues(socket: BorrowedFd<'_>, name: &str) -> Result<u32, Errno> {
-    let mut channels = Channels {
-        command: ETHTOOL_GCHANNELS,
+    let [receive, _, _, combined] = in_use(socket, name, ETHTOOL_GCHANNELS)?;
+    Ok((receive + combined).max(1))
+}
+
+/// How many buffers each receive queue's ring holds, or 0 if the driver does not say.
+pub(super) fn receive_ring(socket: BorrowedFd<'_>, name: &str) -> u32 {
+    in_use(socket, name, ETHTOOL_GRINGPARAM).map_or(0, |[receive, ..]| receive)
+}
+
+/// Zeros if the driver lacks the command.
+fn in_use(socket: BorrowedFd<'_>, name: &str, command: u32) -> Result<[u32; 4], Errno> {
+    let mut query = Query {
+        command,
         most: [0; 4],
         in_use: [0; 4],
     };
     let mut request = EthtoolRequest {
         name: std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0)),
-        data: &raw mut channels,
+        data: &raw mut query,
         rest_of_union: [0; 2],
     };
     const SIOCETHTOOL: Opcode = libc::SIOCETHTOOL as Opcode;
     // SAFETY: this request takes a `struct ifreq`, whose data outlives the call.
     match unsafe { ioctl(socket, Updater::<SIOCETHTOOL, _>::new(&mut request)) } {
-        Ok(()) | Err(Errno::OPNOTSUPP) => Ok((channels.in_use[0] + channels.in_use[3]).max(1)),
+        Ok(()) | Err(Errno::OPNOTSUPP) => Ok(query.in_use),
         Err(errno) => Err(errno),
     }
 }

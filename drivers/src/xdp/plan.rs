@@ -56,8 +56,13 @@ impl Plan {
         }
         let queues = nic::receive_queues(watch.as_fd(), &interface.name)
             .map_err(DeviceError::of("counting the receive queues"))?;
-        let layout = Layout::new(interface.mtu, queues);
-        check_locked_memory(layout.locked_bytes())?;
+        let least = Layout::new(interface.mtu, queues);
+        check_locked_memory(least.locked_bytes())?;
+        // A ring that cannot be filled still works, and overflows sooner.
+        let layout = try_zero_copy
+            .then(|| least.filling(nic::receive_ring(watch.as_fd(), &interface.name)))
+            .filter(|it| check_locked_memory(it.locked_bytes()).is_ok())
+            .unwrap_or(least);
         Ok(Self {
             interface,
             watch,

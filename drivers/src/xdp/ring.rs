@@ -110,6 +110,15 @@ impl<T: Copy> Producer<T> {
     }
 }
 
+#[cfg(test)]
+impl<T: Copy> Producer<T> {
+    /// Does what a NIC's driver would.
+    pub(super) fn set_needs_wakeup(&self, needs: bool) {
+        let flags = u32::from(needs) * XdpRingFlags::XDP_RING_NEED_WAKEUP.bits();
+        self.ring.word(self.ring.flags).store(flags, Relaxed);
+    }
+}
+
 /// Our end of a ring that the kernel writes.
 pub(super) struct Consumer<T> {
     ring: Ring<T>,

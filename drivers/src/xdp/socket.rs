@@ -1,6 +1,6 @@
 //! An AF_XDP socket on one of the NIC's queues, and receiving from it.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::io::Errno;
 use rustix::net::xdp::{
@@ -8,7 +8,7 @@ use rustix::net::xdp::{
     XdpDescOptions,
 };
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
-use sidewire_sys::PrivateFd;
+use sidewire_sys::{PrivateFd, kernel};
 
 use super::layout::Layout;
 use super::ring::{Consumer, Producer, Ring};
@@ -19,6 +19,8 @@ pub(super) struct Socket {
     socket: PrivateFd,
     received: Consumer<XdpDesc>,
     fill: Producer<u64>,
+    /// Chunks have been added since the driver was last woken.
+    has_new_chunks: bool,
     /// The chunks for receiving, then any for transmitting.
     umem: Umem,
 }
@@ -31,17 +33,19 @@ impl Socket {
         let socket = PrivateFd::new(socket)?;
         let (fd, chunks) = (socket.as_fd(), layout.receive_chunks);
         let umem = Umem::register(fd, chunks + transmit_chunks, layout.chunk_size)?;
-        sockopt::set_xdp_rx_ring_size(fd, chunks)?;
-        sockopt::set_xdp_umem_fill_ring_size(fd, Self::fill_capacity(chunks))?;
+        let capacity = chunks.next_power_of_two();
+        // Twice what it can hold, since the kernel is late to say what it has taken.
+        let fill_capacity = 2 * capacity;
+        sockopt::set_xdp_rx_ring_size(fd, capacity)?;
+        sockopt::set_xdp_umem_fill_ring_size(fd, fill_capacity)?;
         // Linux wants a completion ring even of a socket that never transmits.
         sockopt::set_xdp_umem_completion_ring_size(fd, transmit_chunks.max(1))?;
         let offsets = sockopt::xdp_mmap_offsets(fd)?;
         // SAFETY: these are the rings that were just sized, with their entries' types.
         let (received, fill) = unsafe {
-            let capacity = Self::fill_capacity(chunks);
             (
-                Ring::map(fd, XDP_PGOFF_RX_RING, offsets.rx, chunks)?,
-                Ring::map(fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, capacity)?,
+                Ring::map(fd, XDP_PGOFF_RX_RING, offsets.rx, capacity)?,
+                Ring::map(fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, fill_capacity)?,
             )
         };
         let mut fill = Producer::new(fill);
@@ -51,13 +55,9 @@ impl Socket {
             socket,
             received: Consumer::new(received),
             fill,
+            has_new_chunks: true,
             umem,
         })
-    }
-
-    /// Twice what it can hold, since the kernel is late to say what it has taken.
-    fn fill_capacity(chunks: u32) -> u32 {
-        2 * chunks
     }
 
     pub(super) fn bind(
@@ -92,6 +92,7 @@ impl Socket {
             outcome
         };
         self.fill.publish();
+        self.has_new_chunks = true;
         Some(outcome)
     }
 
@@ -108,12 +109,32 @@ impl Socket {
         }
     }
 
-    /// A zero-copy driver that ran out of chunks waits to be told of new ones.
+    /// A zero-copy driver that ran out of chunks waits to be told of new ones. It goes on asking for
+    /// as long as its ring is not full, which no wake-up can mend.
     #[inline]
-    pub(super) fn wake_if_starved(&self) {
-        if self.fill.needs_wakeup() {
-            let _ = net::recv(self, &mut [0; 0], RecvFlags::DONTWAIT);
+    pub(super) fn wake_if_starved(&mut self) {
+        if self.has_new_chunks && self.fill.needs_wakeup() {
+            self.has_new_chunks = false;
+            self.wake();
         }
+    }
+
+    /// Has the driver run soon, if it has asked for that. With busy polling only `poll` does so:
+    /// `recv` and `send` run it themselves, or do nothing if it is running elsewhere.
+    #[cold]
+    pub(super) fn wake(&self) {
+        kernel::readiness(self.as_fd().as_raw_fd(), libc::POLLIN);
+    }
+
+    /// Runs the driver once, on a socket that is set for busy polling.
+    #[inline]
+    pub(super) fn busy_poll(&self) {
+        let _ = net::recv(self, &mut [0; 0], RecvFlags::DONTWAIT);
+    }
+
+    #[cfg(test)]
+    pub(super) fn pretend_starved(&self, is_starved: bool) {
+        self.fill.set_needs_wakeup(is_starved);
     }
 
     /// Adds the frames that the kernel dropped on the way to or from this socket.

@@ -37,6 +37,8 @@ pub(super) struct Transmitter {
     reserved: usize,
     max_frame: usize,
     zero_copy: bool,
+    /// A kick then runs the driver, whose interrupts may be deferred.
+    is_busy_polled: bool,
     state: State,
     queued: u64,
     refused: u64,
@@ -66,11 +68,16 @@ impl Transmitter {
             reserved: 0,
             max_frame: layout.max_frame,
             zero_copy,
+            is_busy_polled: false,
             state: State::Idle,
             queued: 0,
             refused: 0,
             lost: 0,
         })
+    }
+
+    pub(super) fn note_busy_polling(&mut self) {
+        self.is_busy_polled = true;
     }
 
     #[inline]
@@ -175,10 +182,11 @@ impl Transmitter {
     }
 
     /// In copy mode the kernel sends inside the call, a few dozen frames at
-    /// most. In zero-copy mode the call only wakes a driver that has asked for it.
+    /// most. In zero-copy mode the call only wakes a driver that has asked for it,
+    /// or with busy polling runs it.
     fn kick(&mut self, queue: &mut Socket) -> Result<(), DeviceError> {
         self.ring.publish();
-        if self.zero_copy && self.state != State::Down {
+        if self.zero_copy && !self.is_busy_polled && self.state != State::Down {
             // The driver sets the flag and then looks at the ring; we do the reverse.
             fence(Ordering::SeqCst);
             if !self.ring.needs_wakeup() {
@@ -201,6 +209,10 @@ impl Transmitter {
                 Err(errno) => return Err(DeviceError::of("sendto")(errno)),
             }
             let left = self.update_state();
+            if left == before && left > 0 && self.is_busy_polled && self.ring.needs_wakeup() {
+                // The call could not run the driver, and has not woken it either.
+                queue.wake();
+            }
             if left == 0 || left == before || self.zero_copy {
                 return Ok(());
             }

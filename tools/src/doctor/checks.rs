@@ -9,15 +9,16 @@ use rustix::process::{Resource, getrlimit};
 use sidewire_host::sysctl::ForeignSysctl;
 use sidewire_host::{Capabilities, Host, Interface, capabilities};
 
-use super::firewall;
 use super::report::{Check, Finding};
+use super::{busy_polling, firewall};
 
 /// The usual limit, within which each driver's frames fit on a small NIC.
 const ENOUGH_LOCKED_BYTES: u64 = 8 << 20;
 /// The drivers leave larger pages to whoever reserved them.
 const LARGEST_HUGE_PAGE_KIB: u64 = 32 << 10;
 
-pub(super) fn all(host: &Host, interfaces: &[Interface]) -> Vec<Check> {
+/// `polled` are the interfaces that would get the xdp driver.
+pub(super) fn all(host: &Host, interfaces: &[Interface], polled: &[&Interface]) -> Vec<Check> {
     let held = capabilities();
     let memory = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let memlock = getrlimit(Resource::Memlock).current;
@@ -34,6 +35,10 @@ pub(super) fn all(host: &Host, interfaces: &[Interface]) -> Vec<Check> {
             rdma_devices(Path::new("/sys/class/infiniband")),
         ),
         ("af_xdp", af_xdp()),
+        (
+            "busy_polling",
+            busy_polling::check(Path::new("/sys/class/net"), polled),
+        ),
         ("firewall", firewall::check(interfaces)),
         ("ipsec", ipsec(host)),
         ("routing_rules", routing_rules(host)),

@@ -1,6 +1,7 @@
 //! `sidewire doctor`: what can be accelerated on this host, and what is in the
 //! way. It asks what the runtime asks, and changes nothing.
 
+mod busy_polling;
 mod checks;
 mod firewall;
 mod interfaces;
@@ -13,6 +14,7 @@ use std::process::ExitCode;
 use report::{Problem, Report};
 use sidewire_control::settings::Settings;
 use sidewire_control::{Unavailable, preflight};
+use sidewire_drivers::DriverKind;
 use sidewire_host::Host;
 
 use crate::messages::fail;
@@ -52,11 +54,15 @@ fn examine() -> Result<Report, Unavailable> {
         ),
         why => Problem::of(&why),
     });
+    let reports: Vec<_> = interfaces.iter().map(interfaces::examine).collect();
+    let polled = (interfaces.iter().zip(&reports))
+        .filter(|(_, report)| report.driver == Some(DriverKind::Xdp.name()));
+    let polled: Vec<_> = polled.map(|(interface, _)| interface).collect();
     Ok(Report {
         can_accelerate: problem.is_none(),
         problem,
-        checks: checks::all(&host, &interfaces),
-        interfaces: interfaces.iter().map(interfaces::examine).collect(),
+        checks: checks::all(&host, &interfaces, &polled),
+        interfaces: reports,
     })
 }
 
