@@ -4,6 +4,7 @@
 pub mod address;
 pub mod ancillary;
 pub mod clock;
+pub mod closing;
 mod descriptor;
 pub mod filter;
 pub mod kernel;

@@ -209,27 +209,3 @@ fn duplicate_high(fd: BorrowedFd<'_>, lowest: RawFd) -> Option<OwnedFd> {
         }
     }
 }
-
-/// `close_range`, which spares our descriptors.
-pub fn close_others(first: u32, last: u32, flags: i32) -> Result<(), Errno> {
-    let mut start = first;
-    while let Some(ours) = i32::try_from(start).ok().and_then(first_at_or_after) {
-        let ours = ours as u32;
-        if ours > last {
-            break;
-        } else if ours > start {
-            close_between(start, ours - 1, flags)?;
-        }
-        start = ours + 1;
-    }
-    if start <= last {
-        close_between(start, last, flags)?;
-    }
-    Ok(())
-}
-
-/// `close_range` itself.
-pub fn close_between(first: u32, last: u32, flags: i32) -> Result<(), Errno> {
-    // SAFETY: the call takes no pointer, and closes none of our descriptors.
-    unsafe { crate::syscall!(SYS_close_range, first, last, flags) }.map(drop)
-}

@@ -3,7 +3,7 @@
 use libc::{c_int, c_uint};
 use rustix::io::Errno;
 use sidewire_control::Reason;
-use sidewire_sys::{kernel, private, syscall};
+use sidewire_sys::{closing, kernel, private, syscall};
 
 use super::cloning::must_unshare;
 use super::finding::{is_owner, on_socket};
@@ -164,7 +164,7 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
         false => flags & !UNSHARE,
     };
     if flags & CLOEXEC != 0 {
-        return Ok(private::close_between(first, last, flags)?);
+        return Ok(closing::close_between(first, last, flags)?);
     }
     // The child of a `vfork` needs our descriptors until its `exec` closes them.
     let close_all = |section: &mut Section| {
@@ -176,7 +176,7 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
                 section.process().detach(fd);
             }
         }
-        Ok(private::close_others(first, last, flags)?)
+        Ok(closing::close_others(first, last, flags)?)
     };
     section::run_unless_orphaned(close_all)
 }
