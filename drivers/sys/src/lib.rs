@@ -10,6 +10,7 @@ pub mod filter;
 pub mod kernel;
 mod lock;
 mod memory_file;
+pub mod namespace;
 mod owner;
 pub mod private;
 mod system_call;

@@ -4,14 +4,15 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
+use rustix::io::Errno;
 use sidewire_control::Reason;
 use sidewire_host::firewall::Transport;
 use sidewire_host::{Interface, Metrics, Route, sysctl};
-use sidewire_sys::kernel;
+use sidewire_sys::{kernel, namespace};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Routing {
-    /// The cookie of the network namespace.
+    /// What [`namespace_of`] gives for our sockets.
     pub namespace: u64,
     pub interfaces: Arc<[Interface]>,
     pub has_ipsec: bool,
@@ -27,13 +28,11 @@ pub struct Routing {
     pub allows_fragments: bool,
 }
 
-pub fn namespace_of(socket: RawFd) -> u64 {
-    const SO_NETNS_COOKIE: i32 = 71;
-    u64::from_ne_bytes(kernel::option_bytes(
-        socket,
-        libc::SOL_SOCKET,
-        SO_NETNS_COOKIE,
-    ))
+pub fn namespace_of(socket: RawFd) -> Result<u64, Reason> {
+    namespace::of(socket).map_err(|errno| match errno {
+        Errno::PERM => Reason::Namespace,
+        errno => Reason::System("finding its network namespace", errno),
+    })
 }
 
 impl Routing {
@@ -41,7 +40,7 @@ impl Routing {
     pub fn check_namespace(&self) -> Result<(), Reason> {
         let probe = kernel::own_socket(libc::AF_UNIX, libc::SOCK_DGRAM, 0)
             .map_err(|errno| Reason::System("socket", errno))?;
-        let is_ours = namespace_of(probe.as_raw_fd()) == self.namespace;
+        let is_ours = namespace_of(probe.as_raw_fd())? == self.namespace;
         is_ours.then_some(()).ok_or(Reason::Namespace)
     }
 

@@ -41,7 +41,7 @@ use sidewire_drivers::{DeviceError, OpenError};
 use sidewire_engine::{Engine, Holder, Incidents, Links, RawSender, Routing, namespace_of};
 use sidewire_guardian::{Guardian, Store};
 use sidewire_host::{Host, Interface, Selectors};
-use sidewire_sys::kernel;
+use sidewire_sys::{kernel, namespace};
 use slab::Slab;
 use slotmap::{DefaultKey, SlotMap};
 
@@ -160,7 +160,7 @@ impl Network {
     /// Gets ready to accelerate the kernel socket `fd`, with the host's tables up to date.
     pub fn join(&mut self, engine: &mut dyn Holder, fd: RawFd) -> Result<(), Reason> {
         self.check_privileges()?;
-        let namespace = namespace_of(fd);
+        let namespace = namespace_of(fd)?;
         if self.host.is_none() || self.routing.namespace != namespace && self.is_unused() {
             self.open(engine)?;
         }
@@ -200,7 +200,7 @@ impl Network {
             return Err(too_few_descriptors(errno));
         }
         self.routing = Routing {
-            namespace: namespace_of(host.changes_descriptor().as_raw_fd()),
+            namespace: namespace::of(host.changes_descriptor().as_raw_fd()).map_err(explain)?,
             interfaces: interfaces.into(),
             ..Routing::default()
         };
