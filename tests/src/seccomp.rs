@@ -21,6 +21,20 @@ pub fn intercept_value(call: c_long, index: u32, value: c_int, verdict: u32) {
     install(&[(0, call as u32), argument(index, value)], verdict);
 }
 
+/// Imitates a kernel that lacks this option of `SOL_SOCKET`. A call with a sixth argument other than
+/// zero still gets through, so that a test can see what the product cannot.
+pub fn lack_socket_option(option: c_int) {
+    for call in [SYS_getsockopt, SYS_setsockopt] {
+        let words = [
+            (0, call as u32),
+            argument(1, SOL_SOCKET),
+            argument(2, option),
+            argument(5, 0),
+        ];
+        install(&words, SECCOMP_RET_ERRNO | ENOPROTOOPT as u32);
+    }
+}
+
 fn argument(index: u32, value: c_int) -> (u32, u32) {
     (16 + 8 * index, value as u32)
 }

@@ -122,6 +122,8 @@ pub enum Reason {
     Helped,
     #[error("the kernel has the receive timestamps of bytes that the program has yet to read")]
     UnreadStamps,
+    #[error("it has more to send than a kernel without SO_BUF_LOCK could take back")]
+    LongSendQueue,
     #[error("its peer's packets come by {0}: {1}")]
     Detour(String, Box<Reason>),
     #[error("they go round its RDMA device, which belongs to an interface below it")]
@@ -222,6 +224,7 @@ impl Reason {
                 | Self::Detour(..)
                 | Self::UnsteerableSegments
                 | Self::UnreadStamps
+                | Self::LongSendQueue
                 | Self::Unanswered
                 | Self::Unavailable(Unavailable::Firewall(_))
         )
@@ -235,6 +238,7 @@ impl Reason {
                 | Self::Detour(..)
                 | Self::UnsteerableSegments
                 | Self::UnreadStamps
+                | Self::LongSendQueue
                 | Self::Unanswered
         )
     }

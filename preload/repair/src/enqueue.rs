@@ -17,15 +17,15 @@ use sidewire_sys::address::Family;
 use sidewire_sys::filter::{self, DISCARD, KEEP, LOOPBACK, ancillary, only_if};
 use sidewire_sys::kernel::{self, set_int_option as set_int};
 
-use crate::buffers::{EnlargedBuffers, SO_BUF_LOCK};
+use crate::buffers::EnlargedBuffers;
 use crate::restore;
 use crate::stamps::Stamps;
+use crate::tuning::LARGEST_WINDOW;
 
 /// From the sequence number after a connection's FIN to the SYN of the next, on Linux.
 const REOPENING_GAP: u32 = 65_537;
 /// Well inside the window that the kernel opens with. With its overhead, it just fits 8 KiB.
 const LONGEST_SEGMENT: usize = 7 << 10;
-const LARGEST_SHIFT: u8 = 14;
 
 /// A listener's `tcp_info` has these as `tcpi_unacked` and `tcpi_sacked`.
 pub struct AcceptQueue {
@@ -114,8 +114,9 @@ fn replay(
     // segment of the peer's that came just then. The connection must not inherit the filter.
     let looped = only_if(ancillary(libc::SKF_AD_IFINDEX), LOOPBACK, vec![KEEP]);
     let _ = filter::attach(listener, &[looped, vec![DISCARD]].concat());
-    answering_with_shift(listener, shift, || inject(&snapshot.opening_packet()));
+    let answered = answering_with_shift(listener, shift, || inject(&snapshot.opening_packet()));
     filter::detach(listener);
+    answered?;
     buffers.restore_all_but_sizes();
     let packets = snapshot.delivering_packets(segment);
     packets
@@ -124,11 +125,14 @@ fn replay(
     Ok(())
 }
 
-/// Linux offers the least window shift that reaches the clamp, or a fixed buffer's size. A
-/// listener's clamp cannot be unset, so it is left where it limits nothing.
-fn answering_with_shift(listener: RawFd, shift: u8, answer: impl FnOnce()) {
-    let clamp = |shift: u8| set_int(listener, SOL_TCP, TCP_WINDOW_CLAMP, 0xffff << shift);
-    let _ = set_int(listener, SOL_SOCKET, SO_BUF_LOCK, 0).and(clamp(shift));
+/// Linux offers the least window shift that reaches the clamp, or the largest window that it may
+/// offer. With any shift but ours the peer would misread every window, so then nothing is answered.
+/// A listener's clamp cannot be unset, so it is left where it limits nothing.
+fn answering_with_shift(listener: RawFd, shift: u8, answer: impl FnOnce()) -> Result<(), Errno> {
+    let least_window = if shift == 0 { 0 } else { 0x8000 << shift };
+    let _buffers = EnlargedBuffers::for_window(listener, least_window).ok_or(Errno::NOBUFS)?;
+    set_int(listener, SOL_TCP, TCP_WINDOW_CLAMP, 0xffff << shift)?;
     answer();
-    let _ = clamp(LARGEST_SHIFT);
+    let _ = set_int(listener, SOL_TCP, TCP_WINDOW_CLAMP, LARGEST_WINDOW);
+    Ok(())
 }

@@ -100,7 +100,7 @@ impl Info {
         }
     }
 
-    pub(crate) fn has_outgoing(&self) -> bool {
+    pub fn has_outgoing(&self) -> bool {
         self.word(UNACKNOWLEDGED) > 0 || self.unsent() > 0
     }
 

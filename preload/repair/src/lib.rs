@@ -12,9 +12,10 @@ mod round_trip;
 mod stamps;
 #[cfg(test)]
 mod tests;
+mod tuning;
 mod urgent;
 
-pub use buffers::EnlargedBuffers;
+pub use buffers::{EnlargedBuffers, can_return_to_tuned, longest_tuned_queue};
 pub use enqueue::{AcceptQueue, enqueue, prepare_to_enqueue};
 pub use freeze::{SHORT_QUEUE, cover, freeze, freeze_empty};
 pub use info::Info;
@@ -22,3 +23,4 @@ pub use mode::{hold_port, release_abandoned, thaw};
 pub use restore::restore;
 pub use round_trip::is_left_to_peer;
 pub use stamps::{Numbering, Stamps};
+pub use tuning::{can_unfix_buffers, fixed_sizes, hidden_send_buffer};

@@ -12,7 +12,7 @@ use sidewire_sys::address::{Family, Name};
 use sidewire_sys::kernel::{self, set_int_option as set_int};
 use sidewire_sys::syscall;
 
-use crate::buffers::EnlargedBuffers;
+use crate::buffers::{EnlargedBuffers, LARGEST_SEGMENT};
 use crate::info::Info;
 use crate::mode::{
     Mode, Queue, Windows, bind_by_force, disconnect_silently, push, select_queue, set_mode, thaw,
@@ -38,13 +38,14 @@ pub fn restore(
     if is_frozen {
         disconnect_silently(fd);
     }
-    let incoming = snapshot.unread.len() + snapshot.receive_window as usize;
-    let mut buffers = EnlargedBuffers::new(fd, incoming);
+    let promised = snapshot.receive_window as usize;
+    let mut buffers = EnlargedBuffers::expecting(fd, snapshot.unread.len(), promised);
     let is_timed = round_trip::can_be_shown(snapshot, quietly);
     let start = snapshot.outgoing_start.wrapping_sub(is_timed.into());
-    (stamps.numbering)
-        .map_or(Ok(()), |it| start_numbering(fd, family, snapshot, it))
-        .and_then(|()| connect(fd, family, snapshot, start))
+    let number = |it| start_numbering(fd, family, snapshot, it);
+    grow_send_buffer(fd, family, snapshot, &buffers)
+        .and_then(|()| stamps.numbering.map_or(Ok(()), number))
+        .and_then(|()| connect(fd, family, snapshot, start, snapshot.mss))
         .map(|()| buffers.enlarge_to_send(snapshot.outgoing.len()))
         .and_then(|()| fill(fd, snapshot, stamps, is_timed, inject))
         .inspect_err(|_| thaw(fd))?;
@@ -62,6 +63,22 @@ pub fn restore(
     resume(fd, snapshot, inject)
 }
 
+/// The kernel sizes a tuned buffer by the segment as it connects, and keeps that through a
+/// disconnection.
+fn grow_send_buffer(
+    fd: RawFd,
+    family: Family,
+    snapshot: &Snapshot,
+    buffers: &EnlargedBuffers,
+) -> Result<(), Errno> {
+    let segment = buffers.segment_to_grow_by(snapshot.outgoing.len());
+    if let Some(segment) = segment.filter(|&it| it > snapshot.mss) {
+        connect(fd, family, snapshot, snapshot.outgoing_start, segment)?;
+        disconnect_silently(fd);
+    }
+    Ok(())
+}
+
 /// The kernel counts the ids of transmit timestamps from the sequence number at which the option
 /// was set, and keeps that through a disconnection. So we connect once at the number of id 0.
 fn start_numbering(
@@ -71,7 +88,7 @@ fn start_numbering(
     numbering: Numbering,
 ) -> Result<(), Errno> {
     let first = snapshot.outgoing_start.wrapping_sub(numbering.number);
-    connect(fd, family, snapshot, first)?;
+    connect(fd, family, snapshot, first, snapshot.mss)?;
     let (name, flags) = numbering.option;
     set_int(fd, SOL_SOCKET, name, flags)?;
     disconnect_silently(fd);
@@ -83,6 +100,7 @@ fn connect(
     family: Family,
     snapshot: &Snapshot,
     outgoing_start: u32,
+    mss: u16,
 ) -> Result<(), Errno> {
     bind_by_force(fd, Name::new(family, snapshot.local))?;
     for (queue, start) in [
@@ -93,7 +111,7 @@ fn connect(
         set_int(fd, SOL_TCP, TCP_QUEUE_SEQ, start.cast_signed())?;
     }
     // The kernel sizes its segments as it connects, before it can be told the peer's options.
-    let mss = snapshot.mss.clamp(88, 32_767);
+    let mss = mss.clamp(88, LARGEST_SEGMENT);
     set_int(fd, SOL_TCP, TCP_MAXSEG, mss.into())?;
     let connected = kernel::connect(fd, Name::new(family, snapshot.remote).as_bytes());
     set_int(fd, SOL_TCP, TCP_MAXSEG, 0)?;

@@ -7,6 +7,7 @@ mod dying;
 mod ending;
 mod executing;
 mod feeds;
+mod old_kernels;
 mod privileges;
 mod queued;
 mod returning;
@@ -29,6 +30,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         feeds::CASES,
         ending::CASES,
         executing::CASES,
+        old_kernels::CASES,
         privileges::CASES,
         queued::CASES,
         returning::CASES,

@@ -11,17 +11,17 @@ cases! {
         half_closed_or_reset, bound_to_the_device_and_deferred],
     IPV4: [with_a_large_full_buffer, in_a_full_queue, accepted_with_the_last_descriptor,
         passed_by_a_process_that_has_gone, with_a_slow_loopback, twice_from_one_port,
-        with_little_room_in_time_wait, forked_with_no_descriptor_free],
+        with_little_room_in_time_wait, after_the_hosts_limit_has_fallen, forked_with_no_descriptor_free],
 }
 
 /// Has the kernel hold the listener, and carry its connections, from here on.
-fn hand_back(listener: &Descriptor) {
+pub(super) fn hand_back(listener: &Descriptor) {
     carried_by(Carrier::Kernel);
     causes::passing(listener);
 }
 
 /// A system call that the library does not see, as a static program makes it.
-fn accept_unseen(listener: &Descriptor) -> Descriptor {
+pub(super) fn accept_unseen(listener: &Descriptor) -> Descriptor {
     Descriptor::own(raw::system_call!(SYS_accept4, listener.fd).unwrap())
 }
 
@@ -31,7 +31,7 @@ fn shifts(socket: &Descriptor) -> [u8; 2] {
     [both & 0xf, both >> 4]
 }
 
-fn carries_on(ours: &Descriptor, peer: &Descriptor) {
+pub(super) fn carries_on(ours: &Descriptor, peer: &Descriptor) {
     let [reads, offers] = shifts(peer);
     see!(shifts(ours) == [offers, reads]);
     see!((transfer(ours, peer, 300_000), transfer(peer, ours, 300_000)));
@@ -76,6 +76,16 @@ fn with_a_small_full_buffer() {
 
 fn with_a_large_full_buffer() {
     filled(tcp().with(SOL_SOCKET, SO_RCVBUFFORCE, 1 << 20));
+}
+
+/// Linux would now offer a smaller shift than the peer has been told.
+fn after_the_hosts_limit_has_fallen() {
+    Host::Ours.sysctl("ipv4/tcp_rmem", "4096 131072 134217728");
+    let listener = listener();
+    let peer = peer_client();
+    Host::Ours.sysctl("ipv4/tcp_rmem", "4096 131072 262144");
+    hand_back(&listener);
+    carries_on(&accept_unseen(&listener), &peer);
 }
 
 fn half_closed_or_reset() {

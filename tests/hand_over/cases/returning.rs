@@ -98,7 +98,7 @@ fn a_crowd() {
     becomes_accelerated(traffic);
 }
 
-fn buffers_do_not_grow() {
+pub(super) fn buffers_do_not_grow() {
     let (ours, peer) = accelerated_then_shared(connection());
     let sizes = [(); 12].map(|()| {
         let shared = causes::fork(&ours);

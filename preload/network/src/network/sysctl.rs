@@ -142,6 +142,9 @@ fn read_buffers(config: &mut Config) {
         let limit = word("core/wmem_max", 0).unwrap_or(usize::MAX);
         config.max_send_buffer = config.max_send_buffer.min(limit);
     }
+    if !sidewire_repair::can_unfix_buffers() {
+        config.max_send_buffer = sidewire_repair::longest_tuned_queue(config.max_send_buffer);
+    }
     config.unsent_low_water =
         word("ipv4/tcp_notsent_lowat", 0).filter(|&it| it < u32::MAX as usize);
 }

@@ -15,7 +15,7 @@ use super::passing::release;
 use super::sockets::{give_name, is_standard_stream, may_track};
 use super::{close, is_socket, opened};
 use crate::outcome::{Outcome, Stop};
-use crate::socket::{Accepted, Socket, State, unreadable};
+use crate::socket::{Accepted, Options, Socket, State, unreadable};
 use crate::{identity, memory, section, table};
 
 /// The process has given some socket an option that we cannot honour, and that cannot be read back
@@ -110,8 +110,8 @@ fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
         return;
     }
     section::visit(|process| {
-        let listener = table::socket(listener).filter(|&key| process.sockets.contains_key(key));
-        let (family, options) = match listener.and_then(|key| process.manage(key).inheritance()) {
+        let followed = table::socket(listener).filter(|&key| process.sockets.contains_key(key));
+        let (family, options) = match followed.and_then(|key| process.manage(key).inheritance()) {
             Some((family, options)) => (family, Some(options)),
             None => match examine(fd) {
                 Some(Ok(family)) => (family, None),
@@ -120,7 +120,9 @@ fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
             },
         };
         let socket = Socket::new(family, Protocol::Tcp, flags & libc::SOCK_NONBLOCK != 0);
-        let (is_known, socket) = (options.is_some(), socket.accepted(options));
+        let is_known = options.is_some();
+        let options = options.unwrap_or_else(|| Options::before_reading_accepted(listener));
+        let socket = socket.accepted(Some(options));
         let is_inheritable = process.sharing().is_spawning() && flags & libc::SOCK_CLOEXEC == 0;
         if is_inheritable || identity::births() != births {
             // Another thread has meanwhile made a process, which may hold it too.

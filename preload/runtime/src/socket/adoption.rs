@@ -182,6 +182,10 @@ impl Manager<'_> {
         if is_stamped && kernel::queue_length(self.socket.file.fd(), libc::FIONREAD) > 0 {
             return Err(Reason::UnreadStamps);
         }
+        let is_tuned = self.socket.options.tcp().send_buffer.is_none();
+        if is_tuned && info.has_outgoing() && !repair::can_return_to_tuned(self.socket.fd()) {
+            return Err(Reason::LongSendQueue);
+        }
         let (lease, pass) = self.take_flow_from_kernel(local, remote)?;
         let token = self
             .network

@@ -18,7 +18,6 @@ use sidewire_stack::TcpOptions;
 use sidewire_sys::address::{self, Family};
 use sidewire_sys::kernel;
 
-use self::foreign::SO_BUF_LOCK;
 use super::timestamps::Request;
 
 /// Linux's name for the stack's congestion control.
@@ -177,11 +176,8 @@ impl Options {
                     .for_each(|&name| _ = self.read_back(fd, level, name, &[]));
             }
         }
-        let locks = kernel::int_option(fd, SOL_SOCKET, SO_BUF_LOCK);
-        let size = |lock, name| {
-            (locks & lock != 0).then(|| kernel::int_option(fd, SOL_SOCKET, name) as usize)
-        };
-        (self.tcp.send_buffer, self.tcp.receive_buffer) = (size(1, SO_SNDBUF), size(2, SO_RCVBUF));
+        let known = [self.tcp.send_buffer, self.tcp.receive_buffer].map(|it| it.is_some());
+        [self.tcp.send_buffer, self.tcp.receive_buffer] = sidewire_repair::fixed_sizes(fd, known);
         // A connection reads back the size in use instead.
         if tcp && kernel::peer_address(fd).is_none() {
             let segment = kernel::int_option(fd, SOL_TCP, TCP_MAXSEG);
@@ -281,6 +277,13 @@ impl Options {
             history: Vec::new(),
             ..*self
         }
+    }
+
+    /// What [`Options::read_all`] must be told about a connection from a listener that we do not follow.
+    pub(crate) fn before_reading_accepted(listener: RawFd) -> Self {
+        let mut options = Self::default();
+        options.tcp.send_buffer = sidewire_repair::hidden_send_buffer(listener);
+        options
     }
 
     pub(super) fn remember(&mut self, level: c_int, name: c_int, value: &[u8]) {
