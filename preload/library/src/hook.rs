@@ -145,7 +145,7 @@ impl Next {
     pub(crate) fn resolve(&self) -> *mut c_void {
         // SAFETY: the name is a C string. `dlerror` keeps a failure from the program.
         let address = unsafe {
-            let address = crate::look_up::real_dlsym()(libc::RTLD_NEXT, self.name.as_ptr());
+            let address = crate::look_up::next_function(self.name.as_ptr());
             if address.is_null() {
                 libc::dlerror();
             }

@@ -40,7 +40,10 @@ fn choose(
     caller: *const c_void,
 ) -> Option<*mut c_void> {
     match handle {
-        RTLD_DEFAULT if version.is_none() => return None,
+        RTLD_DEFAULT if version.is_none() => {
+            // SAFETY: the name is a C string.
+            return unsafe { is_only_ours(name) }.then_some(nothing as _);
+        }
         RTLD_DEFAULT | RTLD_NEXT => {}
         _ => calls::follow_opened_libraries(),
     }
@@ -59,6 +62,35 @@ fn choose(
         Target::Harmless => {}
     }
     None
+}
+
+/// Whether a look-up would find nothing but for our export. A program that asks for a function which
+/// the C library is too old to have must take its own way round.
+///
+/// # Safety
+/// The name is a C string.
+unsafe fn is_only_ours(name: *const c_char) -> bool {
+    const RECENT: [&[u8]; 6] = [
+        b"_Fork",
+        b"close_range",
+        b"closefrom",
+        b"epoll_pwait2",
+        b"execveat",
+        b"posix_spawn_file_actions_addclosefrom_np",
+    ];
+    // SAFETY: the name is a C string.
+    unsafe {
+        let bytes = bytes_at(name);
+        RECENT.iter().any(|it| is_same(it, bytes))
+            && real_dlsym()(RTLD_NEXT, name).is_null()
+            && Some(real_dlsym()(RTLD_DEFAULT, name)) == Object::ours().symbol(bytes)
+    }
+}
+
+/// Fails as `dlsym` does, with a message for `dlerror`.
+unsafe extern "C" fn nothing(_handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    // SAFETY: the name is a C string. The loader must see us as the caller, so this is no jump.
+    std::hint::black_box(unsafe { real_dlsym()(RTLD_NEXT, name) })
 }
 
 /// Such a function reaches no socket. We export it only to see a number being used again.
@@ -118,7 +150,7 @@ unsafe fn predict(
             Some(version) => real_dlvsym()(handle, name, version),
             None => real_dlsym()(handle, name),
         };
-        if !found.is_null() && found == real_dlsym()(RTLD_NEXT, name) {
+        if !found.is_null() && is_same_function(bytes, found, next_function(name)) {
             Target::OurNext
         } else if Object::at(found).is_some_and(Object::is_behind_us) {
             Target::Bypass
@@ -128,10 +160,28 @@ unsafe fn predict(
     }
 }
 
+/// Before glibc 2.34, libpthread has copies of some of the C library's functions.
+fn is_same_function(name: &[u8], one: *mut c_void, other: *mut c_void) -> bool {
+    let is_current = |address| Object::c_library().any(|it| it.symbol(name) == Some(address));
+    one == other || is_current(one) && is_current(other)
+}
+
+/// The function to which an export passes its calls on. Before glibc 2.36, `RTLD_NEXT` gives the
+/// oldest version, such as the `posix_spawn` that hands a file of unknown format to the shell.
+///
+/// # Safety
+/// The name is a C string.
+pub(crate) unsafe fn next_function(name: *const c_char) -> *mut c_void {
+    // SAFETY: the name is a C string.
+    let (found, name) = unsafe { (real_dlsym()(RTLD_NEXT, name), bytes_at(name)) };
+    let owner = Object::c_library().find(|it| it.has_version_at(name, found));
+    owner.and_then(|it| it.symbol(name)).unwrap_or(found)
+}
+
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 type Dlvsym = unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char) -> *mut c_void;
 
-pub(crate) fn real_dlsym() -> Dlsym {
+fn real_dlsym() -> Dlsym {
     static REAL: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
     // SAFETY: that is the function's type.
     unsafe { std::mem::transmute::<*mut c_void, Dlsym>(in_c_library(c"dlsym", &REAL)) }
@@ -143,12 +193,9 @@ fn real_dlvsym() -> Dlvsym {
     unsafe { std::mem::transmute::<*mut c_void, Dlvsym>(in_c_library(c"dlvsym", &REAL)) }
 }
 
-/// Before glibc 2.34, these functions had a library of their own.
 fn in_c_library(name: &CStr, known: &AtomicPtr<c_void>) -> *mut c_void {
     if known.load(Relaxed).is_null() {
-        let found = Object::all()
-            .filter(|it| it.is_named(b"libc.so.6") || it.is_named(b"libdl.so.2"))
-            .find_map(|it| it.symbol(name.to_bytes()));
+        let found = Object::c_library().find_map(|it| it.symbol(name.to_bytes()));
         known.store(found.expect("the C library has it"), Relaxed);
     }
     known.load(Relaxed)

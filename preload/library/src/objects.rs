@@ -10,7 +10,7 @@ use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use elf::abi;
 use elf::dynamic::Elf64_Dyn;
@@ -86,7 +86,7 @@ impl Object {
 
     /// Whether a call that we pass on may come here: it is the C library, or lies in between.
     pub(crate) fn is_behind_us(self) -> bool {
-        Self::behind_us().any(|it| it == self)
+        (Self::behind_us().chain(Self::c_library())).any(|it| it == self)
     }
 
     /// Whether a `DT_NEEDED` entry with this name means this object.
@@ -112,8 +112,23 @@ impl Object {
         self.strings(abi::DT_NEEDED)
     }
 
-    /// Its own definition, of whichever version.
+    /// Its own definition: the current version, or else any.
     pub(crate) fn symbol(self, name: &[u8]) -> Option<*mut c_void> {
+        (self.definition(name, |_, is_old| !is_old)).or_else(|| self.definition(name, |_, _| true))
+    }
+
+    /// Whether one of its versions of the symbol is at this address.
+    pub(crate) fn has_version_at(self, name: &[u8], address: *mut c_void) -> bool {
+        self.definition(name, |it, _| it == address).is_some()
+    }
+
+    /// `accepts` is given the address of each, and whether it is kept only for old programs.
+    fn definition(
+        self,
+        name: &[u8],
+        accepts: impl Fn(*mut c_void, bool) -> bool,
+    ) -> Option<*mut c_void> {
+        let versions = self.table::<u16>(abi::DT_VERSYM);
         let symbols = self.table::<Elf64_Sym>(abi::DT_SYMTAB)?;
         let names = self.table::<c_char>(abi::DT_STRTAB)?;
         // SAFETY: the loader reads the same tables in the same way.
@@ -122,13 +137,39 @@ impl Object {
                 let symbol = &*symbols.add(index as usize);
                 let is_wanted = symbol.st_shndx != abi::SHN_UNDEF
                     && is_same(bytes_at(names.add(symbol.st_name as usize)), name);
-                is_wanted.then(|| self.map().base.wrapping_add(symbol.st_value as usize) as _)
+                let address = self.map().base.wrapping_add(symbol.st_value as usize) as _;
+                let is_old = |it: *const u16| *it.add(index as usize) & abi::VER_NDX_HIDDEN != 0;
+                (is_wanted && accepts(address, versions.is_some_and(is_old))).then_some(address)
             };
             match self.table(abi::DT_GNU_HASH) {
                 Some(table) => gnu_chain(table, name).find_map(definition),
                 None => sysv_chain(self.table(abi::DT_HASH)?, name).find_map(definition),
             }
         }
+    }
+
+    /// The parts of the C library. Before glibc 2.34 threads, `dlopen` and asynchronous I/O had a
+    /// library each. Ours needs them, so they stay loaded, though perhaps after `libc.so.6`.
+    pub(crate) fn c_library() -> impl Iterator<Item = Self> {
+        const NAMES: [&[u8]; 4] = [
+            b"libc.so.6",
+            b"libpthread.so.0",
+            b"libdl.so.2",
+            b"librt.so.1",
+        ];
+        static PARTS: [AtomicPtr<LinkMap>; 4] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
+        // The first is stored last, and so tells that the others are known.
+        if PARTS[0].load(Acquire).is_null() {
+            for (name, part) in NAMES.iter().zip(&PARTS).rev() {
+                let is_needed = Self::ours().needs().any(|it| is_same(it, name));
+                let found = is_needed.then(|| Self::all().find(|it| it.is_named(name)));
+                part.store(
+                    found.flatten().map_or(ptr::null_mut(), |it| it.0.as_ptr()),
+                    Release,
+                );
+            }
+        }
+        (PARTS.iter()).filter_map(|it| NonNull::new(it.load(Relaxed)).map(Self))
     }
 
     fn map(self) -> &'static LinkMap {

@@ -158,7 +158,10 @@ pub(super) fn thread_creator() -> Create {
 fn plain_thread_creator() -> Create {
     // SAFETY: the name is a C string, and the function has that type.
     unsafe {
-        let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        // Before glibc 2.34 the function is libpthread's. A look-up there goes on to the C library.
+        let open = |name: &CStr| libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let threads = Some(open(c"libpthread.so.0")).filter(|it| !it.is_null());
+        let library = threads.unwrap_or_else(|| open(c"libc.so.6"));
         std::mem::transmute::<*mut c_void, Option<Create>>(look_up(library, c"pthread_create"))
             .unwrap_or(libc::pthread_create)
     }
