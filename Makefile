@@ -2,7 +2,9 @@
 
 export PATH := $(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
-export TEST_PRODUCT_DIR := $(TARGET)/release
+PORTABLE := $(TARGET)/portable/release
+export TEST_PRODUCT_DIR := $(PORTABLE)
+export TEST_PORTABLE_DIR := $(PORTABLE)
 export TEST_COUNTING_LIBRARY := $(TARGET)/debug/libsidewire.so
 # The same packages and features every time, so that nothing is compiled twice.
 EVERYTHING := --locked --workspace --all-features
@@ -12,7 +14,7 @@ ifneq ($(shell id -u),0)
 AS_ROOT := --config 'target."cfg(all())".runner = ["sudo", "--preserve-env"]'
 endif
 
-.PHONY: build demo deb setup test-build test bench test-hardware lint
+.PHONY: build demo portable deb tarball setup test-build test bench test-hardware lint
 .NOTPARALLEL:
 
 build:
@@ -22,14 +24,23 @@ build:
 demo: build
 	"$(TARGET)/release/sidewire" demo
 
-deb: build
+# The same pair for any host with glibc 2.28 or later. It is what is packed, and what is tested.
+portable:
+	@tools/setup build
+	@tools/setup glibc
+	tools/portable-cargo build --locked --release
+
+deb: portable
 	@tools/setup deb
-	tools/debian/build "$(TARGET)/release" "$(TARGET)/debian"
+	tools/debian/build "$(PORTABLE)" "$(TARGET)/debian"
+
+tarball: portable
+	tools/tarball/build "$(PORTABLE)" "$(TARGET)/tarball"
 
 setup:
 	@tools/setup test
 
-test-build: build
+test-build: portable
 	cargo build $(EVERYTHING) --all-targets
 
 test: setup test-build
