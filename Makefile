@@ -48,6 +48,7 @@ test: setup test-build
 	tests/rxe/run
 
 bench: test-build
+	cargo build --locked --release --package sidewire-bench
 	cargo run --locked --release --package sidewire-bench $(AS_ROOT) -- $(BENCH_FLAGS)
 
 # NEAR and FAR are two idle ports of this machine, joined by a cable.

@@ -40,6 +40,7 @@ fn directions(length: u64) -> [(&'static str, Lengths); 2] {
 
 fn in_lab(bench: &Bench, lab: Lab) -> Bench {
     Bench {
+        vma: None,
         lab,
         drivers: bench.drivers.clone(),
         rounds: bench.rounds.min(MOST_ROUNDS),

@@ -4,6 +4,8 @@ mod application;
 mod bad_link;
 mod c_library;
 mod contender;
+#[cfg(target_arch = "x86_64")]
+mod doorbell;
 mod event_loop;
 mod firewall;
 mod floor;
@@ -43,6 +45,8 @@ const PROTOCOLS: [Protocol; 2] = [Protocol::Tcp, Protocol::Udp];
 const BENCHMARKS: &[Benchmark] = &[
     round_trip::BENCHMARK,
     instructions::BENCHMARK,
+    #[cfg(target_arch = "x86_64")]
+    doorbell::BENCHMARK,
     own_time::BENCHMARK,
     market_data::tick_to_trade::BENCHMARK,
     market_data::burst::BENCHMARK,

@@ -36,9 +36,18 @@ pub(crate) struct Run {
     /// Fail if a target is missed
     #[arg(long)]
     check: bool,
+    /// A libvma.so that `doorbell` also counts and times
+    #[arg(long, value_name = "LIBRARY", value_parser = library)]
+    vma: Option<PathBuf>,
     /// The folder for results.json and the plots [default: bench-results beside this program]
     #[arg(long, value_name = "FOLDER")]
     out: Option<PathBuf>,
+}
+
+/// The dynamic loader would only warn of a missing one.
+fn library(path: &str) -> std::result::Result<PathBuf, String> {
+    let found = fs::canonicalize(path).ok().filter(|it| it.is_file());
+    found.ok_or("no such file; give the path of libvma.so".into())
 }
 
 fn names() -> PossibleValuesParser {
@@ -92,6 +101,7 @@ impl Run {
             rounds: self.rounds,
             turn: Duration::from_millis(self.turn_ms),
             smoke: self.smoke,
+            vma: self.vma.clone(),
         })
     }
 

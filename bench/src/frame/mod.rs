@@ -5,6 +5,7 @@ mod report;
 mod rounds;
 mod row;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use sidewire_lab::Lab;
@@ -33,6 +34,8 @@ pub(crate) struct Bench {
     pub(crate) turn: Duration,
     /// The run only shows that the benchmark works, on a machine that may be busy.
     pub(crate) smoke: bool,
+    /// The user's libvma, to compare with.
+    pub(crate) vma: Option<PathBuf>,
 }
 
 impl Bench {

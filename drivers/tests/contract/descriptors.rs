@@ -30,7 +30,7 @@ fn actions() -> impl Strategy<Value = Vec<Action>> {
     let frames = |most| prop::collection::vec((length(), any::<bool>()), 1..=most);
     let batch = prop_oneof![3 => frames(1), 1 => frames(32)];
     let action = prop_oneof![
-        8 => (batch, prop::option::weighted(0.2, length())).prop_map(|it| Action::Frames(it.0, it.1)),
+        8 => (batch, prop::option::weighted(0.5, length())).prop_map(|it| Action::Frames(it.0, it.1)),
         1 => length().prop_map(Action::Timed),
         1 => (any::<bool>(), 0..=5_usize, 1..6000_usize)
             .prop_map(|(is_ipv6, options, length)| Action::Burst { is_ipv6, options, length }),

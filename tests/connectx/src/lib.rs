@@ -25,6 +25,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use sidewire_lab::{Card, Lab};
@@ -100,11 +101,32 @@ impl Connectx {
         adapter.nic().steps.take().unwrap_or_default()
     }
 
-    /// Delivers the oldest held frame that `is_wanted`, and drops those before it. Says whether there was one.
-    pub fn admit(&self, is_wanted: impl Fn(&[u8]) -> bool) -> bool {
+    /// Drops held frames until the oldest `is_wanted`, and says whether one is left.
+    pub fn drop_until(&self, is_wanted: impl Fn(&[u8]) -> bool) -> bool {
         let mut adapter = self.adapter();
         while adapter.held().pop_front_if(|it| !is_wanted(it)).is_some() {}
-        adapter.admit()
+        !adapter.held().is_empty()
+    }
+
+    /// Delivers the oldest held frame.
+    pub fn admit(&self) {
+        self.adapter().admit();
+    }
+
+    /// `admit`, and then the time from the write that completes the frame to the next doorbell.
+    /// That includes some of the system call by which the adapter writes.
+    pub fn time_answer(&self) -> Option<Duration> {
+        const LONGEST: Duration = Duration::from_millis(10);
+        let mut adapter = self.adapter();
+        adapter.admit();
+        let contexts = &adapter.nic().contexts;
+        let queues = contexts.values().flat_map(|context| {
+            (context.completion_queues.values()).map(move |it| (it.last_written(), context))
+        });
+        let (start, context) = queues.max_by_key(|it| it.0)?;
+        let register = context.queue_pairs.values().next()?.description().register;
+        while !context.pages.has_doorbell(register) && start.elapsed() < LONGEST {}
+        Some(start.elapsed()).filter(|&it| it < LONGEST)
     }
 
     pub fn rules(&self) -> usize {

@@ -70,7 +70,8 @@ pub(in crate::verbs) struct Sends {
     register: *mut u8,
     half: usize,
     slots: Slots,
-    scratch: Box<Scratch>,
+    /// Used in turn, so that a reservation leaves the last descriptor whole.
+    scratch: Box<[Scratch; 2]>,
     /// At the index of each signalled descriptor: how many sends its completion stands for.
     counts: Box<[u64]>,
     completions: Completions,
@@ -104,7 +105,7 @@ impl Sends {
             register: pair.register,
             half,
             slots: objects.send_slots(),
-            scratch: Box::new(Scratch([0; LONGEST])),
+            scratch: Box::new([const { Scratch([0; LONGEST]) }; 2]),
             counts: vec![0; ring.entries as usize].into(),
             completions: Completions::new(objects, completions, SENT),
         })
@@ -149,7 +150,10 @@ impl Sends {
             }
         }
         self.next = match self.head & self.mask > self.last_straight {
-            true => self.scratch.0.as_mut_ptr(),
+            true => {
+                let is_first_taken = self.last == self.scratch.as_mut_ptr().cast();
+                self.scratch.as_mut_ptr().wrapping_add(is_first_taken.into()).cast()
+            }
             false => self.block(self.head),
         };
     }
@@ -176,7 +180,7 @@ impl Sends {
                     }
                 }
             } else {
-                let control = self.last_in_ring().cast::<u64>().read();
+                let control = last.cast::<u64>().read();
                 register.cast::<u64>().write_volatile(control);
             }
         }
@@ -184,7 +188,6 @@ impl Sends {
         self.register = register.map_addr(|address| address ^ self.half);
     }
 
-    /// The scratch may have been reserved again since.
     fn last_in_ring(&self) -> *mut u8 {
         self.block(self.head.wrapping_sub(self.last_blocks as u16))
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::events::{CQ_ERROR, Events};
 use super::memory::Memory;
@@ -49,6 +50,7 @@ pub(crate) struct CompletionQueue {
     is_armed: bool,
     events: u32,
     has_overrun: bool,
+    last_written: Instant,
 }
 
 impl CompletionQueue {
@@ -60,6 +62,7 @@ impl CompletionQueue {
             is_armed: false,
             events: 0,
             has_overrun: false,
+            last_written: Instant::now(),
         }
     }
 
@@ -69,6 +72,10 @@ impl CompletionQueue {
 
     pub(crate) fn produced(&self) -> u32 {
         self.produced
+    }
+
+    pub(crate) fn last_written(&self) -> Instant {
+        self.last_written
     }
 
     pub(crate) fn addresses(&self) -> Range<u64> {
@@ -100,6 +107,7 @@ impl CompletionQueue {
         let address = ring + u64::from(self.produced % entries) * ENTRY as u64;
         let last = (kind as u8) << 4 | u8::from(self.produced & entries != 0);
         memory.write(address, &entry[..ENTRY - 1]);
+        self.last_written = Instant::now();
         memory.write(address + ENTRY as u64 - 1, &[last]);
         self.produced = self.produced.wrapping_add(1);
         self.notify();

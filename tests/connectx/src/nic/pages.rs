@@ -54,6 +54,10 @@ impl Pages {
         self.take(half_offset(register, half))
     }
 
+    pub(crate) fn has_doorbell(&self, register: u32) -> bool {
+        (0..2).any(|half| self.word(half_offset(register, half)).load(Acquire) != 0)
+    }
+
     /// The rest of that half, which is then cleared. The program must not be sending.
     pub(crate) fn take_flame(&self, register: u32, half: usize) -> Vec<u8> {
         let words = (8..HALF).step_by(8);
