@@ -115,15 +115,25 @@ pub trait Queue: Send {
         8192
     }
 
-    /// Hands at most `limit` waiting frames to `deliver`, oldest first, and
-    /// says how many. Housekeeping such as reposting waits for a call that
-    /// finds nothing, unless the queue runs low. About one in a million such
-    /// calls asks the kernel whether the device is still there.
+    /// The oldest waiting frame. Housekeeping such as reposting waits for the second call in a row
+    /// that finds none, unless the queue runs low. About one in a million such calls asks the kernel
+    /// whether the device is still there.
+    fn next_frame(&mut self) -> Result<Option<Frame<'_>>, DeviceError>;
+
+    /// Hands at most `limit` waiting frames to `deliver`, and says how many.
     fn receive(
         &mut self,
         limit: usize,
         deliver: &mut dyn FnMut(Frame<'_>),
-    ) -> Result<usize, DeviceError>;
+    ) -> Result<usize, DeviceError> {
+        for count in 0..limit {
+            let Some(frame) = self.next_frame()? else {
+                return Ok(count);
+            };
+            deliver(frame);
+        }
+        Ok(limit)
+    }
 
     /// Room for the next frame: exactly `length` bytes, all of which the caller
     /// overwrites. The driver pads a short frame with zeros.

@@ -12,6 +12,7 @@ mod flow;
 mod footprint;
 mod ip;
 mod multiset;
+mod predict;
 mod ring;
 mod stack;
 mod stamp;
@@ -28,6 +29,7 @@ pub use config::{BlackHoles, Config};
 pub use counters::{Counters, DropReason};
 pub use event::{Event, Readiness, Token};
 pub use footprint::Visit;
+pub use predict::Prediction;
 pub use stack::{
     Absent, ConnectionId, DatagramId, ListenerId, MovedConnection, MovedDatagramSocket, Stack,
 };

@@ -7,7 +7,7 @@ use core::ops::DerefMut;
 pub(crate) type Pieces<'a> = [&'a [u8]; 2];
 
 /// Joins the pieces in `room`, which has just their length.
-#[inline]
+#[inline(always)]
 pub(crate) fn copy([first, second]: Pieces<'_>, room: &mut [u8]) {
     let (front, back) = room.split_at_mut(first.len());
     front.copy_from_slice(first);
@@ -108,7 +108,7 @@ impl<S: DerefMut<Target = [u8]>> Ring<S> {
     }
 
     /// The `length` bytes that lie `offset` from the front.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, offset: usize, length: usize) -> Pieces<'_> {
         debug_assert!(offset + length <= self.length);
         let (wrapped, straight) = self.storage.split_at(self.wrap(self.head + offset));
@@ -116,6 +116,12 @@ impl<S: DerefMut<Target = [u8]>> Ring<S> {
             Some(whole) => [whole, &[]],
             None => [straight, &wrapped[..length - straight.len()]],
         }
+    }
+
+    /// The first `length` bytes, unless they go round the end of the storage.
+    #[inline(always)]
+    pub(crate) fn straight(&self, length: usize) -> Option<&[u8]> {
+        self.storage.get(self.head..)?.get(..length)
     }
 
     /// Drops `count` bytes from the front. An empty ring starts over, to stay in the cache.

@@ -8,11 +8,22 @@ use crate::time::Instant;
 
 const ABSENT: u32 = u32::MAX;
 
-#[derive(Default)]
 pub(crate) struct Timers {
+    /// The deadline at the top of the heap, which every call into the stack asks for.
+    next: Instant,
     heap: Vec<(Instant, Key)>,
     /// Where each key is in the heap, by the key's index.
     positions: Vec<u32>,
+}
+
+impl Default for Timers {
+    fn default() -> Self {
+        Self {
+            next: Instant::NEVER,
+            heap: Vec::new(),
+            positions: Vec::new(),
+        }
+    }
 }
 
 impl Timers {
@@ -34,6 +45,7 @@ impl Timers {
         }
         let earliest = self.heap[position].0.min(deadline);
         self.place(position, (earliest, key));
+        self.next = self.heap[0].0;
     }
 
     pub(crate) fn cancel(&mut self, key: Key) {
@@ -48,11 +60,12 @@ impl Timers {
         if let Some(&moved) = self.heap.get(position) {
             self.place(position, moved);
         }
+        self.next = self.heap.first().map_or(Instant::NEVER, |entry| entry.0);
     }
 
     #[inline]
     pub(crate) fn next(&self) -> Instant {
-        self.heap.first().map_or(Instant::NEVER, |entry| entry.0)
+        self.next
     }
 
     /// Takes the key with the earliest deadline, if that is no later than `now`.

@@ -1,10 +1,13 @@
-//! perftest's unmodified `raw_ethernet_lat`, with softnic at both ends of a veth pair.
+//! perftest's unmodified `raw_ethernet_lat`, with softnic at both ends of a veth pair, and with
+//! the real libmlx5 on the emulated ConnectX at one end.
 
 use std::env;
 use std::process::Command;
 use std::sync::Mutex;
 
+use sidewire_connectx::Model;
 use sidewire_drivers::softnic::device_name;
+use sidewire_lab::Card;
 use sidewire_tests::{Host, Lab, Program, assert_bypassed, wait_until};
 
 const ROUNDS: u64 = 200;
@@ -23,15 +26,20 @@ fn perftest(
     ports: Option<[&str; 2]>,
     options: &[&str],
 ) -> Program {
-    let library = env::current_exe()
-        .unwrap()
-        .with_file_name("libsoftnic_verbs.so");
-    assert!(library.exists(), "{} was not built", library.display());
     let mut command = Command::new("raw_ethernet_lat");
-    command.env("LD_PRELOAD", library).arg(role).args(options);
+    let mut device = sidewire_connectx::DEVICE_NAME.into();
+    if !own.has_card() {
+        let library = env::current_exe()
+            .unwrap()
+            .with_file_name("libsoftnic_verbs.so");
+        assert!(library.exists(), "{} was not built", library.display());
+        command.env("LD_PRELOAD", library);
+        device = device_name(&own.interface().name);
+    }
+    command.arg(role).args(options);
     command.args([
         "--ib-dev",
-        &device_name(&own.interface().name),
+        &device,
         "--iters",
         &ROUNDS.to_string(),
         "--CPU-freq",
@@ -54,11 +62,10 @@ fn has_flow(host: &Host) -> bool {
         .contains("drop")
 }
 
-fn play_ping_pong(with_ports: bool, options: &[&str]) {
+fn play_ping_pong(lab: &Lab, with_ports: bool, options: &[&str]) {
     // Both ends spin, so the cases take turns.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
-    let lab = Lab::new().unwrap();
     let server = perftest(
         "--server",
         [&lab.far, &lab.near],
@@ -84,20 +91,38 @@ fn play_ping_pong(with_ports: bool, options: &[&str]) {
 
 #[test]
 fn over_bare_ethernet() {
-    play_ping_pong(false, &[]);
+    play_ping_pong(&Lab::new().unwrap(), false, &[]);
 }
 
 #[test]
 fn over_udp() {
-    play_ping_pong(true, &[]);
+    play_ping_pong(&Lab::new().unwrap(), true, &[]);
 }
 
 #[test]
 fn over_udp_and_ipv6() {
-    play_ping_pong(true, &["--raw_ipv6", "--size", "128"]);
+    play_ping_pong(&Lab::new().unwrap(), true, &["--raw_ipv6", "--size", "128"]);
 }
 
 #[test]
 fn over_tcp_with_long_frames() {
-    play_ping_pong(true, &["--tcp", "--size", "1400"]);
+    play_ping_pong(&Lab::new().unwrap(), true, &["--tcp", "--size", "1400"]);
+}
+
+/// Short frames go inline and by BlueFlame, and long ones from a buffer.
+#[test]
+fn on_the_emulated_connectx() {
+    for (needs_inline_headers, with_ports, options) in [
+        (false, false, &[][..]),
+        (true, true, &[]),
+        (false, true, &["--raw_ipv6", "--size", "128"]),
+        (true, true, &["--tcp", "--size", "1400"]),
+    ] {
+        let (lab, card) = sidewire_connectx::lab(Model {
+            needs_inline_headers,
+            ..Model::default()
+        });
+        play_ping_pong(&lab, with_ports, options);
+        assert!(card.bypassed().iter().all(|&frames| frames >= ROUNDS));
+    }
 }

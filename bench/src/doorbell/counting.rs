@@ -85,7 +85,8 @@ impl Follower {
         let taken = self.polled(next);
         scene.hold_request()?;
         scene.card().admit();
-        let (to_doorbell, system_calls) = self.follow(|it, next| is_in(&it.device, next.touches))?;
+        let (to_doorbell, system_calls) =
+            self.follow(|it, next| is_in(&it.device, next.touches))?;
         let is_poll = |it: &Self, next| it.polled(next).is_some_and(|entry| Some(entry) != taken);
         let afterwards = (0..=EMPTY_POLLS).map(|_| Ok(self.follow(is_poll)?.0));
         let afterwards = afterwards.collect::<Result<_>>()?;
@@ -114,7 +115,9 @@ fn catch_polling(scene: &Scene, mappings: &Mappings) -> Result<Follower> {
         Ok(follower)
     };
     let pause = |_| std::thread::sleep(Duration::from_millis(3));
-    (1..ATTEMPTS).fold(attempt(), |outcome, _| outcome.map_err(pause).or_else(|()| attempt()))
+    (1..ATTEMPTS).fold(attempt(), |outcome, _| {
+        outcome.map_err(pause).or_else(|()| attempt())
+    })
 }
 
 /// A step into a call that blocks would never end. So the server is killed unless this is dropped in time.
@@ -140,7 +143,8 @@ pub(super) fn count(scene: &mut Scene, samples: usize) -> Result<Counts> {
     let mut polls: Vec<_> = polls.map(Vec::len).collect();
     polls.sort_unstable();
     let empty_poll = polls[polls.len() / 2];
-    let whole = |it: &Echo| it.to_doorbell.len() + it.afterwards.iter().map(Vec::len).sum::<usize>();
+    let whole =
+        |it: &Echo| it.to_doorbell.len() + it.afterwards.iter().map(Vec::len).sum::<usize>();
     let mean = echoes.iter().map(whole).sum::<usize>() as f64 / samples as f64;
     echoes.sort_by_key(|it| (it.to_doorbell.len(), whole(it)));
     let median = &echoes[samples / 2];

@@ -39,10 +39,34 @@ struct Echo {
 }
 
 const ECHOES: [Echo; 4] = [
-    Echo { name: "TCP", protocol: Protocol::Tcp, role: "echo", target: 1800.0, recorded: 9999.0 },
-    Echo { name: "UDP", protocol: Protocol::Udp, role: "echo", target: 700.0, recorded: 9999.0 },
-    Echo { name: "TCP through epoll", protocol: Protocol::Tcp, role: "event-loop", target: 2200.0, recorded: 9999.0 },
-    Echo { name: "UDP through epoll", protocol: Protocol::Udp, role: "event-loop", target: 1100.0, recorded: 9999.0 },
+    Echo {
+        name: "TCP",
+        protocol: Protocol::Tcp,
+        role: "echo",
+        target: 1800.0,
+        recorded: 1766.0,
+    },
+    Echo {
+        name: "UDP",
+        protocol: Protocol::Udp,
+        role: "echo",
+        target: 700.0,
+        recorded: 694.0,
+    },
+    Echo {
+        name: "TCP through epoll",
+        protocol: Protocol::Tcp,
+        role: "event-loop",
+        target: 2200.0,
+        recorded: 2079.0,
+    },
+    Echo {
+        name: "UDP through epoll",
+        protocol: Protocol::Udp,
+        role: "event-loop",
+        target: 1100.0,
+        recorded: 1100.0,
+    },
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,7 +99,10 @@ impl Stack<'_> {
             // `sidewire run` would put the library behind the adapter's, whose calls would be counted.
             Self::Direct | Self::Portable => clear_settings(&mut command)
                 .env("LD_PRELOAD", &product().library)
-                .envs([("SIDEWIRE_DRIVER", "verbs"), ("SIDEWIRE_PROFILE", "latency")])
+                .envs([
+                    ("SIDEWIRE_DRIVER", "verbs"),
+                    ("SIDEWIRE_PROFILE", "latency"),
+                ])
                 .envs((self == Self::Portable).then_some(("SIDEWIRE_VERBS_PATH", "portable"))),
             // The emulated adapter has no contiguous pages to offer.
             Self::Vma(library) => (command.env("LD_PRELOAD", library))
@@ -86,7 +113,9 @@ impl Stack<'_> {
     }
 
     fn start(self, bench: &Bench, echo: &Echo) -> Result<Scene> {
-        Scene::start(echo.protocol, bench.cores.server, |lab| self.command(lab, echo))
+        Scene::start(echo.protocol, bench.cores.server, |lab| {
+            self.command(lab, echo)
+        })
     }
 
     fn count(self, bench: &Bench, echo: &Echo) -> Result<Counts> {
@@ -111,9 +140,16 @@ fn run(bench: &Bench, report: &mut Report) -> Result<()> {
             faults.extend(add(report, stack, echo, &counts));
         }
     }
-    add(report, Stack::Floor, &ECHOES[1], &Stack::Floor.count(bench, &ECHOES[1])?);
+    add(
+        report,
+        Stack::Floor,
+        &ECHOES[1],
+        &Stack::Floor.count(bench, &ECHOES[1])?,
+    );
     if let Some(vma) = vma {
-        ECHOES.iter().try_for_each(|it| add_times(bench, report, it, vma))?;
+        ECHOES
+            .iter()
+            .try_for_each(|it| add_times(bench, report, it, vma))?;
     }
     match product().library.ends_with("release/libsidewire.so") && !faults.is_empty() {
         true => Err(faults.join("\n").into()),
@@ -133,10 +169,20 @@ fn add(report: &mut Report, stack: Stack<'_>, echo: &Echo, counts: &Counts) -> O
     };
     add(echo.name, count, Some(echo.target));
     if echo.name == ECHOES[0].name {
-        add("TCP's whole cycle, without empty polls", counts.cycle, Some(CYCLE_TARGET));
-        add("an empty poll in TCP's `recv`", counts.empty_poll as f64, None);
+        add(
+            "TCP's whole cycle, without empty polls",
+            counts.cycle,
+            Some(CYCLE_TARGET),
+        );
+        add(
+            "an empty poll in TCP's `recv`",
+            counts.empty_poll as f64,
+            None,
+        );
     }
-    let name = format!("{}-{}", echo.name, stack.name()).to_lowercase().replace(' ', "-");
+    let name = format!("{}-{}", echo.name, stack.name())
+        .to_lowercase()
+        .replace(' ', "-");
     report.attach(&format!("{name}.txt"), counts.profile.clone());
     report.attach(&format!("{name}.trace"), counts.trace.clone());
     let (calls, before) = (counts.system_calls, echo.recorded);
@@ -169,10 +215,20 @@ fn add_times(bench: &Bench, report: &mut Report, echo: &Echo, vma: Stack<'_>) ->
     let results = bench.in_turn(&scenes, take_turn)?;
     for (stack, rounds) in stacks.iter().zip(&results) {
         let (measure, name) = (format!("{}, p50", echo.name), stack.name());
-        report.add(Row::new(&measure, name, rounds.median(|&it| it), Unit("ns")));
+        report.add(Row::new(
+            &measure,
+            name,
+            rounds.median(|&it| it),
+            Unit("ns"),
+        ));
         if *stack == Stack::Direct {
             let ratio = rounds.ratio(&results[0], |&it| it);
-            report.add(Row::new(format!("{measure} over VMA's"), name, ratio, Unit::RATIO));
+            report.add(Row::new(
+                format!("{measure} over VMA's"),
+                name,
+                ratio,
+                Unit::RATIO,
+            ));
         }
     }
     Ok(())

@@ -33,12 +33,25 @@ impl Scene {
         server: impl FnOnce(&Lab) -> Command,
     ) -> Result<Self> {
         let (lab, card) = sidewire_connectx::lab(Model::default());
-        let mac = lab.far.interface().mac.map(|it| format!("{it:02x}")).join(":");
-        run(&lab.near, &format!("ip neighbour add {} lladdr {mac} dev eth0", lab.far.ipv4()));
+        let mac = lab
+            .far
+            .interface()
+            .mac
+            .map(|it| format!("{it:02x}"))
+            .join(":");
+        run(
+            &lab.near,
+            &format!("ip neighbour add {} lladdr {mac} dev eth0", lab.far.ipv4()),
+        );
         let mut command = server(&lab);
         core.pin(&mut command);
         let server = Program::start(&lab.near, &mut command);
-        let announced = || server.stdout().lines().find_map(|it| it.parse::<SocketAddr>().ok());
+        let announced = || {
+            server
+                .stdout()
+                .lines()
+                .find_map(|it| it.parse::<SocketAddr>().ok())
+        };
         wait_until("the server is ready", || announced().is_some());
         let address = announced().ok_or("the server has no address")?;
         let peer = lab.far.run(|| connect(protocol, address))?;
@@ -110,7 +123,11 @@ impl Scene {
     pub(super) fn check_bypass(&self) -> Result<()> {
         match counters(&self.lab.near) - self.before {
             seen if seen.kernel_packets() == 0 => Ok(()),
-            seen => Err(format!("the kernel carried the echoes: {seen:?}\n{}", self.server.stderr()).into()),
+            seen => Err(format!(
+                "the kernel carried the echoes: {seen:?}\n{}",
+                self.server.stderr()
+            )
+            .into()),
         }
     }
 }

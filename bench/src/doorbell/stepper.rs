@@ -62,7 +62,10 @@ fn wait_for_stop(thread: i32) -> Result<()> {
 fn clock_function_offset() -> u64 {
     // SAFETY: the names are C strings, and the library is loaded already.
     unsafe {
-        let vdso = libc::dlopen(c"linux-vdso.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        let vdso = libc::dlopen(
+            c"linux-vdso.so.1".as_ptr(),
+            libc::RTLD_NOW | libc::RTLD_NOLOAD,
+        );
         let function = libc::dlsym(vdso, c"__vdso_clock_gettime".as_ptr());
         (function.addr() as u64).wrapping_sub(libc::getauxval(libc::AT_SYSINFO_EHDR))
     }
@@ -85,7 +88,8 @@ impl Stepper {
             threads: Vec::new(),
             // SAFETY: registers are plain numbers.
             registers: unsafe { std::mem::zeroed() },
-            memory: (File::options().read(true).write(true)).open(format!("/proc/{process}/mem"))?,
+            memory: (File::options().read(true).write(true))
+                .open(format!("/proc/{process}/mem"))?,
             code: HashMap::new(),
             clock_function: vdso.start + clock_function_offset(),
             vdso,
@@ -125,7 +129,8 @@ impl Stepper {
         Ok(Next {
             address: registers.rip,
             touches: operand.and_then(|it| instruction.virtual_address(it, 0, read)),
-            system_call: (instruction.mnemonic() == Mnemonic::Syscall).then_some(registers.rax as i64),
+            system_call: (instruction.mnemonic() == Mnemonic::Syscall)
+                .then_some(registers.rax as i64),
         })
     }
 
@@ -150,7 +155,11 @@ impl Stepper {
     }
 
     fn execute(&mut self) -> Result<()> {
-        trace(libc::PTRACE_SINGLESTEP, self.threads[0], std::ptr::null_mut())?;
+        trace(
+            libc::PTRACE_SINGLESTEP,
+            self.threads[0],
+            std::ptr::null_mut(),
+        )?;
         wait_for_stop(self.threads[0])?;
         Ok(self.exchange_registers(libc::PTRACE_GETREGS)?)
     }

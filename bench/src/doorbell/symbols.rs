@@ -31,7 +31,10 @@ impl Mappings {
     fn locate(&self, address: u64) -> (&str, u64) {
         let found = self.0.iter().find(|it| it.0.contains(&address));
         let path = found.map_or("?", |it| &it.1);
-        (path, address - self.ranges(path).next().map_or(0, |it| it.start))
+        (
+            path,
+            address - self.ranges(path).next().map_or(0, |it| it.start),
+        )
     }
 
     /// A line for each instruction, as `addr2line` takes it.
@@ -44,15 +47,24 @@ impl Mappings {
     pub(super) fn profile(&self, addresses: &[u64]) -> String {
         let (mut files, mut counts) = (HashMap::new(), HashMap::<_, usize>::new());
         for (path, address) in addresses.iter().map(|&it| self.locate(it)) {
-            let functions = (files.entry(path)).or_insert_with(|| functions(path).unwrap_or_default());
+            let functions =
+                (files.entry(path)).or_insert_with(|| functions(path).unwrap_or_default());
             let function = functions.range(..=address).next_back();
-            let name = function.filter(|(_, it)| address < it.0).map_or("?", |(_, it)| &it.1);
+            let name = function
+                .filter(|(_, it)| address < it.0)
+                .map_or("?", |(_, it)| &it.1);
             let file = path.rsplit('/').next().unwrap_or(path);
             *counts.entry(format!("{file}: {name}")).or_default() += 1;
         }
-        let mut counts: Vec<_> = counts.into_iter().map(|(name, count)| (count, name)).collect();
+        let mut counts: Vec<_> = counts
+            .into_iter()
+            .map(|(name, count)| (count, name))
+            .collect();
         counts.sort_by(|a, b| b.cmp(a));
-        (counts.iter().map(|(count, name)| format!("{count:6} {name}\n"))).collect()
+        (counts
+            .iter()
+            .map(|(count, name)| format!("{count:6} {name}\n")))
+        .collect()
     }
 }
 
@@ -61,7 +73,9 @@ fn functions(path: &str) -> Option<BTreeMap<u64, (u64, String)>> {
     let bytes = fs::read(path).ok()?;
     let file = ElfBytes::<AnyEndian>::minimal_parse(&bytes).ok()?;
     let (symbols, names) = (file.symbol_table().ok()?).or(file.dynamic_symbol_table().ok()?)?;
-    let functions = symbols.iter().filter(|it| it.st_symtype() == elf::abi::STT_FUNC);
+    let functions = symbols
+        .iter()
+        .filter(|it| it.st_symtype() == elf::abi::STT_FUNC);
     let entry = |it: elf::symbol::Symbol| {
         let name = rustc_demangle::demangle(names.get(it.st_name as usize).ok()?);
         Some((it.st_value, (it.st_value + it.st_size, format!("{name:#}"))))

@@ -23,7 +23,7 @@ pub(super) fn bounds(driver: &str) -> Option<[&'static str; 2]> {
             "softnic::abi::polling::read_byte_len",
             "softnic::abi::queue_pair::post_send",
         ]),
-        "xdp" => Some(["Links::receive::{{closure}}", "Transmitter::kick"]),
+        "xdp" => Some(["has_unfinished_checksum", "Transmitter::kick"]),
         _ => None,
     }
 }

@@ -164,20 +164,13 @@ impl Queue for DatagramQueue {
         }
     }
 
-    fn receive(
-        &mut self,
-        limit: usize,
-        deliver: &mut dyn FnMut(Frame<'_>),
-    ) -> Result<usize, DeviceError> {
-        // Whatever the device has checked, it was not the frame inside the datagram.
-        let count = self.queues.receive(limit, &mut |frame| {
-            deliver(Frame {
-                checksums_verified: false,
-                ..frame
-            })
-        })?;
+    fn next_frame(&mut self) -> Result<Option<Frame<'_>>, DeviceError> {
         self.grant_credit();
-        Ok(count)
+        // Whatever the device has checked, it was not the frame inside the datagram.
+        Ok(self.queues.next_frame()?.map(|frame| Frame {
+            checksums_verified: false,
+            ..frame
+        }))
     }
 
     fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
@@ -200,6 +193,8 @@ impl Queue for DatagramQueue {
     }
 
     fn arm(&mut self) -> Result<(), DeviceError> {
+        self.queues.repost()?;
+        self.grant_credit();
         self.queues.arm()
     }
 

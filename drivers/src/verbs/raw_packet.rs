@@ -198,12 +198,8 @@ impl<Receives: ReceiveRing, Sends: SendRing> Queue for RawPacketQueue<Receives, 
         self.offloads
     }
 
-    fn receive(
-        &mut self,
-        limit: usize,
-        deliver: &mut dyn FnMut(Frame<'_>),
-    ) -> Result<usize, DeviceError> {
-        self.queues.receive(limit, deliver)
+    fn next_frame(&mut self) -> Result<Option<Frame<'_>>, DeviceError> {
+        self.queues.next_frame()
     }
 
     fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
@@ -230,6 +226,10 @@ impl<Receives: ReceiveRing, Sends: SendRing> Queue for RawPacketQueue<Receives, 
     #[inline(always)]
     fn flush(&mut self) -> Result<(), DeviceError> {
         self.queues.flush()
+    }
+
+    fn commit_and_flush(&mut self, checksums: Checksums) -> Result<(), DeviceError> {
+        self.queues.commit_and_flush(checksums)
     }
 
     fn start_timestamps(&mut self) -> Option<Clock> {

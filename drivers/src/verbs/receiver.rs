@@ -12,11 +12,19 @@ const VLAN_NUMBER: u16 = 0x0fff;
 /// With this many buffers out of the queue, reposting cannot wait for an empty poll.
 const RUNNING_LOW: u64 = 128;
 
+/// Why [`Receiver::take`] gives no frame.
+pub(super) enum Obstacle {
+    Empty,
+    Dropped,
+    Failure(DeviceError),
+}
+
 pub(super) struct Receiver<Ring> {
     ring: Ring,
     slots: Slots,
     headroom: usize,
-    max_frame: usize,
+    /// The longest frame, less its Ethernet header.
+    longest_packet: usize,
     own_mac: Option<[u8; 6]>,
     /// How many buffers have come back since the last restart.
     completed: u64,
@@ -24,7 +32,10 @@ pub(super) struct Receiver<Ring> {
     reposted: u64,
     /// How many had been posted in all, before that restart.
     posted_earlier: u64,
-    received: u64,
+    /// The same for those that had come back, and how many of all those gave no frame.
+    completed_earlier: u64,
+    dropped: u64,
+    last_seen: u64,
     /// Frames that were too long, or of some VLAN.
     errors: u64,
 }
@@ -41,12 +52,14 @@ impl<Ring: ReceiveRing> Receiver<Ring> {
             ring,
             slots: objects.receive_slots(),
             headroom: shape.transport.headroom(),
-            max_frame: shape.max_frame,
+            longest_packet: shape.max_frame - ETHERNET_HEADER,
             own_mac: None,
             completed: 0,
             reposted: (shape.depth as u64).wrapping_neg(),
             posted_earlier: 0,
-            received: 0,
+            completed_earlier: 0,
+            dropped: 0,
+            last_seen: 0,
             errors: 0,
         }
     }
@@ -66,7 +79,7 @@ impl<Ring: ReceiveRing> Receiver<Ring> {
 
     #[inline]
     pub(super) fn received(&self) -> u64 {
-        self.received
+        self.completed_earlier + self.completed - self.dropped
     }
 
     #[inline]
@@ -84,58 +97,59 @@ impl<Ring: ReceiveRing> Receiver<Ring> {
     pub(super) fn restart(&mut self) {
         self.errors += 1;
         self.posted_earlier = self.posted();
+        self.completed_earlier += self.completed;
         (self.completed, self.reposted) = (0, (self.slots.count() as u64).wrapping_neg());
         self.ring.restart();
     }
 
+    /// The next frame if it is an ordinary one, or else what has to be done about it.
     #[inline(always)]
-    pub(super) fn receive(
-        &mut self,
-        limit: usize,
-        deliver: &mut dyn FnMut(Frame<'_>),
-    ) -> Result<(), DeviceError> {
-        let mut count = 0;
-        while count < limit {
-            if self.unposted() >= RUNNING_LOW {
-                self.refill()?;
-            }
-            let Some(completion) = self.ring.poll()? else {
-                break;
-            };
-            let start = self.slots.address(self.completed);
-            self.completed += 1;
-            let length = completion.length.wrapping_sub(self.headroom);
-            // SAFETY: the slot is ours until it is posted again, and has room for the headroom
-            // and for `max_frame` bytes with a tag.
-            let frame =
-                |length| unsafe { slice::from_raw_parts_mut(start.add(self.headroom), length) };
-            let frame = if (ETHERNET_HEADER..=self.max_frame).contains(&length) {
-                untagged(frame(length))
-            } else if (ETHERNET_HEADER..=self.max_frame + VLAN_TAG).contains(&length) {
-                std::hint::cold_path();
-                untagged(frame(length)).filter(|frame| frame.len() <= self.max_frame)
-            } else {
-                None
-            };
-            let Some(bytes) = frame else {
-                self.errors += 1;
-                continue;
-            };
-            if is_multicast_from(self.own_mac, bytes) {
-                continue;
-            }
-            self.received += 1;
-            deliver(Frame {
-                bytes,
-                checksums_verified: completion.checksums_verified,
-                timestamp: completion.timestamp,
-            });
-            count += 1;
-            if count < limit {
-                self.prefetch_next();
+    pub(super) fn take(&mut self) -> Result<Frame<'static>, Obstacle> {
+        let start = self
+            .slots
+            .address(self.completed)
+            .wrapping_add(self.headroom);
+        let arrival = self.ring.poll().map_err(Obstacle::Failure)?;
+        let arrival = arrival.ok_or(Obstacle::Empty)?;
+        self.completed += 1;
+        let length = arrival.length.wrapping_sub(self.headroom);
+        let frame = |bytes| Frame {
+            bytes,
+            checksums_verified: arrival.checksums_verified,
+            timestamp: arrival.timestamp,
+        };
+        if length.wrapping_sub(ETHERNET_HEADER) <= self.longest_packet {
+            // SAFETY: the slot has room for so much. The caller is done with it before the next refill.
+            let bytes = unsafe { slice::from_raw_parts(start, length) };
+            if is_untagged(bytes) && !is_multicast_from(&self.own_mac, bytes) {
+                return Ok(frame(bytes));
             }
         }
-        Ok(())
+        (self.sift(start, length).map(frame)).ok_or(Obstacle::Dropped)
+    }
+
+    #[cold]
+    fn sift(&mut self, start: *mut u8, length: usize) -> Option<&'static [u8]> {
+        let longest = ETHERNET_HEADER + self.longest_packet;
+        let fits = (ETHERNET_HEADER..=longest + VLAN_TAG).contains(&length);
+        // SAFETY: the slot has room for the longest frame with a tag. It is ours as in `take`.
+        let frame = fits.then(|| unsafe { slice::from_raw_parts_mut(start, length) });
+        let frame = frame.and_then(untagged).filter(|it| it.len() <= longest);
+        self.errors += u64::from(frame.is_none());
+        let frame = frame.filter(|it| !is_multicast_from(&self.own_mac, it));
+        self.dropped += u64::from(frame.is_none());
+        frame
+    }
+
+    #[inline(always)]
+    pub(super) fn is_running_low(&self) -> bool {
+        self.unposted() >= RUNNING_LOW
+    }
+
+    /// Says whether no buffer has come back since this was last asked.
+    #[inline(always)]
+    pub(super) fn is_idle(&mut self) -> bool {
+        std::mem::replace(&mut self.last_seen, self.completed) == self.completed
     }
 
     #[inline]
@@ -160,14 +174,19 @@ impl<Ring: ReceiveRing> Receiver<Ring> {
     }
 }
 
+#[inline(always)]
+fn is_untagged(frame: &[u8]) -> bool {
+    let ether_type = read_u16(frame, MAC_ADDRESSES);
+    ether_type.and_then(Family::of_ether_type).is_some()
+}
+
 /// A flow rule cannot say "untagged". A tag that only gives a priority is
 /// removed, as Linux does; a frame with any other is not for this interface.
-#[inline]
 fn untagged(frame: &mut [u8]) -> Option<&[u8]> {
-    let ether_type = read_u16(frame, MAC_ADDRESSES)?;
-    if Family::of_ether_type(ether_type).is_some() {
+    if is_untagged(frame) {
         return Some(frame);
     }
+    let ether_type = read_u16(frame, MAC_ADDRESSES)?;
     if ether_type != ETHER_TYPE_VLAN || read_u16(frame, MAC_ADDRESSES + 2)? & VLAN_NUMBER != 0 {
         return None;
     }
@@ -176,8 +195,11 @@ fn untagged(frame: &mut [u8]) -> Option<&[u8]> {
 }
 
 #[inline]
-fn is_multicast_from(mac: Option<[u8; 6]>, frame: &[u8]) -> bool {
-    frame[0] & 1 != 0 && mac.is_some_and(|mac| frame[6..MAC_ADDRESSES] == mac)
+fn is_multicast_from(mac: &Option<[u8; 6]>, frame: &[u8]) -> bool {
+    frame[0] & 1 != 0
+        && mac
+            .as_ref()
+            .is_some_and(|mac| frame[6..MAC_ADDRESSES] == *mac)
 }
 
 #[cfg(test)]
@@ -187,7 +209,7 @@ mod tests {
     #[test]
     fn only_multicast_from_the_given_address_is_an_echo() {
         let (ours, theirs, group) = ([2; 6], [4; 6], [1; 6]);
-        let is_echo = |mac, to, from| is_multicast_from(mac, [to, from].as_flattened());
+        let is_echo = |mac, to, from| is_multicast_from(&mac, [to, from].as_flattened());
         assert!(is_echo(Some(ours), group, ours));
         assert!(!is_echo(Some(ours), group, theirs) && !is_echo(Some(ours), theirs, ours));
         assert!(!is_echo(None, group, ours));

@@ -65,6 +65,13 @@ pub(crate) trait SendRing: Send + 'static {
     /// Gives the device the `count` sends that are queued, at least one.
     fn post(&mut self, first: u64, count: usize) -> Result<(), DeviceError>;
 
+    /// `commit` without a signal, and `post`. No other send is queued.
+    #[inline(always)]
+    fn send_alone(&mut self, number: u64, checksums: Checksums) -> Result<(), DeviceError> {
+        self.commit(number, false, checksums);
+        self.post(number, 1)
+    }
+
     /// Whether a burst could follow the `queued` sends that are not yet posted.
     fn takes_burst(&self, _queued: usize) -> bool {
         true

@@ -80,24 +80,30 @@ impl<Ring: SendRing> Sender<Ring> {
         self.reads_timestamps = self.ring.start_timestamps();
     }
 
+    /// Whether a frame of this length needs neither padding nor any other care.
     #[inline(always)]
-    pub(super) fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
-        if length > self.max_frame || self.committed >= self.limit {
-            self.check_room(length)?;
-        }
-        let start = (self.ring).reserve(self.committed, length.max(SHORTEST_FRAME));
-        self.reserved = true;
-        // SAFETY: the ring has given so many bytes. The queue is not full, so the send that last
-        // used them has completed.
-        unsafe {
-            if length < SHORTEST_FRAME {
-                start.write_bytes(0, SHORTEST_FRAME);
-            }
-            Ok(slice::from_raw_parts_mut(start, length))
-        }
+    pub(super) fn has_room_for(&self, length: usize) -> bool {
+        (SHORTEST_FRAME..=self.max_frame).contains(&length) && self.committed < self.limit
     }
 
-    #[cold]
+    /// # Safety
+    /// The length fits a slot, and the queue is not full.
+    #[inline(always)]
+    pub(super) unsafe fn reserve_unchecked(&mut self, length: usize) -> &mut [u8] {
+        self.reserved = true;
+        // SAFETY: the ring gives so many bytes, and the send that last used them has completed.
+        unsafe { slice::from_raw_parts_mut(self.ring.reserve(self.committed, length), length) }
+    }
+
+    pub(super) fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
+        self.check_room(length)?;
+        // SAFETY: there is room, and every slot holds the shortest frame.
+        let padded = unsafe { self.reserve_unchecked(length.max(SHORTEST_FRAME)) };
+        let (frame, padding) = padded.split_at_mut(length);
+        padding.fill(0);
+        Ok(frame)
+    }
+
     fn check_room(&mut self, length: usize) -> Result<(), TransmitError> {
         self.reserved = false;
         if length > self.max_frame {
@@ -132,6 +138,19 @@ impl<Ring: SendRing> Sender<Ring> {
             let is_signalled = self.committed.is_multiple_of(SIGNAL_INTERVAL);
             self.ring.commit(number, is_signalled, checksums);
         }
+    }
+
+    /// `commit` and `flush`, if the reserved frame is the only one and is not to be signalled.
+    #[inline(always)]
+    pub(super) fn send_alone(&mut self, checksums: Checksums) -> Option<Result<(), DeviceError>> {
+        let (number, next) = (self.committed, self.committed + 1);
+        if !self.reserved || number != self.posted || next.is_multiple_of(SIGNAL_INTERVAL) {
+            return None;
+        }
+        let sent = self.ring.send_alone(number, checksums);
+        (self.reserved, self.committed, self.posted) = (false, next, next);
+        self.raise_limit();
+        Some(sent)
     }
 
     #[inline(always)]

@@ -114,6 +114,7 @@ struct Xdp {
     joined: Vec<u8>,
     max_frame: usize,
     is_veth: bool,
+    was_empty: bool,
     idle_calls: u32,
     counters: Counters,
 }
@@ -142,6 +143,7 @@ impl Xdp {
             joined: Vec::with_capacity(layout.max_frame + 1),
             max_frame: layout.max_frame,
             is_veth: interface.kind == InterfaceKind::Veth,
+            was_empty: true,
             idle_calls: 0,
             counters: Counters::default(),
         };
@@ -161,47 +163,41 @@ impl Xdp {
 
     /// Runs the driver for one queue, and delivers what that brings.
     #[inline]
-    fn busy_poll(&mut self, limit: usize, deliver: &mut dyn FnMut(Frame<'_>)) -> usize {
-        let Some(queue) = self.busy_poller.as_mut().and_then(BusyPoller::next_queue) else {
-            return 0;
-        };
+    fn busy_poll(&mut self) -> Option<*const [u8]> {
+        let queue = self.busy_poller.as_mut()?.next_queue()?;
         self.queues[queue].busy_poll();
-        self.drain(queue, limit, deliver)
+        self.take(queue)
     }
 
-    /// Delivers at most `limit` frames from one queue.
-    #[inline]
-    fn drain(&mut self, number: usize, limit: usize, deliver: &mut dyn FnMut(Frame<'_>)) -> usize {
-        let (queue, mut delivered) = (&mut self.queues[number], 0);
-        let mut offer = |bytes: &[u8]| {
-            let good = bytes.len() <= self.max_frame && self.monitor.is_addressed_to_us(bytes);
-            if good {
-                let checksums_verified = self.is_veth && has_unfinished_checksum(bytes);
-                deliver(Frame {
-                    bytes,
-                    checksums_verified,
-                    timestamp: None,
-                });
-            }
-            good
-        };
+    /// Where the queue's next good frame lies, which holds until the next call.
+    #[inline(always)]
+    fn take(&mut self, number: usize) -> Option<*const [u8]> {
         // Bounded, or a flood of bad frames would keep us here.
-        for _ in 0..limit.saturating_add(BAD_FRAMES_PER_CALL) {
-            if delivered == limit {
-                break;
+        for _ in 0..BAD_FRAMES_PER_CALL {
+            let frame = self.queues[number].take(&mut self.joined)?;
+            // SAFETY: it has only just been taken.
+            let bytes = unsafe { &*frame };
+            if bytes.len() <= self.max_frame && self.monitor.is_addressed_to_us(bytes) {
+                (self.busy_poller.iter_mut()).for_each(|it| it.note_frames(number));
+                return Some(frame);
             }
-            match queue.take(&mut self.joined, &mut offer) {
-                Some(true) => delivered += 1,
-                Some(false) => self.counters.receive_errors += 1,
-                None => break,
-            }
+            self.counters.receive_errors += 1;
         }
-        if delivered > 0
-            && let Some(poller) = &mut self.busy_poller
-        {
-            poller.note_frames(number);
-        }
-        delivered
+        None
+    }
+
+    /// Starts at the queue after the one that gave the last frame.
+    #[inline(always)]
+    fn take_from_any(&mut self) -> Option<*const [u8]> {
+        (0..self.queues.len()).find_map(|_| {
+            let number = self.current;
+            self.current = if number + 1 < self.queues.len() {
+                number + 1
+            } else {
+                0
+            };
+            self.take(number)
+        })
     }
 
     fn do_idle_work(&mut self) -> Result<(), DeviceError> {
@@ -219,35 +215,30 @@ impl Queue for Xdp {
         }
     }
 
-    fn receive(
-        &mut self,
-        limit: usize,
-        deliver: &mut dyn FnMut(Frame<'_>),
-    ) -> Result<usize, DeviceError> {
-        let mut delivered = 0;
-        for _ in 0..self.queues.len() {
-            delivered += self.drain(self.current, limit - delivered, deliver);
-            self.current = if self.current + 1 < self.queues.len() {
-                self.current + 1
-            } else {
-                0
-            };
-            if delivered == limit {
-                break;
+    fn next_frame(&mut self) -> Result<Option<Frame<'_>>, DeviceError> {
+        let was_empty = std::mem::take(&mut self.was_empty);
+        let Some(frame) = self
+            .take_from_any()
+            .or_else(|| was_empty.then(|| self.busy_poll())?)
+        else {
+            self.was_empty = true;
+            if was_empty {
+                self.do_idle_work()?;
+                self.idle_calls = self.idle_calls.wrapping_add(1);
+                if self.idle_calls.is_multiple_of(IDLE_CALLS_PER_CHECK) {
+                    self.monitor.check()?;
+                }
             }
-        }
-        if delivered == 0 {
-            delivered = self.busy_poll(limit, deliver);
-        }
-        self.counters.received += delivered as u64;
-        if delivered == 0 {
-            self.do_idle_work()?;
-            self.idle_calls = self.idle_calls.wrapping_add(1);
-            if self.idle_calls.is_multiple_of(IDLE_CALLS_PER_CHECK) {
-                self.monitor.check()?;
-            }
-        }
-        Ok(delivered)
+            return Ok(None);
+        };
+        self.counters.received += 1;
+        // SAFETY: the frame borrows the whole driver, so nothing is taken while it is in use.
+        let bytes = unsafe { &*frame };
+        Ok(Some(Frame {
+            bytes,
+            checksums_verified: self.is_veth && has_unfinished_checksum(bytes),
+            timestamp: None,
+        }))
     }
 
     fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {

@@ -21,6 +21,8 @@ pub(super) struct Socket {
     fill: Producer<u64>,
     /// Chunks have been added since the driver was last woken.
     has_new_chunks: bool,
+    /// The last frame's chunks are in the fill ring, but the kernel has not been told.
+    has_lent_chunks: bool,
     /// The chunks for receiving, then any for transmitting.
     umem: Umem,
 }
@@ -56,6 +58,7 @@ impl Socket {
             received: Consumer::new(received),
             fill,
             has_new_chunks: true,
+            has_lent_chunks: false,
             umem,
         })
     }
@@ -74,26 +77,22 @@ impl Socket {
         &mut self.umem
     }
 
-    /// Shows the next frame to `inspect`. One that came in several chunks is
-    /// put together in `joined`, and cut short at its capacity.
+    /// Where the next frame lies, which holds until the next call. One that came in several chunks
+    /// is put together in `joined`, and cut short at its capacity.
     #[inline]
-    pub(super) fn take<T>(
-        &mut self,
-        joined: &mut Vec<u8>,
-        inspect: impl FnOnce(&[u8]) -> T,
-    ) -> Option<T> {
+    pub(super) fn take(&mut self, joined: &mut Vec<u8>) -> Option<*const [u8]> {
+        if std::mem::take(&mut self.has_lent_chunks) {
+            self.fill.publish();
+            self.has_new_chunks = true;
+        }
         let first = self.received.pop()?;
-        let outcome = if continues(first) {
+        self.has_lent_chunks = true;
+        if continues(first) {
             self.join(first, joined);
-            inspect(joined)
-        } else {
-            let outcome = inspect(self.umem.bytes(first.addr, first.len as usize));
-            self.fill.push(first.addr);
-            outcome
-        };
-        self.fill.publish();
-        self.has_new_chunks = true;
-        Some(outcome)
+            return Some(joined.as_slice());
+        }
+        self.fill.push(first.addr);
+        Some(self.umem.bytes(first.addr, first.len as usize))
     }
 
     /// The kernel publishes all the parts of a frame at once.

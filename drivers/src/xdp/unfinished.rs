@@ -7,7 +7,7 @@
 use crate::headers::{ETHERNET_HEADER, Family, Headers, TCP, UDP, read_u16};
 
 /// Whether the frame's only flaw is an unfinished TCP or UDP checksum.
-#[inline]
+#[inline(never)]
 pub(super) fn has_unfinished_checksum(frame: &[u8]) -> bool {
     check(frame).unwrap_or(false)
 }

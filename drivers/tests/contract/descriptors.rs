@@ -18,6 +18,8 @@ enum Action {
     /// Frames that share a doorbell, by their lengths, and then a reservation that is abandoned.
     Frames(Vec<(usize, bool)>, Option<usize>),
     Timed(usize),
+    /// By `commit_and_flush`.
+    Alone(usize, bool),
     Burst {
         is_ipv6: bool,
         options: usize,
@@ -32,17 +34,23 @@ fn actions() -> impl Strategy<Value = Vec<Action>> {
     let action = prop_oneof![
         8 => (batch, prop::option::weighted(0.5, length())).prop_map(|it| Action::Frames(it.0, it.1)),
         1 => length().prop_map(Action::Timed),
+        4 => (length(), any::<bool>()).prop_map(|it| Action::Alone(it.0, it.1)),
         1 => (any::<bool>(), 0..=5_usize, 1..6000_usize)
             .prop_map(|(is_ipv6, options, length)| Action::Burst { is_ipv6, options, length }),
     ];
     prop::collection::vec(action, 40)
 }
 
-fn queue_frame(queue: &mut dyn Queue, length: usize, by_device: bool) {
+fn reserve(queue: &mut dyn Queue, length: usize, by_device: bool) -> Checksums {
     // Its first byte makes it unicast, and nobody's.
     let frame = [vec![4], pattern(length, length - 1)].concat();
     queue.reserve(length).unwrap().copy_from_slice(&frame);
-    queue.commit([Checksums::Filled, Checksums::Device][usize::from(by_device)]);
+    [Checksums::Filled, Checksums::Device][usize::from(by_device)]
+}
+
+fn queue_frame(queue: &mut dyn Queue, length: usize, by_device: bool) {
+    let checksums = reserve(queue, length, by_device);
+    queue.commit(checksums);
 }
 
 fn perform(action: &Action, rig: &Rig, queue: &mut dyn Queue) -> Vec<Step> {
@@ -53,6 +61,10 @@ fn perform(action: &Action, rig: &Rig, queue: &mut dyn Queue) -> Vec<Step> {
                 queue.reserve(length).unwrap().fill(0xee);
             }
             queue.flush().unwrap();
+        }
+        Action::Alone(length, by_device) => {
+            let checksums = reserve(queue, length, by_device);
+            queue.commit_and_flush(checksums).unwrap();
         }
         Action::Timed(length) => {
             queue_frame(queue, length, true);
@@ -190,4 +202,21 @@ fn a_burst_can_start_in_any_of_the_rings_last_blocks() {
         };
         std::thread::spawn(test).join().unwrap();
     }
+}
+
+#[test]
+fn the_adapter_reports_a_descriptor_that_no_correct_program_writes() {
+    let rig = Rig::emulated(Model::default(), DIRECT);
+    rig.card().hold(Holds {
+        sends: true,
+        ..Holds::default()
+    });
+    let mut driver =
+        sidewire_drivers::open_tuned(DriverKind::Verbs, &interface(&rig.lab), DIRECT).unwrap();
+    let (headers, segment) = (54, 1400);
+    let room = driver.queue.reserve_burst(3000, Cut { headers, segment });
+    room.unwrap().fill(4);
+    driver.queue.commit_burst().unwrap();
+    rig.card().send_now();
+    assert_eq!(rig.card().take_violations(), ["a burst that is not TCP"]);
 }

@@ -9,12 +9,13 @@ use std::mem;
 use std::time::Duration;
 
 use sidewire_stack::{Instant, Readiness, Stack, Token};
-use slotmap::{DefaultKey, SecondaryMap};
+use slotmap::DefaultKey;
 
 pub use eager::{Catcher, Pace};
 pub use moving::align;
 
 use crate::clock::{self, NEVER};
+use crate::keyed::Keyed;
 use crate::keys::{SocketKey, key_of};
 use crate::links::{Links, Received};
 use crate::service::{self, ATTENTIVE_TICK, Activity};
@@ -41,7 +42,7 @@ pub struct Engine {
     is_lent: bool,
     parking: Option<Box<parking::Parking>>,
     /// By token: the socket that gets its events.
-    owners: SecondaryMap<DefaultKey, SocketKey>,
+    owners: Keyed<DefaultKey, SocketKey>,
     /// Counts the *drives*: the turns that the program's threads have made.
     drives: u64,
     /// `u64::MAX` unless the service thread is parked on the queues.
@@ -74,7 +75,7 @@ impl Engine {
             merging: merging::Merging::default(),
             is_lent: false,
             parking: None,
-            owners: SecondaryMap::new(),
+            owners: Keyed::default(),
             drives: 0,
             unpark_at_drive: u64::MAX,
             traffic: false,
@@ -100,12 +101,24 @@ impl Engine {
     #[inline]
     pub fn drive_before_sending(&mut self) -> bool {
         self.now = clock::now();
-        let is_due = self.now > self.fresh_until;
+        let is_due = !self.is_fresh();
         if is_due {
             self.drive_now();
         }
         self.fresh_until = Instant::default();
         is_due
+    }
+
+    /// For a send that has called [`Engine::drive_before_sending`], and now goes another way.
+    #[inline]
+    pub fn spare_next_send_a_drive(&mut self) {
+        self.fresh_until = self.now + STILL_FRESH;
+    }
+
+    /// Whether the queues had only just been found empty when the clock was last read.
+    #[inline(always)]
+    pub fn is_fresh(&self) -> bool {
+        self.now <= self.fresh_until
     }
 
     fn drive_now(&mut self) {
@@ -223,8 +236,8 @@ impl Engine {
     pub fn set_owner(&mut self, token: Token, owner: Option<SocketKey>) {
         match owner {
             Some(owner) => self.owners.insert(key_of(token), owner),
-            None => self.owners.remove(key_of(token)),
-        };
+            None => _ = self.owners.remove(key_of(token)),
+        }
     }
 
     /// The end of a stack's socket is not given here, but added to the [`crate::News`].

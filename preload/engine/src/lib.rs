@@ -8,6 +8,7 @@ mod doorbell;
 mod engine;
 mod holder;
 mod incidents;
+mod keyed;
 mod keys;
 mod links;
 mod lookout;
@@ -20,6 +21,7 @@ pub use bell::Bell;
 pub use engine::{Catcher, Engine, Event, Pace, align};
 pub use holder::Holder;
 pub use incidents::{Incidents, Limit};
+pub use keyed::Keyed;
 pub use keys::{SocketKey, key_of, token_of};
 pub use links::{
     Copier, ETHERNET_HEADER, Links, MIRROR_HOSTS, News, NextHop, Received, connection_query,

@@ -123,6 +123,38 @@ impl News {
 }
 
 impl Link {
+    /// Gives `deliver` the next packet, if there is one.
+    #[inline(always)]
+    fn receive<T>(
+        &mut self,
+        (capture, stamping, doorbell): (&Option<Arc<Capture>>, &stamping::Stamping, &Doorbell),
+        has_news: &mut bool,
+        deliver: &mut impl FnMut(Received<'_>) -> T,
+    ) -> Option<T> {
+        let frame = match self.queue.next_frame() {
+            Ok(Some(frame)) => frame,
+            outcome => {
+                let outcome = outcome.map(drop);
+                *has_news |= self.check(outcome);
+                return None;
+            }
+        };
+        if let Some(capture) = capture {
+            capture.record(Direction::Received, &self.name, frame.bytes);
+        }
+        let may_be_overtaking = doorbell.is_ringing();
+        Some(deliver(Received {
+            packet: frame.bytes.get(ETHERNET_HEADER..).unwrap_or_default(),
+            arrival: Arrival {
+                interface: self.interface,
+                checksums_verified: frame.checksums_verified,
+            },
+            stamp: (stamping.arrivals() || may_be_overtaking)
+                .then(|| stamping.of_arrival(frame.timestamp, self.clock)),
+            may_be_overtaking,
+        }))
+    }
+
     /// Records the device's failure, and says whether it has failed.
     #[inline]
     fn check<T>(&mut self, result: Result<T, DeviceError>) -> bool {
@@ -306,29 +338,29 @@ impl Links {
     ) -> bool {
         let mut more = false;
         for link in &mut self.links {
-            let (interface, clock) = (link.interface, &link.clock);
-            let stamping = &self.stamping;
-            let received = link.queue.receive(burst, &mut |frame| {
-                if let Some(capture) = &self.capture {
-                    capture.record(Direction::Received, &link.name, frame.bytes);
-                }
-                let arrival = Arrival {
-                    interface,
-                    checksums_verified: frame.checksums_verified,
-                };
-                let may_be_overtaking = doorbell.is_ringing();
-                deliver(Received {
-                    packet: frame.bytes.get(ETHERNET_HEADER..).unwrap_or_default(),
-                    arrival,
-                    stamp: (stamping.arrivals() || may_be_overtaking)
-                        .then(|| stamping.of_arrival(frame.timestamp, *clock)),
-                    may_be_overtaking,
-                });
+            let taps = (&self.capture, &self.stamping, doorbell);
+            more |= (0..burst).all(|_| {
+                link.receive(taps, &mut self.has_news, &mut deliver)
+                    .is_some()
             });
-            more |= received.is_ok_and(|count| count >= burst);
-            self.has_news |= link.check(received);
         }
         more
+    }
+
+    /// Offers a packet from each link in turn, until `take` says that one was all it wanted.
+    #[inline(always)]
+    pub(crate) fn receive_one(
+        &mut self,
+        doorbell: &Doorbell,
+        mut take: impl FnMut(Received<'_>) -> bool,
+    ) -> bool {
+        for link in &mut self.links {
+            let taps = (&self.capture, &self.stamping, doorbell);
+            if link.receive(taps, &mut self.has_news, &mut take) == Some(true) {
+                return true;
+            }
+        }
+        false
     }
 
     #[inline(always)]

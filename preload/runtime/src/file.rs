@@ -86,6 +86,16 @@ impl File {
     }
 
     #[inline]
+    pub(crate) fn has_sleepers(&self) -> bool {
+        self.sleepers != 0
+    }
+
+    #[inline]
+    pub(crate) fn may_be_ready_in_kernel(&self) -> bool {
+        self.kernel_ready
+    }
+
+    #[inline]
     pub(crate) fn take_sleepers(&mut self) -> u64 {
         mem::take(&mut self.sleepers)
     }

@@ -49,6 +49,28 @@ pub(crate) unsafe fn slice_mut<'a, T>(pointer: *mut T, count: usize) -> Result<&
     }
 }
 
+/// Whether this is plausible and of an ordinary length, which takes fewer steps to tell.
+#[inline(always)]
+fn is_plausible_and_short(pointer: *const u8, length: usize) -> bool {
+    const LONGEST: usize = i32::MAX as usize;
+    (1..=LONGEST).contains(&length) && is_plausible(pointer, LONGEST)
+}
+
+/// For a short way. It declines some slices that are valid, and all that are empty.
+#[inline(always)]
+pub(crate) unsafe fn short_slice<'a>(pointer: *const u8, length: usize) -> Option<&'a [u8]> {
+    // SAFETY: as in `slice`.
+    is_plausible_and_short(pointer, length)
+        .then(|| unsafe { slice::from_raw_parts(pointer, length) })
+}
+
+#[inline(always)]
+pub(crate) unsafe fn short_slice_mut<'a>(pointer: *mut u8, length: usize) -> Option<&'a mut [u8]> {
+    // SAFETY: as in `slice_mut`.
+    is_plausible_and_short(pointer, length)
+        .then(|| unsafe { slice::from_raw_parts_mut(pointer, length) })
+}
+
 #[inline]
 pub(crate) unsafe fn read<T>(pointer: *const T) -> Result<T, Errno> {
     // SAFETY: it is read only if plausible, and then holds a `T`, at any alignment.

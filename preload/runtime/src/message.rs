@@ -109,7 +109,7 @@ impl Message {
     }
 
     /// Says where it came from, as far as there is room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set_name(&mut self, name: impl FnOnce() -> Name) -> Result<(), Errno> {
         if !self.header.msg_name.is_null() {
             let (name, room) = (name(), self.header.msg_namelen as usize);

@@ -103,12 +103,20 @@ pub(crate) fn run_hot<T: Copy>(
         let mut work = Some(work);
         return run(shard, |section| work.take().ok_or(Stop::Kernel)?(section));
     }
-    let inside = Inside::enter().ok_or(Stop::Kernel)?;
+    // With `?`, both would take a detour through memory.
+    let Some(inside) = Inside::enter() else {
+        return Err(Stop::Kernel);
+    };
     // SAFETY: a thread that was outside holds no lock, and `holding` fills a vacant home.
-    let guard = unsafe { Guard::lock_unwatched(shard, inside.thread()) }.ok_or(Stop::Kernel)?;
+    let Some(guard) = (unsafe { Guard::lock_unwatched(shard, inside.thread()) }) else {
+        return Err(Stop::Kernel);
+    };
     let mut section = ManuallyDrop::new(Section::holding(guard, inside));
     let outcome = work(&mut section);
-    section.tidy();
+    match section.is_as_found {
+        true => section.note_traffic(),
+        false => section.tidy(),
+    }
     section.guard.release_unwatched();
     // SAFETY: the section is not used again.
     unsafe { std::ptr::drop_in_place(&raw mut section.inside) };
@@ -120,6 +128,7 @@ pub(crate) struct Section {
     /// It is dropped before the thread leaves.
     guard: Guard,
     inside: Inside,
+    is_as_found: bool,
 }
 
 impl Section {
@@ -146,7 +155,11 @@ impl Section {
             create_process();
             guard.fill();
         }
-        Self { guard, inside }
+        Self {
+            guard,
+            inside,
+            is_as_found: false,
+        }
     }
 
     /// Takes over from a section at home that was forgotten.
@@ -157,7 +170,11 @@ impl Section {
         let inside = Inside::resume(Thread::current());
         // SAFETY: that section held the home lock.
         let guard = unsafe { Guard::resume(inside.thread()) };
-        Self { guard, inside }
+        Self {
+            guard,
+            inside,
+            is_as_found: false,
+        }
     }
 
     #[inline(always)]
@@ -385,6 +402,12 @@ impl Section {
         if let Some(now) = self.engine.take_traffic() {
             self.thread().note_traffic(now);
         }
+    }
+
+    /// For the end of the work of [`run_hot`], if that has touched no timer, event or output.
+    #[inline(always)]
+    pub(crate) fn skip_tidying(&mut self) {
+        self.is_as_found = true;
     }
 
     /// Leaves nothing undone that must not wait for the program's next call. It may end at home.

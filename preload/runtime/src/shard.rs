@@ -9,10 +9,9 @@ use std::os::fd::RawFd;
 
 use libc::{c_int, epoll_event, pollfd};
 use sidewire_control::settings;
-use sidewire_engine::{Engine, Event, SocketKey};
+use sidewire_engine::{Engine, Event, Keyed, SocketKey};
 use sidewire_stack::Readiness;
 use sidewire_sys::Owner;
-use slotmap::SecondaryMap;
 
 pub(crate) use loan::Home;
 pub(crate) use locks::{Guard, activity, forget_others, install, is_home_wanted};
@@ -30,7 +29,7 @@ pub(crate) const REHEARSAL: usize = crate::table::MOST_SHARDS;
 /// Its parts are open, so that a caller can borrow several at once. Each guards its own state.
 pub(crate) struct Shard {
     pub(crate) engine: Engine,
-    pub(crate) sockets: SecondaryMap<SocketKey, Socket>,
+    pub(crate) sockets: Keyed<SocketKey, Socket>,
     pub(crate) sets: Sets,
     number: usize,
     loan: Option<Box<loan::Loan>>,
@@ -70,7 +69,7 @@ impl Shard {
         }
         Self {
             engine,
-            sockets: SecondaryMap::new(),
+            sockets: Keyed::default(),
             sets: Sets::default(),
             number,
             loan: None,

@@ -11,7 +11,7 @@ pub struct Capture {
     pub is_down: bool,
     pub packets: Vec<Vec<u8>>,
     pub last_route: Option<Route>,
-    /// What it notes in each route that has no note yet.
+    /// What it notes in each route, unless it is 0. A prepared packet must have this note.
     pub hint: u64,
     pub longest_burst: usize,
     /// How many of the packets each burst became.
@@ -43,11 +43,11 @@ impl Wire for Capture {
         length: usize,
         write: impl FnOnce(&mut [u8]),
     ) -> bool {
-        self.send(&mut { *route }, length, write).is_ok()
+        route.hint == self.hint && self.send(&mut { *route }, length, write).is_ok()
     }
 
     fn path(&mut self, route: &mut Route) -> Path {
-        if route.hint == 0 {
+        if self.hint != 0 {
             route.hint = self.hint;
         }
         self.path

@@ -86,6 +86,42 @@ impl Stack {
         outcome.unwrap_or(Err(TcpError::BrokenPipe))
     }
 
+    /// [`Self::send`], if all of `data` leaves at once in one segment. If not, it takes none.
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        now: Instant,
+        id: ConnectionId,
+        data: &[u8],
+        wire: &mut impl Wire,
+    ) -> bool {
+        let is_sent = self.tcp.update(
+            now,
+            id.0,
+            #[inline(always)]
+            |connection, shared| connection.send_at_once(now, data, wire, shared),
+        );
+        self.recent.note(id.0);
+        is_sent == Some(true)
+    }
+
+    /// [`Self::receive`], if small segments have brought all that is unread, and there is some.
+    #[inline(always)]
+    pub fn receive_held(
+        &mut self,
+        now: Instant,
+        id: ConnectionId,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        let connection = self.tcp.connection_mut(id.0)?;
+        let count = connection.receive_held(now, buffer)?;
+        if connection.is_unsettled_by_reading() {
+            self.tcp.settle(now, id.0);
+        }
+        self.recent.note(id.0);
+        Some(count)
+    }
+
     /// How many bytes [`Self::send`] would take, if the connection is open for sending.
     pub fn send_room(&self, id: ConnectionId) -> usize {
         self.connection(id).map_or(0, Connection::send_room)

@@ -45,6 +45,17 @@ impl Stack {
         self.udp.socket_mut(id.0)?.receive(buffers, peek)
     }
 
+    /// The same for one buffer, if the payload fits and lies in one piece. `read` is shown the datagram.
+    #[inline(always)]
+    pub fn take_datagram<T>(
+        &mut self,
+        id: DatagramId,
+        buffer: &mut [u8],
+        read: impl FnOnce(&Datagram) -> T,
+    ) -> Option<T> {
+        self.udp.socket_mut(id.0)?.take(buffer, read)
+    }
+
     #[inline]
     pub fn next_datagram_length(&self, id: DatagramId) -> Option<usize> {
         self.udp.socket(id.0)?.next_length()
@@ -67,6 +78,7 @@ impl Stack {
     pub fn visit_datagram_socket(&self, id: DatagramId, visit: crate::Visit) {
         if let Some(socket) = self.udp.socket(id.0) {
             socket.visit(visit);
+            self.udp.visit_predictions(id.0, visit);
             self.tcp.shared.events.visit(visit);
         }
     }
@@ -156,7 +168,7 @@ impl Stack {
 /// The short way, for IPv4 datagrams that are like the last.
 impl Stack {
     /// Takes a packet that is the socket's next datagram and nobody else's, if one like it was
-    /// [expected](Self::expect_datagrams), and gives its source and payload. It raises no event,
+    /// predicted, and gives its source and payload. It raises no event,
     /// and takes no payload longer than `room`.
     #[inline(always)]
     pub fn catch_datagram<'a>(
@@ -169,12 +181,6 @@ impl Stack {
         let caught = self.udp.catch(id.0, packet, arrival, room)?;
         self.tcp.shared.counters.datagrams_received += 1;
         Some(caught)
-    }
-
-    /// After [`Self::handle_packet`]: if the socket alone took that packet, more like it are expected.
-    #[inline]
-    pub fn expect_datagrams(&mut self, id: DatagramId, packet: &[u8], arrival: Arrival) {
-        self.udp.expect(id.0, packet, arrival);
     }
 
     /// Like [`Self::send_datagram`]. Says whether it was sent.

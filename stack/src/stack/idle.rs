@@ -50,6 +50,7 @@ impl Stack {
     pub fn visit_connection(&self, id: super::ConnectionId, visit: crate::Visit) {
         if let Some(connection) = self.connection(id) {
             connection.visit(visit);
+            self.tcp.visit_predictions(id.0, visit);
             self.tcp.shared.events.visit(visit);
         }
     }

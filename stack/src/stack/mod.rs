@@ -15,9 +15,10 @@ pub use migration::{Absent, MovedConnection, MovedDatagramSocket};
 
 use crate::config::Config;
 use crate::counters::{Counters, DropReason};
-use crate::event::Event;
+use crate::event::{Event, Readiness, Token};
 use crate::ip::{self, Packet};
 use crate::multiset::Multiset;
+use crate::predict::Prediction;
 use crate::strays::Strays;
 use crate::tcp::Tcp;
 use crate::tcp::icmp::{self, Report};
@@ -71,6 +72,40 @@ impl Stack {
 
     /// Takes an IP packet, which may end in padding.
     pub fn handle_packet(&mut self, now: Instant, packet: &[u8], arrival: Arrival) {
+        match self.handle_predicted(now, packet, arrival) {
+            Prediction::Missed => self.handle_unpredicted(now, packet, arrival),
+            Prediction::Taken => {}
+            Prediction::Readable(token, edges) => self.announce(token, edges),
+        }
+    }
+
+    /// The first step of [`Self::handle_packet`], for a caller that can do without the event.
+    #[inline(always)]
+    pub fn handle_predicted(
+        &mut self,
+        now: Instant,
+        packet: &[u8],
+        arrival: Arrival,
+    ) -> Prediction {
+        match packet.get(9) {
+            Some(&ip::TCP) => self.tcp.handle_predicted(now, packet, arrival),
+            Some(&ip::UDP) => {
+                let shared = &mut self.tcp.shared;
+                (self.udp).handle_predicted(&shared.arrived, packet, arrival, &mut shared.counters)
+            }
+            _ => Prediction::Missed,
+        }
+    }
+
+    /// Raises the event that [`Prediction::Readable`] stands for.
+    #[inline]
+    pub fn announce(&mut self, token: Token, edges: Readiness) {
+        self.tcp.shared.events.wake(token, edges);
+    }
+
+    /// The general way, which takes any packet.
+    #[inline(never)]
+    pub fn handle_unpredicted(&mut self, now: Instant, packet: &[u8], arrival: Arrival) {
         // With a call for each family, the compiler knows which it is in all that follows.
         let outcome = match packet.first().map(|byte| byte >> 4) {
             Some(4) => self.dispatch(

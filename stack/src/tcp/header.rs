@@ -112,6 +112,9 @@ pub(super) struct Envelope {
     pub(super) route: Route,
     ports: [u16; 2],
     ttl: u8,
+    /// The wire's hint at the time when a path was found on which `send_prepared` works, or 0.
+    prepared_for: u64,
+    has_checksum_offload: bool,
 }
 
 impl Envelope {
@@ -137,7 +140,50 @@ impl Envelope {
             },
             ports: [flow.local_port, flow.remote_port],
             ttl,
+            prepared_for: 0,
+            has_checksum_offload: false,
         }
+    }
+
+    /// Takes the wire's latest answer. A connection whose own `mtu` is less has to keep asking, since
+    /// that may expire.
+    #[inline]
+    pub(super) fn prepare(&mut self, path: Path, mtu: usize) {
+        self.prepared_for = if mtu == path.mtu { self.route.hint } else { 0 };
+        self.has_checksum_offload = path.checksum_offload;
+    }
+
+    pub(super) fn forget_path(&mut self) {
+        (self.route.hint, self.prepared_for) = (0, 0);
+    }
+
+    #[inline(always)]
+    pub(super) fn is_prepared(&self) -> bool {
+        self.prepared_for != 0 && self.prepared_for == self.route.hint
+    }
+
+    /// Sends and flushes a segment with `data`, unless the path that was prepared no longer holds.
+    #[inline(always)]
+    pub(super) fn send_prepared(
+        &self,
+        wire: &mut impl Wire,
+        header: Header,
+        data: Pieces<'_>,
+    ) -> bool {
+        let path = Path {
+            mtu: 0,
+            checksum_offload: self.has_checksum_offload,
+        };
+        let ip = ip::Header::new(&self.route, path, ip::TCP, self.ttl);
+        let length = ip.len() + header.len(&[]) + data[0].len() + data[1].len();
+        wire.send_prepared(
+            &self.route,
+            length,
+            #[inline(always)]
+            |packet| {
+                write(&ip, (header, self.ports), &[], data, packet);
+            },
+        )
     }
 
     pub(super) fn ttl(&self) -> u8 {
@@ -194,17 +240,27 @@ impl Envelope {
         data: Pieces<'_>,
     ) -> Result<(), Busy> {
         let ip = ip::Header::new(&self.route, path, ip::TCP, self.ttl);
-        let headers = ip.len() + header.len(options);
         let ports = self.ports;
-        let length = headers + data[0].len() + data[1].len();
+        let length = ip.len() + header.len(options) + data[0].len() + data[1].len();
         wire.send(&mut self.route, length, |packet| {
-            ring::copy(data, &mut packet[headers..]);
-            ip.write(packet);
-            let segment = &mut packet[ip.len()..];
-            header.write(ports, options, segment);
-            if let Some(checksum) = ip.checksum(segment) {
-                segment[16..18].copy_from_slice(&checksum);
-            }
+            write(&ip, (header, ports), options, data, packet);
         })
+    }
+}
+
+#[inline(always)]
+fn write(
+    ip: &ip::Header,
+    (header, ports): (Header, [u16; 2]),
+    options: &[u8],
+    data: Pieces<'_>,
+    packet: &mut [u8],
+) {
+    ip.write(packet);
+    let segment = &mut packet[ip.len()..];
+    header.write(ports, options, segment);
+    ring::copy(data, &mut segment[header.len(options)..]);
+    if let Some(checksum) = ip.checksum(segment) {
+        segment[16..18].copy_from_slice(&checksum);
     }
 }

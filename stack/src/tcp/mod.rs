@@ -30,8 +30,9 @@ use crate::config::Config;
 use crate::counters::{Counters, DropReason};
 use crate::event::Events;
 use crate::flow::{Flow, FlowTable};
-use crate::ip::Packet;
+use crate::ip::{self, Packet};
 use crate::multiset::Multiset;
+use crate::predict::{self, Prediction, Predictions, Signature};
 use crate::stamp::Stamp;
 use crate::time::Instant;
 use crate::timers::Timers;
@@ -92,6 +93,8 @@ pub(crate) struct Tcp {
     requests: Arena<Request>,
     time_waits: Arena<TimeWait>,
     flows: FlowTable<Entry>,
+    /// A connection keeps its flow for as long as it holds any, so these need no eras.
+    predictions: Predictions,
     /// The flows of connections that are in another stack.
     ignored: Multiset<Flow>,
     ports: PortTable,
@@ -110,6 +113,7 @@ impl Tcp {
             requests: Arena::new(),
             time_waits: Arena::new(),
             flows: FlowTable::new(&config.secret),
+            predictions: Predictions::new(),
             ignored: Multiset::new(),
             ports: PortTable::default(),
             connection_timers: Timers::default(),
@@ -156,6 +160,46 @@ impl Tcp {
         }
     }
 
+    pub(crate) fn visit_predictions(&self, key: Key, visit: crate::Visit) {
+        self.predictions.visit(key, visit);
+    }
+
+    #[inline(never)]
+    pub(crate) fn handle_predicted(
+        &mut self,
+        now: Instant,
+        packet: &[u8],
+        arrival: Arrival,
+    ) -> Prediction {
+        let predicted = packet.first_chunk().and_then(|start| {
+            let key = self
+                .predictions
+                .get(Signature::of_packet(start, ip::TCP, arrival)?, 0)?;
+            Some((key, Segment::parse_plain(packet)?))
+        });
+        let Some((key, segment)) = predicted.filter(|_| predict::is_intact(packet, arrival)) else {
+            return Prediction::Missed;
+        };
+        let Some(connection) = self
+            .connections
+            .get_mut(key)
+            .filter(|it| it.hears(arrival.interface))
+        else {
+            return Prediction::Missed;
+        };
+        let prediction = connection.handle_predicted(now, &segment, &mut self.shared);
+        if prediction != Prediction::Missed {
+            self.shared.counters.segments_received += 1;
+            if connection.join_queue() {
+                self.ready.push_back(key);
+            }
+            if let Some(deadline) = connection.earlier_deadline(now) {
+                self.connection_timers.schedule(key, deadline);
+            }
+        }
+        prediction
+    }
+
     /// The caller answers for a segment that fails with [`DropReason::NoSocket`].
     #[inline(always)]
     pub(crate) fn handle_packet(
@@ -169,6 +213,7 @@ impl Tcp {
         let interface = arrival.interface;
         match self.flows.get(&segment.flow) {
             Some(Entry::Connection(key)) if self.connections[key].hears(interface) => {
+                self.predictions.learn(&segment.flow, interface, key, 0);
                 self.handle_connection(now, key, segment)
             }
             entry => self.handle_unconnected(now, entry, segment, interface),

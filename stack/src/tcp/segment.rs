@@ -5,6 +5,7 @@ use crate::config::Config;
 use crate::counters::DropReason;
 use crate::flow::Flow;
 use crate::ip::{self, Packet};
+use crate::predict::{field, number};
 use smoltcp::wire::TcpPacket;
 
 pub(super) const HEADER: usize = 20;
@@ -122,6 +123,47 @@ impl<'a> Segment<'a> {
             timestamps,
             options,
             payload: &bytes[length..],
+        })
+    }
+
+    /// From an IPv4 packet without options. `None` unless it has data, no flag but ACK and
+    /// PSH, and no option but timestamps in their usual form. Its checksum is not looked at.
+    #[inline(always)]
+    pub(crate) fn parse_plain(packet: &'a [u8]) -> Option<Self> {
+        const BARE: usize = ip::V4_HEADER + HEADER;
+        const STAMPED: usize = BARE + TIMESTAMPS_LENGTH;
+        let fixed = packet.first_chunk::<BARE>()?;
+        let word = |offset| u32::from_be_bytes(field(fixed, ip::V4_HEADER + offset));
+        let kind =
+            |length: usize| ((length - ip::V4_HEADER) << 10) | usize::from(Flags::ACK.bits());
+        let (timestamps, start) =
+            match number(fixed, ip::V4_HEADER + 12) & !usize::from(Flags::PSH.bits()) {
+                found if found == kind(STAMPED) => {
+                    let all = packet.first_chunk::<STAMPED>()?;
+                    (field(all, BARE) == TIMESTAMPS_PREFIX).then_some(())?;
+                    (Some(Timestamps::from_bytes(field(all, BARE + 4))), STAMPED)
+                }
+                found if found == kind(BARE) => (None, BARE),
+                _ => return None,
+            };
+        let payload = packet
+            .get(start..number(fixed, 2))
+            .filter(|it| !it.is_empty())?;
+        Some(Self {
+            flow: Flow {
+                local_port: word(0) as u16,
+                remote_port: (word(0) >> 16) as u16,
+                local: field::<4, _>(fixed, 16).into(),
+                remote: field::<4, _>(fixed, 12).into(),
+            },
+            seq: Seq(word(4)),
+            ack: Seq(word(8)),
+            flags: Flags::ACK,
+            window: word(12) as u16,
+            urgent_pointer: [0; 2],
+            timestamps,
+            options: &[],
+            payload,
         })
     }
 

@@ -1,37 +1,40 @@
 //! The short way for an IPv4 datagram that is like the last: its headers are compared or copied as
-//! bytes, and its payload waits in no queue. Anything else takes the general way.
+//! bytes, and its payload need wait in no queue. Anything else takes the general way.
 
 use super::send::{self, DatagramHeader};
-use super::{HEADER, Udp, parse};
+use super::socket::Datagram;
+use super::{HEADER, Udp};
 use crate::arena::Key;
-use crate::ip::{self, Packet, V4_HEADER};
+use crate::counters::Counters;
+use crate::event::Readiness;
+use crate::ip::{self, V4_HEADER};
+use crate::predict::{self, Prediction, Signature, field, number};
+use crate::stamp::Stamp;
 use crate::wire::{Arrival, Route, Wire};
 use core::net::{Ipv4Addr, SocketAddrV4};
 
 const HEADERS: usize = V4_HEADER + HEADER;
-/// Version 4, with no options.
-const PLAIN_V4: u8 = 0x45;
 
-/// A flow whose datagrams go to one socket and no other.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Expected {
-    addresses: [u8; 8],
-    ports: [u8; 4],
-    interface: u32,
-    /// [`Udp::changes`] when that was established. Any later change makes the comparison fail.
-    changes: u64,
+#[inline(always)]
+fn source(headers: &[u8; HEADERS]) -> SocketAddrV4 {
+    let address = Ipv4Addr::from(field::<4, _>(headers, 12));
+    SocketAddrV4::new(address, number(headers, V4_HEADER) as u16)
 }
 
 impl Udp {
+    /// The only socket that takes the datagram, if that is predicted, with its headers and payload.
     #[inline(always)]
-    fn describe(&self, headers: &[u8; HEADERS], arrival: Arrival) -> Option<Expected> {
-        let is_whole = number(headers, 6) & 0x3fff == 0;
-        (headers[0] == PLAIN_V4 && headers[9] == ip::UDP && is_whole).then(|| Expected {
-            addresses: field(headers, 12),
-            ports: field(headers, V4_HEADER),
-            interface: arrival.interface,
-            changes: self.changes,
-        })
+    fn predict<'a>(
+        &self,
+        packet: &'a [u8],
+        arrival: Arrival,
+    ) -> Option<(Key, &'a [u8; HEADERS], &'a [u8])> {
+        let (headers, rest) = packet.split_first_chunk::<HEADERS>()?;
+        let signature = Signature::of_packet(headers.first_chunk()?, ip::UDP, arrival)?;
+        let key = self.predictions.get(signature, self.changes)?;
+        let length = number(headers, V4_HEADER + 4);
+        let payload = rest.get(..length.wrapping_sub(HEADER))?;
+        (number(headers, 2) == V4_HEADER + length).then_some((key, headers, payload))
     }
 
     #[inline(always)]
@@ -42,59 +45,52 @@ impl Udp {
         arrival: Arrival,
         room: usize,
     ) -> Option<(SocketAddrV4, &'a [u8])> {
-        let (headers, rest) = packet.split_first_chunk::<HEADERS>()?;
-        let found = self.describe(headers, arrival)?;
-        let socket = self.sockets.get_mut(key)?;
-        let length = number(headers, V4_HEADER + 4);
-        let payload = rest.get(..length.wrapping_sub(HEADER))?;
-        let is_next = found == socket.expected
-            && payload.len() <= room
+        let (_, headers, payload) = self.predict(packet, arrival).filter(|it| it.0 == key)?;
+        // Closing a socket ends the era.
+        let socket = &mut self.sockets[key];
+        let is_next = payload.len() <= room
             && socket.next_length().is_none()
-            && number(headers, 2) == V4_HEADER + length
-            && (arrival.checksums_verified || is_intact(packet));
+            && predict::is_intact(packet, arrival);
         is_next.then(|| {
             socket.received += 1;
-            let address = Ipv4Addr::from(field::<4>(headers, 12));
-            let port = number(headers, V4_HEADER) as u16;
-            (SocketAddrV4::new(address, port), payload)
+            (source(headers), payload)
         })
     }
 
-    #[inline(never)]
-    pub(crate) fn expect(&mut self, key: Key, bytes: &[u8], arrival: Arrival) -> Option<()> {
-        // Most packets that are for others leave its queue empty.
-        self.sockets.get(key)?.next_length()?;
-        let expected = self.describe(bytes.first_chunk()?, arrival)?;
-        let (flow, _) = parse(&Packet::parse_v4(bytes, true).ok()?, true).ok()?;
-        let is_sole_taker = if flow.local.is_multicast() {
-            let (mut takers, mut last) = (0, None);
-            self.groups.each_taker(&flow, arrival.interface, |taker| {
-                if self.sockets[taker].fit(&flow, arrival.interface).is_some() {
-                    (takers, last) = (takers + 1, Some(taker));
-                }
-            });
-            (takers, last) == (1, Some(key))
-        } else {
-            !ip::is_group(&flow.local) && self.find(&flow, arrival.interface) == Some(key)
+    #[inline(always)]
+    pub(crate) fn handle_predicted(
+        &mut self,
+        arrived: &Stamp,
+        packet: &[u8],
+        arrival: Arrival,
+        counters: &mut Counters,
+    ) -> Prediction {
+        let predicted = self.predict(packet, arrival);
+        let Some((key, headers, payload)) =
+            predicted.filter(|_| predict::is_intact(packet, arrival))
+        else {
+            return Prediction::Missed;
         };
-        is_sole_taker.then(|| self.sockets[key].expected = expected)
+        let datagram = Datagram {
+            length: payload.len(),
+            source: source(headers).into(),
+            destination: field::<4, _>(headers, 16).into(),
+            interface: arrival.interface,
+            ttl: headers[8],
+            tos: headers[1],
+            arrived: *arrived,
+            dropped: 0,
+        };
+        let socket = &mut self.sockets[key];
+        match socket.enqueue(datagram, payload, counters) {
+            true => Prediction::Readable(socket.token, Readiness::IN),
+            false => Prediction::Taken,
+        }
     }
-}
 
-#[cold]
-#[inline(never)]
-fn is_intact(packet: &[u8]) -> bool {
-    Packet::parse_v4(packet, false).is_ok_and(|packet| parse(&packet, false).is_ok())
-}
-
-#[inline(always)]
-fn field<const N: usize>(headers: &[u8; HEADERS], offset: usize) -> [u8; N] {
-    core::array::from_fn(|index| headers[offset + index])
-}
-
-#[inline(always)]
-fn number(headers: &[u8; HEADERS], offset: usize) -> usize {
-    u16::from_be_bytes(field(headers, offset)).into()
+    pub(crate) fn visit_predictions(&self, key: Key, visit: crate::Visit) {
+        self.predictions.visit(key, visit);
+    }
 }
 
 /// The headers for any number of IPv4 datagrams. They hold for as long as the route's path does.

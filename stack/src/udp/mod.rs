@@ -3,6 +3,7 @@
 pub(crate) mod express;
 pub(crate) mod groups;
 pub(crate) mod intact;
+mod queue;
 pub(crate) mod send;
 pub(crate) mod socket;
 
@@ -12,6 +13,7 @@ use crate::counters::{Counters, DropReason};
 use crate::event::{Events, Token};
 use crate::flow::{self, Flow, FlowTable};
 use crate::ip::{self, Packet};
+use crate::predict::Predictions;
 use crate::stamp::Stamp;
 use crate::wire::Arrival;
 use core::net::SocketAddr;
@@ -30,7 +32,8 @@ pub(crate) struct Udp {
     groups: Groups,
     /// The socket that took the last datagram, and that datagram's flow and interface.
     last: Option<(Key, Flow, u32)>,
-    /// Counts the changes in which sockets take what.
+    predictions: Predictions,
+    /// Counts the changes in which sockets take what. It is the era of the predictions.
     changes: u64,
 }
 
@@ -48,6 +51,7 @@ impl Udp {
             ports: PortTable::default(),
             groups: Groups::default(),
             last: None,
+            predictions: Predictions::new(),
             changes: 1,
         }
     }
@@ -103,8 +107,7 @@ impl Udp {
         ))
     }
 
-    pub(crate) fn attach(&mut self, mut detached: Detached) -> Key {
-        detached.socket.expected = Default::default();
+    pub(crate) fn attach(&mut self, detached: Detached) -> Key {
         let key = self.sockets.insert(detached.socket);
         self.groups.put(key, detached.subscriptions);
         self.list(key);
@@ -165,8 +168,9 @@ impl Udp {
         if ip::is_group(&flow.local) {
             return self.deliver_to_all(&flow, datagram, payload, events, counters);
         }
-        let key = self.find(&flow, arrival.interface);
-        self.sockets[key.ok_or(DropReason::NoSocket)?].deliver(datagram, payload, events, counters);
+        let key = (self.find(&flow, arrival.interface)).ok_or(DropReason::NoSocket)?;
+        (self.predictions).learn(&flow, arrival.interface, key, self.changes);
+        self.sockets[key].deliver(datagram, payload, events, counters);
         Ok(())
     }
 
@@ -198,21 +202,24 @@ impl Udp {
         events: &mut Events,
         counters: &mut Counters,
     ) -> Result<(), DropReason> {
-        let mut outcome = Err(DropReason::NoSocket);
+        let (mut takers, mut last) = (0, Key::NONE);
         let offer = |key| {
             let socket = &mut self.sockets[key];
             if socket.fit(flow, datagram.interface).is_some() {
                 socket.deliver(datagram, payload, events, counters);
-                outcome = Ok(());
+                (takers, last) = (takers + 1, key);
             }
         };
         if flow.local.is_multicast() {
             self.groups.each_taker(flow, datagram.interface, offer);
+            if takers == 1 {
+                (self.predictions).learn(flow, datagram.interface, last, self.changes);
+            }
         } else {
             let on_port = self.ports.get(flow.local_port);
             on_port.iter().copied().for_each(offer);
         }
-        outcome
+        (takers > 0).then_some(()).ok_or(DropReason::NoSocket)
     }
 }
 

@@ -1,6 +1,6 @@
 //! One UDP socket and the datagrams that wait in it.
 
-use super::express::Expected;
+use super::queue::Queue;
 use crate::binding::Binding;
 use crate::counters::{Counters, DropReason};
 use crate::event::{Events, Readiness, Token};
@@ -10,7 +10,6 @@ use crate::ring::Ring;
 use crate::stamp::Stamp;
 use crate::{ip, vectored};
 use core::net::{IpAddr, SocketAddr};
-use std::collections::VecDeque;
 use std::io::IoSliceMut;
 
 /// What is known about a received datagram.
@@ -45,10 +44,9 @@ pub(crate) struct Socket {
     /// `SO_RCVBUF`
     buffer: usize,
     charged: usize,
-    pub(super) expected: Expected,
     pub(super) received: u64,
     dropped: u32,
-    datagrams: VecDeque<Datagram>,
+    datagrams: Queue<Datagram>,
     payloads: Ring,
 }
 
@@ -60,10 +58,9 @@ impl Socket {
             token,
             buffer,
             charged: 0,
-            expected: Expected::default(),
             received: 0,
             dropped: 0,
-            datagrams: VecDeque::with_capacity(32),
+            datagrams: Queue::with_capacity(32),
             payloads: Ring::new(4096),
         }
     }
@@ -98,20 +95,37 @@ impl Socket {
         events: &mut Events,
         counters: &mut Counters,
     ) {
+        if self.enqueue(datagram, payload, counters) {
+            events.wake(self.token, Readiness::IN);
+        }
+    }
+
+    /// Says whether there was room.
+    #[inline(always)]
+    pub(super) fn enqueue(
+        &mut self,
+        datagram: Datagram,
+        payload: &[u8],
+        counters: &mut Counters,
+    ) -> bool {
         let charged = self.charged + charge(payload.len());
         if charged > self.buffer && self.charged > 0 {
             self.dropped = self.dropped.wrapping_add(1);
-            return counters.count_drop(DropReason::ReceiveBufferFull);
+            counters.count_drop(DropReason::ReceiveBufferFull);
+            return false;
         }
         self.charged = charged;
         self.received += 1;
-        self.datagrams.push_back(Datagram {
-            dropped: self.dropped,
-            ..datagram
-        });
+        self.datagrams.push_back(
+            #[inline(always)]
+            || Datagram {
+                dropped: self.dropped,
+                ..datagram
+            },
+        );
         self.payloads.push(payload);
         counters.datagrams_received += 1;
-        events.wake(self.token, Readiness::IN);
+        true
     }
 
     #[inline(always)]
@@ -127,11 +141,31 @@ impl Socket {
             vectored::scatter(buffers, first.len(), second);
         }
         if !peek {
-            self.datagrams.pop_front();
-            self.payloads.consume(datagram.length);
-            self.charged -= charge(datagram.length);
+            self.drop_first(datagram.length);
         }
         Some(datagram)
+    }
+
+    #[inline(always)]
+    pub(crate) fn take<T>(
+        &mut self,
+        buffer: &mut [u8],
+        read: impl FnOnce(&Datagram) -> T,
+    ) -> Option<T> {
+        let datagram = self.datagrams.front()?;
+        let length = datagram.length;
+        let (room, payload) = (buffer.get_mut(..length)?, self.payloads.straight(length)?);
+        let result = read(datagram);
+        room.copy_from_slice(payload);
+        self.drop_first(length);
+        Some(result)
+    }
+
+    #[inline(always)]
+    fn drop_first(&mut self, length: usize) {
+        self.datagrams.drop_front();
+        self.payloads.consume(length);
+        self.charged -= charge(length);
     }
 
     pub(crate) fn sift(&mut self, first: usize, mut keep: impl FnMut(&Datagram, &[u8]) -> bool) {
@@ -167,7 +201,7 @@ impl Socket {
     }
 
     pub(crate) fn backdate(&mut self, time: u64) {
-        for datagram in &mut self.datagrams {
+        for datagram in self.datagrams.iter_mut() {
             datagram.arrived.earliest = datagram.arrived.earliest.min(time);
         }
     }
@@ -182,7 +216,7 @@ impl Socket {
 
     pub(crate) fn visit(&self, visit: Visit) {
         footprint::value(self, visit);
-        footprint::queue(&self.datagrams, visit);
+        self.datagrams.visit(visit);
         self.payloads.visit(visit);
     }
 

@@ -1,7 +1,8 @@
-//! The short way for datagrams must give what the general way gives, or decline.
+//! A short way must give what the general way gives, or decline.
 
 use sidewire_stack::{
-    Arrival, Channel, DatagramHeader, DatagramId, DatagramTemplate, Route, Sources, Stack, Token,
+    Arrival, Channel, DatagramHeader, DatagramId, DatagramTemplate, Prediction, ReceiveMode, Route,
+    Sources, Stack, TcpOptions, Token,
 };
 use sidewire_stack_harness::script::{INTERFACE, Script};
 use sidewire_stack_harness::{binding, byte_at, packet};
@@ -32,7 +33,6 @@ fn take(stack: &mut Stack, id: DatagramId) -> Taken {
 /// Sends the packet the general way, and says whether a second would be caught.
 fn is_learned(script: &mut Script, id: DatagramId, packet: &[u8]) -> bool {
     script.deliver(packet);
-    script.stack.expect_datagrams(id, packet, ARRIVAL);
     assert_eq!(
         catch(&mut script.stack, id, packet, ARRIVAL),
         None,
@@ -63,7 +63,7 @@ fn whatever_is_caught_is_what_the_general_way_delivers() {
         for packet in flipped.chain((0..model.len()).map(|length| model[..length].into())) {
             let stack = &mut script.stack;
             if let found @ Some(_) = catch(stack, id, &packet, arrival) {
-                stack.handle_packet(Default::default(), &packet, arrival);
+                stack.handle_unpredicted(Default::default(), &packet, arrival);
                 assert_eq!(found, take(stack, id), "{packet:x?}");
                 caught += 1;
             }
@@ -141,4 +141,88 @@ fn a_template_writes_the_same_packets() {
             );
         }
     }
+}
+
+#[test]
+fn a_predicted_segment_does_what_it_would_do_the_general_way() {
+    let start = || {
+        let offer = "mss 1000 sackok shift 7 ts 1:0";
+        let mut script = Script::new()
+            .connecting(&TcpOptions::default())
+            .answered(offer);
+        script.deliver(&script.packet("P. 1:4 ack 1 ts 2:0"));
+        script
+    };
+    let mut model = start().packet("P. 4:9 ack 1 ts 3:0");
+    model.extend([0; 3]);
+    let flipped = (0..8 * model.len()).map(|bit| {
+        let mut packet = model.clone();
+        packet[bit / 8] ^= 1 << (bit % 8);
+        packet
+    });
+    let packets: Vec<_> = flipped
+        .chain((0..=model.len()).map(|length| model[..length].into()))
+        .collect();
+    let mut predicted = 0;
+    for (packet, checksums_verified) in packets.iter().flat_map(|it| [(it, false), (it, true)]) {
+        let arrival = Arrival {
+            checksums_verified,
+            ..ARRIVAL
+        };
+        let (mut short, mut general) = (start(), start());
+        if short.stack.handle_predicted(short.now, packet, arrival) == Prediction::Missed {
+            continue;
+        }
+        predicted += 1;
+        general
+            .stack
+            .handle_unpredicted(general.now, packet, arrival);
+        let [short, general] = [short, general].map(
+            |Script {
+                 mut stack,
+                 mut wire,
+                 now,
+                 id,
+                 ..
+             }| {
+                let (id, mut room) = (id.unwrap(), [0; 99]);
+                let info = format!("{:?} {:?}", stack.info(now, id), stack.counters());
+                let read = stack.receive(
+                    now,
+                    id,
+                    &mut [IoSliceMut::new(&mut room)],
+                    0,
+                    ReceiveMode::Consume,
+                );
+                stack
+                    .send(now, id, &[IoSlice::new(b"answer")], 0, false, &mut wire)
+                    .unwrap();
+                stack.transmit(now, &mut wire);
+                (info, read, room, wire.packets)
+            },
+        );
+        assert_eq!(short, general, "{packet:x?}");
+    }
+    assert!(predicted > 200, "{predicted}");
+}
+
+#[test]
+fn a_datagram_is_taken_whole_or_not_at_all() {
+    let mut script = Script::new();
+    let id = script.stack.bind_datagram(binding(LOCAL), Token(0));
+    let payload = |number: usize| Vec::from_iter((number..number + 300).map(byte_at));
+    let (mut room, mut declined) = ([0; 300], 0);
+    script.deliver(&packet::udp(PEER, LOCAL, &payload(0)));
+    // With one always waiting, the payloads go round the end of their storage.
+    for number in 0..100 {
+        script.deliver(&packet::udp(PEER, LOCAL, &payload(number + 1)));
+        let stack = &mut script.stack;
+        assert_eq!(stack.take_datagram(id, &mut room[1..], |_| ()), None);
+        if stack.take_datagram(id, &mut room, |it| it.length) != Some(300) {
+            declined += 1;
+            stack.receive_datagram(id, &mut [IoSliceMut::new(&mut room)], false);
+        }
+        assert_eq!(room[..], payload(number));
+    }
+    assert!((1..20).contains(&declined), "{declined}");
 }

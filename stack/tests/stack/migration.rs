@@ -195,7 +195,6 @@ fn a_datagram_socket_keeps_its_queue_and_its_drops_but_expects_nothing() {
         checksums_verified: false,
     };
     (0..2).for_each(|_| script.deliver(&packet));
-    script.stack.expect_datagrams(id, &packet, arrival);
     let queue = script.stack.datagram_queue(id);
     let moved = script.stack.take_datagram_socket(id);
     assert_eq!(takers(&mut script, PEER, LOCAL), []);

@@ -61,6 +61,10 @@ impl Host {
         })
     }
 
+    pub fn has_card(&self) -> bool {
+        self.card.is_some()
+    }
+
     pub(crate) fn install(&mut self, card: Arc<dyn Card>) -> Result<(), Error> {
         self.card = Some(Arc::clone(&card));
         call(&self.worker, move || card.mount()).during("mount a card's files")

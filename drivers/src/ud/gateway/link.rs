@@ -73,14 +73,16 @@ impl Link {
         let Some(queues) = &mut self.queues else {
             return Ok(());
         };
-        queues.receive(BURST, &mut |frame| {
+        for _ in 0..BURST {
+            let Some(frame) = queues.next_frame()? else {
+                break;
+            };
             counters.from_links += 1;
             let refused = u64::from(!wire.write(frame.bytes));
             counters.undeliverable += refused;
             self.status.undeliverable += refused;
-        })?;
-        // A call that finds nothing reposts the receives.
-        queues.receive(0, &mut |_| ()).map(drop)
+        }
+        queues.repost()
     }
 
     fn handle(&mut self, message: Message, place: &Place) -> Result<Option<Message>, Errno> {

@@ -21,9 +21,9 @@ const DOORBELL: usize = 0x20;
 #[repr(C)]
 pub(super) struct Entry {
     _start: [u8; 28],
-    /// Which layers' checksums are right.
-    checks: u8,
-    _middle: [u8; 15],
+    /// Which layers' checksums are right, and which protocols those are.
+    checks: u16,
+    _middle: [u8; 14],
     length: u32,
     /// That of an error has the syndrome in its last byte.
     timestamp: u64,
@@ -41,11 +41,12 @@ impl Entry {
         u32::from_be(self.length) as usize
     }
 
-    /// As Linux's driver reads it (`mlx5e_handle_csum`), for IPv4 and IPv6.
+    /// As libmlx5 reads it (`get_csum_ok`): for IPv4 alone.
     #[inline(always)]
     pub(super) fn checksums_verified(&self) -> bool {
-        const NETWORK_AND_TRANSPORT: u8 = 0b110;
-        self.checks & NETWORK_AND_TRANSPORT == NETWORK_AND_TRANSPORT
+        const MASK: u16 = u16::from_ne_bytes([0b110, 0b1100]);
+        const BOTH_RIGHT_IN_IPV4: u16 = u16::from_ne_bytes([0b110, 0b1000]);
+        self.checks & MASK == BOTH_RIGHT_IN_IPV4
     }
 
     /// Where its descriptor starts in the ring.

@@ -111,10 +111,12 @@ impl Sends {
         })
     }
 
-    /// Writes the control segment, and the Ethernet segment up to its headers.
+    /// Writes the control segment, and the Ethernet segment up to its headers. Gives the blocks
+    /// of a descriptor that ends at `end`.
     #[inline(always)]
-    fn begin(&mut self, opcode: u32, end: usize, checksums: u8, segment: u16, headers: u16) {
-        let units = end.div_ceil(UNIT);
+    #[expect(clippy::manual_div_ceil, reason = "it would guard against overflow")]
+    fn begin(&self, opcode: u32, end: usize, checksums: u8, [segment, headers]: [u16; 2]) -> usize {
+        let units = (end + (UNIT - 1)) / UNIT;
         let index_and_opcode = u32::from(self.head) << 8 | opcode;
         let control = u64::from(index_and_opcode) << 32 | self.pair | units as u64;
         let offloads = u64::from(checksums) << 24 | u64::from(segment);
@@ -124,15 +126,40 @@ impl Sends {
             self.next.add(24).cast::<u32>().write(0);
             self.next.add(28).cast::<u16>().write(headers.to_be());
         }
-        (self.last, self.last_blocks) = (self.next, end.div_ceil(BLOCK));
+        (end + (BLOCK - 1)) / BLOCK
+    }
+
+    /// Makes a descriptor of the frame that is reserved, and gives its blocks.
+    #[inline(always)]
+    fn describe(&self, number: u64, checksums: Checksums) -> usize {
+        let (descriptor, rest) = (self.next, self.length - INLINE_HEADERS);
+        // SAFETY: the descriptor has room for a short frame, and every frame is longer than the headers.
+        let end = unsafe {
+            let (headers, data) = (descriptor.add(HEADERS), descriptor.add(DATA));
+            if self.length <= LONGEST_INLINE {
+                ptr::copy(descriptor.add(SHORT_FRAME), headers, INLINE_HEADERS);
+                data.cast::<u32>().write((INLINE | rest as u32).to_be());
+                SHORT_FRAME + self.length
+            } else {
+                std::hint::cold_path();
+                let frame = self.slots.address(number);
+                ptr::copy_nonoverlapping(frame, headers, INLINE_HEADERS);
+                let segment = buffer_segment(frame.add(INLINE_HEADERS), rest, &self.slots);
+                data.cast::<[u64; 2]>().write(segment);
+                DATA + UNIT
+            }
+        };
+        let checksums = u8::from(checksums == Checksums::Device) * BOTH_CHECKSUMS;
+        self.begin(SEND, end, checksums, [0, INLINE_HEADERS as u16])
     }
 
     /// Puts the descriptor that has been built in the ring, and finds the next one's place.
     #[inline(always)]
-    fn advance(&mut self) {
+    fn advance(&mut self, blocks: usize) {
         let start = self.head & self.mask;
-        self.head = self.head.wrapping_add(self.last_blocks as u16);
-        let end = usize::from(start) + self.last_blocks;
+        (self.last, self.last_blocks) = (self.next, blocks);
+        self.head = self.head.wrapping_add(blocks as u16);
+        let end = usize::from(start) + blocks;
         if end <= usize::from(self.last_straight) {
             self.next = self.ring.wrapping_add(end * BLOCK);
         } else {
@@ -152,7 +179,10 @@ impl Sends {
         self.next = match self.head & self.mask > self.last_straight {
             true => {
                 let is_first_taken = self.last == self.scratch.as_mut_ptr().cast();
-                self.scratch.as_mut_ptr().wrapping_add(is_first_taken.into()).cast()
+                self.scratch
+                    .as_mut_ptr()
+                    .wrapping_add(is_first_taken.into())
+                    .cast()
             }
             false => self.block(self.head),
         };
@@ -163,29 +193,41 @@ impl Sends {
             .wrapping_add(usize::from(index & self.mask) * BLOCK)
     }
 
-    /// A lone descriptor is written whole to the register, which spares the adapter fetching it.
+    /// The ring has descriptors up to `head`, and `last` is a copy of the last. If that `is_alone`,
+    /// it is written whole to the register, which spares the adapter fetching it.
     #[inline(always)]
-    fn ring_doorbell(&mut self, is_alone: bool) {
-        let (register, last, length) = (self.register, self.last, self.last_blocks * BLOCK);
+    fn ring_doorbell(&mut self, head: u16, (last, blocks): (*mut u8, usize), is_alone: bool) {
+        let (register, length) = (self.register, blocks * BLOCK);
         barriers::before_record();
         // SAFETY: the record and the register are this queue pair's, and `last` has `length` bytes.
         unsafe {
-            self.record.write_volatile(u32::from(self.head).to_be());
+            self.record.write_volatile(u32::from(head).to_be());
             barriers::around_doorbell();
             if is_alone && length <= self.half {
-                for block in (0..length).step_by(BLOCK) {
+                let mut block = 0;
+                loop {
                     for offset in (0..BLOCK).step_by(size_of::<Piece>()) {
                         let piece = last.add(block + offset).cast::<Piece>().read();
                         (register.add(block + offset).cast::<Piece>()).write_volatile(piece);
                     }
+                    block += BLOCK;
+                    if block == length {
+                        break;
+                    }
                 }
             } else {
-                let control = last.cast::<u64>().read();
-                register.cast::<u64>().write_volatile(control);
+                register
+                    .cast::<u64>()
+                    .write_volatile(last.cast::<u64>().read());
             }
         }
         barriers::around_doorbell();
         self.register = register.map_addr(|address| address ^ self.half);
+    }
+
+    #[inline(never)]
+    fn ring_for_last(&mut self, is_alone: bool) {
+        self.ring_doorbell(self.head, (self.last, self.last_blocks), is_alone);
     }
 
     fn last_in_ring(&self) -> *mut u8 {
@@ -205,25 +247,7 @@ impl SendRing for Sends {
 
     #[inline(always)]
     fn commit(&mut self, number: u64, is_signalled: bool, checksums: Checksums) {
-        let (descriptor, rest) = (self.next, self.length - INLINE_HEADERS);
-        // SAFETY: the descriptor has room for a short frame, and every frame is longer than the headers.
-        let end = unsafe {
-            let (headers, data) = (descriptor.add(HEADERS), descriptor.add(DATA));
-            if self.length <= LONGEST_INLINE {
-                ptr::copy(descriptor.add(SHORT_FRAME), headers, INLINE_HEADERS);
-                data.cast::<u32>().write((INLINE | rest as u32).to_be());
-                SHORT_FRAME + self.length
-            } else {
-                let frame = self.slots.address(number);
-                ptr::copy_nonoverlapping(frame, headers, INLINE_HEADERS);
-                let segment = buffer_segment(frame.add(INLINE_HEADERS), rest, &self.slots);
-                data.cast::<[u64; 2]>().write(segment);
-                DATA + UNIT
-            }
-        };
-        let checksums = u8::from(checksums == Checksums::Device) * BOTH_CHECKSUMS;
-        self.begin(SEND, end, checksums, 0, INLINE_HEADERS as u16);
-        self.advance();
+        self.advance(self.describe(number, checksums));
         if is_signalled {
             self.signal(number);
         }
@@ -241,7 +265,26 @@ impl SendRing for Sends {
 
     #[inline(always)]
     fn post(&mut self, _first: u64, count: usize) -> Result<(), DeviceError> {
-        self.ring_doorbell(count == 1);
+        self.ring_for_last(count == 1);
+        Ok(())
+    }
+
+    /// Unless the descriptor has yet to be copied to the ring, the accounts wait for the doorbell.
+    #[inline(always)]
+    fn send_alone(&mut self, number: u64, checksums: Checksums) -> Result<(), DeviceError> {
+        let blocks = self.describe(number, checksums);
+        if self.head & self.mask <= self.last_straight {
+            self.ring_doorbell(
+                self.head.wrapping_add(blocks as u16),
+                (self.next, blocks),
+                true,
+            );
+            self.advance(blocks);
+        } else {
+            std::hint::cold_path();
+            self.advance(blocks);
+            self.ring_for_last(true);
+        }
         Ok(())
     }
 
@@ -256,10 +299,9 @@ impl SendRing for Sends {
             self.next.add(data).cast::<[u64; 2]>().write(segment);
         }
         let crate::Cut { headers, segment } = burst.cut;
-        self.begin(SEGMENT, data + UNIT, BOTH_CHECKSUMS, segment, headers);
-        self.advance();
+        self.advance(self.begin(SEGMENT, data + UNIT, BOTH_CHECKSUMS, [segment, headers]));
         self.signal(number);
-        self.ring_doorbell(true);
+        self.ring_for_last(true);
         Ok(())
     }
 

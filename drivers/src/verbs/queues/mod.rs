@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::events::{Events, Source};
 use super::objects::Objects;
-use super::receiver::Receiver;
+use super::receiver::{Obstacle, Receiver};
 use super::rings::{ReceiveRing, SendRing};
 use super::sender::Sender;
 use super::{PortDrops, portable};
@@ -112,26 +112,48 @@ impl<Receives: ReceiveRing, Sends: SendRing> Queues<Receives, Sends> {
         (self.objects.queue_pair()).enter(self.objects.context(), state)
     }
 
-    #[inline]
-    pub(crate) fn receive(
+    #[inline(always)]
+    pub(crate) fn next_frame(&mut self) -> Result<Option<Frame<'_>>, DeviceError> {
+        if self.failure.is_some() || self.receiver.is_running_low() {
+            return self.next_frame_after(Obstacle::Dropped);
+        }
+        match self.receiver.take() {
+            Ok(frame) => Ok(Some(frame)),
+            Err(Obstacle::Empty) => self.find_nothing(),
+            Err(obstacle) => self.next_frame_after(obstacle),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn next_frame_after(
         &mut self,
-        limit: usize,
-        deliver: &mut dyn FnMut(Frame<'_>),
-    ) -> Result<usize, DeviceError> {
-        self.guarded(
-            #[inline(always)]
-            |queues| {
-                let before = queues.receiver.received();
-                if let Err(error) = queues.receiver.receive(limit, deliver) {
-                    queues.recover(error)?;
-                }
-                let count = (queues.receiver.received() - before) as usize;
-                if count == 0 {
-                    queues.do_idle_work()?;
-                }
-                Ok(count)
-            },
-        )
+        mut obstacle: Obstacle,
+    ) -> Result<Option<Frame<'_>>, DeviceError> {
+        loop {
+            match obstacle {
+                Obstacle::Empty => return self.find_nothing(),
+                Obstacle::Dropped => self.repost()?,
+                Obstacle::Failure(error) => self.guarded(|queues| queues.recover(error))?,
+            }
+            match self.receiver.take() {
+                Ok(frame) => return Ok(Some(frame)),
+                Err(next) => obstacle = next,
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn find_nothing(&mut self) -> Result<Option<Frame<'_>>, DeviceError> {
+        if self.receiver.is_idle() {
+            self.guarded(Self::do_idle_work)?;
+        }
+        Ok(None)
+    }
+
+    /// Gives the device the buffers of the frames that have been taken.
+    pub(crate) fn repost(&mut self) -> Result<(), DeviceError> {
+        self.guarded(|queues| queues.receiver.refill())
     }
 
     /// A frame that overflows its buffer stops the queue pair, and one can once the
@@ -147,7 +169,7 @@ impl<Receives: ReceiveRing, Sends: SendRing> Queues<Receives, Sends> {
         self.make_ready()
     }
 
-    #[inline]
+    #[inline(always)]
     fn do_idle_work(&mut self) -> Result<(), DeviceError> {
         self.receiver.refill()?;
         self.receiver.prefetch_next();
@@ -159,8 +181,17 @@ impl<Receives: ReceiveRing, Sends: SendRing> Queues<Receives, Sends> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
+        match self.failure.is_none() && self.sender.has_room_for(length) {
+            // SAFETY: it has just said so.
+            true => Ok(unsafe { self.sender.reserve_unchecked(length) }),
+            false => self.reserve_carefully(length),
+        }
+    }
+
+    #[inline(never)]
+    fn reserve_carefully(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {
         self.reserve_by(|sender| sender.reserve(length))
     }
 
@@ -194,6 +225,21 @@ impl<Receives: ReceiveRing, Sends: SendRing> Queues<Receives, Sends> {
     #[inline]
     pub(crate) fn commit(&mut self, checksums: Checksums) {
         self.sender.commit(checksums);
+    }
+
+    /// A reservation is granted only while there is no failure, and nothing else came in between.
+    #[inline(always)]
+    pub(super) fn commit_and_flush(&mut self, checksums: Checksums) -> Result<(), DeviceError> {
+        match self.sender.send_alone(checksums) {
+            Some(sent) => sent.inspect_err(|failure| self.failure = Some(*failure)),
+            None => self.commit_and_flush_all(checksums),
+        }
+    }
+
+    #[inline(never)]
+    fn commit_and_flush_all(&mut self, checksums: Checksums) -> Result<(), DeviceError> {
+        self.commit(checksums);
+        self.flush()
     }
 
     #[inline(always)]

@@ -36,21 +36,16 @@ impl Queue for Mirror {
         self.offloads
     }
 
-    fn receive(
-        &mut self,
-        limit: usize,
-        deliver: &mut dyn FnMut(Frame<'_>),
-    ) -> Result<usize, DeviceError> {
-        let count = self.lengths.len().min(limit);
-        for length in self.lengths.drain(..count) {
-            deliver(Frame {
-                bytes: &self.frames[self.oldest][..length],
+    fn next_frame(&mut self) -> Result<Option<Frame<'_>>, DeviceError> {
+        Ok(self.lengths.pop_front().map(|length| {
+            let place = self.oldest;
+            self.oldest = (place + 1) % DEPTH;
+            Frame {
+                bytes: &self.frames[place][..length],
                 checksums_verified: self.offloads.transmit_checksums,
                 timestamp: None,
-            });
-            self.oldest = (self.oldest + 1) % DEPTH;
-        }
-        Ok(count)
+            }
+        }))
     }
 
     fn reserve(&mut self, length: usize) -> Result<&mut [u8], TransmitError> {

@@ -88,6 +88,13 @@ impl Network {
         (self.position_of(interface)).is_some_and(|it| self.links[it].device().gaps().always)
     }
 
+    /// A listener's kernel half would drop every handshake that came that way, so it has to be the kernel's.
+    pub(super) fn way_round_a_device(&self) -> Option<Reason> {
+        let link = self.links.iter().find(|it| it.device().gaps().always)?;
+        let name = link.interface().name.clone();
+        Some(Reason::Detour(name, Box::new(Reason::RoundTheDevice)))
+    }
+
     /// For a connection that is steered only on its `entrances`.
     pub(super) fn watch_links_other_than(&mut self, entrances: &[u32]) {
         let links = self.links.iter().map(|link| link.interface().index);

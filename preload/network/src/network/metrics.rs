@@ -21,6 +21,7 @@ impl Network {
     /// Why the kernel has to answer every SYN, if it has.
     pub fn obstacle_to_listeners(&self) -> Option<Reason> {
         self.obstacle_to_handshakes()
+            .or_else(|| self.way_round_a_device())
             .or_else(|| self.metric_on_host().map(Reason::MetricOnHost))
     }
 

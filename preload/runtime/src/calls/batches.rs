@@ -73,21 +73,28 @@ pub unsafe fn recvmmsg(
         .transpose()?
         .map(|limit| clock::now() + limit);
     let mut each_flags = flags & !libc::MSG_WAITFORONE;
-    let received = receiving(fd, flags, |section, key| {
-        let each = |section: &mut Section, entry: &mut mmsghdr| {
-            // SAFETY: the program lends what each entry's header points to until the call returns.
-            let mut message = unsafe { Message::new(entry.msg_hdr) }?;
-            entry.msg_len = section.receive(key, &mut message, each_flags)? as c_uint;
-            copy_results(message.header(), &mut entry.msg_hdr, flags);
-            if flags & libc::MSG_WAITFORONE != 0 {
-                each_flags |= libc::MSG_DONTWAIT;
-            }
-            Ok(deadline.is_none_or(|deadline| clock::now() < deadline))
-        };
-        in_turn((section, key), messages, each, |socket, errno| {
-            socket.leave_error(Some(errno).filter(|&it| !matches!(it, Errno::AGAIN | Errno::INTR)));
-        })
-    })?;
+    let received = receiving(
+        fd,
+        flags,
+        |_, _| None,
+        |section, key| {
+            let each = |section: &mut Section, entry: &mut mmsghdr| {
+                // SAFETY: the program lends what each entry's header points to until the call returns.
+                let mut message = unsafe { Message::new(entry.msg_hdr) }?;
+                entry.msg_len = section.receive(key, &mut message, each_flags)? as c_uint;
+                copy_results(message.header(), &mut entry.msg_hdr, flags);
+                if flags & libc::MSG_WAITFORONE != 0 {
+                    each_flags |= libc::MSG_DONTWAIT;
+                }
+                Ok(deadline.is_none_or(|deadline| clock::now() < deadline))
+            };
+            in_turn((section, key), messages, each, |socket, errno| {
+                socket.leave_error(
+                    Some(errno).filter(|&it| !matches!(it, Errno::AGAIN | Errno::INTR)),
+                );
+            })
+        },
+    )?;
     if let Some(deadline) = deadline.filter(|_| received > 0) {
         // SAFETY: there is a deadline, so `timeout` is the program's, which this call updates.
         unsafe {

@@ -9,7 +9,7 @@ use sidewire_engine::clock;
 use super::opened;
 use super::poll::{Timeout, mask_at};
 use super::sockets::may_track;
-use crate::file::epoll::{Tags, take_tags};
+use crate::file::epoll::{Tags, Ticket, take_tags};
 use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Section};
 use crate::socket::Blocking;
@@ -73,6 +73,7 @@ fn set_at(section: &mut Section, fd: c_int) -> Outcome<SetKey> {
 }
 
 /// `real` is the same call in the C library, or the kernel.
+#[inline(always)]
 pub unsafe fn epoll_wait(
     fd: c_int,
     room: *mut epoll_event,
@@ -95,22 +96,55 @@ pub unsafe fn epoll_wait(
     // Unlike `ppoll`, a wait of no length takes no notice of signals.
     let blocking =
         |timeout| Blocking::of_poll(timeout, mask.filter(|_| timeout != Some(Duration::ZERO)));
-    let first = section::run_hot(table::shard(fd), |section| {
-        section.review_if_due();
-        let set = set_at(section, fd)?;
-        // While sockets are shared, any member may become accelerated by adoption.
-        match (!watch::has(watch::REVIEW))
-            .then(|| section.sets.wait_directly(set))
-            .flatten()
-        {
-            Some(ticket) => Ok(Err(ticket)),
-            None => section.epoll_wait(set, room, blocking(timeout)).map(Ok),
-        }
-    });
-    let ticket = match first? {
-        Ok(count) => return Ok(count),
-        Err(ticket) => ticket,
-    };
+    match wait_here(fd, room, blocking(timeout))? {
+        Ok(count) => Ok(count),
+        Err(ticket) => wait_in_kernel((fd, ticket), room, (timeout, blocking), real),
+    }
+}
+
+/// Gives a ticket if the kernel's own call will do.
+#[inline(never)]
+fn wait_here(
+    fd: c_int,
+    room: &mut [epoll_event],
+    blocking: Blocking,
+) -> Outcome<Result<usize, Ticket>> {
+    section::run_hot(
+        table::shard(fd),
+        #[inline(always)]
+        |section| {
+            section.review_if_due();
+            let set = set_at(section, fd)?;
+            // While sockets are shared, any member may become accelerated by adoption.
+            match (!watch::has(watch::REVIEW))
+                .then(|| section.sets.wait_directly(set))
+                .flatten()
+            {
+                Some(ticket) => Ok(Err(ticket)),
+                None => section.epoll_wait(set, room, blocking).map(Ok),
+            }
+        },
+    )
+}
+
+#[inline(never)]
+fn wait_on(
+    section: &mut Section,
+    fd: c_int,
+    room: &mut [epoll_event],
+    blocking: Blocking,
+) -> Outcome<usize> {
+    let set = set_at(section, fd)?;
+    section.epoll_wait(set, room, blocking)
+}
+
+#[inline(never)]
+fn wait_in_kernel(
+    (fd, ticket): (c_int, Ticket),
+    room: &mut [epoll_event],
+    (timeout, blocking): (Option<Duration>, impl Fn(Option<Duration>) -> Blocking),
+    real: impl FnOnce() -> Result<usize, Errno>,
+) -> Outcome<usize> {
     let deadline = timeout.map(|timeout| clock::now() + timeout);
     let result = real();
     section::run_hot(HOME, |section| {
@@ -123,8 +157,7 @@ pub unsafe fn epoll_wait(
             (0, 1..) => {
                 let left =
                     deadline.map(|deadline| deadline.saturating_duration_since(clock::now()));
-                let set = set_at(section, fd)?;
-                section.epoll_wait(set, room, blocking(left))
+                wait_on(section, fd, room, blocking(left))
             }
             (kept, _) => Ok(kept),
         }

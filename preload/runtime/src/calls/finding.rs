@@ -23,6 +23,8 @@ pub(super) struct Call {
     has_traffic: bool,
     /// It also concerns what is left of a socket that has gone to the kernel.
     reads_error_queue: bool,
+    /// Its short way only reads.
+    receives: bool,
 }
 
 /// The child of a `vfork` that changes its descriptors can no longer go by the table.
@@ -58,8 +60,8 @@ pub(super) fn at_home_or_error_queue<T: Copy>(
 ) -> Outcome<T> {
     let call = Call {
         needs_home: true,
-        has_traffic: false,
         reads_error_queue,
+        ..Call::default()
     };
     section::run_at_home(|section| make(section, fd, call, || None, work))
 }
@@ -73,7 +75,7 @@ pub(super) fn starting<T: Copy>(
     let call = Call {
         needs_home: true,
         has_traffic: true,
-        reads_error_queue: false,
+        ..Call::default()
     };
     section::run_at_home(|section| make(section, fd, call, destination, work))
 }
@@ -107,29 +109,25 @@ pub(super) fn carrying_briefly<T: Copy>(
     )
 }
 
-/// For a call that receives, with these flags.
+/// For a call that receives, with these flags. Its `short_way` may spare it the `work`.
 #[inline(always)]
 pub(super) fn receiving<T: Copy>(
     fd: RawFd,
     flags: libc::c_int,
+    short_way: impl FnOnce(&mut Socket, &mut Engine) -> Option<T>,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
     section::run_hot(
         table::shard(fd),
         #[inline(always)]
         move |section| {
-            let reads_error_queue = flags & libc::MSG_ERRQUEUE != 0;
-            make(
-                section,
-                fd,
-                Call {
-                    needs_home: false,
-                    has_traffic: true,
-                    reads_error_queue,
-                },
-                || None,
-                work,
-            )
+            let call = Call {
+                needs_home: false,
+                has_traffic: true,
+                reads_error_queue: flags & libc::MSG_ERRQUEUE != 0,
+                receives: true,
+            };
+            make_briefly(section, (fd, call), || None, short_way, work)
         },
     )
 }
@@ -163,9 +161,17 @@ fn make_briefly<T: Copy>(
     // Each branch has the socket in hand, so that the short way need not look it up again.
     let (key, result) = if is_plain
         && let Some(key) = table::socket(fd)
-        && let Some(socket) = shard.sockets.get_mut(key).filter(|it| is_ordinary(it))
+        && let Some(socket) = shard.sockets.get_mut(key)
+        && is_ordinary(socket)
     {
-        (key, short_way(socket, &mut shard.engine))
+        // Taking a datagram from its queue concerns nobody else.
+        let is_quiet = call.receives && matches!(socket.state(), State::Datagram(_));
+        let result = short_way(socket, &mut shard.engine);
+        if is_quiet && let Some(result) = result {
+            section.skip_tidying();
+            return Ok(result);
+        }
+        (key, result)
     } else {
         std::hint::cold_path();
         let key = find(section, fd, call, destination)?;

@@ -4,6 +4,7 @@ use std::ptr;
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, c_void, iovec, msghdr, off_t, sockaddr, socklen_t};
 use rustix::io::Errno;
+use sidewire_sys::address::{Family, Name};
 use sidewire_sys::kernel;
 
 use super::finding::{carrying, carrying_briefly, receiving};
@@ -14,6 +15,8 @@ use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
 use crate::socket::Plain;
 use crate::{memory, table};
+
+const IPV4_NAME: usize = size_of::<libc::sockaddr_in>();
 
 /// Raises `SIGPIPE` where Linux would. The caller's section must have ended.
 #[inline]
@@ -57,6 +60,7 @@ unsafe fn receive(fd: c_int, header: &mut msghdr, flags: c_int) -> Outcome<usize
     receiving(
         fd,
         flags,
+        |_, _| None,
         #[inline(always)]
         |section, key| {
             // SAFETY: the program lends what `header` points to, and the message ends with the call.
@@ -159,6 +163,30 @@ pub unsafe fn recvfrom(
             fd,
             flags,
             #[inline(always)]
+            move |socket, engine| {
+                let buffer = memory::short_slice_mut(start.cast::<u8>(), length)?;
+                let mut place = None;
+                if !name.is_null() {
+                    (room as i32 >= IPV4_NAME as i32).then_some(())?;
+                    place = Some(memory::short_slice_mut(name.cast::<u8>(), IPV4_NAME)?);
+                }
+                let mut filled = 0;
+                let length = socket.receive_at_once(
+                    engine,
+                    buffer,
+                    flags,
+                    #[inline(always)]
+                    |source| {
+                        if let Some(place) = place {
+                            let source = Name::new(Family::Ipv4, source.into());
+                            place.copy_from_slice(&source.as_bytes()[..IPV4_NAME]);
+                            filled = IPV4_NAME as socklen_t;
+                        }
+                    },
+                )?;
+                Some((length, filled))
+            },
+            #[inline(always)]
             move |section, key| {
                 let buffer = buffer(start, length);
                 let mut message = Message::new(header(&buffer, 1, name, room))?;
@@ -167,7 +195,7 @@ pub unsafe fn recvfrom(
             },
         )?;
         if !name.is_null() {
-            memory::write(name_length, name_filled)?;
+            name_length.write_unaligned(name_filled);
         }
         Ok(length)
     }
@@ -180,9 +208,8 @@ unsafe fn plain<'a>(
     name: *const sockaddr,
     name_length: socklen_t,
 ) -> Option<Plain<'a>> {
-    const IPV4_NAME: usize = size_of::<libc::sockaddr_in>();
     // SAFETY: it gets only the program's payload and name, each with its own length.
-    let bytes = |start: *const u8, length| unsafe { memory::slice(start, length) }.ok();
+    let bytes = |start: *const u8, length| unsafe { memory::short_slice(start, length) };
     let name = match name.is_null() {
         true => None,
         false if name_length as usize == IPV4_NAME => Some(bytes(name.cast(), IPV4_NAME)?),
@@ -228,6 +255,11 @@ pub unsafe fn sendto(
         },
         #[inline(always)]
         move |section, key| {
+            // SAFETY: as for the short way.
+            let call = unsafe { plain(start, length, name, name_length) };
+            if let Some(sent) = call.and_then(|it| section.send_at_once(key, it, flags)) {
+                return Ok(sent);
+            }
             let buffer = buffer(start, length);
             // SAFETY: `buffer` outlives the message, and the payload and name are the program's.
             section.send_afresh(key, &unsafe { Message::new(header(&buffer)?) }?, flags)

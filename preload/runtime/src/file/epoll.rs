@@ -14,16 +14,16 @@ use std::collections::{HashMap, VecDeque};
 use std::mem;
 use std::os::fd::RawFd;
 
-use sidewire_engine::Sleepers;
+use sidewire_engine::{Keyed, Sleepers};
 use sidewire_stack::Instant;
 use slab::Slab;
-use slotmap::SecondaryMap;
 
 use super::File;
 use crate::events;
 use crate::table::{Key, SetKey};
 
 pub(crate) use control::Subject;
+pub(crate) use direct::Ticket;
 pub(crate) use parts::ShardSet;
 pub(crate) use reporting::{Tags, take_tags};
 
@@ -40,7 +40,7 @@ fn is_tag(data: u64) -> bool {
 }
 
 #[derive(Default)]
-pub(crate) struct Sets(SecondaryMap<SetKey, Set>);
+pub(crate) struct Sets(Keyed<SetKey, Set>);
 
 #[derive(Default)]
 struct Set {
@@ -202,6 +202,13 @@ impl Sets {
     #[inline]
     pub(crate) fn file(&mut self, key: SetKey) -> &mut File {
         &mut self.0[key].file
+    }
+
+    /// `None` once it is closed, or if it has no part here.
+    #[inline(always)]
+    pub(crate) fn open_file(&mut self, key: SetKey) -> Option<&mut File> {
+        let file = &mut self.0.get_mut(key)?.file;
+        (file.fd() >= 0).then_some(file)
     }
 
     pub(crate) fn files(&self) -> impl Iterator<Item = &File> {

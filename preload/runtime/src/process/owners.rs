@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use libc::{POLLNVAL, STDERR_FILENO};
 use sidewire_control::Reason;
-use sidewire_engine::{Holder, SocketKey};
+use sidewire_engine::{Holder, Keyed, SocketKey};
 use sidewire_repair as repair;
 use sidewire_sys::{kernel, private};
-use slotmap::SecondaryMap;
 
 use super::Process;
 use crate::borrowing::borrowers::peek_descriptor;
@@ -35,7 +34,7 @@ pub(super) struct Owners {
 }
 
 struct Ancestor {
-    sockets: SecondaryMap<SocketKey, Socket>,
+    sockets: Keyed<SocketKey, Socket>,
     sets: Sets,
 }
 

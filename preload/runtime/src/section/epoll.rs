@@ -1,19 +1,22 @@
 //! `epoll_wait` on a set that has accelerated members, on one shard or on several.
 
 use libc::epoll_event;
+use sidewire_engine::{Catcher, Keyed, Pace, SocketKey};
+use sidewire_stack::Stack;
 use sidewire_sys::kernel;
 
 use super::Section;
 use super::wait::{KERNEL_INTERVAL, Wait, Watch};
-use crate::file::epoll::{ShardSet, Tags};
+use crate::file::epoll::{Sets, ShardSet, Tags};
 use crate::outcome::Outcome;
 use crate::shard::Shard;
-use crate::socket::Blocking;
+use crate::socket::{Blocking, Socket};
 use crate::table::{HOME, Key, SetKey};
-use crate::{process, watch};
+use crate::{events, process, watch};
 
 impl Section {
     /// For a set of which this shard has a part.
+    #[inline(always)]
     pub(crate) fn epoll_wait(
         &mut self,
         set: SetKey,
@@ -26,13 +29,21 @@ impl Section {
             self.note_use(Key::Set(set), shards.contains(HOME));
         }
         let wake_ups = self.engine.sleepers.wake_ups();
-        self.drive();
         // What has only just arrived does not wait for a system call, if there was one lately.
-        let is_urgent = self.engine.sleepers.wake_ups() != wake_ups
-            && self
-                .sets
-                .has_asked_kernel_within(set, KERNEL_INTERVAL, self.engine.now)
-            && !shards.has_several();
+        let has_asked = |it: &Self| {
+            (it.sets).has_asked_kernel_within(set, KERNEL_INTERVAL, it.engine.now)
+                && !shards.has_several()
+        };
+        if has_asked(self) && shards == ShardSet::of(start) {
+            if drive_and_report(self, Pace::Thorough, set, room) {
+                self.unpin_set(set);
+                return Ok(1);
+            }
+            self.follow_drive();
+        } else {
+            self.drive();
+        }
+        let is_urgent = self.engine.sleepers.wake_ups() != wake_ups && has_asked(self);
         let outcome = match is_urgent.then(|| self.collect(set, room)) {
             Some(count @ 1..) => Ok(Some(count)),
             _ => {
@@ -49,12 +60,25 @@ impl Section {
             }
         };
         self.switch(start);
-        // The part may have been absorbed at home, with our pin.
+        self.unpin_set(set);
+        Ok(outcome?.unwrap_or(0))
+    }
+
+    #[inline(always)]
+    fn unpin_set(&mut self, set: SetKey) {
+        match self.sets.open_file(set) {
+            Some(file) => file.unpin(),
+            None => self.unpin_closed_or_absorbed(set),
+        }
+    }
+
+    /// The part may have been absorbed at home, with our pin.
+    #[cold]
+    fn unpin_closed_or_absorbed(&mut self, set: SetKey) {
         if !self.sets.contains(set) {
             self.switch(HOME);
         }
         self.unpin(Key::Set(set));
-        Ok(outcome?.unwrap_or(0))
     }
 
     /// Passes on the kernel's events for members that are not on this shard.
@@ -63,6 +87,46 @@ impl Section {
         self.process()
             .each_shard(|shard, _| shard.follow_tags(set, tags));
     }
+}
+
+/// Reports a member as its packet is taken.
+struct Reporting<'a> {
+    sockets: &'a mut Keyed<SocketKey, Socket>,
+    sets: &'a mut Sets,
+    set: SetKey,
+    room: &'a mut [epoll_event],
+}
+
+impl Catcher for Reporting<'_> {
+    const ANNOUNCES: bool = true;
+
+    #[inline(always)]
+    fn announce(&mut self, stack: &Stack, key: SocketKey) -> bool {
+        let (Some(socket), [slot, ..]) = (self.sockets.get_mut(key), &mut *self.room) else {
+            return false;
+        };
+        let entry = self.sets.sole_entry(self.set, socket.file());
+        let Some(entry) = entry.filter(|it| it.interest() & events::READABLE != 0) else {
+            return false;
+        };
+        let events = socket.events_on_arrival(stack, entry.interest());
+        *slot = entry.report(events);
+        true
+    }
+}
+
+/// Says whether `room` has got one event. Every member is on this shard.
+#[inline(always)]
+fn drive_and_report(shard: &mut Shard, pace: Pace, set: SetKey, room: &mut [epoll_event]) -> bool {
+    let mut call = Reporting {
+        sockets: &mut shard.sockets,
+        sets: &mut shard.sets,
+        set,
+        room,
+    };
+    let is_reported = shard.engine.drive_eagerly(pace, &mut call);
+    shard.engine.note_traffic(is_reported);
+    is_reported
 }
 
 struct OnSet<'a> {
@@ -145,6 +209,11 @@ impl Wait for OnSet<'_> {
         }
         section.return_tags(tags);
         Ok((count > 0).then_some(count))
+    }
+
+    #[inline(always)]
+    fn drive(&mut self, section: &mut Section) -> Option<usize> {
+        drive_and_report(section, Pace::Spinning, self.set, self.room).then_some(1)
     }
 
     fn watch(&mut self, shard: &mut Shard, watch: &mut Watch<'_>) {

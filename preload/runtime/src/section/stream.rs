@@ -10,10 +10,12 @@ use sidewire_control::Reason;
 use sidewire_engine::{Engine, SocketKey};
 
 use super::Section;
-use super::wait::Interest;
+use super::wait::{Interest, SocketWatch, Wait, Watch};
+use crate::file::epoll::ShardSet;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop, progress_or};
-use crate::socket::{Blocking, Socket};
+use crate::shard::Shard;
+use crate::socket::{Blocking, Plain, Socket};
 
 impl Section {
     #[inline]
@@ -39,14 +41,21 @@ impl Section {
         if flags & MSG_PEEK != 0 && enough > 1 && !socket.is_connection() {
             return Err(Stop::Kernel);
         }
-        let mut received = 0;
         self.drive();
-        let ending = self.block_on(key, blocking, Interest::Input, |section, _| {
-            let (socket, engine) = section.adopt_if_connected(key);
-            Ok(socket
-                .receive_more(engine, message, (&mut received, enough), flags)?
-                .then_some(()))
-        });
+        let mut wait = OnStream {
+            watch: SocketWatch::new(key, Interest::Input),
+            key,
+            message,
+            flags,
+            received: 0,
+            enough,
+        };
+        let ending = self.pinning(
+            key,
+            #[inline(always)]
+            |section| section.wait(blocking, &mut wait),
+        );
+        let received = wait.received;
         message.clear_name();
         message.set_control(0, |_| {});
         progress_or(received, ending)
@@ -82,6 +91,41 @@ impl Section {
             }
             Ok(length)
         })
+    }
+
+    /// Sends on a connection, if all of it leaves at once in one segment. If not, it sends none.
+    #[inline(always)]
+    pub(crate) fn send_at_once(
+        &mut self,
+        key: SocketKey,
+        call: Plain<'_>,
+        flags: c_int,
+    ) -> Option<usize> {
+        let payload = call.for_peer()?;
+        self.send_payload_at_once(key, payload, flags)
+            .then_some(payload.len())
+    }
+
+    #[inline(never)]
+    fn send_payload_at_once(&mut self, key: SocketKey, payload: &[u8], flags: c_int) -> bool {
+        let Some(mut id) = self.sockets[key].plain_connection(flags) else {
+            return false;
+        };
+        if self.engine.drive_before_sending() {
+            self.follow_drive();
+            match self.sockets[key].plain_connection(flags) {
+                Some(present) => id = present,
+                None => return false,
+            }
+        }
+        let engine = &mut self.engine;
+        let is_sent = (engine.stack).send_at_once(engine.now, id, payload, &mut engine.links);
+        match is_sent {
+            true => engine.transmit(),
+            false => engine.spare_next_send_a_drive(),
+        }
+        engine.note_traffic(is_sent);
+        is_sent
     }
 
     #[inline]
@@ -156,5 +200,43 @@ impl Section {
             self.process_as_it_is().reconsider(key);
         }
         self.socket(key)
+    }
+}
+
+struct OnStream<'a> {
+    watch: SocketWatch,
+    key: SocketKey,
+    message: &'a mut Message,
+    flags: c_int,
+    received: usize,
+    enough: usize,
+}
+
+impl Wait for OnStream<'_> {
+    type Output = ();
+
+    #[inline]
+    fn attempt(&mut self, section: &mut Section, _: bool) -> Outcome<Option<()>> {
+        let (socket, engine) = section.adopt_if_connected(self.key);
+        let progress = (&mut self.received, self.enough);
+        Ok((socket.receive_more(engine, self.message, progress, self.flags)?).then_some(()))
+    }
+
+    #[inline(always)]
+    fn drive(&mut self, section: &mut Section) -> Option<()> {
+        let (socket, engine) = section.socket(self.key);
+        // A low-water mark rules the short way out, as `MSG_WAITALL` does.
+        let flags = self.flags | if self.enough == 1 { 0 } else { MSG_WAITALL };
+        self.received = socket.drive_and_read(engine, self.message, flags)?;
+        Some(())
+    }
+
+    fn watch(&mut self, shard: &mut Shard, watch: &mut Watch<'_>) {
+        self.watch.add_to(shard, watch);
+    }
+
+    #[inline]
+    fn rejoin(&mut self, section: &mut Section) -> ShardSet {
+        self.watch.rejoin(section)
     }
 }

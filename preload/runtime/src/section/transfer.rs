@@ -51,7 +51,8 @@ impl Section {
         flags: c_int,
     ) -> Outcome<usize> {
         let (socket, engine) = self.socket(key);
-        match socket.send_like_last(engine, flags, || Plain::of(message)) {
+        let sent = socket.send_like_last(engine, flags, || Plain::of(message));
+        match sent.or_else(|| self.send_at_once(key, Plain::of(message)?, flags)) {
             Some(length) => Ok(length),
             None => self.send_afresh(key, message, flags),
         }

@@ -69,7 +69,7 @@ impl Watch<'_> {
 
 impl Section {
     /// Attempts until that succeeds. `None` if the time ran out. The caller has driven the engine.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wait<W: Wait>(
         &mut self,
         blocking: Blocking,

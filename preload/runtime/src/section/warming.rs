@@ -42,7 +42,9 @@ fn build_stage(real: &Engine) -> Option<(Box<Shard>, [[SocketKey; 2]; 2])> {
     let sockets = Socket::in_mirror(&mut engine)?;
     let [a, b, c, d] = sockets.each_ref().map(|it| it.0);
     let mut shard = Box::new(Shard::new(REHEARSAL, engine));
-    shard.sockets.extend(sockets);
+    for (key, socket) in sockets {
+        shard.sockets.insert(key, socket);
+    }
     Some((shard, [[a, b], [c, d]]))
 }
 
@@ -155,6 +157,12 @@ impl Section {
             msg_controllen: receive.map_or(0, |_| control.len()),
             msg_flags: 0,
         };
+        let (socket, engine) = self.socket(key);
+        if let Some(length) =
+            receive.and_then(|it| socket.receive_at_once(engine, &mut data, it, drop))
+        {
+            return Ok(length);
+        }
         // SAFETY: the buffers outlive the message.
         let mut message = unsafe { Message::new(header) }?;
         match receive {

@@ -184,11 +184,7 @@ impl Socket {
         engine.note_traffic(true);
         if let State::Datagram(half) = &mut self.state {
             half.peeked_at_kernel = peek.then_some(false);
-            (half.flows).note_heard(
-                datagram.destination,
-                half.claim.binding.address.port(),
-                datagram.source,
-            );
+            (half.flows).note_heard(&datagram, || half.claim.binding.address.port());
         }
         Ok(Some(self.fill_in(
             &datagram,

@@ -10,7 +10,7 @@ use sidewire_drivers::Protocol;
 use sidewire_engine::{Limit, clock};
 use sidewire_host::firewall::{self, Objection, Transport};
 use sidewire_network::{Claim, Doubts, Lease, Network, Pass};
-use sidewire_stack::{Instant, Route};
+use sidewire_stack::{Datagram, Instant, Route};
 
 use super::sighting::Sightings;
 use super::{Manager, Socket, State};
@@ -75,13 +75,18 @@ impl Flows {
     }
 
     /// For a datagram from our half.
-    #[inline]
-    pub(super) fn note_heard(&mut self, local: IpAddr, port: u16, remote: SocketAddr) {
-        if !self.table.is_empty() && self.last_heard != Some((local, remote)) {
-            self.last_heard = Some((local, remote));
-            if let Some(flow) = self.table.get_mut(&((local, port).into(), remote)) {
-                flow.is_active = true;
-            }
+    #[inline(always)]
+    pub(super) fn note_heard(&mut self, datagram: &Datagram, port: impl FnOnce() -> u16) {
+        if !self.table.is_empty() {
+            self.mark_active(datagram.destination, port(), datagram.source);
+        }
+    }
+
+    fn mark_active(&mut self, local: IpAddr, port: u16, remote: SocketAddr) {
+        if self.last_heard.replace((local, remote)) != Some((local, remote))
+            && let Some(flow) = self.table.get_mut(&((local, port).into(), remote))
+        {
+            flow.is_active = true;
         }
     }
 
@@ -340,9 +345,7 @@ impl Manager<'_> {
             self.engine
                 .stack
                 .sift_datagrams(datagram.id, 0, |unread, _| {
-                    datagram
-                        .flows
-                        .note_heard(unread.destination, port, unread.source);
+                    datagram.flows.note_heard(unread, || port);
                     true
                 });
             datagram.flows.last_heard = None;

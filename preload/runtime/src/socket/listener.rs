@@ -287,12 +287,9 @@ impl Manager<'_> {
         self.join_network_for_tcp()?;
         self.network.check_fast_open(fd)?;
         self.lending(Network::look_for_metrics)?;
-        let obstacle = self.network.obstacle_to_listeners();
-        if obstacle.is_some() {
-            // So that the first connection does not wait for a device to open.
-            self.slowly(|network, engine| network.open_links_for(engine, claim))?;
-        }
-        Ok(obstacle)
+        // A device may be an obstacle. With any other, the first connection then need not wait for one.
+        self.slowly(|network, engine| network.open_links_for(engine, claim))?;
+        Ok(self.network.obstacle_to_listeners())
     }
 
     fn claim_of_listener(&self) -> Result<Claim, Reason> {

@@ -3,6 +3,7 @@
 
 pub(crate) mod cancel;
 pub(crate) mod checkers;
+mod local;
 pub(crate) mod own;
 pub(crate) mod signals;
 pub(crate) mod stacks;
@@ -97,7 +98,7 @@ impl Thread {
     #[inline]
     pub(crate) fn current() -> &'static Self {
         // SAFETY: the value lasts as long as its thread, and `Cell` keeps the reference from others.
-        unsafe { &*THREAD.with(ptr::from_ref) }
+        unsafe { &*local::current(|| THREAD.with(ptr::from_ref)) }
     }
 
     #[inline(always)]

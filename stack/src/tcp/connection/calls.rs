@@ -223,7 +223,7 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn note_read(&mut self, now: Instant, count: usize) {
+    pub(super) fn note_read(&mut self, now: Instant, count: usize) {
         self.record_unread();
         let rtt = self.recovery.rtt().smoothed();
         self.receive_window.note_read(now, count, rtt);

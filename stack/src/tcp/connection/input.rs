@@ -151,8 +151,8 @@ impl Connection {
         outcome
     }
 
-    #[inline]
-    fn note_heard(&mut self, now: Instant, segment: &Segment<'_>) {
+    #[inline(always)]
+    pub(super) fn note_heard(&mut self, now: Instant, segment: &Segment<'_>) {
         self.timers.note_heard(now);
         self.soft_error = None;
         if let (Some(clock), Some(timestamps)) = (&mut self.clock, &segment.timestamps)
@@ -163,8 +163,8 @@ impl Connection {
     }
 
     /// `before` is what SND.UNA was before this segment.
-    #[inline]
-    fn handle_ack(
+    #[inline(always)]
+    pub(super) fn handle_ack(
         &mut self,
         now: Instant,
         segment: &Segment<'_>,
@@ -202,7 +202,7 @@ impl Connection {
     }
 
     /// RFC 9293, section 3.10.7.4. Says whether the size changed.
-    #[inline]
+    #[inline(always)]
     fn update_send_window(&mut self, segment: &Segment<'_>, advances: bool) -> bool {
         let window = &mut self.send_window;
         let size = usize::from(segment.window) << window.shift.unwrap_or(0);
@@ -241,7 +241,7 @@ impl Connection {
     }
 
     /// Frees what the peer has acknowledged.
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, ack: Seq, count: usize, shared: &mut Shared) {
         let outbox = &mut self.outbox;
         outbox.bytes.release(count.min(outbox.in_flight()), ack);
@@ -278,7 +278,10 @@ impl Connection {
         let placement = self.machine.receive_data(engine, seq, segment.ack, payload);
         let readable = self.machine.receive_next().since(next);
         if readable > 0 {
-            self.note_readable(now, payload.len(), readable, shared);
+            self.note_in_order(now, payload.len(), readable, shared);
+            if self.is_readable() {
+                self.wake(Readiness::IN | Readiness::PRI, shared);
+            }
         }
         match placement {
             Placement::InOrder => Ok(()),
@@ -331,8 +334,15 @@ impl Connection {
         }
     }
 
-    #[inline]
-    fn note_readable(&mut self, now: Instant, length: usize, count: usize, shared: &mut Shared) {
+    /// A segment of `length` bytes has added `count` to those that can be read.
+    #[inline(always)]
+    pub(super) fn note_in_order(
+        &mut self,
+        now: Instant,
+        length: usize,
+        count: usize,
+        shared: &Shared,
+    ) {
         self.totals.bytes_received += count as u64;
         if shared.arrived.software != 0 {
             self.note_arrival(count, shared.arrived);
@@ -343,9 +353,6 @@ impl Connection {
         let length = length.min(self.size.mtu);
         self.acks
             .on_data(now, length, unacknowledged, self.recovery.rtt());
-        if self.is_readable() {
-            self.wake(Readiness::IN | Readiness::PRI, shared);
-        }
     }
 
     /// RFC 5681, section 4.2: whatever opens, widens or fills a gap is acknowledged at once.

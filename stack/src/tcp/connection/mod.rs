@@ -4,6 +4,7 @@ mod acks;
 mod burst;
 mod calls;
 mod closing;
+mod express;
 mod growth;
 mod handshake;
 mod input;
@@ -291,7 +292,7 @@ impl Connection {
     }
 
     pub(crate) fn catch_up(&mut self, shared: &mut Shared) {
-        self.machine.catch_up(&mut shared.engine);
+        self.machine.use_lull(&mut shared.engine);
     }
 
     fn resize(&mut self, capacity: Capacity, shared: &mut Shared) {

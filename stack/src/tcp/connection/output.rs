@@ -42,6 +42,7 @@ impl Connection {
     ) -> Result<(), Busy> {
         let path = wire.path(&mut self.envelope.route);
         self.note_mtu(now, path.mtu);
+        self.envelope.prepare(path, self.size.mtu);
         if !self.actions.is_empty() {
             self.run_actions(now, wire, path, shared)?;
         }
@@ -125,7 +126,7 @@ impl Connection {
             .offer(next, unread, storage, self.acks.peer_mss)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn header(&self, now: Instant, seq: Seq, flags: Flags) -> Header {
         Header {
             seq,
@@ -248,14 +249,25 @@ impl Connection {
             // Nothing follows it, so it need not wait for the bookkeeping.
             wire.flush();
         }
+        self.note_first_transmission(now, &header, Fresh { length, fin }, shared);
+        Ok(())
+    }
+
+    #[inline(never)]
+    pub(super) fn note_first_transmission(
+        &mut self,
+        now: Instant,
+        header: &Header,
+        Fresh { length, fin }: Fresh,
+        shared: &mut Shared,
+    ) {
         let is_sound = self.machine.send(&mut shared.engine, length, fin);
         debug_assert!(is_sound, "smoltcp did not send what it was given");
-        self.note_sent(&header, shared);
+        self.note_sent(header, shared);
         match is_sound {
             true => self.note_fresh(now, Fresh { length, fin }, shared),
             false => self.fail(TcpError::Reset, shared),
         }
-        Ok(())
     }
 
     #[cold]

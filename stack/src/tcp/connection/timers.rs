@@ -90,7 +90,7 @@ impl Connection {
     pub(in crate::tcp) fn leave_stack(&mut self) {
         self.timers.scheduled = Instant::NEVER;
         self.holds_flow = !self.has_ended();
-        self.envelope.route.hint = 0;
+        self.envelope.forget_path();
     }
 
     /// Reading can call for an ACK, or leave large buffers empty, and nothing else.

@@ -150,7 +150,10 @@ impl Machine {
         let ack = ack.later(self.unacknowledged);
         match seq == self.receive_next && self.defer_receive(ack, payload) {
             true => Placement::InOrder,
-            false => self.receive_in_smoltcp(engine, seq, ack, payload),
+            false => {
+                self.deferred.expect_more_for_smoltcp();
+                self.receive_in_smoltcp(engine, seq, ack, payload)
+            }
         }
     }
 
@@ -198,8 +201,13 @@ impl Machine {
     /// Whether the buffer can hold data up to `end`.
     #[inline]
     pub(super) fn has_room(&mut self, engine: &mut Engine, end: Seq) -> bool {
-        // Catching up may round the edge down, by less than a unit of the window.
-        end + (1 << self.shift) <= self.edge || self.has_room_exactly(engine, end)
+        self.surely_has_room(end) || self.has_room_exactly(engine, end)
+    }
+
+    /// Catching up may round the edge down, by less than a unit of the window for each of its steps.
+    #[inline(always)]
+    fn surely_has_room(&self, end: Seq) -> bool {
+        end + (4 << self.shift) <= self.edge
     }
 
     #[inline(never)]

@@ -271,7 +271,7 @@ impl Recovery {
     }
 
     /// Takes an ACK whose number lies within what is outstanding.
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_ack(&mut self, now: Instant, ack: &Ack<'_>) {
         let mut delivery = Delivery::default();
         let advanced = ack.number != self.flight.start;

@@ -104,6 +104,27 @@ fn every_byte_arrives_once_and_in_order() {
     assert!(tally.failed <= 1 + count / 200 && tally.wrapped >= count / 100);
 }
 
+#[test]
+fn the_short_ways_change_no_packet() {
+    let mut taken = [0; 3];
+    for seed in seeds().step_by(2) {
+        let mut rng = Rng::with_seed(seed);
+        let mut scenario = Scenario::random(&mut rng);
+        (scenario.plans.iter_mut()).for_each(|it| it.length = it.length.min(20_000));
+        let (short, _) = run(&scenario, rng.clone());
+        scenario.general_ways = true;
+        let (general, _) = run(&scenario, rng);
+        let same = (short.digests.iter().zip(&general.digests)).take_while(|(a, b)| a == b);
+        let (same, all) = (same.count(), short.digests.len().max(general.digests.len()));
+        assert_eq!(same, all, "seed {seed}: {scenario:?}");
+        for host in &short.hosts {
+            taken = std::array::from_fn(|way| taken[way] + host.program.short_ways[way]);
+        }
+    }
+    let least = seeds().count() / 10;
+    assert!(taken.iter().all(|&it| it > least), "{taken:?}");
+}
+
 /// The virtual time for `length` bytes to cross a link of 8 Gb/s.
 fn transfer_time(length: usize, delay: Duration, loss: u32, seed: u64) -> Duration {
     let clean = Conditions {

@@ -5,7 +5,8 @@
 use super::link::pick;
 use fastrand::Rng;
 use sidewire_stack::{
-    ConnectionId, Instant, Readiness, ReceiveMode, Stack, TcpError, TcpOptions, TcpState,
+    Arrival, ConnectionId, Instant, Prediction, Readiness, ReceiveMode, Stack, TcpError,
+    TcpOptions, TcpState,
 };
 use sidewire_stack_harness::byte_at;
 use sidewire_stack_harness::wire::Capture;
@@ -69,10 +70,13 @@ pub(crate) struct Program {
     /// When it saw the end of the stream.
     pub(crate) ended_at: Option<u64>,
     pub(crate) error: Option<TcpError>,
+    takes_short_ways: bool,
+    /// How many packets, reads and writes went by one.
+    pub(crate) short_ways: [usize; 3],
 }
 
 impl Program {
-    pub(crate) fn new(plan: Plan) -> Self {
+    pub(crate) fn new(plan: Plan, general_ways: bool) -> Self {
         Self {
             plan,
             id: None,
@@ -84,7 +88,21 @@ impl Program {
             has_shut_down: false,
             ended_at: None,
             error: None,
+            takes_short_ways: !general_ways,
+            short_ways: [0; 3],
         }
+    }
+
+    pub(crate) fn deliver(&mut self, now: Instant, stack: &mut Stack, packet: &[u8]) {
+        let arrival = Arrival::default();
+        match (self.takes_short_ways).then(|| stack.handle_predicted(now, packet, arrival)) {
+            None | Some(Prediction::Missed) => {
+                return stack.handle_unpredicted(now, packet, arrival);
+            }
+            Some(Prediction::Readable(token, edges)) => stack.announce(token, edges),
+            Some(Prediction::Taken) => {}
+        }
+        self.short_ways[0] += 1;
     }
 
     /// Makes one call, and says whether there was one to make.
@@ -158,7 +176,13 @@ impl Program {
         let bytes: Vec<u8> = (self.written - skip..end).map(byte_at).collect();
         let (first, second) = bytes.split_at(rng.usize(..=bytes.len()));
         let data = [IoSlice::new(first), IoSlice::new(second)];
-        self.written += stack.send(now, id, &data, skip, rng.u8(..16) == 0, wire)?;
+        let (fresh, more) = (&bytes[skip..], rng.u8(..16) == 0);
+        let is_sent = self.takes_short_ways && !more && stack.send_at_once(now, id, fresh, wire);
+        self.short_ways[2] += usize::from(is_sent);
+        self.written += match is_sent {
+            true => fresh.len(),
+            false => stack.send(now, id, &data, skip, more, wire)?,
+        };
         Ok(())
     }
 
@@ -175,14 +199,18 @@ impl Program {
                 .min(stack.unread(id) + 1)
         ];
         let (cut, room) = (rng.usize(..=bytes.len()), bytes.len());
-        let (first, second) = bytes.split_at_mut(cut);
-        let buffers = &mut [IoSliceMut::new(first), IoSliceMut::new(second)];
         let mode = match rng.u8(..8) {
             0 => ReceiveMode::Peek,
             1 if self.plan.is_fidgety => ReceiveMode::Discard(room),
             _ => ReceiveMode::Consume,
         };
-        let count = stack.receive(now, id, buffers, 0, mode)?;
+        let held = (self.takes_short_ways && mode == ReceiveMode::Consume)
+            .then(|| stack.receive_held(now, id, &mut bytes))
+            .flatten();
+        self.short_ways[1] += usize::from(held.is_some());
+        let (first, second) = bytes.split_at_mut(cut);
+        let buffers = &mut [IoSliceMut::new(first), IoSliceMut::new(second)];
+        let count = held.map_or_else(|| stack.receive(now, id, buffers, 0, mode), Ok)?;
         let expected = (self.read..self.read + count).map(byte_at);
         assert!(
             mode == ReceiveMode::Discard(room) || expected.eq(bytes[..count].iter().copied()),

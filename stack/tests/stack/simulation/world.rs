@@ -4,11 +4,12 @@ use super::link::{Conditions, Link, pick};
 use super::program::{Plan, Program};
 use fastrand::Rng;
 use sidewire_stack::{
-    Arrival, Binding, Config, Event, Instant, ListenerId, Stack, TcpOptions, TcpState, Token,
+    Binding, Config, Event, Instant, ListenerId, Stack, TcpOptions, TcpState, Token,
 };
 use sidewire_stack_harness::packet;
 use sidewire_stack_harness::wire::Capture;
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -36,6 +37,8 @@ pub(crate) struct Scenario {
     pub(crate) wrap: Option<(usize, u32)>,
     /// Both stacks are at their limit on memory.
     pub(crate) starved: bool,
+    /// No short way is tried.
+    pub(crate) general_ways: bool,
 }
 
 impl Scenario {
@@ -77,6 +80,7 @@ impl Scenario {
             wrap: (rng.u8(..3) == 0).then(|| (rng.usize(..2), pick(rng, &[0, 1 << 31]))),
             starved: rng.u8(..8) == 0,
             migrating: rng.u8(..3) == 0,
+            general_ways: false,
         }
     }
 }
@@ -97,6 +101,8 @@ pub(crate) struct Host {
 pub(crate) struct World {
     pub(crate) hosts: [Host; 2],
     pub(crate) start: u64,
+    /// Of each packet sent so far, with its time.
+    pub(crate) digests: Vec<u64>,
     scenario: Scenario,
     is_traced: bool,
     now: u64,
@@ -114,7 +120,7 @@ impl World {
         let hosts = [0, 1].map(|side| Host {
             stack: Stack::new(configs[side].clone(), Instant::from_nanos(start)),
             spare: Stack::new(configs[side].clone(), Instant::from_nanos(start)),
-            program: Program::new(scenario.plans[side].clone()),
+            program: Program::new(scenario.plans[side].clone(), scenario.general_ways),
             wire: Capture {
                 longest_burst: pick(&mut rng, &[0, 0, 9000, 65_522]),
                 ..Capture::new()
@@ -127,6 +133,7 @@ impl World {
         let mut world = Self {
             hosts,
             start,
+            digests: Vec::new(),
             scenario: scenario.clone(),
             is_traced: std::env::var_os("SIMULATION_TRACE").is_some(),
             now: start,
@@ -181,6 +188,7 @@ impl World {
                 host.wire.path.mtu = pick(rng, &[1280, 1500, 9000]);
             }
         }
+        host.wire.hint = host.wire.path.mtu as u64;
         if self.scenario.moving && rng.u8(..50) == 0 {
             host.move_connection(Instant::from_nanos(self.now));
         }
@@ -190,6 +198,8 @@ impl World {
         assert!(!is_stuck || is_done, "no timer: {self:?}");
         for mut packet in std::mem::take(&mut self.hosts[side].wire.packets) {
             self.hosts[side].note_half(&mut packet);
+            let hasher = BuildHasherDefault::<DefaultHasher>::default();
+            self.digests.push(hasher.hash_one((self.now, &packet)));
             if self.is_traced {
                 let time = Duration::from_nanos(self.now - self.start);
                 println!(
@@ -277,7 +287,7 @@ impl Host {
     fn turn(&mut self, now: u64, migrating: bool, rng: &mut Rng) {
         let at = Instant::from_nanos(now);
         while let Some(packet) = self.inbound.receive(now) {
-            self.stack.handle_packet(at, &packet, Arrival::default());
+            self.program.deliver(at, &mut self.stack, &packet);
         }
         self.stack.handle_timeouts(at);
         loop {

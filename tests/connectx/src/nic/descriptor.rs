@@ -128,3 +128,40 @@ fn gather(bytes: &mut [u8], mut used: usize, memory: &Memory) -> Result<Vec<u8>,
         used = start + UNIT;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_flaw_is_refused_by_name() {
+        let payload = [7_u8; 42];
+        let address = payload.as_ptr().expose_provenance() as u64;
+        let mut memory = Memory::of(std::process::id() as i32).unwrap();
+        memory.register(0x100, address..address + 42, false);
+        let mut sound = vec![0; BLOCK];
+        sound.put(3, [SEND, 0, 0, 1, 4]);
+        sound.put(28, 18_u16.to_be_bytes());
+        sound.put(48, [0, 0, 0, 42, 0, 0, 1, 0]);
+        sound.put(56, address.to_be_bytes());
+        let frames = execute(&sound, &memory, true).ok().map(|it| it.frames);
+        assert_eq!(frames, Some(vec![[&[0; 18], &payload[..]].concat()]));
+        for (offset, byte, complaint) in [
+            (3, 0x0b, "an unknown opcode"),
+            (3, TSO, "a burst without checksum offload"),
+            (25, 1, "a reserved byte that is not zero"),
+            (23, 1, "a segment size without a burst"),
+            (29, 17, "too few inline headers"),
+            (29, 35, "headers past the descriptor's end"),
+            (48, 0x80, "data past the descriptor's end"),
+            (51, 0, "a buffer outside its region"),
+            (51, 43, "a buffer outside its region"),
+            (54, 2, "a buffer outside its region"),
+        ] {
+            let mut flawed = sound.clone();
+            flawed[offset] = byte;
+            let refusal = execute(&flawed, &memory, true).err();
+            assert_eq!(refusal.map(|it| it.1), Some(complaint));
+        }
+    }
+}

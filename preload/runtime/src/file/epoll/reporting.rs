@@ -1,5 +1,6 @@
 //! Which members are ready. Each method that takes `sockets` asks it for a socket's poll events.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use libc::epoll_event;
@@ -7,7 +8,7 @@ use sidewire_engine::SocketKey;
 use sidewire_stack::Instant;
 use sidewire_sys::kernel;
 
-use super::{EDGE, Membership, ONE_SHOT, Sets, is_tag};
+use super::{EDGE, File, Member, Membership, ONE_SHOT, Sets, is_tag};
 use crate::events;
 use crate::table::{Key, SetKey};
 
@@ -27,6 +28,43 @@ pub(crate) fn take_tags(events: &mut [epoll_event], tags: &mut Tags) -> usize {
         }
     }
     kept
+}
+
+/// A member that can be reported without a turn on the ready list.
+pub(crate) struct SoleEntry<'a> {
+    member: &'a mut Member,
+    ready: &'a mut VecDeque<usize>,
+    index: usize,
+}
+
+impl SoleEntry<'_> {
+    #[inline(always)]
+    pub(crate) fn interest(&self) -> u32 {
+        self.member.interest()
+    }
+
+    #[inline(always)]
+    pub(crate) fn report(self, events: u32) -> epoll_event {
+        let (event, stays_ready) = self.member.report(events);
+        if stays_ready {
+            self.member.queued = true;
+            self.ready.push_back(self.index);
+        }
+        event
+    }
+}
+
+impl Member {
+    /// Also says whether it goes to the back of the ready list, as a level-triggered one does.
+    #[inline(always)]
+    fn report(&mut self, events: u32) -> (epoll_event, bool) {
+        self.armed = self.events & ONE_SHOT == 0;
+        let event = epoll_event {
+            events,
+            u64: self.data,
+        };
+        (event, self.events & (ONE_SHOT | EDGE) == 0)
+    }
 }
 
 impl Sets {
@@ -91,18 +129,31 @@ impl Sets {
             let member = &mut set.members[index];
             member.queued = false;
             if events != 0 {
-                *slot = epoll_event {
-                    events,
-                    u64: member.data,
-                };
+                let stays_ready;
+                (*slot, stays_ready) = member.report(events);
                 count += 1;
-                member.armed = member.events & ONE_SHOT == 0;
-                if member.events & (ONE_SHOT | EDGE) == 0 {
+                if stays_ready {
                     set.enqueue(index);
                 }
             }
         }
         count
+    }
+
+    /// The file's entry in this set, and its interest, if a wake-up of the file concerns nobody but
+    /// the caller that waits on the set, and nothing is ready ahead of it.
+    #[inline(always)]
+    pub(crate) fn sole_entry(&mut self, key: SetKey, file: &File) -> Option<SoleEntry<'_>> {
+        let &[Membership { set, index }] = file.memberships.as_slice() else {
+            return None;
+        };
+        let part = self.0.get_mut(key).filter(|_| set == key)?;
+        let is_sole = !file.has_sleepers() && !part.file.has_sleepers() && !part.file.is_in_a_set();
+        (is_sole && part.ready.is_empty()).then(|| SoleEntry {
+            member: &mut part.members[index],
+            ready: &mut part.ready,
+            index,
+        })
     }
 
     #[inline]
