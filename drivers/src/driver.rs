@@ -7,6 +7,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
 use std::os::fd::{BorrowedFd, RawFd};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use sidewire_host::Interface;
@@ -220,6 +221,8 @@ pub struct Gaps {
     pub after_rename: bool,
     /// At any moment, a frame may reach it in place of us: the interface has a way in beside the device.
     pub always: bool,
+    /// How much later than us it may get a frame that arrived at the same time.
+    pub lag: Duration,
 }
 
 /// Each frame of a burst gets a copy of the first `headers` bytes, and `segment` bytes of the rest.

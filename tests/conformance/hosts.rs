@@ -97,7 +97,64 @@ const NOT_ADOPTED: Table = &[
 ];
 
 /// These do not run on the emulated ConnectX.
-const NOT_EMULATED: Table = &[];
+const NOT_EMULATED: Table = &[
+    (
+        "fragments::datagrams_with_several_extension_headers",
+        TWO_QUEUES,
+    ),
+    ("fragments::in_order_with_timestamps", TWO_QUEUES),
+    ("fragments::large_then_small", TWO_QUEUES),
+    ("fragments::mixed_with_small_ones", TWO_QUEUES),
+    ("host::asymmetric_routes", SECOND_LINK),
+    ("host::link_is_deleted", SECOND_LINK),
+    ("host::policy_by_port", SECOND_LINK),
+    ("host::policy_by_source", SECOND_LINK),
+    ("host::route_moves_to_another_link", SECOND_LINK),
+    ("host::two_interfaces", SECOND_LINK),
+    ("merging::in_order_while_descheduled", TWO_QUEUES),
+    ("multicast::moving::feed_runs_through_forks", ONE_PROCESSOR),
+    ("multicast::moving::joining_a_running_feed", ONE_PROCESSOR),
+    (
+        "multicast::moving::joining_beside_a_subscriber",
+        ONE_PROCESSOR,
+    ),
+    (
+        "multicast::moving::unicast_runs_through_forks",
+        ONE_PROCESSOR,
+    ),
+    (
+        "multicast::moving::unicast_runs_through_forks_without_bpf",
+        ONE_PROCESSOR,
+    ),
+    (
+        "multicast::receiving::interface_becomes_ineligible",
+        SECOND_LINK,
+    ),
+    ("multicast::receiving::two_interfaces", SECOND_LINK),
+    ("multicast::sending::choice_of_interface", SECOND_LINK),
+    (
+        "multicast::sending::interface_beside_packet_info",
+        SECOND_LINK,
+    ),
+    ("multicast::sending::interface_by_address", SECOND_LINK),
+    ("option_effects::bound_to_a_device", SECOND_LINK),
+    ("option_effects::listener_bound_to_a_device", SECOND_LINK),
+    ("routing::answers_come_by_a_second_link", SECOND_LINK),
+    ("routing::answers_move_to_a_second_link", SECOND_LINK),
+    ("routing::multipath", SECOND_LINK),
+    ("routing::rule_appears_under_live_flows", SECOND_LINK),
+    ("routing::rule_on_the_protocol", SECOND_LINK),
+    ("routing::rule_on_the_source_port", SECOND_LINK),
+    ("routing::rule_on_the_type_of_service", SECOND_LINK),
+    ("routing::rule_on_the_user", SECOND_LINK),
+    (
+        "timestamps::combinations",
+        "the adapter has a clock, and the kernel's TAP has none",
+    ),
+];
+const SECOND_LINK: &str = "it needs a device on a second link";
+const TWO_QUEUES: &str = "a NIC keeps no order between its queues, and Linux's TAP has one";
+const ONE_PROCESSOR: &str = "it keeps the kernel from lagging by staying on one processor";
 
 fn covers(entry: &str, case: &Case) -> bool {
     case.name() == entry || (entry.ends_with("::") && case.name().starts_with(entry))

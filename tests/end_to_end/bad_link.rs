@@ -12,12 +12,14 @@ use crate::rig::{Setup, Side};
 use crate::subject::payload::Payload;
 use crate::{Cases, cases};
 
+/// These make a link of their own, which has no place for the emulated ConnectX.
+pub(crate) const ON_A_LONG_LINK: Cases<fn(&Setup)> =
+    cases![a_stream_crosses_a_long_link_and_survives_loss_on_it];
 pub(crate) const CASES: Cases<fn(&Setup)> = cases![
     a_stream_survives_1_percent_loss,
     a_stream_survives_3_percent_loss,
     a_stream_survives_10_percent_loss,
     short_messages_survive_10_percent_loss,
-    a_stream_crosses_a_long_link_and_survives_loss_on_it,
 ];
 
 fn a_stream_survives_1_percent_loss(setup: &Setup) {

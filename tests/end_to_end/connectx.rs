@@ -1,8 +1,13 @@
 //! Programs on the emulated ConnectX, where a real adapter and its kernel driver differ from softnic.
 
 use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::thread;
+use std::time::Duration;
 
 use serde_json::Value;
 use sidewire_connectx::{Chip, Connectx, Holds, Model};
@@ -11,7 +16,7 @@ use sidewire_tests::{
 };
 
 use crate::conversation::{FRAMES, ROUNDS, converse, echo_datagrams};
-use crate::puppet::{Puppet, assert_accelerated, assert_reason};
+use crate::puppet::{Puppet, assert_accelerated, assert_reason, socket};
 use crate::rig::{address, dial_datagrams};
 use crate::subject::{self, puppet::UNFINISHED};
 use crate::{Cases, cases};
@@ -25,6 +30,8 @@ pub(crate) const CASES: Cases<fn()> = cases![
     slow_firmware_holds_up_no_other_socket,
     a_removed_device_leaves_its_connections_to_the_kernel,
     segments_that_come_round_the_adapter_reset_nothing,
+    a_group_changes_hands_while_the_kernel_lags,
+    a_port_changes_hands_while_the_kernel_lags,
     doctor_says_why_a_device_is_passed_over,
 ];
 
@@ -208,6 +215,83 @@ fn segments_that_come_round_the_adapter_reset_nothing() {
     card.hold(Holds::default());
     converse(&streams, ROUNDS);
     assert_eq!(counters(&lab.near).tcp_resets_out, 0);
+}
+
+/// An adapter shows us a frame at once, and the kernel at its next interrupt.
+fn change_hands_while_the_kernel_lags(is_group: bool) {
+    const PROMISED_LAG: Duration = Duration::from_millis(1);
+    let (lab, card) = lab(Model::default());
+    card.hold(Holds {
+        interrupts: Duration::from_micros(250),
+        ..Holds::default()
+    });
+    let mut command = sidewire();
+    command
+        .args(["run", "--driver", "verbs"])
+        .arg(subject::path());
+    let puppet = Puppet::start_as(&lab.near, command);
+    let mut place = address(&lab.near);
+    if is_group {
+        place.set_ip([239, 1, 0, 1].into());
+    }
+    let fd = puppet.order(format!("bind {place}"));
+    if is_group {
+        puppet.order(format!("join {fd} {} {}", place.ip(), lab.near.ipv4()));
+    }
+    puppet.order(format!("follow {fd}"));
+    let publisher = lab.far.run(|| UdpSocket::bind(address(&lab.far))).unwrap();
+    let (sent, is_over) = (AtomicU32::new(0), AtomicBool::new(false));
+    let publish = || {
+        while !is_over.load(SeqCst) && sent.load(SeqCst) < 1_000_000 {
+            let number = sent.fetch_add(1, SeqCst);
+            publisher.send_to(&number.to_ne_bytes(), place).unwrap();
+            thread::sleep(Duration::from_micros(20));
+        }
+    };
+    let catch_up = || {
+        let mark = (sent.load(SeqCst) + 1).next_multiple_of(100);
+        puppet.program.wait_for_output(&format!("at {mark}."));
+    };
+    let is_accelerated = |report: &Value| socket(report, fd)["accelerated"] == true;
+    let round = || {
+        catch_up();
+        card.take_longest_moderation();
+        let seen = puppet.program.stdout().len();
+        let child = puppet.order(format!("share {fd}"));
+        assert!(!is_accelerated(&puppet.stat()));
+        // SAFETY: the call takes no pointer, and the process is the puppet's child.
+        unsafe { libc::kill(child, libc::SIGKILL) };
+        puppet.stat_when("it is accelerated again", is_accelerated);
+        catch_up();
+        // A busy machine may keep the adapter from its work for longer than a NIC would take.
+        let is_fair = card.take_longest_moderation() < PROMISED_LAG;
+        is_fair.then(|| puppet.program.stdout().split_off(seen))
+    };
+    let rounds = thread::scope(|scope| {
+        scope.spawn(publish);
+        let rounds = || (0..300).filter_map(|_| round()).take(5).collect::<Vec<_>>();
+        let rounds = catch_unwind(AssertUnwindSafe(rounds));
+        is_over.store(true, SeqCst);
+        rounds.unwrap_or_else(|panic| resume_unwind(panic))
+    });
+    assert!(!rounds.is_empty(), "the adapter was never on time");
+    assert!(!rounds.concat().contains("follows"), "{rounds:?}");
+    let (before, first) = (counters(&lab.near), sent.load(SeqCst));
+    let last = (first + 100).next_multiple_of(100);
+    (first..=last).for_each(|it| _ = publisher.send_to(&it.to_ne_bytes(), place).unwrap());
+    puppet.program.wait_for_output(&format!("at {last}."));
+    assert_eq!(
+        counters(&lab.near).kernel_carried(),
+        before.kernel_carried()
+    );
+}
+
+fn a_group_changes_hands_while_the_kernel_lags() {
+    change_hands_while_the_kernel_lags(true);
+}
+
+fn a_port_changes_hands_while_the_kernel_lags() {
+    change_hands_while_the_kernel_lags(false);
 }
 
 fn doctor_says_why_a_device_is_passed_over() {

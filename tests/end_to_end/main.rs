@@ -91,7 +91,14 @@ fn trials() -> Vec<Trial> {
         .flat_map(|driver| Setup::each(driver))
     {
         let more = ON_EACH_DRIVER.iter().filter(|_| setup.offloads);
-        for &(path, test) in ON_EACH_SETUP.iter().chain(more).copied().flatten() {
+        let long = (!setup.is_emulated()).then_some(&bad_link::ON_A_LONG_LINK);
+        for &(path, test) in ON_EACH_SETUP
+            .iter()
+            .chain(more)
+            .chain(long)
+            .copied()
+            .flatten()
+        {
             let (prefix, setup) = (format!("{setup}::"), setup.clone());
             trials.push(trial(path, &prefix, move || test(&setup)));
         }

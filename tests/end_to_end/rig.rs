@@ -39,13 +39,17 @@ impl Setup {
         })
     }
 
+    pub(crate) fn is_emulated(&self) -> bool {
+        is_emulated(&self.driver)
+    }
+
     pub(crate) fn lab(&self) -> Lab {
         let model = Model {
             needs_inline_headers: !self.offloads,
             ..Model::default()
         };
         let lab = lab_for(&self.driver, model);
-        if !is_emulated(&self.driver) {
+        if !self.is_emulated() {
             lab.set_offloads(self.offloads).unwrap();
         }
         lab
@@ -53,7 +57,7 @@ impl Setup {
 
     pub(crate) fn accelerated(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = accelerated(&self.driver, program);
-        if is_emulated(&self.driver) && !self.offloads {
+        if self.is_emulated() && !self.offloads {
             command.env("SIDEWIRE_VERBS_PATH", "portable");
         }
         if self.lingers {
@@ -71,9 +75,13 @@ impl Setup {
         }
     }
 
-    /// Starts the subject under sidewire.
+    /// Starts the subject under sidewire. Only the near host has the emulated ConnectX.
     pub(crate) fn start(&self, host: &Host, task: &str) -> Program {
-        Program::start(host, &mut self.subject(task))
+        let mut setup = self.clone();
+        if self.is_emulated() && !host.has_card() {
+            setup.driver = "softnic".into();
+        }
+        Program::start(host, &mut setup.subject(task))
     }
 
     /// Starts an echo server on the near host that outlives its errors.
@@ -125,7 +133,7 @@ impl Setup {
 
 impl fmt::Display for Setup {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let variant = match (is_emulated(&self.driver), self.offloads) {
+        let variant = match (self.is_emulated(), self.offloads) {
             (true, true) => "direct",
             (true, false) => "portable",
             (false, true) => "offloads_on",

@@ -9,8 +9,8 @@ use rdma_sys::{
     ibv_qp_type,
 };
 use rustix::fs::{OFlags, fcntl_setfl};
-use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use sidewire_sys::{PinnedFd, PrivateFd};
+use rustix::io::Errno;
+use sidewire_sys::{FieldFd, PrivateFd};
 
 use super::discovery::Port;
 use super::entry_points::{Owned, check, extended, last_error};
@@ -34,7 +34,8 @@ pub(crate) struct Context {
     verbs: EntryPoints,
     port: Port,
     domain: Owned<ibv_pd>,
-    _commands: PinnedFd,
+    /// softnic has no such descriptor.
+    _commands: Option<FieldFd>,
     context: Owned<ibv_context>,
     events: LibraryFd,
 }
@@ -70,7 +71,10 @@ impl Context {
         // SAFETY: the context is open. Its fields are public, and nothing has copied them.
         let (commands, events, domain) = unsafe {
             (
-                pin_high(&raw mut (*raw).cmd_fd),
+                ((*raw).cmd_fd >= 0)
+                    .then(|| FieldFd::new(&raw mut (*raw).cmd_fd))
+                    .transpose()
+                    .map_err(DeviceError::of("fcntl"))?,
                 LibraryFd::take(&raw mut (*raw).async_fd)?,
                 Owned::new("ibv_alloc_pd", (verbs.alloc_pd)(raw), verbs.dealloc_pd)?,
             )
@@ -282,27 +286,6 @@ pub(super) unsafe fn device_name(device: *mut ibv_device) -> String {
     // SAFETY: a device's name ends in a zero.
     let name = unsafe { CStr::from_ptr((&raw const (*device).name).cast()) };
     name.to_string_lossy().into_owned()
-}
-
-/// Moves the command descriptor out of the low numbers. It cannot move again,
-/// since a provider may use it in any call.
-///
-/// # Safety
-/// `field` holds a descriptor that the library will close, or -1.
-unsafe fn pin_high(field: *mut c_int) -> PinnedFd {
-    // SAFETY: the library's descriptor is open, and the field takes over its duplicate.
-    unsafe {
-        let low = *field;
-        if low >= 0
-            && let Ok(marker) =
-                fcntl_dupfd_cloexec(BorrowedFd::borrow_raw(low), 0).and_then(PrivateFd::new)
-            && let Ok(high) = fcntl_dupfd_cloexec(&marker, marker.as_raw_fd())
-        {
-            *field = std::os::fd::IntoRawFd::into_raw_fd(high);
-            rustix::io::close(low);
-        }
-        PinnedFd::new(*field)
-    }
 }
 
 /// A descriptor that the library opened and that we have taken over, so that it

@@ -12,6 +12,10 @@ use rustix::io::Errno;
 use super::mlx5dv::Mlx5;
 use crate::{Clock, DeviceError, Gaps};
 
+/// The kernel's frames wait for an interrupt, which Linux's adaptive moderation delays by up to
+/// 256 µs (`lib/dim/net_dim.c`), and then for their turn on a processor.
+const KERNEL_LAG: std::time::Duration = std::time::Duration::from_millis(1);
+
 /// `struct ibv_async_event`. Its type is a plain number, since newer libraries
 /// send values that rdma-sys's enum lacks.
 #[repr(C)]
@@ -80,7 +84,10 @@ macro_rules! entry_points {
                         port_drops,
                         clock: Clock::Hardware,
                         follow_rename: |_, _| Ok(()),
-                        gaps: |_| Gaps::default(),
+                        gaps: |_| Gaps {
+                            lag: KERNEL_LAG,
+                            ..Gaps::default()
+                        },
                         // The kernel destroys a context's objects at the last close of this file.
                         anchors: |context| vec![(*context).cmd_fd],
                     })

@@ -1,6 +1,6 @@
 //! Owners of the descriptors that the program must not see or close.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::io::Errno;
 
@@ -36,12 +36,35 @@ impl AsRawFd for PrivateFd {
 
 impl Drop for PrivateFd {
     fn drop(&mut self) {
-        self.0.release();
+        self.0.release().into_iter().for_each(private::close);
     }
 }
 
-/// Records a descriptor that another library owns on our behalf, and that
-/// therefore cannot move. Drop this before that library closes it.
+/// A [`PrivateFd`] that a library has opened on our behalf, and will close. The field from which the
+/// library reads its number follows each move. Drop this before the library closes it.
+#[derive(Debug)]
+pub struct FieldFd(&'static Slot);
+
+impl FieldFd {
+    /// # Safety
+    /// `field` holds the only copy of an open descriptor's number, and outlives the result.
+    pub unsafe fn new(field: *mut RawFd) -> Result<Self, Errno> {
+        // SAFETY: the field gives the descriptor up, and has it back unless it has been closed.
+        unsafe {
+            let slot = Slot::claim(OwnedFd::from_raw_fd(field.replace(-1)))?;
+            slot.copy_to(field);
+            Ok(Self(slot))
+        }
+    }
+}
+
+impl Drop for FieldFd {
+    fn drop(&mut self) {
+        std::mem::forget(self.0.release());
+    }
+}
+
+/// Records a descriptor of ours that cannot move. Drop this before it is closed.
 #[derive(Debug)]
 pub struct PinnedFd(RawFd);
 

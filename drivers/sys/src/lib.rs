@@ -16,7 +16,7 @@ pub mod private;
 mod system_call;
 pub mod valgrind;
 
-pub use descriptor::{PinnedFd, PrivateFd};
+pub use descriptor::{FieldFd, PinnedFd, PrivateFd};
 pub use lock::Lock;
 pub use memory_file::{check_file_size, memory_file};
 pub use owner::Owner;

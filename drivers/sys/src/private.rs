@@ -2,9 +2,10 @@
 //! constant statics and atomics only, so it works in a signal handler, before
 //! constructors have run, and in the child of a threaded process.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU64, AtomicUsize};
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, getrlimit};
@@ -27,7 +28,8 @@ const FIRST_AFTER_STDIO: RawFd = 3;
 static OURS: [AtomicU64; NUMBERS / 64] = [const { AtomicU64::new(0) }; NUMBERS / 64];
 static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
 
-static MOVABLE: [Slot; SLOTS] = [const { Slot(AtomicI32::new(Slot::FREE)) }; SLOTS];
+static MOVABLE: [Slot; SLOTS] =
+    [const { Slot(AtomicI32::new(Slot::FREE), AtomicPtr::new(null_mut())) }; SLOTS];
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
 /// Where the search for a free slot starts. Any value is correct.
 static LIKELY_FREE: AtomicUsize = AtomicUsize::new(0);
@@ -65,6 +67,7 @@ pub fn relocate(fd: RawFd) -> Result<(), Errno> {
     let old = unsafe { BorrowedFd::borrow_raw(fd) };
     let new = duplicate_high(old, FIRST_AFTER_STDIO).ok_or(Errno::MFILE)?;
     slot.0.store(Slot::encode(record_owned(new)?), Release);
+    slot.update_copy();
     erase_and_close(fd);
     Ok(())
 }
@@ -85,9 +88,9 @@ pub fn close_all_in_child(kept: &[RawFd]) {
     }
 }
 
-/// Holds the current number of a descriptor that may move.
+/// Holds the current number of a descriptor that may move, and where a library keeps a copy of it.
 #[derive(Debug)]
-pub(crate) struct Slot(AtomicI32);
+pub(crate) struct Slot(AtomicI32, AtomicPtr<RawFd>);
 
 impl Slot {
     /// Zero, so that the table takes no room in the library's file.
@@ -120,13 +123,28 @@ impl Slot {
         !self.0.load(Acquire)
     }
 
-    /// Closes the descriptor and frees the slot.
-    pub(crate) fn release(&self) {
+    /// # Safety
+    /// `field` stays valid until the slot is freed.
+    pub(crate) unsafe fn copy_to(&self, field: *mut RawFd) {
+        self.1.store(field, Release);
+        self.update_copy();
+    }
+
+    fn update_copy(&self) {
+        // SAFETY: a field that is set is valid, and nobody uses a descriptor while it moves.
+        if let Some(field) = unsafe { self.1.load(Acquire).as_mut() } {
+            *field = self.number();
+        }
+    }
+
+    /// Frees the slot, and gives the descriptor unless a `fork` has closed it.
+    pub(crate) fn release(&self) -> Option<OwnedFd> {
+        self.1.store(null_mut(), Release);
         let number = !self.0.swap(Self::FREE, AcqRel);
         LIKELY_FREE.fetch_min(MOVABLE.element_offset(self).unwrap_or(0), Relaxed);
-        if number != Self::ORPHANED {
-            erase_and_close(number);
-        }
+        // SAFETY: the registry owned the descriptor, and has just given it up.
+        (number != Self::ORPHANED)
+            .then(|| (erase(number), unsafe { OwnedFd::from_raw_fd(number) }).1)
     }
 
     fn is_free(&self) -> bool {

@@ -288,7 +288,13 @@ impl Process {
                 }
             }
         }
-        let begin = |(key, wanted, overlap)| (key, self.manage(key).begin_switch(&wanted), overlap);
+        let begin = |(key, wanted, overlap)| {
+            (
+                key,
+                self.manage(key).begin_switch(&wanted, &overlap),
+                overlap,
+            )
+        };
         let switches: Vec<_> = switches.into_iter().map(begin).collect();
         self.engine.drive();
         for (key, switch, overlap) in switches {

@@ -32,6 +32,8 @@ pub struct Holds {
     pub steering: bool,
     /// The kernel's update of the clock page, which is left half done.
     pub clock: bool,
+    /// The kernel's frames, each for this long, as a moderated interrupt does.
+    pub interrupts: Duration,
 }
 
 struct Cable {
@@ -51,6 +53,9 @@ pub(crate) struct Adapter {
     sysfs: Arc<Sysfs>,
     holds: Holds,
     held: VecDeque<Vec<u8>>,
+    /// The kernel's frames that wait for their interrupt, and when each arrived.
+    moderated: VecDeque<(Instant, Vec<u8>)>,
+    longest_moderation: Duration,
     published_overruns: u64,
     clock_updated: Instant,
     buffer: Vec<u8>,
@@ -97,6 +102,8 @@ impl Adapter {
             sysfs,
             holds: Holds::default(),
             held: VecDeque::new(),
+            moderated: VecDeque::new(),
+            longest_moderation: Duration::ZERO,
             published_overruns: 0,
             clock_updated: Instant::now(),
             buffer: vec![0; 1 << 16],
@@ -165,6 +172,7 @@ impl Adapter {
             .all(|_| (self.cable.far.take(&mut buffer).map(|it| self.arrive(it))).is_some());
         self.buffer = buffer;
         while !self.holds.arrivals && self.admit() {}
+        self.interrupt();
         self.driver.answer_calls(&mut self.nic);
         if self.clock_updated.elapsed() > CLOCK_PERIOD {
             self.update_clock();
@@ -192,10 +200,24 @@ impl Adapter {
     }
 
     fn steer(&mut self, frame: &[u8]) {
+        let arrived = Instant::now();
         match self.holds.steering || self.nic.receive(frame, None) {
-            true => self.cable.kernel.give(frame),
+            true if self.holds.interrupts.is_zero() => self.cable.kernel.give(frame),
+            true => self.moderated.push_back((arrived, frame.to_vec())),
             false => self.cable.bypassed[0] += 1,
         }
+    }
+
+    fn interrupt(&mut self) {
+        let is_due = |it: &mut (Instant, _)| it.0.elapsed() >= self.holds.interrupts;
+        while let Some((arrived, frame)) = self.moderated.pop_front_if(is_due) {
+            self.cable.kernel.give(&frame);
+            self.longest_moderation = self.longest_moderation.max(arrived.elapsed());
+        }
+    }
+
+    pub(crate) fn take_longest_moderation(&mut self) -> Duration {
+        std::mem::take(&mut self.longest_moderation)
     }
 
     pub(crate) fn held(&mut self) -> &mut VecDeque<Vec<u8>> {

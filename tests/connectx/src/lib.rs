@@ -129,6 +129,11 @@ impl Connectx {
         Some(start.elapsed()).filter(|&it| it < LONGEST)
     }
 
+    /// The longest that a frame has really waited for [`Holds::interrupts`], since this was last asked.
+    pub fn take_longest_moderation(&self) -> Duration {
+        self.adapter().take_longest_moderation()
+    }
+
     pub fn rules(&self) -> usize {
         self.adapter().nic().steering.count()
     }

@@ -57,6 +57,7 @@ fn perform(order: &[&str]) -> io::Result<i32> {
         ["write", fd, length] => held::<File>(fd).write(&vec![0; number(length) as usize])? as i32,
         ["echo", fd] => in_background(held(fd), echo),
         ["echo-datagrams", fd] => in_background(held(fd), super::echo_datagrams),
+        ["follow", fd] => in_background(held(fd), follow),
         ["exhaust-descriptors", listener] => {
             while File::open("/dev/null").map(IntoRawFd::into_raw_fd).is_ok() {}
             let refusal = held::<TcpListener>(listener).accept().unwrap_err();
@@ -140,6 +141,23 @@ fn in_background<T: Send + 'static>(
 ) -> i32 {
     thread::spawn(move || work(&socket).unwrap());
     0
+}
+
+/// Reads numbered datagrams, and prints each that is not the next, and every hundredth.
+fn follow(socket: &UdpSocket) -> io::Result<()> {
+    rustix::net::sockopt::set_socket_recv_buffer_size_force(socket, 64 << 20)?;
+    let (mut bytes, mut last) = ([0; 4], None);
+    loop {
+        socket.recv(&mut bytes)?;
+        let number = u32::from_ne_bytes(bytes);
+        let before = last.replace(number).unwrap_or(number.wrapping_sub(1));
+        if number != before.wrapping_add(1) {
+            println!("{number} follows {before}");
+        }
+        if number / 100 != before / 100 {
+            println!("at {}.", number / 100 * 100);
+        }
+    }
 }
 
 fn echo(mut stream: &TcpStream) -> io::Result<()> {

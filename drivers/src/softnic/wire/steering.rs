@@ -152,7 +152,7 @@ impl Steering {
         Gaps {
             while_steering: has_table,
             after_rename: has_table && table::follows_names(),
-            always: false,
+            ..Gaps::default()
         }
     }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_engine::{ETHERNET_HEADER, Holder};
-use sidewire_stack::Binding;
+use sidewire_stack::{Binding, Instant};
 
 use super::Network;
 use super::claims::Claim;
@@ -43,6 +43,13 @@ impl Network {
         self.links
             .iter()
             .any(|link| link.device().gaps().while_steering)
+    }
+
+    /// When the kernel has got every datagram that reached a device before `time`, or before one of
+    /// our rules took its flow.
+    pub fn kernel_catches_up(&self, time: Instant) -> Instant {
+        let times = self.links.iter().map(|link| link.kernel_catches_up(time));
+        times.max().unwrap_or(time)
     }
 
     /// Lets a socket's filter tell a reassembled datagram from a copy, for as long as the link lasts.

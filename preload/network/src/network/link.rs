@@ -5,10 +5,12 @@ use std::mem;
 
 use sidewire_control::{Reason, log, settings};
 use sidewire_drivers::{
-    Device, DeviceError, DriverKind, Flow, FlowId, FragmentMarker, OpenError, Opened, Queue,
-    QueueId,
+    Device, DeviceError, DriverKind, Flow, FlowId, FragmentMarker, OpenError, Opened, Protocol,
+    Queue, QueueId,
 };
+use sidewire_engine::clock;
 use sidewire_host::Interface;
+use sidewire_stack::Instant;
 
 use super::unsteerable::Watches;
 
@@ -26,6 +28,8 @@ pub(super) struct Link {
     /// Made for the first group that we share with the kernel. `Some(None)` if that failed.
     fragment_marker: Option<Option<FragmentMarker>>,
     watches: Option<Watches>,
+    /// When it last took a UDP flow from the kernel.
+    steered_at: Instant,
 }
 
 impl Link {
@@ -55,6 +59,7 @@ impl Link {
             queues: BTreeMap::new(),
             spare_queue: Some(queue),
             fragment_marker: None,
+            steered_at: Instant::default(),
         })
     }
 
@@ -129,10 +134,20 @@ impl Link {
             .queues
             .get(&engine_number)
             .map_or(QueueId::FIRST, |&it| it);
-        match flow.local_address.is_multicast() && settings::current().exclusive_multicast() {
-            true => self.device.steer_exclusively(flow, queue),
-            false => self.device.steer(flow, queue),
+        let rule =
+            match flow.local_address.is_multicast() && settings::current().exclusive_multicast() {
+                true => self.device.steer_exclusively(flow, queue),
+                false => self.device.steer(flow, queue),
+            };
+        if flow.protocol == Protocol::Udp {
+            self.steered_at = clock::now();
         }
+        rule
+    }
+
+    /// When the kernel has got the datagrams that came before `time`, and before the latest rule.
+    pub(super) fn kernel_catches_up(&self, time: Instant) -> Instant {
+        self.steered_at.max(time) + self.device.gaps().lag
     }
 
     pub(super) fn release(&mut self, rule: FlowId) {

@@ -8,7 +8,7 @@ use libc::{SO_PEEK_OFF, SOL_SOCKET};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recvfrom};
 use sidewire_engine::clock;
-use sidewire_stack::Datagram;
+use sidewire_stack::{Datagram, Instant};
 use sidewire_sys::kernel;
 
 use super::Manager;
@@ -16,7 +16,7 @@ use super::kernel_half::{queued_memory, sender};
 use crate::socket::Socket;
 use crate::socket::kernel_half::LONGEST_DATAGRAM;
 
-/// How long the kernel is given to queue a datagram that our device has already shown us.
+/// The least time that the kernel is given to queue a datagram that our device has already shown us.
 const IN_FLIGHT: Duration = Duration::from_micros(200);
 /// The kernel charges more than this for any datagram.
 const LEAST_CHARGE: u32 = 256;
@@ -35,6 +35,14 @@ pub(crate) struct Overlap {
     is_timed: bool,
     /// When the overlap began, by the time of day.
     began: u64,
+    /// And by the monotonic clock.
+    pub(super) start: Instant,
+}
+
+fn spin_until(end: Instant) {
+    while clock::now() < end {
+        std::hint::spin_loop();
+    }
 }
 
 impl Socket {
@@ -85,6 +93,16 @@ impl Manager<'_> {
             kernels_datagrams: 0,
             is_timed: self.socket.merges_by_time(self.engine),
             began: clock::wall(),
+            start: clock::now(),
+        }
+    }
+
+    /// Waits until the kernel has dealt with each datagram that reached a device before `time`, or
+    /// before our latest rule. A NIC shows them to us at once, and to the kernel at its next interrupt.
+    pub(super) fn await_kernel(&mut self, time: Instant) {
+        let end = self.network.kernel_catches_up(time);
+        if clock::now() < end {
+            self.lending(|_| spin_until(end));
         }
     }
 
@@ -133,10 +151,8 @@ impl Manager<'_> {
         if !any_moved {
             return;
         }
-        let settled = clock::now() + IN_FLIGHT;
-        while clock::now() < settled {
-            std::hint::spin_loop();
-        }
+        let now = clock::now();
+        spin_until(self.network.kernel_catches_up(now).max(now + IN_FLIGHT));
         if queued_memory(self.socket.file.fd()) == overlap.kernels_memory {
             return;
         }
@@ -156,6 +172,7 @@ impl Manager<'_> {
     /// What the kernel's half holds of traffic that we have just taken is older than ours, but for
     /// so many of ours that are `older_still`.
     pub(super) fn let_kernel_go_first(&mut self, older_still: usize) {
+        self.await_kernel(Instant::default());
         let most = queued_memory(self.socket.file.fd()) / LEAST_CHARGE;
         if most > 0 {
             self.socket

@@ -60,12 +60,12 @@ impl Manager<'_> {
     /// The same, and renews the filter even if the feeds stay as they are.
     pub(super) fn change_feeds(&mut self, wanted: &Feeds) {
         let overlap = self.begin_overlap();
-        let switch = self.begin_switch(wanted);
+        let switch = self.begin_switch(wanted, &overlap);
         self.engine.drive();
         self.end_switch(switch, &overlap);
     }
 
-    pub(crate) fn begin_switch(&mut self, wanted: &Feeds) -> Switch {
+    pub(crate) fn begin_switch(&mut self, wanted: &Feeds, overlap: &Overlap) -> Switch {
         let old = self
             .socket
             .datagram()
@@ -73,6 +73,11 @@ impl Manager<'_> {
             .unwrap_or_default();
         self.subscribe(wanted.difference(&old));
         let steered = self.steer_feeds(wanted);
+        if steered != old {
+            // The old filter must judge the copies of all that our half has had, and the
+            // datagrams that only the kernel was given.
+            self.await_kernel(overlap.start);
+        }
         let new = self.filter_feeds(steered, &old);
         self.release_feeds_but(&new);
         let refused = &(wanted - &old) - &new;
