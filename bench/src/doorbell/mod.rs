@@ -11,7 +11,7 @@ use std::path::Path;
 use std::process::Command;
 
 use sidewire_lab::Lab;
-use sidewire_lab::echo::Protocol;
+use sidewire_lab::echo::{Core, Protocol};
 use sidewire_tests::{clear_settings, product};
 
 use self::counting::Counts;
@@ -122,13 +122,17 @@ impl Stack<'_> {
         // A whole number of the batches in which buffers are reposted and sends are reaped.
         let (mut scene, samples) = (self.start(bench, echo)?, bench.size(64, 5));
         // A step is quickest when the program and its tracer share a core.
-        let count = || {
-            bench.cores.server.enter().map_err(|it| it.to_string())?;
-            counting::count(&mut scene, samples).map_err(|it| it.to_string())
-        };
-        let counted = std::thread::scope(|scope| scope.spawn(count).join());
-        Ok(counted.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+        on_core(bench.cores.server, || counting::count(&mut scene, samples))
     }
+}
+
+fn on_core<T: Send>(core: Core, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let pinned = || {
+        core.enter().map_err(|it| it.to_string())?;
+        work().map_err(|it| it.to_string())
+    };
+    let outcome = std::thread::scope(|scope| scope.spawn(pinned).join());
+    Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
 }
 
 fn run(bench: &Bench, report: &mut Report) -> Result<()> {
@@ -201,16 +205,15 @@ fn add_times(bench: &Bench, report: &mut Report, echo: &Echo, vma: Stack<'_>) ->
     let floor = (echo.name == ECHOES[1].name).then_some(Stack::Floor);
     let stacks: Vec<_> = [vma, Stack::Direct].into_iter().chain(floor).collect();
     let start = |stack: &Stack<'_>| {
-        let scene = stack.start(bench, echo)?;
+        // The adapter's thread stays on this core, and so never interrupts the server.
+        let scene = on_core(bench.cores.peer, || stack.start(bench, echo))?;
         scene.server().process.signal(libc::SIGSTOP)?;
         Ok(RefCell::new(scene))
     };
     let scenes = stacks.iter().map(start).collect::<Result<Vec<_>>>()?;
     let take_turn = |scene: &RefCell<Scene>| {
         let scene = &mut *scene.borrow_mut();
-        let turn = || time(bench, scene).map_err(|it| it.to_string());
-        let timed = std::thread::scope(|scope| scope.spawn(turn).join());
-        Ok(timed.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+        on_core(bench.cores.peer, || time(bench, scene))
     };
     let results = bench.in_turn(&scenes, take_turn)?;
     for (stack, rounds) in stacks.iter().zip(&results) {
@@ -235,7 +238,6 @@ fn add_times(bench: &Bench, report: &mut Report, echo: &Echo, vma: Stack<'_>) ->
 }
 
 fn time(bench: &Bench, scene: &mut Scene) -> Result<f64> {
-    bench.cores.peer.enter()?;
     scene.server().process.signal(libc::SIGCONT)?;
     let (start, mut times) = (std::time::Instant::now(), Vec::new());
     while times.is_empty() || start.elapsed() < bench.turn {

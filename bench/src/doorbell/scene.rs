@@ -52,8 +52,17 @@ impl Scene {
                 .lines()
                 .find_map(|it| it.parse::<SocketAddr>().ok())
         };
-        wait_until("the server is ready", || announced().is_some());
-        let address = announced().ok_or("the server has no address")?;
+        wait_until("the server is ready", || {
+            announced().is_some() || !matches!(server.process.wait(Duration::ZERO), Ok(None))
+        });
+        let ended = || {
+            format!(
+                "the server has ended: {}{}",
+                server.stdout(),
+                server.stderr()
+            )
+        };
+        let address = announced().ok_or_else(ended)?;
         let peer = lab.far.run(|| connect(protocol, address))?;
         let mut scene = Self {
             peer: peer.into(),

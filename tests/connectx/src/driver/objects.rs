@@ -217,7 +217,12 @@ impl Request<'_> {
 
     fn query_queue_pair(&mut self, handle: u32) -> Result<(), Errno> {
         let pair = self.context.queue_pairs.get(&handle).ok_or(Errno::INVAL)?;
-        self.command.core_answer.put32(0, 0);
+        // The provider fills in the limits for sending.
+        let receives = pair.description().receives;
+        self.command.core_answer.put32(68, receives.entries);
+        self.command
+            .core_answer
+            .put32(76, receives.stride as u32 / 16);
         self.command.core_answer.put(108, [pair.state() as u8; 2]);
         Ok(())
     }
