@@ -6,7 +6,7 @@ use crate::event::{Readiness, Token};
 use crate::flow::Flow;
 use crate::ip::{self, Packet, V4_HEADER};
 use crate::wire::Arrival;
-use core::net::IpAddr;
+use core::net::{IpAddr, Ipv4Addr};
 
 const SLOT_BITS: u32 = 5;
 /// Version 4, with no options.
@@ -46,7 +46,7 @@ impl Signature {
     }
 
     #[inline(always)]
-    fn of_flow(flow: &Flow, interface: u32) -> Option<Self> {
+    pub(crate) fn of_flow(flow: &Flow, interface: u32) -> Option<Self> {
         let (IpAddr::V4(remote), IpAddr::V4(local)) = (flow.remote, flow.local) else {
             return None;
         };
@@ -57,6 +57,17 @@ impl Signature {
             ports: ports.to_be(),
             interface,
         })
+    }
+
+    #[inline(always)]
+    pub(crate) fn flow(self) -> Flow {
+        let (addresses, ports) = (u64::from_be(self.addresses), u32::from_be(self.ports));
+        Flow {
+            local_port: ports as u16,
+            remote_port: (ports >> 16) as u16,
+            local: Ipv4Addr::from_bits(addresses as u32).into(),
+            remote: Ipv4Addr::from_bits((addresses >> 32) as u32).into(),
+        }
     }
 
     #[inline(always)]
@@ -88,16 +99,14 @@ impl Predictions {
         )
     }
 
-    /// For a packet that has passed the general way's checks of its addresses.
+    /// For a flow that has passed the general way's checks of its addresses.
     #[inline(always)]
-    pub(crate) fn learn(&mut self, flow: &Flow, interface: u32, key: Key, era: u64) {
-        if let Some(signature) = Signature::of_flow(flow, interface) {
-            self.0[signature.slot()] = Slot {
-                signature,
-                key,
-                era,
-            };
-        }
+    pub(crate) fn learn(&mut self, signature: Signature, key: Key, era: u64) {
+        self.0[signature.slot()] = Slot {
+            signature,
+            key,
+            era,
+        };
     }
 
     #[inline(always)]

@@ -44,7 +44,7 @@ const ECHOES: [Echo; 4] = [
         protocol: Protocol::Tcp,
         role: "echo",
         target: 1800.0,
-        recorded: 1766.0,
+        recorded: 1751.0,
     },
     Echo {
         name: "UDP",
@@ -58,7 +58,7 @@ const ECHOES: [Echo; 4] = [
         protocol: Protocol::Tcp,
         role: "event-loop",
         target: 2200.0,
-        recorded: 2079.0,
+        recorded: 2064.0,
     },
     Echo {
         name: "UDP through epoll",

@@ -55,7 +55,12 @@ pub(super) fn count(
     let before = echo(WARM_UP)?.len();
     let all = echo(SAMPLES)?.into_iter().skip(before);
     let mut samples: Vec<_> = all
-        .map(|stretch| stretch.without("softnic::").without(PROGRAM))
+        .map(|stretch| {
+            stretch
+                .without("softnic::")
+                .without(PROGRAM)
+                .without(bounds[0])
+        })
         .collect();
     if samples.len() < SAMPLES / 2 {
         return Err(format!(

@@ -172,9 +172,9 @@ impl Tcp {
         arrival: Arrival,
     ) -> Prediction {
         let predicted = packet.first_chunk().and_then(|start| {
-            let key = self
-                .predictions
-                .get(Signature::of_packet(start, ip::TCP, arrival)?, 0)?;
+            let signature = Signature::of_packet(start, ip::TCP, arrival)?;
+            let key = self.predictions.get(signature, 0);
+            let key = key.or_else(|| self.learn(signature))?;
             Some((key, Segment::parse_plain(packet)?))
         });
         let Some((key, segment)) = predicted.filter(|_| predict::is_intact(packet, arrival)) else {
@@ -200,6 +200,16 @@ impl Tcp {
         prediction
     }
 
+    /// A connection's addresses have passed the general way's checks, in its handshake.
+    #[cold]
+    fn learn(&mut self, signature: Signature) -> Option<Key> {
+        let Entry::Connection(key) = self.flows.get(&signature.flow())? else {
+            return None;
+        };
+        self.predictions.learn(signature, key, 0);
+        Some(key)
+    }
+
     /// The caller answers for a segment that fails with [`DropReason::NoSocket`].
     #[inline(always)]
     pub(crate) fn handle_packet(
@@ -213,7 +223,6 @@ impl Tcp {
         let interface = arrival.interface;
         match self.flows.get(&segment.flow) {
             Some(Entry::Connection(key)) if self.connections[key].hears(interface) => {
-                self.predictions.learn(&segment.flow, interface, key, 0);
                 self.handle_connection(now, key, segment)
             }
             entry => self.handle_unconnected(now, entry, segment, interface),

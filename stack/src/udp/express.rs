@@ -7,6 +7,7 @@ use super::{HEADER, Udp};
 use crate::arena::Key;
 use crate::counters::Counters;
 use crate::event::Readiness;
+use crate::flow::Flow;
 use crate::ip::{self, V4_HEADER};
 use crate::predict::{self, Prediction, Signature, field, number};
 use crate::stamp::Stamp;
@@ -22,6 +23,14 @@ fn source(headers: &[u8; HEADERS]) -> SocketAddrV4 {
 }
 
 impl Udp {
+    /// The socket alone has taken a datagram of this flow.
+    #[inline(always)]
+    pub(super) fn learn(&mut self, flow: &Flow, interface: u32, key: Key) {
+        if let Some(signature) = Signature::of_flow(flow, interface) {
+            self.predictions.learn(signature, key, self.changes);
+        }
+    }
+
     /// The only socket that takes the datagram, if that is predicted, with its headers and payload.
     #[inline(always)]
     fn predict<'a>(

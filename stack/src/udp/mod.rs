@@ -169,7 +169,7 @@ impl Udp {
             return self.deliver_to_all(&flow, datagram, payload, events, counters);
         }
         let key = (self.find(&flow, arrival.interface)).ok_or(DropReason::NoSocket)?;
-        (self.predictions).learn(&flow, arrival.interface, key, self.changes);
+        self.learn(&flow, arrival.interface, key);
         self.sockets[key].deliver(datagram, payload, events, counters);
         Ok(())
     }
@@ -213,7 +213,7 @@ impl Udp {
         if flow.local.is_multicast() {
             self.groups.each_taker(flow, datagram.interface, offer);
             if takers == 1 {
-                (self.predictions).learn(flow, datagram.interface, last, self.changes);
+                self.learn(flow, datagram.interface, last);
             }
         } else {
             let on_port = self.ports.get(flow.local_port);
