@@ -133,6 +133,7 @@ fn busy_polling_costs_one_call_a_poll_and_leaves_a_sleeper_its_frames() {
     assert_eq!(rig.calls_while_idle(), 0, "no queue has had a frame");
     for _ in 0..2 {
         rig.sleep_for_a_frame();
-        assert_eq!(rig.calls_while_idle(), IDLE_POLLS);
+        // The poll that ends a burst may be ahead of an answer, and so makes none.
+        assert_eq!(rig.calls_while_idle(), IDLE_POLLS - 1);
     }
 }

@@ -36,7 +36,7 @@ pub(crate) struct Overlap {
     /// When the overlap began, by the time of day.
     began: u64,
     /// And by the monotonic clock.
-    pub(super) start: Instant,
+    start: Instant,
 }
 
 fn spin_until(end: Instant) {
@@ -99,11 +99,16 @@ impl Manager<'_> {
 
     /// Waits until the kernel has dealt with each datagram that reached a device before `time`, or
     /// before our latest rule. A NIC shows them to us at once, and to the kernel at its next interrupt.
-    pub(super) fn await_kernel(&mut self, time: Instant) {
+    fn await_kernel(&mut self, time: Instant) {
         let end = self.network.kernel_catches_up(time);
         if clock::now() < end {
             self.lending(|_| spin_until(end));
         }
+    }
+
+    /// The same, for what came before `overlap`.
+    pub(super) fn await_kernel_at(&mut self, overlap: &Overlap) {
+        self.await_kernel(overlap.start);
     }
 
     /// Whether it would take too long to find the copies that steering a flow may make.

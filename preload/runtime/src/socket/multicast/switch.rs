@@ -76,7 +76,7 @@ impl Manager<'_> {
         if steered != old {
             // The old filter must judge the copies of all that our half has had, and the
             // datagrams that only the kernel was given.
-            self.await_kernel(overlap.start);
+            self.await_kernel_at(overlap);
         }
         let new = self.filter_feeds(steered, &old);
         self.release_feeds_but(&new);
