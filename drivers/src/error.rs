@@ -37,7 +37,8 @@ pub enum OpenError {
     #[error("{device} has no {lack}; use --driver xdp or --driver softnic")]
     UnsuitableDevice { device: String, lack: &'static str },
     #[error(
-        "{} KiB of frames cannot be locked in memory; raise `ulimit -l`, or grant CAP_IPC_LOCK",
+        "{} KiB of frames cannot be locked in memory; raise `ulimit -l`, grant CAP_IPC_LOCK, \
+         or lower --receive-buffers if it is set",
         bytes / 1024
     )]
     LockedMemory { bytes: usize },

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use serde_json::Value;
-use sidewire_connectx::{Chip, Connectx, Holds, Model};
+use sidewire_connectx::{Chip, Connectx, Holds, Model, Step};
 use sidewire_tests::{
     Lab, Program, TIME_LIMIT, assert_bypassed_since, counters, product, sidewire, wait_until,
 };
@@ -23,6 +23,8 @@ use crate::{Cases, cases};
 
 pub(crate) const CASES: Cases<fn()> = cases![
     auto_takes_the_direct_path_unless_told_not_to,
+    a_device_that_comes_after_the_library_is_driven_directly,
+    blue_flame_obeys_the_providers_switch,
     a_child_does_not_keep_a_killed_parents_rules,
     a_child_does_not_keep_the_rules_of_a_parent_that_exits,
     receive_buffers_follow_the_limit_and_the_setting,
@@ -78,6 +80,40 @@ fn auto_takes_the_direct_path_unless_told_not_to() {
         let log = puppet.program.stderr();
         assert!(log.contains(&format!("mlx5_0 is driven {way}")), "{log}");
     }
+}
+
+fn a_device_that_comes_after_the_library_is_driven_directly() {
+    let ((lab, card), mut command) = (lab(Model::default()), launcher("--rewrite start"));
+    command.env("SIDEWIRE_LOG", "info");
+    let puppet = card.without_node(|| {
+        let puppet = Puppet::start_as(&lab.near, command);
+        puppet.order("result");
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", puppet.program.process.id()));
+        assert!(maps.is_ok_and(|it| it.contains("libibverbs") && !it.contains("libmlx5")));
+        puppet
+    });
+    assert_echoes_bypass(&lab, &puppet.echoing(&lab));
+    let log = puppet.program.stderr();
+    assert!(log.contains("mlx5_0 is driven directly"), "{log}");
+}
+
+fn blue_flame_obeys_the_providers_switch() {
+    let ((lab, card), mut command) = (lab(Model::default()), launcher("--driver verbs"));
+    command.env("MLX5_SHUT_UP_BF", "1");
+    let puppet = Puppet::start_as(&lab.near, command);
+    let peer = echoing_datagrams(&lab, &puppet);
+    card.hold(Holds {
+        sends: true,
+        ..Holds::default()
+    });
+    peer.send(b"order").unwrap();
+    let mut steps = Vec::new();
+    wait_until("the answer leaves", || {
+        steps = card.send_now();
+        !steps.is_empty()
+    });
+    let is_bare = matches!(steps[0], Step::Doorbell { has_descriptor, .. } if !has_descriptor);
+    assert!(is_bare, "{steps:?}");
 }
 
 fn outlived_by_a_child(end: impl FnOnce(&Puppet)) {
@@ -136,6 +172,7 @@ fn buffers_that_cannot_be_locked_are_named() {
     for command in [
         limited(1, "--driver verbs"),
         limited(8, "--driver verbs --receive-buffers 8192"),
+        limited(8, "--receive-buffers 8192"),
     ] {
         let (lab, _card) = lab(Model::default());
         let puppet = Puppet::start_as(&lab.near, command);

@@ -135,6 +135,10 @@ impl QueuePair {
         &self.wire
     }
 
+    pub(super) fn state(&self) -> ibv_qp_state::Type {
+        self.state
+    }
+
     pub(super) fn modify(
         &mut self,
         shared: &mut Shared,

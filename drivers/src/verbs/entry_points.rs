@@ -117,6 +117,7 @@ entry_points! {
     destroy_cq(*mut ibv_cq) -> c_int;
     create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
     destroy_qp(*mut ibv_qp) -> c_int;
     create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
     destroy_ah(*mut ibv_ah) -> c_int;

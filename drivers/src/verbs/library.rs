@@ -1,7 +1,7 @@
 //! libibverbs, loaded when first needed so that sidewire runs on hosts without it.
 
 use std::ffi::{CStr, c_void};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use rdma_sys::ibv_context;
@@ -14,23 +14,36 @@ use crate::{OpenError, overruns, sysfs};
 /// The library is never unloaded: its providers register destructors.
 pub(crate) fn load() -> Result<EntryPoints, OpenError> {
     static LOADED: OnceLock<Result<EntryPoints, OpenError>> = OnceLock::new();
+    if let Some(loaded) = LOADED.get() {
+        return loaded.clone();
+    }
     // No thread waits for another here, since that may be waiting for the loader's lock.
-    let loaded = LOADED.get().cloned();
-    let loaded = loaded.unwrap_or_else(|| open().map(with_providers));
+    let loaded = match open() {
+        Ok(verbs) if !loads_providers(&verbs) => return Ok(verbs),
+        opened => opened.map(with_mlx5),
+    };
     LOADED.get_or_init(|| loaded).clone()
 }
 
-/// The library loads them when it first lists the devices.
-fn with_providers(verbs: EntryPoints) -> EntryPoints {
-    // SAFETY: the count is optional, and a list is freed once. The handle names no new library.
+/// The library loads them when it first lists a device, whose node may yet have to be made.
+fn loads_providers(verbs: &EntryPoints) -> bool {
+    let mut count = 0;
+    // SAFETY: the count has somewhere to go, and a list is freed once.
     unsafe {
-        if let Some(list) = NonNull::new((verbs.get_device_list)(ptr::null_mut())) {
+        if let Some(list) = NonNull::new((verbs.get_device_list)(&mut count)) {
             (verbs.free_device_list)(list.as_ptr());
         }
-        let loaded = libc::dlopen(c"libmlx5.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
-        let mlx5 = NonNull::new(loaded).and_then(|it| Mlx5::resolve(|name| find(it, name)));
-        EntryPoints { mlx5, ..verbs }
     }
+    count > 0
+}
+
+fn with_mlx5(verbs: EntryPoints) -> EntryPoints {
+    // SAFETY: the handle names no new library, and `find` looks in libmlx5.
+    let mlx5 = unsafe {
+        let loaded = libc::dlopen(c"libmlx5.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        NonNull::new(loaded).and_then(|it| Mlx5::resolve(|name| find(it, name)))
+    };
+    EntryPoints { mlx5, ..verbs }
 }
 
 fn find(library: NonNull<c_void>, name: &CStr) -> Option<NonNull<c_void>> {

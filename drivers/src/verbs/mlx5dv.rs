@@ -69,12 +69,14 @@ pub(super) struct ClockPage {
 type Query = [[*mut c_void; 2]; 7];
 
 type IsSupported = unsafe extern "C" fn(*mut ibv_device) -> bool;
+type QueryDevice = unsafe extern "C" fn(*mut ibv_context, *mut [u64; 64]) -> c_int;
 type InitObj = unsafe extern "C" fn(*mut Query, u64) -> c_int;
 type GetClockInfo = unsafe extern "C" fn(*mut ibv_context, *mut ClockPage) -> c_int;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Mlx5 {
     is_supported: IsSupported,
+    query_device: QueryDevice,
     init_obj: InitObj,
     get_clock_info: GetClockInfo,
 }
@@ -88,6 +90,7 @@ impl Mlx5 {
         unsafe {
             Some(Self {
                 is_supported: transmute::<Found, IsSupported>(find(c"mlx5dv_is_supported")?),
+                query_device: transmute::<Found, QueryDevice>(find(c"mlx5dv_query_device")?),
                 init_obj: transmute::<Found, InitObj>(find(c"mlx5dv_init_obj")?),
                 get_clock_info: transmute::<Found, GetClockInfo>(find(c"mlx5dv_get_clock_info")?),
             })
@@ -99,6 +102,19 @@ impl Mlx5 {
     pub(super) unsafe fn drives(&self, device: *mut ibv_device) -> bool {
         // SAFETY: the caller's device is live.
         unsafe { (self.is_supported)(device) }
+    }
+
+    /// Whether completions can bear the adapter's real-time clock.
+    ///
+    /// # Safety
+    /// The context is open, and this provider's.
+    pub(super) unsafe fn has_real_time(&self, context: *mut ibv_context) -> bool {
+        const REAL_TIME_TS: u64 = 1 << 7;
+        // `struct mlx5dv_context`: a version, the flags, and a mask of further fields that are wanted.
+        let mut answer = [0; 64];
+        // SAFETY: the caller's context is open, and no further field is wanted.
+        let code = unsafe { (self.query_device)(context, &mut answer) };
+        code == 0 && answer[1] & REAL_TIME_TS != 0
     }
 
     /// # Safety

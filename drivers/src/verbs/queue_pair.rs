@@ -135,6 +135,18 @@ impl QueuePair {
         check("ibv_modify_qp", code)
     }
 
+    /// Linux's mlx5 driver tells the firmware which state a queue is leaving, and learns that the
+    /// adapter has stopped one only when it is asked (`query_raw_packet_qp_rq_state`).
+    pub(super) fn reset(&self, device: &Context) -> Result<(), DeviceError> {
+        let mask = Mask::IBV_QP_STATE.0 as i32;
+        // SAFETY: the attributes are numbers and raw pointers, and the queue pair is live.
+        check("ibv_query_qp", unsafe {
+            let (mut attributes, mut initial) = std::mem::zeroed();
+            (device.verbs().query_qp)(self.as_ptr(), &mut attributes, mask, &mut initial)
+        })?;
+        self.enter(device, ibv_qp_state::IBV_QPS_RESET)
+    }
+
     #[inline]
     pub(super) fn max_inline(&self) -> usize {
         self.max_inline

@@ -57,7 +57,7 @@ fn open_queue(context: Context, plan: Plan, is_first: bool) -> Result<OpenQueue,
     let opened = sizing::fit(plan.depth, shape, |shape| {
         let (device, buffers) = (&context.port().device, shape.depth);
         if plan.is_direct && context.mlx5().is_some() {
-            let objects = Objects::new(&context, shape, mlx5::STAMPS)?;
+            let objects = Objects::new(&context, shape, mlx5::stamps(&context))?;
             // SAFETY: the objects are new, and the queue keeps them.
             if let Ok(rings) = unsafe { mlx5::rings(&objects) } {
                 tracing::info!("{device} is driven directly, with {buffers} receive buffers");

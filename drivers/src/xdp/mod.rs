@@ -113,6 +113,7 @@ struct Xdp {
     /// Room for a frame that came in parts, and a byte more to show one too long.
     joined: Vec<u8>,
     max_frame: usize,
+    capacity: usize,
     is_veth: bool,
     was_empty: bool,
     idle_calls: u32,
@@ -142,6 +143,7 @@ impl Xdp {
             monitor: Monitor::new(plan.watch, interface.mac),
             joined: Vec::with_capacity(layout.max_frame + 1),
             max_frame: layout.max_frame,
+            capacity: layout.queues as usize * layout.receive_chunks as usize,
             is_veth: interface.kind == InterfaceKind::Veth,
             was_empty: true,
             idle_calls: 0,
@@ -208,6 +210,10 @@ impl Xdp {
 }
 
 impl Queue for Xdp {
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
     fn offloads(&self) -> Offloads {
         Offloads {
             transmit_checksums: false,

@@ -3,7 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::io::Errno;
-use sidewire_connectx::{Chip, Faults, Holds, Model, Syndrome};
+use sidewire_connectx::{Chip, Clocks, Faults, Holds, Model, Syndrome};
 use sidewire_drivers::{
     Checksums, Clock, DriverKind, Flow, OpenError, Protocol, QueueId, TransmitError, Tuning,
 };
@@ -77,7 +77,7 @@ fn an_update_of_the_clock_loses_no_frame_and_no_timestamp() {
 #[test]
 fn a_real_time_clock_is_read_directly_or_not_at_all() {
     let model = Model {
-        has_only_real_time: true,
+        clocks: Clocks::RealTime,
         ..Model::default()
     };
     on_both_paths(model, |mut rig, tuning| {
@@ -90,6 +90,18 @@ fn a_real_time_clock_is_read_directly_or_not_at_all() {
         });
         assert_arrivals(&mut rig, clock.is_some());
     });
+}
+
+#[test]
+fn a_real_time_clock_is_preferred_to_cycles() {
+    let model = Model {
+        clocks: Clocks::Both,
+        ..Model::default()
+    };
+    let mut rig = Rig::emulated(model, DIRECT);
+    rig.steer_udp(rig.ipv4(), PORT);
+    assert_eq!(rig.driver.queue.start_timestamps(), Some(Clock::Hardware));
+    assert_arrivals(&mut rig, true);
 }
 
 fn group(rig: &Rig) -> (Flow, std::net::UdpSocket) {

@@ -182,6 +182,8 @@ pub enum Reason {
     NoDevice,
     #[error("the {0} driver has no further queue to give")]
     OneQueue(&'static str),
+    #[error("a further queue cannot be locked in memory; raise `ulimit -l`, or grant CAP_IPC_LOCK")]
+    NoLockedMemory,
     #[error("its device was lost")]
     DeviceLost,
     #[error("it is closing")]

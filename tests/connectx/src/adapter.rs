@@ -89,7 +89,7 @@ impl Adapter {
         [kernel, far]: [Port; 2],
     ) -> io::Result<Self> {
         Ok(Self {
-            nic: Nic::new(model.needs_inline_headers),
+            nic: Nic::new(model),
             driver: Driver::new(model, sysfs.contexts())?,
             cable: Cable {
                 kernel,

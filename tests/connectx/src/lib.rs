@@ -32,7 +32,7 @@ use sidewire_lab::{Card, Lab};
 
 use adapter::Adapter;
 pub use adapter::Holds;
-pub use model::{Chip, Model};
+pub use model::{Chip, Clocks, Model};
 pub use nic::completions::Syndrome;
 pub use nic::{Faults, Step};
 use port::Port;
@@ -91,6 +91,14 @@ impl Connectx {
     /// As unloading `mlx5_ib` does. The interface stays.
     pub fn remove(&self) {
         self.adapter().remove_device();
+    }
+
+    /// Does `work` as at boot, when libibverbs cannot yet see the device.
+    pub fn without_node<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.sysfs.show_node(false).unwrap();
+        let result = work();
+        self.sysfs.show_node(true).unwrap();
+        result
     }
 
     /// Executes whatever has been rung, and gives the steps. Hold the sends, and make none meanwhile.

@@ -5,12 +5,21 @@ pub struct Model {
     pub chip: Chip,
     /// A ConnectX-4 wants the first 18 bytes of each frame in its descriptor. Later ones do not.
     pub needs_inline_headers: bool,
-    /// The completions' clock counts seconds and nanoseconds, and there is no other.
-    pub has_only_real_time: bool,
+    pub clocks: Clocks,
     /// It advertises segmentation offload, and then refuses a queue pair that asks for it.
     pub refuses_segmentation: bool,
     /// As on Azure, the RDMA device is that of an interface below the one with the addresses.
     pub is_below_the_interface: bool,
+}
+
+/// What completions can be stamped with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clocks {
+    Cycles,
+    /// Seconds and nanoseconds.
+    RealTime,
+    /// PTP has set the real-time clock through another port, so the page for cycles is a second off.
+    Both,
 }
 
 /// Which provider takes the device. Only `libmlx5` gets as far as a queue pair.
@@ -26,7 +35,7 @@ impl Default for Model {
         Self {
             chip: Chip::ConnectX5,
             needs_inline_headers: false,
-            has_only_real_time: false,
+            clocks: Clocks::Cycles,
             refuses_segmentation: false,
             is_below_the_interface: false,
         }

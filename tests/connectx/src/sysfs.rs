@@ -77,6 +77,14 @@ impl Sysfs {
         self.describe("ports/1/hw_counters/out_of_buffer", &count.to_string())
     }
 
+    pub(crate) fn show_node(&self, is_shown: bool) -> io::Result<()> {
+        let places = [self.path("infiniband_verbs/uverbs0"), self.path(".uverbs0")];
+        fs::rename(
+            &places[usize::from(is_shown)],
+            &places[usize::from(!is_shown)],
+        )
+    }
+
     pub(crate) fn remove_device(&self) -> io::Result<()> {
         fs::remove_dir_all(self.path("infiniband_verbs/uverbs0"))?;
         fs::remove_dir_all(self.device())

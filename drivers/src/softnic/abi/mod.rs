@@ -49,6 +49,7 @@ pub const ENTRY_POINTS: EntryPoints = EntryPoints {
     destroy_cq: polling::destroy_cq,
     create_qp: queue_pair::create_qp,
     modify_qp: queue_pair::modify_qp,
+    query_qp: queue_pair::query_qp,
     destroy_qp: queue_pair::destroy_qp,
     create_ah: queue_pair::create_ah,
     destroy_ah: queue_pair::destroy_ah,

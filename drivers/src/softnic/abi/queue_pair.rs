@@ -134,6 +134,22 @@ unsafe fn with_pair(
     code(result)
 }
 
+/// Gives only the state.
+pub(super) unsafe extern "C" fn query_qp(
+    public: *mut ibv_qp,
+    attributes: *mut ibv_qp_attr,
+    _mask: c_int,
+    _initial: *mut ibv_qp_init_attr,
+) -> c_int {
+    // SAFETY: the queue pair is live, and the attributes are writable.
+    unsafe {
+        with_pair(public, |pair, _| {
+            (*attributes).qp_state = pair.state();
+            Ok(())
+        })
+    }
+}
+
 pub(super) unsafe extern "C" fn modify_qp(
     public: *mut ibv_qp,
     attributes: *mut ibv_qp_attr,

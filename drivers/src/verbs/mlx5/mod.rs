@@ -11,12 +11,19 @@ use rustix::io::Errno;
 pub(super) use self::receiving::Receives;
 pub(super) use self::sending::Sends;
 use super::completion::Stamps;
+use super::context::Context;
 use super::objects::Objects;
 use crate::DeviceError;
 
-/// The kinds of timestamp to try for, best first. An adapter that has only a real-time clock
-/// refuses a queue pair that wants cycles (`get_ts_format` in Linux's `hw/mlx5/qp.c`).
-pub(super) const STAMPS: &[Stamps] = &[Stamps::Cycles, Stamps::TimeOfDay, Stamps::None];
+/// The kinds of timestamp to try for, best first. A real-time clock is the one that PTP sets, also
+/// through another port or from a hypervisor. The page that converts cycles follows only this port's.
+pub(super) fn stamps(device: &Context) -> &'static [Stamps] {
+    // SAFETY: the context is open, and this provider's.
+    match (device.mlx5()).is_some_and(|it| unsafe { it.has_real_time(device.as_ptr()) }) {
+        true => &[Stamps::TimeOfDay, Stamps::Cycles, Stamps::None],
+        false => &[Stamps::Cycles, Stamps::None],
+    }
+}
 
 /// Fails if the rings are not laid out as we write them, as with `MLX5_QP_SIGNATURE`.
 ///

@@ -69,6 +69,8 @@ pub(in crate::verbs) struct Sends {
     /// The half of the BlueFlame register whose turn it is, and the size of each.
     register: *mut u8,
     half: usize,
+    /// The longest descriptor that is written there whole.
+    longest_pushed: usize,
     slots: Slots,
     /// Used in turn, so that a reservation leaves the last descriptor whole.
     scratch: Box<[Scratch; 2]>,
@@ -79,6 +81,11 @@ pub(in crate::verbs) struct Sends {
 
 // SAFETY: the rings are memory that only this and the device use.
 unsafe impl Send for Sends {}
+
+/// libmlx5's own switch, for hosts on which BlueFlame misbehaves. `mlx5dv` does not pass it on.
+fn is_blue_flame_off() -> bool {
+    std::env::var_os("MLX5_SHUT_UP_BF").is_some_and(|it| it != "0")
+}
 
 impl Sends {
     pub(super) fn new(
@@ -104,6 +111,7 @@ impl Sends {
             record: pair.record.cast::<u32>().wrapping_add(1),
             register: pair.register,
             half,
+            longest_pushed: if is_blue_flame_off() { 0 } else { half },
             slots: objects.send_slots(),
             scratch: Box::new([const { Scratch([0; LONGEST]) }; 2]),
             counts: vec![0; ring.entries as usize].into(),
@@ -203,7 +211,7 @@ impl Sends {
         unsafe {
             self.record.write_volatile(u32::from(head).to_be());
             barriers::around_doorbell();
-            if is_alone && length <= self.half {
+            if is_alone && length <= self.longest_pushed {
                 let mut block = 0;
                 loop {
                     for offset in (0..BLOCK).step_by(size_of::<Piece>()) {

@@ -7,7 +7,7 @@ use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use rdma_sys::ibv_qp_state::{self, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
+use rdma_sys::ibv_qp_state::{self, IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use rustix::io::Errno;
 
 use super::events::{Events, Source};
@@ -163,7 +163,7 @@ impl<Receives: ReceiveRing, Sends: SendRing> Queues<Receives, Sends> {
         if error.errno != Errno::MSGSIZE {
             return Err(error);
         }
-        self.enter(IBV_QPS_RESET)?;
+        self.objects.queue_pair().reset(self.objects.context())?;
         self.receiver.restart();
         self.sender.restart();
         self.make_ready()

@@ -41,7 +41,12 @@ impl Link {
             passed_over,
         } = sidewire_drivers::open_tuned(kind, interface, settings::current().tuning())?;
         for (better, why) in passed_over {
-            tracing::info!("{} does not use the {better} driver: {why}", interface.name);
+            let line = format!("{} does not use the {better} driver: {why}", interface.name);
+            match why {
+                // `sidewire doctor` opens no queue, and so may have promised that driver.
+                OpenError::LockedMemory { .. } if better == DriverKind::Verbs => log::say(line),
+                _ => tracing::info!("{line}"),
+            }
         }
         tracing::info!("{} uses the {kind} driver", interface.name);
         let unwatched = |errno: &_| {
@@ -114,7 +119,10 @@ impl Link {
     }
 
     pub(super) fn open_queue(&mut self, engine_number: usize) -> Result<Box<dyn Queue>, Reason> {
-        let opened = (self.device.open_queue()).map_err(|it| Reason::System(it.call, it.errno))?;
+        let opened = self.device.open_queue().map_err(|it| match it.call {
+            "ibv_reg_mr" => Reason::NoLockedMemory,
+            call => Reason::System(call, it.errno),
+        })?;
         let (id, queue) = opened.ok_or(Reason::OneQueue(self.kind.name()))?;
         self.queues.insert(engine_number, id);
         Ok(queue)

@@ -2,7 +2,7 @@
 
 use super::command::Command;
 use crate::bytes::Fields;
-use crate::model::{Chip, Model};
+use crate::model::{Chip, Clocks, Model};
 use crate::nic::{clock, pages};
 
 const MOST_REQUESTS: u32 = 1 << 15;
@@ -28,7 +28,7 @@ pub(super) fn context(command: &mut Command, model: Model) {
         (20, MOST_REQUESTS),
         (24, MOST_REQUESTS),
         (32, 1), // ports
-        (36, u32::from(model.has_only_real_time) << 4),
+        (36, u32::from(model.clocks != Clocks::Cycles) << 4),
         (40, answer.len() as u32),
     ];
     fill(answer, &fields);

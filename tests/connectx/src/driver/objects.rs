@@ -10,7 +10,7 @@ use super::answers::RAW_PACKET;
 use super::caller::Caller;
 use super::command::{Command, Verb};
 use crate::bytes::Fields;
-use crate::model::Model;
+use crate::model::{Clocks, Model};
 use crate::nic::Context;
 use crate::nic::clock::Format;
 use crate::nic::completions::{self, CompletionQueue, ENTRY};
@@ -171,11 +171,11 @@ impl Request<'_> {
     fn timestamps(&self, completions: u32) -> Result<Format, Errno> {
         let queue = self.context.completion_queues.get(&completions);
         let queue = queue.ok_or(Errno::INVAL)?.description();
-        match (self.model.has_only_real_time, queue.wants_real_time) {
-            (false, false) => Ok(Format::Cycles),
-            (false, true) => Err(Errno::OPNOTSUPP),
-            (true, false) if queue.wants_cycles => Err(Errno::OPNOTSUPP),
-            (true, _) => Ok(Format::RealTime),
+        match (self.model.clocks, queue.wants_real_time) {
+            (Clocks::Cycles, true) => Err(Errno::OPNOTSUPP),
+            (Clocks::RealTime, false) if queue.wants_cycles => Err(Errno::OPNOTSUPP),
+            (Clocks::Cycles | Clocks::Both, false) => Ok(Format::Cycles),
+            (Clocks::RealTime | Clocks::Both, _) => Ok(Format::RealTime),
         }
     }
 
@@ -216,14 +216,17 @@ impl Request<'_> {
     }
 
     fn query_queue_pair(&mut self, handle: u32) -> Result<(), Errno> {
-        let pair = self.context.queue_pairs.get(&handle).ok_or(Errno::INVAL)?;
+        let pair = self.context.queue_pairs.get_mut(&handle);
+        let pair = pair.ok_or(Errno::INVAL)?;
         // The provider fills in the limits for sending.
         let receives = pair.description().receives;
         self.command.core_answer.put32(68, receives.entries);
         self.command
             .core_answer
             .put32(76, receives.stride as u32 / 16);
-        self.command.core_answer.put(108, [pair.state() as u8; 2]);
+        self.command
+            .core_answer
+            .put(108, [pair.query_state() as u8; 2]);
         Ok(())
     }
 
@@ -231,6 +234,8 @@ impl Request<'_> {
         let core = &self.command.core;
         let pair = self.context.queue_pairs.get_mut(&core.u32(64));
         let pair = pair.ok_or(Errno::INVAL)?;
+        // The command to the firmware names the state that is left.
+        require(pair.is_state_known(), Errno::INVAL)?;
         let (state, attributes) = match (pair.state(), core.u8(96)) {
             (_, 0) => (State::Reset, STATE),
             (State::Reset, 1) if core.u8(104) == 1 => (State::Init, STATE | PORT),

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use crate::model::Clocks;
+
 pub(crate) const KILOHERTZ: u64 = 156_250;
 pub(crate) const MASK: u64 = (1 << 41) - 1;
 const SHIFT: u64 = 23;
@@ -11,6 +13,7 @@ const MULTIPLIER: u64 = (1_000_000 << SHIFT) / KILOHERTZ;
 pub(crate) struct Clock {
     /// The time of day at which the counter was zero.
     origin: Duration,
+    page_error: Duration,
 }
 
 /// What a completion's timestamp counts.
@@ -27,10 +30,11 @@ fn now() -> Duration {
 
 impl Clock {
     /// The counter is about to wrap.
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(clocks: Clocks) -> Self {
         let lap = Duration::from_nanos(MASK * 1_000_000 / KILOHERTZ);
         Self {
             origin: now() - lap + Duration::from_millis(100),
+            page_error: Duration::from_secs((clocks == Clocks::Both).into()),
         }
     }
 
@@ -50,7 +54,10 @@ impl Clock {
     /// The clock page after its sequence number: the time, the cycles, a fraction, the scale, the mask.
     pub(crate) fn page(&self) -> [u64; 5] {
         let now = now();
-        let (time, cycles) = (now.as_nanos() as u64, self.cycles(now) & MASK);
+        let (time, cycles) = (
+            (now + self.page_error).as_nanos() as u64,
+            self.cycles(now) & MASK,
+        );
         [time, cycles, 0, SHIFT << 32 | MULTIPLIER, MASK]
     }
 }

@@ -22,6 +22,7 @@ use self::pages::Pages;
 use self::queue_pair::{Arrival, Completion, QueuePair};
 use self::steering::Steering;
 use crate::bytes::Fields;
+use crate::model::Model;
 
 const SHORTEST_FRAME: usize = 60;
 
@@ -118,12 +119,12 @@ impl Context {
 }
 
 impl Nic {
-    pub(crate) fn new(needs_inline_headers: bool) -> Self {
+    pub(crate) fn new(model: Model) -> Self {
         Self {
             contexts: BTreeMap::new(),
             steering: Steering::default(),
-            clock: Clock::new(),
-            needs_inline_headers,
+            clock: Clock::new(model.clocks),
+            needs_inline_headers: model.needs_inline_headers,
             faults: Faults::default(),
             out_of_buffer: 0,
             violations: Vec::new(),

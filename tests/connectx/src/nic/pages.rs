@@ -19,6 +19,8 @@ pub(crate) const REGISTERS: u32 = 16;
 const COMPLETION_DOORBELL: usize = 0x20;
 /// `MLX5_IB_MMAP_CLOCK_INFO`, which is above the index in the page's number.
 const CLOCK_PAGE: usize = (7 << 8) * PAGE;
+/// Where the doorbell pages start. Without BlueFlame the provider asks for `MLX5_IB_MMAP_NC_PAGE`.
+const VIEWS: [usize; 2] = [0, (3 << 8) * PAGE];
 
 pub(crate) struct Pages(*mut u8);
 
@@ -55,7 +57,7 @@ impl Pages {
     }
 
     pub(crate) fn has_doorbell(&self, register: u32) -> bool {
-        (0..2).any(|half| self.word(half_offset(register, half)).load(Acquire) != 0)
+        (0..2).any(|half| self.written(half_offset(register, half)).is_some())
     }
 
     /// The rest of that half, which is then cleared. The program must not be sending.
@@ -70,8 +72,12 @@ impl Pages {
     }
 
     fn take(&self, offset: usize) -> Option<[u8; 8]> {
-        let word = self.word(offset);
-        (word.load(Acquire) != 0).then(|| word.swap(0, AcqRel).to_ne_bytes())
+        Some(self.written(offset)?.swap(0, AcqRel).to_ne_bytes())
+    }
+
+    fn written(&self, offset: usize) -> Option<&AtomicU64> {
+        let mut words = VIEWS.iter().map(|view| self.word(view + offset));
+        words.find(|word| word.load(Acquire) != 0)
     }
 
     /// Starts to rewrite `struct mlx5_ib_clock_info`. Its readers fail until `finish_clock_update`.

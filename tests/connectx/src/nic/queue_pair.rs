@@ -60,6 +60,8 @@ pub(crate) enum Arrival {
 pub(crate) struct QueuePair {
     description: Description,
     state: State,
+    /// What the kernel's driver takes the state to be: the last that it set, or asked for.
+    known_state: State,
     /// The next block to execute, and the first that no doorbell covers.
     sent: u16,
     rung: u16,
@@ -80,6 +82,7 @@ impl QueuePair {
         Self {
             description,
             state: State::Reset,
+            known_state: State::Reset,
             sent: 0,
             rung: 0,
             received: 0,
@@ -95,11 +98,20 @@ impl QueuePair {
         self.state
     }
 
+    pub(crate) fn query_state(&mut self) -> State {
+        self.known_state = self.state;
+        self.state
+    }
+
+    pub(crate) fn is_state_known(&self) -> bool {
+        self.known_state == self.state
+    }
+
     pub(crate) fn enter(&mut self, state: State) {
         if state == State::Reset {
             *self = Self::new(self.description);
         }
-        self.state = state;
+        (self.state, self.known_state) = (state, state);
     }
 
     /// The record must already cover the descriptor that a doorbell names.
