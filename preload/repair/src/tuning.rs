@@ -62,7 +62,12 @@ fn is_unusual(fd: RawFd, name: c_int) -> bool {
 /// [`receive_ceiling`]. Asking adds a few bytes to a buffer that is tuned.
 pub(crate) fn tunes_receive_buffer(fd: RawFd) -> bool {
     let half = kernel::int_option(fd, SOL_SOCKET, SO_RCVBUF) / 2;
-    is_stream(fd) && (try_low_water(fd, half + 1) != half || half == receive_ceiling() / 2)
+    // At the ceiling both give the same answer, but only a connection's buffer grows so far.
+    let may_be_full_grown = || {
+        half == receive_ceiling() / 2
+            && (kernel::peer_address(fd).is_some() || !is_unusual(fd, SO_RCVBUF))
+    };
+    is_stream(fd) && (try_low_water(fd, half + 1) != half || may_be_full_grown())
 }
 
 /// The last figure of `tcp_rmem`, or 0 if no descriptor is free. It needs no `/proc`.

@@ -45,7 +45,9 @@ impl ReceiveWindow {
             period_start: Instant::default(),
         };
         window.configure(options, config);
-        let bits = window.max_buffer.ilog2().saturating_sub(15);
+        // Linux's own choice, since its kernel may have to take the handshake over.
+        let reach = window.max_buffer >> usize::from(options.receive_buffer.is_some());
+        let bits = reach.ilog2().saturating_sub(15);
         window.shift = (bits as u8).min(MAX_WINDOW_SHIFT);
         window
     }

@@ -10,6 +10,7 @@ cases! {
     CONNECTIONS: [tuned_buffers_stay_tuned, fixed_buffers_stay_fixed],
     FAMILIES: [queued_with_a_tuned_buffer, queued_with_a_fixed_buffer],
     IPV4: [tuned_buffers_do_not_grow, a_long_queue_is_not_adopted, queued_before_the_buffer_was_fixed,
+        queued_before_it_was_fixed_at_the_ceiling, queued_with_a_buffer_that_cannot_be_forced,
         queued_with_a_shift_out_of_reach, a_datagram_socket_keeps_its_size,
         a_listener_of_unknown_origin_keeps_its_size, a_socket_in_another_namespace,
         closing_without_close_range],
@@ -124,6 +125,20 @@ fn queued_with_a_fixed_buffer() {
 fn queued_before_the_buffer_was_fixed() {
     seccomp::lack_socket_option(SO_BUF_LOCK);
     queue_and_hand_back(tcp(), |it| _ = it.set(SOL_SOCKET, SO_RCVBUF, 65_536));
+}
+
+fn queued_before_it_was_fixed_at_the_ceiling() {
+    seccomp::lack_socket_option(SO_BUF_LOCK);
+    Host::Ours.sysctl("ipv4/tcp_rmem", "4096 131072 4194304");
+    queue_and_hand_back(tcp(), |it| _ = it.set(SOL_SOCKET, SO_RCVBUFFORCE, 2 << 20));
+}
+
+/// As in a user namespace.
+fn queued_with_a_buffer_that_cannot_be_forced() {
+    seccomp::lack_socket_option(SO_BUF_LOCK);
+    let refusal = SECCOMP_RET_ERRNO | EPERM as u32;
+    seccomp::intercept_value(SYS_setsockopt, 2, SO_RCVBUFFORCE, refusal);
+    queue_and_hand_back(tcp().with(SOL_SOCKET, SO_RCVBUF, c_int::MAX), |_| ());
 }
 
 /// The peer would misread every window, so it is reset.
