@@ -115,6 +115,12 @@ impl Predictions {
         (slot.signature == signature && slot.era == era).then_some(slot.key)
     }
 
+    #[cold]
+    pub(crate) fn forget(&mut self, key: Key) {
+        let slots = self.0.iter_mut().filter(|it| it.key == key);
+        slots.for_each(|it| it.signature = Signature::default());
+    }
+
     /// Shows the entries that lead to a socket.
     pub(crate) fn visit(&self, key: Key, visit: crate::Visit) {
         let slots = self.0.iter().filter(|it| it.key == key);

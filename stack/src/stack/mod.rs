@@ -97,7 +97,7 @@ impl Stack {
         }
     }
 
-    /// Raises the event that [`Prediction::Readable`] stands for.
+    /// Raises an event, such as the one that [`Prediction::Readable`] stands for.
     #[inline]
     pub fn announce(&mut self, token: Token, edges: Readiness) {
         self.tcp.shared.events.wake(token, edges);

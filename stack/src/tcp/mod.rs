@@ -185,6 +185,8 @@ impl Tcp {
             .get_mut(key)
             .filter(|it| it.hears(arrival.interface))
         else {
+            // Another connection may have the flow by now.
+            self.predictions.forget(key);
             return Prediction::Missed;
         };
         let prediction = connection.handle_predicted(now, &segment, &mut self.shared);

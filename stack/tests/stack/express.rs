@@ -207,6 +207,22 @@ fn a_predicted_segment_does_what_it_would_do_the_general_way() {
 }
 
 #[test]
+fn a_flow_that_changes_hands_is_predicted_again() {
+    let mut script = Script::new()
+        .connecting(&TcpOptions::default())
+        .answered("mss 1000 sackok shift 7 ts 1:0");
+    let is_predicted = |script: &mut Script, segment| {
+        let packet = script.packet(segment);
+        script.stack.handle_predicted(script.now, &packet, ARRIVAL) != Prediction::Missed
+    };
+    script.deliver(&script.packet("P. 1:4 ack 1 ts 2:0"));
+    assert!(is_predicted(&mut script, "P. 4:9 ack 1 ts 3:0"));
+    let moved = script.stack.take_connection(script.id());
+    script.id = Some(script.stack.put_connection(script.now, moved));
+    assert!((0..2).any(|_| is_predicted(&mut script, "P. 9:12 ack 1 ts 4:0")));
+}
+
+#[test]
 fn a_datagram_is_taken_whole_or_not_at_all() {
     let mut script = Script::new();
     let id = script.stack.bind_datagram(binding(LOCAL), Token(0));
