@@ -288,17 +288,15 @@ impl Process {
                 }
             }
         }
-        let begin = |(key, wanted, overlap)| {
-            (
-                key,
-                self.manage(key).begin_switch(&wanted, &overlap),
-                overlap,
-            )
-        };
-        let switches: Vec<_> = switches.into_iter().map(begin).collect();
+        let begin = |(key, wanted, overlap)| (key, self.manage(key).begin_switch(&wanted), overlap);
+        let mut switches: Vec<_> = switches.into_iter().map(begin).collect();
+        for (key, switch, overlap) in &mut switches {
+            self.manage(*key).commit_switch(switch, overlap);
+        }
         self.engine.drive();
+        let driven = sidewire_engine::clock::now();
         for (key, switch, overlap) in switches {
-            self.manage(key).end_switch(switch, &overlap);
+            self.manage(key).end_switch(switch, &overlap, driven);
         }
     }
 

@@ -132,12 +132,18 @@ impl Manager<'_> {
     pub(super) fn end_unicast_overlap(&mut self, overlap: &Overlap) {
         self.engine.drive();
         if self.network.steers_with_overlap() {
-            self.end_overlap(overlap, |datagram| !datagram.destination.is_multicast());
+            self.end_overlap(overlap, clock::now(), |it| !it.destination.is_multicast());
         }
     }
 
-    /// Drops our copies of what the kernel's half has got of the traffic that `moved`.
-    pub(super) fn end_overlap(&mut self, overlap: &Overlap, moved: impl Fn(&Datagram) -> bool) {
+    /// Drops our copies of what the kernel's half has got of the traffic that `moved`. Ours has
+    /// got nothing since it was `driven`.
+    pub(super) fn end_overlap(
+        &mut self,
+        overlap: &Overlap,
+        driven: Instant,
+        moved: impl Fn(&Datagram) -> bool,
+    ) {
         let Some(id) = self.socket.datagram().map(|datagram| datagram.id) else {
             return;
         };
@@ -156,8 +162,11 @@ impl Manager<'_> {
         if !any_moved {
             return;
         }
-        let now = clock::now();
-        spin_until(self.network.kernel_catches_up(now).max(now + IN_FLIGHT));
+        spin_until(
+            self.network
+                .kernel_catches_up(driven)
+                .max(driven + IN_FLIGHT),
+        );
         if queued_memory(self.socket.file.fd()) == overlap.kernels_memory {
             return;
         }

@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 
 use rustix::io::Errno;
 use sidewire_control::{Reason, log, settings};
-use sidewire_stack::Channel;
+use sidewire_engine::clock;
+use sidewire_stack::{Channel, Instant};
 
 use super::{Channels, Feed, Feeds, channel_of, filter};
 use crate::socket::overlap::Overlap;
@@ -60,32 +61,39 @@ impl Manager<'_> {
     /// The same, and renews the filter even if the feeds stay as they are.
     pub(super) fn change_feeds(&mut self, wanted: &Feeds) {
         let overlap = self.begin_overlap();
-        let switch = self.begin_switch(wanted, &overlap);
+        let mut switch = self.begin_switch(wanted);
+        self.commit_switch(&mut switch, &overlap);
         self.engine.drive();
-        self.end_switch(switch, &overlap);
+        self.end_switch(switch, &overlap, clock::now());
     }
 
-    pub(crate) fn begin_switch(&mut self, wanted: &Feeds, overlap: &Overlap) -> Switch {
+    /// Adds the flow rules.
+    pub(crate) fn begin_switch(&mut self, wanted: &Feeds) -> Switch {
         let old = self
             .socket
             .datagram()
             .map(|it| it.channels.held())
             .unwrap_or_default();
         self.subscribe(wanted.difference(&old));
-        let steered = self.steer_feeds(wanted);
-        if steered != old {
+        let new = self.steer_feeds(wanted);
+        let refused = wanted - &old;
+        Switch { old, new, refused }
+    }
+
+    /// Changes the filter, and releases the rules that are left over.
+    pub(crate) fn commit_switch(&mut self, switch: &mut Switch, overlap: &Overlap) {
+        if switch.new != switch.old {
             // The old filter must judge the copies of all that our half has had, and the
             // datagrams that only the kernel was given.
             self.await_kernel_at(overlap);
         }
-        let new = self.filter_feeds(steered, &old);
-        self.release_feeds_but(&new);
-        let refused = &(wanted - &old) - &new;
-        Switch { old, new, refused }
+        switch.new = self.filter_feeds(std::mem::take(&mut switch.new), &switch.old);
+        self.release_feeds_but(&switch.new);
+        switch.refused = &switch.refused - &switch.new;
     }
 
-    /// The caller has driven since [`Manager::begin_switch`].
-    pub(crate) fn end_switch(&mut self, switch: Switch, overlap: &Overlap) {
+    /// The caller has `driven` since [`Manager::commit_switch`].
+    pub(crate) fn end_switch(&mut self, switch: Switch, overlap: &Overlap, driven: Instant) {
         let Switch { old, new, refused } = switch;
         let Some(id) = self.socket.datagram().map(|datagram| datagram.id) else {
             return;
@@ -94,7 +102,7 @@ impl Manager<'_> {
             self.engine.stack.unsubscribe(id, channel);
         }
         let moved = &(&old ^ &new) | &refused;
-        self.end_overlap(overlap, |datagram| {
+        self.end_overlap(overlap, driven, |datagram| {
             let channel = channel_of(datagram);
             let senders = [None, Some(datagram.source)].into_iter();
             senders
