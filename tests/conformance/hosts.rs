@@ -98,6 +98,7 @@ const NOT_ADOPTED: Table = &[
 
 /// These do not run on the emulated ConnectX.
 const NOT_EMULATED: Table = &[
+    ("fragments::datagrams_with_extension_headers", TWO_QUEUES),
     (
         "fragments::datagrams_with_several_extension_headers",
         TWO_QUEUES,

@@ -9,7 +9,7 @@ cases! {
     ],
     FAMILIES: [
         added_before_connect, added_before_refusal, added_before_listen, added_before_bind,
-        edge_on_each_connection, edge_on_each_datagram, edge_on_datagram_error,
+        edge_on_each_connection, edge_on_each_datagram, edge_on_each_datagram_sent, edge_on_datagram_error,
     ],
     WAITS: [nested, nested_later, nested_edge, set_in_poll, set_in_select],
     IPV4: [
@@ -221,6 +221,17 @@ fn edge_on_each_datagram() {
     }
     see!(ours.read(16));
     see!(epoll.now());
+}
+
+fn edge_on_each_datagram_sent() {
+    let (ours, peer) = connected_datagram_pair();
+    exchange(&ours, &peer);
+    let sets = [EPOLLOUT, EPOLLIN].map(|events| Epoll::watching(&ours, events | EPOLLET));
+    see!(sets.each_ref().map(Epoll::now));
+    for data in [&b"one"[..], b"", b"three"] {
+        see!((ours.write(data), peer.read(9), sets[0].wait()));
+        see!(sets.each_ref().map(Epoll::now));
+    }
 }
 
 fn edge_on_datagram_error() {

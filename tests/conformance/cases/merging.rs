@@ -11,7 +11,7 @@ cases! {
     ],
     IPV4: [in_order_without_aio, peeked_before_a_fork, empty_one_before_a_fork, filter_spares_the_queue],
     WAITS: [in_order_while_descheduled],
-    CLOCKS: [in_order_while_the_program_is_busy, in_order_after_a_duplicate_has_left],
+    CLOCKS: [in_order_while_the_program_is_busy, in_order_after_a_duplicate_has_left, in_order_through_epoll],
 }
 
 fn in_turn_with_loopback() {
@@ -63,6 +63,21 @@ fn in_order_after_a_duplicate_has_left() {
     let other = udp().bound(OURS.port(CLOSED_PORT)).duplicate();
     see!(other.set(SOL_SOCKET, SO_MARK, 7));
     send_unattended(&ours, &peer);
+}
+
+/// The wait takes the peer's datagram from the device, while an older one is in the kernel.
+fn in_order_through_epoll() {
+    let (ours, peer) = datagram_pair();
+    carried_by(Carrier::Either);
+    becomes_accelerated(|| _ = (peer.write(b"first"), ours.read(9)));
+    let local = Host::Ours.udp().connected(our_address());
+    let epoll = Epoll::watching(&ours, EPOLLIN);
+    let next = || (epoll.wait(), ours.read(9));
+    for _ in 0..8 {
+        see!((local.write(b"one"), next()));
+        see!((local.write(b"two"), local.write(b"three"), next()));
+        see!((peer.write(b"four"), next(), next()));
+    }
 }
 
 /// Both datagrams come between any two of the reader's instructions. Each round has a new reader,

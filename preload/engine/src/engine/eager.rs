@@ -54,6 +54,7 @@ impl Engine {
             return false;
         }
         self.count_drive();
+        self.links.note_look();
         let is_recent = self.is_fresh();
         if is_recent {
             self.fresh_until = self.now + super::STILL_FRESH;

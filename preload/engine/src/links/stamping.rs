@@ -69,6 +69,12 @@ impl Links {
         }
     }
 
+    /// For just before a frame is taken from devices that the last turn has emptied.
+    #[inline(always)]
+    pub(crate) fn note_look(&mut self) {
+        self.stamping.turns[0] = self.stamping.turns[1];
+    }
+
     /// Says whether this is the first time that a socket has asked for timestamps.
     pub fn start_stamping(&mut self) -> bool {
         for link in &mut self.links {

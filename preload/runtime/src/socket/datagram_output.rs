@@ -8,7 +8,7 @@ use libc::{SOL_IP, SOL_IPV6, c_int};
 use sidewire_control::Reason;
 use sidewire_engine::{Copier, Engine, clock};
 use sidewire_host::RouteQuery;
-use sidewire_stack::{DatagramHeader, Route, SendError, Wire};
+use sidewire_stack::{DatagramHeader, Readiness, Route, SendError, Wire};
 use sidewire_sys::address::{self, Family, Name};
 use sidewire_sys::ancillary::{self, PacketInfo};
 use sidewire_sys::kernel;
@@ -182,6 +182,12 @@ impl Socket {
     pub(super) fn note_datagram_sent(&mut self, engine: &mut Engine) {
         engine.now = clock::now();
         engine.note_traffic(true);
+        // Linux announces room whenever a datagram has left, which an edge trigger shows.
+        if self.file.is_in_a_set()
+            && let Some(datagram) = self.datagram()
+        {
+            engine.stack.announce(datagram.token, Readiness::OUT);
+        }
     }
 
     /// The frame in which [`Socket::send_datagram`] has just sent this message.
