@@ -176,8 +176,13 @@ impl<Ring: ReceiveRing> Receiver<Ring> {
 
 #[inline(always)]
 fn is_untagged(frame: &[u8]) -> bool {
-    let ether_type = read_u16(frame, MAC_ADDRESSES);
-    ether_type.and_then(Family::of_ether_type).is_some()
+    let is = |family: Family| {
+        frame.get(MAC_ADDRESSES..MAC_ADDRESSES + 2) == Some(&family.ether_type().to_be_bytes())
+    };
+    is(Family::V4) || {
+        std::hint::cold_path();
+        is(Family::V6)
+    }
 }
 
 /// A flow rule cannot say "untagged". A tag that only gives a priority is

@@ -59,8 +59,8 @@ pub(in crate::verbs) struct Sends {
     /// The last descriptor in one piece, its blocks, and where it starts in the ring.
     last: *mut u8,
     last_blocks: usize,
-    /// The queue pair's number, where a descriptor has it.
-    pair: u64,
+    /// The first word of a plain send's descriptor, without its index and length.
+    control: u64,
     ring: *mut u8,
     mask: u16,
     /// The last index in the ring at which any descriptor fits.
@@ -104,7 +104,7 @@ impl Sends {
             head: 0,
             last: ring.start,
             last_blocks: 0,
-            pair: u64::from(objects.number()) << 8,
+            control: u64::from(SEND) << 32 | u64::from(objects.number()) << 8,
             ring: ring.start,
             mask: (ring.entries - 1) as u16,
             last_straight: (ring.entries as usize - LONGEST / BLOCK) as u16,
@@ -125,8 +125,8 @@ impl Sends {
     #[expect(clippy::manual_div_ceil, reason = "it would guard against overflow")]
     fn begin(&self, opcode: u32, end: usize, checksums: u8, [segment, headers]: [u16; 2]) -> usize {
         let units = (end + (UNIT - 1)) / UNIT;
-        let index_and_opcode = u32::from(self.head) << 8 | opcode;
-        let control = u64::from(index_and_opcode) << 32 | self.pair | units as u64;
+        let control = self.control ^ u64::from(SEND ^ opcode) << 32;
+        let control = control | u64::from(self.head) << 40 | units as u64;
         let offloads = u64::from(checksums) << 24 | u64::from(segment);
         // SAFETY: `next` has room for a whole descriptor, and is aligned for one.
         unsafe {
