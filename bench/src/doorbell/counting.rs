@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::sync::mpsc;
-use std::time::Duration;
 
 use sidewire_connectx::protocol::CONTEXTS;
 use sidewire_tests::TIME_LIMIT;
@@ -18,7 +17,6 @@ const EMPTY_POLLS: usize = 8;
 /// These meet what was left from running at full speed.
 const UNCOUNTED: usize = 3;
 const MOST_STEPS_TO_A_POLL: usize = 200_000;
-const ATTEMPTS: usize = 20;
 const COMPLETION: u64 = 64;
 
 /// The addresses of the instructions that one echo executed.
@@ -41,6 +39,11 @@ pub(super) struct Counts {
     pub(super) profile: String,
     pub(super) trace: String,
 }
+
+/// Another thread may have been stopped with a lock, so a second try may succeed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Stalled(String);
 
 struct Follower {
     stepper: Stepper,
@@ -70,13 +73,13 @@ impl Follower {
                 return Ok((addresses, system_calls));
             }
             if next.system_call == Some(libc::SYS_futex) {
-                return Err("the server waits for a thread that is held".into());
+                return Err(Stalled("the server waits for a thread that is held".into()).into());
             }
             system_calls += usize::from(next.system_call.is_some());
             addresses.extend((!is_in(&self.program, Some(next.address))).then_some(next.address));
             self.stepper.step()?;
         }
-        Err("the server neither polls nor answers".into())
+        Err(Stalled("the server neither polls nor answers".into()).into())
     }
 
     /// Starts and ends just ahead of a poll.
@@ -99,25 +102,18 @@ impl Follower {
     }
 }
 
-/// Another thread may have been stopped with a lock, and then this tries again.
 fn catch_polling(scene: &Scene, mappings: &Mappings) -> Result<Follower> {
     let program = executable().to_string_lossy().into_owned();
-    let attempt = || -> Result<_> {
-        let mut follower = Follower {
-            stepper: Stepper::attach(scene.server().process.id(), mappings)?,
-            completions: (scene.card().receive_queues().into_iter().map(|it| it.1)).collect(),
-            device: mappings.ranges(CONTEXTS).collect(),
-            program: mappings.ranges(&program).collect(),
-        };
-        for _ in 0..EMPTY_POLLS {
-            follower.follow(|it, next| it.polled(next).is_some())?;
-        }
-        Ok(follower)
+    let mut follower = Follower {
+        stepper: Stepper::attach(scene.server().process.id(), mappings)?,
+        completions: (scene.card().receive_queues().into_iter().map(|it| it.1)).collect(),
+        device: mappings.ranges(CONTEXTS).collect(),
+        program: mappings.ranges(&program).collect(),
     };
-    let pause = |_| std::thread::sleep(Duration::from_millis(3));
-    (1..ATTEMPTS).fold(attempt(), |outcome, _| {
-        outcome.map_err(pause).or_else(|()| attempt())
-    })
+    for _ in 0..EMPTY_POLLS {
+        follower.follow(|it, next| it.polled(next).is_some())?;
+    }
+    Ok(follower)
 }
 
 /// A step into a call that blocks would never end. So the server is killed unless this is dropped in time.
@@ -135,7 +131,7 @@ fn watchdog(process: u32) -> mpsc::Sender<()> {
 pub(super) fn count(scene: &mut Scene, samples: usize) -> Result<Counts> {
     let mappings = Mappings::of(scene.server().process.id())?;
     let _watchdog = watchdog(scene.server().process.id());
-    let mut follower = catch_polling(scene, &mappings)?;
+    let mut follower = catch_polling(scene, &mappings).map_err(|it| Stalled(it.to_string()))?;
     let echoes = (0..UNCOUNTED + samples).map(|_| follower.echo(scene));
     let mut echoes = echoes.collect::<Result<Vec<_>>>()?.split_off(UNCOUNTED);
     scene.check_bypass()?;

@@ -14,7 +14,7 @@ use sidewire_lab::Lab;
 use sidewire_lab::echo::{Core, Protocol};
 use sidewire_tests::{clear_settings, product};
 
-use self::counting::Counts;
+use self::counting::{Counts, Stalled};
 use self::scene::Scene;
 use crate::frame::{Report, Row, Unit};
 use crate::{Bench, Benchmark, Result, server};
@@ -26,6 +26,7 @@ pub(crate) const BENCHMARK: Benchmark = Benchmark {
 };
 
 const INSTRUCTIONS: Unit = Unit("instructions");
+const ATTEMPTS: usize = 20;
 const MOST_GROWTH: f64 = 1.1;
 const CYCLE_TARGET: f64 = 3500.0;
 
@@ -44,28 +45,28 @@ const ECHOES: [Echo; 4] = [
         protocol: Protocol::Tcp,
         role: "echo",
         target: 1800.0,
-        recorded: 1751.0,
+        recorded: 1753.0,
     },
     Echo {
         name: "UDP",
         protocol: Protocol::Udp,
         role: "echo",
         target: 700.0,
-        recorded: 694.0,
+        recorded: 691.0,
     },
     Echo {
         name: "TCP through epoll",
         protocol: Protocol::Tcp,
         role: "event-loop",
         target: 2200.0,
-        recorded: 2064.0,
+        recorded: 2071.0,
     },
     Echo {
         name: "UDP through epoll",
         protocol: Protocol::Udp,
         role: "event-loop",
         target: 1100.0,
-        recorded: 1100.0,
+        recorded: 1098.0,
     },
 ];
 
@@ -120,9 +121,18 @@ impl Stack<'_> {
 
     fn count(self, bench: &Bench, echo: &Echo) -> Result<Counts> {
         // A whole number of the batches in which buffers are reposted and sends are reaped.
-        let (mut scene, samples) = (self.start(bench, echo)?, bench.size(64, 5));
-        // A step is quickest when the program and its tracer share a core.
-        on_core(bench.cores.server, || counting::count(&mut scene, samples))
+        let (samples, mut attempts) = (bench.size(64, 5), 1..ATTEMPTS);
+        loop {
+            let mut scene = self.start(bench, echo)?;
+            let count = || match counting::count(&mut scene, samples) {
+                Err(error) if error.is::<Stalled>() && attempts.next().is_some() => Ok(None),
+                outcome => outcome.map(Some),
+            };
+            // A step is quickest when the program and its tracer share a core.
+            if let Some(counts) = on_core(bench.cores.server, count)? {
+                return Ok(counts);
+            }
+        }
     }
 }
 
