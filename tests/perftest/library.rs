@@ -50,6 +50,7 @@ forward! {
     ibv_destroy_cq = destroy_cq(queue: *mut ibv_cq) -> c_int;
     ibv_create_qp = create_qp(domain: *mut ibv_pd, attributes: *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp = modify_qp(pair: *mut ibv_qp, attributes: *mut ibv_qp_attr, mask: c_int) -> c_int;
+    ibv_query_qp = query_qp(pair: *mut ibv_qp, attributes: *mut ibv_qp_attr, mask: c_int, initial: *mut ibv_qp_init_attr) -> c_int;
     ibv_destroy_qp = destroy_qp(pair: *mut ibv_qp) -> c_int;
 }
 
