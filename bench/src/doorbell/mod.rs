@@ -10,6 +10,7 @@ use std::cell::RefCell;
 use std::path::Path;
 use std::process::Command;
 
+use sidewire_connectx::protocol::SHARED_RINGS;
 use sidewire_lab::Lab;
 use sidewire_lab::echo::{Core, Protocol};
 use sidewire_tests::{clear_settings, product};
@@ -113,17 +114,12 @@ impl Stack<'_> {
         command
     }
 
-    fn start(self, bench: &Bench, echo: &Echo) -> Result<Scene> {
-        Scene::start(echo.protocol, bench.cores.server, |lab| {
-            self.command(lab, echo)
-        })
-    }
-
     fn count(self, bench: &Bench, echo: &Echo) -> Result<Counts> {
         // A whole number of the batches in which buffers are reposted and sends are reaped.
         let (samples, mut attempts) = (bench.size(64, 5), 1..ATTEMPTS);
         loop {
-            let mut scene = self.start(bench, echo)?;
+            let command = |lab: &Lab| self.command(lab, echo);
+            let mut scene = Scene::start(echo.protocol, bench.cores.server, command)?;
             let count = || match counting::count(&mut scene, samples) {
                 Err(error) if error.is::<Stalled>() && attempts.next().is_some() => Ok(None),
                 outcome => outcome.map(Some),
@@ -216,7 +212,13 @@ fn add_times(bench: &Bench, report: &mut Report, echo: &Echo, vma: Stack<'_>) ->
     let stacks: Vec<_> = [vma, Stack::Direct].into_iter().chain(floor).collect();
     let start = |stack: &Stack<'_>| {
         // The adapter's thread stays on this core, and so never interrupts the server.
-        let scene = on_core(bench.cores.peer, || stack.start(bench, echo))?;
+        let scene = on_core(bench.cores.peer, || {
+            Scene::start(echo.protocol, bench.cores.server, |lab| {
+                let mut command = stack.command(lab, echo);
+                command.env(SHARED_RINGS, "1");
+                command
+            })
+        })?;
         scene.server().process.signal(libc::SIGSTOP)?;
         Ok(RefCell::new(scene))
     };

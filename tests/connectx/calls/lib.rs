@@ -12,9 +12,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
 use std::time::{Duration, Instant};
 
-use sidewire_connectx::protocol::{self, CONTEXTS, Call, FILE_MODE, LOG, NODE, PENDING};
+use sidewire_connectx::protocol::{
+    self, CONTEXTS, Call, FILE_MODE, LOG, NODE, PENDING, SHARED_RINGS,
+};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const LONGEST_RING: usize = 4 << 20;
 
 /// The next definition of a function that this library also has.
 macro_rules! next {
@@ -110,6 +113,36 @@ pub unsafe extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> 
             c"socket",
             unsafe extern "C" fn(c_int, c_int, c_int) -> c_int
         )(family, kind, protocol)
+    }
+}
+
+/// The provider takes whole pages for a ring.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn posix_memalign(
+    start: *mut *mut c_void,
+    align: usize,
+    size: usize,
+) -> c_int {
+    // SAFETY: the arguments are the caller's. The pages that are replaced are new, and hold nothing.
+    unsafe {
+        let allocate = next!(
+            c"posix_memalign",
+            unsafe extern "C" fn(*mut *mut c_void, usize, usize) -> c_int
+        );
+        let code = allocate(start, align, size);
+        let is_ring = align == 4096 && size.is_multiple_of(align) && size <= LONGEST_RING;
+        if code == 0 && is_ring && std::env::var_os(SHARED_RINGS).is_some() {
+            let flags = libc::MAP_FIXED | libc::MAP_SHARED | libc::MAP_ANONYMOUS;
+            libc::mmap(
+                *start,
+                size,
+                libc::PROT_READ | libc::PROT_WRITE,
+                flags,
+                -1,
+                0,
+            );
+        }
+        code
     }
 }
 

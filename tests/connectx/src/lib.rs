@@ -122,7 +122,7 @@ impl Connectx {
     }
 
     /// `admit`, and then the time from the write that completes the frame to the next doorbell.
-    /// That includes some of the system call by which the adapter writes.
+    /// The program must have [`protocol::SHARED_RINGS`].
     pub fn time_answer(&self) -> Option<Duration> {
         const LONGEST: Duration = Duration::from_millis(10);
         let mut adapter = self.adapter();
@@ -132,6 +132,7 @@ impl Connectx {
             (context.completion_queues.values()).map(move |it| (it.last_written(), context))
         });
         let (start, context) = queues.max_by_key(|it| it.0)?;
+        let start = start.expect("the program has shared rings");
         let register = context.queue_pairs.values().next()?.description().register;
         while !context.pages.has_doorbell(register) && start.elapsed() < LONGEST {}
         Some(start.elapsed()).filter(|&it| it < LONGEST)

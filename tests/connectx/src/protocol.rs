@@ -15,6 +15,9 @@ pub const CONTEXTS: &str = "/sys/class/emulated_contexts";
 /// No other file has this sticky mode, and no usual `umask` changes it.
 pub const FILE_MODE: u32 = 0o1600;
 pub const LOG: u64 = 8 << 20;
+/// With this variable, the provider's rings lie in shared memory. The device then completes a frame
+/// by a plain store, where a system call would outlast the answer. Such a program must not fork.
+pub const SHARED_RINGS: &str = "CONNECTX_SHARED_RINGS";
 /// A call's result is negative until the device has answered.
 pub const PENDING: i32 = -1;
 

@@ -125,7 +125,7 @@ impl Request<'_> {
         let mut channels = self.accounts.channels.iter();
         let channel = channels.find(|it| it.is(self.call.thread, fd)).cloned();
         require(fd < 0 || channel.is_some(), Errno::BADF)?;
-        let queue = CompletionQueue::new(completions::Description {
+        let description = completions::Description {
             handle: core.u64(0),
             ring: driver.u64(0),
             entries,
@@ -134,7 +134,8 @@ impl Request<'_> {
             failures: Arc::clone(&self.context.failures),
             wants_cycles: self.wants_cycles(),
             wants_real_time: driver.u16(22) & WITH_REAL_TIME != 0,
-        });
+        };
+        let queue = CompletionQueue::new(description, &self.context.memory);
         self.pin(u64::from(entries) * ENTRY as u64)?;
         self.context.completion_queues.insert(self.handle, queue);
         self.command.core_answer.put32(4, entries - 1);

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 use std::time::Instant;
 
 use super::events::{CQ_ERROR, Events};
-use super::memory::Memory;
+use super::memory::{Memory, Shared};
 use crate::bytes::Fields;
 
 pub(crate) const ENTRY: usize = 64;
@@ -42,6 +43,12 @@ pub(crate) struct Description {
     pub(crate) wants_real_time: bool,
 }
 
+impl Description {
+    fn addresses(&self) -> Range<u64> {
+        self.ring..self.ring + u64::from(self.entries) * ENTRY as u64
+    }
+}
+
 pub(crate) struct CompletionQueue {
     description: Description,
     produced: u32,
@@ -50,19 +57,22 @@ pub(crate) struct CompletionQueue {
     is_armed: bool,
     events: u32,
     has_overrun: bool,
-    last_written: Instant,
+    shared: Option<Shared>,
+    /// When an entry was last completed in `shared`.
+    last_written: Option<Instant>,
 }
 
 impl CompletionQueue {
-    pub(crate) fn new(description: Description) -> Self {
+    pub(crate) fn new(description: Description, memory: &Memory) -> Self {
         Self {
+            shared: memory.map(description.addresses()),
             description,
             produced: 0,
             consumed: 0,
             is_armed: false,
             events: 0,
             has_overrun: false,
-            last_written: Instant::now(),
+            last_written: None,
         }
     }
 
@@ -74,13 +84,12 @@ impl CompletionQueue {
         self.produced
     }
 
-    pub(crate) fn last_written(&self) -> Instant {
+    pub(crate) fn last_written(&self) -> Option<Instant> {
         self.last_written
     }
 
     pub(crate) fn addresses(&self) -> Range<u64> {
-        let Description { ring, entries, .. } = self.description;
-        ring..ring + u64::from(entries) * ENTRY as u64
+        self.description.addresses()
     }
 
     /// The owner's bit is written last. A queue that is full stops for good.
@@ -107,8 +116,13 @@ impl CompletionQueue {
         let address = ring + u64::from(self.produced % entries) * ENTRY as u64;
         let last = (kind as u8) << 4 | u8::from(self.produced & entries != 0);
         memory.write(address, &entry[..ENTRY - 1]);
-        self.last_written = Instant::now();
-        memory.write(address + ENTRY as u64 - 1, &[last]);
+        match &self.shared {
+            Some(shared) => {
+                self.last_written = Some(Instant::now());
+                shared.bytes()[(address - ring) as usize + ENTRY - 1].store(last, Release);
+            }
+            None => memory.write(address + ENTRY as u64 - 1, &[last]),
+        }
         self.produced = self.produced.wrapping_add(1);
         self.notify();
         Ok(())

@@ -5,9 +5,13 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicU8;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 /// Once the program has ended or been replaced, reads fail and writes are lost.
 pub(crate) struct Memory {
+    thread: i32,
     file: File,
     /// By key: the registered addresses, and whether the device may write there.
     regions: HashMap<u32, (Range<u64>, bool)>,
@@ -17,6 +21,7 @@ impl Memory {
     pub(crate) fn of(thread: i32) -> io::Result<Self> {
         let path = format!("/proc/{thread}/mem");
         Ok(Self {
+            thread,
             file: File::options().read(true).write(true).open(path)?,
             regions: HashMap::new(),
         })
@@ -30,6 +35,20 @@ impl Memory {
 
     pub(crate) fn write(&self, address: u64, bytes: &[u8]) {
         let _ = self.file.write_all_at(bytes, address);
+    }
+
+    /// Gives nothing unless these addresses are one shared mapping.
+    pub(crate) fn map(&self, Range { start, end }: Range<u64>) -> Option<Shared> {
+        let path = format!("/proc/{}/map_files/{start:x}-{end:x}", self.thread);
+        let file = File::options().read(true).write(true).open(path).ok()?;
+        let (length, both) = ((end - start) as usize, ProtFlags::READ | ProtFlags::WRITE);
+        let flags = MapFlags::SHARED | MapFlags::POPULATE;
+        // SAFETY: the kernel chooses the address.
+        let start = unsafe { mmap(std::ptr::null_mut(), length, both, flags, file, 0) }.ok()?;
+        Some(Shared(std::ptr::slice_from_raw_parts_mut(
+            start.cast(),
+            length,
+        )))
     }
 
     pub(crate) fn register(&mut self, key: u32, addresses: Range<u64>, is_writable: bool) {
@@ -46,5 +65,25 @@ impl Memory {
         let end = start.checked_add(length.into())?;
         (region.start <= start && end <= region.end && (*is_writable || !writes))
             .then(|| start - region.start)
+    }
+}
+
+/// Pages of a program that are also mapped here.
+pub(crate) struct Shared(*mut [AtomicU8]);
+
+// SAFETY: a mapping belongs to no thread.
+unsafe impl Send for Shared {}
+
+impl Shared {
+    pub(crate) fn bytes(&self) -> &[AtomicU8] {
+        // SAFETY: the pages are mapped until this is dropped.
+        unsafe { &*self.0 }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and nothing is borrowed from it.
+        let _ = unsafe { munmap(self.0.cast(), self.0.len()) };
     }
 }
