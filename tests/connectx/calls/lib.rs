@@ -36,9 +36,14 @@ fn fail(errno: c_int) -> c_int {
     -1
 }
 
+/// A test that links this library may also run on a real device, which has the same node.
+fn is_emulated() -> bool {
+    std::path::Path::new(CONTEXTS).exists()
+}
+
 unsafe fn is_node(path: *const c_char) -> bool {
     // SAFETY: a path is a C string.
-    !path.is_null() && unsafe { CStr::from_ptr(path) } == NODE
+    !path.is_null() && unsafe { CStr::from_ptr(path) } == NODE && is_emulated()
 }
 
 fn is_context(status: &libc::stat64) -> bool {
@@ -104,7 +109,7 @@ pub unsafe extern "C" fn fstat(fd: c_int, status: *mut libc::stat64) -> c_int {
 /// Where the kernel lists RDMA devices by netlink, libibverbs would not look in sysfs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
-    if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) {
+    if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) && is_emulated() {
         return fail(libc::EPROTONOSUPPORT);
     }
     // SAFETY: the arguments are plain numbers.
