@@ -1,6 +1,6 @@
 //! A file in memory in which an owner leaves its borrowers the datagrams that it could not give the
-//! kernel. Each entry starts a page: a count of those that have been taken, the socket's inode, the
-//! length of what follows, and that.
+//! kernel, with its count of drops. Each entry starts a page: a count of those that have been taken,
+//! the socket's inode, the length of what follows, and that.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 

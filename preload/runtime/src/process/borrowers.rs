@@ -252,7 +252,8 @@ impl Process {
 
     /// For a socket that has just been handed back.
     pub(super) fn show_leftovers_to_borrowers(&mut self, key: SocketKey) {
-        if self.sockets[key].has_leftover_datagrams()
+        let socket = &self.sockets[key];
+        if (socket.has_leftover_datagrams() || socket.corrects_drops())
             && let Some(ledger) = self.borrowers.ledger()
         {
             self.home.sockets[key].publish_leftovers(ledger);

@@ -282,6 +282,10 @@ fn overflow() {
     forked(|| see!(drops_reported_with("shared") == Some(lost)), || ());
     moving::await_acceleration(&ours, &peer);
     see!(drops_reported_with("adopted") == Some(lost));
+    carried_by(Carrier::Either);
+    // The socket has gone to the kernel before this one comes.
+    let late = || see!((ours.recv_now(), drops_reported_with("late") == Some(lost)));
+    forked(late, || ());
 }
 
 /// The kernel delivers these, once, and our filter must let them by.

@@ -23,7 +23,24 @@ pub(super) struct Drops {
     taken_over: (Range<u32>, u32),
 }
 
+impl Drops {
+    /// What a borrower lacks, if the socket has been handed back since the `fork`.
+    pub(super) fn encode(&self) -> [u8; 8] {
+        (u64::from(self.carried) << 32 | u64::from(self.kernels)).to_ne_bytes()
+    }
+
+    pub(super) fn decode(&mut self, bytes: [u8; 8]) {
+        let word = u64::from_ne_bytes(bytes);
+        (self.carried, self.kernels) = ((word >> 32) as u32, word as u32);
+    }
+}
+
 impl Socket {
+    /// Whether the program is given a count that the kernel's alone would get wrong.
+    pub(crate) fn corrects_drops(&self) -> bool {
+        self.multicast.is_some() && self.options.reports().contains(Reports::DROPS)
+    }
+
     /// Keeps the count of a half of ours that is ending.
     pub(super) fn carry_drops(&mut self, count: u32) {
         if count > 0 {

@@ -68,16 +68,19 @@ impl Socket {
         self.multicast.as_ref().is_some_and(|it| it.has_leftovers())
     }
 
-    /// Lets borrowers read the leftovers too. None of them has been taken yet.
+    /// Lets borrowers read the leftovers too, and count drops as we do. None has been taken yet.
     pub(crate) fn publish_leftovers(&mut self, ledger: &mut Ledger) {
-        if let Some(leftovers) = &mut self.multicast().leftovers
-            && let Some(inode) = leftovers.inode
-        {
-            let mut contents = vec![leftovers.is_screened.into()];
+        let inode = kernel::socket_inode(self.fd());
+        let multicast = self.multicast();
+        let mut contents = multicast.drops.encode().to_vec();
+        let leftovers = (multicast.leftovers.as_mut()).filter(|it| !it.unread().is_empty());
+        if let Some(leftovers) = &leftovers {
+            contents.push(leftovers.is_screened.into());
             contents.extend(leftovers.all.iter().flat_map(Leftover::encode));
-            if let Some(taken) = ledger.append(inode, &contents) {
-                leftovers.taken = taken;
-            }
+        }
+        let taken = inode.and_then(|inode| ledger.append(inode, &contents));
+        if let Some((leftovers, taken)) = leftovers.zip(taken) {
+            leftovers.taken = taken;
         }
     }
 
@@ -86,8 +89,12 @@ impl Socket {
         &mut self,
         fd: RawFd,
         taken: SharedCount,
-        mut contents: &[u8],
+        contents: &[u8],
     ) -> bool {
+        let Some((&drops, mut contents)) = contents.split_first_chunk() else {
+            return false;
+        };
+        self.multicast().drops.decode(drops);
         let leftovers = Leftovers {
             is_screened: contents.split_off_first() != Some(&0),
             all: std::iter::from_fn(|| Leftover::decode(&mut contents)).collect(),
