@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Release;
 use std::time::Instant;
 
 use super::events::{CQ_ERROR, Events};
-use super::memory::{Memory, Shared};
+use super::memory::Memory;
+use super::shared::Shared;
 use crate::bytes::Fields;
 
 pub(crate) const ENTRY: usize = 64;

@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::AtomicU8;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::MapFlags;
+
+use super::shared::Shared;
 
 /// Once the program has ended or been replaced, reads fail and writes are lost.
 pub(crate) struct Memory {
@@ -41,14 +42,8 @@ impl Memory {
     pub(crate) fn map(&self, Range { start, end }: Range<u64>) -> Option<Shared> {
         let path = format!("/proc/{}/map_files/{start:x}-{end:x}", self.thread);
         let file = File::options().read(true).write(true).open(path).ok()?;
-        let (length, both) = ((end - start) as usize, ProtFlags::READ | ProtFlags::WRITE);
-        let flags = MapFlags::SHARED | MapFlags::POPULATE;
-        // SAFETY: the kernel chooses the address.
-        let start = unsafe { mmap(std::ptr::null_mut(), length, both, flags, file, 0) }.ok()?;
-        Some(Shared(std::ptr::slice_from_raw_parts_mut(
-            start.cast(),
-            length,
-        )))
+        // A page fault must not fall in the time of an answer.
+        Shared::of(&file, (end - start) as usize, MapFlags::POPULATE).ok()
     }
 
     pub(crate) fn register(&mut self, key: u32, addresses: Range<u64>, is_writable: bool) {
@@ -65,25 +60,5 @@ impl Memory {
         let end = start.checked_add(length.into())?;
         (region.start <= start && end <= region.end && (*is_writable || !writes))
             .then(|| start - region.start)
-    }
-}
-
-/// Pages of a program that are also mapped here.
-pub(crate) struct Shared(*mut [AtomicU8]);
-
-// SAFETY: a mapping belongs to no thread.
-unsafe impl Send for Shared {}
-
-impl Shared {
-    pub(crate) fn bytes(&self) -> &[AtomicU8] {
-        // SAFETY: the pages are mapped until this is dropped.
-        unsafe { &*self.0 }
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and nothing is borrowed from it.
-        let _ = unsafe { munmap(self.0.cast(), self.0.len()) };
     }
 }

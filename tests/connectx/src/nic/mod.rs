@@ -8,6 +8,7 @@ mod frame;
 pub(crate) mod memory;
 pub(crate) mod pages;
 pub(crate) mod queue_pair;
+mod shared;
 pub(crate) mod steering;
 
 use std::collections::{BTreeMap, HashMap};

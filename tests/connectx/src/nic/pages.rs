@@ -5,9 +5,10 @@ use std::io;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::mm::MapFlags;
 
 use super::clock::Clock;
+use super::shared::Shared;
 use crate::protocol::LOG;
 
 const PAGE: usize = 4096;
@@ -22,27 +23,11 @@ const CLOCK_PAGE: usize = (7 << 8) * PAGE;
 /// Where the doorbell pages start. Without BlueFlame the provider asks for `MLX5_IB_MMAP_NC_PAGE`.
 const VIEWS: [usize; 2] = [0, (3 << 8) * PAGE];
 
-pub(crate) struct Pages(*mut u8);
-
-// SAFETY: a mapping belongs to no thread.
-unsafe impl Send for Pages {}
+pub(crate) struct Pages(Shared);
 
 impl Pages {
     pub(crate) fn of(file: &File) -> io::Result<Self> {
-        let (both, length) = (ProtFlags::READ | ProtFlags::WRITE, LOG as usize);
-        // SAFETY: the kernel chooses the address, and the advice changes no byte.
-        unsafe {
-            let start = mmap(
-                std::ptr::null_mut(),
-                length,
-                both,
-                MapFlags::SHARED,
-                file,
-                0,
-            )?;
-            madvise(start, length, Advice::LinuxDontFork)?;
-            Ok(Self(start.cast()))
-        }
+        Shared::of(file, LOG as usize, MapFlags::empty()).map(Self)
     }
 
     /// The provider's number for the register of a context's `nth` queue pair. Number 0 has no BlueFlame.
@@ -94,20 +79,13 @@ impl Pages {
 
     fn clock_sequence(&self) -> &AtomicU32 {
         // SAFETY: the page is mapped, and the provider reads this word whole.
-        unsafe { AtomicU32::from_ptr(self.0.add(CLOCK_PAGE).cast()) }
+        unsafe { AtomicU32::from_ptr(self.0.start().add(CLOCK_PAGE).cast()) }
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset < LOG as usize && offset.is_multiple_of(8));
         // SAFETY: the word is mapped and aligned.
-        unsafe { AtomicU64::from_ptr(self.0.add(offset).cast()) }
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and nothing is borrowed from it.
-        let _ = unsafe { munmap(self.0.cast(), LOG as usize) };
+        unsafe { AtomicU64::from_ptr(self.0.start().add(offset).cast()) }
     }
 }
 
