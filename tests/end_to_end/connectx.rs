@@ -102,6 +102,9 @@ fn blue_flame_obeys_the_providers_switch() {
     command.env("MLX5_SHUT_UP_BF", "1");
     let puppet = Puppet::start_as(&lab.near, command);
     let peer = echoing_datagrams(&lab, &puppet);
+    let before = counters(&lab.near);
+    echo_datagrams(&peer, [64; ROUNDS]);
+    assert_bypassed_since(&lab.near, before, FRAMES);
     card.hold(Holds {
         sends: true,
         ..Holds::default()
