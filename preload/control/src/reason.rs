@@ -186,6 +186,22 @@ pub enum Reason {
     NoLockedMemory,
     #[error("its device was lost")]
     DeviceLost,
+    #[error("it stays on this host, and moves to shared memory once it is busy")]
+    NotBusy,
+    #[error(
+        "its peer on this host has not answered; run both under one version of sidewire, with --same-host on"
+    )]
+    PlainPeer,
+    #[error("it has left shared memory for now, since {0}")]
+    LeftRing(&'static str),
+    #[error(
+        "an eighth of the process's descriptors serve shared memory already; raise `ulimit -n`"
+    )]
+    TooManyRings,
+    #[error(
+        "a relay feeds it, since its peer was stopped or dead when it had to leave shared memory"
+    )]
+    Relayed,
     #[error("it is closing")]
     Closing,
     #[error("the process lacks CAP_NET_ADMIN or CAP_NET_RAW; use --keep-caps if it drops root")]

@@ -68,6 +68,7 @@ settings! {
     ServiceCpu = "SIDEWIRE_SERVICE_CPU",
     Only = "SIDEWIRE_ONLY",
     Except = "SIDEWIRE_EXCEPT",
+    SameHost = "SIDEWIRE_SAME_HOST",
     Firewall = "SIDEWIRE_FIREWALL",
     Rewrite = "SIDEWIRE_REWRITE",
     TrustGeneratedCode = "SIDEWIRE_TRUST_GENERATED_CODE",
@@ -108,7 +109,7 @@ impl Setting {
             Self::VerbsPath => "auto or portable".into(),
             Self::Profile => "default or latency".into(),
             Self::SpinUs => "a whole number of microseconds, 0 or more".into(),
-            Self::Warm => "on or off".into(),
+            Self::Warm | Self::SameHost => "on or off".into(),
             Self::Stacks => "process or thread".into(),
             Self::Cpu | Self::ServiceCpu => "CPU numbers, as in 3 or 2,4-6".into(),
             Self::Only | Self::Except => "rules of protocol, address and port, as in \
@@ -172,6 +173,7 @@ pub struct Settings {
     cpu: Option<Cpus>,
     service_cpu: Option<Cpus>,
     selection: Selection,
+    same_host: bool,
     obeys_firewall: bool,
     rewrite: Rewrite,
     trusts_generated_code: bool,
@@ -197,6 +199,7 @@ impl Default for Settings {
             cpu: None,
             service_cpu: None,
             selection: Selection::default(),
+            same_host: true,
             obeys_firewall: true,
             rewrite: Rewrite::Auto,
             trusts_generated_code: false,
@@ -245,6 +248,7 @@ impl Settings {
             Setting::ServiceCpu => self.service_cpu = Some(Cpus::parse(value)?),
             Setting::Only => self.selection.set_only(value)?,
             Setting::Except => self.selection.set_except(value)?,
+            Setting::SameHost => self.same_host = switch(value)?,
             Setting::Firewall => self.obeys_firewall = one_of(value, FIREWALLS)?,
             Setting::Stacks => self.stacks = Some(one_of(value, STACKS)?),
             Setting::Rewrite => self.rewrite = one_of(value, REWRITES)?,
@@ -326,6 +330,16 @@ impl Settings {
     /// Which sockets may be accelerated.
     pub fn selection(&self) -> &Selection {
         &self.selection
+    }
+
+    /// Whether a connection within the host may move to shared memory.
+    pub fn same_host(&self) -> bool {
+        self.same_host
+    }
+
+    /// Whether it does so before it has shown that it is busy.
+    pub fn shares_memory_at_once(&self) -> bool {
+        self.profile == Profile::Latency
     }
 
     /// Whether the host's packet filters, `rp_filter` and traffic control apply.

@@ -50,6 +50,9 @@ pub(super) struct Flags {
     /// Leave the sockets that fit one of these rules to the kernel
     #[arg(long, value_name = "RULES")]
     except: Vec<String>,
+    /// Move TCP between two programs on this host to shared memory: on (the default) or off
+    #[arg(long, value_name = "on|off")]
+    same_host: Option<String>,
     /// The host's firewall and traffic control: obey (the default), or skip, which bypasses them
     #[arg(long, value_name = "obey|skip")]
     firewall: Option<String>,
@@ -113,6 +116,7 @@ impl Flags {
             Setting::ServiceCpu => self.service_cpu.clone(),
             Setting::Only => list(&self.only),
             Setting::Except => list(&self.except),
+            Setting::SameHost => self.same_host.clone(),
             Setting::Firewall => self.firewall.clone(),
             Setting::Rewrite => self.rewrite.clone(),
             Setting::TrustGeneratedCode => switch(self.trust_generated_code),
