@@ -1,5 +1,5 @@
-//! Builds the guardian's program, which the library carries inside itself. Cargo cannot yet make
-//! one crate depend on another's executable.
+//! Builds the guardian's program and the relay's, which the library carries inside itself. Cargo
+//! cannot yet make one crate depend on another's executable.
 
 use std::env;
 use std::path::Path;
@@ -22,6 +22,11 @@ const CODE_GENERATION: [&str; 9] = [
 fn main() {
     println!("cargo::rerun-if-changed={SOURCES}");
     println!("cargo::rerun-if-changed={RECORD}");
+    build("guardian", "mod.rs");
+    build("relay", "relay/mod.rs");
+}
+
+fn build(name: &str, root: &str) {
     let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
     let required = |name| variable(name).expect("cargo sets it");
     // The wrapper is clippy, when that is what runs.
@@ -30,14 +35,14 @@ fn main() {
         .chain([required("RUSTC")]);
     let status = Command::new(compiler.next().expect("there is a compiler"))
         .args(compiler)
-        .args(["--edition=2024", "--crate-name=guardian", "--target"])
+        .args(["--edition=2024", "--crate-name", name, "--target"])
         .arg(required("TARGET"))
         .args(CODE_GENERATION.map(|option| format!("-C{option}")))
         .args(variable("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
-        .arg(Path::new(SOURCES).join("mod.rs"))
+        .arg(Path::new(SOURCES).join(root))
         .arg("-o")
-        .arg(Path::new(&required("OUT_DIR")).join("guardian"))
+        .arg(Path::new(&required("OUT_DIR")).join(name))
         .status()
         .expect("the compiler starts");
-    assert!(status.success(), "the guardian's program does not build");
+    assert!(status.success(), "the {name}'s program does not build");
 }

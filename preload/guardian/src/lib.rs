@@ -2,7 +2,10 @@
 //!
 //! It reads the [`Store`] once our end of its lifeline has closed, and never before. Descriptors are
 //! kept alive for it in the queues of two sockets, which we fill and empty without its help.
+//!
+//! The [`relay`] is a second such process, which is built and launched in the same way.
 
+mod descriptor;
 mod launch;
 /// The library shares only this file with the guardian's program.
 mod program {
@@ -11,22 +14,30 @@ mod program {
 /// The root of that program, which the build script compiles. It is named here for `cargo fmt`.
 #[cfg(false)]
 mod program;
+pub mod relay;
+/// The root of the relay's program, likewise.
+#[cfg(false)]
+#[path = "program/relay/mod.rs"]
+mod relay_program;
 mod store;
 
 use std::io::IoSlice;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL};
 use program::contract;
-use rustix::fs::{MemfdFlags, Mode};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use sidewire_sys::{PrivateFd, check_file_size, kernel, memory_file};
+use sidewire_sys::{PrivateFd, kernel};
 
 pub use contract::{BUSY, NAME};
 pub use store::{Store, large_bytes};
 
-const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guardian"));
+const PROGRAM: launch::Program = launch::Program {
+    name: NAME,
+    image: include_bytes!(concat!(env!("OUT_DIR"), "/guardian")),
+    capabilities: contract::CAPABILITIES,
+};
 /// `SCM_MAX_FD`
 const MOST_IN_A_MESSAGE: usize = 253;
 
@@ -47,12 +58,12 @@ impl Guardian {
         let lifeline = PrivateFd::new(lifeline)?;
         let (rules, transit) = pair(SocketType::DGRAM)?;
         let (rules, transit) = (PrivateFd::new(rules)?, PrivateFd::new(transit)?);
-        let mut given = [0; launch::DESCRIPTORS];
+        let mut given = [0; contract::TRANSIT + 1];
         given[contract::LIFELINE] = far_end.as_raw_fd();
         [given[contract::RECORDS], given[contract::BLOCKS]] = store.files();
         given[contract::RULES] = rules.as_raw_fd();
         given[contract::TRANSIT] = transit.as_raw_fd();
-        launch::orphan(executable()?.as_raw_fd(), given)?;
+        launch::orphan(&PROGRAM, &given)?;
         Ok(Self {
             lifeline,
             rules,
@@ -113,15 +124,4 @@ fn put(through: &PrivateFd, descriptors: &[RawFd]) -> Result<(), Errno> {
 /// A message that is read with no room for its descriptors lets them go.
 fn take(from: &PrivateFd) {
     let _ = kernel::receive_envelope(from.as_raw_fd(), &mut [], 0);
-}
-
-fn executable() -> Result<OwnedFd, Errno> {
-    check_file_size(PROGRAM.len())?;
-    let file = memory_file(NAME, MemfdFlags::EXEC)?;
-    // Linux lets no other process of the user's trace a program that the user cannot read.
-    rustix::fs::fchmod(&file, Mode::XUSR)?;
-    match rustix::io::write(&file, PROGRAM)? == PROGRAM.len() {
-        true => Ok(file),
-        false => Err(Errno::NOSPC),
-    }
 }

@@ -3,7 +3,7 @@
 use core::arch::{asm, naked_asm};
 use core::mem::MaybeUninit;
 
-const fn number(x86_64: usize, aarch64: usize) -> usize {
+pub(crate) const fn number(x86_64: usize, aarch64: usize) -> usize {
     if cfg!(target_arch = "x86_64") {
         x86_64
     } else {

@@ -8,6 +8,7 @@
 mod connection;
 mod contract;
 mod linux;
+mod privileges;
 #[path = "../../../../stack/src/tcp/record.rs"]
 mod record;
 mod restored;
@@ -31,9 +32,6 @@ const LONGEST_EXIT: u64 = 500;
 const CHILDRENS_EXIT: u64 = 50;
 const LONGEST_TICK: u64 = 20;
 
-const PR_SET_DUMPABLE: usize = 4;
-const PR_SET_NAME: usize = 15;
-const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
 const RLIMIT_NOFILE: usize = 7;
 const CLONE_FILES: usize = 0x400;
 const SIGCHLD: usize = 17;
@@ -62,12 +60,7 @@ impl Carrier {
 type Work = Option<(Connection, Carrier)>;
 
 extern "C" fn main() -> ! {
-    // SAFETY: the kernel reads a C string. A tracer could use our capabilities.
-    unsafe {
-        let _ = call(linux::PRCTL, [PR_SET_DUMPABLE, 0]);
-        let _ = call(linux::PRCTL, [PR_SET_NAME, NAME.as_ptr() as _]);
-    }
-    keep_only(CAPABILITIES);
+    privileges::begin(NAME, CAPABILITIES);
     let process = wait_for_the_end();
     let busy = announce();
     let mut all = connection::all();
@@ -109,18 +102,6 @@ fn end_rules(busy: Result<Socket, Errno>) {
     }
 }
 
-fn keep_only(wanted: u32) {
-    let (mut header, mut sets) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);
-    // SAFETY: both calls take a header and two triples of sets.
-    unsafe {
-        let _ = call(linux::CAPGET, [&raw mut header as _, &raw mut sets as _]);
-        sets = [sets[1] & wanted, sets[1] & wanted, 0, 0, 0, 0];
-        if call(linux::CAPSET, [&raw mut header as _, &raw mut sets as _]).is_err() {
-            linux::exit(1);
-        }
-    }
-}
-
 /// Gives a descriptor that has input once the process has closed its last file.
 fn wait_for_the_end() -> Option<usize> {
     let lifeline = ManuallyDrop::new(Socket(LIFELINE));
@@ -131,7 +112,7 @@ fn wait_for_the_end() -> Option<usize> {
         let mut order = [0];
         match (lifeline.read(&mut order), order) {
             (Ok(1), [DISMISS]) => linux::exit(0),
-            (Ok(1), [DEMOTE]) => keep_only(SENDING),
+            (Ok(1), [DEMOTE]) => privileges::keep_only(SENDING),
             (Ok(1) | Err(linux::EINTR), _) => {}
             _ => return process,
         }

@@ -3,10 +3,9 @@
 use crate::connection::{Connection, OURS, PEER};
 use crate::linux::{self, Errno};
 use crate::record::Record;
-use crate::socket::{self, OFF, OFF_SILENTLY, ON, REPAIR, Socket, SocketOption, TCP};
+use crate::socket::{self, NO_DELAY, OFF, OFF_SILENTLY, ON, REPAIR, Socket, SocketOption, TCP};
 use crate::wire::{self, Wire};
 
-const NO_DELAY: SocketOption = (TCP, 1);
 const LONGEST_SEGMENT: SocketOption = (TCP, 2);
 const WAIT_FOR_FIN: SocketOption = (TCP, 8);
 const QUEUE: SocketOption = (TCP, 20);
@@ -14,12 +13,10 @@ const QUEUE_START: SocketOption = (TCP, 21);
 const AGREED: SocketOption = (TCP, 22);
 const TIMESTAMP: SocketOption = (TCP, 24);
 const UNSENT_LOW_WATER: SocketOption = (TCP, 25);
-const STATE: SocketOption = (TCP, 11);
 
 const NO_QUEUE: i32 = 0;
 const RECEIVE_QUEUE: i32 = 1;
 const SEND_QUEUE: i32 = 2;
-const CLOSED: u8 = 7;
 
 /// A peer that takes nothing for this many milliseconds is left to the kernel, or gets its reset.
 const STALL: u64 = 1000;
@@ -86,7 +83,7 @@ impl Restored {
         if left != self.progress.0 {
             (self.progress, self.probe) = ((left, now), None);
         }
-        let has_ended = self.socket.get(STATE).to_ne_bytes()[0] == CLOSED;
+        let has_ended = self.socket.is_closed();
         if left == 0 || has_ended || now > self.progress.1 + STALL {
             if connection.resets() {
                 self.socket.reset_at_close();

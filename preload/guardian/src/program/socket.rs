@@ -8,13 +8,15 @@ pub(crate) type SocketOption = (usize, usize);
 pub(crate) const REUSE_ADDRESS: SocketOption = (1, 2);
 pub(crate) const SEND_BUFFER: SocketOption = (1, 7);
 pub(crate) const RECEIVE_BUFFER: SocketOption = (1, 8);
-const LINGER: SocketOption = (1, 13);
+pub(crate) const LINGER: SocketOption = (1, 13);
 pub(crate) const REUSE_PORT: SocketOption = (1, 15);
 pub(crate) const PEER_CREDENTIALS: SocketOption = (1, 17);
 const ATTACH_FILTER: SocketOption = (1, 26);
 pub(crate) const DETACH_FILTER: SocketOption = (1, 27);
 pub(crate) const FORCE_SEND_BUFFER: SocketOption = (1, 32);
 pub(crate) const INTERFACE: SocketOption = (1, 62);
+pub(crate) const NO_DELAY: SocketOption = (TCP, 1);
+const STATE: SocketOption = (TCP, 11);
 pub(crate) const REPAIR: SocketOption = (TCP, 19);
 
 // The values of `REPAIR`.
@@ -29,11 +31,13 @@ pub(crate) const STREAM: usize = 1;
 pub(crate) const RAW: usize = 3;
 pub(crate) const TCP: usize = 6;
 
+/// `TCP_CLOSE`
+const CLOSED: u8 = 7;
 /// `SIOCOUTQ`
 const UNACKNOWLEDGED: usize = 0x5411;
 
 const NONBLOCK: usize = 0o4000;
-const MSG_DONTWAIT: usize = 0x40;
+pub(crate) const MSG_DONTWAIT: usize = 0x40;
 const MSG_NOSIGNAL: usize = 0x4000;
 
 /// `struct sock_filter`
@@ -98,15 +102,29 @@ impl Socket {
         unsafe { call(number, [self.0, &raw mut name as _, &raw mut size as _]) }.map(|_| name)
     }
 
-    pub(crate) fn unacknowledged(&self) -> u32 {
-        let mut count = 0_u32;
+    pub(crate) fn is_closed(&self) -> bool {
+        self.get(STATE).to_ne_bytes()[0] == CLOSED
+    }
+
+    /// The answer to an `ioctl` that writes one word, or 0.
+    pub(crate) fn ask(&self, request: usize) -> u32 {
+        let mut answer = 0_u32;
         // SAFETY: the request writes one word.
-        let _ = unsafe { call(linux::IOCTL, [self.0, UNACKNOWLEDGED, &raw mut count as _]) };
-        count
+        let _ = unsafe { call(linux::IOCTL, [self.0, request, &raw mut answer as _]) };
+        answer
+    }
+
+    pub(crate) fn unacknowledged(&self) -> u32 {
+        self.ask(UNACKNOWLEDGED)
     }
 
     pub(crate) fn send(&self, bytes: &[u8]) -> Result<usize, Errno> {
-        let arguments = [self.0, bytes.as_ptr() as _, bytes.len(), MSG_NOSIGNAL];
+        self.send_with(bytes, 0)
+    }
+
+    pub(crate) fn send_with(&self, bytes: &[u8], flags: usize) -> Result<usize, Errno> {
+        let flags = flags | MSG_DONTWAIT | MSG_NOSIGNAL;
+        let arguments = [self.0, bytes.as_ptr() as _, bytes.len(), flags];
         // SAFETY: the kernel reads the bytes.
         unsafe { call(linux::SENDTO, arguments) }
     }
