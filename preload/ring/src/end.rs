@@ -26,13 +26,17 @@ pub struct End<M> {
     base: u64,
     /// The peer's head, as last read.
     taken: u64,
-    /// How far into the outgoing buffer it has written since that was last rewound.
+    /// How far into the outgoing buffer it has written since the last answer of [`End::take_used`].
     reach: usize,
+    /// Where TCP resumes for the outgoing bytes, once we have left.
+    resend_from: Option<u64>,
     head: u64,
     /// The peer's tail, as last read.
     given: u64,
     /// Where TCP resumes for the incoming bytes, once that is known.
     resume: Option<u64>,
+    /// Our published head then stays, since the writer must not see it pass our proposal.
+    has_insisted: bool,
     processor: u64,
 }
 
@@ -57,9 +61,11 @@ impl<M: Memory> End<M> {
             base: 0,
             taken: 0,
             reach: 0,
+            resend_from: None,
             head: 0,
             given: 0,
             resume: None,
+            has_insisted: false,
             processor: 0,
         }
     }
@@ -145,6 +151,7 @@ impl<M: Memory> End<M> {
         mut skip: usize,
         limit: usize,
     ) -> Result<Moved, Broken> {
+        debug_assert!(self.resend_from.is_none(), "a write after leaving");
         let (limit, before) = (limit.min(M::CAPACITY), self.tail);
         let total = (data.iter()).fold(0_usize, |sum, it| sum.saturating_add(it.len()));
         let (wanted, offset) = (total.saturating_sub(skip), self.offset(before));
@@ -205,8 +212,11 @@ impl<M: Memory> End<M> {
     }
 
     /// If nothing is outstanding, says how much of the outgoing buffer has been used since the last
-    /// such answer. The caller may free that memory.
+    /// such answer. The caller may free that memory. An end that has left needs it for resending.
     pub fn take_used(&mut self) -> Result<Option<usize>, Broken> {
+        if self.resend_from.is_some() {
+            return Ok(None);
+        }
         let is_empty = self.outstanding()? == 0;
         self.rewind_if_empty();
         Ok(is_empty.then(|| std::mem::take(&mut self.reach)))
@@ -275,6 +285,10 @@ impl<M: Memory> End<M> {
     pub fn consume(&mut self, bytes: usize) -> Moved {
         let (before, bytes) = (self.head, bytes.min((self.given - self.head) as usize));
         self.head += bytes as u64;
+        if self.has_insisted {
+            let must_wake = false;
+            return Moved { bytes, must_wake };
+        }
         self.announce(Word::Head, self.head);
         let mark = self.memory.load(Word::RoomMark, Relaxed);
         let must_wake = has_crossed(mark, before, self.head);
@@ -282,13 +296,17 @@ impl<M: Memory> End<M> {
     }
 
     /// Ends our writing, and asks the peer to end its own. Gives the position from which our
-    /// bytes must be sent again.
+    /// bytes must be sent again, which is the same each time.
     pub fn leave(&mut self) -> Result<u64, Broken> {
+        if let Some(position) = self.resend_from {
+            return Ok(position);
+        }
         self.announce(Word::Left, 1);
         self.outstanding()?;
         let agreed = self.memory.agree(Direction::Outgoing, self.taken + 1);
-        let resume = agreed.checked_sub(1);
-        (resume.filter(|it| (self.taken..=self.tail).contains(it))).ok_or(Broken)
+        let is_possible = |position: &u64| (self.taken..=self.tail).contains(position);
+        self.resend_from = agreed.checked_sub(1).filter(is_possible);
+        self.resend_from.ok_or(Broken)
     }
 
     #[inline]
@@ -324,9 +342,11 @@ impl<M: Memory> End<M> {
         self.resume.map(behind).transpose()
     }
 
-    /// The same, for an end that has left and cannot wait for the peer to propose a position.
+    /// The same, for an end that has left and cannot wait for the peer to propose a position. It
+    /// may still read on, which adds to the duplicates.
     pub fn insist_on_duplicates(&mut self) -> Result<u64, Broken> {
         if self.resume.is_none() {
+            self.has_insisted = true;
             let agreed = self.memory.agree(Direction::Incoming, self.head + 1);
             self.resume = agreed.checked_sub(1);
         }
