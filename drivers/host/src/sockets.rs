@@ -1,4 +1,4 @@
-//! The kernel's sockets on a local port, from `sock_diag`.
+//! The kernel's sockets, from `sock_diag`.
 //!
 //! Asking needs no privilege. A kernel without the `inet_diag` module, or without `tcp_diag` or
 //! `udp_diag`, gives an error and never an empty list.
@@ -44,10 +44,67 @@ pub fn udp_receiver(
     to: SocketAddr,
     interface: u32,
 ) -> Result<KernelSocket, Errno> {
-    // `struct inet_diag_req_v2`, with no cookie.
+    let request = Request::new(
+        SOCK_DIAG_BY_FAMILY,
+        &lookup(IPPROTO_UDP, from, to, interface),
+    );
+    Socket::open(Some(SOCK_DIAG))?.request_one(&request, parse)
+}
+
+/// One end of a TCP connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Connection {
+    pub is_established: bool,
+    /// As `SO_COOKIE` gives it.
+    pub cookie: u64,
+    pub user: u32,
+    /// As `SO_MAX_PACING_RATE` has set it.
+    pub most_pacing_rate: u64,
+}
+
+/// The end with these addresses. `ENOENT` if there is none.
+pub fn tcp_end(local: SocketAddr, remote: SocketAddr) -> Result<Connection, Errno> {
+    const INET_DIAG_INFO: u16 = 2;
+    const MAX_PACING_RATE: usize = 112;
+    let mut header = lookup(IPPROTO_TCP, local, remote, 0);
+    header[2] = 1 << (INET_DIAG_INFO - 1);
+    let read = |message: Message<'_>| {
+        let (found, (fields, attributes)) = (parse(message)?, message.split::<72>()?);
+        let word = |at: usize| u32::from_ne_bytes(fields.as_chunks().0[at / 4]);
+        let info = attributes.bytes(INET_DIAG_INFO);
+        let rate = info.and_then(|it| it.get(MAX_PACING_RATE..)?.first_chunk().copied());
+        // With no such connection, the kernel answers with the listener.
+        Some(
+            (found.remote.port() == remote.port()).then_some(Connection {
+                is_established: found.state == 1,
+                cookie: u64::from(word(48)) << 32 | u64::from(word(44)),
+                user: word(64),
+                most_pacing_rate: rate.map_or(u64::MAX, u64::from_ne_bytes),
+            }),
+        )
+    };
+    let request = Request::question(SOCK_DIAG_BY_FAMILY, &header);
+    (Socket::open_ordinary(Some(SOCK_DIAG))?.request_one(&request, read)?).ok_or(Errno::NOENT)
+}
+
+/// The inode of the socket that a Unix socket is connected to, or 0 while that awaits `accept`.
+pub fn unix_peer(inode: u32) -> Result<u32, Errno> {
+    const UDIAG_SHOW_PEER: u32 = 4;
+    const UNIX_DIAG_PEER: u16 = 2;
+    // `struct unix_diag_req`, with no cookie.
+    let header = [0, u32::MAX, inode, UDIAG_SHOW_PEER, u32::MAX, u32::MAX];
+    let mut header = header.map(u32::to_ne_bytes);
+    header[0][0] = libc::AF_UNIX as u8;
+    let request = Request::question(SOCK_DIAG_BY_FAMILY, header.as_flattened());
+    let read = |it: Message<'_>| Some(it.split::<16>()?.1.u32(UNIX_DIAG_PEER).unwrap_or(0));
+    Socket::open_ordinary(Some(SOCK_DIAG))?.request_one(&request, read)
+}
+
+/// A `struct inet_diag_req_v2` for one socket, with no cookie.
+fn lookup(protocol: c_int, first: SocketAddr, second: SocketAddr, interface: u32) -> [u8; 56] {
     let mut header = [0; 56];
-    header[..2].copy_from_slice(&[netlink::family(to.ip()), IPPROTO_UDP as u8]);
-    for (end, port, address) in [(from, 8, 12), (to, 10, 28)] {
+    header[..2].copy_from_slice(&[netlink::family(second.ip()), protocol as u8]);
+    for (end, port, address) in [(first, 8, 12), (second, 10, 28)] {
         header[port..][..2].copy_from_slice(&end.port().to_be_bytes());
         match end.ip() {
             IpAddr::V4(ip) => header[address..][..4].copy_from_slice(&ip.octets()),
@@ -56,7 +113,7 @@ pub fn udp_receiver(
     }
     header[44..48].copy_from_slice(&interface.to_ne_bytes());
     header[48..].fill(0xff);
-    Socket::open(Some(SOCK_DIAG))?.request_one(&Request::new(SOCK_DIAG_BY_FAMILY, &header), parse)
+    header
 }
 
 fn list(protocol: c_int, port: u16) -> Result<Vec<KernelSocket>, Errno> {

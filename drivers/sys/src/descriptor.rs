@@ -17,6 +17,11 @@ impl PrivateFd {
     pub fn new(fd: OwnedFd) -> Result<Self, Errno> {
         Slot::claim(fd).map(Self)
     }
+
+    /// `None` if a `fork` has closed it.
+    pub fn into_ordinary(self) -> Option<OwnedFd> {
+        std::mem::ManuallyDrop::new(self).0.release()
+    }
 }
 
 impl AsFd for PrivateFd {

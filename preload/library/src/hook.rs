@@ -243,7 +243,9 @@ fn finish_stopped<C: Call, R: Returned>(
         match stop {
             Stop::Errno(errno) => return fail(errno),
             Stop::Kernel => return next(),
-            Stop::KernelForNow(_) => return (next(), calls::end_kernel_call(stop)).0,
+            Stop::KernelForNow(_) | Stop::KernelLocally(_) => {
+                return (next(), calls::end_kernel_call(stop)).0;
+            }
             Stop::Restart => match attempt::<C>(&ours) {
                 Ok(word) => return R::from_word(word),
                 Err(next_stop) => stop = next_stop,

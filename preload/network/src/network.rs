@@ -53,7 +53,7 @@ pub use firewall::FIREWALL_POLL_INTERVAL;
 pub use leases::Lease;
 pub use occupancy::has_other_udp_socket;
 pub use orphans::Answer;
-pub use passes::Pass;
+pub use passes::{Pass, check_plain};
 pub use ports::reserve_any_port;
 pub use senders::Place;
 

@@ -23,6 +23,7 @@ const LAST_DATA_RECEIVED: usize = 52;
 const LAST_ACK_RECEIVED: usize = 56;
 const RTT: usize = 68;
 const BYTES_ACKNOWLEDGED: usize = 120;
+const BYTES_RECEIVED: usize = 128;
 const SEGMENTS_IN: usize = 140;
 const UNSENT: usize = 144;
 const DATA_SEGMENTS_IN: usize = 152;
@@ -64,6 +65,11 @@ impl Info {
             .find_map(|(used, name)| used.then_some(name))
     }
 
+    /// A FIN counts as one.
+    pub fn bytes_received(&self) -> u64 {
+        u64::from_ne_bytes(self.0.as_chunks().0[BYTES_RECEIVED / 8])
+    }
+
     pub fn has_written(&self) -> bool {
         self.has_outgoing() || self.word(DATA_SEGMENTS_OUT) > 0
     }
@@ -89,7 +95,8 @@ impl Info {
         Duration::from_millis(self.word(events[0]).min(self.word(events[1])).into())
     }
 
-    pub(crate) fn silence(&self) -> Duration {
+    /// Since the peer last sent data or acknowledged anything.
+    pub fn silence(&self) -> Duration {
         self.since_latest([LAST_DATA_RECEIVED, LAST_ACK_RECEIVED])
     }
 

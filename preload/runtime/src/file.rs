@@ -106,7 +106,12 @@ impl File {
     }
 
     pub(crate) fn sets(&self) -> Vec<SetKey> {
-        self.memberships.iter().map(|it| it.set()).collect()
+        self.sets_among(|_| true)
+    }
+
+    pub(crate) fn sets_among(&self, is_wanted: impl Fn(SetKey) -> bool) -> Vec<SetKey> {
+        let all = self.memberships.iter().map(|it| it.set());
+        all.filter(|&it| is_wanted(it)).collect()
     }
 
     #[inline]

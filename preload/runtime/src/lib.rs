@@ -13,6 +13,8 @@ mod holders;
 mod identity;
 mod inline;
 mod lifecycle;
+mod local;
+mod local_calls;
 mod memory;
 mod message;
 mod outcome;

@@ -150,9 +150,13 @@ pub fn exiting(status: c_int) {
 /// Closes every connection. The home lock is then kept, so that other threads stop at their next
 /// call rather than see their sockets fail.
 pub fn before_exit() {
-    if let Some(mut section) = identity::is_owner().then(Section::enter).flatten()
-        && !section.engine.links.is_empty()
-    {
+    if let Some(mut section) = identity::is_owner().then(Section::enter).flatten() {
+        if section.has_rings() {
+            section.with_room(|section| section.process().close_all_rings());
+        }
+        if section.engine.links.is_empty() {
+            return;
+        }
         section.with_room(|section| section.process().before_exit());
         checkers::note_lock(false);
         mem::forget(section);

@@ -14,6 +14,8 @@ pub enum Stop {
     Kernel,
     /// The same, and the socket stays with the kernel until `calls::end_kernel_call` is given this.
     KernelForNow(sidewire_engine::SocketKey),
+    /// The same for a connection within the host.
+    KernelLocally(crate::local_calls::LocalCall),
     /// It starts again, now that a signal handler has run or the socket has changed hands.
     Restart,
 }

@@ -14,6 +14,7 @@ mod frozen;
 mod hand_back;
 mod leaving;
 mod listeners;
+mod local;
 mod moving;
 mod owners;
 mod review;
@@ -59,6 +60,7 @@ pub(crate) struct Process {
     spares: hand_back::Spares,
     unanswered: deadlines::Unanswered,
     first_device: first_device::FirstDevice,
+    locals: local::Locals,
 }
 
 fn idle_engine() -> Engine {
@@ -78,6 +80,7 @@ impl Process {
             sharing: Sharing::default(),
             unanswered: Default::default(),
             first_device: Default::default(),
+            locals: Default::default(),
             frozen: FrozenSockets::default(),
             rings: uring::Rings::default(),
             others: moving::Others::default(),
@@ -243,6 +246,7 @@ impl Process {
                 self.bring_home_sharers(key);
                 let (places, doubts_routes) = self.manage(key).attend();
                 self.follow_senders(&places);
+                self.follow_ring(key);
                 if doubts_routes {
                     self.slowly(None, Network::follow_host);
                 }

@@ -97,11 +97,26 @@ pub(crate) fn run_hot<T: Copy>(
     shard: usize,
     work: impl FnOnce(&mut Section) -> Outcome<T>,
 ) -> Outcome<T> {
-    if stacks::needs_care() {
+    run_hot_unless(|| None, shard, work)
+}
+
+/// The same, unless the process has local connections and `stop` finds that the call is for one.
+#[inline(always)]
+pub(crate) fn run_hot_unless<T: Copy>(
+    stop: impl FnOnce() -> Option<Stop>,
+    shard: usize,
+    work: impl FnOnce(&mut Section) -> Outcome<T>,
+) -> Outcome<T> {
+    if stacks::has_detours() {
         std::hint::cold_path();
-        // Passed as it is, `work` would be put together in memory ahead of the branch.
-        let mut work = Some(work);
-        return run(shard, |section| work.take().ok_or(Stop::Kernel)?(section));
+        if let Some(stop) = stop() {
+            return Err(stop);
+        }
+        if stacks::needs_care() {
+            // Passed as it is, `work` would be put together in memory ahead of the branch.
+            let mut work = Some(work);
+            return run(shard, |section| work.take().ok_or(Stop::Kernel)?(section));
+        }
     }
     // With `?`, both would take a detour through memory.
     let Some(inside) = Inside::enter() else {

@@ -173,6 +173,7 @@ impl Service {
         let process = section.process();
         process.attend();
         process.watch_frozen_sockets(&mut self.list);
+        process.watch_locals(&mut self.list);
         self.list.extend(process.borrowers().entry());
         let (network, engine) = process.network();
         network.confirm_neighbours(neighbours);
@@ -202,6 +203,7 @@ impl Service {
         process.leave_if_out_of_memory();
         process.follow_lost_devices();
         let audit_due = self.auditor.attend(section, &self.list);
+        let locals_due = serve_locals(section);
         let process = section.process();
         process.serve_child();
         process.serve_borrowers();
@@ -220,6 +222,7 @@ impl Service {
         };
         self.host_due
             .min(audit_due)
+            .min(locals_due)
             .min(process.sharing().next_review())
             .min(end)
     }
@@ -229,13 +232,15 @@ impl Service {
         let (number, engine) = (section.number(), &mut section.engine);
         engine.now = clock::now();
         let has_watchers = engine.sleepers.has_watchers();
-        let is_attended = has_watchers && engine.last_traffic() + LULL > engine.now
-            || engine.activity().is_being_driven(engine.now);
+        let has_devices = !engine.links.is_empty();
+        let is_attended = has_devices
+            && (has_watchers && engine.last_traffic() + LULL > engine.now
+                || engine.activity().is_being_driven(engine.now));
         if !is_attended {
             engine.links.arm(&mut self.list);
             engine.arm_lookout(&mut self.list);
         }
-        engine.set_parked(!is_attended);
+        engine.set_parked(has_devices && !is_attended);
         engine.turn();
         // Some sleeper does not watch the queues itself, or frames are stamped only once they are
         // found, or any send may arm an early probe, for which it should not have to wake us.
@@ -305,6 +310,15 @@ impl Service {
         }
         until
     }
+}
+
+/// Says when to come again.
+fn serve_locals(section: &mut Section) -> Instant {
+    if let Some((mut firewall, is_thorough)) = section.process().lend_firewall() {
+        let has_changed = section.polling(|| firewall.update(is_thorough));
+        section.process().return_firewall(firewall, has_changed);
+    }
+    section.process().serve_locals()
 }
 
 fn follow_capabilities(process: &mut crate::process::Process) {

@@ -4,6 +4,7 @@
 mod loan;
 mod locks;
 mod marks;
+mod rings;
 
 use std::os::fd::RawFd;
 
@@ -18,7 +19,7 @@ pub(crate) use locks::{Guard, activity, forget_others, install, is_home_wanted};
 
 use crate::events;
 use crate::file::File;
-use crate::file::epoll::{Sets, Subject, Tags};
+use crate::file::epoll::{Sets, Subject, Tags, ring_in_tag};
 use crate::outcome::Outcome;
 use crate::socket::Socket;
 use crate::table::{Key, SetKey};
@@ -35,6 +36,9 @@ pub(crate) struct Shard {
     loan: Option<Box<loan::Loan>>,
     /// The connections that owe transmit timestamps.
     marked: Vec<SocketKey>,
+    rings: rings::Rings,
+    /// It has marks or hot rings, which each dispatch follows.
+    is_following: bool,
     /// Files whose last call has ended after their last `close`. Only the process can end them.
     unused: Vec<Key>,
     /// The spin budget, in nanoseconds.
@@ -74,6 +78,8 @@ impl Shard {
             number,
             loan: None,
             marked: Vec::new(),
+            rings: Default::default(),
+            is_following: false,
             unused: Vec::new(),
             spin: settings.spin().as_nanos().try_into().unwrap_or(u64::MAX),
             spare_lists: Vec::new(),
@@ -165,14 +171,21 @@ impl Shard {
     /// Turns the engine's events into wake-ups.
     #[inline(always)]
     pub(crate) fn dispatch(&mut self) {
-        if self.has_marks() || self.engine.stack.has_events() {
+        if self.is_following || self.engine.stack.has_events() {
             self.dispatch_all();
         }
     }
 
+    fn note_followed(&mut self) {
+        self.is_following = !self.marked.is_empty() || self.rings.has_hot();
+    }
+
     fn dispatch_all(&mut self) {
-        if self.has_marks() {
-            self.follow_marks();
+        if self.is_following {
+            if !self.marked.is_empty() {
+                self.follow_marks();
+            }
+            self.report_hot_rings();
         }
         while let Some(event) = self.engine.next_event() {
             match event {
@@ -215,6 +228,7 @@ impl Shard {
     #[inline]
     pub(crate) fn note_kernel_readiness(&mut self, key: Key, ready: u32) {
         match key {
+            Key::Socket(key) if self.sockets[key].is_on_ring() => self.look_at_ring(key, ready),
             Key::Socket(key) => self.sockets[key].note_kernel_readiness(ready),
             Key::Set(key) => self.sets.file(key).note_kernel_readiness(ready),
         }
@@ -260,6 +274,9 @@ impl Shard {
             sets.control(set, operation, (it, fd), wanted)
         });
         if let Some(at) = changed? {
+            if let Key::Socket(key) = key {
+                self.heat_ring(key);
+            }
             let (sockets, stack) = (&mut self.sockets, &self.engine.stack);
             let ready = self
                 .sets
@@ -273,6 +290,10 @@ impl Shard {
     #[inline]
     pub(crate) fn follow_tags(&mut self, set: SetKey, tags: &mut Tags) {
         tags.retain(|&(number, ready)| {
+            if let Some(key) = ring_in_tag(number).and_then(|it| self.rings.key(it)) {
+                self.hear_ring(key, ready);
+                return false;
+            }
             let Some((at, key)) = self.sets.tagged(set, number) else {
                 return true;
             };

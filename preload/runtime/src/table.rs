@@ -189,6 +189,7 @@ pub(crate) fn set(fd: RawFd, key: Key, shard: usize) {
 }
 
 pub(crate) fn clear(fd: RawFd) {
+    crate::local_calls::forget(fd);
     store(fd, 0);
 }
 

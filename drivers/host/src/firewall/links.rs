@@ -60,10 +60,19 @@ impl Watched {
 }
 
 impl Links {
-    pub(super) fn read(socket: &Socket, ruleset: &Ruleset) -> Result<(Self, Vec<Watched>), Errno> {
+    /// Reads those that we could accelerate, or else only the loopback interface.
+    pub(super) fn read(
+        socket: &Socket,
+        ruleset: &Ruleset,
+        is_for_loopback: bool,
+    ) -> Result<(Self, Vec<Watched>), Errno> {
         let all = socket.request(&Request::dump(RTM_GETLINK, &[0; 16]), parse_stacked_link)?;
         let all: BTreeMap<_, _> = all.iter().map(|link| (link.0.index, link)).collect();
-        let usable = || all.values().filter(|link| link.0.eligibility().is_ok());
+        let is_wanted = |link: &Interface| match is_for_loopback {
+            true => link.kind == InterfaceKind::Loopback,
+            false => link.eligibility().is_ok(),
+        };
+        let usable = || all.values().filter(|link| is_wanted(&link.0));
         let below = |link: &(Interface, Option<u32>)| Some(&all.get(&link.1?)?.0);
         let interfaces: BTreeMap<_, _> = usable()
             .flat_map(|link| [Some(&link.0), below(link)].into_iter().flatten())

@@ -22,7 +22,9 @@ pub struct Watcher {
     nftables: Option<Nftables>,
     /// A table may be named like softnic's without being one.
     has_lookalike: Cell<bool>,
-    legacy: Legacy,
+    /// `None` if it is for loopback, and may not read netfilter.
+    legacy: Option<Legacy>,
+    is_for_loopback: bool,
     /// As they were last read.
     legacy_tables: Result<Vec<Table>, Errno>,
     link_queries: Socket,
@@ -39,10 +41,28 @@ impl Watcher {
     /// Opens every descriptor that it will need, in the calling thread's network namespace.
     /// Every change from this moment on is reported. `EPERM` without `CAP_NET_ADMIN`.
     pub fn open() -> Result<Self, Errno> {
+        Self::with(Nftables::open()?, Some(Legacy::open()?), false)
+    }
+
+    /// For packets through the loopback interface. Without `CAP_NET_ADMIN` it has only traffic control.
+    pub fn open_for_loopback() -> Result<Self, Errno> {
+        match Nftables::open().and_then(|it| Ok((it, Legacy::open()?))) {
+            Ok((nftables, legacy)) => Self::with(nftables, Some(legacy), true),
+            Err(Errno::PERM | Errno::ACCESS) => Self::with(None, None, true),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    fn with(
+        nftables: Option<Nftables>,
+        legacy: Option<Legacy>,
+        is_for_loopback: bool,
+    ) -> Result<Self, Errno> {
         Ok(Self {
-            nftables: Nftables::open()?,
+            nftables,
             has_lookalike: Cell::new(true),
-            legacy: Legacy::open()?,
+            legacy,
+            is_for_loopback,
             legacy_tables: Ok(Vec::new()),
             link_queries: Socket::open(None)?,
             link_notices: Socket::subscribed(links::GROUPS)?,
@@ -78,13 +98,17 @@ impl Watcher {
 
     /// Whether the rules whose changes are not announced differ from those last read.
     pub fn has_unannounced_changes(&mut self) -> bool {
-        self.legacy.read() != self.legacy_tables
+        self.read_legacy() != self.legacy_tables
             || self.links.iter_mut().any(Watched::tcx_has_changed)
             || self
                 .cgroup
                 .as_ref()
                 .is_some_and(|(cgroup, last)| cgroup.programs() != *last)
             || (self.priorities.as_ref()).is_some_and(|(map, last)| map.is_set() != *last)
+    }
+
+    fn read_legacy(&mut self) -> Result<Vec<Table>, Errno> {
+        self.legacy.as_mut().map_or(Ok(Vec::new()), Legacy::read)
     }
 
     /// The rules as they are now.
@@ -98,7 +122,7 @@ impl Watcher {
         if let Some((map, last)) = &mut self.priorities {
             *last = map.is_set();
         }
-        self.legacy_tables = self.legacy.read();
+        self.legacy_tables = self.read_legacy();
         let legacy_tables = self.legacy_tables.as_ref().map_err(|errno| *errno)?;
         self.has_lookalike.set(true);
         let nftables = self.nftables.as_ref().map(Nftables::read).transpose()?;
@@ -108,7 +132,8 @@ impl Watcher {
             table.add_to(&mut ruleset).ok_or(Errno::BADMSG)?;
         }
         let mut rules = Rules::new(ruleset);
-        (rules.links, self.links) = Links::read(&self.link_queries, &rules.ruleset)?;
+        (rules.links, self.links) =
+            Links::read(&self.link_queries, &rules.ruleset, self.is_for_loopback)?;
         rules.cgroup = self.cgroup.as_ref().map(|it| it.1).unwrap_or_default();
         rules.has_priority = self.priorities.as_ref().is_some_and(|it| it.1);
         Ok(rules)

@@ -390,7 +390,8 @@ fn inbound(interface: u32, way_out: Option<u32>) -> Direction {
     })
 }
 
-fn check_plain(entry: &Entry) -> Result<(), Reason> {
+/// Fails if only the kernel can carry the flow of this entry.
+pub fn check_plain(entry: &Entry) -> Result<(), Reason> {
     match (entry.translated, entry.helped) {
         (true, _) => Err(Reason::Translated),
         (_, true) => Err(Reason::Helped),

@@ -65,7 +65,7 @@ pub unsafe fn accept4(
             offer_for_adoption(fd, new, flags, births);
             (new, Some(peer))
         }
-        Err(stop @ (Stop::Kernel | Stop::KernelForNow(_))) => {
+        Err(stop @ (Stop::Kernel | Stop::KernelForNow(_) | Stop::KernelLocally(_))) => {
             let result = real();
             end_kernel_call(stop);
             let new = opened(result? as c_int);
@@ -94,8 +94,33 @@ fn examine(fd: c_int) -> Option<Result<Family, Reason>> {
     })
 }
 
+/// For a connection within the host. All else about it is found out if it becomes busy. False if
+/// `--strict` has to judge it.
+fn offer_as_local(fd: c_int, peer: std::net::SocketAddr, births: u64) -> bool {
+    let settings = settings::current();
+    let is_free = !settings.insists_on_sockets();
+    if is_free && settings.same_host() && !is_standard_stream(fd) && may_track(fd) {
+        section::visit(|process| {
+            // Another thread may have made a process meanwhile, which holds it too.
+            let socket = match identity::births() == births {
+                true => Some(Socket::new(Family::of(peer.ip()), Protocol::Tcp, false)),
+                false => Socket::of_kernel(fd),
+            };
+            if let Some(socket) = socket.filter(|_| process.check_memory().is_ok()) {
+                process.add_local(fd, socket.accepted(None));
+            }
+        });
+    }
+    is_free
+}
+
 fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
     let peer = kernel::peer_address(fd);
+    if let Some(peer) = peer.filter(|it| it.ip().is_loopback())
+        && offer_as_local(fd, peer, births)
+    {
+        return;
+    }
     let is_remote = peer.is_some_and(|peer| address::is_routable(peer.ip()));
     let ends = peer.filter(|_| is_remote || settings::current().insists_on_sockets());
     let Some(ends) = ends.and_then(|peer| Some((kernel::local_address(fd).ok()?, peer))) else {
@@ -107,6 +132,7 @@ fn offer_for_adoption(listener: c_int, fd: c_int, flags: c_int, births: u64) {
         if settings::current().insists_on_sockets() {
             section::visit(|process| process.leave_accepted(fd, Reason::Route(ends.1.ip())));
         }
+        offer_as_local(fd, ends.1, births);
         return;
     }
     section::visit(|process| {

@@ -67,6 +67,11 @@ fn close_ours(section: &mut Section, fd: c_int, key: Key) -> Outcome<()> {
     let process = section.process();
     process.before_closing(fd);
     checkers::note_closing(fd);
+    if matches!(key, Key::Socket(key) if process.sockets[key].is_local()) {
+        // Its options are not known, and it may linger.
+        process.detach(fd);
+        return Err(Stop::Kernel);
+    }
     let is_last = process.file(key).descriptors().len() == 1 && !process.file(key).is_pinned();
     let lingering = match key {
         Key::Socket(key) if is_last => process.sockets[key]
@@ -103,6 +108,9 @@ fn follow_duplicate(process: &mut Process, old: c_int, new: c_int) -> Outcome<c_
     if !table::has_room_for(new) {
         let _ = kernel::close(new);
         return Err(Errno::MFILE.into());
+    }
+    if let (Key::Socket(socket), ..=libc::STDERR_FILENO) = (key, new) {
+        process.leave_ring_with(socket, new);
     }
     // The C library's streams use these numbers by calls that cannot be interposed.
     if let (Key::Socket(socket), ..=libc::STDERR_FILENO) = (key, new)

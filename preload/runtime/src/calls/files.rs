@@ -9,7 +9,7 @@ use sidewire_control::Reason;
 use sidewire_drivers::Protocol;
 use sidewire_engine::SocketKey;
 
-use super::finding::carrying;
+use super::finding::joining;
 use super::passing::release;
 use super::transfers::signal_broken_pipe;
 use crate::outcome::{Outcome, Stop};
@@ -28,22 +28,32 @@ fn on_connection(
     leave: fn(&mut Process, SocketKey, Reason) -> bool,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<usize>,
 ) -> Outcome<usize> {
-    carrying(
-        fd,
-        || None,
-        |section, key| {
-            if section.sockets[key].protocol() == Protocol::Udp {
-                leave(
-                    section.process_for(key)?,
-                    key,
-                    Reason::Feature("sendfile or splice"),
-                );
-                return Err(Stop::Kernel);
-            }
-            section.sockets[key].connection().ok_or(Stop::Kernel)?;
-            work(section, key)
-        },
-    )
+    joining(fd, |section, key| {
+        if section.sockets[key].protocol() == Protocol::Udp {
+            leave(
+                section.process_for(key)?,
+                key,
+                Reason::Feature("sendfile or splice"),
+            );
+            return Err(Stop::Kernel);
+        }
+        let socket = &section.sockets[key];
+        (socket.is_connection() || socket.is_on_ring())
+            .then_some(())
+            .ok_or(Stop::Kernel)?;
+        work(section, key)
+    })
+}
+
+/// The kernel splices without a copy, which a ring cannot.
+fn leave_ring(section: &mut Section, key: SocketKey) -> Outcome<()> {
+    if section.sockets[key].is_on_ring() {
+        section
+            .process_for(key)?
+            .leave_to_kernel(key, Reason::Feature("splice"));
+        return Err(Stop::Kernel);
+    }
+    Ok(())
 }
 
 fn borrow<'a>(fd: c_int) -> Result<BorrowedFd<'a>, Errno> {
@@ -124,10 +134,12 @@ pub fn splice(
     );
     if table::is_socket(input) {
         return on_connection(input, Process::leave_to_other_readers, |section, key| {
+            leave_ring(section, key)?;
             section.splice_to_pipe(key, pipe(output, OFlags::RDONLY, nonblocking)?, count)
         });
     }
     let outcome = on_connection(output, Process::leave_to_kernel, |section, key| {
+        leave_ring(section, key)?;
         section.splice_from_pipe(key, pipe(input, OFlags::WRONLY, nonblocking)?, count, more)
     });
     signal_broken_pipe(outcome, 0)

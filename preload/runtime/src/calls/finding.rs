@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 use rustix::io::Errno;
 use sidewire_engine::{Engine, SocketKey};
 
+use crate::local_calls::{self, Kind};
 use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Section};
 use crate::shard::Shard;
@@ -25,6 +26,21 @@ pub(super) struct Call {
     reads_error_queue: bool,
     /// Its short way only reads.
     receives: bool,
+    /// It only writes.
+    sends: bool,
+}
+
+impl Call {
+    /// Counts it, if it can go straight to a local connection's kernel socket.
+    #[inline(always)]
+    fn pass(self, fd: RawFd, is_traffic: bool) -> Option<Stop> {
+        let kind = match (self.receives, self.sends) {
+            (true, _) => Kind::Read,
+            (_, true) => Kind::Write,
+            _ => Kind::Other,
+        };
+        local_calls::begin(fd, kind, is_traffic).map(Stop::KernelLocally)
+    }
 }
 
 /// The child of a `vfork` that changes its descriptors can no longer go by the table.
@@ -40,6 +56,7 @@ pub(super) fn on_socket<T: Copy>(
     fd: RawFd,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
+    Call::default().pass(fd, false).map_or(Ok(()), Err)?;
     section::run(table::shard(fd), |section| {
         make(section, fd, Call::default(), || None, work)
     })
@@ -63,6 +80,7 @@ pub(super) fn at_home_or_error_queue<T: Copy>(
         reads_error_queue,
         ..Call::default()
     };
+    call.pass(fd, false).map_or(Ok(()), Err)?;
     section::run_at_home(|section| make(section, fd, call, || None, work))
 }
 
@@ -77,10 +95,24 @@ pub(super) fn starting<T: Copy>(
         has_traffic: true,
         ..Call::default()
     };
+    call.pass(fd, false).map_or(Ok(()), Err)?;
     section::run_at_home(|section| make(section, fd, call, destination, work))
 }
 
-/// For a call that carries traffic.
+/// For a call that joins a socket to a file, in either direction.
+pub(super) fn joining<T: Copy>(
+    fd: RawFd,
+    work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
+) -> Outcome<T> {
+    let call = Call {
+        has_traffic: true,
+        ..Call::default()
+    };
+    let work = |section: &mut Section| make(section, fd, call, || None, work);
+    section::run_hot_unless(|| call.pass(fd, true), table::shard(fd), work)
+}
+
+/// For a call that sends.
 #[inline(always)]
 pub(super) fn carrying<T: Copy>(
     fd: RawFd,
@@ -100,9 +132,11 @@ pub(super) fn carrying_briefly<T: Copy>(
 ) -> Outcome<T> {
     let call = Call {
         has_traffic: true,
+        sends: true,
         ..Call::default()
     };
-    section::run_hot(
+    section::run_hot_unless(
+        move || call.pass(fd, true),
         table::shard(fd),
         #[inline(always)]
         move |section| make_briefly(section, (fd, call), destination, short_way, work),
@@ -117,24 +151,26 @@ pub(super) fn receiving<T: Copy>(
     short_way: impl FnOnce(&mut Socket, &mut Engine) -> Option<T>,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    section::run_hot(
+    let call = move || Call {
+        has_traffic: true,
+        reads_error_queue: flags & libc::MSG_ERRQUEUE != 0,
+        receives: true,
+        ..Call::default()
+    };
+    section::run_hot_unless(
+        move || call().pass(fd, true),
         table::shard(fd),
         #[inline(always)]
-        move |section| {
-            let call = Call {
-                needs_home: false,
-                has_traffic: true,
-                reads_error_queue: flags & libc::MSG_ERRQUEUE != 0,
-                receives: true,
-            };
-            make_briefly(section, (fd, call), || None, short_way, work)
-        },
+        move |section| make_briefly(section, (fd, call()), || None, short_way, work),
     )
 }
 
 #[inline(always)]
 fn is_ordinary(socket: &Socket) -> bool {
-    !matches!(socket.state(), State::Pending(_) | State::Kernel)
+    !matches!(
+        socket.state(),
+        State::Pending(_) | State::Local(_) | State::Kernel
+    )
 }
 
 #[inline(always)]
@@ -226,13 +262,32 @@ fn find(
             _ => break,
         }
     }
-    section.process().key_at(fd);
+    if let Some(Key::Socket(key)) = section.process().key_at(fd) {
+        let_pass(section, (fd, key), call)?;
+    }
     if table::socket(fd).is_some_and(|key| is_suspect(section, key, call)) {
         section.process().check_strictly(fd, destination())?;
     }
     section
         .process()
         .socket_or_error_queue_at(fd, call.reads_error_queue)
+}
+
+/// Stops a call on a local connection, which is the kernel's, after any step that is due towards a ring.
+fn let_pass(section: &mut Section, (fd, key): (RawFd, SocketKey), call: Call) -> Outcome<()> {
+    if !section.sockets[key].is_local() || section.sockets[key].has_error() {
+        return Ok(());
+    }
+    match call.has_traffic && !call.needs_home && local_calls::is_due(fd) {
+        true => section.process().meet_in_a_call(key),
+        false => section.sockets[key].let_calls_pass(),
+    }
+    Err(
+        match section.sockets.get(key).is_some_and(Socket::is_local) {
+            true => call.pass(fd, false).unwrap_or(Stop::Kernel),
+            false => Stop::Restart,
+        },
+    )
 }
 
 /// Says how a call ends that has turned out to be the kernel's.
@@ -248,6 +303,11 @@ fn leave_to_kernel(
     {
         return Errno::NODEV.into();
     }
+    // It has left its ring during the call, and may get another.
+    if let Some(socket) = section.sockets.get(key).filter(|it| it.is_local()) {
+        socket.let_calls_pass();
+        return call.pass(fd, false).unwrap_or(Stop::Kernel);
+    }
     match section
         .sockets
         .get_mut(key)
@@ -259,9 +319,11 @@ fn leave_to_kernel(
 }
 
 /// For after the kernel has made the call, if `stop` has counted it.
-#[cold]
+#[inline(never)]
 pub fn end_kernel_call(stop: Stop) {
-    if let Stop::KernelForNow(key) = stop {
+    if let Stop::KernelLocally(call) = stop {
+        local_calls::end(call);
+    } else if let Stop::KernelForNow(key) = stop {
         let _ = section::run(table::HOME, |section| {
             if let Some(socket) = section.sockets.get_mut(key) {
                 socket.end_kernel_call();

@@ -190,9 +190,11 @@ table! {
         if is_socket(output) || is_socket(input) => splice(input, from, output, to, count, flags);
 
     Poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) = older(7), cancels;
-        if may_list_ours(entries, count) => poll(entries, count, Milliseconds(timeout), null());
+        if may_list_ours(entries, count) => poll_locally(entries, count, real)
+            .unwrap_or_else(|| poll(entries, count, Milliseconds(timeout), null()));
     Ppoll(entries: *mut pollfd, count: nfds_t, timeout: *mut timespec, mask: *const sigset_t, size: usize) = libc::SYS_ppoll, cancels;
-        if may_list_ours(entries, count) && is_mask(mask, size) => counting_down(timeout, |timeout| poll(entries, count, timeout, mask));
+        if may_list_ours(entries, count) && is_mask(mask, size) => poll_locally(entries, count, real)
+            .unwrap_or_else(|| counting_down(timeout, |timeout| poll(entries, count, timeout, mask)));
     Select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) = older(23), cancels;
         if may_select_ours(count) => select(count, [read, write, except], timeout);
     Pselect6(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timespec, mask: *const SizedMask) = libc::SYS_pselect6, cancels;
@@ -279,7 +281,9 @@ unsafe fn finish<C: Call>(words: Words) -> Option<Result<usize, Errno>> {
             Ok(result) => return Some(Ok(result)),
             Err(Stop::Errno(errno)) => return Some(Err(errno)),
             Err(Stop::Kernel) => return None,
-            Err(stop @ Stop::KernelForNow(_)) => return Some((real(), end_kernel_call(stop)).0),
+            Err(stop @ (Stop::KernelForNow(_) | Stop::KernelLocally(_))) => {
+                return Some((real(), end_kernel_call(stop)).0);
+            }
             Err(Stop::Restart) => {}
         }
     }

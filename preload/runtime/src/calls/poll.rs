@@ -8,10 +8,12 @@ use libc::{c_int, nfds_t, pollfd, sigset_t, timespec};
 use rustix::io::Errno;
 use sidewire_engine::clock;
 
+use crate::local_calls::{self, Kind};
 use crate::outcome::{Outcome, Stop};
 use crate::section::{self, Rules};
 use crate::socket::Blocking;
-use crate::{memory, table};
+use crate::thread::stacks;
+use crate::{events, memory, table};
 
 /// The longest list so far that the limit on descriptors allowed.
 static LONGEST_ALLOWED: AtomicU64 = AtomicU64::new(0);
@@ -111,6 +113,36 @@ pub unsafe fn may_list_ours(entries: *const pollfd, count: nfds_t) -> bool {
     // SAFETY: `index` is below `count`, and the program's list has that many entries.
     let is_ours = |index| table::is_tracked(unsafe { (*entries.add(index)).fd });
     count > LONGEST_ALLOWED.load(Relaxed) || (0..count as usize).any(is_ours)
+}
+
+/// Makes the call itself if the few entries that we track are all local connections, which the kernel has.
+#[inline]
+pub unsafe fn poll_locally(
+    entries: *mut pollfd,
+    count: nfds_t,
+    real: impl FnOnce() -> Result<usize, Errno>,
+) -> Option<Outcome<usize>> {
+    stacks::has_local_calls().then_some(())?;
+    // SAFETY: `entries` and `count` are the program's list, which is borrowed only until the call.
+    let entries = unsafe { entries_at(entries, count) }?;
+    let mut tracked = entries.iter().filter(|it| table::is_tracked(it.fd));
+    let mut calls = [None; 16];
+    let begin = |entry: &pollfd| {
+        let has = |events| entry.events as u32 & events != 0;
+        let kind = match (has(events::READABLE), has(events::WRITABLE)) {
+            (true, true) => Kind::Other,
+            (false, true) => Kind::Write,
+            (_, false) => Kind::Read,
+        };
+        local_calls::begin(entry.fd, kind, false)
+    };
+    let are_local = (calls.iter_mut().zip(&mut tracked)).all(|(call, entry)| {
+        *call = begin(entry);
+        call.is_some()
+    });
+    let result = (are_local && tracked.next().is_none()).then(real);
+    calls.into_iter().flatten().for_each(local_calls::end);
+    result.map(|it| Ok(it?))
 }
 
 pub unsafe fn poll(

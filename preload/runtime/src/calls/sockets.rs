@@ -155,6 +155,17 @@ pub unsafe fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t
     Ok(unsafe { give_name(peer, name, length) }?)
 }
 
+/// A local connection's meeting borrows this option.
+fn hide_tag(fd: c_int, level: c_int, name: c_int) {
+    if (level, name) == (libc::SOL_SOCKET, libc::SO_MAX_PACING_RATE) {
+        section::visit(|process| {
+            table::socket(fd)
+                .into_iter()
+                .for_each(|it| process.abandon_meeting(it))
+        });
+    }
+}
+
 pub unsafe fn setsockopt(
     fd: c_int,
     level: c_int,
@@ -165,8 +176,19 @@ pub unsafe fn setsockopt(
     let length = usize::try_from(length as c_int).map_err(|_| Stop::Kernel)?;
     // SAFETY: the program lends `length` bytes at `value` for the call.
     let value = unsafe { memory::slice(value.cast(), length) }.map_err(|_| Stop::Kernel)?;
+    hide_tag(fd, level, name);
     let set = |section: &mut section::Section, key| {
         let (socket, engine) = section.socket(key);
+        if socket.is_on_ring() {
+            return socket
+                .set_ring_option(engine, (level, name), value)
+                .unwrap_or_else(|| {
+                    section
+                        .process_for(key)?
+                        .leave_rings(&[key], "it was given an option");
+                    Err(Stop::Restart)
+                });
+        }
         (socket.set_frequent_option(engine, level, name, value)).unwrap_or_else(|| {
             section
                 .process_for(key)?
@@ -189,6 +211,7 @@ pub unsafe fn getsockopt(
 ) -> Outcome<()> {
     // SAFETY: `length` points to the program's `socklen_t`.
     let room = unsafe { memory::room(length) }.map_err(|_| Stop::Kernel)?;
+    hide_tag(fd, level, name);
     on_socket(fd, |section, key| {
         let (socket, engine) = section.socket(key);
         let ours = match socket.option(engine, level, name) {

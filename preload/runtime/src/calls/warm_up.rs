@@ -43,10 +43,11 @@ pub(super) unsafe fn rehearse(fd: c_int, header: &msghdr) -> Outcome<usize> {
     let message = unsafe { Message::new(*header) }?;
     message.data()?;
     if table::is_socket(fd) {
-        let _ = on_socket(fd, |section, key| {
+        let warmed = on_socket(fd, |section, key| {
             section.warm_socket(key);
             Ok(())
         });
+        warmed.unwrap_or_else(super::end_kernel_call);
     }
     Ok(message.length().min(c_int::MAX as usize))
 }

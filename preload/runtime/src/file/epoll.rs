@@ -34,6 +34,18 @@ const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
 /// counts to. The lower half names the member.
 const TAG: u64 = 0x9e37_79b9_0000_0000;
 
+/// In a tag's lower half: it stands for the channel of the ring with the rest as its number.
+const RING: u32 = 1 << 31;
+
+pub(crate) fn ring_tag(number: usize) -> u64 {
+    TAG | u64::from(RING) | number as u64
+}
+
+#[inline]
+pub(crate) fn ring_in_tag(lower_half: u32) -> Option<usize> {
+    lower_half.checked_sub(RING).map(|it| it as usize)
+}
+
 #[inline]
 fn is_tag(data: u64) -> bool {
     data >> 32 == TAG >> 32
@@ -233,6 +245,16 @@ impl Sets {
         sleepers.wake(file.take_sleepers());
         for &membership in &file.memberships {
             self.notify(membership, edges, sleepers);
+        }
+    }
+
+    /// Wakes those who sleep on the file, or on a set that has it, although it has no event.
+    pub(crate) fn wake_sleepers(&mut self, file: &mut File, sleepers: &mut Sleepers) {
+        sleepers.wake(file.take_sleepers());
+        for membership in &file.memberships {
+            self.with_file(membership.set, |sets, file| {
+                sets.wake_sleepers(file, sleepers)
+            });
         }
     }
 

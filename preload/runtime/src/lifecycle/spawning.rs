@@ -40,6 +40,7 @@ impl Launch {
     pub(crate) fn finish(&mut self) {
         section::visit(|process| {
             self.channels = Vec::new();
+            process.count_launch(false);
             if self.is_counted {
                 process.end_spawning();
             }
@@ -75,6 +76,9 @@ fn prepare(process: &mut Process, actions: usize, can_borrow: impl FnOnce() -> b
         .iter()
         .filter(|it| it.0 == actions);
     let offered: Vec<RawFd> = offers.map(|it| it.1).collect();
+    process.count_launch(true);
+    let is_inherited = |fd| offered.contains(&fd) || kernel::survives_exec(fd);
+    process.leave_rings_where(is_inherited, "the program started another");
     let is_worthwhile = process.has_any_to_borrow();
     let channels = (is_worthwhile && !offered.contains(&NO_CHANNEL) && can_borrow())
         .then(|| process.channels_for_program())
@@ -151,6 +155,7 @@ pub(super) unsafe fn exec_in_vfork_child(program: Program) {
             true => process.hidden_from_child(true),
             false => kernel::open_descriptors().unwrap_or_else(|| process.descriptors()),
         };
+        inherited.extend(process.ring_descriptors());
         inherited.retain(|&fd| kernel::survives_exec(fd));
         inherited
     });
@@ -159,7 +164,7 @@ pub(super) unsafe fn exec_in_vfork_child(program: Program) {
 /// A duplicate could not be asked for by its number.
 pub(crate) fn before_duplicating_in_vfork_child(fd: RawFd) {
     if table::is_tracked(fd) {
-        share_in_vfork_child(|_| vec![fd]);
+        share_in_vfork_child(|_| (identity::note_birth(), vec![fd]).1);
     }
 }
 
@@ -175,8 +180,8 @@ fn share_in_vfork_child(choose: impl FnOnce(&mut Process) -> Vec<RawFd>) {
             .into_iter()
             .filter_map(kernel::socket_inode)
             .collect();
-        if !inodes.is_empty() && process.engine.links.is_empty() {
-            // With no link there is no service thread, and nothing to move. A socket that the
+        if !inodes.is_empty() && process.engine.links.is_empty() && !process.has_rings() {
+            // With no link there may be no service thread, and nothing is to move. A socket that the
             // child has closed may live on under another number.
             process.share_sockets_with_program(|fd| {
                 kernel::socket_inode(fd).is_none_or(|it| inodes.contains(&it))
@@ -191,6 +196,10 @@ fn share_in_vfork_child(choose: impl FnOnce(&mut Process) -> Vec<RawFd>) {
         let _ = kernel::poll(&mut [], Some(Duration::from_micros(200)));
         is_asking = section::run_unless_orphaned(|section| Ok(is_unanswered(section)));
     }
+    let _ = section::run_unless_orphaned(|section| {
+        section.process().fetch_relayed_sockets();
+        Ok(())
+    });
 }
 
 fn is_unanswered(section: &mut Section) -> bool {

@@ -42,6 +42,9 @@ impl Process {
 
     /// Leaves the socket to the kernel: for as long as `reason` holds, if that may end.
     pub(super) fn refuse_adoption(&mut self, key: SocketKey, reason: Reason) {
+        if !reason.may_end() && !reason.is_excused() && self.follow_if_local(key) {
+            return;
+        }
         if let Reason::Unavailable(cause) = &reason {
             log::warn_unavailable(cause, false);
         }

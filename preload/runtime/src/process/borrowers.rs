@@ -28,6 +28,8 @@ impl Process {
 
     /// Gives the child's channel. Unless we `can_serve` it, every socket is handed back now.
     pub(crate) fn before_fork(&mut self, can_serve: bool) -> Option<Channel> {
+        self.abandon_meetings();
+        self.leave_rings_where(|_| true, "the program forked");
         if let (true, terms @ Terms::All(_)) = (can_serve, self.terms())
             && let Some(channel) = self.borrowers.add(false, terms)
         {
@@ -104,6 +106,9 @@ impl Process {
 
     /// For a descriptor that is about to close. If a child holds the file, that is not its last close.
     pub(crate) fn before_closing(&mut self, fd: RawFd) {
+        if let Some(key) = table::socket(fd).filter(|&it| self.sockets.contains_key(it)) {
+            self.before_closing_local(key, fd);
+        }
         self.give_up_if_borrowed(fd);
         if let Some(key) = table::socket(fd) {
             self.bring_home(key);
@@ -211,8 +216,14 @@ impl Process {
 
     /// Hands back those that are not the kernel's yet.
     pub(super) fn share_with_child(&mut self, keys: &[SocketKey]) {
+        self.leave_rings(keys, "another process got it");
         let mut keys = keys.to_vec();
-        keys.retain(|&key| !matches!(self.sockets[key].state(), State::Shared | State::Kernel));
+        keys.retain(|&key| {
+            !matches!(
+                self.sockets[key].state(),
+                State::Shared | State::Local(_) | State::Kernel
+            )
+        });
         if !keys.is_empty()
             && let Err(errno) = self.hand_back(&keys)
         {

@@ -43,6 +43,7 @@ impl Process {
             mem::take(&mut self.borrowers),
             mem::take(&mut self.unanswered),
             mem::take(&mut self.spares),
+            mem::take(&mut self.locals),
         ));
         // Only this process's memory holds them, so it must be the one to pass them on.
         self.claim_all(with_leftovers);
@@ -53,6 +54,9 @@ impl Process {
     pub(crate) fn before_exec(&mut self, can_borrow: impl FnOnce() -> bool) -> Vec<OwnedFd> {
         self.sharing.begin_spawning();
         self.bring_all_home();
+        self.count_launch(true);
+        self.abandon_meetings();
+        self.leave_rings_where(kernel::survives_exec, "the program called exec");
         let leaves_datagrams = (self.sockets.values())
             .any(|it| matches!(it.state(), State::Datagram(_)) && it.file().survives_exec());
         let channels = ((table::has_borrowed() || leaves_datagrams) && can_borrow())

@@ -82,6 +82,9 @@ impl Process {
     pub(crate) fn attach(&mut self, fd: RawFd, key: Key) {
         self.before_renumbering(key);
         self.file(key).attach(fd, key);
+        if let Key::Socket(key) = key {
+            self.sockets[key].let_calls_pass();
+        }
     }
 
     /// Forgets what `fd` referred to, and ends that if nothing else does.
@@ -143,6 +146,7 @@ impl Process {
 
     /// The program's last use of the socket is over.
     pub(super) fn end_socket(&mut self, key: SocketKey) {
+        self.end_closed_ring(key);
         let listener = self.manage(key).end();
         self.sockets.remove(key);
         self.socket_keys.remove(key);

@@ -86,7 +86,7 @@ impl Process {
                 }
                 State::Listener(_) => listeners.push(key),
                 State::Fresh | State::Datagram(_) | State::Pending(_) => self.share(key),
-                State::Shared | State::Kernel => {}
+                State::Shared | State::Local(_) | State::Ring(_) | State::Kernel => {}
             }
         }
         listeners.into_iter().for_each(|key| self.share(key));

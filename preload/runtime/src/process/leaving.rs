@@ -18,6 +18,7 @@ impl Process {
     /// If a connection cannot go, this says why and returns false.
     #[cold]
     pub(crate) fn leave_to_kernel(&mut self, key: SocketKey, reason: Reason) -> bool {
+        self.leave_rings(&[key], "the kernel got it");
         let fd = self.sockets[key].fd();
         if matches!(self.sockets[key].state(), State::Shared) {
             self.sharing.note_change();
@@ -52,6 +53,7 @@ impl Process {
 
     /// [`Process::leave_to_kernel`], for a use that `/proc` does not show to other holders.
     pub(crate) fn leave_out_of_sight(&mut self, key: SocketKey, feature: &'static str) -> bool {
+        self.leave_rings(&[key], "the kernel got it");
         marks::mark_kernel_only(self.sockets[key].fd());
         self.sockets[key].note_out_of_sight();
         self.leave_for_good(key, feature)
@@ -81,13 +83,16 @@ impl Process {
     pub(crate) fn leave_accepted(&mut self, fd: RawFd, reason: Reason) {
         if let Some(socket) = Socket::of_kernel(fd) {
             let key = self.add_socket(fd, socket.accepted(None));
-            self.leave_to_kernel(key, reason);
+            if !self.follow_if_local(key) {
+                self.leave_to_kernel(key, reason);
+            }
         }
     }
 
     /// For a socket that is about to go into `SCM_RIGHTS`. A connection that only this process has
     /// ever held may be adopted by the one that gets it.
     pub(crate) fn leave_to_receiver(&mut self, key: SocketKey) -> bool {
+        self.leave_rings(&[key], "it was passed on");
         self.manage(key).mark_as_passed();
         self.leave_to_other_readers(key, Reason::Feature("descriptor passing"))
     }

@@ -58,7 +58,7 @@ impl Owners {
     /// Whether its owner may have any of it.
     fn must_ask_for(&self, borrowed: Borrowed) -> bool {
         (self.socket(borrowed))
-            .is_none_or(|it| !matches!(it.state(), State::Shared | State::Kernel))
+            .is_none_or(|it| !matches!(it.state(), State::Shared | State::Local(_) | State::Kernel))
     }
 
     /// The latest entry of any owner's ledger for the socket at `fd`.
@@ -196,9 +196,9 @@ impl Process {
             .map(Socket::inherited);
         let mut socket = inherited.or_else(|| Socket::of_kernel(fd))?;
         self.fetch_leftovers(fd, &mut socket);
-        let is_for_good = matches!(socket.state(), State::Kernel);
+        let needs_review = !matches!(socket.state(), State::Local(_) | State::Kernel);
         let key = self.add_socket(fd, socket);
-        if !is_for_good {
+        if needs_review {
             self.manage(key).share_inherited();
             self.put_off_adoption(key);
         }

@@ -74,7 +74,11 @@ impl Process {
             self.sharing.note_full_review();
             return;
         } else if !sidewire_network::is_permitted() {
-            (keys.into_iter()).for_each(|key| _ = self.leave_to_kernel(key, Reason::NotPermitted));
+            for key in keys {
+                if !self.follow_if_local(key) {
+                    self.leave_to_kernel(key, Reason::NotPermitted);
+                }
+            }
         } else if !self.sharing.is_spawning() {
             let alone = self.held_alone(keys);
             let alone = self.outside_shared_sets(alone);
@@ -114,6 +118,11 @@ impl Process {
     pub(super) fn shared_sockets(&mut self) -> Vec<SocketKey> {
         let is_shared = |it: &Socket| matches!(it.state(), State::Shared) && it.fd() >= 0;
         (self.sharing).sockets_that(|key| self.home.sockets.get(key).is_some_and(is_shared))
+    }
+
+    pub(super) fn is_held_alone(&mut self, key: SocketKey) -> bool {
+        let alone = self.held_alone(vec![key]);
+        !self.outside_shared_sets(alone).is_empty()
     }
 
     /// Listeners come last: one can be adopted only when the kernel has none of its connections.

@@ -93,6 +93,10 @@ impl Process {
 
     /// Marks these sets and those inside them as shared, and gives their sockets.
     pub(super) fn share_sets(&mut self, mut sets: Vec<SetKey>) -> Vec<SocketKey> {
+        if !sets.is_empty() {
+            // A set keeps the channel of a ring that is no longer its member.
+            self.leave_rings_where(|_| true, "another process got an epoll set");
+        }
         let (mut sockets, mut seen) = (Vec::new(), HashSet::new());
         while let Some(set) = sets.pop() {
             if self.has(Key::Set(set)) && seen.insert(set) {

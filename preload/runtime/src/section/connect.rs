@@ -24,7 +24,15 @@ impl Section {
         if is_listener && address::raw_family(name) == Some(libc::AF_UNSPEC) {
             return process.stop_listening(key);
         }
-        let Connecting::Unfinished(errno) = process.attempt(key, |it| it.connect(name))? else {
+        if process.sockets[key].is_on_ring() && address::raw_family(name) == Some(libc::AF_UNSPEC) {
+            process.leave_rings(&[key], "it was disconnected");
+            return Err(Stop::Restart);
+        }
+        let opened = process.attempt(key, |it| it.connect(name));
+        if process.sockets.get(key).is_some_and(|it| it.is_local()) {
+            process.hasten_meeting(key);
+        }
+        let Connecting::Unfinished(errno) = opened? else {
             return Ok(());
         };
         let (socket, engine) = self.socket(key);
@@ -68,6 +76,10 @@ impl Section {
         let (socket, engine) = self.socket(key);
         match (socket.state(), socket.protocol()) {
             (State::Connection(_), _) => socket.shut_down(engine, how),
+            (State::Ring(_), _) => {
+                self.process_for(key)?.leave_to_kernel(key, Reason::Closing);
+                Err(Stop::Kernel)
+            }
             (State::Listener(_), _) if how != Shutdown::Write => self.process().stop_listening(key),
             (State::Shared, Protocol::Tcp) if how != Shutdown::Write => {
                 self.process().manage(key).reset_unaccepted();

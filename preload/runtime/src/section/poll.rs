@@ -30,6 +30,9 @@ struct Poll<'a> {
     kernels: Vec<pollfd>,
     shards: ShardSet,
     may_skip: bool,
+    /// Some entry is a ring, which nothing but a look finds ready.
+    has_rings: bool,
+    has_slept: bool,
 }
 
 /// The shard that answers for a descriptor, if any has to. A set that is polled stays at home.
@@ -69,6 +72,8 @@ impl Section {
             kernels,
             shards: ShardSet::default(),
             may_skip: false,
+            has_rings: false,
+            has_slept: false,
         };
         poll.rejoin(self);
         self.drive();
@@ -88,6 +93,9 @@ fn view(shard: &Shard, entry: &pollfd, is_first: bool) -> Option<(pollfd, Option
         None => is_first.then_some(entry.fd)?,
         Some(Key::Set(_)) => (shard.number() == HOME).then_some(entry.fd)?,
         Some(Key::Socket(key)) if shard.sockets.get(key)?.is_connection() => -1,
+        Some(Key::Socket(it)) if shard.sockets[it].is_on_ring() => {
+            return Some((kernel::poll_entry(entry.fd, libc::POLLRDHUP), key));
+        }
         Some(Key::Socket(_)) => entry.fd,
     };
     Some((kernel::poll_entry(fd, entry.events), key))
@@ -119,7 +127,15 @@ impl Poll<'_> {
         for (index, entry) in self.entries.iter_mut().enumerate() {
             if let Some((_, key)) = view(section, entry, is_first) {
                 entry.revents = self.kernels.get(index).map_or(0, |entry| entry.revents);
-                entry.revents |= key.map_or(0, |key| own_events(section, key, entry));
+                let own = key.map_or(0, |key| own_events(section, key, entry));
+                if let Some(Key::Socket(key)) = key
+                    && section.sockets[key].is_on_ring()
+                {
+                    let (socket, engine) = section.socket(key);
+                    socket.refer_ring(engine);
+                    (entry.revents, self.has_rings) = (0, true);
+                }
+                entry.revents |= own;
             }
             let counted = match self.rules {
                 Rules::Poll => !0,
@@ -179,13 +195,34 @@ impl Wait for Poll<'_> {
         Ok((ready > 0).then_some(ready))
     }
 
+    fn drive(&mut self, section: &mut Section) -> Option<usize> {
+        section
+            .engine
+            .drive_eagerly(sidewire_engine::Pace::Spinning, &mut ());
+        if self.has_rings {
+            section.engine.sleepers.wake(0);
+        }
+        None
+    }
+
     fn watch(&mut self, shard: &mut Shard, watch: &mut Watch<'_>) {
+        let slept = std::mem::replace(&mut self.has_slept, true);
         for entry in self.entries.iter() {
             if let Some((kernels, key)) = view(shard, entry, watch.is_first) {
                 key.into_iter().for_each(|key| watch.own(shard, key));
-                // An event that did not count would end every sleep at once.
-                if entry.revents == 0 {
-                    watch.kernel(kernels);
+                match key {
+                    // An event that did not count would end every sleep at once.
+                    _ if entry.revents != 0 => {}
+                    Some(Key::Socket(key)) if shard.sockets[key].is_on_ring() => {
+                        let reads = entry.events as u32 & events::READABLE != 0;
+                        watch.ring(
+                            shard,
+                            key,
+                            entry.events | if reads { libc::POLLIN } else { 0 },
+                            slept,
+                        );
+                    }
+                    _ => watch.kernel(kernels),
                 }
             }
         }

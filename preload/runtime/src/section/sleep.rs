@@ -30,6 +30,8 @@ struct Plan {
     is_restless: bool,
     /// Something has happened meanwhile, so the thread stays awake.
     is_void: bool,
+    /// The places in the list that are a ring's.
+    rings: Vec<(usize, sidewire_engine::SocketKey)>,
 }
 
 /// A thread's place on one shard.
@@ -61,6 +63,7 @@ impl Section {
             until: deadline,
             is_restless: false,
             is_void: false,
+            rings: Vec::new(),
         };
         let would_watch = *futile_sleeps < MOST_FUTILE_SLEEPS;
         // Only a call that spans shards allocates.
@@ -84,10 +87,17 @@ impl Section {
         let mut is_kernel_ready = plan.is_restless;
         for visit in rest.into_iter().chain([first]) {
             self.switch(visit.number);
-            is_kernel_ready |= plan.list[visit.kernels].iter().any(|it| it.revents != 0);
+            is_kernel_ready |= plan.list[visit.kernels.clone()]
+                .iter()
+                .any(|it| it.revents != 0);
             let heard = visit.bell.is_some_and(|it| plan.list[it].revents != 0);
             self.engine.sleepers.wake_up(&visit.sleeper, heard);
             self.engine.sleepers.leave(visit.sleeper);
+            for &(place, key) in plan.rings.iter().filter(|it| visit.kernels.contains(&it.0)) {
+                if let ready @ 1.. = plan.list[place].revents as u16 {
+                    self.hear_ring(key, ready.into());
+                }
+            }
             if !plan.is_void {
                 *futile_sleeps =
                     (*futile_sleeps + 1) * u32::from(self.engine.drives() != visit.drives);
@@ -123,15 +133,18 @@ impl Section {
             list: &mut plan.list,
             is_first,
             is_restless: false,
+            has_news: false,
+            rings: &mut plan.rings,
         };
         wait.watch(self, &mut watch);
         plan.is_restless |= watch.is_restless;
+        plan.is_void |= watch.has_news;
         let (kernels, wake_ups) = (start..plan.list.len(), self.engine.sleepers.wake_ups());
         if sleeper.is_watcher() {
             self.engine.links.arm(&mut plan.list);
             self.drive();
             plan.until = plan.until.min(self.engine.deadline());
-        } else {
+        } else if !self.engine.links.is_empty() {
             self.engine.rely_on_service();
         }
         if self.is_home() {

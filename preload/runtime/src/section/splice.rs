@@ -55,10 +55,8 @@ impl Section {
         buffer: &mut [u8],
         blocking: Blocking,
     ) -> Outcome<(usize, bool)> {
-        let room = self.sockets[key]
-            .stream()
-            .room(&self.engine.stack)
-            .unwrap_or(CHUNK);
+        let (socket, engine) = self.socket(key);
+        let room = socket.stream().room(&engine.stack).unwrap_or(CHUNK);
         let room = room.max(SMALLEST_CHUNK).min(buffer.len());
         let length =
             match self.unlocked_on(key, || rustix::io::pread(file, &mut buffer[..room], offset)) {

@@ -27,6 +27,7 @@ impl Section {
     ) -> Outcome<usize> {
         let (socket, engine) = self.socket(key);
         if flags & MSG_OOB != 0 {
+            socket.with_ring(engine, |ring, fd| ring.advance(fd));
             return socket.receive_urgent(engine, message, flags);
         }
         let blocking = socket.blocking_of_input(flags);
@@ -38,7 +39,7 @@ impl Section {
                 .min(message.length()),
             _ => message.length(),
         };
-        if flags & MSG_PEEK != 0 && enough > 1 && !socket.is_connection() {
+        if flags & MSG_PEEK != 0 && enough > 1 && !socket.is_connection() && !socket.is_on_ring() {
             return Err(Stop::Kernel);
         }
         self.drive();
@@ -179,7 +180,7 @@ impl Section {
     ) -> Outcome<usize> {
         let (mut sent, (socket, engine)) = (0, self.socket(key));
         // Most sends are over at once, and need no pin.
-        if socket.is_connection()
+        if (socket.is_connection() || socket.is_on_ring())
             && socket.send_more(engine, data, &mut sent, more)?
             && sent == length
         {
@@ -225,6 +226,10 @@ impl Wait for OnStream<'_> {
     #[inline(always)]
     fn drive(&mut self, section: &mut Section) -> Option<()> {
         let (socket, engine) = section.socket(self.key);
+        if socket.is_on_ring() {
+            section.spin_on_ring(self.key, Interest::Input);
+            return None;
+        }
         // A low-water mark rules the short way out, as `MSG_WAITALL` does.
         let flags = self.flags | if self.enough == 1 { 0 } else { MSG_WAITALL };
         self.received = socket.drive_and_read(engine, self.message, flags)?;

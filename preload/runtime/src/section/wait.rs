@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use libc::pollfd;
-use sidewire_engine::clock::NEVER;
+use sidewire_engine::clock::{self, NEVER};
 use sidewire_engine::{Pace, Sleeper, SocketKey};
 use sidewire_sys::kernel;
 
@@ -53,11 +53,40 @@ pub(super) struct Watch<'a> {
     pub(super) is_first: bool,
     /// Something cannot be slept on, so the sleep must be short.
     pub(super) is_restless: bool,
+    /// Something has come for a ring meanwhile.
+    pub(super) has_news: bool,
+    /// The places in the list that are a ring's.
+    pub(super) rings: &'a mut Vec<(usize, SocketKey)>,
 }
 
 impl Watch<'_> {
     pub(super) fn own(&mut self, shard: &mut Shard, key: Key) {
+        if let (Key::Set(_), true) = (key, shard.has_rings()) {
+            self.has_news |= shard.cool_rings();
+        }
         shard.file(key).add_sleeper(self.sleeper);
+    }
+
+    /// For a ring of which the call awaits these poll events. It may have `slept` on it already.
+    pub(super) fn ring(&mut self, shard: &mut Shard, key: SocketKey, events: i16, slept: bool) {
+        let (socket, engine) = shard.socket(key);
+        let low_water = socket.options().tcp().receive_low_water;
+        socket.with_ring(engine, |ring, fd| {
+            self.has_news |= events & libc::POLLIN != 0 && ring.arm(fd);
+            let channel = ring
+                .cause()
+                .is_none()
+                .then(|| (ring.channel(), libc::POLLIN | libc::POLLRDHUP));
+            let mut kernels = ring.kernel_events(events).map(|it| (fd, it));
+            // What the kernel's socket has may be too little, or duplicates, and stay there.
+            let is_stuck = |&mut (fd, events): &mut _| slept && kernel::readiness(fd, events) != 0;
+            self.is_restless |=
+                kernels.take_if(is_stuck).is_some() || kernels.is_some() && low_water > 1;
+            for (fd, events) in channel.into_iter().chain(kernels) {
+                self.rings.push((self.list.len(), key));
+                self.list.push(kernel::poll_entry(fd, events));
+            }
+        });
     }
 
     pub(super) fn kernel(&mut self, entry: pollfd) {
@@ -170,8 +199,35 @@ impl Section {
     fn may_spin(&mut self) -> bool {
         self.note_traffic();
         let since = self.thread().last_traffic().as_nanos();
+        let has_devices = !self.engine.links.is_empty();
         self.engine.now.as_nanos() < since.saturating_add(self.spin())
-            && !self.engine.links.is_empty()
+            && match self.has_rings() {
+                true => !self
+                    .thread()
+                    .spinning()
+                    .is_harmful(self.engine.now, has_devices),
+                false => has_devices,
+            }
+    }
+
+    /// One turn of the spinning of a call on a ring, after which it tries again. Without devices to
+    /// watch, that leaves the lock to other threads.
+    #[inline(never)]
+    pub(super) fn spin_on_ring(&mut self, key: SocketKey, interest: Interest) {
+        let is_for_room = matches!(interest, Interest::Output);
+        let sentry = self.sockets[key]
+            .ring()
+            .and_then(|it| it.0.sentry(is_for_room));
+        if let Some(sentry) = sentry.filter(|_| self.engine.links.is_empty()) {
+            let (thread, until) = (self.thread(), self.engine.now + KERNEL_INTERVAL);
+            self.unlocked_on(key, || {
+                let has_news =
+                    || (0..64).any(|_| sentry.has_news() || (std::hint::spin_loop(), false).1);
+                while !has_news() && thread.interruption().is_none() && clock::now() < until {}
+            });
+        }
+        self.engine.drive();
+        self.engine.sleepers.wake(0);
     }
 
     /// Drives each shard and shows it to `look`, which is told whether it is the first. With
@@ -248,6 +304,15 @@ impl<T, F: FnMut(&mut Section, bool) -> Outcome<Option<T>>> Wait for OnSocket<F>
         (self.attempt)(section, ask_kernel)
     }
 
+    #[inline(always)]
+    fn drive(&mut self, section: &mut Section) -> Option<T> {
+        match section.sockets[self.watch.key].is_on_ring() {
+            true => section.spin_on_ring(self.watch.key, self.watch.interest),
+            false => _ = section.engine.drive_eagerly(Pace::Spinning, &mut ()),
+        }
+        None
+    }
+
     fn watch(&mut self, shard: &mut Shard, watch: &mut Watch<'_>) {
         self.watch.add_to(shard, watch);
     }
@@ -283,6 +348,14 @@ impl SocketWatch {
 
     pub(super) fn add_to(&mut self, shard: &mut Shard, watch: &mut Watch<'_>) {
         watch.own(shard, Key::Socket(self.key));
+        let slept_in_vain = std::mem::replace(&mut self.has_slept, true);
+        let events = match self.interest {
+            Interest::Input => libc::POLLIN,
+            _ => libc::POLLOUT,
+        };
+        if shard.sockets[self.key].is_on_ring() {
+            return watch.ring(shard, self.key, events, slept_in_vain);
+        }
         let socket = &shard.sockets[self.key];
         let half = if socket.is_connection() {
             -1
@@ -290,15 +363,13 @@ impl SocketWatch {
             socket.fd()
         };
         // An unread error queue makes the kernel's half ready for ever.
-        let slept_in_vain = std::mem::replace(&mut self.has_slept, true);
         if slept_in_vain && half >= 0 && kernel::readiness(half, 0) & libc::POLLERR != 0 {
             watch.is_restless = true;
             return;
         }
         watch.kernel(match self.interest {
-            Interest::Input => kernel::poll_entry(half, libc::POLLIN),
-            Interest::Output => kernel::poll_entry(half, libc::POLLOUT),
             Interest::Other(entry) => entry,
+            _ => kernel::poll_entry(half, events),
         });
     }
 }

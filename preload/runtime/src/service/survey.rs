@@ -32,6 +32,7 @@ pub(super) fn summary(process: &mut Process) -> Summary {
         stacks_shared,
         ..Summary::default()
     };
+    add(&mut summary.counters, process.ring_counters());
     process.each_shard(|shard, network| {
         network.count_frames(&mut shard.engine.links, &mut summary.devices);
         add(&mut summary.limits, shard.engine.links.incidents().limits());
@@ -75,6 +76,11 @@ pub(super) fn complete(section: &mut Section, page: &mut Page) {
     let mut room = GROUPS_IN_A_PAGE;
     for socket in &mut page.sockets {
         let process = section.process();
+        socket
+            .fd
+            .and_then(table::socket)
+            .into_iter()
+            .for_each(|it| process.refresh_ring(it));
         let recorded = socket
             .inode
             .and_then(|it| process.network().0.reasons().get(it).cloned());

@@ -161,7 +161,7 @@ impl Shard {
     pub(crate) fn withholds(&self, key: SocketKey) -> bool {
         (self.loan.as_ref()).is_some_and(|loan| {
             let is_lent = |it: &Socket| match it.state() {
-                State::Connection(_) | State::Datagram(_) => true,
+                State::Connection(_) | State::Datagram(_) | State::Ring(_) => true,
                 State::Shared => loan.terms.includes_shared_sockets,
                 _ => false,
             };

@@ -7,11 +7,6 @@ use super::Shard;
 use crate::events;
 
 impl Shard {
-    #[inline(always)]
-    pub(crate) fn has_marks(&self) -> bool {
-        !self.marked.is_empty()
-    }
-
     pub(crate) fn note_marks(&mut self, key: SocketKey) {
         if !self.marked.contains(&key) {
             self.marked.push(key);
@@ -21,6 +16,7 @@ impl Shard {
 
     /// Has flushes timed for as long as some mark has yet to leave.
     pub(crate) fn time_marks(&mut self) {
+        self.note_followed();
         let wanted = self
             .marked
             .iter()

@@ -66,7 +66,8 @@ impl Manager<'_> {
         let family = self.socket.family;
         let remote =
             address::parse(name).filter(|_| address::raw_family(name) == Some(family.raw()));
-        match self.start_connecting(remote.ok_or(Stop::Kernel)?) {
+        let remote = remote.ok_or(Stop::Kernel)?;
+        match self.start_connecting(remote) {
             Ok(Some(connection)) => {
                 self.socket.error = None;
                 self.set_state(State::Connection(connection?));
@@ -79,8 +80,17 @@ impl Manager<'_> {
             Err(Reason::NoRoute(errno @ (Errno::NETUNREACH | Errno::HOSTUNREACH))) => {
                 Err(errno.into())
             }
+            Err(reason) if self.stays_on_host(remote, &reason) => {
+                self.become_local();
+                Err(Stop::Restart.into())
+            }
             Err(reason) => Err(Refusal::Decline(reason)),
         }
+    }
+
+    /// For a connection that no device is going to carry, for that reason.
+    fn stays_on_host(&self, remote: SocketAddr, reason: &Reason) -> bool {
+        !reason.is_excused() && self.follows_local() && crate::local::is_on_this_host(remote.ip())
     }
 
     /// `None` if the kernel has to do the handshake.

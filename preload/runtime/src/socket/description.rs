@@ -49,6 +49,7 @@ impl Socket {
                 datagram.token
             }
             State::Shared => return Err(self.reason_while_shared()),
+            State::Local(_) | State::Ring(_) => return self.describe_local(socket),
             State::Pending(it) if it.is_connecting() && socket.state == view::State::SynSent => {
                 return Err(Reason::Handshake);
             }

@@ -59,7 +59,7 @@ impl Manager<'_> {
     pub(crate) fn mark_as_passed(&mut self) {
         let socket = &mut *self.socket;
         if socket.origin == Origin::Made(identity::births())
-            && (socket.accepted || socket.is_connection())
+            && (socket.accepted || socket.is_connection() || socket.is_local())
         {
             marks::mark_passed(socket.fd(), socket.accepted);
             socket.standing.exempt();

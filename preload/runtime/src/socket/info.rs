@@ -76,6 +76,18 @@ fn encode(info: &TcpInfo, value: &mut [u8]) {
     }
 }
 
+/// A kernel socket's `struct tcp_info`, with the bytes that a ring has `received` and `sent` added.
+pub(super) fn with_totals(fd: std::os::fd::RawFd, [received, sent]: [u64; 2]) -> Option<Vec<u8>> {
+    let mut value = vec![0; LONGEST_VALUE];
+    let length = kernel::option(fd, SOL_TCP, libc::TCP_INFO, &mut value).ok()?;
+    for (offset, more) in [(120, sent), (128, received), (200, sent)] {
+        let total = &mut value.as_chunks_mut().0[offset / 8];
+        *total = u64::from_ne_bytes(*total).wrapping_add(more).to_ne_bytes();
+    }
+    value.truncate(length);
+    Some(value)
+}
+
 impl Socket {
     /// The value of an option.
     pub(crate) fn option(
@@ -86,6 +98,9 @@ impl Socket {
     ) -> Result<Vec<u8>, Refusal> {
         let int = |value: c_int| Ok(value.to_ne_bytes().to_vec());
         let (fd, family) = (self.file.fd(), self.family);
+        if let Some(value) = self.ring_option(engine, level, name) {
+            return Ok(value);
+        }
         if (level, name) == (SOL_SOCKET, libc::SO_ERROR)
             && (self.is_connection() || self.error.is_some())
         {
@@ -172,6 +187,10 @@ impl Socket {
         engine: &mut Engine,
         request: libc::Ioctl,
     ) -> Outcome<usize> {
+        let unread = |ring: &mut crate::local::Ring, fd| ring.unread(fd);
+        if let (Some(unread), libc::FIONREAD) = (self.with_ring(engine, unread), request) {
+            return Ok(unread);
+        }
         let Some(id) = self.connection() else {
             return if request == libc::FIONREAD {
                 self.next_datagram_length(engine)

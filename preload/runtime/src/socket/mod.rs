@@ -18,6 +18,7 @@ mod hand_back;
 mod info;
 mod kernel_half;
 mod listener;
+mod local;
 mod manager;
 mod mirror;
 mod moving;
@@ -64,6 +65,7 @@ pub(crate) use express::Plain;
 pub(crate) use frozen::{FrozenSockets, private_copy};
 pub use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
+pub(crate) use local::Local;
 pub(crate) use manager::{Lender, Parts};
 pub(crate) use mirror::Exchange;
 pub(crate) use options::{Options, is_frequent_option};
@@ -174,6 +176,10 @@ pub(crate) enum State {
     Shared,
     /// The kernel's for now, while it shakes hands or the host's rules keep it there. TCP only.
     Pending(pending::Pending),
+    /// The kernel's for now: a TCP connection within this host, which may yet get a ring.
+    Local(Local),
+    /// Such a connection with shared memory. Its kernel socket stays connected.
+    Ring(Box<local::OnRing>),
     /// The kernel's for good. It is kept only for the calls that were in progress.
     Kernel,
 }
@@ -286,6 +292,7 @@ impl Socket {
     pub(crate) fn inherited(mut self) -> Self {
         let state = match &self.state {
             State::Kernel => State::Kernel,
+            State::Local(_) => State::Local(Local::default()),
             State::Connection(it) => (self.owes_connect = !it.announced, State::Fresh).1,
             _ => State::Fresh,
         };
@@ -414,6 +421,10 @@ impl Socket {
             self.state,
             State::Connection(_) | State::Listener(_) | State::Datagram(_)
         )
+    }
+
+    pub(crate) fn has_error(&self) -> bool {
+        self.error.is_some()
     }
 
     #[inline]

@@ -19,9 +19,17 @@ impl Socket {
         sets: &mut Sets,
         state: State,
     ) -> State {
-        if matches!(self.state, State::Fresh | State::Pending(_))
-            && !matches!(state, State::Shared | State::Pending(_) | State::Kernel)
-        {
+        if self.is_local() {
+            self.stop_calls();
+            self.abandon_meeting();
+        }
+        if matches!(
+            self.state,
+            State::Fresh | State::Pending(_) | State::Local(_)
+        ) && !matches!(
+            state,
+            State::Shared | State::Pending(_) | State::Local(_) | State::Kernel
+        ) {
             sets.learn_fired_one_shots([&self.file]);
         }
         let old = mem::replace(&mut self.state, state);
@@ -30,13 +38,15 @@ impl Socket {
         sets.replace_memberships(self.subject(engine));
         engine.sleepers.wake(self.file.take_sleepers());
         self.move_timestamps(engine, &old);
+        self.let_calls_pass();
         old
     }
 
     /// For changing its entries in epoll sets.
     pub(crate) fn subject<'a>(&'a mut self, engine: &'a mut Engine) -> Subject<'a> {
-        let place = match self.state {
+        let place = match &self.state {
             State::Connection(_) => Place::Ours,
+            State::Ring(half) => half.place(),
             State::Listener(_) | State::Datagram(_) => Place::Both,
             State::Shared if self.has_leftovers() => Place::Both,
             _ if self.has_notices() => Place::Both,
@@ -70,6 +80,7 @@ impl Socket {
             State::Connection(connection) => events::of(stack.readiness(connection.id)),
             State::Listener(listener) => listener.readiness(stack),
             State::Datagram(datagram) => datagram.readiness(stack, fd),
+            State::Ring(_) => self.ring_readiness(),
             State::Shared if !self.unaccepted.is_empty() => events::READABLE,
             State::Shared if self.multicast.as_ref().is_some_and(|it| it.has_leftovers()) => {
                 events::READABLE | events::WRITABLE | events::BAND_WRITABLE

@@ -9,20 +9,23 @@ use sidewire_engine::Engine;
 use sidewire_stack::{ConnectionId, Readiness, ReceiveMode, Stack, TcpError};
 use sidewire_sys::kernel;
 
+use super::Socket;
 use super::info::SIOCATMARK;
-use super::{Socket, State};
+use crate::local::Ring;
 use crate::message::Message;
 use crate::outcome::{Outcome, Stop};
+use crate::thread::Thread;
 
 /// What carries a connection. It may change whenever the lock is given up, so it is asked for anew
 /// at each attempt.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stream {
+pub(crate) enum Stream<'a> {
     Ours(ConnectionId),
     Kernel(RawFd),
+    /// With the kernel's socket.
+    Ring(&'a mut Ring, RawFd),
 }
 
-impl Stream {
+impl Stream<'_> {
     /// Sends what follows the first `skip` bytes, as far as there is room. `None` if there is none.
     #[inline(always)]
     fn send(
@@ -39,6 +42,7 @@ impl Stream {
             Self::Ours(id) if skip > 0 && !has_room(id) => Ok(None),
             Self::Ours(id) => unless_blocked(push(engine, id, data, skip, more)),
             Self::Kernel(fd) => send_by_kernel(fd, data, skip, more),
+            Self::Ring(ring, fd) => send_by_ring((ring, fd), engine, data, skip, more),
         }
     }
 
@@ -55,16 +59,20 @@ impl Stream {
         match self {
             Self::Ours(id) => pull(engine, id, message, skip, flags),
             Self::Kernel(fd) => receive_from_kernel(fd, message, skip, flags),
+            Self::Ring(ring, fd) => receive_from_ring((ring, fd), engine, message, skip, flags),
         }
     }
 
     /// The unread bytes, and one for the peer's FIN.
     pub(crate) fn queued_input(self, stack: &Stack) -> usize {
+        let has_ended = |fd| kernel::readiness(fd, libc::POLLRDHUP) & libc::POLLRDHUP != 0;
         match self {
             Self::Ours(id) => stack.queued_input(id),
+            Self::Ring(ring, fd) => {
+                ring.unread(fd) + usize::from(!ring.is_steady() && has_ended(fd))
+            }
             Self::Kernel(fd) => {
-                let has_ended = kernel::readiness(fd, libc::POLLRDHUP) & libc::POLLRDHUP != 0;
-                kernel::queue_length(fd, libc::FIONREAD) as usize + usize::from(has_ended)
+                kernel::queue_length(fd, libc::FIONREAD) as usize + usize::from(has_ended(fd))
             }
         }
     }
@@ -74,16 +82,19 @@ impl Stream {
         match self {
             Self::Ours(id) => Some(stack.send_room(id)),
             Self::Kernel(_) => None,
+            Self::Ring(ring, _) => ring.room(),
         }
     }
 }
 
 impl Socket {
     #[inline]
-    pub(crate) fn stream(&self) -> Stream {
-        match self.state {
-            State::Connection(connection) => Stream::Ours(connection.id),
-            _ => Stream::Kernel(self.fd()),
+    pub(crate) fn stream(&mut self) -> Stream<'_> {
+        match (self.connection(), self.fd()) {
+            (Some(id), _) => Stream::Ours(id),
+            (None, fd) => self
+                .ring()
+                .map_or(Stream::Kernel(fd), |(ring, fd)| Stream::Ring(ring, fd)),
         }
     }
 
@@ -98,6 +109,7 @@ impl Socket {
     ) -> Outcome<bool> {
         self.check_error(*sent)?;
         let taken = self.stream().send(engine, data, *sent, more);
+        self.refer_ring(engine);
         let taken = taken.inspect_err(|&stop| self.keep_unreported(stop, *sent))?;
         *sent += taken.unwrap_or(0);
         Ok(taken.is_some())
@@ -114,7 +126,9 @@ impl Socket {
     ) -> Outcome<bool> {
         loop {
             self.check_error(*received)?;
-            let more = match self.stream().receive(engine, message, *received, flags) {
+            let more = self.stream().receive(engine, message, *received, flags);
+            self.refer_ring(engine);
+            let more = match more {
                 Err(Stop::Restart) => return (*received = 0, Err(Stop::Restart)).1,
                 more => more.inspect_err(|&stop| self.keep_unreported(stop, *received))?,
             };
@@ -128,10 +142,11 @@ impl Socket {
     /// The kernel has cleared its error, so one that this call will not report is kept for the next.
     #[cold]
     fn keep_unreported(&mut self, stop: Stop, moved: usize) {
-        if let (Stream::Kernel(_), Stop::Errno(errno), 1..) = (self.stream(), stop, moved)
+        if let (None, Stop::Errno(errno), 1..) = (self.connection(), stop, moved)
             && errno != Errno::PIPE
         {
             self.error = Some(errno);
+            self.stop_calls();
         }
     }
 }
@@ -183,6 +198,41 @@ fn pull(
         engine.transmit();
     }
     unless_blocked(result)
+}
+
+#[inline(never)]
+fn send_by_ring(
+    (ring, fd): (&mut Ring, RawFd),
+    engine: &mut Engine,
+    data: &[IoSlice<'_>],
+    skip: usize,
+    more: bool,
+) -> Outcome<Option<usize>> {
+    let by_kernel = || send_by_kernel(fd, data, skip, more);
+    let sent = ring.send((fd, engine.now), (data, skip), by_kernel)?;
+    note_ring_traffic(ring, engine, sent);
+    Ok(sent)
+}
+
+#[inline(never)]
+fn receive_from_ring(
+    (ring, fd): (&mut Ring, RawFd),
+    engine: &mut Engine,
+    message: &mut Message,
+    skip: usize,
+    flags: c_int,
+) -> Outcome<Option<usize>> {
+    let received = ring.receive((fd, engine.now), message, skip, flags)?;
+    note_ring_traffic(ring, engine, received);
+    Ok(received)
+}
+
+#[inline]
+fn note_ring_traffic(ring: &mut Ring, engine: &mut Engine, moved: Option<usize>) {
+    if moved.is_some() {
+        engine.note_traffic(true);
+        (Thread::current().spinning()).note_peer(ring.shares_processor(), engine.now);
+    }
 }
 
 #[cold]

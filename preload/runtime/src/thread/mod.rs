@@ -6,6 +6,7 @@ pub(crate) mod checkers;
 mod local;
 pub(crate) mod own;
 pub(crate) mod signals;
+mod spinning;
 pub(crate) mod stacks;
 
 use std::cell::Cell;
@@ -71,6 +72,7 @@ pub(crate) struct Thread {
     turns: Cell<u8>,
     /// When it last moved accelerated traffic. Its spinning is counted from here.
     last_traffic: Cell<Instant>,
+    spinning: spinning::Spinning,
 }
 
 thread_local! {
@@ -90,6 +92,7 @@ thread_local! {
             may_be_vfork_child: Cell::new(false),
             has_opened_library: Cell::new(false),
             last_traffic: Cell::new(Instant::from_nanos(0)),
+            spinning: spinning::Spinning::new(),
         }
     };
 }
@@ -202,6 +205,11 @@ impl Thread {
     #[inline]
     pub(crate) fn take_turn(&self) -> u8 {
         self.turns.replace(self.turns.get().wrapping_add(1))
+    }
+
+    #[inline]
+    pub(crate) fn spinning(&self) -> &spinning::Spinning {
+        &self.spinning
     }
 
     #[inline]

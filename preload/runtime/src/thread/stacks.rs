@@ -2,7 +2,7 @@
 
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicPtr, AtomicU8};
 
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use sidewire_sys::valgrind;
@@ -14,17 +14,38 @@ const GUARD: usize = 64 << 10;
 
 static SPARES: [AtomicPtr<u8>; 16] = [const { AtomicPtr::new(ptr::null_mut()) }; 16];
 
-static NEEDS_CARE: AtomicBool = AtomicBool::new(false);
+/// What a read or write has to look into before it takes a lock. It is one word, so that a call with
+/// neither pays one test.
+static DETOURS: AtomicU8 = AtomicU8::new(0);
+const CARE: u8 = 1;
+const LOCAL_CALLS: u8 = 2;
+
+#[inline]
+pub(crate) fn has_detours() -> bool {
+    DETOURS.load(Relaxed) != 0
+}
+
+/// Whether the process has had a local connection.
+#[inline]
+pub(crate) fn has_local_calls() -> bool {
+    DETOURS.load(Relaxed) & LOCAL_CALLS != 0
+}
+
+pub(crate) fn note_local_calls() {
+    if !has_local_calls() {
+        DETOURS.fetch_or(LOCAL_CALLS, Relaxed);
+    }
+}
 
 /// Whether some thread may have too little stack for us, memory has run out, or a checker watches.
 /// Even the hot path then takes the careful way.
 #[inline]
 pub(crate) fn needs_care() -> bool {
-    NEEDS_CARE.load(Relaxed)
+    DETOURS.load(Relaxed) & CARE != 0
 }
 
 pub(crate) fn ask_for_care() {
-    NEEDS_CARE.store(true, Relaxed);
+    DETOURS.fetch_or(CARE, Relaxed);
 }
 
 /// Hears of each stack that the program asks the C library for.

@@ -46,7 +46,7 @@ impl Subject<'_> {
             place: self.place,
             armed: true,
             queued: false,
-            number: NUMBERS.fetch_add(1, Relaxed),
+            number: NUMBERS.fetch_add(1, Relaxed) % super::RING,
         }
     }
 }

@@ -252,7 +252,7 @@ impl Manager<'_> {
                     self.engine.stack.set_datagram_buffer(datagram.id, size);
                 }
             }
-            State::Fresh | State::Shared | State::Pending(_) | State::Kernel => {}
+            _ => {}
         }
         self.engine.transmit();
         Ok(())
