@@ -15,6 +15,8 @@
 #![forbid(unsafe_code)]
 
 mod end;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod memory;
 
 pub use end::{Broken, End, Moved};
