@@ -1,11 +1,11 @@
-//! Which cases run again on a host with a firewall, on one with two paths, and on the emulated ConnectX.
+//! Which cases run again on a host with a firewall, on one with two paths, on the emulated ConnectX,
+//! and on rings.
 //!
 //! The tables take a case's name, or a module's with its `::`, and the reason.
 
 use crate::case::{Case, Proof, Setting, Variant};
 use crate::cases;
-
-type Table = &'static [(&'static str, &'static str)];
+use sidewire_tests::conformance::selection::{self, Table, covers, lists};
 
 /// These do not run behind the firewall, unless their own variants say so.
 const NOT_FIREWALLED: Table = &[
@@ -157,25 +157,112 @@ const SECOND_LINK: &str = "it needs a device on a second link";
 const TWO_QUEUES: &str = "a NIC keeps no order between its queues, and Linux's TAP has one";
 const ONE_PROCESSOR: &str = "it keeps the kernel from lagging by staying on one processor";
 
-fn covers(entry: &str, case: &Case) -> bool {
-    case.name() == entry || (entry.ends_with("::") && case.name().starts_with(entry))
-}
+/// These run on rings, with their peer on our host.
+const ON_RINGS: Table = &[
+    ("cancellation::", WAITING),
+    ("clones::", CALLING),
+    ("closing::", STREAM),
+    ("epoll::", WAITING),
+    ("inline::", CALLING),
+    ("library::", CALLING),
+    ("masks::", WAITING),
+    ("option_effects::", OPTIONS),
+    ("option_sweep::", OPTIONS),
+    ("option_values::", OPTIONS),
+    ("rings::", CALLING),
+    ("signal_masks::", WAITING),
+    ("signals::", WAITING),
+    ("splicing::", STREAM),
+    ("streams::", STREAM),
+    ("transitions::", OPTIONS),
+    ("urgent::", STREAM),
+    ("waiting::", WAITING),
+];
+const STREAM: &str = "what a stream delivers, and how it ends";
+const WAITING: &str = "readiness, and what ends a wait";
+const CALLING: &str = "the ways to reach a socket";
+const OPTIONS: &str = "options and changes of a connection";
 
-fn lists(table: Table, case: &Case) -> bool {
-    table.iter().any(|(entry, _)| covers(entry, case))
-}
+/// Except these.
+const NOT_ON_RINGS: Table = &[
+    ("cancellation::in_connect", UNACCEPTED),
+    ("closing::lost_fin_is_sent_again", TAPPED),
+    ("closing::shutdown_twice_sends_one_fin", TAPPED),
+    ("epoll::added_before_bind", DATAGRAMS),
+    ("epoll::added_before_refusal", UNACCEPTED),
+    ("epoll::edge_on_datagram_error", DATAGRAMS),
+    ("epoll::edge_on_each_datagram", DATAGRAMS),
+    ("epoll::edge_on_each_datagram_sent", DATAGRAMS),
+    ("epoll::set_in_select", DATAGRAMS),
+    ("inline::kernels_option_before_the_scan", KEPT_BY_THE_KERNEL),
+    ("inline::waited_on_before_the_scan", KEPT_BY_THE_KERNEL),
+    ("library::number_closed_by_stdio", DATAGRAMS),
+    ("masks::datagram_error", DATAGRAMS),
+    ("masks::datagram_shutdown", DATAGRAMS),
+    ("masks::datagram_socket", DATAGRAMS),
+    ("masks::refused", UNACCEPTED),
+    ("masks::while_connecting", UNACCEPTED),
+    ("option_effects::bound_to_a_device", SECOND_LINK),
+    ("option_effects::control_buffer_too_small", DATAGRAMS),
+    ("option_effects::cork", TAPPED),
+    ("option_effects::datagram_header_fields", DATAGRAMS),
+    ("option_effects::datagram_overflow", DATAGRAMS),
+    ("option_effects::datagram_timeout", DATAGRAMS),
+    ("option_effects::dont_fragment", DATAGRAMS),
+    (
+        "option_effects::header_fields_by_control_message",
+        DATAGRAMS,
+    ),
+    ("option_effects::keep_alive_probes", TAPPED),
+    ("option_effects::listener_bound_to_a_device", SECOND_LINK),
+    ("option_effects::nagle", TAPPED),
+    ("option_effects::no_delay", TAPPED),
+    ("option_effects::original_destination", DATAGRAMS),
+    ("option_effects::packet_info", DATAGRAMS),
+    ("option_effects::quick_ack", TAPPED),
+    ("option_effects::received_header_fields", DATAGRAMS),
+    ("option_effects::source_by_packet_info", DATAGRAMS),
+    ("option_effects::stream_header_fields", TAPPED),
+    ("option_values::datagram_defaults", DATAGRAMS),
+    ("option_values::peer_name_option", UNACCEPTED),
+    ("option_values::set_on_a_datagram_socket", DATAGRAMS),
+    ("rings::kernel_thread_before_the_scan", KEPT_BY_THE_KERNEL),
+    ("rings::registered_before_the_scan", KEPT_BY_THE_KERNEL),
+    ("signals::connect_is_interrupted", TAPPED),
+    ("splicing::sendfile_as_a_datagram", DATAGRAMS),
+    ("streams::lost_segments_are_sent_again", TAPPED),
+    ("streams::more", TAPPED),
+    ("transitions::datagram_socket_turns_to_loopback", DATAGRAMS),
+    ("transitions::listener_options_change", TAPPED),
+    ("transitions::name_after_a_failed_connect", UNACCEPTED),
+    ("transitions::one_shot_spent_before_bind", DATAGRAMS),
+    ("transitions::options_outlive_a_failed_connect", TAPPED),
+    ("transitions::reader_waits_before_bind", DATAGRAMS),
+    ("transitions::sockets_after_root_is_regained", DATAGRAMS),
+    ("waiting::connecting_a_member_wakes_epoll", UNACCEPTED),
+    ("waiting::one_message_wakes_one_reader", DATAGRAMS),
+    ("waiting::shutdown_wakes_a_datagram_reader", DATAGRAMS),
+    ("waiting::shutdown_wakes_connect", UNACCEPTED),
+    (
+        "waiting::threads_share_a_listener",
+        "its connections are shut down before `accept`",
+    ),
+];
+const DATAGRAMS: &str = "it has only UDP sockets";
+const UNACCEPTED: &str = "no connection is accepted";
+const TAPPED: &str = "it looks at segments on the link";
+const KEPT_BY_THE_KERNEL: &str = "its connection is the kernel's from the start";
 
-/// A fault for each entry that names no case.
 pub(crate) fn stale_entries() -> Vec<String> {
-    let entries = NOT_FIREWALLED
-        .iter()
-        .chain(READ_LATE)
-        .chain(NOT_ADOPTED)
-        .chain(NOT_EMULATED);
-    entries
-        .filter(|(entry, _)| !cases::all().any(|case| covers(entry, case)))
-        .map(|(entry, reason)| format!("no case is {entry} ({reason})"))
-        .collect()
+    let tables = [
+        NOT_FIREWALLED,
+        READ_LATE,
+        NOT_ADOPTED,
+        NOT_EMULATED,
+        ON_RINGS,
+        NOT_ON_RINGS,
+    ];
+    selection::stale_entries(&tables, &cases::all().collect::<Vec<_>>())
 }
 
 /// What a case runs in beside its own variants. To save time that is only the first and the last
@@ -194,6 +281,9 @@ pub(crate) fn further_variants(case: &Case) -> Vec<Variant> {
     }
     if !lists(NOT_EMULATED, case) && case.variants[0].setting == Setting::Bare {
         variants.extend(on(Setting::Connectx));
+    }
+    if lists(ON_RINGS, case) && !lists(NOT_ON_RINGS, case) {
+        variants.extend(selection::on_rings(case));
     }
     if covers("host::", case) {
         variants.extend(on(Setting::TwoPaths));

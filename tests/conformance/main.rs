@@ -36,6 +36,10 @@ fn main() -> ExitCode {
     trials.push(Trial::test("exceptions_name_cases", || {
         comparison::passes(hosts::stale_entries())
     }));
+    trials.push(Trial::test("proof_fails_without_rings", || {
+        let (case, variant) = comparison::find(cases::all(), "streams::vectors", "ipv4_rings");
+        comparison::fails_without_rings(case, variant)
+    }));
     trials.push(Trial::test(
         "known_differences_are_documented",
         known_differences_are_documented,

@@ -16,6 +16,7 @@ pub(crate) struct Child(pub(crate) pid_t);
 
 impl Child {
     pub(crate) fn fork(work: impl FnOnce()) -> Self {
+        all_may_leave_rings();
         let pid = call!(fork()).unwrap() as pid_t;
         if pid == 0 {
             work();
@@ -31,6 +32,7 @@ impl Child {
             unsafe { (*work.cast::<&dyn Fn()>())() };
             leave_at_once()
         }
+        all_may_leave_rings();
         let mut stack = vec![0u128; 1 << 16];
         let (top, work) = (stack.as_mut_ptr_range().end, &raw mut work);
         let flags = CLONE_VM | CLONE_VFORK | SIGCHLD;
@@ -39,6 +41,7 @@ impl Child {
 
     /// `posix_spawn`, with a `dup2` action for each pair.
     pub(crate) fn spawn(program: &Arguments, duplications: &[(c_int, c_int)]) -> Self {
+        all_may_leave_rings();
         let (mut pid, words) = (0, program.pointers.as_ptr());
         // SAFETY: the actions are initialised before use, and both lists end in a null pointer.
         let error = unsafe {
@@ -132,25 +135,62 @@ pub(crate) fn subject(
     prepare: fn(Descriptor) -> Descriptor,
     work: impl FnOnce(Descriptor),
 ) -> (Child, Descriptor) {
-    let ready = Cue::new();
+    let (ready, meeting) = (Cue::new(), variant().is_on_rings().then(Meeting::new));
     let child = Child::fork(|| {
-        work(if variant().accepts {
+        let ours = if variant().accepts {
             let listener = prepare(tcp()).listening(wildcard(OUR_PORT));
             ready.give();
             listener.accept().unwrap()
         } else {
             ready.take();
             prepare(tcp()).connected(peer_address())
-        });
+        };
+        meeting
+            .iter()
+            .for_each(|it| it.join(&ours, variant().accepts));
+        work(ours);
     });
     let peer = prepare(peer_tcp()).with(IPPROTO_TCP, TCP_NODELAY, 1);
-    if variant().accepts {
+    let peer = if variant().accepts {
         ready.take();
-        return (child, peer.connected(our_address()));
+        peer.connected(our_address())
+    } else {
+        let listener = peer.listening(peer_address());
+        ready.give();
+        listener.accept().unwrap()
+    };
+    meeting
+        .iter()
+        .for_each(|it| it.join(&peer, !variant().accepts));
+    (child, peer)
+}
+
+/// Holds two processes back until both ends of their connection are on a ring.
+struct Meeting {
+    acceptor_has_ring: Cue,
+    connector_has_ring: Cue,
+}
+
+impl Meeting {
+    fn new() -> Self {
+        let hidden = || Cue(Descriptor::hidden_copy(Cue::new().0.fd));
+        Self {
+            acceptor_has_ring: hidden(),
+            connector_has_ring: hidden(),
+        }
     }
-    let listener = peer.listening(peer_address());
-    ready.give();
-    (child, listener.accept().unwrap())
+
+    /// `accept` has waited for its own end already.
+    fn join(&self, end: &Descriptor, was_accepted: bool) {
+        if was_accepted {
+            self.acceptor_has_ring.give();
+            self.connector_has_ring.take();
+        } else {
+            self.acceptor_has_ring.take();
+            end.await_ring();
+            self.connector_has_ring.give();
+        }
+    }
 }
 
 pub(crate) fn close_on_exec(socket: Descriptor) -> Descriptor {

@@ -4,6 +4,7 @@
 mod cases;
 mod causes;
 mod children;
+mod rings;
 mod servers;
 mod stress;
 
@@ -34,6 +35,7 @@ fn run_tests() -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(TESTS_AT_ONCE);
     let comparisons = comparison::trials(cases::all(), arguments.nocapture);
+    let on_rings = rings::trials(arguments.nocapture);
     let others = [stress::TESTS, servers::TESTS].into_iter().flatten();
     let others = others.map(|&(name, test)| {
         Trial::test(name, move || {
@@ -41,5 +43,6 @@ fn run_tests() -> ExitCode {
             Ok(())
         })
     });
-    libtest_mimic::run(&arguments, comparisons.chain(others).collect()).exit_code()
+    let trials = comparisons.chain(on_rings).chain(others);
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }

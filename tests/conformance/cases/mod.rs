@@ -31,6 +31,7 @@ mod priority;
 mod repeats;
 mod rings;
 mod routing;
+mod same_host;
 mod shared_ports;
 mod signal_masks;
 mod signals;
@@ -89,6 +90,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         repeats::CASES,
         rings::CASES,
         routing::CASES,
+        same_host::CASES,
         shared_ports::CASES,
         signal_masks::CASES,
         signals::CASES,

@@ -96,10 +96,10 @@ pub(super) fn see_options(ours: &Descriptor, peer: &Descriptor) {
     see!(ours.get_bytes(SOL_SOCKET, SO_LINGER, 8));
     see!(ours.get(IPPROTO_TCP, TCP_REPAIR));
     see!((ours.fcntl(F_GETFL, 0), ours.fcntl(F_GETFD, 0), ours.read(9)));
-    let tap = Tap::new();
+    let tap = (!variant().is_on_rings()).then(Tap::new);
     exchange(ours, peer);
-    let packet = tap.next_with_data();
-    see!((packet.traffic_class, packet.hop_limit));
+    let packet = tap.map(|tap| tap.next_with_data());
+    see!(packet.map(|it| (it.traffic_class, it.hop_limit)));
 }
 
 fn options(cause: Cause) {

@@ -67,6 +67,11 @@ pub enum Setting {
     Xdp,
     /// It is bare, and the driver is `verbs`, on the emulated ConnectX.
     Connectx,
+    /// The peer is on our host and uses the C library too, so connections move to rings. They go
+    /// over loopback.
+    Rings,
+    /// The same over the address of our link.
+    OwnAddressRings,
 }
 
 #[derive(Clone, Copy)]
@@ -99,6 +104,10 @@ impl Variant {
 
     pub const fn on(self, setting: Setting) -> Self {
         Self { setting, ..self }
+    }
+
+    pub fn is_on_rings(self) -> bool {
+        matches!(self.setting, Setting::Rings | Setting::OwnAddressRings)
     }
 
     const fn firewalled(self) -> Self {
@@ -152,6 +161,8 @@ impl Display for Variant {
             Setting::Trusting => "_trusting",
             Setting::Xdp => "_xdp",
             Setting::Connectx => "_connectx",
+            Setting::Rings => "_rings",
+            Setting::OwnAddressRings => "_own_address_rings",
         };
         write!(formatter, "{family}{accepts}{spins}{exclusive}{setting}")
     }
@@ -202,6 +213,12 @@ pub const FIREWALLED_GROUPS: &[Variant] = &[
     V6.firewalled(),
     V4.exclusive().firewalled(),
     V6.exclusive().firewalled(),
+];
+/// For cases on what is particular to rings.
+pub const RINGS: &[Variant] = &[
+    V4.on(Setting::Rings),
+    V6.accepting().spinning().on(Setting::Rings),
+    MAPPED.on(Setting::OwnAddressRings),
 ];
 
 static RUNNING: OnceLock<Variant> = OnceLock::new();

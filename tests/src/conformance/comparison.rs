@@ -8,6 +8,8 @@ use std::env;
 
 /// When set, the second run is on Linux too: that shows whether a case is deterministic.
 const LINUX_ONLY: &str = "TEST_LINUX_ONLY";
+/// How often a case runs again because a full ring may have waited for its reader.
+const STALLS_FORGIVEN: usize = 2;
 
 pub fn trials(
     cases: impl Iterator<Item = &'static Case>,
@@ -33,6 +35,8 @@ pub fn find(
             Setting::Firewalled,
             Setting::TwoPaths,
             Setting::Connectx,
+            Setting::Rings,
+            Setting::OwnAddressRings,
         ]
     };
     variants_of(cases)
@@ -63,8 +67,26 @@ fn compare(case: &Case, variant: Variant, show_transcript: bool) -> Result<(), F
     passes(verdict::faults_of_oracle(case, &linux))?;
     passes(match env::var_os(LINUX_ONLY) {
         Some(_) => verdict::instabilities(&linux, &Run::of(case, variant, Stack::Linux)),
-        None => verdict::faults_of_sidewire(&linux, &Run::of(case, variant, Stack::Sidewire)),
+        None => verdict::faults_of_sidewire(&linux, &run_under_sidewire(case, variant, &linux)),
     })
+}
+
+fn run_under_sidewire(case: &Case, variant: Variant, linux: &Run) -> Run {
+    let run = || Run::of(case, variant, Stack::Sidewire);
+    let mut runs = std::iter::repeat_with(run).take(STALLS_FORGIVEN);
+    (runs.find(|it| !verdict::may_have_stalled(linux, it))).unwrap_or_else(run)
+}
+
+/// Shows that the proof on rings can fail: with `--same-host off` the case must give Linux's
+/// results, and the kernel's counters must object.
+pub fn fails_without_rings(case: &Case, variant: Variant) -> Result<(), Failed> {
+    let [linux, plain] = [Stack::Linux, Stack::WithoutRings].map(|it| Run::of(case, variant, it));
+    passes(verdict::faults_of_oracle(case, &linux))?;
+    passes(verdict::instabilities(&linux, &plain))?;
+    match verdict::faults_of_sidewire(&linux, &plain).first() {
+        Some(fault) if fault.starts_with("the kernel carried") => Ok(()),
+        other => Err(format!("the counters do not object: {other:?}").into()),
+    }
 }
 
 pub fn passes(faults: Vec<String>) -> Result<(), Failed> {

@@ -6,7 +6,9 @@ pub mod comparison;
 pub mod kit;
 pub mod proof;
 pub mod report;
+mod ring_proof;
 mod run;
+pub mod selection;
 mod verdict;
 
 /// The first argument with which a suite is started again, to run one case.

@@ -9,8 +9,12 @@ pub fn under_sidewire() -> bool {
     env::var_os("SIDEWIRE_DRIVER").is_some()
 }
 
-/// Asks the kernel itself, past the preload, whether it has the descriptor's connection.
+/// Asks the kernel itself, past the preload, whether it has the descriptor's connection. Beside
+/// a ring it always has one, so there `sidewire stat` is asked.
 pub fn kernel_has_connection(fd: c_int) -> bool {
+    if variant().is_on_rings() && under_sidewire() {
+        return reported(&format!("/sockets/{fd}/accelerated")) == 0;
+    }
     // A frozen socket is connected too, but takes not even an empty write.
     let mut name = RawAddress::empty();
     // The service thread may empty one between the two calls, so one look is not enough.
@@ -70,12 +74,18 @@ fn stretch(carrier: Carrier, traffic: impl FnOnce()) {
 /// Waits for an adoption without sending anything.
 #[track_caller]
 pub fn await_adoption(ours: &Descriptor) {
+    if variant().is_on_rings() {
+        return is_accelerated(|| ours.await_ring());
+    }
     eventually(|| !under_sidewire() || !kernel_has_connection(ours.fd));
 }
 
 /// The same in a child that has no accelerated socket yet, and so adopts only inside its calls.
 #[track_caller]
 pub fn await_first_adoption(ours: &Descriptor) {
+    if variant().is_on_rings() {
+        return await_adoption(ours);
+    }
     eventually(|| {
         ours.poll(POLLPRI, 1).unwrap();
         !under_sidewire() || !kernel_has_connection(ours.fd)

@@ -6,6 +6,10 @@ pub enum Line {
     Observation(Observation),
     /// Sidewire must print this text on standard error.
     Warning(String),
+    /// The kernel must carry no more for this connection.
+    OnRing(Reading),
+    /// From here on it may.
+    OffRing(Reading),
     /// Who carries the traffic from here on. This and the rest wait for a reply.
     Carrier(Carrier),
     /// Run a command in the network namespace at this path.
@@ -16,6 +20,33 @@ pub enum Line {
     AddLink,
     /// Send the number at this JSON pointer in `sidewire stat`, or 0.
     Stat(String),
+    /// Wait until the connection is on a ring in the process with this ID.
+    AwaitRing(u32, Ports),
+}
+
+/// Names a connection within one host, from either end.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ports(u32);
+
+impl Ports {
+    pub fn of(one: u16, other: u16) -> Self {
+        Self(u32::from(one.min(other)) << 16 | u32::from(one.max(other)))
+    }
+}
+
+/// How many bytes the kernel has carried for a connection so far, both ways.
+pub struct Reading {
+    pub ports: Ports,
+    pub bytes: u64,
+}
+
+impl Reading {
+    fn parse(ports: &str, bytes: &str) -> Option<Self> {
+        Some(Self {
+            ports: Ports(ports.parse().ok()?),
+            bytes: bytes.parse().ok()?,
+        })
+    }
 }
 
 pub struct Observation {
@@ -25,7 +56,8 @@ pub struct Observation {
     pub known: Option<String>,
 }
 
-/// Who must carry a case's traffic when it runs under sidewire.
+/// Who must carry a case's traffic when it runs under sidewire. On rings only `Sidewire` claims
+/// anything, and that is about each connection's bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Carrier {
     /// The kernel handles no TCP segment and no UDP datagram. Every case starts so.
@@ -53,6 +85,9 @@ impl Display for Line {
                 write!(formatter, "command\t{namespace}\t{words}")
             }
             Self::Stat(pointer) => write!(formatter, "stat\t{pointer}"),
+            Self::OnRing(it) => write!(formatter, "on\t{}\t{}", it.ports.0, it.bytes),
+            Self::OffRing(it) => write!(formatter, "off\t{}\t{}", it.ports.0, it.bytes),
+            Self::AwaitRing(pid, ports) => write!(formatter, "ring\t{pid}\t{}", ports.0),
             Self::AddLink => write!(formatter, "link"),
         }
     }
@@ -76,6 +111,9 @@ impl Line {
                 words: words.into(),
             },
             ["stat", pointer] => Self::Stat(pointer.into()),
+            ["on", ports, bytes] => Self::OnRing(Reading::parse(ports, bytes)?),
+            ["off", ports, bytes] => Self::OffRing(Reading::parse(ports, bytes)?),
+            ["ring", pid, ports] => Self::AwaitRing(pid.parse().ok()?, Ports(ports.parse().ok()?)),
             ["link"] => Self::AddLink,
             _ => return None,
         })

@@ -15,6 +15,7 @@ use serde_json::Value;
 
 use super::case::{Case, Proof, Setting, Variant};
 use super::report::{Carrier, Line, Observation};
+use super::ring_proof::{Claims, await_ring};
 use crate::{
     Allowance, Counters, Firewall, Host, Lab, TIME_LIMIT, clear_settings, counters, drivers,
     is_emulated, product,
@@ -26,6 +27,8 @@ type Fallible<T> = Result<T, Box<dyn Error + Send + Sync>>;
 pub(crate) enum Stack {
     Linux,
     Sidewire,
+    /// sidewire with `--same-host off`.
+    WithoutRings,
 }
 
 /// A part of a case, and who was to carry it.
@@ -86,6 +89,8 @@ impl Meter {
 pub(crate) struct Run {
     pub(crate) observations: Vec<Observation>,
     pub(crate) stretches: Vec<Stretch>,
+    /// On rings, these are the proof, and the stretches are not.
+    pub(crate) claims: Option<Claims>,
     pub(crate) expected_warnings: Vec<String>,
     pub(crate) stderr: String,
     /// Why the case did not reach its end.
@@ -94,12 +99,15 @@ pub(crate) struct Run {
 
 impl Run {
     pub(crate) fn of(case: &Case, variant: Variant, stack: Stack) -> Self {
-        let mut run = Self::default();
+        let mut run = Self {
+            claims: variant.is_on_rings().then(Claims::default),
+            ..Self::default()
+        };
         let mut stderr = File::from(memfd_create("stderr", MemfdFlags::CLOEXEC).unwrap());
         let mut command = command(case, variant, stack);
         command.stderr(stderr.try_clone().unwrap());
         run.failure = run
-            .supervise(command, variant)
+            .supervise(command, variant, stack)
             .err()
             .map(|error| error.to_string());
         stderr.rewind().unwrap();
@@ -107,7 +115,7 @@ impl Run {
         run
     }
 
-    fn supervise(&mut self, mut command: Command, variant: Variant) -> Fallible<()> {
+    fn supervise(&mut self, mut command: Command, variant: Variant, stack: Stack) -> Fallible<()> {
         let mut lab = match is_emulated(&driver(variant)) {
             true => sidewire_connectx::lab(Default::default()).0,
             false => Lab::new()?,
@@ -118,19 +126,26 @@ impl Run {
             | Setting::Skipping
             | Setting::Trusting
             | Setting::Xdp
-            | Setting::Connectx => {}
+            | Setting::Connectx
+            | Setting::Rings
+            | Setting::OwnAddressRings => {}
             Setting::Firewalled => _ = Firewall::load(&lab.near),
             Setting::TwoPaths => _ = lab.add_link()?,
         }
         let (channel, its_end) = UnixStream::pair()?;
         channel.set_read_timeout(Some(TIME_LIMIT / 2))?;
+        let peer = if variant.is_on_rings() {
+            &lab.near
+        } else {
+            &lab.far
+        };
         command
-            .arg(lab.far.namespace_path())
+            .arg(peer.namespace_path())
             .stdin(OwnedFd::from(its_end));
         let meter = Meter::start(&lab.near, variant);
         let process = lab.near.spawn(&mut command)?;
         drop(command);
-        self.serve(&channel, process.id(), &mut lab, meter)?;
+        self.serve(&channel, process.id(), &mut lab, meter, stack)?;
         match process.wait(TIME_LIMIT)? {
             Some(status) if status.success() => Ok(()),
             Some(status) => Err(format!("the case ended with {status}").into()),
@@ -144,6 +159,7 @@ impl Run {
         pid: u32,
         lab: &mut Lab,
         mut meter: Meter,
+        stack: Stack,
     ) -> Fallible<()> {
         let mut carrier = Carrier::Sidewire;
         let mut has_spare_link = meter.variant.setting == Setting::TwoPaths;
@@ -154,15 +170,31 @@ impl Run {
                     self.observations.push(observation);
                     continue;
                 }
+                Line::OnRing(reading) => {
+                    if carrier == Carrier::Sidewire {
+                        self.claims.get_or_insert_default().begin(reading);
+                    }
+                    continue;
+                }
+                Line::OffRing(reading) => {
+                    self.claims.get_or_insert_default().end(reading);
+                    continue;
+                }
+                Line::AwaitRing(pid, ports) => {
+                    if stack == Stack::Sidewire && carrier == Carrier::Sidewire {
+                        await_ring(pid, ports)?;
+                    }
+                }
                 Line::Stat(pointer) => {
                     let number = by_descriptor(crate::stat(pid))
                         .pointer(&pointer)
-                        .and_then(|it| it.as_u64());
+                        .and_then(|it| it.as_u64().or(it.as_bool().map(u64::from)));
                     channel.write_all(&number.unwrap_or(0).to_ne_bytes())?;
                 }
                 Line::Warning(text) => self.expected_warnings.push(text),
                 Line::Carrier(next) => {
                     self.stretches.push(meter.end_stretch(&lab.near, carrier));
+                    self.claims.iter_mut().for_each(Claims::end_stretch);
                     carrier = next;
                 }
                 Line::Command { namespace, words } => run_in(&namespace, &words)?,
@@ -195,7 +227,7 @@ fn driver(variant: Variant) -> String {
 fn command(case: &Case, variant: Variant, stack: Stack) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     clear_settings(&mut command).args([super::AS_CASE, case.name(), &variant.to_string()]);
-    if stack == Stack::Sidewire {
+    if stack != Stack::Linux {
         command
             .env("LD_PRELOAD", &product().library)
             .env("SIDEWIRE_DRIVER", driver(variant))
@@ -212,8 +244,17 @@ fn command(case: &Case, variant: Variant, stack: Stack) -> Command {
             })
             .env(
                 "SIDEWIRE_PROFILE",
-                if variant.spins { "latency" } else { "default" },
-            );
+                // Only under `latency` does a connection move to a ring with no traffic.
+                if variant.spins || variant.is_on_rings() {
+                    "latency"
+                } else {
+                    "default"
+                },
+            )
+            .envs((stack == Stack::WithoutRings).then_some(("SIDEWIRE_SAME_HOST", "off")));
+        if variant.is_on_rings() && !variant.spins {
+            command.envs([("SIDEWIRE_SPIN_US", "50"), ("SIDEWIRE_WARM", "off")]);
+        }
     }
     command
 }

@@ -2,6 +2,7 @@
 
 use super::case::Case;
 use super::report::{Carrier, Observation};
+use super::ring_proof::Claims;
 use super::run::{Run, Stretch};
 use std::env;
 
@@ -28,6 +29,10 @@ pub(crate) fn faults_of_oracle(case: &Case, linux: &Run) -> Vec<String> {
             "the case has no traffic, so the counters prove nothing",
         ),
         (
+            linux.claims.as_ref().is_none_or(Claims::are_complete),
+            "no connection is claimed for a ring, or one is closed out of the kit's sight",
+        ),
+        (
             marks == case.is_known_difference(),
             "`differs!` belongs in each case of `known`, and in no other",
         ),
@@ -42,12 +47,23 @@ pub(crate) fn faults_of_oracle(case: &Case, linux: &Run) -> Vec<String> {
 /// Every way in which the run under sidewire departs from Linux's, or was not accelerated.
 pub(crate) fn faults_of_sidewire(linux: &Run, sidewire: &Run) -> Vec<String> {
     let mut faults = differences(linux, sidewire, |seen| seen.known.as_deref());
-    faults.extend(wrong_carriers(sidewire));
+    match &sidewire.claims {
+        Some(claims) => faults.extend(claims.faults()),
+        None => faults.extend(wrong_carriers(sidewire)),
+    }
     faults.extend(wrong_warnings(sidewire));
     if !faults.is_empty() {
         faults.push(format!("standard error:\n{}", sidewire.stderr));
     }
     faults
+}
+
+/// Whether all that is wrong may be that a busy machine kept a full ring's reader waiting, which
+/// is cause to leave the ring.
+pub(crate) fn may_have_stalled(linux: &Run, sidewire: &Run) -> bool {
+    (sidewire.claims.as_ref()).is_some_and(Claims::may_have_stalled)
+        && instabilities(linux, sidewire).is_empty()
+        && wrong_warnings(sidewire).is_empty()
 }
 
 /// Every way in which two runs on Linux differ.

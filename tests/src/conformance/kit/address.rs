@@ -1,7 +1,8 @@
 //! Socket addresses, in the family that the running variant asks for.
 
+use super::host::{OURS, PEER};
 use super::outcome::Plain;
-use crate::conformance::case::{Family, variant};
+use crate::conformance::case::{Family, Setting, variant};
 use libc::{AF_INET, AF_INET6, c_int, sockaddr, sockaddr_storage, socklen_t};
 use std::fmt::{self, Debug, Formatter};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
@@ -28,17 +29,22 @@ impl Debug for Address {
 }
 
 /// A host's address in both families.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Place(pub Ipv4Addr, pub Ipv6Addr);
 
 pub const LOOPBACK: Place = Place(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST);
 
 impl Place {
     pub fn port(self, port: u16) -> Address {
+        let Self(ipv4, ipv6) = match variant().setting {
+            Setting::Rings if self == OURS || self == PEER => LOOPBACK,
+            Setting::OwnAddressRings if self == PEER => OURS,
+            _ => self,
+        };
         let ip: IpAddr = match variant().family {
-            Family::Ipv4 => self.0.into(),
-            Family::Ipv6 => self.1.into(),
-            Family::Mapped => self.0.to_ipv6_mapped().into(),
+            Family::Ipv4 => ipv4.into(),
+            Family::Ipv6 => ipv6.into(),
+            Family::Mapped => ipv4.to_ipv6_mapped().into(),
         };
         Address((ip, port).into())
     }

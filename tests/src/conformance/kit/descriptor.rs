@@ -2,7 +2,7 @@
 
 use super::errno::call;
 use super::outcome::{Bytes, Outcome};
-use super::raw::{hidden_copy, system_call};
+use super::raw::{HIDDEN, hidden_copy, system_call};
 use libc::*;
 
 pub const SIOCATMARK: Ioctl = 0x8905;
@@ -55,12 +55,23 @@ impl Descriptor {
         }
     }
 
+    /// Moves it among the hidden numbers, where the preload still knows of it.
+    pub(super) fn set_aside(self) -> Self {
+        Self::own(self.fcntl(F_DUPFD_CLOEXEC, HIDDEN.start).unwrap())
+    }
+
+    /// Whether it is hidden or set aside.
+    pub(super) fn is_aside(&self) -> bool {
+        self.hidden || (super::variant().is_on_rings() && HIDDEN.contains(&self.fd))
+    }
+
     /// Gives up the number without closing it.
     pub fn release(self) -> c_int {
         std::mem::ManuallyDrop::new(self).fd
     }
 
     pub fn close(self) -> Outcome<i64> {
+        self.before_close();
         let descriptor = std::mem::ManuallyDrop::new(self);
         dispatch!(descriptor, SYS_close, close())
     }
@@ -137,6 +148,7 @@ impl Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
+        self.before_close();
         dispatch!(self, SYS_close, close()).unwrap();
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The socket under test is driven through libc, where the preload sees it. Its peer lives in
 //! the same process but in the other host's namespace, and is driven by raw system calls.
+//! On rings the peer is in our host's namespace, and is driven through libc too.
 
 #![expect(
     clippy::macro_metavars_in_unsafe,
@@ -18,6 +19,7 @@ mod message;
 mod outcome;
 pub mod raw;
 mod readiness;
+mod ring;
 mod sharing;
 mod signal;
 mod socket;
@@ -29,7 +31,7 @@ pub use libc::*;
 
 pub use self::{
     address::*, blocking::*, descriptor::*, errno::*, host::*, message::*, outcome::*,
-    readiness::*, sharing::*, signal::*, socket::*, tap::*, topology::*,
+    readiness::*, ring::*, sharing::*, signal::*, socket::*, tap::*, topology::*,
 };
 pub use crate::conformance::case::*;
 pub use crate::conformance::report::Carrier;

@@ -5,6 +5,7 @@ use std::ffi::CStr;
 
 /// Runs `child` in a forked process and `parent` here; returns the child's wait status too.
 pub fn forked<T>(child: impl FnOnce(), parent: impl FnOnce() -> T) -> (T, c_int) {
+    all_may_leave_rings();
     let pid = call!(fork()).unwrap() as pid_t;
     if pid == 0 {
         child();

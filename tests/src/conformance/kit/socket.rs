@@ -7,6 +7,15 @@ use super::*;
 pub const FIN_WAIT_2: u8 = 5;
 pub const CLOSED: u8 = 7;
 
+/// Setting one of these takes a connection off its ring.
+const NOT_ON_A_RING: [c_int; 5] = [
+    SO_SNDBUF,
+    SO_RCVBUF,
+    SO_SNDBUFFORCE,
+    SO_RCVBUFFORCE,
+    SO_ATTACH_FILTER,
+];
+
 impl Descriptor {
     pub fn socket(domain: c_int, kind: c_int, protocol: c_int) -> Outcome<Self> {
         call!(socket(domain, kind, protocol)).map(Self::own)
@@ -14,7 +23,7 @@ impl Descriptor {
 
     /// The peer's sockets are never dual-stack, so they take IPv4 addresses as such.
     fn encode(&self, address: Address) -> RawAddress {
-        if self.hidden {
+        if self.is_aside() {
             address.unmapped()
         } else {
             address
@@ -39,6 +48,7 @@ impl Descriptor {
     }
 
     pub fn disconnect(&self) -> Outcome<i64> {
+        self.may_leave_ring();
         self.connect_raw(RawAddress::empty().with_family(AF_UNSPEC))
     }
 
@@ -49,11 +59,13 @@ impl Descriptor {
     pub fn accept(&self) -> Outcome<Self> {
         let (address, length) = (null_mut::<sockaddr>(), null_mut::<socklen_t>());
         let fd = dispatch!(self, SYS_accept, accept(address, length))?;
-        Ok(if self.hidden {
-            Self::hide(fd)
-        } else {
-            Self::own(fd)
-        })
+        let accepted = match (self.hidden, self.is_aside()) {
+            (true, _) => Self::hide(fd),
+            (false, true) => Self::own(fd).set_aside(),
+            (false, false) => Self::own(fd),
+        };
+        accepted.await_ring();
+        Ok(accepted)
     }
 
     pub fn accept_with(&self, flags: c_int) -> Outcome<(Self, Option<Address>)> {
@@ -63,6 +75,7 @@ impl Descriptor {
     }
 
     pub fn shutdown(&self, how: c_int) -> Outcome<i64> {
+        self.may_leave_ring();
         dispatch!(self, SYS_shutdown, shutdown(how))
     }
 
@@ -91,6 +104,9 @@ impl Descriptor {
     }
 
     pub fn send(&self, data: &[u8], flags: c_int) -> Outcome<i64> {
+        if flags & MSG_OOB != 0 {
+            self.may_leave_ring();
+        }
         let start = data.as_ptr().cast::<c_void>();
         dispatch!(self, SYS_sendto, send(start, data.len(), flags))
     }
@@ -133,6 +149,9 @@ impl Descriptor {
     }
 
     pub fn set<T>(&self, level: c_int, option: c_int, value: T) -> Outcome<i64> {
+        if level == SOL_SOCKET && NOT_ON_A_RING.contains(&option) {
+            self.may_leave_ring();
+        }
         let (pointer, length) = (
             (&raw const value).cast::<c_void>(),
             size_of::<T>() as socklen_t,
@@ -233,6 +252,7 @@ impl Descriptor {
                     rounds_without_progress = 0;
                 }
                 Err(Errno(EAGAIN)) => {
+                    self.may_leave_ring();
                     self.poll(POLLOUT, 100).unwrap();
                     rounds_without_progress += 1;
                 }

@@ -11,7 +11,11 @@ pub fn udp() -> Descriptor {
 }
 
 pub fn peer_tcp() -> Descriptor {
-    Host::Peer.tcp()
+    if !variant().is_on_rings() {
+        return Host::Peer.tcp();
+    }
+    let socket = Descriptor::socket(by_version(AF_INET, AF_INET6), SOCK_STREAM, 0);
+    socket.unwrap().set_aside()
 }
 
 pub fn peer_udp() -> Descriptor {

@@ -3,6 +3,7 @@
 //! Each line is written at once, so a case that hangs or crashes shows how far it came.
 
 use super::raw::{hidden_copy, system_call};
+use super::ring::{all_may_leave_rings, claim_rings};
 use crate::conformance::report::{Carrier, Line};
 use std::fmt::Debug;
 use std::sync::OnceLock;
@@ -43,7 +44,11 @@ fn await_reply() {
 
 /// Says who must carry the traffic from here on, when the case runs under sidewire.
 pub fn carried_by(carrier: Carrier) {
+    all_may_leave_rings();
     ask(&Line::Carrier(carrier));
+    if carrier == Carrier::Sidewire {
+        claim_rings();
+    }
 }
 
 /// Says that sidewire must print this text. Without that, it must print nothing.
