@@ -48,6 +48,7 @@ test: setup test-build
 	tests/rxe/run
 
 bench: test-build
+	@tools/setup bench
 	cargo build --locked --release --package sidewire-bench
 	cargo run --locked --release --package sidewire-bench $(AS_ROOT) -- $(BENCH_FLAGS)
 

@@ -84,7 +84,8 @@ pub(crate) fn ask(bench: &Bench, line: &str) -> String {
     Program::start(&bench.lab.far, bench.cores.peer.pin(&mut command)).succeed()
 }
 
-fn command(line: &str, new: impl FnOnce(&str) -> Command) -> Command {
+/// `new` is given the first word of `line`, and the others become arguments.
+pub(crate) fn command(line: &str, new: impl FnOnce(&str) -> Command) -> Command {
     let mut words = line.split(' ');
     let mut command = new(words.next().unwrap_or_default());
     command.args(words);

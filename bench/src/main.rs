@@ -23,6 +23,7 @@ mod redis;
 mod role;
 mod round_trip;
 mod run;
+mod same_host;
 mod server;
 mod set_up;
 mod threads;
@@ -56,6 +57,7 @@ const BENCHMARKS: &[Benchmark] = &[
     throughput::BENCHMARK,
     bad_link::BENCHMARK,
     redis::BENCHMARK,
+    same_host::BENCHMARK,
     set_up::BENCHMARK,
     inline_calls::BENCHMARK,
     firewall::BENCHMARK,

@@ -85,9 +85,12 @@ fn visit(server: SocketAddr) -> io::Result<TcpStream> {
 /// Huge pages are counted apart from the rest.
 fn resident_kibibytes(program: &Program) -> Option<f64> {
     let status = program.proc_file("status");
-    let field = |name| {
-        let rest = status.lines().find_map(|line| line.strip_prefix(name))?;
-        rest.split_whitespace().next()?.parse::<f64>().ok()
-    };
+    let field = |name| kibibytes_in(&status, name);
     Some(field("VmRSS:")? + field("HugetlbPages:").unwrap_or(0.0))
+}
+
+/// A size in the text of a `/proc` file such as `status`.
+pub(crate) fn kibibytes_in(file: &str, field: &str) -> Option<f64> {
+    let rest = file.lines().find_map(|line| line.strip_prefix(field))?;
+    rest.split_whitespace().next()?.parse().ok()
 }

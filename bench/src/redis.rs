@@ -42,7 +42,11 @@ fn rates(bench: &Bench, carrier: Carrier<'_>) -> Result<Vec<f64>> {
 fn rate(bench: &Bench, test: &str, clients: u32, requests: u32) -> Result<f64> {
     let near = bench.lab.near.ipv4();
     let line = format!("redis-benchmark --csv -h {near} -t {test} -c {clients} -n {requests}");
-    let table = ask(bench, &line);
+    rate_in(&ask(bench, &line))
+}
+
+/// The requests a second in what `redis-benchmark --csv` printed.
+pub(crate) fn rate_in(table: &str) -> Result<f64> {
     let cell = table.lines().last().and_then(|row| row.split('"').nth(3));
     Ok(cell.ok_or("redis-benchmark gave no rate")?.parse()?)
 }

@@ -40,6 +40,8 @@ pub(crate) enum Role {
     },
     HandOver(hand_over::Subject),
     Memory(crate::memory::Subject),
+    #[command(subcommand)]
+    SameHost(crate::same_host::Subject),
     SetUp(crate::set_up::Subject),
     Stream(crate::bad_link::Stream),
     Subscriber(crate::market_data::Subscriber),
@@ -74,6 +76,7 @@ impl Role {
             Self::ForkingServer { connections } => hand_over::serve_by_forking(connections),
             Self::HandOver(subject) => subject.run(),
             Self::Memory(subject) => subject.run(),
+            Self::SameHost(subject) => subject.run(),
             Self::SetUp(subject) => subject.run(),
             Self::Stream(stream) => Ok(stream.serve()?),
             Self::Subscriber(subscriber) => subscriber.run(),

@@ -31,8 +31,14 @@ fn gigabits(bench: &Bench, carrier: Carrier<'_>, flag: &str) -> Result<f64> {
     let server = serve(bench, carrier, "iperf3 --server --one-off", PORT);
     let (near, bytes) = (bench.lab.near.ipv4(), bench.size("128M", "16M"));
     let client = format!("iperf3 --json --client {near} --bytes {bytes}{flag}");
-    let summary: Value = serde_json::from_str(&ask(bench, &client))?;
+    let summary = ask(bench, &client);
     server.succeed();
+    gigabits_in(&summary)
+}
+
+/// The receiver's rate in what `iperf3 --json` printed.
+pub(crate) fn gigabits_in(summary: &str) -> Result<f64> {
+    let summary: Value = serde_json::from_str(summary)?;
     let bits = summary["end"]["sum_received"]["bits_per_second"].as_f64();
     Ok(bits.ok_or("iperf3 gave no rate")? / 1e9)
 }

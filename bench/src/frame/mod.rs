@@ -13,7 +13,7 @@ use sidewire_lab::echo::Cores;
 
 use crate::Result;
 pub(crate) use report::{Report, Results};
-pub(crate) use rounds::Rounds;
+pub(crate) use rounds::{Rounds, in_turn};
 pub(crate) use row::{Row, Unit};
 
 pub(crate) struct Benchmark {
@@ -50,6 +50,6 @@ impl Bench {
         contenders: &[C],
         take_turn: impl FnMut(&C) -> Result<T>,
     ) -> Result<Vec<Rounds<T>>> {
-        rounds::in_turn(self.rounds, contenders, take_turn)
+        in_turn(self.rounds, contenders, take_turn)
     }
 }
