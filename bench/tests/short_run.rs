@@ -38,6 +38,9 @@ fn every_benchmark_yields_rows_and_the_echo_path_never_allocates() {
     let allocations = rows.iter().filter(|row| row["unit"] == "allocations");
     let counts: Vec<_> = allocations.map(|row| row["figure"].as_f64()).collect();
     assert_eq!(counts, [Some(0.0); 2].repeat(drivers().len()));
+    let is_ring_memory = |row: &&Value| row["driver"] == "ring" && row["unit"] == "KiB";
+    let idle_ring = rows.iter().find(is_ring_memory).unwrap();
+    assert!(idle_ring["figure"].as_f64() > Some(0.0), "{idle_ring}");
     assert!(read("round-trip-tcp.svg").contains("<polyline"));
     assert!(read("round-trip.svg").contains("TCP p50"));
 }

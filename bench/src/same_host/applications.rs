@@ -14,7 +14,7 @@ use crate::{Bench, Result, redis, throughput};
 const PORT: u16 = 7000;
 
 pub(super) fn iperf3(bench: &Bench, report: &mut Report) -> Result<()> {
-    let bytes: u64 = bench.size(2 << 30, 512 << 20);
+    let bytes: u64 = bench.size(1536 << 20, 512 << 20);
     let turns = Turns::take(bench.rounds, |contender| {
         let server = serve(bench, contender, "iperf3 --server --one-off --port");
         let line = format!("iperf3 --json --client {LOOPBACK} --port {PORT} --bytes {bytes}");
@@ -55,12 +55,12 @@ pub(super) fn pgbench(bench: &Bench, report: &mut Report) -> Result<()> {
         })?;
         Ok(turns.ratio(measure, RING, Unit("transactions/s")))
     };
-    let (measure, each) = ("pgbench, select only, one client", bench.size(4000, 2000));
+    let (measure, each) = ("pgbench, select only, one client", bench.size(3000, 2000));
     report.add(compare(measure, bench.rounds, 1, each)?.at_least(1.3));
     // Its turns are the longest, and it has no target.
     let rounds = bench.rounds.div_ceil(3);
     let measure = "the same with 8 clients, whose backends share a core";
-    report.add(compare(measure, rounds, 8, bench.size(2500, 800))?);
+    report.add(compare(measure, rounds, 8, bench.size(2000, 800))?);
     Ok(())
 }
 
