@@ -12,6 +12,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use contract::Header;
+pub use contract::NAME;
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
 use pair::Pair;
 use rustix::event::epoll;

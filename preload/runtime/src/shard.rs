@@ -19,7 +19,7 @@ pub(crate) use locks::{Guard, activity, forget_others, install, is_home_wanted};
 
 use crate::events;
 use crate::file::File;
-use crate::file::epoll::{Sets, Subject, Tags, ring_in_tag};
+use crate::file::epoll::{Sets, Subject, Tags};
 use crate::outcome::Outcome;
 use crate::socket::Socket;
 use crate::table::{Key, SetKey};
@@ -251,6 +251,7 @@ impl Shard {
                             key,
                             file,
                             place,
+                            is_local: false,
                             sleepers,
                         },
                     )
@@ -290,10 +291,6 @@ impl Shard {
     #[inline]
     pub(crate) fn follow_tags(&mut self, set: SetKey, tags: &mut Tags) {
         tags.retain(|&(number, ready)| {
-            if let Some(key) = ring_in_tag(number).and_then(|it| self.rings.key(it)) {
-                self.hear_ring(key, ready);
-                return false;
-            }
             let Some((at, key)) = self.sets.tagged(set, number) else {
                 return true;
             };

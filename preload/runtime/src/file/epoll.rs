@@ -34,18 +34,6 @@ const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
 /// counts to. The lower half names the member.
 const TAG: u64 = 0x9e37_79b9_0000_0000;
 
-/// In a tag's lower half: it stands for the channel of the ring with the rest as its number.
-const RING: u32 = 1 << 31;
-
-pub(crate) fn ring_tag(number: usize) -> u64 {
-    TAG | u64::from(RING) | number as u64
-}
-
-#[inline]
-pub(crate) fn ring_in_tag(lower_half: u32) -> Option<usize> {
-    lower_half.checked_sub(RING).map(|it| it as usize)
-}
-
 #[inline]
 fn is_tag(data: u64) -> bool {
     data >> 32 == TAG >> 32
@@ -98,6 +86,9 @@ struct Member {
     /// False once a one-shot has fired.
     armed: bool,
     queued: bool,
+    /// The kernel reports a hang-up even for a one-shot that we have fired. For a connection that has left its ring,
+    /// as each does before its end, that entry bears the tag.
+    is_local: bool,
     /// The lower half of its tag.
     number: u32,
 }

@@ -26,7 +26,7 @@ pub(super) struct Process {
     pub(super) parent: Pid,
     /// In clock ticks since boot.
     pub(super) start: u64,
-    /// A kernel thread, a zombie or a guardian, none of which holds a program's socket.
+    /// A kernel thread, a zombie, a guardian or a relay, none of which holds a program's socket.
     pub(super) inert: bool,
     /// The first thread has exited and others go on, so `/proc/PID/fd` is empty.
     pub(super) headless: bool,
@@ -50,12 +50,14 @@ impl Process {
         // Numbered as in proc_pid_stat(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let (exited, threads) = (matches!(*fields.first()?, "Z" | "X"), field(20)?);
-        let guardian = stat.get(open + 1..close)? == sidewire_guardian::NAME.to_bytes();
+        let ours =
+            [sidewire_guardian::NAME, sidewire_guardian::relay::NAME].map(|it| it.to_bytes());
+        let is_ours = ours.contains(&stat.get(open + 1..close)?);
         Some(Self {
             pid: number(stat.get(..open)?.trim_ascii())?,
             parent: field(4)? as Pid,
             start: field(22)?,
-            inert: guardian || field(9)? & KERNEL_THREAD != 0 || (exited && threads <= 1),
+            inert: is_ours || field(9)? & KERNEL_THREAD != 0 || (exited && threads <= 1),
             headless: exited && threads > 1,
         })
     }

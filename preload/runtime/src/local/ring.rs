@@ -34,6 +34,9 @@ const LONGEST_STALL: Duration = Duration::from_millis(80);
 /// How often the service thread looks at a ring that has been full.
 const STALL_TICK: Duration = Duration::from_millis(20);
 
+/// What Linux first offers a peer.
+const FIRST_WINDOW: usize = 64 << 10;
+
 const HUNG_UP: u32 = (libc::EPOLLRDHUP | libc::EPOLLHUP) as u32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -399,6 +402,11 @@ impl Ring {
     fn limit_of(fd: RawFd) -> (usize, bool) {
         let (size, taken) = kernel_stream::send_buffer(fd);
         let limit = (size.saturating_sub(taken) / 4 * 3).min(Mapping::CAPACITY);
-        (limit, limit >= (size / 8).clamp(1, Mapping::CAPACITY))
+        let is_enough = limit >= (size / 8).clamp(1, Mapping::CAPACITY);
+        // Such a program wants to hear early that its peer is behind. The peer's window would hold some too.
+        match kernel::int_option(fd, libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT) {
+            unsent @ 1.. => (limit.min(unsent as usize + FIRST_WINDOW), is_enough),
+            _ => (limit, is_enough),
+        }
     }
 }

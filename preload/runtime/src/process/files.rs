@@ -140,6 +140,7 @@ impl Process {
                     self.file(member).leave_set(set);
                 }
                 self.set_keys.remove(set);
+                self.home.rings().forget_set(set);
             }
         }
     }

@@ -105,7 +105,7 @@ impl Process {
         self.bring_all_home();
         let mut keys = self.open_sockets();
         keys.retain(|&key| !matches!(self.sockets[key].state(), State::Fresh | State::Kernel));
-        if keys.iter().any(|&key| self.sockets[key].is_ours()) {
+        if self.has_rings() || keys.iter().any(|&key| self.sockets[key].is_ours()) {
             log::warn_unavailable(&cause, false);
             let _ = self.hand_back_at_once(&keys);
         }

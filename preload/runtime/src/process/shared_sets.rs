@@ -93,10 +93,6 @@ impl Process {
 
     /// Marks these sets and those inside them as shared, and gives their sockets.
     pub(super) fn share_sets(&mut self, mut sets: Vec<SetKey>) -> Vec<SocketKey> {
-        if !sets.is_empty() {
-            // A set keeps the channel of a ring that is no longer its member.
-            self.leave_rings_where(|_| true, "another process got an epoll set");
-        }
         let (mut sockets, mut seen) = (Vec::new(), HashSet::new());
         while let Some(set) = sets.pop() {
             if self.has(Key::Set(set)) && seen.insert(set) {
@@ -154,7 +150,9 @@ impl Process {
     /// The next program would take our tags for its own data.
     pub(super) fn leave_sets_to_program(&mut self) {
         let sets = self.sets_where(kernel::survives_exec);
-        for key in self.share_sets(sets) {
+        let members = self.share_sets(sets);
+        self.leave_rings(&members, "the program called exec");
+        for key in members {
             self.manage(key).return_leftovers();
             self.manage(key).remove_tags();
         }

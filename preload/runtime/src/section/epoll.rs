@@ -143,11 +143,14 @@ fn look(
     set: SetKey,
     room: &mut [epoll_event],
     tags: &mut Tags,
-    ask_kernel: bool,
+    (ask_kernel, is_first): (bool, bool),
 ) -> usize {
+    if ask_kernel && shard.has_rings() {
+        shard.ask_channels(set);
+    }
     loop {
         let now = shard.engine.now;
-        let (count, has_kept_room) = match ask_kernel {
+        let (count, has_kept_room) = match ask_kernel && is_first {
             true => shard.sets.ask_kernel(set, room, tags, now),
             false => (0, false),
         };
@@ -179,7 +182,7 @@ impl OnSet<'_> {
                         set,
                         &mut self.room[count..],
                         tags,
-                        ask_kernel && is_first,
+                        (ask_kernel, is_first),
                     );
                 }
                 Ok(())
@@ -197,7 +200,7 @@ impl Wait for OnSet<'_> {
     fn attempt(&mut self, section: &mut Section, ask_kernel: bool) -> Outcome<Option<usize>> {
         let mut tags = section.take_tags();
         let mut count = match self.shards == ShardSet::of(section.number()) {
-            true => look(section, self.set, self.room, &mut tags, ask_kernel),
+            true => look(section, self.set, self.room, &mut tags, (ask_kernel, true)),
             false => self.look_across(section, ask_kernel, &mut tags)?,
         };
         if !tags.is_empty() && self.shards != ShardSet::of(HOME) {

@@ -127,6 +127,9 @@ impl Poll<'_> {
         for (index, entry) in self.entries.iter_mut().enumerate() {
             if let Some((_, key)) = view(section, entry, is_first) {
                 entry.revents = self.kernels.get(index).map_or(0, |entry| entry.revents);
+                if let (Some(Key::Set(set)), true) = (key, ask_kernel && section.has_rings()) {
+                    section.ask_channels(set);
+                }
                 let own = key.map_or(0, |key| own_events(section, key, entry));
                 if let Some(Key::Socket(key)) = key
                     && section.sockets[key].is_on_ring()

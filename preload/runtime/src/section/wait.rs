@@ -61,8 +61,13 @@ pub(super) struct Watch<'a> {
 
 impl Watch<'_> {
     pub(super) fn own(&mut self, shard: &mut Shard, key: Key) {
-        if let (Key::Set(_), true) = (key, shard.has_rings()) {
+        if let (Key::Set(set), true) = (key, shard.has_rings()) {
             self.has_news |= shard.cool_rings();
+            self.list.extend(
+                shard
+                    .channels_for(set)
+                    .map(|it| kernel::poll_entry(it, libc::POLLIN)),
+            );
         }
         shard.file(key).add_sleeper(self.sleeper);
     }

@@ -2,20 +2,29 @@
 //!
 //! A call on one socket, and `poll`, look at their rings themselves. A member of an epoll set is *hot*
 //! or *armed*. A hot one is looked at in each dispatch. An armed one's peer wakes us through its
-//! channel, which is in the kernel's set under a tag, and that makes it hot again.
+//! channel, and that makes it hot again. Each of the program's sets has its members' channels in an
+//! epoll set of ours, since a wake-up in its own would make that readable with no event.
 
-use libc::{EPOLL_CTL_ADD, EPOLLET, EPOLLIN, EPOLLRDHUP};
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLRDHUP, epoll_event};
+use rustix::io::Errno;
 use sidewire_engine::SocketKey;
 use sidewire_stack::Instant;
-use sidewire_sys::kernel;
+use sidewire_sys::{PrivateFd, kernel};
 use slab::Slab;
 
 use super::Shard;
 use crate::events;
-use crate::file::epoll::ring_tag;
+use crate::table::SetKey;
 
 /// Looking at more would take longer than a wake-up does.
 const MOST_HOT: usize = 256;
+/// While all are hot, the channels only tell of a death, and are asked this often.
+const ASK_INTERVAL: Duration = Duration::from_micros(50);
+/// In an entry's data, beside the ring's number: it is the kernel's socket, and not the channel.
+const IS_SOCKET: u64 = 1 << 32;
 
 #[derive(Default)]
 pub(crate) struct Rings {
@@ -23,6 +32,14 @@ pub(crate) struct Rings {
     all: Slab<(SocketKey, bool)>,
     /// By their numbers, with when each last had an edge.
     hot: Vec<(usize, Instant)>,
+    channels: Vec<Channels>,
+}
+
+/// The channels and kernel sockets of the rings that have been in one of the program's sets.
+struct Channels {
+    of: SetKey,
+    set: PrivateFd,
+    next_ask: Instant,
 }
 
 impl Rings {
@@ -34,19 +51,48 @@ impl Rings {
         self.all.iter().map(|(_, it)| it.0).collect()
     }
 
-    pub(crate) fn key(&self, number: usize) -> Option<SocketKey> {
-        self.all.get(number).map(|it| it.0)
-    }
-
     /// Gives its number.
     pub(crate) fn add(&mut self, key: SocketKey) -> usize {
         self.all.insert((key, false))
     }
 
-    pub(crate) fn remove(&mut self, number: usize) {
+    /// Its kernel socket is at `fd`, and stays open.
+    pub(crate) fn remove(&mut self, number: usize, fd: RawFd) {
+        for it in &self.channels {
+            let _ = kernel::epoll_control(it.set.as_raw_fd(), EPOLL_CTL_DEL, fd, 0, 0);
+        }
         if self.all.remove(number).1 {
             self.hot.retain(|it| it.0 != number);
         }
+    }
+
+    /// It stays after `EPOLL_CTL_DEL`, since many programs add a member again for each message.
+    fn join(&mut self, of: SetKey, number: usize, [channel, fd]: [RawFd; 2]) -> Result<(), Errno> {
+        let position = match self.channels.iter().position(|it| it.of == of) {
+            Some(position) => position,
+            None => {
+                let (set, next_ask) = (kernel::own_epoll_set()?, Instant::default());
+                self.channels.push(Channels { of, set, next_ask });
+                self.channels.len() - 1
+            }
+        };
+        self.channels[position].next_ask = Instant::default();
+        let set = self.channels[position].set.as_raw_fd();
+        let add = |fd, events: i32, data| {
+            let events = (events | EPOLLRDHUP | EPOLLET) as u32 | events::READABLE;
+            let control = |it| kernel::epoll_control(set, it, fd, events, data);
+            control(EPOLL_CTL_ADD).or_else(|_| control(libc::EPOLL_CTL_MOD))
+        };
+        add(channel, 0, number as u64)?;
+        add(
+            fd,
+            events::WRITABLE as i32 | libc::EPOLLPRI,
+            number as u64 | IS_SOCKET,
+        )
+    }
+
+    pub(crate) fn forget_set(&mut self, set: SetKey) {
+        self.channels.retain(|it| it.of != set);
     }
 
     pub(super) fn has_hot(&self) -> bool {
@@ -107,23 +153,69 @@ impl Shard {
         self.report_ring(key);
     }
 
+    /// For a ring whose readiness may have changed by more than its own traffic.
+    pub(crate) fn announce_ring(&mut self, key: SocketKey, edges: u32) {
+        let file = self.sockets[key].file_mut();
+        self.sets.wake(file, edges, &mut self.engine.sleepers);
+        self.heat_ring(key);
+    }
+
+    /// The sets of channels that concern a wait on `set`, which may have other sets inside it.
+    pub(crate) fn channels_for(&mut self, set: SetKey) -> impl Iterator<Item = RawFd> {
+        let (all, sets) = (self.rings.channels.iter(), &mut self.sets);
+        let wanted = all.filter(move |it| it.of == set || sets.file(it.of).is_in_a_set());
+        wanted.map(|it| it.set.as_raw_fd())
+    }
+
+    /// Takes the wake-ups that concern a wait on `set`.
+    #[inline(never)]
+    pub(crate) fn ask_channels(&mut self, set: SetKey) {
+        let (now, are_all_hot) = (
+            self.engine.now,
+            self.rings.hot.len() == self.rings.all.len(),
+        );
+        for position in 0..self.rings.channels.len() {
+            let it = &mut self.rings.channels[position];
+            if (it.of == set || self.sets.file(it.of).is_in_a_set())
+                && !(are_all_hot && now < it.next_ask)
+            {
+                it.next_ask = now + ASK_INTERVAL;
+                let channels = it.set.as_raw_fd();
+                while self.take_wake_ups(channels) {}
+            }
+        }
+    }
+
+    /// Says whether there may be more.
+    fn take_wake_ups(&mut self, channels: RawFd) -> bool {
+        let mut room = [epoll_event { events: 0, u64: 0 }; 64];
+        let count = kernel::epoll_events(channels, &mut room);
+        for &epoll_event { events, u64: data } in &room[..count] {
+            let Some(&(key, _)) = self.rings.all.get(data as u32 as usize) else {
+                continue;
+            };
+            if data & IS_SOCKET == 0 {
+                self.hear_ring(key, events);
+                continue;
+            }
+            self.look_at_ring(key, events);
+            self.announce_ring(key, events);
+        }
+        count == room.len()
+    }
+
     /// For a ring that may have joined a set, or have news for one.
     pub(crate) fn heat_ring(&mut self, key: SocketKey) {
         let socket = &mut self.sockets[key];
         let Some(number) = socket.ring_number().filter(|_| socket.file().is_in_a_set()) else {
             return;
         };
-        // It stays there after `EPOLL_CTL_DEL`, since many programs add it again for each message.
         for set in socket.take_new_sets(&self.sets) {
-            let channel = socket.ring().map_or(-1, |it| it.0.channel());
-            let (set, edges) = (self.sets.file(set).fd(), EPOLLIN | EPOLLRDHUP | EPOLLET);
-            if kernel::epoll_control(set, EPOLL_CTL_ADD, channel, edges as u32, ring_tag(number))
-                .is_err()
-            {
-                socket.with_ring(&mut self.engine, |ring, fd| {
-                    ring.leave(fd, "its epoll set is full")
-                });
-            }
+            socket.with_ring(&mut self.engine, |ring, fd| {
+                if self.rings.join(set, number, [ring.channel(), fd]).is_err() {
+                    ring.leave(fd, "epoll had no room for it");
+                }
+            });
         }
         if std::mem::replace(&mut self.rings.all[number].1, true) {
             return;

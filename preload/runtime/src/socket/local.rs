@@ -13,7 +13,7 @@ use sidewire_stack::Instant;
 use sidewire_sys::{PrivateFd, kernel};
 
 use super::{Manager, Origin, Socket, State};
-use crate::file::epoll::{Place, Sets, Subject};
+use crate::file::epoll::Sets;
 use crate::holders::marks;
 use crate::local::{Ends, Meeting, Ring};
 use crate::local_calls::{self, Kind};
@@ -117,22 +117,13 @@ pub(crate) struct OnRing {
     ring: Ring,
     /// Its place among the shard's rings.
     number: usize,
-    /// The epoll sets whose kernel's set has its channel.
+    /// The epoll sets that watch its channel.
     sets: Vec<SetKey>,
     /// The kernel's socket, for calls that have outlasted the last `close`.
     kept: Option<PrivateFd>,
     since: Instant,
     /// What it was before, for when it is so again.
     local: Local,
-}
-
-impl OnRing {
-    pub(super) fn place(&self) -> Place {
-        match self.ring.is_steady() {
-            true => Place::Ours,
-            false => Place::Both,
-        }
-    }
 }
 
 /// Whether the option may change while a ring has the stream.
@@ -144,7 +135,7 @@ fn suits_a_ring(level: c_int, name: c_int) -> bool {
             (
                 SOL_SOCKET,
                 SO_LINGER | SO_REUSEADDR | SO_PRIORITY | SO_BUSY_POLL
-            ) | (SOL_TCP, TCP_USER_TIMEOUT | TCP_NOTSENT_LOWAT | TCP_INQ)
+            ) | (SOL_TCP, TCP_USER_TIMEOUT | TCP_INQ)
                 | (SOL_IP, IP_TOS)
                 | (SOL_IPV6, IPV6_TCLASS)
         )
@@ -435,12 +426,6 @@ impl Manager<'_> {
         }
     }
 
-    /// For a ring whose readiness may have changed by more than its own traffic.
-    pub(crate) fn announce(&mut self, edges: u32) {
-        self.replace_memberships();
-        self.wake(edges);
-    }
-
     /// `number` is its place among the shard's rings.
     pub(crate) fn enter_ring(&mut self, meeting: Meeting, number: usize) -> Result<(), Errno> {
         let ring = Ring::new(meeting, self.socket.fd())?;
@@ -456,9 +441,8 @@ impl Manager<'_> {
         Ok(())
     }
 
-    /// For a ring of which the kernel's socket has all. `before` is done while none of the kernel's
-    /// epoll sets has that socket.
-    pub(crate) fn end_ring(&mut self, before: impl FnOnce(&[RawFd])) {
+    /// For a ring of which the kernel's socket has all.
+    pub(crate) fn end_ring(&mut self) {
         let State::Ring(half) = &mut self.socket.state else {
             return;
         };
@@ -471,9 +455,7 @@ impl Manager<'_> {
             half.ring.cause().map(Reason::LeftRing),
             half.ring.ends().cookie,
         );
-        let (place, subject) = (Place::Ours, self.socket.subject(self.engine));
-        (self.sets).replace_memberships(Subject { place, ..subject });
-        before(self.socket.file.descriptors());
+
         self.set_state(State::Local(local));
     }
 }

@@ -45,8 +45,7 @@ impl Socket {
     /// For changing its entries in epoll sets.
     pub(crate) fn subject<'a>(&'a mut self, engine: &'a mut Engine) -> Subject<'a> {
         let place = match &self.state {
-            State::Connection(_) => Place::Ours,
-            State::Ring(half) => half.place(),
+            State::Connection(_) | State::Ring(_) => Place::Ours,
             State::Listener(_) | State::Datagram(_) => Place::Both,
             State::Shared if self.has_leftovers() => Place::Both,
             _ if self.has_notices() => Place::Both,
@@ -55,6 +54,7 @@ impl Socket {
         let (key, sleepers) = (Key::Socket(self.key), &mut engine.sleepers);
         Subject {
             key,
+            is_local: self.is_local(),
             file: &mut self.file,
             place,
             sleepers,

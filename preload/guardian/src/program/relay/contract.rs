@@ -3,7 +3,7 @@
 use core::ffi::CStr;
 
 /// What `ps` calls a relay.
-pub(crate) const NAME: &CStr = c"sidewire-relay";
+pub const NAME: &CStr = c"sidewire-relay";
 
 // The relay's only descriptors.
 /// The program's old socket, which leads to the peer.

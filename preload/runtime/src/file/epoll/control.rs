@@ -32,6 +32,7 @@ pub(crate) struct Subject<'a> {
     pub(crate) file: &'a mut File,
     /// Where they belong now.
     pub(crate) place: Place,
+    pub(crate) is_local: bool,
     pub(crate) sleepers: &'a mut Sleepers,
 }
 
@@ -46,7 +47,18 @@ impl Subject<'_> {
             place: self.place,
             armed: true,
             queued: false,
-            number: NUMBERS.fetch_add(1, Relaxed) % super::RING,
+            number: NUMBERS.fetch_add(1, Relaxed),
+            is_local: self.is_local,
+        }
+    }
+}
+
+impl Member {
+    /// A one-shot that has fired asks for none.
+    fn kernel_events(&self) -> u32 {
+        match self.armed {
+            true => self.events,
+            false => self.events & (EDGE | ONE_SHOT),
         }
     }
 }
@@ -149,7 +161,7 @@ impl Sets {
     pub(crate) fn wishes(&self, set: SetKey) -> HashMap<RawFd, (u32, u64)> {
         let members = self.0.get(set).into_iter().flat_map(|it| &it.members);
         members
-            .map(|(_, it)| (it.fd, (it.events, it.data)))
+            .map(|(_, it)| (it.fd, (it.kernel_events(), it.data)))
             .collect()
     }
 
@@ -213,8 +225,10 @@ impl Sets {
     /// Makes the same change to the kernel's set, as far as the member is in it.
     fn tell_kernel(&self, set: SetKey, member: &Member, operation: c_int) -> Result<(), Errno> {
         let (events, data) = match member.place {
-            Place::Kernel if member.armed => (member.events, member.data),
-            Place::Kernel => (member.events & (EDGE | ONE_SHOT), member.data),
+            Place::Kernel if member.is_local && !member.armed => {
+                (member.kernel_events(), TAG | u64::from(member.number))
+            }
+            Place::Kernel => (member.kernel_events(), member.data),
             Place::Both => (
                 member.events & (events::INCOMING | events::WRITABLE) | EDGE,
                 TAG | u64::from(member.number),
@@ -244,6 +258,7 @@ impl Sets {
                     key: Key::Set(key),
                     file,
                     place,
+                    is_local: false,
                     sleepers,
                 });
             });
@@ -268,6 +283,7 @@ impl Sets {
                 member.fd = subject.file.fd();
             }
             (member.place, member.queued) = (subject.place, false);
+            member.is_local = subject.is_local;
             let _ = self.tell_kernel(at.set, &member, EPOLL_CTL_ADD);
             let index = self.0[at.set].insert(member);
             debug_assert_eq!(index, at.index, "a slab fills the latest gap first");

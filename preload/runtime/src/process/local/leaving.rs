@@ -140,10 +140,12 @@ impl Process {
         if let Some(alarms) = &self.locals.alarms {
             let _ = kernel::epoll_control(alarms.as_raw_fd(), libc::EPOLL_CTL_DEL, fd, 0, 0);
         }
-        self.home.rings().remove(number);
+        self.home.rings().remove(number, fd);
         self.locals.exits += 1;
-        (self.manage(key)).end_ring(|all| new.iter().for_each(|new| replace(all, new)));
-        new.into_iter().for_each(sidewire_sys::private::close);
+        if let Some(new) = new {
+            replace(self.sockets[key].file().descriptors(), &new);
+        }
+        self.manage(key).end_ring();
         self.plan_meeting(key);
     }
 
@@ -161,8 +163,7 @@ impl Process {
             Some(_) => crate::events::ALL,
             None => crate::events::READABLE,
         };
-        self.manage(key).announce(edges);
-        self.heat_ring(key);
+        self.announce_ring(key, edges);
     }
 
     /// For a ring that the program has done with. As on Linux, unread bytes make that a reset.
@@ -193,7 +194,7 @@ impl Process {
     /// that `close` went unseen.
     pub(in crate::process) fn end_closed_ring(&mut self, key: SocketKey) {
         match (self.sockets[key].ring_number(), self.sockets[key].ring()) {
-            (Some(number), Some((_, ..0))) => self.home.rings().remove(number),
+            (Some(number), Some((_, ..0))) => self.home.rings().remove(number, -1),
             (Some(_), _) => self.close_rings(&[key]),
             _ => {}
         }

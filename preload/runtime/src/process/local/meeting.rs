@@ -253,7 +253,7 @@ impl Process {
         self.locals.watch(fd, EPOLLRDHUP, key)?;
         let number = self.home.rings().add(key);
         let entered = self.manage(key).enter_ring(meeting, number);
-        entered.inspect_err(|_| self.home.rings().remove(number))?;
+        entered.inspect_err(|_| self.home.rings().remove(number, fd))?;
         self.locals.entries += 1;
         tracing::debug!("descriptor {fd} has moved to shared memory");
         self.heat_ring(key);
