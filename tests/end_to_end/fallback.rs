@@ -15,6 +15,7 @@ use crate::{Cases, cases, subject};
 pub(crate) const CASES: Cases<fn()> = cases![
     without_the_capability,
     without_the_capability_or_the_launcher,
+    without_the_capability_or_shared_memory,
     without_the_interface,
     without_an_rdma_device,
     strict_refuses_to_start,
@@ -22,6 +23,8 @@ pub(crate) const CASES: Cases<fn()> = cases![
     strict_refuses_a_group_without_a_device,
     a_bad_variable_is_named_without_the_launcher,
 ];
+
+const STILL: &str = "TCP between programs on this host is still accelerated";
 
 fn task(lab: &Lab) -> String {
     format!("listen {} 1 echo", address(&lab.near))
@@ -64,31 +67,47 @@ fn without_the_capability() {
         .arg("run")
         .arg(scratch.copy(subject::path()));
     let finished = serve_on_the_kernel(&lab(), command);
-    assert_one_line(&finished, &["on the kernel", "CAP_NET_RAW", "run as root"]);
+    assert_one_line(
+        &finished,
+        &[STILL, "other hosts", "CAP_NET_RAW", "run as root"],
+    );
 }
 
 fn without_the_capability_or_the_launcher() {
     let scratch = Scratch::new();
     let finished = serve_on_the_kernel(&lab(), preloaded_as_nobody(&scratch));
-    assert_one_line(&finished, &["kernel", "CAP_NET_RAW", "run as root"]);
+    assert_one_line(
+        &finished,
+        &[STILL, "other hosts", "CAP_NET_RAW", "run as root"],
+    );
+}
+
+fn without_the_capability_or_shared_memory() {
+    let scratch = Scratch::new();
+    let (preloaded, mut launched) = (preloaded_as_nobody(&scratch), scratch.install());
+    as_nobody(&mut launched)
+        .arg("run")
+        .arg(preloaded.get_program());
+    for mut command in [preloaded, launched] {
+        command.env("SIDEWIRE_SAME_HOST", "off");
+        let finished = serve_on_the_kernel(&lab(), command);
+        assert_one_line(
+            &finished,
+            &["sidewire: running on the kernel", "CAP_NET_RAW"],
+        );
+    }
 }
 
 fn without_the_interface() {
     let lab = lab();
     let finished = serve_on_the_kernel(&lab, launched("--interface absent0"));
-    assert_one_line(
-        &finished,
-        &["on the kernel", "absent0", &lab.near.interface().name],
-    );
+    assert_one_line(&finished, &[STILL, "absent0", &lab.near.interface().name]);
 }
 
 fn without_an_rdma_device() {
     let veths = Lab::new().unwrap();
     let finished = serve_on_the_kernel(&veths, launched("--driver verbs"));
-    assert_one_line(
-        &finished,
-        &["on the kernel", "no RDMA device", "--driver softnic"],
-    );
+    assert_one_line(&finished, &[STILL, "no RDMA device", "--driver softnic"]);
 }
 
 fn strict_refuses_to_start() {

@@ -194,6 +194,13 @@ fn assert_warned(program: &Path, reason: &str) {
     let lenient = finish(sidewire().arg("run").arg(program));
     assert_eq!(lenient.stdout, "ran\n");
     assert_one_line(&lenient, &["running on the kernel", reason]);
+    // Nothing is promised of shared memory where no device can be had either.
+    let deviceless = finish(
+        sidewire()
+            .args(["run", "--interface", "absent0"])
+            .arg(program),
+    );
+    assert_eq!(deviceless.stderr, lenient.stderr);
     let strict = finish(sidewire().args(["run", "--strict"]).arg(program));
     assert_refused(&strict, &["--strict", reason]);
 }

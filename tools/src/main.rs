@@ -8,6 +8,7 @@ mod help_files;
 mod manual;
 mod messages;
 mod run;
+mod shared_memory;
 mod view;
 
 use std::process::ExitCode;

@@ -154,6 +154,20 @@ fn missing_capabilities_are_named_with_the_fix() {
 }
 
 #[test]
+fn shared_memory_needs_no_capability_and_the_verdict_says_so() {
+    let _lab = lab();
+    let launcher = "setpriv --bounding-set=-all --inh-caps=-all";
+    let report = report_under(launcher);
+    assert_eq!(named(&report["checks"], "shared_memory")["status"], "ok");
+    let output = run(&format!("{launcher} sidewire doctor"));
+    assert_eq!(output.status.code(), Some(1));
+    assert_mentions(
+        &String::from_utf8(output.stdout).unwrap().into(),
+        "\nOnly TCP between programs on this host can be accelerated: ",
+    );
+}
+
+#[test]
 fn root_of_a_user_namespace_has_no_power_over_the_hosts_network() {
     let _lab = lab();
     let report = report_under("unshare --map-root-user");

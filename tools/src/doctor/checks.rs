@@ -9,8 +9,9 @@ use rustix::process::{Resource, getrlimit};
 use sidewire_host::sysctl::ForeignSysctl;
 use sidewire_host::{Capabilities, Host, Interface, capabilities};
 
-use super::report::{Check, Finding};
+use super::report::{Check, Finding, Problem, SHARED_MEMORY};
 use super::{busy_polling, firewall};
+use crate::shared_memory;
 
 /// The usual limit, within which each driver's frames fit on a small NIC.
 const ENOUGH_LOCKED_BYTES: u64 = 8 << 20;
@@ -43,6 +44,7 @@ pub(super) fn all(host: &Host, interfaces: &[Interface], polled: &[&Interface]) 
         ("ipsec", ipsec(host)),
         ("routing_rules", routing_rules(host)),
         ("sysctls", sysctls(&ForeignSysctl::all())),
+        (SHARED_MEMORY, same_host()),
     ];
     findings
         .map(|(name, finding)| Check { name, finding })
@@ -208,6 +210,15 @@ fn sysctls(foreign: &[ForeignSysctl]) -> Finding {
         ),
         format!("sysctl {}", list(|it| &it.remedy, " ")),
     )
+}
+
+fn same_host() -> Finding {
+    let Err(missing) = shared_memory::probe() else {
+        return Finding::ok("TCP between programs on this host can use it, with no capability");
+    };
+    let Problem { cause, fix } = Problem::of(&missing);
+    let detail = format!("TCP within this host stays with the kernel, since {cause}");
+    Finding::warning(detail, fix.unwrap_or_default())
 }
 
 fn unreadable(what: &str, errno: Errno) -> Finding {

@@ -5,6 +5,8 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 
+pub(super) const SHARED_MEMORY: &str = "shared_memory";
+
 #[derive(Serialize)]
 pub(super) struct Report {
     pub(super) can_accelerate: bool,
@@ -12,6 +14,13 @@ pub(super) struct Report {
     pub(super) problem: Option<Problem>,
     pub(super) checks: Vec<Check>,
     pub(super) interfaces: Vec<InterfaceReport>,
+}
+
+impl Report {
+    pub(super) fn has_shared_memory(&self) -> bool {
+        let mut checks = self.checks.iter();
+        checks.any(|it| it.name == SHARED_MEMORY && it.finding.status == Status::Ok)
+    }
 }
 
 #[derive(Debug, PartialEq, Serialize)]

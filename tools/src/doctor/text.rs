@@ -24,7 +24,11 @@ impl Display for Report {
             let served = served.collect::<Vec<_>>().join(", ");
             return writeln!(out, "\nsidewire can accelerate {served}.");
         };
-        writeln!(out, "\nNothing can be accelerated: {}.", problem.cause)?;
+        let subject = match self.has_shared_memory() {
+            true => "Only TCP between programs on this host",
+            false => "Nothing",
+        };
+        writeln!(out, "\n{subject} can be accelerated: {}.", problem.cause)?;
         problem
             .fix
             .iter()

@@ -15,9 +15,10 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use sidewire_control::settings::{CpuError, Ignored, REPORTED_VARIABLE, Settings, WARNED_VARIABLE};
-use sidewire_control::{Unavailable, preflight};
+use sidewire_control::{Unavailable, log, preflight};
 
 use crate::messages::say;
+use crate::shared_memory;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -48,7 +49,7 @@ enum Error {
     Exec { program: OsString, cause: io::Error },
 }
 
-/// Why the program would run on the kernel.
+/// Why the kernel would carry the program's traffic to other hosts.
 #[derive(Debug, thiserror::Error)]
 enum Hindrance {
     #[error(transparent)]
@@ -85,14 +86,9 @@ fn exec(arguments: Arguments) -> Result<Infallible, Error> {
     library::preload(&mut command)?;
     sanitizers::prepare(&program, &mut command);
     command.env_remove(WARNED_VARIABLE);
-    if let Err(hindrance) = check(&program, &settings) {
-        if settings.strict() {
-            return Err(Error::Strict(hindrance));
-        }
-        if let Hindrance::Host(_) = hindrance {
-            command.env(WARNED_VARIABLE, "1");
-        }
-        say(format_args!("running on the kernel: {hindrance}"));
+    match settings.strict() {
+        true => check(&program, &settings).map_err(Error::Strict)?,
+        false => warn(&program, &settings, &mut command),
     }
     inherited::restore(&mut command);
     let cause = command.exec();
@@ -111,4 +107,15 @@ fn report(ignored: &[Ignored], command: &mut Command) {
 fn check(program: &OsStr, settings: &Settings) -> Result<(), Hindrance> {
     preflight(settings).map_err(Hindrance::Host)?;
     obstacle::find(program).map_or(Ok(()), |obstacle| Err(Hindrance::Program(obstacle)))
+}
+
+/// The program's own obstacle comes first, since it rules out shared memory too.
+fn warn(program: &OsStr, settings: &Settings, command: &mut Command) {
+    if let Some(obstacle) = obstacle::find(program) {
+        say(format_args!("running on the kernel: {obstacle}"));
+    } else if let Err(cause) = preflight(settings) {
+        let has_shared_memory = settings.same_host() && shared_memory::probe().is_ok();
+        say(log::fallback(&cause, has_shared_memory));
+        command.env(WARNED_VARIABLE, "1");
+    }
 }
