@@ -44,7 +44,7 @@ use cases;
 
 type Cases<Test> = &'static [(&'static str, Test)];
 
-const ONCE: [Cases<fn()>; 14] = [
+const ONCE: [Cases<fn()>; 15] = [
     connectx::CASES,
     slow_rules::CASES,
     strict::CASES,
@@ -59,6 +59,7 @@ const ONCE: [Cases<fn()>; 14] = [
     view::stat::CASES,
     view::access::CASES,
     view::dump::CASES,
+    view::same_host::CASES,
 ];
 const ON_EACH_SETUP: [Cases<fn(&Setup)>; 5] = [
     bad_link::CASES,

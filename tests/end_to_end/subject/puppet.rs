@@ -55,6 +55,7 @@ fn perform(order: &[&str]) -> io::Result<i32> {
         ["send", fd, address] => held::<UdpSocket>(fd).send_to(b"x", address)? as i32,
         ["send-batch", fd, first, second] => send_batch(number(fd), [first, second]),
         ["write", fd, length] => held::<File>(fd).write(&vec![0; number(length) as usize])? as i32,
+        ["ask", fd, count] => ask(&held(fd), number(count))?,
         ["echo", fd] => in_background(held(fd), echo),
         ["echo-datagrams", fd] => in_background(held(fd), super::echo_datagrams),
         ["follow", fd] => in_background(held(fd), follow),
@@ -158,6 +159,15 @@ fn follow(socket: &UdpSocket) -> io::Result<()> {
             println!("at {}.", number / 100 * 100);
         }
     }
+}
+
+/// Makes round trips of 64 bytes.
+fn ask(mut stream: &TcpStream, count: i32) -> io::Result<i32> {
+    for _ in 0..count {
+        stream.write_all(&[0; 64])?;
+        stream.read_exact(&mut [0; 64])?;
+    }
+    Ok(count)
 }
 
 fn echo(mut stream: &TcpStream) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod access;
 pub(crate) mod dump;
+pub(crate) mod same_host;
 pub(crate) mod stat;
 
 use std::process::Command;
@@ -15,6 +16,14 @@ fn looking(subcommand: &str, pid: u32, flags: &str) -> Command {
     command.args([subcommand, &pid.to_string()]);
     command.args(flags.split_whitespace());
     command
+}
+
+/// With one space between words.
+fn lines(text: &str) -> Vec<String> {
+    let words = text
+        .lines()
+        .map(|line| line.split_whitespace().collect::<Vec<_>>());
+    words.map(|words| words.join(" ")).collect()
 }
 
 fn ip(host: &Host, arguments: &str) {

@@ -11,7 +11,7 @@ use sidewire_tests::{
     Lab, Program, assert_bypassed, counters, drivers, lab, sidewire, stat, wait_until,
 };
 
-use super::{assert_failed, ip, looking};
+use super::{assert_failed, ip, lines, looking};
 use crate::conversation::{FRAMES, ROUNDS, converse};
 use crate::puppet::{Puppet, assert_accelerated, assert_reason, socket};
 use crate::rig::{address, dial, dial_datagrams};
@@ -40,14 +40,6 @@ pub(crate) const CASES: Cases<fn()> = cases![
 
 fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or(0)
-}
-
-/// With one space between words.
-fn lines(text: &str) -> Vec<String> {
-    let words = text
-        .lines()
-        .map(|line| line.split_whitespace().collect::<Vec<_>>());
-    words.map(|words| words.join(" ")).collect()
 }
 
 fn an_accelerated_socket_shows_its_device_queues_and_round_trip() {
@@ -93,7 +85,7 @@ fn an_accelerated_socket_shows_its_device_queues_and_round_trip() {
 
 fn every_other_socket_shows_why_not() {
     let lab = lab();
-    let puppet = Puppet::start(&lab.near, "");
+    let puppet = Puppet::start(&lab.near, "--same-host off");
     let (returned, _peer) = puppet.connect(&lab);
     puppet.order(format_args!("congestion-control {returned}"));
     let local = puppet.order("listen 127.0.0.1:80");
@@ -109,7 +101,7 @@ fn every_other_socket_shows_why_not() {
     let text = Program::start_here(&mut looking("stat", puppet.pid(), "")).succeed();
     let (driver, interface) = (&drivers()[0], &lab.near.interface().name);
     let backlog = number(&socket(&report, local)["send_queue"]);
-    let mut loopback = [local, client, server];
+    let mut loopback = [client, server];
     loopback.sort_unstable();
     let loopback = loopback.map(|fd| fd.to_string()).join(", ");
     assert!(backlog > 0, "{report:#}");
@@ -117,7 +109,8 @@ fn every_other_socket_shows_why_not() {
         format!("{feed} udp UNCONN 0 0 0.0.0.0:5000 * - - 0 yes, {driver} on {interface}"),
         format!("{local} tcp LISTEN 0 {backlog} 127.0.0.1:80 * - - - no"),
         format!("{returned} it uses TCP_CONGESTION"),
-        format!("{loopback} it uses the loopback interface"),
+        format!("{local} it uses the loopback interface"),
+        format!("{loopback} its peer is on this host, and --same-host is off"),
     ] {
         assert!(lines(&text).contains(&line), "no {line:?} in\n{text}");
     }

@@ -61,15 +61,9 @@ fn report(process: &Process) -> Result<Report, Error> {
 fn compile(process: &Process) -> Result<Report, Error> {
     let pid = process.pid;
     let (mut sockets, summary, has_library) = match connect(process)? {
-        Some((mut client, summary)) => {
-            let sockets = client.sockets(process.descriptor_limit());
-            let sockets = sockets.map_err(|error| Error::Asking(pid, error))?;
-            (sockets, summary, true)
-        }
+        Some((mut client, summary)) => (ask_for_sockets(&mut client, process)?, summary, true),
         None => (observe(process)?, Summary::default(), process.has_library()),
     };
-    let mut seen = HashSet::new();
-    sockets.retain(|socket| socket.inode.is_none_or(|inode| seen.insert(inode)));
     explanation::complete(process, has_library, &mut sockets);
     Ok(Report {
         pid,
@@ -79,7 +73,20 @@ fn compile(process: &Process) -> Result<Report, Error> {
     })
 }
 
-/// `None` if the process has never opened a device, and so has no thread to answer.
+pub(super) fn ask_for_sockets(
+    client: &mut Client,
+    process: &Process,
+) -> Result<Vec<Socket>, Error> {
+    let sockets = client.sockets(process.descriptor_limit());
+    let mut sockets = sockets.map_err(|error| Error::Asking(process.pid, error))?;
+    // One entry for each socket, at its lowest descriptor.
+    let mut seen = HashSet::new();
+    sockets.retain(|socket| socket.inode.is_none_or(|inode| seen.insert(inode)));
+    Ok(sockets)
+}
+
+/// `None` if the process has needed neither a device nor shared memory, and so has no thread to
+/// answer.
 pub(super) fn connect(process: &Process) -> Result<Option<(Client, Summary)>, Error> {
     let (pid, theirs) = (process.pid, names(process, &process.path("net/unix")));
     if theirs.is_empty() {

@@ -14,7 +14,7 @@ use sidewire_control::view::{ClientError, Recording};
 use super::pcapng::Pcapng;
 use super::process::Process;
 use super::units::counted;
-use super::{Error, collect, conclude, pid_parser, say};
+use super::{Error, collect, conclude, pid_parser, rings, say, text};
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -42,7 +42,12 @@ pub(crate) fn main(arguments: Arguments) -> ExitCode {
 fn dump(arguments: &Arguments) -> Result<(), Error> {
     let process = Process::open(arguments.pid)?;
     let pid = process.pid;
-    let (client, summary) = collect::connect(&process)?.ok_or(Error::NothingToCapture(pid))?;
+    let (mut client, summary) = collect::connect(&process)?.ok_or(Error::NothingToCapture(pid))?;
+    let sockets = collect::ask_for_sockets(&mut client, &process)?;
+    let unseen = unseen(rings::count(&sockets));
+    if !text::has_had_a_device(&summary) {
+        return Err(unseen.map_or(Error::NothingToCapture(pid), |it| Error::OnlyRings(pid, it)));
+    }
     // First, so that a refusal leaves an earlier file as it is.
     let mut recording = client.capture().map_err(|it| Error::Asking(pid, it))?;
     let mut file = Pcapng::new(create(&arguments.write)?)?;
@@ -51,6 +56,7 @@ fn dump(arguments: &Arguments) -> Result<(), Error> {
     }
     file.flush()?;
     catch_interruptions();
+    unseen.into_iter().for_each(say);
     say(format_args!("capturing the frames of process {pid}"));
     let limit = arguments.count.unwrap_or(u64::MAX);
     let ending = copy(&mut recording, &mut file, limit)?;
@@ -63,6 +69,20 @@ fn dump(arguments: &Arguments) -> Result<(), Error> {
         None => {}
     }
     Ok(())
+}
+
+/// What to say of the connections that no capture can show, if there are any.
+fn unseen(count: u64) -> Option<String> {
+    let verb = match count {
+        0 => return None,
+        1 => "has",
+        _ => "have",
+    };
+    Some(format!(
+        "{} in shared memory {verb} no packets; to see that traffic, run the program with \
+         --same-host off and use `tcpdump -i lo`",
+        counted(count, "connection")
+    ))
 }
 
 /// Traffic is private, so only its owner may read a new file.

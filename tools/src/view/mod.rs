@@ -7,6 +7,7 @@ mod kernel_tables;
 mod pcapng;
 mod process;
 mod prometheus;
+mod rings;
 pub(crate) mod stat;
 mod table;
 mod text;
@@ -38,8 +39,10 @@ enum Error {
         "process {0} accelerates nothing, and Linux hides its sockets from this user; use sudo"
     )]
     Hidden(i32),
-    #[error("process {0} has accelerated nothing so far, so tcpdump sees all its traffic")]
+    #[error("process {0} accelerates nothing, so tcpdump sees all its traffic")]
     NothingToCapture(i32),
+    #[error("process {0} has no device to capture from, and {1}")]
+    OnlyRings(i32, String),
     #[error("a capture is not for a terminal; name a file, or pipe it into `tcpdump -r -`")]
     Terminal,
     #[error("cannot create {0}: {1}")]

@@ -7,7 +7,7 @@ use std::fmt::{self, Display, Formatter};
 use sidewire_control::view::{Device, Protocol, Socket, Totals};
 
 use super::collect::Report;
-use super::text;
+use super::{rings, text};
 
 /// By name, since the samples of a metric must stand together.
 #[derive(Default)]
@@ -64,6 +64,9 @@ impl Metrics {
             &labels,
             summary.stacks.into(),
         );
+        let help = "Connections that are in shared memory";
+        let count = rings::count(&report.sockets);
+        self.add("ring_connections", help, &labels, count);
         let help = "Packets that the stack dropped";
         self.add_each("drops_total", help, &labels, "reason", &summary.drops);
         let help = "How often a limit was reached";

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use sidewire_control::view::{Device, Protocol, Socket, State, Summary, Totals};
 
 use super::collect::Report;
+use super::rings;
 use super::table::Column::{Left, Right};
 use super::table::{Table, printable};
 use super::units::{age, counted, microseconds, or_dash};
@@ -26,7 +27,8 @@ impl Display for Report {
         )?;
         if !self.summary.counters.is_empty() {
             writeln!(out)?;
-            write_traffic(out, &self.summary.counters)?;
+            write_traffic(out, &self.summary)?;
+            write_rings(out, self)?;
             write_stacks(out, &self.summary)?;
             write_troubles(out, &self.summary)?;
         }
@@ -84,9 +86,16 @@ fn verdict(socket: &Socket) -> String {
         .chain(stack.map(|it| format!("stack {it}")))
         .collect();
     match socket.accelerated {
+        true if rings::carry(socket) => "yes, shared memory".into(),
         true => format!("yes, {}", places.join(", ")),
         false => "no".into(),
     }
+}
+
+/// The kernel's time for an idle connection says nothing of the ring beside it.
+pub(super) fn round_trip(socket: &Socket) -> String {
+    let tcp = socket.tcp.as_ref().filter(|_| !rings::carry(socket));
+    microseconds(tcp.map_or(0, |tcp| tcp.rtt_us))
 }
 
 fn sockets(sockets: &[Socket]) -> impl Display {
@@ -104,7 +113,8 @@ fn sockets(sockets: &[Socket]) -> impl Display {
         Left("ACCELERATED"),
     ];
     let row = |socket: &Socket| {
-        let ([fd, protocol, state, local, peer], tcp) = (identity(socket), socket.tcp.as_ref());
+        let [fd, protocol, state, local, peer] = identity(socket);
+        let tcp = socket.tcp.as_ref().filter(|_| !rings::carry(socket));
         [
             fd,
             protocol,
@@ -113,7 +123,7 @@ fn sockets(sockets: &[Socket]) -> impl Display {
             socket.send_queue.to_string(),
             local,
             peer,
-            microseconds(tcp.map_or(0, |tcp| tcp.rtt_us)),
+            round_trip(socket),
             or_dash(tcp.map(|tcp| tcp.retransmissions)),
             or_dash(socket.drops),
             verdict(socket),
@@ -226,8 +236,16 @@ fn write_line(out: &mut impl fmt::Write, label: &str, text: &str) -> fmt::Result
     writeln!(out, "  {label:16}{}", printable(text))
 }
 
-fn write_traffic(out: &mut Formatter<'_>, counters: &Totals) -> fmt::Result {
-    let count = |name: &str| counters.get(name).copied().unwrap_or(0);
+fn counter(summary: &Summary, name: &str) -> u64 {
+    summary.counters.get(name).copied().unwrap_or(0)
+}
+
+/// Nothing for a process that has had no device, and so no packets of ours.
+fn write_traffic(out: &mut Formatter<'_>, summary: &Summary) -> fmt::Result {
+    if !has_had_a_device(summary) {
+        return Ok(());
+    }
+    let count = |name: &str| counter(summary, name);
     let both_ways = |noun: &str| {
         let [received, sent] = ["received", "sent"].map(|way| count(&format!("{noun}s_{way}")));
         format!("{} in, {sent} out", counted(received, noun))
@@ -241,6 +259,26 @@ fn write_traffic(out: &mut Formatter<'_>, counters: &Totals) -> fmt::Result {
     );
     write_line(out, "TCP", &tcp)?;
     write_line(out, "UDP", &both_ways("datagram"))
+}
+
+pub(super) fn has_had_a_device(summary: &Summary) -> bool {
+    !summary.devices.is_empty() || !summary.faults.is_empty()
+}
+
+/// Nothing for a process that has never used shared memory.
+pub(super) fn write_rings(out: &mut impl fmt::Write, report: &Report) -> fmt::Result {
+    let [entries, exits, relays] =
+        ["ring_entries", "ring_exits", "ring_relays"].map(|it| counter(&report.summary, it));
+    if entries == 0 {
+        return Ok(());
+    }
+    let text = format!(
+        "{} now; {} in, {exits} out, {}",
+        counted(rings::count(&report.sockets), "connection"),
+        counted(entries, "move"),
+        counted(relays, "relay"),
+    );
+    write_line(out, "Shared memory", &text)
 }
 
 /// Nothing for a process that has one, and has wanted no more.

@@ -11,13 +11,15 @@ use sidewire_control::view::{Device, Socket};
 use super::collect::{self, Report};
 use super::table::Column::{Left, Right};
 use super::table::Table;
-use super::units::{microseconds, or_dash, scaled};
-use super::{Error, conclude, pid_parser, say, stat, text};
+use super::units::{or_dash, scaled};
+use super::{Error, conclude, pid_parser, rings, say, stat, text};
 
 const HOME: &str = "\x1b[H";
 const ERASE_LINE: &str = "\x1b[K";
 const ERASE_BELOW: &str = "\x1b[J";
 const FEWEST_SOCKETS: usize = 5;
+/// Shared memory has no packets to rank it by, so this many of its bytes count as one.
+const BYTES_OF_A_MESSAGE: f64 = 64.0;
 
 #[derive(clap::Args)]
 #[command(after_help = "Ctrl-C ends it. Without a terminal, each screen follows the last.")]
@@ -131,6 +133,15 @@ fn socket_totals(socket: &Socket) -> [Option<u64>; 5] {
     let Some(tcp) = &socket.tcp else {
         return [socket.datagrams_received, None, None, None, socket.drops];
     };
+    if rings::carry(socket) {
+        return [
+            None,
+            None,
+            Some(tcp.bytes_received),
+            Some(tcp.bytes_sent),
+            None,
+        ];
+    }
     [
         tcp.segments_received,
         tcp.segments_sent,
@@ -139,6 +150,14 @@ fn socket_totals(socket: &Socket) -> [Option<u64>; 5] {
         tcp.retransmissions,
     ]
     .map(Some)
+}
+
+/// Packets a second, from the rates of [`socket_totals`].
+fn activity(rates: &[Option<f64>; 5]) -> f64 {
+    match *rates {
+        [None, None, Some(received), Some(sent), _] => (received + sent) / BYTES_OF_A_MESSAGE,
+        [received, sent, ..] => received.unwrap_or(0.0) + sent.unwrap_or(0.0),
+    }
 }
 
 /// Short, and near the left edge, so that a narrow terminal still shows it.
@@ -180,8 +199,7 @@ impl Panel<'_> {
             .iter()
             .map(|it| (it, rates(it)))
             .collect();
-        let packets = |rates: &[Option<f64>]| rates[0].unwrap_or(0.0) + rates[1].unwrap_or(0.0);
-        sockets.sort_by(|(_, one), (_, other)| packets(other).total_cmp(&packets(one)));
+        sockets.sort_by(|(_, one), (_, other)| activity(other).total_cmp(&activity(one)));
         sockets
     }
 
@@ -205,12 +223,11 @@ impl Panel<'_> {
         let sockets = self.busiest_first().into_iter().take(self.most_sockets);
         let rows = sockets.map(|(socket, rates)| {
             let queues = [socket.receive_queue, socket.send_queue];
-            let rtt = microseconds(socket.tcp.as_ref().map_or(0, |tcp| tcp.rtt_us));
             let [fd, identity @ ..] = text::identity(socket);
             let mut cells = ([fd, carrier(socket)].into_iter().chain(identity))
                 .chain(rates.map(|rate| or_dash(rate.map(scaled))))
                 .chain(queues.map(|queue| queue.to_string()))
-                .chain([rtt]);
+                .chain([text::round_trip(socket)]);
             std::array::from_fn(|_| cells.next().unwrap_or_default())
         });
         Table::new(columns, rows)
@@ -256,6 +273,7 @@ impl Display for Panel<'_> {
         write!(out, "{}{}", text::reasons(sockets), self.devices())?;
         if !summary.counters.is_empty() {
             writeln!(out)?;
+            text::write_rings(out, self.report)?;
             text::write_troubles(out, summary)?;
         }
         Ok(())
