@@ -3,16 +3,15 @@
 use std::fs;
 use std::process::Command;
 
-use sidewire_tests::{Lab, Program, product, sidewire};
+use sidewire_tests::{Lab, Program, counters, sidewire};
 
-use crate::launcher::assert_one_line;
 use crate::scratch::{Scratch, as_nobody};
 use crate::{Cases, cases};
 
 pub(crate) const CASES: Cases<fn()> = cases![
     runs_for_root_on_xdp,
     runs_for_an_ordinary_user,
-    says_to_use_sudo_where_user_namespaces_are_forbidden,
+    shows_shared_memory_alone_where_user_namespaces_are_forbidden,
 ];
 
 fn runs_for_root_on_xdp() {
@@ -46,6 +45,21 @@ fn assert_demonstrates(command: &mut Command) {
         assert_eq!(segments == 0.0, accelerated, "{output}");
     }
     assert!(output.contains('█'), "no histogram:\n{output}");
+    assert_shows_shared_memory(&output);
+}
+
+/// Gives the data segments that it reports for loopback.
+fn assert_shows_shared_memory(output: &str) -> u64 {
+    let [looped, _] = ["loopback", "shared memory"].map(|name| {
+        let [p50, p99, p999, round_trips] = figures(output, name)[..] else {
+            panic!("no row for {name}:\n{output}");
+        };
+        assert!(0.0 < p50 && p50 <= p99 && p99 <= p999, "{output}");
+        round_trips as u64
+    });
+    let proof = format!("{} data segments for loopback, and 0 for", 2 * looped);
+    assert!(output.contains(&proof), "{output}");
+    2 * looped
 }
 
 /// The numbers in every table row that starts with `name`.
@@ -58,12 +72,24 @@ fn figures(output: &str, name: &str) -> Vec<f64> {
 }
 
 /// The limit is lowered inside a user namespace made for this test, and binds nothing outside it.
-fn says_to_use_sudo_where_user_namespaces_are_forbidden() {
+fn shows_shared_memory_alone_where_user_namespaces_are_forbidden() {
     let script = r#"echo 0 >/proc/sys/user/max_user_namespaces && exec setpriv --bounding-set -all "$0" demo"#;
+    let (machine, scratch) = (Lab::new().unwrap(), Scratch::new());
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "sh", "-c", script]);
-    let scratch = Scratch::new();
-    let finished = Program::start_here(command.arg(scratch.copy(&product().command))).finish();
-    assert_eq!(finished.status.code(), Some(1));
-    assert_one_line(&finished, &["user namespace", "sudo"]);
+    command.arg(scratch.install().get_program());
+    let finished = Program::start(&machine.near, &mut command).finish();
+    assert!(
+        finished.status.success() && finished.stderr.is_empty(),
+        "{finished:?}"
+    );
+    let (first, output) = finished.stdout.split_once('\n').unwrap();
+    assert!(
+        first.contains("user namespace") && first.contains("sudo"),
+        "{first}"
+    );
+    assert!(figures(output, "sidewire").is_empty(), "{output}");
+    // It ran on the loopback of the host that it was started on.
+    let segments = assert_shows_shared_memory(output);
+    assert!(counters(&machine.near).tcp_data_out >= segments);
 }

@@ -29,7 +29,7 @@ enum Command {
     Dump(view::dump::Arguments),
     /// Say which driver each interface would get, why not a better one, and the fix
     Doctor(doctor::Arguments),
-    /// Time an echo program on the kernel and under sidewire, on two virtual hosts
+    /// Time an echo program on the kernel and under sidewire, between two virtual hosts and within one
     Demo(demo::Arguments),
     /// Join `--driver ud` to Ethernet, on an RDMA device without raw-packet queue pairs
     Gateway(gateway::Arguments),

@@ -1,25 +1,25 @@
-//! `sidewire demo`: one echo program, on the kernel and under sidewire.
+//! `sidewire demo`: one echo program, on the kernel and under sidewire, across a wire and within
+//! one host.
 
+mod client;
+mod error;
 mod histogram;
+mod pair;
 mod report;
+mod same_host;
+mod wire;
 
 use std::env;
-use std::io::{self, IsTerminal, Write};
-use std::net::IpAddr;
-use std::path::Path;
-use std::process::{Command, ExitCode};
-use std::time::Duration;
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::process::ExitCode;
 
-use report::{Record, Report};
-use sidewire_control::settings::Setting;
-use sidewire_lab::echo::{self, Cores, Protocol, Session, Waiting};
+use error::Error;
+use sidewire_lab::echo::{self, Cores, Protocol, Waiting};
 use sidewire_lab::{Lab, become_privileged};
 
 use crate::messages::fail;
-
-/// The two take short turns, so that a machine's drift touches both alike.
-const ROUNDS: usize = 15;
-const TURN: Duration = Duration::from_millis(150);
+use crate::shared_memory;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -29,89 +29,42 @@ pub(crate) struct Arguments {
     /// Be the echo program, on this address
     #[arg(long, hide = true)]
     serve: Option<IpAddr>,
-}
-
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error(transparent)]
-    Lab(#[from] sidewire_lab::Error),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error("the kernel carried sidewire's traffic; SIDEWIRE_LOG=debug shows why")]
-    NotBypassed,
+    /// Be the client of the echo program at this address
+    #[arg(long, hide = true)]
+    ask: Option<SocketAddr>,
 }
 
 pub(crate) fn main(arguments: Arguments) -> ExitCode {
-    let outcome = match arguments.serve {
-        Some(address) => echo::serve(Protocol::Tcp, address, Waiting::Block).map_err(Error::Io),
-        None => demonstrate(&arguments.driver),
+    let outcome = match (arguments.serve, arguments.ask) {
+        (Some(address), _) => {
+            echo::serve(Protocol::Tcp, address, Waiting::Block).map_err(Error::Io)
+        }
+        (_, Some(server)) => client::run(server).map_err(Error::Io),
+        _ => demonstrate(&arguments.driver),
     };
     outcome.map_or_else(fail, |()| ExitCode::SUCCESS)
 }
 
 fn demonstrate(driver: &str) -> Result<(), Error> {
-    let sidewire = env::current_exe()?;
-    become_privileged()?;
-    let (lab, cores) = (Lab::new()?, Cores::choose()?);
-    let mut out = io::stdout();
-    write!(out, "{}", introduction(&lab, cores, driver))?;
-
-    let mut report = Report::new(driver);
-    for round in 1..=ROUNDS {
-        let plain = echo_program(Command::new(&sidewire), &lab);
-        take_turn(&lab, cores, plain, &mut report.kernel)?;
-        let accelerated = echo_program(launcher(&sidewire, driver), &lab);
-        take_turn(&lab, cores, accelerated, &mut report.sidewire)?;
-        show_progress(&mut out, round)?;
-    }
-    write!(out, "\n\n{report}")?;
-    report.bypassed().then_some(()).ok_or(Error::NotBypassed)
-}
-
-fn introduction(lab: &Lab, cores: Cores, driver: &str) -> String {
-    let (near, far, length) = (lab.near.ipv4(), lab.far.ipv4(), echo::MESSAGE_LENGTH);
-    let caveat = match cores.are_one() {
-        true => "Both must share one core here, and sidewire needs one of its own to be fast.\n",
-        false => "",
+    let (sidewire, cores) = (env::current_exe()?, Cores::choose()?);
+    let lab = match become_privileged().and_then(|()| Lab::new()) {
+        Ok(lab) => {
+            wire::show(&sidewire, &lab, cores, driver)?;
+            Some(lab)
+        }
+        Err(error @ sidewire_lab::Error::Forbidden { .. }) => {
+            writeln!(io::stdout(), "The part on two hosts is left out: {error}.")?;
+            None
+        }
+        Err(error) => return Err(error.into()),
     };
-    format!(
-        "Two hosts in network namespaces, joined by a veth pair. A plain Linux peer\n\
-         ({far}) sends {length}-byte TCP messages to a blocking echo program ({near}),\n\
-         which takes turns on the kernel and under `sidewire run --driver {driver}`.\n\
-         {caveat}\n"
-    )
-}
-
-fn launcher(sidewire: &Path, driver: &str) -> Command {
-    let mut command = Command::new(sidewire);
-    command.args(["run", "--strict", "--driver", driver, "--"]);
-    // An interface of the real host means nothing in the lab.
-    command
-        .arg(sidewire)
-        .env_remove(Setting::Interface.variable());
-    command
-}
-
-fn echo_program(mut command: Command, lab: &Lab) -> Command {
-    command.args(["demo", "--serve", &lab.near.ipv4().to_string()]);
-    command.env_remove("LD_PRELOAD");
-    command
-}
-
-fn take_turn(lab: &Lab, cores: Cores, server: Command, record: &mut Record) -> Result<(), Error> {
-    record.add(Session::start(lab, cores, Protocol::Tcp, server)?.turn(TURN)?);
-    Ok(())
-}
-
-fn show_progress(out: &mut io::Stdout, round: usize) -> io::Result<()> {
-    match (out.is_terminal(), round) {
-        (true, _) => write!(
-            out,
-            "\r[{:ROUNDS$}] round {round} of {ROUNDS}",
-            "#".repeat(round)
-        )?,
-        (false, 1) => write!(out, "{ROUNDS} rounds: 1")?,
-        (false, _) => write!(out, " {round}")?,
+    writeln!(io::stdout())?;
+    if let Err(missing) = shared_memory::probe() {
+        writeln!(io::stdout(), "The part on one host is left out: {missing}.")?;
+        return lab.map(drop).ok_or(Error::NothingToShow);
     }
-    out.flush()
+    match lab {
+        Some(lab) => lab.near.run(|| same_host::show(&sidewire, cores)),
+        None => same_host::show(&sidewire, cores),
+    }
 }

@@ -1,4 +1,4 @@
-//! What the demo prints at its end.
+//! What the demo prints of its measurements.
 
 use std::fmt;
 
@@ -19,6 +19,28 @@ impl Record {
         self.frames += turn.counters.frames();
         self.kernel_packets += turn.counters.kernel_packets();
         self.rounds.push(turn.latencies);
+    }
+}
+
+/// A table with a row for each contender. The format's precision is that of the times.
+pub(super) struct Percentiles<'a>(pub(super) &'a [(&'a str, Latencies)]);
+
+impl fmt::Display for Percentiles<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digits = out.precision().unwrap_or(0);
+        writeln!(
+            out,
+            "Round trip, µs       p50       p99     p99.9   round trips"
+        )?;
+        for (name, latencies) in self.0 {
+            let [p50, p99, p999] = [50.0, 99.0, 99.9].map(|p| latencies.percentile(p));
+            let count = latencies.count();
+            writeln!(
+                out,
+                "  {name:13}{p50:9.digits$}{p99:10.digits$}{p999:10.digits$}{count:14}"
+            )?;
+        }
+        Ok(())
     }
 }
 
@@ -48,15 +70,7 @@ impl<'a> Report<'a> {
     fn write_latencies(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pool = |(name, record): (_, &Record)| (name, Latencies::pooled(&record.rounds));
         let pooled = self.records().map(pool);
-        writeln!(
-            out,
-            "Round trip, µs       p50       p99     p99.9   round trips"
-        )?;
-        for (name, latencies) in &pooled {
-            let [p50, p99, p999] = [50.0, 99.0, 99.9].map(|p| latencies.percentile(p));
-            let count = latencies.count();
-            writeln!(out, "  {name:12}{p50:10.1}{p99:10.1}{p999:10.1}{count:14}")?;
-        }
+        write!(out, "{:.1}", Percentiles(&pooled))?;
         let ratio = median_ratio(&self.sidewire.rounds, &self.kernel.rounds);
         writeln!(
             out,
