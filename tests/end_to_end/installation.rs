@@ -126,7 +126,9 @@ fn the_debian_package_is_whole_and_accelerates() {
     for (file, text) in [
         ("man/man1/sidewire.1.gz", "doctor"),
         ("man/man1/sidewire-run.1.gz", "strict"),
+        ("man/man1/sidewire-run.1.gz", r"same\-host"),
         ("bash-completion/completions/sidewire", "--strict"),
+        ("bash-completion/completions/sidewire", "--same-host"),
         ("zsh/vendor-completions/_sidewire", "--strict"),
         ("fish/vendor_completions.d/sidewire.fish", "-l strict"),
         ("doc/sidewire/examples/sidewire-example.service", "Ambient"),
