@@ -1,9 +1,12 @@
 //! Where acceleration is unavailable, one line says why and the kernel carries on.
 
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::slice;
 
-use sidewire_tests::{Finished, Lab, Program, clear_settings, counters, lab, product, sidewire};
+use sidewire_tests::{
+    Finished, Lab, Program, clear_settings, counters, lab, product, seccomp, sidewire,
+};
 
 use crate::conversation::{ROUNDS, converse, hang_up};
 use crate::launcher::{assert_one_line, assert_refused};
@@ -16,6 +19,7 @@ pub(crate) const CASES: Cases<fn()> = cases![
     without_the_capability,
     without_the_capability_or_the_launcher,
     without_the_capability_or_shared_memory,
+    a_host_that_lacks_shared_memory_is_promised_none,
     without_the_interface,
     without_an_rdma_device,
     strict_refuses_to_start,
@@ -95,6 +99,27 @@ fn without_the_capability_or_shared_memory() {
             &finished,
             &["sidewire: running on the kernel", "CAP_NET_RAW"],
         );
+    }
+}
+
+fn a_host_that_lacks_shared_memory_is_promised_none() {
+    let (lab, scratch) = (lab(), Scratch::new());
+    let finish = |arguments: &[&str]| {
+        let mut command = scratch.install();
+        let forbid = || {
+            rustix::thread::set_no_new_privs(true)?;
+            seccomp::refuse(libc::SYS_memfd_create, libc::EPERM);
+            Ok(())
+        };
+        // SAFETY: the closure makes system calls and allocates, which glibc allows after `fork`.
+        unsafe { as_nobody(&mut command).pre_exec(forbid) };
+        Program::start(&lab.near, command.args(arguments)).finish()
+    };
+    let warning = ["sidewire: running on the kernel", "CAP_NET_RAW"];
+    assert_one_line(&finish(&["run", "true"]), &warning);
+    let report = finish(&["doctor"]).stdout;
+    for words in ["a memfd cannot be made", "Nothing can be accelerated"] {
+        assert!(report.contains(words), "{report}");
     }
 }
 
