@@ -104,7 +104,7 @@ fn top_ranks_a_ring_by_its_bytes() {
     let (lab, scratch) = (lab(), Scratch::new());
     let puppets = unprivileged(&lab, &scratch, "");
     // An idle socket with a lower descriptor, which would otherwise come first.
-    puppets[1].order("listen 127.0.0.1:80");
+    puppets[1].order("listen 127.0.0.1:8080");
     let pair = Pair::on_a_ring(&lab, puppets);
     let top = pair.look("top", "--interval 0.1");
     wait_until("the ring comes first, with its rates", || {

@@ -34,7 +34,7 @@ pub(super) fn show(sidewire: &Path, cores: Cores) -> Result<(), Error> {
     writeln!(
         out,
         "One host. Two blocking programs, {place}, exchange {MESSAGE_LENGTH}-byte TCP\n\
-         messages over {ADDRESS}: on the kernel, and with both under `sidewire run`.\n"
+         messages over {ADDRESS}: on the kernel, and with both under sidewire.\n"
     )?;
     let [kernel, ours] = measure(sidewire, cores).map_err(Error::Local)?;
     if ours.segments > 0 {
@@ -75,10 +75,14 @@ fn measure(sidewire: &Path, cores: Cores) -> io::Result<[Record; 2]> {
     Ok(records)
 }
 
-/// With the default settings. A program that spun for ever would take the other pair's cores.
+/// Without the user's settings: a program that spun for ever would take the other pair's cores.
 fn launcher(sidewire: &Path) -> Command {
     let mut command = Command::new(sidewire);
-    command.args(["run", "--"]).arg(sidewire);
+    // This executable can pass descriptors by inline system calls, which rules out any connection
+    // that is older than the scan for them.
+    command
+        .args(["run", "--rewrite", "start", "--"])
+        .arg(sidewire);
     command.env_clear();
     // The launcher may have to unpack its library into one of the user's folders.
     for name in [
