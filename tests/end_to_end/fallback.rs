@@ -1,9 +1,12 @@
 //! Where acceleration is unavailable, one line says why and the kernel carries on.
 
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::slice;
 
-use sidewire_tests::{Finished, Lab, Program, clear_settings, counters, lab, product, sidewire};
+use sidewire_tests::{
+    Finished, Lab, Program, clear_settings, counters, lab, product, seccomp, sidewire,
+};
 
 use crate::conversation::{ROUNDS, converse, hang_up};
 use crate::launcher::{assert_one_line, assert_refused};
@@ -15,6 +18,8 @@ use crate::{Cases, cases, subject};
 pub(crate) const CASES: Cases<fn()> = cases![
     without_the_capability,
     without_the_capability_or_the_launcher,
+    without_the_capability_or_shared_memory,
+    a_host_that_lacks_shared_memory_is_promised_none,
     without_the_interface,
     without_an_rdma_device,
     strict_refuses_to_start,
@@ -22,6 +27,8 @@ pub(crate) const CASES: Cases<fn()> = cases![
     strict_refuses_a_group_without_a_device,
     a_bad_variable_is_named_without_the_launcher,
 ];
+
+const STILL: &str = "TCP between programs on this host is still accelerated";
 
 fn task(lab: &Lab) -> String {
     format!("listen {} 1 echo", address(&lab.near))
@@ -64,31 +71,68 @@ fn without_the_capability() {
         .arg("run")
         .arg(scratch.copy(subject::path()));
     let finished = serve_on_the_kernel(&lab(), command);
-    assert_one_line(&finished, &["on the kernel", "CAP_NET_RAW", "run as root"]);
+    assert_one_line(
+        &finished,
+        &[STILL, "other hosts", "CAP_NET_RAW", "run as root"],
+    );
 }
 
 fn without_the_capability_or_the_launcher() {
     let scratch = Scratch::new();
     let finished = serve_on_the_kernel(&lab(), preloaded_as_nobody(&scratch));
-    assert_one_line(&finished, &["kernel", "CAP_NET_RAW", "run as root"]);
+    assert_one_line(
+        &finished,
+        &[STILL, "other hosts", "CAP_NET_RAW", "run as root"],
+    );
+}
+
+fn without_the_capability_or_shared_memory() {
+    let scratch = Scratch::new();
+    let (preloaded, mut launched) = (preloaded_as_nobody(&scratch), scratch.install());
+    as_nobody(&mut launched)
+        .arg("run")
+        .arg(preloaded.get_program());
+    for mut command in [preloaded, launched] {
+        command.env("SIDEWIRE_SAME_HOST", "off");
+        let finished = serve_on_the_kernel(&lab(), command);
+        assert_one_line(
+            &finished,
+            &["sidewire: running on the kernel", "CAP_NET_RAW"],
+        );
+    }
+}
+
+fn a_host_that_lacks_shared_memory_is_promised_none() {
+    let (lab, scratch) = (lab(), Scratch::new());
+    let finish = |arguments: &[&str]| {
+        let mut command = scratch.install();
+        let forbid = || {
+            rustix::thread::set_no_new_privs(true)?;
+            seccomp::refuse(libc::SYS_memfd_create, libc::EPERM);
+            Ok(())
+        };
+        // SAFETY: the closure makes system calls and allocates, which glibc allows after `fork`.
+        unsafe { as_nobody(&mut command).pre_exec(forbid) };
+        Program::start(&lab.near, command.args(arguments)).finish()
+    };
+    let warning = ["sidewire: running on the kernel", "CAP_NET_RAW"];
+    assert_one_line(&finish(&["run", "true"]), &warning);
+    let report = finish(&["doctor"]).stdout;
+    for words in ["a memfd cannot be made", "Nothing can be accelerated"] {
+        assert!(report.contains(words), "{report}");
+    }
 }
 
 fn without_the_interface() {
     let lab = lab();
     let finished = serve_on_the_kernel(&lab, launched("--interface absent0"));
-    assert_one_line(
-        &finished,
-        &["on the kernel", "absent0", &lab.near.interface().name],
-    );
+    assert_one_line(&finished, &[STILL, "absent0", &lab.near.interface().name]);
 }
 
 fn without_an_rdma_device() {
     let veths = Lab::new().unwrap();
     let finished = serve_on_the_kernel(&veths, launched("--driver verbs"));
-    assert_one_line(
-        &finished,
-        &["on the kernel", "no RDMA device", "--driver softnic"],
-    );
+    assert_one_line(&finished, &[STILL, "no RDMA device", "--driver softnic"]);
 }
 
 fn strict_refuses_to_start() {
