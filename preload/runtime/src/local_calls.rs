@@ -22,15 +22,18 @@ pub(crate) const MOST_REMAINING: u32 = (1 << (u64::BITS - REMAINING_SHIFT)) - 1;
 
 static WORDS: [AtomicU64; NUMBERS] = [const { AtomicU64::new(0) }; NUMBERS];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Kind {
     Read,
     Write,
     /// It may do either, or change what we know of the socket.
+    #[default]
     Other,
 }
 
 impl Kind {
+    pub(crate) const ALL: [Self; 3] = [Self::Read, Self::Write, Self::Other];
+
     fn unit(self) -> u64 {
         2 << (self as u32 * COUNT_BITS)
     }
@@ -44,8 +47,8 @@ impl Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LocalCall {
     fd: RawFd,
-    file: u16,
-    kind: Kind,
+    /// Its file's number, and in the lowest byte its kind. Two plain words cost other calls nothing.
+    mark: u32,
 }
 
 #[inline]
@@ -59,25 +62,26 @@ fn change(fd: RawFd, how: impl FnMut(u64) -> Option<u64>) -> Option<u64> {
 }
 
 #[inline]
-fn file_in(word: u64) -> u16 {
-    ((word & FILE) >> FILE_SHIFT) as u16
+fn file_in(word: u64) -> u32 {
+    ((word & FILE) >> FILE_SHIFT) as u32
 }
 
 /// Counts a call that is about to go to the kernel. `None` if it has to take the lock. One that
 /// `is_traffic` brings the next look for the peer nearer.
-#[inline]
+#[inline(never)]
 pub(crate) fn begin(fd: RawFd, kind: Kind, is_traffic: bool) -> Option<LocalCall> {
     let before = change(fd, |word| {
         let has_room = word & IS_OPEN != 0 && kind.count_in(word) < (1 << COUNT_BITS) - 1;
         let rest = word.checked_sub(u64::from(is_traffic) << REMAINING_SHIFT);
         rest.filter(|_| has_room).map(|it| it + kind.unit())
     })?;
-    let file = file_in(before);
-    Some(LocalCall { fd, file, kind })
+    let mark = file_in(before) << 8 | kind as u32;
+    Some(LocalCall { fd, mark })
 }
 
 #[inline]
-pub(crate) fn end(LocalCall { fd, file, kind }: LocalCall) {
+pub(crate) fn end(LocalCall { fd, mark }: LocalCall) {
+    let (file, kind) = (mark >> 8, Kind::ALL[mark as u8 as usize]);
     let is_counted = |word| file_in(word) == file && kind.count_in(word) > 0;
     change(fd, |word| is_counted(word).then(|| word - kind.unit()));
 }
@@ -128,8 +132,7 @@ mod tests {
         close(fd);
         assert_eq!(begin(fd, Kind::Other, false), None);
         end(calls[0]);
-        let kinds = [Kind::Read, Kind::Write, Kind::Other];
-        assert_eq!(kinds.map(|it| has_any(&[fd], it)), [false, true, false]);
+        assert_eq!(Kind::ALL.map(|it| has_any(&[fd], it)), [false, true, false]);
     }
 
     #[test]

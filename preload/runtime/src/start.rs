@@ -9,6 +9,7 @@ use sidewire_control::{Unavailable, log, preflight};
 use sidewire_drivers::OpenError;
 
 use crate::borrowing::channel::Channel;
+use crate::borrowing::program;
 use crate::thread::{self, Inside, checkers};
 use crate::{identity, lifecycle, placement, watch};
 
@@ -17,7 +18,8 @@ static IS_DISABLED: AtomicBool = AtomicBool::new(false);
 
 /// Prepares the runtime. Only the first call does anything. It opens no device and starts no thread.
 pub(crate) fn start() {
-    if STARTED.load(Relaxed) {
+    // Before the C library has started there are no settings to read.
+    if STARTED.load(Relaxed) || !program::has_environment() {
         return;
     }
     let Some(_inside) = Inside::enter() else {

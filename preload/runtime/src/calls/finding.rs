@@ -24,22 +24,14 @@ pub(super) struct Call {
     has_traffic: bool,
     /// It also concerns what is left of a socket that has gone to the kernel.
     reads_error_queue: bool,
-    /// Its short way only reads.
-    receives: bool,
-    /// It only writes.
-    sends: bool,
+    kind: Kind,
 }
 
 impl Call {
     /// Counts it, if it can go straight to a local connection's kernel socket.
     #[inline(always)]
     fn pass(self, fd: RawFd, is_traffic: bool) -> Option<Stop> {
-        let kind = match (self.receives, self.sends) {
-            (true, _) => Kind::Read,
-            (_, true) => Kind::Write,
-            _ => Kind::Other,
-        };
-        local_calls::begin(fd, kind, is_traffic).map(Stop::KernelLocally)
+        local_calls::begin(fd, self.kind, is_traffic).map(Stop::KernelLocally)
     }
 }
 
@@ -132,14 +124,14 @@ pub(super) fn carrying_briefly<T: Copy>(
 ) -> Outcome<T> {
     let call = Call {
         has_traffic: true,
-        sends: true,
+        kind: Kind::Write,
         ..Call::default()
     };
     section::run_hot_unless(
         move || call.pass(fd, true),
         table::shard(fd),
         #[inline(always)]
-        move |section| make_briefly(section, (fd, call), destination, short_way, work),
+        move |section| make_briefly(section, (fd, move || call), destination, short_way, work),
     )
 }
 
@@ -154,14 +146,14 @@ pub(super) fn receiving<T: Copy>(
     let call = move || Call {
         has_traffic: true,
         reads_error_queue: flags & libc::MSG_ERRQUEUE != 0,
-        receives: true,
+        kind: Kind::Read,
         ..Call::default()
     };
     section::run_hot_unless(
         move || call().pass(fd, true),
         table::shard(fd),
         #[inline(always)]
-        move |section| make_briefly(section, (fd, call()), || None, short_way, work),
+        move |section| make_briefly(section, (fd, call), || None, short_way, work),
     )
 }
 
@@ -181,18 +173,18 @@ fn make<T: Copy>(
     destination: impl Fn() -> Option<SocketAddr> + Copy,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    make_briefly(section, (fd, call), destination, |_, _| None, work)
+    make_briefly(section, (fd, move || call), destination, |_, _| None, work)
 }
 
 #[inline(always)]
 fn make_briefly<T: Copy>(
     section: &mut Section,
-    (fd, call): (RawFd, Call),
+    (fd, call): (RawFd, impl Fn() -> Call),
     destination: impl Fn() -> Option<SocketAddr> + Copy,
     short_way: impl FnOnce(&mut Socket, &mut Engine) -> Option<T>,
     work: impl FnOnce(&mut Section, SocketKey) -> Outcome<T>,
 ) -> Outcome<T> {
-    let is_plain = !call.needs_home && !watch::has(!0) && !section.thread().may_be_vfork_child();
+    let is_plain = !call().needs_home && !watch::has(!0) && !section.thread().may_be_vfork_child();
     let shard: &mut Shard = section;
     // Each branch has the socket in hand, so that the short way need not look it up again.
     let (key, result) = if is_plain
@@ -201,7 +193,7 @@ fn make_briefly<T: Copy>(
         && is_ordinary(socket)
     {
         // Taking a datagram from its queue concerns nobody else.
-        let is_quiet = call.receives && matches!(socket.state(), State::Datagram(_));
+        let is_quiet = call().kind == Kind::Read && matches!(socket.state(), State::Datagram(_));
         let result = short_way(socket, &mut shard.engine);
         if is_quiet && let Some(result) = result {
             section.skip_tidying();
@@ -210,7 +202,7 @@ fn make_briefly<T: Copy>(
         (key, result)
     } else {
         std::hint::cold_path();
-        let key = find(section, fd, call, destination)?;
+        let key = find(section, fd, call(), destination)?;
         let (socket, engine) = section.socket(key);
         (key, short_way(socket, engine))
     };
@@ -218,7 +210,7 @@ fn make_briefly<T: Copy>(
         return Ok(result);
     }
     match work(section, key) {
-        Err(Stop::Kernel) => Err(leave_to_kernel(section, (fd, key), call, destination)),
+        Err(Stop::Kernel) => Err(leave_to_kernel(section, (fd, key), call(), destination)),
         outcome => outcome,
     }
 }
@@ -230,6 +222,7 @@ fn is_suspect(section: &Section, key: SocketKey, call: Call) -> bool {
         && !section.sockets.get(key).is_some_and(is_in_order)
 }
 
+#[cold]
 #[inline(never)]
 fn find(
     section: &mut Section,
@@ -291,6 +284,7 @@ fn let_pass(section: &mut Section, (fd, key): (RawFd, SocketKey), call: Call) ->
 }
 
 /// Says how a call ends that has turned out to be the kernel's.
+#[cold]
 #[inline(never)]
 fn leave_to_kernel(
     section: &mut Section,

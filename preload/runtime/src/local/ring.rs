@@ -34,6 +34,8 @@ const LONGEST_STALL: Duration = Duration::from_millis(80);
 /// How often the service thread looks at a ring that has been full.
 const STALL_TICK: Duration = Duration::from_millis(20);
 
+/// How long a reset that we report may take to reach the kernel's socket.
+const ECHO_TIME: Duration = Duration::from_millis(2);
 /// What Linux first offers a peer.
 const FIRST_WINDOW: usize = 64 << 10;
 
@@ -152,6 +154,15 @@ impl Ring {
         std::mem::take(&mut self.has_changed)
     }
 
+    /// Brings [`Ring::totals`] and [`Ring::queues`] up to date.
+    pub(crate) fn count(&mut self, fd: RawFd) {
+        self.look(fd);
+        if self.cause.is_none() {
+            let outcome = self.end.unread().and_then(|_| self.end.outstanding());
+            self.check(fd, outcome);
+        }
+    }
+
     /// The bytes that the ring has carried in, and out.
     pub(crate) fn totals(&self) -> [u64; 2] {
         [self.end.arrived(), self.end.written()]
@@ -252,6 +263,17 @@ impl Ring {
         (self.output == Output::Ring && room >= self.limit / 3).then_some(room)
     }
 
+    /// The bytes that count as not yet sent. Until it is full, all count as being in the peer's buffer.
+    pub(crate) fn unsent(&mut self, fd: RawFd) -> usize {
+        self.advance(fd);
+        let is_full = self.output == Output::Ring && !self.has_room(fd);
+        match self.output {
+            Output::Ring if is_full => self.end.most_outstanding().saturating_sub(self.limit / 3),
+            Output::Resending(position) => (self.end.written() - position) as usize,
+            _ => 0,
+        }
+    }
+
     /// The bytes that can be read now.
     pub(crate) fn unread(&mut self, fd: RawFd) -> usize {
         self.advance(fd);
@@ -349,6 +371,11 @@ impl Ring {
     /// Reports the error that we hold. The kernel's is then its echo.
     pub(crate) fn take_error(&mut self, fd: RawFd) -> Option<Errno> {
         let error = self.error.take()?;
+        // A dying peer may not have closed its socket yet.
+        let mut entry = [kernel::poll_entry(fd, 0)];
+        if kernel::poll(&mut entry, Some(ECHO_TIME)) != Ok(1) {
+            kernel_stream::reset(fd);
+        }
         kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_ERROR);
         self.has_changed = true;
         Some(error)
@@ -389,24 +416,21 @@ impl Ring {
         }
         let was_idle =
             std::mem::replace(&mut self.written_before, self.end.written()) == self.end.written();
-        let outcome = match was_idle && frees_memory {
-            true => self.end.take_used(),
-            false => self.end.outstanding().map(|_| None),
-        };
-        if let Some(used) = self.check(fd, outcome) {
+        let outcome = (was_idle && frees_memory).then(|| self.end.take_used());
+        if let Some(Some(used)) = self.check(fd, outcome.transpose()) {
             self.end.memory().free(used);
         }
     }
 
     /// What the kernel would take at once, with a margin for its bookkeeping.
-    fn limit_of(fd: RawFd) -> (usize, bool) {
+    fn limit_of(fd: RawFd) -> usize {
         let (size, taken) = kernel_stream::send_buffer(fd);
         let limit = (size.saturating_sub(taken) / 4 * 3).min(Mapping::CAPACITY);
-        let is_enough = limit >= (size / 8).clamp(1, Mapping::CAPACITY);
+
         // Such a program wants to hear early that its peer is behind. The peer's window would hold some too.
         match kernel::int_option(fd, libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT) {
-            unsent @ 1.. => (limit.min(unsent as usize + FIRST_WINDOW), is_enough),
-            _ => (limit, is_enough),
+            unsent @ 1.. => limit.min(unsent as usize + FIRST_WINDOW),
+            _ => limit,
         }
     }
 }

@@ -124,7 +124,7 @@ impl Process {
         if let Some(socket) = self.home.sockets.get_mut(key)
             && let Some((ring, fd)) = socket.ring()
         {
-            ring.tend(fd, clock::now(), false);
+            ring.count(fd);
             self.report_ring(key);
         }
     }

@@ -225,13 +225,21 @@ impl Section {
             .and_then(|it| it.0.sentry(is_for_room));
         if let Some(sentry) = sentry.filter(|_| self.engine.links.is_empty()) {
             let (thread, until) = (self.thread(), self.engine.now + KERNEL_INTERVAL);
-            self.unlocked_on(key, || {
-                let has_news =
-                    || (0..64).any(|_| sentry.has_news() || (std::hint::spin_loop(), false).1);
-                while !has_news() && thread.interruption().is_none() && clock::now() < until {}
+            // What has come does not wait for another look at the clock.
+            let now = self.unlocked_on(key, || {
+                loop {
+                    let now = clock::now();
+                    let has_news =
+                        (0..32).any(|_| sentry.has_news() || (std::hint::spin_loop(), false).1);
+                    if has_news || thread.interruption().is_some() || now >= until {
+                        break now;
+                    }
+                }
             });
+            self.engine.now = self.engine.now.max(now);
+        } else {
+            self.engine.drive();
         }
-        self.engine.drive();
         self.engine.sleepers.wake(0);
     }
 

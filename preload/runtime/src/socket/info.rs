@@ -187,9 +187,15 @@ impl Socket {
         engine: &mut Engine,
         request: libc::Ioctl,
     ) -> Outcome<usize> {
-        let unread = |ring: &mut crate::local::Ring, fd| ring.unread(fd);
-        if let (Some(unread), libc::FIONREAD) = (self.with_ring(engine, unread), request) {
-            return Ok(unread);
+        let length = |ring: &mut crate::local::Ring, fd| match request {
+            libc::FIONREAD => Some(ring.unread(fd)),
+            libc::TIOCOUTQ | SIOCOUTQNSD => {
+                Some(ring.unsent(fd) + kernel::queue_length(fd, request) as usize)
+            }
+            _ => (ring.advance(fd), None).1,
+        };
+        if let Some(Some(length)) = self.with_ring(engine, length) {
+            return Ok(length);
         }
         let Some(id) = self.connection() else {
             return if request == libc::FIONREAD {

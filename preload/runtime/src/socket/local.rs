@@ -288,7 +288,7 @@ impl Socket {
     }
 
     pub(crate) fn has_call_in_kernel_on(&self, fd: RawFd) -> bool {
-        [Kind::Read, Kind::Write, Kind::Other]
+        Kind::ALL
             .into_iter()
             .any(|it| local_calls::has_any(&[fd], it))
     }
@@ -340,8 +340,7 @@ impl Socket {
             }
             (SOL_SOCKET, libc::SO_MAX_PACING_RATE) => Some(u64::MAX.to_ne_bytes().to_vec()),
             (SOL_TCP, libc::TCP_INFO) => {
-                ring.look(fd);
-                ring.unread(fd);
+                ring.count(fd);
                 super::info::with_totals(fd, ring.totals())
             }
             _ => ring.borrowed_option(level, name).map(int),

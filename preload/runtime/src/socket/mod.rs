@@ -163,6 +163,8 @@ pub(crate) enum Origin {
     clippy::large_enum_variant,
     reason = "a box would cost each datagram a load"
 )]
+// A plain tag, with the states that no call finds ordinary last, takes the fewest instructions to test.
+#[repr(u8)]
 pub(crate) enum State {
     /// The kernel's, but nothing yet rules out acceleration.
     Fresh,
@@ -172,14 +174,14 @@ pub(crate) enum State {
     Connection(Connection),
     /// Both halves carry datagrams.
     Datagram(Datagram),
+    /// A connection within this host, with shared memory. Its kernel socket stays connected.
+    Ring(Box<local::OnRing>),
     /// The kernel's for now, since another process may hold it too.
     Shared,
     /// The kernel's for now, while it shakes hands or the host's rules keep it there. TCP only.
     Pending(pending::Pending),
     /// The kernel's for now: a TCP connection within this host, which may yet get a ring.
     Local(Local),
-    /// Such a connection with shared memory. Its kernel socket stays connected.
-    Ring(Box<local::OnRing>),
     /// The kernel's for good. It is kept only for the calls that were in progress.
     Kernel,
 }

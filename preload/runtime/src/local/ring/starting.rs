@@ -51,13 +51,14 @@ impl Ring {
         if std::mem::take(&mut self.is_tagged) {
             meeting::untag(fd);
         }
-        let (limit, is_enough) = Self::limit_of(fd);
-        let before = (is_enough && self.is_clear[1]).then(|| kernel_stream::written(fd));
+        // A writer that the kernel has turned away is owed the kernel's own edge first.
+        let may_start = self.is_clear[1] && kernel::readiness(fd, libc::POLLOUT) == libc::POLLOUT;
+        let before = may_start.then(|| kernel_stream::written(fd));
         let Some(before) = before.flatten() else {
             return false;
         };
         self.end.start(before);
-        (self.output, self.limit) = (Output::Ring, limit);
+        (self.output, self.limit) = (Output::Ring, Self::limit_of(fd).max(1));
         true
     }
 

@@ -73,7 +73,7 @@ impl Ring {
     fn has_more_room(&mut self, fd: RawFd) -> bool {
         let before = self.limit;
         if before < <super::Mapping as sidewire_ring::Memory>::CAPACITY {
-            self.limit = before.max(Self::limit_of(fd).0);
+            self.limit = before.max(Self::limit_of(fd));
         }
         self.limit > before || self.note_full(fd)
     }

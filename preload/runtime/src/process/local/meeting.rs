@@ -72,7 +72,9 @@ impl Process {
 
     /// Takes the next step, if the socket is local. It may leave the table.
     pub(super) fn meet(&mut self, key: SocketKey) {
-        if self.local(key).is_none() || self.sockets[key].fd() < 0 {
+        // An error of ours would be lost if it left the table.
+        if self.local(key).is_none() || self.sockets[key].fd() < 0 || self.sockets[key].has_error()
+        {
             return;
         }
         // The first scan may find that it was closed.
@@ -81,7 +83,7 @@ impl Process {
             true => self.step(key),
             false => Ok(()),
         };
-        let spread = self.sockets[key].fd() as u64 + sidewire_sys::kernel::process_id() as u64;
+        let spread = (self.sockets[key].fd() ^ sidewire_sys::kernel::process_id()) as u64;
         match (outcome, self.local(key)) {
             (Err(Failure::ForNow(reason)), Some(local)) => {
                 local.note_failure(reason.clone(), spread);
