@@ -193,6 +193,11 @@ impl Meeting {
     }
 }
 
+/// A connection moves to a ring only if no child holds the peer's end either.
+pub(crate) fn close_in_child(peer: &Descriptor) {
+    call!(close(peer.fd)).unwrap();
+}
+
 pub(crate) fn close_on_exec(socket: Descriptor) -> Descriptor {
     socket.fcntl(F_SETFD, FD_CLOEXEC).unwrap();
     socket

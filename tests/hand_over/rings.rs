@@ -26,6 +26,7 @@ const ON_RINGS: Table = &[
 /// Except these.
 const NOT_ON_RINGS: Table = &[
     ("borrowing::error_goes_with_a_datagram_socket", DATAGRAMS),
+    ("borrowing::only_the_used_one_moves", INHERITED),
     ("borrowing::vfork_child_outlives_an_exit", UNACCEPTED),
     ("dying::killed_halfway_through_a_hand_back", REPAIR),
     ("dying::killed_where_repair_is_refused", REPAIR),
@@ -54,6 +55,10 @@ const NOT_ON_RINGS: Table = &[
     ),
     ("returning::while_blocked_in_accept", STEERING),
     ("returning::while_blocked_on_a_datagram", DATAGRAMS),
+    (
+        "returning::with_unacknowledged_bytes",
+        "its peer has a filter, which keeps a socket off rings",
+    ),
     ("sets::child_adds_a_new_connection", SHARED_SET),
     ("sets::new_program_adds", SHARED_SET),
     ("sets::new_program_waits", SHARED_SET),

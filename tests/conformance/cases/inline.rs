@@ -177,6 +177,7 @@ fn connected_before_the_scan() {
     see!((connect(&ours), ours.take_error()));
     let peer = listener.accept().unwrap();
     carried_by(Carrier::Sidewire);
+    ours.await_ring();
     exchange(&ours, &peer);
 }
 
@@ -189,6 +190,7 @@ fn unnamed_socket_is_left_alone() {
     see!((ours.poll(POLLIN, SHORT_MS), peer.write(b"answer")));
     see!(Descriptor::hidden_copy(unnamed.fd).read(9));
     carried_by(Carrier::Sidewire);
+    ours.await_ring();
     exchange(&ours, &other_peer);
     carried_by(Carrier::Either);
 }

@@ -258,6 +258,8 @@ fn tcp_info() {
     const BYTES_ACKED: usize = 120;
     const BYTES_RECEIVED: usize = 128;
     let (ours, peer) = connection();
+    // On loopback it grows with the peer's window, once the kernel has carried data.
+    see!(info(&ours, SEND_MSS));
     let before = [BYTES_ACKED, BYTES_RECEIVED].map(|field| info(&ours, field));
     exchange(&ours, &peer);
     await_acknowledged(&ours);
@@ -265,7 +267,7 @@ fn tcp_info() {
         ours.get_bytes(IPPROTO_TCP, TCP_INFO, room)
             .map(|info| info.0.len())
     }));
-    see!([SEND_MSS, UNACKED, PATH_MTU].map(|field| info(&ours, field)));
+    see!([UNACKED, PATH_MTU].map(|field| info(&ours, field)));
     see!((
         info(&ours, RTT) > 0,
         info(&ours, RTO) >= 200_000,

@@ -2,12 +2,13 @@
 //! a connection moves on or off one.
 
 use crate::kit::*;
-use crate::proof::{await_adoption, is_accelerated};
+use crate::proof::{await_adoption, becomes_accelerated, is_accelerated};
 
 cases! {
     RINGS: [
         borrowed_options_are_untouched, borrowed_options_are_the_programs, edges_in_and_out,
         one_shot_for_room, removed_and_added_again, both_write_before_reading, queue_lengths,
+        unsent_bytes_when_full,
         held_back_bytes_arrive, reading_across_leaving, reading_across_entering,
         sets_across_leaving_and_entering, waits_across_entering, first_number_is_closed,
     ],
@@ -151,6 +152,13 @@ fn queue_lengths() {
     see!(peer.read_exactly(12_000));
 }
 
+fn unsent_bytes_when_full() {
+    let (ours, peer) = narrow_connection();
+    fill_and_drain(&ours, &peer, || {
+        see!([TIOCOUTQ, SIOCOUTQNSD].map(|it| ours.ioctl(it, -1).map(|bytes| bytes > 0)));
+    });
+}
+
 fn held_back_bytes_arrive() {
     let (ours, peer) = connection();
     see!((ours.send(b"head ", MSG_MORE), ours.write(b"tail")));
@@ -224,7 +232,7 @@ fn sets_across_leaving_and_entering() {
     });
 }
 
-/// Each call goes to sleep on the kernel's socket, and is woken through the ring.
+/// Each call goes to sleep on the kernel's socket. A read that is there gets its bytes from there.
 fn waits_across_entering() {
     let waits: [fn(&Descriptor); 3] = [
         |ours| see!(ours.recv(9, MSG_PEEK)),
@@ -237,11 +245,13 @@ fn waits_across_entering() {
         let ours = tcp().connected(peer_address());
         let mut peer = None;
         let accept_and_send = |_| {
-            carried_by(Carrier::Sidewire);
-            peer.insert(listener.accept().unwrap()).write(b"x")
+            let peer = peer.insert(listener.accept().unwrap());
+            await_adoption(peer);
+            peer.write(b"x")
         };
         blocked_until(|| wait(&ours), accept_and_send);
         see!(ours.read(9));
+        becomes_accelerated(|| exchange(&ours, peer.as_ref().unwrap()));
     }
 }
 

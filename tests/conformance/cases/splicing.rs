@@ -21,6 +21,8 @@ fn splice_between(
     length: usize,
     flags: c_uint,
 ) -> Outcome<i64> {
+    from.may_leave_ring();
+    to.may_leave_ring();
     call!(splice(
         from.fd,
         null_mut(),
@@ -82,6 +84,7 @@ fn sendfile_errors() {
     see!(call!(sendfile(ours.fd, reader.fd, &mut 0, 1)));
     see!(call!(sendfile(ours.fd, reader.fd, null_mut(), 1)));
     see!(call!(sendfile(ours.fd, file.fd, &mut -1, 1)));
+    ours.may_leave_ring();
     see!(call!(sendfile(file.fd, ours.fd, null_mut(), 1)));
     see!(
         "into a pipe",

@@ -26,8 +26,10 @@ pub(super) fn fill_with_pattern(ours: &Descriptor) -> usize {
     let (data, mut sent) = (pattern(PLENTY), 0);
     while ours.poll(POLLOUT, SHORT_MS).unwrap().bits != 0 {
         sent += ours.send(&data[sent..], MSG_DONTWAIT).unwrap_or(0) as usize;
+        ours.may_leave_ring();
     }
-    assert!(sent < PLENTY && ours.unacknowledged().unwrap() > 0);
+    // What is in a ring is still ours to deliver, whatever `SIOCOUTQ` calls it.
+    assert!(sent < PLENTY && (variant().is_on_rings() || ours.unacknowledged().unwrap() > 0));
     sent
 }
 

@@ -66,6 +66,7 @@ fn after_the_child_closes_it() {
     let child = Child::fork(|| {
         use_all([ours.fd]);
         call!(close(ours.fd)).unwrap();
+        close_in_child(&peer);
         closed.give();
         call!(pause()).unwrap();
     });
@@ -226,7 +227,10 @@ fn adopted_meanwhile<T, Ignored>(
     blocked_until(call, |_| {
         drop(shared);
         await_adoption(ours);
-        carried_by(Carrier::Sidewire);
+        // A ring leaves a direction to the kernel until the call that is there has returned.
+        if !variant().is_on_rings() {
+            carried_by(Carrier::Sidewire);
+        }
         release();
     })
 }

@@ -30,6 +30,7 @@ fn child_outlives_the_parents_copy() {
     exchange(&ours, &peer);
     carried_by(Carrier::Either);
     let child = Child::fork(|| {
+        close_in_child(&peer);
         closed.take();
         echo_to_the_end(&ours);
     });
@@ -370,6 +371,7 @@ fn deleted_registration_stays_deleted() {
     let (epoll, handed_back) = (Epoll::watching(&ours, EPOLLIN), Cue::new());
     carried_by(Carrier::Either);
     let child = Child::fork(|| {
+        close_in_child(&peer);
         await_first_adoption(&ours);
         ours.set(SOL_SOCKET, SO_MARK, 7).unwrap();
         handed_back.give();

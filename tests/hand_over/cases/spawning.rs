@@ -166,6 +166,11 @@ while ours.recv(16):
     let python = Arguments::of(&["/usr/bin/python3", "-I", "-c", SCRIPT, &host, &port]);
     let child = Child::spawn(&python, &[]);
     let peer = listener.accept().unwrap();
+    if variant().is_on_rings() {
+        // Its first read may have gone to the kernel before the ring came.
+        becomes_accelerated(|| ask_for_echo(&peer));
+        carried_by(Carrier::Sidewire);
+    }
     (0..3).for_each(|_| ask_for_echo(&peer));
     carried_by(Carrier::Either);
     see!((peer.shutdown(SHUT_WR), child.wait()));

@@ -84,6 +84,7 @@ pub fn await_adoption(ours: &Descriptor) {
 #[track_caller]
 pub fn await_first_adoption(ours: &Descriptor) {
     if variant().is_on_rings() {
+        _ = ours.recv(1, MSG_PEEK | MSG_DONTWAIT);
         return await_adoption(ours);
     }
     eventually(|| {

@@ -10,6 +10,38 @@ use super::*;
 use crate::conformance::report::{Line, Ports, Reading};
 
 const ESTABLISHED: u8 = 1;
+/// Setting any other option is cause to leave.
+const SERVED_ON_A_RING: [(c_int, &[c_int]); 4] = [
+    (
+        SOL_SOCKET,
+        &[
+            SO_RCVTIMEO,
+            SO_SNDTIMEO,
+            SO_RCVLOWAT,
+            SO_KEEPALIVE,
+            SO_LINGER,
+            SO_REUSEADDR,
+            SO_PRIORITY,
+            SO_BUSY_POLL,
+        ],
+    ),
+    (
+        IPPROTO_TCP,
+        &[
+            TCP_NODELAY,
+            TCP_CORK,
+            TCP_QUICKACK,
+            TCP_KEEPIDLE,
+            TCP_KEEPINTVL,
+            TCP_KEEPCNT,
+            TCP_USER_TIMEOUT,
+            TCP_NOTSENT_LOWAT,
+            TCP_INQ,
+        ],
+    ),
+    (IPPROTO_IP, &[IP_TOS]),
+    (IPPROTO_IPV6, &[IPV6_TCLASS]),
+];
 
 /// The kernel's socket behind a descriptor, asked past the preload.
 struct Connection {
@@ -100,6 +132,13 @@ impl Descriptor {
     pub fn may_leave_ring(&self) {
         if let Some(connection) = Connection::behind(self.fd) {
             connection.report(Line::OffRing);
+        }
+    }
+
+    pub(super) fn before_setting(&self, level: c_int, option: c_int) {
+        let lists_it = |it: &(c_int, &[c_int])| it.0 == level && it.1.contains(&option);
+        if !SERVED_ON_A_RING.iter().any(lists_it) {
+            self.may_leave_ring();
         }
     }
 

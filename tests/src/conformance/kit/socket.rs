@@ -7,15 +7,6 @@ use super::*;
 pub const FIN_WAIT_2: u8 = 5;
 pub const CLOSED: u8 = 7;
 
-/// Setting one of these takes a connection off its ring.
-const NOT_ON_A_RING: [c_int; 5] = [
-    SO_SNDBUF,
-    SO_RCVBUF,
-    SO_SNDBUFFORCE,
-    SO_RCVBUFFORCE,
-    SO_ATTACH_FILTER,
-];
-
 impl Descriptor {
     pub fn socket(domain: c_int, kind: c_int, protocol: c_int) -> Outcome<Self> {
         call!(socket(domain, kind, protocol)).map(Self::own)
@@ -149,9 +140,7 @@ impl Descriptor {
     }
 
     pub fn set<T>(&self, level: c_int, option: c_int, value: T) -> Outcome<i64> {
-        if level == SOL_SOCKET && NOT_ON_A_RING.contains(&option) {
-            self.may_leave_ring();
-        }
+        self.before_setting(level, option);
         let (pointer, length) = (
             (&raw const value).cast::<c_void>(),
             size_of::<T>() as socklen_t,
@@ -164,6 +153,7 @@ impl Descriptor {
     }
 
     pub fn set_bytes(&self, level: c_int, option: c_int, value: &[u8]) -> Outcome<i64> {
+        self.before_setting(level, option);
         let (pointer, length) = (value.as_ptr().cast::<c_void>(), value.len() as socklen_t);
         dispatch!(
             self,
