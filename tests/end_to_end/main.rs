@@ -13,7 +13,6 @@ mod own_rules;
 mod puppet;
 mod report;
 mod rig;
-mod scratch;
 mod settings;
 mod sharing;
 mod slow_rules;
@@ -30,17 +29,9 @@ use std::env;
 use std::process::ExitCode;
 
 use libtest_mimic::Trial;
-use sidewire_tests::{prepare_suite, tested_drivers};
+use sidewire_tests::{named_tests as cases, prepare_suite, scratch, tested_drivers};
 
 use rig::Setup;
-
-/// A module's tests, each beside its name.
-macro_rules! cases {
-    ($($test:ident),* $(,)?) => {
-        &[$((concat!(module_path!(), "::", stringify!($test)), $test)),*]
-    };
-}
-use cases;
 
 type Cases<Test> = &'static [(&'static str, Test)];
 

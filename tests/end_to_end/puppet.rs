@@ -7,6 +7,7 @@ use std::process::Command;
 
 use serde_json::Value;
 use sidewire_tests::{Host, Lab, Program, drivers, sidewire, stat, wait_until};
+pub(crate) use sidewire_tests::{assert_accelerated, assert_reason, socket};
 
 use crate::rig::{accept, address};
 use crate::subject;
@@ -80,29 +81,4 @@ impl Puppet {
         });
         report
     }
-}
-
-/// The entry of a descriptor, or null.
-pub(crate) fn socket(report: &Value, fd: impl Into<Value>) -> &Value {
-    let (fd, mut sockets) = (fd.into(), report["sockets"].as_array().unwrap().iter());
-    sockets.find(|it| it["fd"] == fd).unwrap_or(&Value::Null)
-}
-
-#[track_caller]
-pub(crate) fn assert_accelerated(report: &Value, fd: i32) {
-    let socket = socket(report, fd);
-    let verdict = (&socket["accelerated"], &socket["reason"]);
-    assert_eq!(verdict, (&true.into(), &Value::Null), "{fd} in {report:#}");
-}
-
-#[track_caller]
-pub(crate) fn assert_reason(report: &Value, fd: i32, words: &str) {
-    let socket = socket(report, fd);
-    let has_words = socket["reason"]
-        .as_str()
-        .is_some_and(|it| it.contains(words));
-    assert!(
-        socket["accelerated"] == false && has_words,
-        "{fd} lacks {words:?} in {report:#}"
-    );
 }

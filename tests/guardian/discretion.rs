@@ -5,9 +5,9 @@ use std::process::Command;
 use std::{env, fs};
 
 use rustix::thread::CapabilitySet;
-use sidewire_tests::{assert_bypassed, clear_settings, product};
+use sidewire_tests::{assert_bypassed, clear_settings, product, status};
 
-use crate::scene::{Scene, assert_closed, status};
+use crate::scene::{Scene, assert_closed};
 use crate::subject;
 
 crate::cases![

@@ -3,9 +3,9 @@
 use std::fs;
 
 use rustix::thread::CapabilitySet;
-use sidewire_tests::{Firewall, assert_bypassed, counters, wait_until};
+use sidewire_tests::{Firewall, assert_bypassed, counters, status, wait_until};
 
-use crate::scene::{self, Scene, assert_closed, status};
+use crate::scene::{self, Scene, assert_closed};
 
 crate::cases![
     by_default_a_connection_goes_to_the_kernel,

@@ -1,13 +1,12 @@
 //! A subject on the near host, and kernel peers on the far one.
 
+use std::env;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs};
 
-use sidewire_tests::{Lab, Program, TIME_LIMIT, accelerated, lab, wait_until};
+use sidewire_tests::{Lab, Program, TIME_LIMIT, accelerated, lab, processes_named, wait_until};
 
 use crate::subject;
 
@@ -108,17 +107,7 @@ impl Scene {
 
     /// The `/proc` folders of the guardians on the near host.
     pub(crate) fn guardians(&self) -> Vec<PathBuf> {
-        let namespace = |path: &Path| fs::metadata(path).map(|file| file.ino()).ok();
-        let near = namespace(&self.lab.near.namespace_path());
-        let is_ours = |process: &PathBuf| {
-            fs::read(process.join("comm")).is_ok_and(|name| name == b"sidewire-guard\n")
-                && namespace(&process.join("ns/net")) == near
-        };
-        let processes = fs::read_dir("/proc").unwrap().flatten();
-        processes
-            .map(|entry| entry.path())
-            .filter(is_ours)
-            .collect()
+        processes_named(&self.lab.near, "sidewire-guard")
     }
 
     #[track_caller]
@@ -147,12 +136,4 @@ pub(crate) fn assert_closed(mut peer: &TcpStream) {
 pub(crate) fn assert_reset(mut peer: &TcpStream) {
     let outcome = peer.read(&mut [0]).map_err(|error| error.kind());
     assert_eq!(outcome, Err(ErrorKind::ConnectionReset));
-}
-
-/// A line of the `status` file in a process's or thread's folder.
-pub(crate) fn status(folder: &Path, name: &str) -> String {
-    let status = fs::read_to_string(folder.join("status")).unwrap();
-    let mut lines = status.lines();
-    let value = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-    value.unwrap().trim().into()
 }

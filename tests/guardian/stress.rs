@@ -4,15 +4,14 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
-use std::{env, ptr, thread};
+use std::{env, thread};
 
-use rustix::mm::{MapFlags, ProtFlags, mmap};
 use sidewire_tests::{
-    Firewall, Lab, Loss, Program, Random, TIME_LIMIT, accelerated, lab, seccomp, setting,
+    Firewall, Lab, Loss, Program, Random, TIME_LIMIT, accelerated, counts_in, lab, seccomp,
+    setting, tape_from,
 };
 
 crate::cases![on_a_bare_host, behind_a_firewall, where_repair_is_refused];
@@ -22,24 +21,6 @@ pub(crate) const MARK: &str = "--writer";
 /// How many writers the tests of one driver kill between them.
 const KILLS: &str = "TEST_KILLS";
 
-/// The stream goes round this. Its length is prime.
-static TAPE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut random = Random::new(0);
-    (0..65_537).map(|_| random.below(256) as u8).collect()
-});
-
-/// The stream from `position`, as far as the end of the tape.
-fn stream(position: u64) -> &'static [u8] {
-    &TAPE[position as usize % TAPE.len()..]
-}
-
-/// How many bytes the writer's calls have taken, in a file that both processes map.
-fn count_in(file: &File) -> &'static AtomicU64 {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the kernel chooses the address, and the mapping is never removed.
-    unsafe { &*(mmap(ptr::null_mut(), 8, access, MapFlags::SHARED, file, 0).unwrap()).cast() }
-}
-
 pub(crate) fn writer(arguments: &[String]) -> ! {
     let [peer, count, seed, repair] = arguments else {
         panic!("{arguments:?}");
@@ -48,7 +29,7 @@ pub(crate) fn writer(arguments: &[String]) -> ! {
         let refusal = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
         seccomp::intercept(libc::SYS_setsockopt, libc::TCP_REPAIR, refusal);
     }
-    let count = count_in(&File::options().read(true).write(true).open(count).unwrap());
+    let [count] = counts_in(&File::options().read(true).write(true).open(count).unwrap());
     let mut random = Random::new(seed.parse().unwrap());
     let mut socket = TcpStream::connect(peer).unwrap();
     socket.set_nodelay(random.below(2) == 0).unwrap();
@@ -56,7 +37,7 @@ pub(crate) fn writer(arguments: &[String]) -> ! {
     let (size_bits, pause_bits) = (random.below(16), random.below(12));
     rustix::net::sockopt::set_socket_send_buffer_size(&socket, 4096 << random.below(6)).unwrap();
     loop {
-        let rest = stream(count.load(SeqCst));
+        let rest = tape_from(count.load(SeqCst));
         let piece = &rest[..random.magnitude(size_bits).min(rest.len())];
         count.fetch_add(socket.write(piece).unwrap() as u64, SeqCst);
         if pause_bits > 5 {
@@ -92,7 +73,7 @@ fn stress(lab: &Lab, driver: &str, may_repair: bool) {
                 random.below(1 << 30),
             );
             file.as_file().set_len(8).unwrap();
-            let count = count_in(file.as_file());
+            let [count] = counts_in(file.as_file());
             let mut command = accelerated(driver, env::current_exe().unwrap());
             command.args([MARK, &listener.local_addr().unwrap().to_string()]);
             (command.arg(file.path())).args([seed.to_string(), may_repair.to_string()]);
@@ -130,7 +111,7 @@ fn check(mut peer: TcpStream, read: &AtomicU64, written: &AtomicU64, seed: usize
     peer.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     let (mut room, mut random) = (vec![0; 1 << 16], Random::new(seed as u64));
     loop {
-        let expected = stream(read.load(SeqCst));
+        let expected = tape_from(read.load(SeqCst));
         let room = &mut room[..expected.len().min(1 << 16)];
         match peer.read(room) {
             Ok(0) => break,

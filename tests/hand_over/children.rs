@@ -1,110 +1,17 @@
 //! Other processes and programs, and keeping in step with them.
 
 use crate::kit::*;
-use std::ffi::{CStr, CString};
-use std::{env, mem};
+pub(crate) use sidewire_tests::children::{Arguments, Child, leave_at_once};
+use std::env;
 
 /// Debian's `busybox-static`, which no preload can enter.
 pub(crate) const STATIC_PROGRAM: &str = "/bin/busybox";
 
-unsafe extern "C" {
-    static environ: *const *mut c_char;
-}
-
-#[must_use]
-pub(crate) struct Child(pub(crate) pid_t);
-
-impl Child {
-    pub(crate) fn fork(work: impl FnOnce()) -> Self {
-        let pid = call!(fork()).unwrap() as pid_t;
-        if pid == 0 {
-            work();
-            leave_at_once();
-        }
-        Self(pid)
-    }
-
-    /// Runs `work` as the child of a `vfork` runs: in our memory, and with no fork handler called.
-    pub(crate) fn vfork(mut work: &dyn Fn()) -> Self {
-        extern "C" fn enter(work: *mut c_void) -> c_int {
-            // SAFETY: the parent is suspended, with the reference still on its stack.
-            unsafe { (*work.cast::<&dyn Fn()>())() };
-            leave_at_once()
-        }
-        let mut stack = vec![0u128; 1 << 16];
-        let (top, work) = (stack.as_mut_ptr_range().end, &raw mut work);
-        let flags = CLONE_VM | CLONE_VFORK | SIGCHLD;
-        Self(call!(clone(enter, top.cast(), flags, work.cast())).unwrap() as pid_t)
-    }
-
-    /// `posix_spawn`, with a `dup2` action for each pair.
-    pub(crate) fn spawn(program: &Arguments, duplications: &[(c_int, c_int)]) -> Self {
-        let (mut pid, words) = (0, program.pointers.as_ptr());
-        // SAFETY: the actions are initialised before use, and both lists end in a null pointer.
-        let error = unsafe {
-            let mut actions = mem::zeroed();
-            posix_spawn_file_actions_init(&mut actions);
-            for &(from, to) in duplications {
-                posix_spawn_file_actions_adddup2(&mut actions, from, to);
-            }
-            let error = posix_spawn(&mut pid, *words, &actions, null(), words.cast(), environ);
-            posix_spawn_file_actions_destroy(&mut actions);
-            error
-        };
-        assert_eq!(Errno(error), Errno(0), "starting {:?}", program.words);
-        Self(pid)
-    }
-
-    /// Its wait status.
-    pub(crate) fn wait(self) -> c_int {
-        let mut status = -1;
-        call!(waitpid(self.0, &mut status, 0)).unwrap();
-        status
-    }
-
-    pub(crate) fn kill(self) {
-        call!(kill(self.0, SIGKILL)).unwrap();
-        self.wait();
-    }
-}
-
-pub(crate) fn leave_at_once() -> ! {
-    // SAFETY: ending the process is always sound.
-    unsafe { _exit(0) }
-}
-
-/// A program's path and arguments, as C takes them.
-pub(crate) struct Arguments {
-    words: Vec<CString>,
-    pub(crate) pointers: Vec<*const c_char>,
-}
-
-impl Arguments {
-    pub(crate) fn of(words: &[&str]) -> Self {
-        let words = words.iter().map(|&word| CString::new(word).unwrap());
-        let words: Vec<_> = words.collect();
-        let pointers = words.iter().map(|word| word.as_ptr()).chain([null()]);
-        Self {
-            pointers: pointers.collect(),
-            words,
-        }
-    }
-
-    /// This program again, going on with the case of that name in `cases::sequels`.
-    pub(crate) fn sequel(name: &str) -> Self {
-        let mut words: Vec<_> = env::args().collect();
-        words[2] = format!("sequels::{name}");
-        Self::of(&words.iter().map(String::as_str).collect::<Vec<_>>())
-    }
-
-    pub(crate) fn path(&self) -> &CStr {
-        &self.words[0]
-    }
-
-    /// Returns only if it fails.
-    pub(crate) fn exec(&self) -> Errno {
-        call!(execv(self.pointers[0], self.pointers.as_ptr())).unwrap_err()
-    }
+/// This program again, going on with the case of that name in `cases::sequels`.
+pub(crate) fn as_sequel(name: &str) -> Arguments {
+    let mut words: Vec<_> = env::args().collect();
+    words[2] = format!("sequels::{name}");
+    Arguments::of(&words.iter().map(String::as_str).collect::<Vec<_>>())
 }
 
 /// Lets one process wait for another. It outlasts `fork`, and not `exec`.

@@ -15,15 +15,19 @@
 
 mod allowance;
 mod bypass;
+pub mod children;
 pub mod conformance;
 mod firewall;
 mod loss;
 mod phantom;
+mod processes;
 mod product;
 mod program;
 mod random;
+pub mod scratch;
 pub mod seccomp;
 mod stat;
+mod tape;
 mod unseen;
 mod wiring;
 
@@ -37,6 +41,7 @@ pub use bypass::{assert_bypassed, assert_bypassed_before_exit, assert_bypassed_s
 pub use firewall::{Firewall, GUARDED_PORTS};
 pub use loss::Loss;
 pub use phantom::Phantom;
+pub use processes::{processes_named, status};
 pub use product::{
     Product, accelerated, clear_settings, counting_library, lingering, product, sidewire,
     target_folder,
@@ -45,13 +50,22 @@ pub use program::{Finished, Program, run};
 pub use random::{Random, setting};
 pub use sidewire_lab::echo::Protocol;
 pub use sidewire_lab::{Counters, Host, Lab, Process};
-pub use stat::stat;
+pub use stat::{assert_accelerated, assert_reason, socket, stat};
+pub use tape::{TAPE, counts_in, tape_from};
 pub use unseen::unseen_call;
 pub use wiring::{drivers, is_emulated, lab, lab_for, tested_drivers, uses_real_ports};
 
 /// How long anything may take. It is generous, for a busy machine's sake: it
 /// is there to end a hang, not to measure.
 pub const TIME_LIMIT: Duration = Duration::from_secs(60);
+
+/// A module's tests, each beside its name.
+#[macro_export]
+macro_rules! named_tests {
+    ($($test:ident),* $(,)?) => {
+        &[$((concat!(module_path!(), "::", stringify!($test)), $test)),*]
+    };
+}
 
 /// Reads a suite's arguments and builds the product. Real ports serve one test at a time.
 pub fn prepare_suite() -> Arguments {

@@ -120,7 +120,7 @@ fn child_closes_first() {
 fn used_by_a_new_program() {
     let ((ours, peer), (input, typing)) = (connection(), new_pipe());
     call!(dup2(ours.fd, INHERITED)).unwrap();
-    let program = Arguments::sequel("echo_when_told");
+    let program = as_sequel("echo_when_told");
     let child = Child::spawn(&program, &[(input.fd, STDIN_FILENO)]);
     pause_ms(100);
     exchange(&ours, &peer);

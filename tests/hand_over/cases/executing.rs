@@ -44,7 +44,7 @@ fn finish((child, peer): (Child, Descriptor)) {
 }
 
 fn by_a_preloaded_program() {
-    finish(inherited_through(|| Arguments::sequel("echo").exec()));
+    finish(inherited_through(|| as_sequel("echo").exec()));
 }
 
 fn by_a_static_program() {
@@ -166,7 +166,7 @@ fn inherited_with_a_queue<T>(
 }
 
 fn listener_with_its_queue() {
-    let server = Arguments::sequel("accept_and_echo");
+    let server = as_sequel("accept_and_echo");
     let (child, [peer]) = inherited_with_a_queue(listener, queue_connections, server);
     see!(peer.read(9));
     finish((child, peer));
@@ -183,7 +183,7 @@ fn datagram_socket_with_its_queue() {
         )
             .2
     };
-    let (child, peer) = inherited_with_a_queue(open, fill, Arguments::sequel("echo"));
+    let (child, peer) = inherited_with_a_queue(open, fill, as_sequel("echo"));
     see!((peer.read(9), peer.read(9)));
     see!((peer.write(b""), child.wait()));
 }

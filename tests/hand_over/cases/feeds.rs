@@ -127,7 +127,7 @@ fn to_a_child(output: c_int) {
 }
 
 fn to_a_new_program(output: c_int) {
-    Child::spawn(&Arguments::sequel("copy_feed"), &[(output, STDOUT_FILENO)]).wait();
+    Child::spawn(&as_sequel("copy_feed"), &[(output, STDOUT_FILENO)]).wait();
 }
 
 fn static_copier() -> Arguments {
@@ -193,7 +193,7 @@ fn multicast_to_a_childs_static_program() {
 fn multicast_through_exec_beside_a_subscriber() {
     let other = Host::Ours.udp().with(SOL_SOCKET, SO_REUSEADDR, 1);
     let _other = other.bound(wildcard(OUR_PORT));
-    feed(GROUP, |output| exec(Arguments::sequel("copy_feed"), output));
+    feed(GROUP, |output| exec(as_sequel("copy_feed"), output));
 }
 
 /// Moves the socket while no child exists that could be shown its backlog.
@@ -205,17 +205,14 @@ fn keep_backlog() {
 fn kept_multicast_to_a_childs_program() {
     feed(GROUP, |output| {
         keep_backlog();
-        Child::fork(|| exec(Arguments::sequel("copy_feed"), output)).wait();
+        Child::fork(|| exec(as_sequel("copy_feed"), output)).wait();
     });
 }
 
 fn kept_multicast_to_a_vfork_childs_program() {
     feed(GROUP, |output| {
         keep_backlog();
-        let (_accelerated, program) = (
-            udp().bound(wildcard(OUR_PORT + 1)),
-            Arguments::sequel("copy_feed"),
-        );
+        let (_accelerated, program) = (udp().bound(wildcard(OUR_PORT + 1)), as_sequel("copy_feed"));
         Child::vfork(&|| _ = (call!(dup2(output, STDOUT_FILENO)), program.exec())).wait();
     });
 }
@@ -223,7 +220,7 @@ fn kept_multicast_to_a_vfork_childs_program() {
 fn kept_multicast_to_a_grandchilds_program() {
     feed(GROUP, |output| {
         keep_backlog();
-        let program = Arguments::sequel("copy_feed");
+        let program = as_sequel("copy_feed");
         let start = || _ = (call!(dup2(output, STDOUT_FILENO)), program.exec());
         Child::fork(|| _ = Child::vfork(&start).wait()).wait();
     });

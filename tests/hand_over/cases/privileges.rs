@@ -15,7 +15,7 @@ const NOBODY: uid_t = 65534;
 
 fn never_had_it() {
     remove_capability_from_bounding_set(CapabilitySet::NET_ADMIN).unwrap();
-    panic!("{:?}", Arguments::sequel("unprivileged").exec());
+    panic!("{:?}", as_sequel("unprivileged").exec());
 }
 
 /// softnic cannot start either, so everything stays with the kernel.
@@ -33,7 +33,7 @@ pub(super) fn unprivileged() {
 fn without_repair(sequel: &str) {
     let refusal = SECCOMP_RET_ERRNO | EPERM as u32;
     sidewire_tests::seccomp::intercept(SYS_setsockopt, TCP_REPAIR, refusal);
-    panic!("{:?}", Arguments::sequel(sequel).exec());
+    panic!("{:?}", as_sequel(sequel).exec());
 }
 
 fn repair_is_refused() {
@@ -156,7 +156,7 @@ fn root_dropped_before_exit() {
 
 fn root_dropped_with_caps_kept() {
     call!(setenv(c"SIDEWIRE_KEEP_CAPS".as_ptr(), c"1".as_ptr(), 1)).unwrap();
-    panic!("{:?}", Arguments::sequel("keeping_caps").exec());
+    panic!("{:?}", as_sequel("keeping_caps").exec());
 }
 
 pub(super) fn keeping_caps() {

@@ -125,7 +125,7 @@ fn with_full_queues() {
 
 fn not_past_the_memory_limit() {
     call!(setenv(c"SIDEWIRE_MEMORY_MB".as_ptr(), c"0".as_ptr(), 1)).unwrap();
-    panic!("{:?}", Arguments::sequel("short_of_memory").exec());
+    panic!("{:?}", as_sequel("short_of_memory").exec());
 }
 
 pub(super) fn short_of_memory() {

@@ -99,7 +99,7 @@ pub(super) fn wait_on_the_set() {
 
 fn new_program_waits() {
     let epoll = set_for_a_program();
-    let child = Child::spawn(&Arguments::sequel("wait_on_the_set"), &[]);
+    let child = Child::spawn(&as_sequel("wait_on_the_set"), &[]);
     carried_by(Carrier::Either);
     let (ours, peer) = new_member(&epoll);
     eventually(|| !under_sidewire() || kernel_has_connection(ours.fd));
@@ -119,7 +119,7 @@ fn new_program_adds() {
     let listener = close_on_exec(peer_tcp().listening(peer_address()));
     let epoll = set_for_a_program();
     carried_by(Carrier::Kernel);
-    let child = Child::spawn(&Arguments::sequel("add_to_the_set"), &[]);
+    let child = Child::spawn(&as_sequel("add_to_the_set"), &[]);
     let peer = listener.accept().unwrap();
     peer.write(b"late").unwrap();
     see!((epoll.wait(), peer.close(), child.wait()));
@@ -209,7 +209,7 @@ fn new_program_inherits_only_the_set() {
     .unwrap();
     let (ours, peer) = (close_on_exec(ours), close_on_exec(peer));
     peer.deliver(b"late", &ours);
-    see!(Child::spawn(&Arguments::sequel("wait_on_the_set"), &[]).wait());
+    see!(Child::spawn(&as_sequel("wait_on_the_set"), &[]).wait());
     see!(ours.read(9));
     becomes_accelerated(|| exchange(&ours, &peer));
 }

@@ -1,19 +1,13 @@
 //! One end of a connection, which sends and checks endless seeded streams at an uneven pace.
 
 use crate::kit::{Epoll, poll_all};
-use sidewire_tests::Random;
+use sidewire_tests::{Random, TAPE};
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 
-/// Every stream goes round this from a start of its own. Its length is prime.
-static TAPE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut random = Random::new(0);
-    (0..1_000_003).map(|_| random.below(256) as u8).collect()
-});
 const LARGEST_PIECE_BITS: usize = 17;
 
 pub(super) struct Totals {

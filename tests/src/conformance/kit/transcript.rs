@@ -15,7 +15,9 @@ pub fn open() {
 }
 
 pub fn tell(line: &Line) {
-    let runner = *RUNNER.get().expect("the transcript is open");
+    let Some(&runner) = RUNNER.get() else {
+        panic!("there is no transcript for: {line}");
+    };
     let text = format!("{line}\n");
     system_call!(libc::SYS_write, runner, text.as_ptr(), text.len()).unwrap();
 }

@@ -6,23 +6,25 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use sidewire_tests::{Program, clear_settings, product};
 use tempfile::TempDir;
 
-pub(crate) const NOBODY: u32 = 65534;
+use crate::{Program, clear_settings, product};
 
-pub(crate) struct Scratch(TempDir);
+pub const NOBODY: u32 = 65534;
+
+pub struct Scratch(TempDir);
 
 impl Scratch {
-    pub(crate) fn new() -> Self {
+    #[expect(clippy::new_without_default, reason = "it makes a folder")]
+    pub fn new() -> Self {
         Self::named("sidewire")
     }
 
-    pub(crate) fn named(prefix: &str) -> Self {
+    pub fn named(prefix: &str) -> Self {
         Self::open_to_all(TempDir::with_prefix(prefix).unwrap())
     }
 
-    pub(crate) fn inside(parent: &Path) -> Self {
+    pub fn inside(parent: &Path) -> Self {
         Self::open_to_all(TempDir::new_in(parent).unwrap())
     }
 
@@ -31,20 +33,20 @@ impl Scratch {
         Self(folder)
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    pub fn path(&self) -> &Path {
         self.0.path()
     }
 
     /// Another process does the writing. A file that this one wrote could still
     /// be open in a child that some other test has forked, and so be "busy".
-    pub(crate) fn copy(&self, file: impl AsRef<Path>) -> PathBuf {
+    pub fn copy(&self, file: impl AsRef<Path>) -> PathBuf {
         let copy = self.path().join(file.as_ref().file_name().unwrap());
         Program::start_here(Command::new("install").arg(file.as_ref()).arg(&copy)).succeed();
         copy
     }
 
     /// Copies the product here, and returns a command that runs the copy.
-    pub(crate) fn install(&self) -> Command {
+    pub fn install(&self) -> Command {
         self.copy(&product().library);
         let mut command = Command::new(self.copy(&product().command));
         clear_settings(&mut command).current_dir("/");
@@ -53,6 +55,6 @@ impl Scratch {
 }
 
 /// With no capabilities and no groups.
-pub(crate) fn as_nobody(command: &mut Command) -> &mut Command {
+pub fn as_nobody(command: &mut Command) -> &mut Command {
     command.uid(NOBODY).gid(NOBODY)
 }
