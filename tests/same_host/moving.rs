@@ -130,15 +130,17 @@ fn over_an_own_address() {
 fn between_two_own_addresses() {
     let scene = Scene::new();
     let (host, link) = (scene.host(), &scene.host().interface().name);
-    scene.run(&format!("ip address add 192.0.2.1/24 dev {link}"));
-    scene.run(&format!("ip address add 2001:db8::1/64 dev {link} nodad"));
+    scene.run(&format!("ip address add 203.0.113.1/24 dev {link}"));
+    scene.run(&format!(
+        "ip address add 2001:db8:99::1/64 dev {link} nodad"
+    ));
     let between = |from: &str, route| Route {
         from: from.parse().unwrap(),
         ..route
     };
     let routes = [
-        between("192.0.2.1", Route::to(host.ipv4())),
-        between("2001:db8::1", Route::to(host.ipv6())),
+        between("203.0.113.1", Route::to(host.ipv4())),
+        between("2001:db8:99::1", Route::to(host.ipv6())),
         between("127.0.0.2", Route::to(LOCALHOST)),
     ];
     assert_moves_by(&scene, &routes);

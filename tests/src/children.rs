@@ -1,5 +1,10 @@
 //! The ways to start a child process through the C library.
 
+#![expect(
+    clippy::macro_metavars_in_unsafe,
+    reason = "it calls the C library as the kit does"
+)]
+
 use std::ffi::{CStr, CString};
 use std::mem;
 
