@@ -26,6 +26,7 @@ pub(crate) const TESTS: Tests = named_tests![
     within_one_process,
     while_a_reader_is_blocked,
     in_the_children_of_a_forking_server,
+    in_the_children_of_a_forking_server_under_latency,
     many_in_one_epoll_loop,
     many_in_one_epoll_loop_under_latency,
     up_to_an_eighth_of_the_descriptors,
@@ -166,23 +167,28 @@ fn within_one_process() {
     assert_moves(&scene, &scene.connect([&scene.start(DEFAULT); 2]));
 }
 
-/// The reader went to sleep on the kernel's socket, and its first bytes come by the ring.
+/// The first reader sleeps in the kernel, which then has to carry its direction until it returns.
+/// The second sleeps on the ring.
 fn while_a_reader_is_blocked() {
     for launch in [DEFAULT, LATENCY] {
         let scene = Scene::new();
-        let Pair { client, server } = &scene.pair([launch; 2]);
-        let reading = client.begin_aside("read", MESSAGE);
-        client.subject.await_blocked();
-        scene.repeat_until_bypassed(|| {
-            let receiving = server.begin("read-each", BUSY);
-            client.begin("write-each", BUSY).succeed();
-            receiving.succeed();
-        });
-        assert!(!reading.pending.is_answered());
-        scene.assert_bypassed(|| {
+        let pair = scene.pair([launch; 2]);
+        let Pair { client, server } = &pair;
+        let write_past_a_reader = || {
+            let reading = client.begin_aside("read", MESSAGE);
+            client.subject.await_blocked();
+            scene.repeat_until_bypassed(|| {
+                let receiving = server.begin("read-each", BUSY);
+                client.begin("write-each", BUSY).succeed();
+                receiving.succeed();
+            });
+            assert!(!reading.pending.is_answered());
             server.write(MESSAGE);
             reading.succeed();
-        });
+        };
+        write_past_a_reader();
+        scene.await_ring(&pair);
+        scene.assert_bypassed(write_past_a_reader);
     }
 }
 
@@ -214,6 +220,9 @@ fn assert_served(launch: Launch, style: &str, count: usize) {
 
 fn in_the_children_of_a_forking_server() {
     assert_served(DEFAULT, "fork", 3);
+}
+
+fn in_the_children_of_a_forking_server_under_latency() {
     assert_served(LATENCY, "fork", 3);
 }
 

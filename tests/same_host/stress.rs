@@ -53,7 +53,7 @@ struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    fn start(end: &'a End, verb: &str, position: u64, random: &mut Random) -> Self {
+    fn start(end: &'a End, event: i16, position: u64, random: &mut Random) -> Self {
         let file = NamedTempFile::new().unwrap();
         file.as_file().set_len(4096).unwrap();
         let open_to_all = Permissions::from_mode(0o666);
@@ -61,7 +61,7 @@ impl<'a> Worker<'a> {
         let flow = Flow::in_file(file.as_file());
         flow.position.store(position, SeqCst);
         let (fd, path, seed) = (end.fd, file.path().display(), random.below(1 << 30));
-        let ending = (end.subject).begin(format_args!("aside flow {verb} {fd} {path} {seed}"));
+        let ending = (end.subject).begin(format_args!("aside flow {event} {fd} {path} {seed}"));
         Self {
             flow,
             ending,
@@ -115,8 +115,8 @@ fn live(scene: &Scene, launches: [Launch; 2], random: &mut Random, totals: &mut 
     let pair = scene.pair(launches);
     let sides = pair.ends().map(|end| Side {
         end,
-        writer: Worker::start(end, "write", end.sent.get(), random),
-        reader: Worker::start(end, "read", end.received.get(), random),
+        writer: Worker::start(end, libc::POLLOUT, end.sent.get(), random),
+        reader: Worker::start(end, libc::POLLIN, end.received.get(), random),
     });
     for _ in 0..MOVES_IN_A_LIFE {
         scene.repeat_until_bypassed(|| await_progress(&sides));

@@ -33,20 +33,33 @@ impl Flow {
     }
 }
 
-/// Goes on until it is stopped or a call fails, and says which.
-pub(super) fn run(verb: &str, fd: &str, file: &str, seed: u64) -> String {
+/// How a flow waits until it can go on.
+#[derive(Clone, Copy)]
+enum Waiting<'a> {
+    InTheCall,
+    Poll,
+    EdgeTriggered(&'a Epoll),
+}
+
+/// Goes on until it is stopped or a call fails, and says which. `event` is `POLLIN` or `POLLOUT`.
+pub(super) fn run(event: c_short, fd: &str, file: &str, seed: u64) -> String {
     let flow = Flow::in_file(&File::options().read(true).write(true).open(file).unwrap());
     let mut random = Random::new(seed);
-    let flags = [0, MSG_DONTWAIT][random.below(2)];
-    let mut calls = |count: u64| {
-        let progress = (0..count).try_for_each(|_| step(verb, fd, flags, flow, &mut random));
+    let style = random.below(3);
+    let set = (style == 0).then(|| Epoll::watching(&held(fd), EPOLLET | c_int::from(event)));
+    let without_a_set = [Waiting::InTheCall, Waiting::Poll][style % 2];
+    let mut calls = |count: u64, waiting| {
+        let progress = (0..count).try_for_each(|_| step(event, fd, waiting, flow, &mut random));
         progress.err().unwrap_or(DONE.into())
     };
     while flow.stop.load(SeqCst) == 0 {
         let ending = match flow.child_calls.load(SeqCst) {
-            0 => calls(1),
+            0 => calls(
+                1,
+                set.as_ref().map_or(without_a_set, Waiting::EdgeTriggered),
+            ),
             count => {
-                let ending = in_child(|| calls(count));
+                let ending = in_child(|| calls(count, without_a_set));
                 flow.child_calls.store(0, SeqCst);
                 ending
             }
@@ -60,21 +73,30 @@ pub(super) fn run(verb: &str, fd: &str, file: &str, seed: u64) -> String {
 
 /// Reads are larger than writes, so that the reader's long pauses leave bytes unread and yet seldom
 /// fill the ring.
-fn step(verb: &str, fd: &str, flags: c_int, flow: Flow, random: &mut Random) -> Progress {
+fn step(event: c_short, fd: &str, waiting: Waiting, flow: Flow, random: &mut Random) -> Progress {
     let position = flow.position.load(SeqCst);
-    let (mut stream, size) = (
-        Stream::new(held(fd), position, position),
-        random.magnitude(16),
-    );
-    let (progress, event) = match verb {
-        "write" => (stream.write_once(size as u64, flags), POLLOUT),
-        _ => (stream.read_once(4 * size as u64, flags), POLLIN),
+    let mut stream = Stream::new(held(fd), position, position);
+    let size = random.magnitude(16) as u64;
+    let flags = match waiting {
+        Waiting::InTheCall => 0,
+        _ => MSG_DONTWAIT,
+    };
+    let progress = match event {
+        POLLOUT => stream.write_once(size, flags),
+        _ => stream.read_once(4 * size, flags),
     };
     (flow.position).store(stream.sent.max(stream.received), SeqCst);
-    if flags == MSG_DONTWAIT && progress == Err(named(Errno(EAGAIN))) {
-        return stream.socket.poll(event, -1).map(drop).map_err(named);
+    match (waiting, progress == Err(named(Errno(EAGAIN)))) {
+        (Waiting::Poll, true) => stream.socket.poll(event, -1).map(drop).map_err(named),
+        (Waiting::EdgeTriggered(set), true) => match set.wait() {
+            // Linux gives that after `SIGCONT`.
+            Err(Errno(EINTR)) => Ok(()),
+            outcome => outcome.map(drop).map_err(named),
+        },
+        _ => {
+            let bits = if random.below(64) == 0 { 15 } else { 10 };
+            random.pause(bits);
+            progress
+        }
     }
-    let bits = if random.below(64) == 0 { 15 } else { 10 };
-    random.pause(bits);
-    progress
 }

@@ -84,7 +84,7 @@ fn perform(order: &[&str]) -> Outcome<String> {
                 _ => panic!("unknown action {action:?}"),
             }
         }
-        ["flow", verb, fd, file, seed] => flow::run(verb, fd, file, parse(seed)),
+        ["flow", event, fd, file, seed] => flow::run(parse(event), fd, file, parse(seed)),
         ["sweep", rounds, ref fds @ ..] => servers::sweep(parse(rounds), fds),
         ["serve-by-epoll", fd, count] => servers::by_epoll(&held(fd), parse(count))?,
         ["serve-by-fork", fd, count] => servers::by_fork(&held(fd), parse(count))?,
