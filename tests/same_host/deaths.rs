@@ -9,6 +9,7 @@ use crate::scene::{Scene, Test, Tests, UNREAD, like_linux};
 use crate::subject::{DONE, MESSAGE};
 
 pub(crate) const TESTS: Tests = named_tests![
+    a_reset_is_reported_once,
     a_stopped_peer_gives_back_pressure,
     a_stopped_peer_gets_what_a_killed_one_wrote,
 ];
@@ -147,6 +148,26 @@ fn fill(end: &End) -> u64 {
     let (count, ending) = end.begin("fill", FAR_MORE_THAN_LINUX_TAKES).finish();
     assert_eq!(ending, "EAGAIN", "after {count} bytes");
     count
+}
+
+/// The blocked reader may hear of the death before the peer's socket has closed.
+fn a_reset_is_reported_once() {
+    like_linux(|scene| {
+        let client = scene.start(DEFAULT);
+        for _ in 0..10 {
+            let pair = scene.connect([&client, &scene.start(DEFAULT)]);
+            let Pair { client, server } = &pair;
+            scene.await_ring(&pair);
+            scene.leave_unread(client, server);
+            assert_eq!(
+                transfer(client, "read", &|| server.subject.kill()),
+                "ECONNRESET"
+            );
+            assert_eq!(client.begin("write", 1).finish(), (0, "EPIPE".into()));
+            assert_eq!(client.drain(), (0, "EOF".into()));
+            client.close();
+        }
+    });
 }
 
 fn a_stopped_peer_gives_back_pressure() {

@@ -98,7 +98,7 @@ struct Totals {
 }
 
 fn stress(scene: fn() -> Scene, launches: [Launch; 2], variant: u64) {
-    let (seed, moves) = (setting(SEED, 1), setting(MOVES, 24));
+    let (seed, moves) = (setting(SEED, 1), setting(MOVES, 60));
     let (mut random, mut totals) = (Random::new(seed << 8 | variant), Totals::default());
     let has_sidewire = scene().has_sidewire;
     while totals.moves < moves {
