@@ -4,6 +4,7 @@
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 
 use sidewire_tests::{Random, named_tests, setting, wait_until};
 use tempfile::NamedTempFile;
@@ -81,9 +82,37 @@ impl<'a> Worker<'a> {
 }
 
 struct Side<'a> {
+    name: &'static str,
     end: &'a End,
     writer: Worker<'a>,
     reader: Worker<'a>,
+}
+
+/// Prints how a connection came to fail.
+struct History<'a> {
+    scene: &'a Scene,
+    sides: &'a [Side<'a>; 2],
+    events: Vec<String>,
+}
+
+impl Drop for History<'_> {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            return;
+        }
+        eprintln!("{}", self.events.join("\n"));
+        for Side {
+            name,
+            writer,
+            reader,
+            ..
+        } in self.sides
+        {
+            let (written, read) = (writer.position(), reader.position());
+            eprintln!("the {name} writes at {written} and reads at {read}");
+        }
+        eprintln!("{}", self.scene.run("ss -Htnoimp"));
+    }
 }
 
 #[derive(Debug, Default)]
@@ -113,17 +142,24 @@ fn stress(scene: fn() -> Scene, launches: [Launch; 2], variant: u64) {
 /// One connection, from its start to a kill.
 fn live(scene: &Scene, launches: [Launch; 2], random: &mut Random, totals: &mut Totals) {
     let pair = scene.pair(launches);
-    let sides = pair.ends().map(|end| Side {
+    let sides = [("client", &pair.client), ("server", &pair.server)].map(|(name, end)| Side {
+        name,
         end,
         writer: Worker::start(end, libc::POLLOUT, end.sent.get(), random),
         reader: Worker::start(end, libc::POLLIN, end.received.get(), random),
     });
+    let mut history = History {
+        scene,
+        sides: &sides,
+        events: vec![],
+    };
     for _ in 0..MOVES_IN_A_LIFE {
         scene.repeat_until_bypassed(|| await_progress(&sides));
         totals.moves += 1;
+        history.events.push("on the ring".into());
         for _ in 0..random.magnitude(2) {
             random.pause(14);
-            disturb(shuffled(&sides, random), random);
+            disturb(shuffled(&sides, random), random, &mut history.events);
         }
         await_progress(&sides);
         // A stream that a relay feeds stays off the ring.
@@ -142,8 +178,8 @@ fn live(scene: &Scene, launches: [Launch; 2], random: &mut Random, totals: &mut 
     kill(shuffled(&sides, random), random);
     scene.await_no_relay();
     totals.kills += 1;
-    let received = |side: Side| side.reader.position() - side.end.received.get();
-    totals.bytes += sides.map(received).iter().sum::<u64>();
+    let received = |side: &Side| side.reader.position() - side.end.received.get();
+    totals.bytes += sides.iter().map(received).sum::<u64>();
 }
 
 fn shuffled<'a, 'b>(sides: &'a [Side<'b>; 2], random: &mut Random) -> [&'a Side<'b>; 2] {
@@ -159,15 +195,17 @@ fn await_progress([client, server]: &[Side; 2]) {
     }
 }
 
-fn disturb([ours, theirs]: [&Side; 2], random: &mut Random) {
+fn disturb([ours, theirs]: [&Side; 2], random: &mut Random, events: &mut Vec<String>) {
     let subject = &ours.end.subject;
+    let mut note = |event: &str| events.push(format!("the {} {event}", ours.name));
     match random.below(12) {
-        0..3 => assert_eq!(
-            subject.ask(format_args!("fork {}", random.magnitude(14))),
-            DONE
-        ),
+        0..3 => {
+            note("forks");
+            assert_eq!(subject.ask(format!("fork {}", random.magnitude(14))), DONE);
+        }
         3..7 => {
-            let worker = [&ours.writer, &ours.reader][random.below(2)];
+            let (verb, worker) = [("write", &ours.writer), ("read", &ours.reader)][random.below(2)];
+            note(&format!("has a child {verb}"));
             let calls = worker.flow.child_calls;
             calls.store(random.magnitude(6) as u64, SeqCst);
             worker.await_state("the child has gone", || calls.load(SeqCst) == 0);
@@ -175,12 +213,15 @@ fn disturb([ours, theirs]: [&Side; 2], random: &mut Random) {
         7..9 => {
             let option = [libc::SO_SNDBUF, libc::SO_RCVBUF][random.below(2)];
             let size = (64 << 10) + random.below(128 << 10);
+            note(&format!("sets option {option} to {size}"));
             subject.number(format_args!("option {} {option} {size}", ours.end.fd));
         }
         choice => {
+            note("stops for a while");
             subject.stop();
             random.pause(18);
-            if choice == 11 {
+            if choice > 9 {
+                note("has its peer fork meanwhile");
                 assert_eq!(theirs.end.subject.ask("fork 0"), DONE);
             }
             subject.resume();
