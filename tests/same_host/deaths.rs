@@ -39,7 +39,7 @@ const CALLS: [(&str, Call); 6] = [
     ("epoll", |end, go| wait(end, "epoll", Some(POLLIN), go)),
     ("select", |end, go| wait(end, "select", None, go)),
     ("poll_when_full", |end, go| {
-        fill(end);
+        end.fill();
         wait(end, "poll", Some(POLLRDHUP), go)
     }),
 ];
@@ -142,14 +142,6 @@ fn wait(end: &End, verb: &str, events: Option<i16>, go: &dyn Fn()) -> String {
     waiting.answer()
 }
 
-/// Writes until it would have to wait, and gives the number of bytes.
-fn fill(end: &End) -> u64 {
-    const FAR_MORE_THAN_LINUX_TAKES: u64 = 64 << 20;
-    let (count, ending) = end.begin("fill", FAR_MORE_THAN_LINUX_TAKES).finish();
-    assert_eq!(ending, "EAGAIN", "after {count} bytes");
-    count
-}
-
 /// The blocked reader may hear of the death before the peer's socket has closed.
 fn a_reset_is_reported_once() {
     like_linux(|scene| {
@@ -177,7 +169,7 @@ fn a_stopped_peer_gives_back_pressure() {
         let Pair { client, server } = &pair;
         server.subject.stop();
         scene.assert_bypassed(|| client.write(UNREAD));
-        let filled = fill(client);
+        let filled = client.fill();
         let writing = client.begin_aside("write", MORE);
         client.subject.await_blocked();
         if scene.has_sidewire {
@@ -200,7 +192,7 @@ fn a_stopped_peer_gets_what_a_killed_one_wrote() {
         let Pair { client, server } = &scene.ring([DEFAULT; 2]);
         server.subject.stop();
         scene.assert_bypassed(|| client.write(UNREAD));
-        let filled = fill(client);
+        let filled = client.fill();
         client.subject.kill();
         server.subject.resume();
         assert_eq!(server.drain(), (UNREAD + filled, "EOF".into()));

@@ -69,6 +69,15 @@ impl End {
         self.begin("read", count).succeed();
     }
 
+    /// Writes until it would have to wait, and gives the number of bytes.
+    #[track_caller]
+    pub(crate) fn fill(&self) -> u64 {
+        const FAR_MORE_THAN_LINUX_TAKES: u64 = 64 << 20;
+        let (count, ending) = self.begin("fill", FAR_MORE_THAN_LINUX_TAKES).finish();
+        assert_eq!(ending, "EAGAIN", "after {count} bytes");
+        count
+    }
+
     /// Reads until that fails, and gives the number of bytes and `EOF` or the error.
     #[track_caller]
     pub(crate) fn drain(&self) -> (u64, String) {

@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::rc::Rc;
 
+use libc::{EPOLLET, EPOLLOUT};
 use serde_json::json;
 use sidewire_tests::conformance::kit::pause_ms;
 use sidewire_tests::scratch::NOBODY;
@@ -10,7 +11,7 @@ use sidewire_tests::{assert_accelerated, counters, named_tests, socket, wait_unt
 
 use crate::end::{End, Pair};
 use crate::process::{DEFAULT, LATENCY, Launch, Subject, with_flags};
-use crate::scene::{BUSY, LOCALHOST, Route, Scene, Tests, UNREAD};
+use crate::scene::{BUSY, LOCALHOST, Route, Scene, Tests, UNREAD, like_linux};
 use crate::subject::{DONE, MESSAGE};
 
 pub(crate) const TESTS: Tests = named_tests![
@@ -25,6 +26,7 @@ pub(crate) const TESTS: Tests = named_tests![
     between_different_profiles,
     within_one_process,
     while_a_reader_is_blocked,
+    while_a_writer_waits_for_room,
     in_the_children_of_a_forking_server,
     in_the_children_of_a_forking_server_under_latency,
     many_in_one_epoll_loop,
@@ -189,6 +191,39 @@ fn while_a_reader_is_blocked() {
         write_past_a_reader();
         scene.await_ring(&pair);
         scene.assert_bypassed(write_past_a_reader);
+    }
+}
+
+/// The kernel's buffers were full before the move, and empty bit by bit after it.
+fn while_a_writer_waits_for_room() {
+    let waits = [
+        ("poll", EPOLLOUT),
+        ("epoll", EPOLLOUT),
+        ("epoll", EPOLLOUT | EPOLLET),
+    ];
+    for (call, events) in waits {
+        like_linux(|scene| {
+            let pair = scene.pair([DEFAULT; 2]);
+            let Pair { client, server } = &pair;
+            let filled = client.fill();
+            let waiting = (client.subject).begin(format!("aside {call} {} {events}", client.fd));
+            client.subject.await_blocked();
+            let one_way = || {
+                let receiving = client.begin("read-each", BUSY);
+                server.begin("write-each", BUSY).succeed();
+                receiving.succeed();
+            };
+            scene.repeat_until_bypassed(one_way);
+            for _ in 0..16 {
+                server.read(filled / 16);
+                one_way();
+            }
+            server.read(filled % 16);
+            let events = waiting.answer();
+            scene.await_ring(&pair);
+            pair.hang_up();
+            events
+        });
     }
 }
 
