@@ -42,7 +42,7 @@ fn assert_kept_by(flags: &str, reason: &str) {
 }
 
 fn with_same_host_off() {
-    assert_kept_by("--same-host off", "loopback");
+    assert_kept_by("--same-host off", "--same-host is off");
 }
 
 fn with_except() {
