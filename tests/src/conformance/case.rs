@@ -223,6 +223,11 @@ pub const RINGS: &[Variant] = &[
 
 static RUNNING: OnceLock<Variant> = OnceLock::new();
 
+/// False in a process that runs no case.
+pub(crate) fn is_case_on_rings() -> bool {
+    RUNNING.get().is_some_and(|it| it.is_on_rings())
+}
+
 /// The variant that this process runs.
 pub fn variant() -> Variant {
     *RUNNING.get().expect("a case is running")

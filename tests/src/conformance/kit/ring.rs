@@ -66,11 +66,7 @@ impl Connection {
 
     /// Those whose numbers `select` could name.
     fn all() -> impl Iterator<Item = Self> {
-        let limit = if variant().is_on_rings() {
-            FD_SETSIZE
-        } else {
-            0
-        };
+        let limit = if is_case_on_rings() { FD_SETSIZE } else { 0 };
         let mut entries: Vec<_> = (0..limit as c_int).map(|fd| poll_entry(fd, 0)).collect();
         let at_once = time_spec(0);
         // If it fails, every number is tried.
