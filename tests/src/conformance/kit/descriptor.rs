@@ -62,7 +62,7 @@ impl Descriptor {
 
     /// Whether it is hidden or set aside.
     pub(super) fn is_aside(&self) -> bool {
-        self.hidden || (super::variant().is_on_rings() && HIDDEN.contains(&self.fd))
+        self.hidden || (super::is_case_on_rings() && HIDDEN.contains(&self.fd))
     }
 
     /// Gives up the number without closing it.

@@ -51,7 +51,7 @@ struct Connection {
 
 impl Connection {
     fn behind(fd: c_int) -> Option<Self> {
-        if !variant().is_on_rings()
+        if !is_case_on_rings()
             || kernel_option(fd, SOL_SOCKET, SO_PROTOCOL) != Ok(IPPROTO_TCP.to_ne_bytes())
         {
             return None;

@@ -11,7 +11,7 @@ pub fn udp() -> Descriptor {
 }
 
 pub fn peer_tcp() -> Descriptor {
-    if !variant().is_on_rings() {
+    if !is_case_on_rings() {
         return Host::Peer.tcp();
     }
     let socket = Descriptor::socket(by_version(AF_INET, AF_INET6), SOCK_STREAM, 0);
