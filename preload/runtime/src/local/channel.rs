@@ -221,11 +221,13 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
+        // Nothing more can come after this, and the peer hears of it although a child has a copy.
+        let _ = net::shutdown(self.socket(), Shutdown::Both);
         if self.refuses_descriptors {
             return;
         }
-        // Nothing more can come after this.
-        let _ = net::shutdown(self.socket(), Shutdown::Read);
+        // An offer that we have not taken is harmless.
+        self.hear(true);
         if !self.drain()
             && let Some(socket) = self.socket.take().and_then(PrivateFd::into_ordinary)
         {

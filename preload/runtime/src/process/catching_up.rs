@@ -198,7 +198,9 @@ impl Process {
             let is_same = match table::get(fd) {
                 Some(Key::Socket(key)) => Socket::of_kernel(fd).is_some_and(|found| {
                     let known = &self.sockets[key];
-                    (found.family(), found.protocol()) == (known.family(), known.protocol())
+                    // The family of a local connection that was accepted is only a guess.
+                    found.protocol() == known.protocol()
+                        && (found.family() == known.family() || known.is_local())
                 }),
                 Some(Key::Set(_)) => kernel::is_anonymous(fd, "[eventpoll]"),
                 None => true,
