@@ -48,7 +48,8 @@ impl SoleEntry<'_> {
         let (event, stays_ready) = self.member.report(events);
         if stays_ready {
             self.member.queued = true;
-            self.ready.push_back(self.index);
+            // The list is empty. Unlike `push_back`, this has one caller and so is inlined.
+            self.ready.push_front(self.index);
         }
         event
     }

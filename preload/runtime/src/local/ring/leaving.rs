@@ -137,8 +137,12 @@ impl Ring {
             }
         }
         // A reset may have cut short what was sent again, and the ring has all of it.
-        let is_whole = || is_resent && !has_ended && kernel::readiness(fd, 0) & libc::POLLHUP == 0;
-        Ok(is_empty || is_whole())
+        let unread = self.end.unread()? as u64;
+        let is_whole = || {
+            kernel::readiness(fd, 0) & libc::POLLHUP == 0
+                || kernel::queue_length(fd, libc::FIONREAD) >= unread
+        };
+        Ok(is_empty || is_resent && !has_ended && is_whole())
     }
 
     /// Whether waiting may yet make it [over](Self::is_over).
@@ -163,7 +167,7 @@ impl Ring {
     /// Takes what keeps one that has left from being over.
     pub(crate) fn take_remains(&mut self, fd: RawFd) -> Result<Remains, Broken> {
         let mut remains = Remains {
-            is_reset: self.error.is_some(),
+            is_reset: self.error.is_some() || kernel::readiness(fd, 0) & libc::POLLERR != 0,
             ..Remains::default()
         };
         if let Output::Resending(position) = self.output {
