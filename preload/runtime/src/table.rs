@@ -105,7 +105,11 @@ pub(crate) fn get(fd: RawFd) -> Option<Key> {
 #[inline]
 pub(crate) fn socket(fd: RawFd) -> Option<SocketKey> {
     let slot = slot(fd);
-    (slot & KIND == SOCKET).then(|| key_in(slot).into())
+    (slot & KIND == SOCKET).then(|| {
+        // SAFETY: only `set` writes such a slot, with a key of a slot map, whose generation is odd.
+        unsafe { std::hint::assert_unchecked(slot & 1 << 32 != 0) };
+        key_in(slot).into()
+    })
 }
 
 #[inline]

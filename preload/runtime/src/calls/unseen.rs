@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 
+use sidewire_control::settings;
 use sidewire_sys::{kernel, private};
 
 use crate::inline::{self, strangers};
@@ -16,9 +17,13 @@ pub(crate) fn is_or_becomes_socket(fd: RawFd) -> bool {
 
 #[cold]
 fn meet(fd: RawFd) -> bool {
-    let is_remote = !private::contains(fd)
-        && kernel::local_address(fd).is_ok_and(|local| !local.ip().is_loopback());
-    if is_remote && identity::is_enabled() && identity::is_owner() {
+    let may_get_ring = || {
+        settings::current().same_host()
+            && kernel::int_option(fd, libc::SOL_SOCKET, libc::SO_TYPE) == libc::SOCK_STREAM
+    };
+    let may_gain = !private::contains(fd)
+        && kernel::local_address(fd).is_ok_and(|local| !local.ip().is_loopback() || may_get_ring());
+    if may_gain && identity::is_enabled() && identity::is_owner() {
         section::visit(|process| process.take_in(fd));
     }
     strangers::note_opened(fd);

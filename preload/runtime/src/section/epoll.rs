@@ -45,7 +45,7 @@ impl Section {
         }
         let is_urgent = self.engine.sleepers.wake_ups() != wake_ups && has_asked(self);
         let outcome = match is_urgent.then(|| self.collect(set, room)) {
-            Some(count @ 1..) => Ok(Some(count)),
+            Some(count @ 1..) => Ok(count),
             _ => {
                 let may_skip = !blocking.is_none();
                 self.wait(
@@ -57,11 +57,12 @@ impl Section {
                         may_skip,
                     },
                 )
+                .map(|it| it.unwrap_or(0))
             }
         };
         self.switch(start);
         self.unpin_set(set);
-        Ok(outcome?.unwrap_or(0))
+        outcome
     }
 
     #[inline(always)]

@@ -71,7 +71,7 @@ impl Spinning {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn is_harmful(&self, now: Instant, has_devices: bool) -> bool {
         let within = |time| now < self.shared_at.get() + time;
         now < self.rests_until.get()

@@ -48,8 +48,7 @@ impl SoleEntry<'_> {
         let (event, stays_ready) = self.member.report(events);
         if stays_ready {
             self.member.queued = true;
-            // The list is empty. Unlike `push_back`, this has one caller and so is inlined.
-            self.ready.push_front(self.index);
+            self.ready.push_back(self.index);
         }
         event
     }
