@@ -283,7 +283,9 @@ pub(crate) fn further_variants(case: &Case) -> Vec<Variant> {
         variants.extend(on(Setting::Connectx));
     }
     if lists(ON_RINGS, case) && !lists(NOT_ON_RINGS, case) {
-        variants.extend(selection::on_rings(case));
+        // A sweep waits for hundreds of rings.
+        let most = if covers("option_sweep::", case) { 1 } else { 2 };
+        variants.extend(selection::on_rings(case).take(most));
     }
     if covers("host::", case) {
         variants.extend(on(Setting::TwoPaths));

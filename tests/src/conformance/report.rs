@@ -18,7 +18,7 @@ pub enum Line {
         words: String,
     },
     AddLink,
-    /// Send the number at this JSON pointer in `sidewire stat`, or 0.
+    /// Send the number at this JSON pointer in `sidewire stat`, or 0. `true` is 1.
     Stat(String),
     /// Wait until the connection is on a ring in the process with this ID.
     AwaitRing(u32, Ports),

@@ -22,7 +22,7 @@ pub fn stale_entries(tables: &[Table], cases: &[&Case]) -> Vec<String> {
 }
 
 /// How a case of a bare host runs on rings: its first variant over loopback, and one of its others
-/// over the host's own address. That is IPv6, unless it would leave `accept` out.
+/// over the host's own address, for choice one that accepts, or else IPv6.
 pub fn on_rings(case: &Case) -> impl Iterator<Item = Variant> {
     let rank = |it: &&Variant| (it.accepts, it.family == Family::Ipv6);
     let variants = [

@@ -35,7 +35,6 @@ const SERVED_ON_A_RING: [(c_int, &[c_int]); 4] = [
             TCP_KEEPINTVL,
             TCP_KEEPCNT,
             TCP_USER_TIMEOUT,
-            TCP_NOTSENT_LOWAT,
             TCP_INQ,
         ],
     ),
