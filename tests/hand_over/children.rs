@@ -187,7 +187,7 @@ impl Meeting {
             self.connector_has_ring.take();
         } else {
             self.acceptor_has_ring.take();
-            end.await_ring();
+            end.claim_ring();
             self.connector_has_ring.give();
         }
     }

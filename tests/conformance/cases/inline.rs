@@ -176,8 +176,10 @@ fn connected_before_the_scan() {
     let ours = new_socket(SOCK_STREAM);
     see!((connect(&ours), ours.take_error()));
     let peer = listener.accept().unwrap();
+    if variant().is_on_rings() {
+        crate::proof::await_first_adoption(&ours);
+    }
     carried_by(Carrier::Sidewire);
-    ours.await_ring();
     exchange(&ours, &peer);
 }
 

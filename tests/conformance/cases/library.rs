@@ -126,7 +126,7 @@ fn generic_system_call() {
         ))
         .unwrap(),
     );
-    ours.await_ring();
+    ours.claim_ring();
     see!((
         call!(syscall(SYS_write, ours.fd, c"out".as_ptr(), 3usize)),
         peer.read(9)

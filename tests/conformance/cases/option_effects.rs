@@ -59,6 +59,7 @@ fn send_timeout() {
     let ((ours, peer), data) = (narrow_connection(), pattern(1 << 20));
     ours.set(SOL_SOCKET, SO_SNDTIMEO, time_value(SHORT_MS.into()))
         .unwrap();
+    ours.may_leave_ring();
     let (count, waited_long) = waited(|| ours.write(&data).unwrap() as usize);
     see!((count < data.len(), waited_long));
     ours.fill();

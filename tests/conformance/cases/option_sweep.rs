@@ -1,7 +1,6 @@
 //! Every option by its number, so that none is missed, not even one that a later kernel adds.
 
 use crate::kit::*;
-use crate::proof::await_adoption;
 
 cases! {
     CONNECTIONS: [read_on_a_connection, cleared_on_a_connection, written_back_on_a_connection],
@@ -58,9 +57,7 @@ fn sweep(probe: impl Fn(&Descriptor, c_int, c_int)) {
         let is_socket_option = |option: &c_int| level != IPPROTO_IP || *option < 64;
         for option in NUMBERS.filter(is_socket_option) {
             let (ours, peer) = connection();
-            if variant().is_on_rings() {
-                await_adoption(&ours);
-            }
+            ours.await_ring();
             probe(&ours, level, option);
             see!((level, option), (peer.write(b"x"), ours.read(1)));
         }

@@ -65,6 +65,7 @@ fn timeouts_prevent_restart() {
 fn writes() {
     let ((ours, peer), data) = (narrow_connection(), pattern(1 << 20));
     handle(SIGUSR1, count_signal, SA_RESTART);
+    ours.may_leave_ring();
     let count = interrupted(|| ours.write(&data)).unwrap() as usize;
     see!("what was written is reported", count < data.len());
     let rest = ours.fill();

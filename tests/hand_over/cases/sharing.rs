@@ -198,11 +198,14 @@ const CLOCK_TICK_MS: u64 = 11;
 
 fn adopted_by_its_recipient() {
     let (talked, closed) = (Cue::new(), Cue::new());
+    // The peer's first read is in the kernel by the time that a ring comes, and ends there.
+    let early_echoes = usize::from(variant().is_on_rings());
     let recipient = Recipient::start(|ours| {
         see!((ours.poll(POLLIN, 150), ours.write(b"there ")));
         talked.give();
         closed.take();
         await_first_adoption(&ours);
+        (0..early_echoes).for_each(|_| see!(echo_once(&ours)));
         is_accelerated(|| (0..2).for_each(|_| see!(echo_once(&ours))));
     });
     let (ours, peer) = connection();
@@ -214,7 +217,7 @@ fn adopted_by_its_recipient() {
     carried_by(Carrier::Either);
     drop(ours);
     closed.give();
-    (0..2).for_each(|_| ask_for_echo(&peer));
+    (0..early_echoes + 2).for_each(|_| ask_for_echo(&peer));
     see!(recipient.child.wait());
 }
 

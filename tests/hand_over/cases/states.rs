@@ -247,6 +247,7 @@ fn blocked_in_recv(cause: Cause) {
 
 fn blocked_in_send(cause: Cause) {
     let ((ours, peer), data) = (narrow_connection(), pattern(500_000));
+    ours.may_leave_ring();
     let drain = || assert!(peer.read_exactly(data.len()).0 == data);
     let (sent, _lasting) = meanwhile((cause, &ours), || ours.write(&data), drain);
     see!(sent);

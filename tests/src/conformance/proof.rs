@@ -75,7 +75,7 @@ fn stretch(carrier: Carrier, traffic: impl FnOnce()) {
 #[track_caller]
 pub fn await_adoption(ours: &Descriptor) {
     if variant().is_on_rings() {
-        return is_accelerated(|| ours.await_ring());
+        return ours.await_ring();
     }
     eventually(|| !under_sidewire() || !kernel_has_connection(ours.fd));
 }
@@ -84,7 +84,10 @@ pub fn await_adoption(ours: &Descriptor) {
 #[track_caller]
 pub fn await_first_adoption(ours: &Descriptor) {
     if variant().is_on_rings() {
-        _ = ours.recv(1, MSG_PEEK | MSG_DONTWAIT);
+        eventually(|| {
+            _ = ours.recv(1, MSG_PEEK | MSG_DONTWAIT);
+            !under_sidewire() || read_hidden("/proc/self/maps").contains("sidewire-ring")
+        });
         return await_adoption(ours);
     }
     eventually(|| {

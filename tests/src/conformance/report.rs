@@ -22,6 +22,8 @@ pub enum Line {
     Stat(String),
     /// Wait until the connection is on a ring in the process with this ID.
     AwaitRing(u32, Ports),
+    /// The same, but only in a stretch that is sidewire's.
+    AwaitClaimedRing(u32, Ports),
 }
 
 /// Names a connection within one host, from either end.
@@ -88,6 +90,7 @@ impl Display for Line {
             Self::OnRing(it) => write!(formatter, "on\t{}\t{}", it.ports.0, it.bytes),
             Self::OffRing(it) => write!(formatter, "off\t{}\t{}", it.ports.0, it.bytes),
             Self::AwaitRing(pid, ports) => write!(formatter, "ring\t{pid}\t{}", ports.0),
+            Self::AwaitClaimedRing(pid, ports) => write!(formatter, "claimed\t{pid}\t{}", ports.0),
             Self::AddLink => write!(formatter, "link"),
         }
     }
@@ -114,6 +117,9 @@ impl Line {
             ["on", ports, bytes] => Self::OnRing(Reading::parse(ports, bytes)?),
             ["off", ports, bytes] => Self::OffRing(Reading::parse(ports, bytes)?),
             ["ring", pid, ports] => Self::AwaitRing(pid.parse().ok()?, Ports(ports.parse().ok()?)),
+            ["claimed", pid, ports] => {
+                Self::AwaitClaimedRing(pid.parse().ok()?, Ports(ports.parse().ok()?))
+            }
             ["link"] => Self::AddLink,
             _ => return None,
         })

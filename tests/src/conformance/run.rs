@@ -180,8 +180,9 @@ impl Run {
                     self.claims.get_or_insert_default().end(reading);
                     continue;
                 }
-                Line::AwaitRing(pid, ports) => {
-                    if stack == Stack::Sidewire && carrier == Carrier::Sidewire {
+                Line::AwaitClaimedRing(..) if carrier != Carrier::Sidewire => {}
+                Line::AwaitRing(pid, ports) | Line::AwaitClaimedRing(pid, ports) => {
+                    if stack == Stack::Sidewire {
                         await_ring(pid, ports)?;
                     }
                 }

@@ -118,11 +118,20 @@ fn kernel_option<const LENGTH: usize>(
 }
 
 impl Descriptor {
-    /// In a stretch that is sidewire's, waits until this process's ends of the connection are on
-    /// a ring, and claims it. That takes no traffic.
+    /// Waits until this process's ends of the connection are on a ring. That takes no traffic.
     pub fn await_ring(&self) {
-        if let Some(connection) = Connection::behind(self.fd).filter(Connection::is_established) {
+        if let Some(connection) = Connection::behind(self.fd) {
             ask(&Line::AwaitRing(std::process::id(), connection.ports));
+        }
+    }
+
+    /// In a stretch that is sidewire's, waits for the ring and then claims the connection.
+    pub fn claim_ring(&self) {
+        if let Some(connection) = Connection::behind(self.fd).filter(Connection::is_established) {
+            ask(&Line::AwaitClaimedRing(
+                std::process::id(),
+                connection.ports,
+            ));
             connection.report(Line::OnRing);
         }
     }

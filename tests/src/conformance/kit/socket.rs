@@ -55,7 +55,7 @@ impl Descriptor {
             (false, true) => Self::own(fd).set_aside(),
             (false, false) => Self::own(fd),
         };
-        accepted.await_ring();
+        accepted.claim_ring();
         Ok(accepted)
     }
 
