@@ -177,7 +177,7 @@ fn connected_before_the_scan() {
     see!((connect(&ours), ours.take_error()));
     let peer = listener.accept().unwrap();
     if variant().is_on_rings() {
-        crate::proof::await_first_adoption(&ours);
+        crate::proof::becomes_accelerated(|| exchange(&ours, &peer));
     }
     carried_by(Carrier::Sidewire);
     exchange(&ours, &peer);
