@@ -304,12 +304,14 @@ fn closing_releases_descriptors_and_mappings() {
         subject.descriptors()
     });
     let pairs = rings(&scene, &subjects, 8);
+    assert!(subjects.iter().all(|subject| subject.has_a_ring()));
     for (index, subject) in subjects.iter().enumerate() {
-        assert!(index > 0 || subject.has_a_ring());
         pairs.iter().for_each(|pair| pair.ends()[index].close());
         await_unmapped(subject);
-        let is_released = || subject.descriptors() <= before[index];
-        wait_until("its descriptors are released", is_released);
+        let (before, now) = (&before[index], subject.descriptors());
+        let what = format!("{now:?} are back to {before:?}");
+        // A thread gets an eventfd when it first sleeps, which may be only now.
+        wait_until(&what, || subject.descriptors().len() <= before.len() + 1);
     }
 }
 

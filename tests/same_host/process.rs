@@ -187,8 +187,9 @@ impl Subject {
         self.entries("task").len()
     }
 
-    pub(crate) fn descriptors(&self) -> usize {
-        self.entries("fd").len()
+    /// What each of its descriptors is.
+    pub(crate) fn descriptors(&self) -> Vec<PathBuf> {
+        self.entries("fd").iter().flat_map(fs::read_link).collect()
     }
 
     /// A field of its main thread's `status`.
