@@ -1,6 +1,6 @@
 //! What a third process or a broken peer cannot do, shown with mocks of our own.
 
-use sidewire_tests::{named_tests, wait_until};
+use sidewire_tests::{named_tests, setting, wait_until};
 
 use crate::end::{End, Pair};
 use crate::mock::{Lingering, Link, Squatter};
@@ -123,18 +123,20 @@ fn a_visitors_lingering_socket_blocks_nothing() {
 }
 
 fn a_scribbling_peer_harms_only_its_connection() {
-    survive_scribbling(DEFAULT, 0..12);
+    survive_scribbling(DEFAULT, 0);
 }
 
 fn a_scribbling_peer_harms_only_its_connection_under_latency() {
-    survive_scribbling(LATENCY, 12..24);
+    survive_scribbling(LATENCY, 1);
 }
 
-fn survive_scribbling(launch: Launch, seeds: std::ops::Range<u64>) {
+fn survive_scribbling(launch: Launch, variant: u64) {
+    const CONNECTIONS: u64 = 12;
+    let first_seed = (2 * setting("TEST_SEED", 1) + variant) * CONNECTIONS;
     let scene = Scene::new();
     let bystander = scene.ring([launch; 2]);
     let victim = &bystander.client.subject;
-    for seed in seeds {
+    for seed in first_seed..first_seed + CONNECTIONS {
         let scribbler = scene.start(launch);
         // Either of the two may be the one that makes the memory.
         let (mut subjects, ours) = ([victim, &scribbler], seed as usize / 4 % 2);
@@ -148,8 +150,8 @@ fn survive_scribbling(launch: Launch, seeds: std::ops::Range<u64>) {
         let has_a_reader = seed.is_multiple_of(3);
         let reading = has_a_reader.then(|| victim.begin(format_args!("aside discard {}", ours.fd)));
         for round in 0..3 {
-            scribbler.ask(format_args!("scribble {}", seed + 24 * round));
-            let order = format!("try-everything {} {}", ours.fd, 10 + seed + round);
+            scribbler.ask(format_args!("scribble {}", seed + (round << 32)));
+            let order = format!("try-everything {} {}", ours.fd, 10 + seed % 16 + round);
             assert_eq!(victim.ask(order), DONE);
             bystander.rally(10);
         }

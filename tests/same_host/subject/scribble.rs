@@ -40,10 +40,10 @@ pub(super) fn scribble(seed: u64) -> String {
             (words.iter()).for_each(|word| word.store(random.below(usize::MAX) as u64, Relaxed));
             continue;
         }
-        let first = &words[..512];
+        let first = &words[..128];
         let used: Vec<_> = first.iter().filter(|it| it.load(Relaxed) != 0).collect();
         for _ in 0..random.magnitude(3) {
-            let word = match random.below(used.len() + 1) {
+            let word = match random.below(2 * used.len() + 1) {
                 index if index < used.len() => used[index],
                 _ => &first[random.below(first.len())],
             };
