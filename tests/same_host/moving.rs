@@ -257,8 +257,9 @@ fn in_the_children_of_a_forking_server() {
     assert_served(DEFAULT, "fork", 3);
 }
 
+/// There are enough forks for some to come in the middle of the service thread's meeting.
 fn in_the_children_of_a_forking_server_under_latency() {
-    assert_served(LATENCY, "fork", 3);
+    assert_served(LATENCY, "fork", 20);
 }
 
 fn many_in_one_epoll_loop() {
