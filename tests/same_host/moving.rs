@@ -257,8 +257,9 @@ fn in_the_children_of_a_forking_server() {
     assert_served(DEFAULT, "fork", 3);
 }
 
+/// There are enough forks for some to come in the middle of the service thread's meeting.
 fn in_the_children_of_a_forking_server_under_latency() {
-    assert_served(LATENCY, "fork", 3);
+    assert_served(LATENCY, "fork", 20);
 }
 
 fn many_in_one_epoll_loop() {
@@ -304,12 +305,14 @@ fn closing_releases_descriptors_and_mappings() {
         subject.descriptors()
     });
     let pairs = rings(&scene, &subjects, 8);
+    assert!(subjects.iter().all(|subject| subject.has_a_ring()));
     for (index, subject) in subjects.iter().enumerate() {
-        assert!(index > 0 || subject.has_a_ring());
         pairs.iter().for_each(|pair| pair.ends()[index].close());
         await_unmapped(subject);
-        let is_released = || subject.descriptors() <= before[index];
-        wait_until("its descriptors are released", is_released);
+        let (before, now) = (&before[index], subject.descriptors());
+        let what = format!("{now:?} are back to {before:?}");
+        // A thread gets an eventfd when it first sleeps, which may be only now.
+        wait_until(&what, || subject.descriptors().len() <= before.len() + 1);
     }
 }
 
