@@ -58,11 +58,11 @@ impl Local {
         self.meeting.take().map(|it| *it)
     }
 
-    /// Says whether it has waited so long that the peer is unlikely to come.
+    /// Says whether it has waited so long that the peer is unlikely to come, and no other reason is known.
     pub(crate) fn keep_meeting(&mut self, meeting: Meeting) -> bool {
         self.idle_steps = self.idle_steps.saturating_add(1);
         self.meeting = Some(Box::new(meeting));
-        self.idle_steps == 4
+        self.idle_steps == 4 && self.reason.is_none()
     }
 
     pub(crate) fn note_progress(&mut self) {
