@@ -1,5 +1,5 @@
 //! Which descriptors are ours to handle. Every hook reads this before anything else, so it needs
-//! no lock, allocation or constructor. It is written under the home lock.
+//! no lock, allocation or constructor. It is written under the home lock, but for the notes.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,6 +19,8 @@ const RING: u64 = 4;
 /// With `SOCKET` or `SET`, a file that is borrowed. Its key is that of an ancestor, whose depth takes
 /// the highest bits.
 const BORROWED: u64 = RING;
+/// A local connection of which there is only a [`Note`], in place of a key.
+const NOTED: u64 = SOCKET | SET;
 const KIND: u64 = SOCKET | SET | RING;
 const DEPTH_SHIFT: u32 = 58;
 /// The depth of a file that came through `exec`, and has no key.
@@ -52,6 +54,58 @@ pub(crate) enum Key {
 pub(crate) struct Borrowed {
     pub(crate) depth: usize,
     pub(crate) key: Option<Key>,
+}
+
+/// All that is kept of a young local connection, until something but a read or a write needs more. Most
+/// never do, and are spared the lock and a `Socket`.
+#[derive(Clone, Copy)]
+pub(crate) struct Note {
+    pub(crate) is_accepted: bool,
+    /// The process's count of births when it was made.
+    pub(crate) births: u32,
+    /// When that was, in the lowest [`Note::TIME_BITS`] of some count.
+    pub(crate) time: u32,
+}
+
+impl Note {
+    pub(crate) const TIME_BITS: u32 = u32::BITS - INDEX_SHIFT - 1;
+}
+
+/// For a number that refers to nothing.
+pub(crate) fn set_note(fd: RawFd, note: Note) {
+    let low = (note.time << 1 | u32::from(note.is_accepted)) << INDEX_SHIFT;
+    store(fd, u64::from(note.births) << 32 | u64::from(low) | NOTED);
+}
+
+#[inline]
+pub(crate) fn note(fd: RawFd) -> Option<Note> {
+    let slot = Some(slot(fd)).filter(|it| it & KIND == NOTED)?;
+    let low = slot as u32 >> INDEX_SHIFT;
+    Some(Note {
+        is_accepted: low & 1 != 0,
+        births: (slot >> 32) as u32,
+        time: low >> 1,
+    })
+}
+
+/// Says whether there was one.
+#[inline]
+pub(crate) fn clear_note(fd: RawFd) -> bool {
+    let clear = |it: &AtomicU64| {
+        it.fetch_update(Relaxed, Relaxed, |slot| (slot & KIND == NOTED).then_some(0))
+    };
+    let had_one = SLOTS
+        .get(fd as u32 as usize)
+        .is_some_and(|it| clear(it).is_ok());
+    if had_one {
+        crate::local_calls::forget(fd);
+        FILLED.fetch_sub(1, Relaxed);
+    }
+    had_one
+}
+
+pub(crate) fn all_noted() -> impl Iterator<Item = RawFd> {
+    (0..=highest()).filter(|&fd| note(fd).is_some())
 }
 
 #[inline]
@@ -206,14 +260,15 @@ fn store(fd: RawFd, value: u64) {
         if fd == libc::STDERR_FILENO {
             sidewire_control::log::note_stderr_taken(value != 0);
         }
-        let old = slot.load(Relaxed);
-        slot.store(value, Relaxed);
+        let old = slot.swap(value, Relaxed);
         let recount = |count: &AtomicUsize, counts: fn(u64) -> bool| {
             let [came, went] = [value, old].map(|it| usize::from(counts(it)));
-            count.store(count.load(Relaxed) + came - went, Relaxed);
+            if came != went {
+                count.fetch_add(came.wrapping_sub(went), Relaxed);
+            }
         };
         recount(&FILLED, |it| it != 0);
         recount(&HOW_MANY_BORROWED, is_borrowed);
-        END.store(END.load(Relaxed).max(fd as usize + 1), Relaxed);
+        END.fetch_max(fd as usize + 1, Relaxed);
     }
 }

@@ -15,7 +15,7 @@ use super::passing::release;
 use super::sockets::{give_name, is_standard_stream, may_track};
 use super::{close, is_socket, opened};
 use crate::outcome::{Outcome, Stop};
-use crate::socket::{Accepted, Options, Socket, State, unreadable};
+use crate::socket::{Accepted, Options, Socket, State, note_local, unreadable};
 use crate::{identity, memory, section, table};
 
 /// The process has given some socket an option that we cannot honour, and that cannot be read back
@@ -99,7 +99,14 @@ fn examine(fd: c_int) -> Option<Result<Family, Reason>> {
 fn offer_as_local(fd: c_int, peer: std::net::SocketAddr, births: u64) -> bool {
     let settings = settings::current();
     let is_free = !settings.insists_on_sockets();
-    if is_free && settings.same_host() && !is_standard_stream(fd) && may_track(fd) {
+    if !is_free || !settings.same_host() || is_standard_stream(fd) || !table::has_room_for(fd) {
+        return is_free;
+    }
+    if let (Ok(births), false) = (births.try_into(), settings.shares_memory_at_once()) {
+        if identity::is_enabled() {
+            note_local(fd, true, births);
+        }
+    } else if may_track(fd) {
         section::visit(|process| {
             // Another thread may have made a process meanwhile, which holds it too.
             let socket = match identity::births() == births {

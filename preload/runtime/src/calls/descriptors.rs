@@ -52,7 +52,10 @@ pub fn opened(fd: c_int) -> c_int {
 }
 
 pub fn close(fd: c_int) -> Outcome<()> {
-    if private::contains(fd) && !is_owner() {
+    // If this is the child of a `vfork`, its parent's connection only loses its chance of a ring.
+    if table::clear_note(fd) {
+        return Err(Stop::Kernel);
+    } else if private::contains(fd) && !is_owner() {
         return Err(Errno::BADF.into());
     }
     in_table(|section| match table::get(fd) {
@@ -177,7 +180,7 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int) -> Outcome<()> {
     // The child of a `vfork` needs our descriptors until its `exec` closes them.
     let close_all = |section: &mut Section| {
         let owner = is_owner();
-        let borrowed: Vec<_> = table::all_borrowed().collect();
+        let borrowed: Vec<_> = table::all_borrowed().chain(table::all_noted()).collect();
         for fd in section.process().descriptors().into_iter().chain(borrowed) {
             if owner && (first..=last).contains(&(fd as c_uint)) {
                 section.process().before_closing(fd);

@@ -230,7 +230,7 @@ fn find(
     call: Call,
     destination: impl Fn() -> Option<SocketAddr>,
 ) -> Outcome<SocketKey> {
-    if table::borrowed(fd).is_some() {
+    if table::borrowed(fd).is_some() || table::note(fd).is_some() {
         section.process().claim(fd);
     }
     if section.thread().may_be_vfork_child() && !is_owner() {

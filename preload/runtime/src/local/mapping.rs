@@ -17,8 +17,9 @@ const CAPACITY: usize = 1 << 20;
 /// The largest page that Linux has, so that the buffers start on one.
 const HEADER: usize = 64 << 10;
 const SIZE: usize = HEADER + 2 * CAPACITY;
+const CACHE_LINE: usize = 64;
 /// Some processors fetch cache lines in pairs.
-const LINE: usize = 128;
+const LINE: usize = 2 * CACHE_LINE;
 /// The lines of one end: for its tail, for its head, and for what seldom changes.
 const WORDS: usize = 3 * LINE;
 
@@ -26,6 +27,24 @@ const WORDS: usize = 3 * LINE;
 const SEALS: SealFlags = SealFlags::SHRINK
     .union(SealFlags::GROW)
     .union(SealFlags::SEAL);
+
+#[inline(always)]
+fn prefetch<const FOR_WRITING: bool>(place: *const u8) {
+    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        match FOR_WRITING {
+            true => {
+                std::arch::asm!("prefetchw [{}]", in(reg) place, options(nostack, readonly, preserves_flags))
+            }
+            false => {
+                std::arch::asm!("prefetcht0 [{}]", in(reg) place, options(nostack, readonly, preserves_flags))
+            }
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = place;
+}
 
 struct Region(NonNull<u8>);
 
@@ -134,13 +153,15 @@ impl Mapping {
         }
     }
 
-    /// One that sees the peer leave, or its `word` reach `value`.
-    pub(super) fn sentry(&self, word: Word, value: u64) -> Sentry {
+    /// One that sees the peer leave, or its `word` reach `value`. Our head is at `consumed`.
+    pub(super) fn sentry(&self, word: Word, value: u64, consumed: u64) -> Sentry {
+        let offset = consumed.wrapping_sub(self.load(Word::Base, Relaxed)) as usize % CAPACITY;
         let [word, left] = [word, Word::Left].map(|it| self.word(self.side ^ 1, place_of(it)));
         Sentry {
             word: NonNull::from(word),
             value,
             left: NonNull::from(left),
+            next: self.bytes(Direction::Incoming, offset, 0),
             _region: self.region.clone(),
         }
     }
@@ -180,6 +201,11 @@ impl Memory for Mapping {
         let to = self.bytes(Direction::Outgoing, offset, bytes.len());
         // SAFETY: the range lies in the mapping, and the program's bytes do not.
         unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        // The reader has had the next line since the last lap. Taking it now spares the next write that wait.
+        let next = to
+            .wrapping_add(bytes.len())
+            .map_addr(|it| it.next_multiple_of(CACHE_LINE));
+        prefetch::<true>(next);
     }
 
     #[inline(always)]
@@ -195,6 +221,8 @@ pub(crate) struct Sentry {
     word: NonNull<AtomicU64>,
     value: u64,
     left: NonNull<AtomicU64>,
+    /// Where the next byte is likely to lie.
+    next: *const u8,
     _region: Arc<Region>,
 }
 
@@ -203,6 +231,10 @@ impl Sentry {
     pub(crate) fn has_news(&self) -> bool {
         // SAFETY: it keeps the mapping that has both words.
         let (word, left) = unsafe { (self.word.as_ref(), self.left.as_ref()) };
-        word.load(Relaxed) >= self.value || left.load(Relaxed) != 0
+        let has_news = word.load(Relaxed) >= self.value || left.load(Relaxed) != 0;
+        if has_news {
+            prefetch::<false>(self.next);
+        }
+        has_news
     }
 }

@@ -223,8 +223,9 @@ impl Ring {
         self.look_excusing(fd, 0);
     }
 
-    /// For when the channel is readable.
-    pub(crate) fn hear(&mut self, fd: RawFd) {
+    /// For when the channel is readable. Whoever has seen that would have seen it hang up.
+    pub(crate) fn hear(&mut self, fd: RawFd, now: Instant) {
+        self.next_look = now + LOOK_INTERVAL;
         if !self.channel.drain() {
             self.abort(fd);
         }
@@ -365,7 +366,7 @@ impl Ring {
             ),
             false => (Word::Tail, self.end.arrived().saturating_add(1)),
         };
-        (self.is_steady()).then(|| self.end.memory().sentry(word, value))
+        (self.is_steady()).then(|| self.end.memory().sentry(word, value, self.end.consumed()))
     }
 
     /// Reports the error that we hold. The kernel's is then its echo.

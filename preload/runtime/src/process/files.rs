@@ -91,6 +91,8 @@ impl Process {
     pub(crate) fn detach(&mut self, fd: RawFd) {
         if table::borrowed(fd).is_some() {
             return self.forget_borrowed(fd);
+        } else if table::clear_note(fd) {
+            return;
         }
         let Some(key) = table::get(fd) else {
             return self.rings.remove(fd);

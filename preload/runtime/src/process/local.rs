@@ -19,7 +19,8 @@ use slotmap::{Key as _, KeyData};
 
 use super::Process;
 use crate::local::{self, Firewall};
-use crate::socket::Socket;
+use crate::socket::{self, Socket};
+use crate::{identity, local_calls, table};
 
 /// How often the service thread tends each ring, and looks for unannounced changes to the firewall.
 const TICK: Duration = Duration::from_millis(400);
@@ -69,6 +70,31 @@ impl Process {
             self.hasten_meeting(key);
         }
         follows
+    }
+
+    /// For a socket that is about to connect to a loopback address. Says whether it has become a note.
+    pub(crate) fn reduce_to_note(&mut self, key: SocketKey) -> bool {
+        let (fd, births) = (self.sockets[key].fd(), self.sockets[key].births_for_note());
+        let is_enough =
+            !settings::current().shares_memory_at_once() && self.manage(key).follows_local();
+        let births = births.filter(|_| is_enough);
+        if let Some(births) = births {
+            self.detach(fd);
+            socket::note_local(fd, false, births);
+        }
+        births.is_some()
+    }
+
+    /// Makes a socket of the note at `fd`, if there is one.
+    #[inline]
+    pub(super) fn expand_note(&mut self, fd: RawFd) {
+        if let Some(note) = table::note(fd).filter(|_| identity::is_owner()) {
+            let is_due = local_calls::is_due(fd);
+            self.add_socket(fd, Socket::of_note(note));
+            if is_due {
+                local_calls::open(fd, 0);
+            }
+        }
     }
 
     /// For a connection that no device is going to carry. Says whether it has become local.

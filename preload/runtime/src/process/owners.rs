@@ -131,6 +131,7 @@ impl Process {
     /// For a descriptor that is about to be used.
     #[inline]
     pub(crate) fn claim(&mut self, fd: RawFd) {
+        self.expand_note(fd);
         if table::borrowed(fd).is_some() {
             self.claim_all([fd]);
         }

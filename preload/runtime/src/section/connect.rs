@@ -19,6 +19,11 @@ impl Section {
     /// For a TCP socket at home.
     pub(crate) fn connect_stream(&mut self, key: SocketKey, name: &[u8]) -> Outcome<()> {
         let process = self.process();
+        if address::parse(name).is_some_and(|it| it.ip().is_loopback())
+            && process.reduce_to_note(key)
+        {
+            return Err(Stop::Restart);
+        }
         process.drive();
         let is_listener = matches!(process.sockets[key].state(), State::Listener(_));
         if is_listener && address::raw_family(name) == Some(libc::AF_UNSPEC) {

@@ -13,6 +13,7 @@ use crate::outcome::Outcome;
 use crate::shard::Shard;
 use crate::socket::Blocking;
 use crate::table::{self, HOME, Key};
+use crate::thread::stacks;
 use crate::{events, watch};
 
 /// Which events end the wait.
@@ -63,6 +64,9 @@ impl Section {
     ) -> Outcome<usize> {
         if table::has_borrowed() && entries.iter().any(|it| table::borrowed(it.fd).is_some()) {
             self.process().claim_all(entries.iter().map(|it| it.fd));
+        }
+        if stacks::has_local_calls() && entries.iter().any(|it| table::note(it.fd).is_some()) {
+            entries.iter().for_each(|it| self.process().claim(it.fd));
         }
         self.review_if_due();
         let (lender, kernels) = (self.number(), self.take_list());

@@ -140,7 +140,7 @@ impl Section {
             return self.send_unusual(key, flags);
         }
         let blocking = self.sockets[key].blocking_of_output(flags);
-        if self.engine.drive_before_sending() {
+        if !self.sockets[key].is_on_ring() && self.engine.drive_before_sending() {
             self.follow_drive();
         }
         self.send_all(

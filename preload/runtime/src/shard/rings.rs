@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLRDHUP, epoll_event};
 use rustix::io::Errno;
-use sidewire_engine::SocketKey;
+use sidewire_engine::{SocketKey, clock};
 use sidewire_stack::Instant;
 use sidewire_sys::{PrivateFd, kernel};
 use slab::Slab;
@@ -146,7 +146,7 @@ impl Shard {
         }
         self.look_at_ring(key, ready);
         let socket = &mut self.sockets[key];
-        socket.with_ring(&mut self.engine, |ring, fd| ring.hear(fd));
+        socket.with_ring(&mut self.engine, |ring, fd| ring.hear(fd, clock::now()));
         // Whoever else sleeps on the channel may not see that it was readable.
         (self.sets).wake_sleepers(socket.file_mut(), &mut self.engine.sleepers);
         self.heat_ring(key);

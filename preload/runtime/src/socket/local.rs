@@ -10,6 +10,7 @@ use sidewire_control::{Reason, view};
 use sidewire_drivers::Protocol;
 use sidewire_engine::{Engine, clock};
 use sidewire_stack::Instant;
+use sidewire_sys::address::Family;
 use sidewire_sys::{PrivateFd, kernel};
 
 use super::{Manager, Origin, Socket, State};
@@ -18,7 +19,7 @@ use crate::holders::marks;
 use crate::local::{Ends, Meeting, Ring};
 use crate::local_calls::{self, Kind};
 use crate::outcome::{Outcome, Stop};
-use crate::table::SetKey;
+use crate::table::{self, Note, SetKey};
 use crate::thread::stacks;
 
 /// A connection is busy once it has had so many reads and writes within [`BUSY_TIME`]. A meeting
@@ -126,6 +127,27 @@ pub(crate) struct OnRing {
     local: Local,
 }
 
+/// The present, as a [`Note`] has it: in sixteenths of [`BUSY_TIME`].
+fn note_time() -> u32 {
+    let time = clock::now().as_nanos() / (BUSY_TIME.as_nanos() as u64 / 16);
+    time as u32 % (1 << Note::TIME_BITS)
+}
+
+/// Follows a local connection by a note alone. It has been only ours since that count of
+/// `births`. The table has nothing at `fd`.
+pub(crate) fn note_local(fd: RawFd, is_accepted: bool, births: u32) {
+    stacks::note_local_calls();
+    local_calls::open(fd, BUSY_CALLS);
+    table::set_note(
+        fd,
+        Note {
+            is_accepted,
+            births,
+            time: note_time(),
+        },
+    );
+}
+
 /// Whether the option may change while a ring has the stream.
 fn suits_a_ring(level: c_int, name: c_int) -> bool {
     use libc::*;
@@ -142,6 +164,39 @@ fn suits_a_ring(level: c_int, name: c_int) -> bool {
 }
 
 impl Socket {
+    /// A local one. Its family is found out if it becomes busy.
+    pub(crate) fn of_note(note: Note) -> Self {
+        let age = note_time().wrapping_sub(note.time) % (1 << Note::TIME_BITS);
+        let since = if age < 16 {
+            clock::now()
+        } else {
+            Instant::default()
+        };
+        Self {
+            state: State::Local(Local {
+                since,
+                ..Local::default()
+            }),
+            accepted: note.is_accepted,
+            origin: Origin::Made(note.births.into()),
+            ..Self::new(Family::Ipv4, Protocol::Tcp, false)
+        }
+    }
+
+    /// For a fresh one: the count of births for its [`Note`], if that would say all that matters.
+    pub(crate) fn births_for_note(&self) -> Option<u32> {
+        let is_plain = matches!(self.state, State::Fresh)
+            && self.file.descriptors().len() == 1
+            && !self.file.is_in_a_set()
+            && !self.file.is_pinned()
+            && self.error.is_none()
+            && self.parting_reason.is_none();
+        match self.origin {
+            Origin::Made(births) if is_plain => births.try_into().ok(),
+            _ => None,
+        }
+    }
+
     #[inline]
     pub(crate) fn is_local(&self) -> bool {
         matches!(self.state, State::Local(_))

@@ -65,7 +65,7 @@ pub(crate) use express::Plain;
 pub(crate) use frozen::{FrozenSockets, private_copy};
 pub use info::SIOCATMARK;
 pub(crate) use listener::{Accepted, Listener};
-pub(crate) use local::Local;
+pub(crate) use local::{Local, note_local};
 pub(crate) use manager::{Lender, Parts};
 pub(crate) use mirror::Exchange;
 pub(crate) use options::{Options, is_frequent_option};

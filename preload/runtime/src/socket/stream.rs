@@ -209,7 +209,7 @@ fn send_by_ring(
     more: bool,
 ) -> Outcome<Option<usize>> {
     let by_kernel = || send_by_kernel(fd, data, skip, more);
-    let sent = ring.send((fd, engine.now), (data, skip), by_kernel)?;
+    let sent = ring.send((fd, &mut engine.now), (data, skip), by_kernel)?;
     note_ring_traffic(ring, engine, sent);
     Ok(sent)
 }

@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 
 use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, c_int};
 use rustix::io::Errno;
+use sidewire_engine::clock;
 use sidewire_ring::Moved;
 use sidewire_stack::Instant;
 use sidewire_sys::kernel;
@@ -21,12 +22,12 @@ impl Ring {
         moved.bytes
     }
 
-    /// Writes what follows the first `skip` of the `length` bytes of `data`. `by_kernel` does the same
-    /// through the kernel's socket.
+    /// Writes what follows the first `skip` bytes of `data`, and reads the clock into `now`. `by_kernel` is the
+    /// same write through the kernel's socket.
     #[inline]
     pub(crate) fn send<E: From<Errno>>(
         &mut self,
-        (fd, now): (RawFd, Instant),
+        (fd, now): (RawFd, &mut Instant),
         (data, skip): (&[IoSlice<'_>], usize),
         by_kernel: impl FnOnce() -> Result<Option<usize>, E>,
     ) -> Result<Option<usize>, E> {
@@ -39,7 +40,8 @@ impl Ring {
                 false => 0,
             };
             // This comes after the write, so that the peer does not wait for it.
-            match now >= self.next_look {
+            *now = clock::now();
+            match *now >= self.next_look {
                 true => self.look_excusing(fd, count),
                 false => self.advance(fd),
             }
@@ -47,6 +49,7 @@ impl Ring {
                 return Ok((count > 0 || wanted == 0).then_some(count));
             }
         }
+        *now = clock::now();
         match (self.take_error(fd), self.output) {
             (Some(errno), _) => Err(errno.into()),
             (None, Output::Resending(_)) => Ok(None),
