@@ -60,26 +60,29 @@ pub struct Connection {
     pub user: u32,
     /// As `SO_MAX_PACING_RATE` has set it.
     pub most_pacing_rate: u64,
+    pub bytes_received: u64,
 }
 
 /// The end with these addresses. `ENOENT` if there is none.
 pub fn tcp_end(local: SocketAddr, remote: SocketAddr) -> Result<Connection, Errno> {
     const INET_DIAG_INFO: u16 = 2;
     const MAX_PACING_RATE: usize = 112;
+    const BYTES_RECEIVED: usize = 128;
     let mut header = lookup(IPPROTO_TCP, local, remote, 0);
     header[2] = 1 << (INET_DIAG_INFO - 1);
     let read = |message: Message<'_>| {
         let (found, (fields, attributes)) = (parse(message)?, message.split::<72>()?);
         let word = |at: usize| u32::from_ne_bytes(fields.as_chunks().0[at / 4]);
         let info = attributes.bytes(INET_DIAG_INFO);
-        let rate = info.and_then(|it| it.get(MAX_PACING_RATE..)?.first_chunk().copied());
+        let total = |at: usize| Some(u64::from_ne_bytes(*info?.get(at..)?.first_chunk()?));
         // With no such connection, the kernel answers with the listener.
         Some(
             (found.remote.port() == remote.port()).then_some(Connection {
                 is_established: found.state == 1,
                 cookie: u64::from(word(48)) << 32 | u64::from(word(44)),
                 user: word(64),
-                most_pacing_rate: rate.map_or(u64::MAX, u64::from_ne_bytes),
+                most_pacing_rate: total(MAX_PACING_RATE).unwrap_or(u64::MAX),
+                bytes_received: total(BYTES_RECEIVED).unwrap_or(0),
             }),
         )
     };

@@ -151,7 +151,7 @@ pub fn exiting(status: c_int) {
 /// call rather than see their sockets fail.
 pub fn before_exit() {
     if let Some(mut section) = identity::is_owner().then(Section::enter).flatten() {
-        if section.has_rings() {
+        if section.process().has_had_rings() {
             section.with_room(|section| section.process().close_all_rings());
         }
         if section.engine.links.is_empty() {

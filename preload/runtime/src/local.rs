@@ -5,7 +5,7 @@
 
 mod channel;
 mod firewall;
-mod kernel_stream;
+pub(crate) mod kernel_stream;
 mod mapping;
 mod meeting;
 mod probes;

@@ -275,8 +275,12 @@ impl Shard {
             sets.control(set, operation, (it, fd), wanted)
         });
         if let Some(at) = changed? {
-            if let Key::Socket(key) = key {
+            if let Key::Socket(key) = key
+                && self.sockets[key].is_on_ring()
+            {
                 self.heat_ring(key);
+                // It may have been hot already, through another set.
+                (self.sets).wake_sleepers(self.sockets[key].file_mut(), &mut self.engine.sleepers);
             }
             let (sockets, stack) = (&mut self.sockets, &self.engine.stack);
             let ready = self

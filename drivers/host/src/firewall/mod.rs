@@ -140,6 +140,11 @@ pub struct Packets<'a> {
 }
 
 impl Packets<'_> {
+    /// No group has this number.
+    pub const UNKNOWN_GROUP: u32 = u32::MAX;
+}
+
+impl Packets<'_> {
     fn source_and_destination(&self) -> (SocketAddr, SocketAddr) {
         match self.direction {
             Direction::Inbound(_) => (self.flow.remote, self.flow.local),

@@ -127,7 +127,9 @@ impl<'a> Packet<'a> {
             Field::InterfaceType(_) if interface.eligibility().is_err() => Bits::UNKNOWN,
             Field::InterfaceType(_) => Bits::exactly(libc::ARPHRD_ETHER),
             Field::User if outbound => Bits::exactly(self.packets.owner.0),
-            Field::Group if outbound => Bits::exactly(self.packets.owner.1),
+            Field::Group if outbound && self.packets.owner.1 != Packets::UNKNOWN_GROUP => {
+                Bits::exactly(self.packets.owner.1)
+            }
             Field::HasExtension { ipv6: version } if version == ipv6 => Bits::exactly(false),
             Field::User | Field::Group | Field::HasExtension { .. } => Bits::UNKNOWN,
             Field::AddressType(end, side) => {

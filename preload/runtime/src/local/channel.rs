@@ -59,23 +59,27 @@ fn discard(fd: OwnedFd) {
 }
 
 /// Where one end waits for the other. Its name comes from the cookie of its TCP socket.
-pub(super) struct Listener(PrivateFd);
+pub(super) struct Listener(Option<PrivateFd>);
 
 impl Listener {
     pub(super) fn open(cookie: u64) -> Result<Self, Errno> {
         let socket = PrivateFd::new(new_socket()?)?;
         net::bind(&socket, &name_of(cookie)?)?;
         net::listen(&socket, 0)?;
-        Ok(Self(socket))
+        Ok(Self(Some(socket)))
+    }
+
+    fn socket(&self) -> &PrivateFd {
+        self.0.as_ref().expect("it is open until it is dropped")
     }
 
     pub(super) fn fd(&self) -> RawFd {
-        self.0.as_raw_fd()
+        self.socket().as_raw_fd()
     }
 
     fn take_caller(&self) -> Result<OwnedFd, Errno> {
         let flags = net::SocketFlags::CLOEXEC | net::SocketFlags::NONBLOCK;
-        net::accept_with(&self.0, flags)
+        net::accept_with(self.socket(), flags)
     }
 
     pub(super) fn accept(&self) -> Result<Channel, Errno> {
@@ -86,8 +90,13 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         // Nobody can connect after this.
-        let _ = net::shutdown(&self.0, Shutdown::Read);
-        while self.accept().is_ok() {}
+        let _ = net::shutdown(self.socket(), Shutdown::Read);
+        let failure = std::iter::repeat_with(|| self.accept()).find_map(Result::err);
+        if !matches!(failure, Some(Errno::AGAIN | Errno::INVAL))
+            && let Some(socket) = self.0.take().and_then(PrivateFd::into_ordinary)
+        {
+            discard(socket);
+        }
     }
 }
 
@@ -107,8 +116,18 @@ pub(super) enum Heard {
     Nonsense,
 }
 
+/// What [`Channel::drain`] has not taken.
+#[derive(PartialEq, Eq)]
+pub(super) enum Left {
+    Nothing,
+    More,
+    Descriptors,
+}
+
 impl Channel {
     fn new(socket: OwnedFd) -> Result<Self, Errno> {
+        // Otherwise a read would pass over an urgent byte, and the descriptors that came with it.
+        let _ = net::sockopt::set_socket_oobinline(&socket, true);
         Ok(Self {
             socket: Some(PrivateFd::new(socket)?),
             refuses_descriptors: false,
@@ -131,6 +150,10 @@ impl Channel {
     #[inline]
     pub(super) fn fd(&self) -> RawFd {
         self.socket().as_raw_fd()
+    }
+
+    pub(super) fn peers_user(&self) -> Result<u32, Errno> {
+        net::sockopt::socket_peercred(self.socket()).map(|it| it.uid.as_raw())
     }
 
     pub(super) fn greet(&self, file: Option<&OwnedFd>) -> Result<(), Errno> {
@@ -192,7 +215,7 @@ impl Channel {
     /// For the end of the meeting.
     pub(super) fn refuse_descriptors(&mut self) {
         let is_set = kernel::set_int_option(self.fd(), libc::SOL_SOCKET, SO_PASSRIGHTS, 0).is_ok();
-        self.refuses_descriptors = is_set && self.drain();
+        self.refuses_descriptors = is_set && self.drain() == Left::Nothing;
     }
 
     pub(super) fn wake(&self) {
@@ -204,17 +227,18 @@ impl Channel {
         let _ = net::shutdown(self.socket(), Shutdown::Write);
     }
 
-    /// Takes the wake-ups. False if something else is among them.
-    pub(super) fn drain(&self) -> bool {
+    /// Takes the wake-ups, or enough of them.
+    pub(super) fn drain(&self) -> Left {
         // More one-byte messages than a socket's buffer holds by default.
         let mut room = [0; 512];
         if self.refuses_descriptors {
-            return (self.take(&mut room), true).1;
+            return (self.take(&mut room), Left::Nothing).1;
         }
         match self.peek(&mut room) {
-            Ok((length @ 1.., false)) => (self.take(&mut room[..length]), length < room.len()).1,
-            Ok((_, has_any)) => !has_any,
-            Err(_) => true,
+            Ok((_, true)) => Left::Descriptors,
+            Ok((length, _)) if length == room.len() => (self.take(&mut room), Left::More).1,
+            Ok((length @ 1.., _)) => (self.take(&mut room[..length]), Left::Nothing).1,
+            _ => Left::Nothing,
         }
     }
 }
@@ -228,7 +252,7 @@ impl Drop for Channel {
         }
         // An offer that we have not taken is harmless.
         self.hear(true);
-        if !self.drain()
+        if self.drain() != Left::Nothing
             && let Some(socket) = self.socket.take().and_then(PrivateFd::into_ordinary)
         {
             discard(socket);

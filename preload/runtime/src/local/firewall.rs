@@ -74,8 +74,8 @@ impl Firewall {
             tracking: entry.map(|it| it.tracking),
             owner: kernel::socket_owner(fd).unwrap_or_default(),
         };
-        for user in [packets.owner.0, ends.peers_user] {
-            packets.owner.0 = user;
+        for owner in [packets.owner, (ends.peers_user, Packets::UNKNOWN_GROUP)] {
+            packets.owner = owner;
             for direction in [Direction::Outbound, Direction::Inbound(WayBack::Same)] {
                 rules.judge(&Packets {
                     direction,

@@ -12,18 +12,41 @@ use sidewire_repair::Info;
 use sidewire_sys::{kernel, syscall};
 
 /// Offsets in `struct tcp_info`.
+const BYTES_ACKNOWLEDGED: usize = 120;
 const UNSENT: usize = 144;
 const BYTES_SENT: usize = 200;
 const BYTES_RESENT: usize = 208;
 
-/// How many bytes the socket has been given in all. `None` before Linux 4.19.
-pub(super) fn written(fd: RawFd) -> Option<u64> {
-    let mut info = [0; BYTES_RESENT + 8];
-    let length = kernel::option(fd, SOL_TCP, TCP_INFO, &mut info).ok()?;
-    let total = |at: usize| u64::from_ne_bytes(info.as_chunks().0[at / 8]);
-    let unsent = u32::from_ne_bytes(info.as_chunks().0[UNSENT / 4]);
-    let sent = total(BYTES_SENT).checked_sub(total(BYTES_RESENT))?;
-    (length == info.len()).then_some(sent + u64::from(unsent))
+/// How many bytes the socket has been given in all, if that can be told now. `arrived` asks how many
+/// the peer has received. `None` before Linux 4.19.
+///
+/// Each of the kernel's two counts may be too high. That of bytes sent includes packets that the host
+/// dropped on their way out, and that of bytes acknowledged includes the SYN of the end that connected.
+pub(super) fn written(
+    fd: RawFd,
+    is_accepted: bool,
+    arrived: impl FnOnce() -> Option<u64>,
+) -> Option<u64> {
+    let read = || {
+        let mut info = [0; BYTES_RESENT + 8];
+        let length = kernel::option(fd, SOL_TCP, TCP_INFO, &mut info).ok()?;
+        (length == info.len()).then_some(info)
+    };
+    let total = |info: &[u8], at: usize| u64::from_ne_bytes(info.as_chunks().0[at / 8]);
+    let (info, queued) = loop {
+        let (before, queued, after) = (read()?, kernel::queue_length(fd, libc::TIOCOUTQ), read()?);
+        if total(&before, BYTES_ACKNOWLEDGED) == total(&after, BYTES_ACKNOWLEDGED) {
+            break (after, queued);
+        }
+    };
+    let unsent = u64::from(u32::from_ne_bytes(info.as_chunks().0[UNSENT / 4]));
+    let by_sent = total(&info, BYTES_SENT).checked_sub(total(&info, BYTES_RESENT))? + unsent;
+    let by_acknowledged = total(&info, BYTES_ACKNOWLEDGED) + queued;
+    if by_sent + u64::from(!is_accepted) == by_acknowledged {
+        return Some(by_sent);
+    }
+    let arrived = (unsent == 0).then(arrived).flatten()?;
+    (queued == 0 || arrived == by_acknowledged).then_some(arrived)
 }
 
 /// The incoming side, at one moment.
@@ -91,7 +114,7 @@ pub(super) fn sending_at_once<T>(fd: RawFd, work: impl FnOnce() -> T) -> T {
 }
 
 /// Drops up to `count` unread bytes, and says how many.
-pub(super) fn discard(fd: RawFd, count: u64) -> Result<usize, Errno> {
+pub(crate) fn discard(fd: RawFd, count: u64) -> Result<usize, Errno> {
     // SAFETY: with `MSG_TRUNC`, TCP writes nothing.
     unsafe { syscall!(SYS_recvfrom, fd, 0, count, MSG_TRUNC | MSG_DONTWAIT, 0, 0) }
 }

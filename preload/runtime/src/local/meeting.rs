@@ -61,7 +61,17 @@ impl Ends {
         })
     }
 
+    pub(super) fn received_by_peer(&self) -> Option<u64> {
+        let theirs = sockets::tcp_end(self.remote, self.local).ok()?;
+        (theirs.is_established && theirs.cookie == self.peers_cookie)
+            .then_some(theirs.bytes_received)
+    }
+
     fn is_peer_behind(&self, channel: &Channel) -> Result<bool, Errno> {
+        // Inodes have 32 bits, so a patient stranger could come by the same one.
+        if ![0, self.peers_user].contains(&channel.peers_user()?) {
+            return Err(Errno::PERM);
+        }
         let theirs = sockets::tcp_end(self.remote, self.local)?;
         let inode = sockets::unix_peer(inode_of(channel)?)?;
         let is_tagged = inode != 0 && theirs.most_pacing_rate == TAG | u64::from(inode);

@@ -17,6 +17,8 @@ const OPTIONS: [(c_int, c_int, c_int); 4] = [
 ];
 /// A second, and the coarseness of the kernel's timers.
 const LONGEST_SILENCE: Duration = Duration::from_millis(1250);
+/// A connection that has been silent for a second is probed at once.
+const FIRST_ANSWER: Duration = Duration::from_millis(100);
 
 /// The program's values of those options.
 pub(super) struct Probes([c_int; OPTIONS.len()]);
@@ -44,5 +46,9 @@ impl Probes {
 
 /// For probes that have been on for `time`.
 pub(super) fn are_unanswered(fd: RawFd, time: Duration) -> bool {
-    time > LONGEST_SILENCE && Info::get(fd).silence() > LONGEST_SILENCE
+    time > FIRST_ANSWER && is_silent(fd)
+}
+
+pub(super) fn is_silent(fd: RawFd) -> bool {
+    Info::get(fd).silence() > LONGEST_SILENCE
 }

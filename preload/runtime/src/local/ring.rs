@@ -1,7 +1,8 @@
 //! One end of a connection that has shared memory. Each direction is carried by the kernel, then by
 //! the ring, and then by the kernel again.
 //!
-//! Each method that takes `fd` is given the kernel's socket.
+//! Each method that takes `fd` is given the kernel's socket. In the child of a `vfork` that number may
+//! name another file, so no direction changes its carrier there.
 
 mod leaving;
 mod starting;
@@ -19,12 +20,12 @@ use sidewire_sys::kernel;
 
 pub(crate) use leaving::Remains;
 
-use super::channel::Channel;
+use super::channel::{Channel, Left};
 use super::kernel_stream::{self, Incoming};
 use super::mapping::{Mapping, Sentry};
 use super::meeting::{Ends, Meeting};
 use super::probes::{self, Probes};
-use crate::events;
+use crate::{events, identity};
 
 /// How often a call spends a system call on whether the peer has died. It takes longer than this to
 /// kill a process and learn of its end.
@@ -79,6 +80,7 @@ pub(crate) struct Ring {
     channel: Channel,
     ends: Ends,
     is_tagged: bool,
+    is_accepted: bool,
     probes: Option<Probes>,
     began: Instant,
     /// Whether no call may be reading, and writing, in the kernel.
@@ -94,7 +96,7 @@ pub(crate) struct Ring {
 }
 
 impl Ring {
-    pub(crate) fn new(meeting: Meeting, fd: RawFd) -> Result<Self, Errno> {
+    pub(crate) fn new(meeting: Meeting, fd: RawFd, is_accepted: bool) -> Result<Self, Errno> {
         let ends = *meeting.ends();
         let (mut channel, mapping, is_tagged) = meeting.finish(fd)?;
         channel.refuse_descriptors();
@@ -111,6 +113,7 @@ impl Ring {
             channel,
             ends,
             is_tagged,
+            is_accepted,
             probes: Some(Probes::start(fd)),
             began: clock::now(),
             is_clear: [false; 2],
@@ -192,6 +195,9 @@ impl Ring {
 
     #[cold]
     fn switch(&mut self, fd: RawFd) {
+        if !identity::is_owner() {
+            return;
+        }
         let before = (self.input, self.output == Output::Over, self.is_steady());
         if self.end.has_peer_left() {
             self.leave(fd, "its peer has");
@@ -226,7 +232,7 @@ impl Ring {
     /// For when the channel is readable. Whoever has seen that would have seen it hang up.
     pub(crate) fn hear(&mut self, fd: RawFd, now: Instant) {
         self.next_look = now + LOOK_INTERVAL;
-        if !self.channel.drain() {
+        if identity::is_owner() && self.channel.drain() == Left::Descriptors {
             self.abort(fd);
         }
         self.advance(fd);

@@ -221,7 +221,7 @@ impl Process {
         keys.retain(|&key| {
             !matches!(
                 self.sockets[key].state(),
-                State::Shared | State::Local(_) | State::Kernel
+                State::Shared | State::Local(_) | State::Ring(_) | State::Kernel
             )
         });
         if !keys.is_empty()

@@ -57,6 +57,7 @@ impl Process {
         self.count_launch(true);
         self.abandon_meetings();
         self.leave_rings_where(kernel::survives_exec, "the program called exec");
+        self.finish_lingering();
         let leaves_datagrams = (self.sockets.values())
             .any(|it| matches!(it.state(), State::Datagram(_)) && it.file().survives_exec());
         let channels = ((table::has_borrowed() || leaves_datagrams) && can_borrow())

@@ -1,6 +1,7 @@
 //! Which connections are [local](crate::local), and what the service thread does for them.
 
 mod leaving;
+mod lingering;
 mod meeting;
 
 use std::collections::BTreeSet;
@@ -24,6 +25,8 @@ use crate::{identity, local_calls, table};
 
 /// How often the service thread tends each ring, and looks for unannounced changes to the firewall.
 const TICK: Duration = Duration::from_millis(400);
+/// How long a peer is given to send our unread bytes again, before it counts as stopped.
+const ANSWER_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(super) struct Locals {
@@ -40,6 +43,9 @@ pub(super) struct Locals {
     next_tick: Instant,
     /// Calls under way that start a program.
     launches: u32,
+    /// `/proc` is not searched for holders before this.
+    next_search: Instant,
+    lingering: lingering::Lingering,
     mailbox: leaving::Mailbox,
     entries: u64,
     exits: u64,
@@ -139,6 +145,12 @@ impl Process {
         }
     }
 
+    /// Has the service thread see to the socket at once.
+    fn refer_to_service(&mut self, key: SocketKey) {
+        self.locals.due.insert((clock::now(), key));
+        service::nudge();
+    }
+
     /// A program that is being started may come to hold any socket, and cannot be found yet.
     pub(crate) fn count_launch(&mut self, has_begun: bool) {
         let launches = &mut self.locals.launches;
@@ -167,6 +179,7 @@ impl Process {
     pub(crate) fn watch_locals(&mut self, list: &mut Vec<pollfd>) {
         let alarms = self.locals.alarms.iter();
         list.extend(alarms.map(|it| kernel::poll_entry(it.as_raw_fd(), POLLIN)));
+        self.locals.lingering.watch(list);
         if self.has_rings() {
             self.locals.firewall.iter().for_each(|it| it.watch(list));
         }
@@ -200,7 +213,12 @@ impl Process {
         {
             keys.extend(self.locals.due.pop_first().map(|_| key));
         }
-        keys.into_iter().for_each(|key| self.meet(key));
+        for key in keys {
+            if self.sockets.contains_key(key) {
+                self.follow_ring(key);
+            }
+            self.meet(key);
+        }
         let is_tick = now >= self.locals.next_tick;
         if is_tick {
             self.locals.next_tick = now + TICK;
@@ -222,7 +240,7 @@ impl Process {
             }
         }
         self.attend();
-        next
+        next.min(self.locals.lingering.tend())
     }
 
     /// Gives the service thread the firewall, to read without the lock, and says whether a thorough

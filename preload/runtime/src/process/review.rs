@@ -120,13 +120,8 @@ impl Process {
         (self.sharing).sockets_that(|key| self.home.sockets.get(key).is_some_and(is_shared))
     }
 
-    pub(super) fn is_held_alone(&mut self, key: SocketKey) -> bool {
-        let alone = self.held_alone(vec![key]);
-        !self.outside_shared_sets(alone).is_empty()
-    }
-
     /// Listeners come last: one can be adopted only when the kernel has none of its connections.
-    fn held_alone(&mut self, keys: Vec<SocketKey>) -> Vec<SocketKey> {
+    pub(super) fn held_alone(&mut self, keys: Vec<SocketKey>) -> Vec<SocketKey> {
         self.review_sets();
         let idle: Vec<RawFd> = (keys.into_iter())
             .map(|key| &self.sockets[key])

@@ -23,6 +23,8 @@ use crate::table::SetKey;
 const MOST_HOT: usize = 256;
 /// While all are hot, the channels only tell of a death, and are asked this often.
 const ASK_INTERVAL: Duration = Duration::from_micros(50);
+/// Wake-ups that one system call takes.
+const BATCH: usize = 64;
 /// In an entry's data, beside the ring's number: it is the kernel's socket, and not the channel.
 const IS_SOCKET: u64 = 1 << 32;
 
@@ -181,14 +183,16 @@ impl Shard {
             {
                 it.next_ask = now + ASK_INTERVAL;
                 let channels = it.set.as_raw_fd();
-                while self.take_wake_ups(channels) {}
+                // Peers can keep them coming.
+                let mut rounds = 0..=2 * self.rings.len() / BATCH;
+                while rounds.next().is_some() && self.take_wake_ups(channels) {}
             }
         }
     }
 
     /// Says whether there may be more.
     fn take_wake_ups(&mut self, channels: RawFd) -> bool {
-        let mut room = [epoll_event { events: 0, u64: 0 }; 64];
+        let mut room = [epoll_event { events: 0, u64: 0 }; BATCH];
         let count = kernel::epoll_events(channels, &mut room);
         for &epoll_event { events, u64: data } in &room[..count] {
             let Some(&(key, _)) = self.rings.all.get(data as u32 as usize) else {

@@ -482,7 +482,7 @@ impl Manager<'_> {
 
     /// `number` is its place among the shard's rings.
     pub(crate) fn enter_ring(&mut self, meeting: Meeting, number: usize) -> Result<(), Errno> {
-        let ring = Ring::new(meeting, self.socket.fd())?;
+        let ring = Ring::new(meeting, self.socket.fd(), self.socket.accepted)?;
         let local = self.socket.local().map(std::mem::take).unwrap_or_default();
         self.set_state(State::Ring(Box::new(OnRing {
             ring,

@@ -300,6 +300,17 @@ impl Sets {
         }
     }
 
+    /// Whether the kernel could give a direct waiter the file's one-shot just as we take that over.
+    pub(crate) fn may_fire_unseen(&mut self, file: &File) -> bool {
+        let is_exposed = |sets: &Self, at: Membership| {
+            sets.member(at).events & ONE_SHOT != 0 && sets.0[at.set].direct.has_waiters()
+        };
+        let mut all = file.memberships.iter();
+        all.clone().any(|&at| is_exposed(self, at))
+            && self.learn_fired_one_shots([file])
+            && all.any(|&at| is_exposed(self, at) && self.member(at).armed)
+    }
+
     /// For files that are about to be accelerated: a one-shot that has fired while the kernel had
     /// it must not be armed again by that.
     /// Says whether any of the files is a one-shot member.

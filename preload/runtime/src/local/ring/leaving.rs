@@ -9,6 +9,7 @@ use sidewire_ring::Broken;
 use sidewire_sys::kernel;
 
 use super::{HUNG_UP, Input, Output, Ring};
+use crate::identity;
 use crate::local::kernel_stream::{self, Incoming};
 use crate::local::meeting;
 
@@ -30,7 +31,7 @@ impl Ring {
     /// Sends our unread bytes through the kernel, and asks the peer to do the same.
     #[cold]
     pub(crate) fn leave(&mut self, fd: RawFd, cause: &'static str) {
-        if self.cause.is_some() {
+        if self.cause.is_some() || !identity::is_owner() {
             return;
         }
         self.give_back_options(fd, cause);
@@ -53,6 +54,9 @@ impl Ring {
     /// Resets the connection, and drops what the ring holds.
     #[cold]
     pub(crate) fn abort(&mut self, fd: RawFd) {
+        if !identity::is_owner() {
+            return;
+        }
         self.give_back_options(fd, "its shared memory was spoilt");
         kernel_stream::reset(fd);
         self.channel.hang_up();
@@ -62,7 +66,7 @@ impl Ring {
     /// The channel or the kernel's connection has ended. Linux resets a connection whose holder dies
     /// with bytes unread, and the peer's kernel has not known of those in the ring.
     pub(super) fn outlive_peer(&mut self, fd: RawFd, excused: usize) {
-        if self.end.has_peer_left() {
+        if self.end.has_peer_left() || !identity::is_owner() {
             return;
         }
         let outcome = self.end.outstanding();
@@ -162,6 +166,22 @@ impl Ring {
         if has_unread || self.error.is_some() {
             (self.input, self.output, self.error) = (Input::Over, Output::Over, None);
         }
+    }
+
+    /// How many are yet to come, if nothing else keeps a closed one from being over.
+    pub(crate) fn awaited_duplicates(&mut self, fd: RawFd) -> Option<u64> {
+        self.advance(fd);
+        let is_all =
+            self.input == Input::Ring && self.output == Output::Over && self.may_finish(fd);
+        let duplicates = is_all.then(|| self.end.duplicates())?.ok()??;
+        duplicates
+            .checked_sub(self.discarded)
+            .filter(|&it| it > 0 && self.end.unread() == Ok(0))
+    }
+
+    /// For when another will drop them.
+    pub(crate) fn forget_duplicates(&mut self) {
+        self.input = Input::Over;
     }
 
     /// Takes what keeps one that has left from being over.

@@ -7,7 +7,7 @@ use sidewire_sys::kernel;
 
 use super::{Input, Output, Ring};
 use crate::local::kernel_stream::{self, Incoming};
-use crate::local::meeting;
+use crate::local::{meeting, probes};
 
 const SIOCATMARK: libc::Ioctl = 0x8905;
 
@@ -52,8 +52,11 @@ impl Ring {
             meeting::untag(fd);
         }
         // A writer that the kernel has turned away is owed the kernel's own edge first.
-        let may_start = self.is_clear[1] && kernel::readiness(fd, libc::POLLOUT) == libc::POLLOUT;
-        let before = may_start.then(|| kernel_stream::written(fd));
+        let may_start = self.is_clear[1]
+            && kernel::readiness(fd, libc::POLLOUT) == libc::POLLOUT
+            && !probes::is_silent(fd);
+        let arrived = || self.ends.received_by_peer();
+        let before = may_start.then(|| kernel_stream::written(fd, self.is_accepted, arrived));
         let Some(before) = before.flatten() else {
             return false;
         };

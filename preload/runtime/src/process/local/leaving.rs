@@ -6,16 +6,16 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use sidewire_control::log;
-use sidewire_engine::{SocketKey, clock, service};
+use sidewire_engine::{SocketKey, clock};
 use sidewire_guardian::relay::{self, Backlog};
 use sidewire_sys::{PrivateFd, ancillary, kernel, syscall};
 
+use super::ANSWER_TIME;
+use crate::identity;
 use crate::local::{Remains, Ring};
 use crate::process::Process;
 use crate::table::{self, Key};
 
-/// How long a peer is given to send our unread bytes again, before it counts as stopped.
-const ANSWER_TIME: Duration = Duration::from_millis(200);
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
 
@@ -83,7 +83,11 @@ fn start_relay(ring: &mut Ring, fd: RawFd) -> Result<OwnedFd, Errno> {
 
 impl Process {
     /// Afterwards those of `keys` that were on rings are local, and their kernel sockets have all.
+    /// The child of a `vfork` may have closed the descriptors for that, and leaves it to its parent.
     pub(crate) fn leave_rings(&mut self, keys: &[SocketKey], cause: &'static str) {
+        if !self.has_rings() || !identity::is_owner() {
+            return;
+        }
         let mut keys = keys.to_vec();
         keys.retain(|&key| {
             let ring = self.home.sockets.get_mut(key).and_then(|it| it.ring());
@@ -104,8 +108,7 @@ impl Process {
             pause = (2 * pause).min(LONGEST_PAUSE);
             // The peer may be this process, or be waiting for it likewise.
             for key in self.answer_rings() {
-                self.locals.due.insert((clock::now(), key));
-                service::nudge();
+                self.refer_to_service(key);
             }
         }
         keys.into_iter().for_each(|key| self.end_ring(key));
@@ -156,7 +159,9 @@ impl Process {
             return;
         };
         ring.take_change();
-        if ring.is_over() && is_open {
+        if !identity::is_owner() {
+            return self.refer_to_service(key);
+        } else if ring.is_over() && is_open {
             return self.end_ring(key);
         }
         let edges = match ring.cause() {
@@ -169,7 +174,10 @@ impl Process {
     /// For a ring that the program has done with. As on Linux, unread bytes make that a reset.
     pub(in crate::process) fn close_rings(&mut self, keys: &[SocketKey]) {
         for &key in keys {
-            (self.sockets[key].ring().into_iter()).for_each(|(ring, fd)| ring.close(fd));
+            if let Some((ring, fd)) = self.home.sockets[key].ring() {
+                ring.close(fd);
+                self.locals.lingering.relieve(ring, fd);
+            }
         }
         self.leave_rings(keys, "it is closing");
     }
@@ -200,9 +208,19 @@ impl Process {
         }
     }
 
+    /// Whether [`Process::close_all_rings`] has anything to do.
+    pub(crate) fn has_had_rings(&self) -> bool {
+        self.locals.entries > 0
+    }
+
     pub(crate) fn close_all_rings(&mut self) {
         let keys = self.home.rings().keys();
         self.close_rings(&keys);
+        self.finish_lingering();
+    }
+
+    pub(in crate::process) fn finish_lingering(&mut self) {
+        self.locals.lingering.finish();
     }
 
     pub(in crate::process) fn abandon_meetings(&mut self) {

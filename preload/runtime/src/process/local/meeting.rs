@@ -21,6 +21,8 @@ const SHARE_OF_DESCRIPTORS: u64 = 8;
 const MOST_MEETINGS: usize = 512;
 /// After so many failures the service thread leaves the next attempt to the program's calls.
 const MOST_UNASKED_TRIES: u32 = 64;
+/// Searches of `/proc` take at most this part of the time.
+const SEARCH_SHARE: u32 = 20;
 
 /// Why a meeting has ended without a ring.
 enum Failure {
@@ -127,10 +129,13 @@ impl Process {
                 self.local(key).into_iter().for_each(Local::note_progress);
                 meeting.greet(fd)?
             }
-            Turn::Finish(meeting) => match self.enter(key, meeting)? {
-                Some(meeting) => meeting,
-                None => return Ok(()),
-            },
+            Turn::Finish(meeting) => {
+                // Nothing more comes through its channel, so that is not watched anew.
+                if let (Some(meeting), Some(local)) = (self.enter(key, meeting)?, self.local(key)) {
+                    local.keep_meeting(meeting);
+                }
+                return Ok(());
+            }
         };
         if meeting.fd() != before {
             self.local(key).into_iter().for_each(Local::note_progress);
@@ -228,18 +233,40 @@ impl Process {
             socket.is_known_to_be_alone(births) && !self.sets.is_in_a_shared_set(socket.file());
         let is_alone = self.locals.launches == 0
             && !self.sharing.is_spawning()
-            && (is_known || self.is_held_alone(key));
-        if is_alone {
-            self.sockets[key].note_alone(births);
-        }
+            && (is_known || self.search_for_holders(births).contains(&key));
         is_alone.then_some(()).ok_or(Reason::Shared)
+    }
+
+    /// Gives the local connections that have turned out to be only ours. One search serves them all.
+    fn search_for_holders(&mut self, births: u64) -> Vec<SocketKey> {
+        let start = clock::now();
+        if start < self.locals.next_search {
+            return Vec::new();
+        }
+        let mut keys = self.open_sockets();
+        keys.retain(|&key| {
+            let socket = &self.sockets[key];
+            socket.is_local()
+                && (!socket.is_known_to_be_alone(births)
+                    || self.sets.is_in_a_shared_set(socket.file()))
+        });
+        let alone = self.held_alone(keys);
+        let alone = self.outside_shared_sets(alone);
+        alone
+            .iter()
+            .for_each(|&key| self.sockets[key].note_alone(births));
+        self.locals.next_search =
+            start + clock::now().saturating_duration_since(start) * SEARCH_SHARE;
+        alone
     }
 
     /// Gives the meeting back if a call in the kernel has to end first.
     fn enter(&mut self, key: SocketKey, meeting: Meeting) -> Result<Option<Meeting>, Failure> {
         self.prepare_process(key)?;
         if self.sockets[key].may_be_changing() {
-            if let Some(local) = self.home.sockets[key].local() {
+            if let Some(local) = self.home.sockets[key].local()
+                && clock::now() >= local.retry_at()
+            {
                 local.note_failure(None, 0);
                 self.locals.due.insert((local.retry_at(), key));
                 service::wake_by(local.retry_at());
@@ -247,6 +274,10 @@ impl Process {
             return Ok(Some(meeting));
         }
         self.prepare(key, meeting.ends())?;
+        let home = &mut *self.home;
+        if home.sets.may_fire_unseen(home.sockets[key].file()) {
+            return Ok(Some(meeting));
+        }
         self.locals.mailbox.open();
         let (fd, channel) = (self.sockets[key].fd(), meeting.fd());
         // The end that makes the offer has yet to hear that the other has taken it.
