@@ -177,15 +177,12 @@ impl Shard {
     }
 
     fn note_followed(&mut self) {
-        self.is_following = !self.marked.is_empty() || self.rings.has_hot();
+        self.is_following = !self.marked.is_empty();
     }
 
     fn dispatch_all(&mut self) {
-        if self.is_following {
-            if !self.marked.is_empty() {
-                self.follow_marks();
-            }
-            self.report_hot_rings();
+        if self.is_following && !self.marked.is_empty() {
+            self.follow_marks();
         }
         while let Some(event) = self.engine.next_event() {
             match event {

@@ -25,6 +25,8 @@ use crate::{identity, local_calls, table};
 
 /// How often the service thread tends each ring, and looks for unannounced changes to the firewall.
 const TICK: Duration = Duration::from_millis(400);
+/// More new connections than this within that time are a rush.
+const RUSH: (u32, Duration) = (4, Duration::from_millis(50));
 /// How long a peer is given to send our unread bytes again, before it counts as stopped.
 const ANSWER_TIME: Duration = Duration::from_millis(200);
 
@@ -46,6 +48,8 @@ pub(super) struct Locals {
     /// `/proc` is not searched for holders before this.
     next_search: Instant,
     lingering: lingering::Lingering,
+    /// The count of new connections, and when it ends.
+    rush: (u32, Instant),
     mailbox: leaving::Mailbox,
     entries: u64,
     exits: u64,
@@ -73,9 +77,31 @@ impl Process {
         let follows = self.manage(key).follows_local();
         if follows {
             self.manage(key).become_local();
+            self.put_off_if_in_a_rush(key);
+            self.sockets[key].let_calls_pass();
             self.hasten_meeting(key);
         }
         follows
+    }
+
+    /// Connections that come so fast are mostly too short to repay a meeting.
+    fn put_off_if_in_a_rush(&mut self, key: SocketKey) {
+        if !settings::current().shares_memory_at_once() {
+            return;
+        }
+        let (now, (count, until)) = (clock::now(), &mut self.locals.rush);
+        if now >= *until {
+            *count = if *count > RUSH.0 && now < *until + RUSH.1 {
+                RUSH.0
+            } else {
+                0
+            };
+            *until = now + RUSH.1;
+        }
+        *count += 1;
+        if let Some(local) = self.home.sockets[key].local().filter(|_| *count > RUSH.0) {
+            local.put_off(*until + RUSH.1);
+        }
     }
 
     /// For a socket that is about to connect to a loopback address. Says whether it has become a note.

@@ -146,8 +146,8 @@ fn look(
     tags: &mut Tags,
     (ask_kernel, is_first): (bool, bool),
 ) -> usize {
-    if ask_kernel && shard.has_rings() {
-        shard.ask_channels(set);
+    if shard.has_rings() {
+        shard.look_at_rings(set, ask_kernel);
     }
     loop {
         let now = shard.engine.now;
@@ -217,7 +217,12 @@ impl Wait for OnSet<'_> {
 
     #[inline(always)]
     fn drive(&mut self, section: &mut Section) -> Option<usize> {
-        drive_and_report(section, Pace::Spinning, self.set, self.room).then_some(1)
+        if drive_and_report(section, Pace::Spinning, self.set, self.room) {
+            return Some(1);
+        } else if section.has_rings() {
+            section.report_hot_rings();
+        }
+        None
     }
 
     fn watch(&mut self, shard: &mut Shard, watch: &mut Watch<'_>) {

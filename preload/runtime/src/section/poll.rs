@@ -131,8 +131,9 @@ impl Poll<'_> {
         for (index, entry) in self.entries.iter_mut().enumerate() {
             if let Some((_, key)) = view(section, entry, is_first) {
                 entry.revents = self.kernels.get(index).map_or(0, |entry| entry.revents);
-                if let (Some(Key::Set(set)), true) = (key, ask_kernel && section.has_rings()) {
-                    section.ask_channels(set);
+                if let (Some(Key::Set(set)), true) = (key, section.has_rings()) {
+                    section.look_at_rings(set, ask_kernel);
+                    self.has_rings = true;
                 }
                 let own = key.map_or(0, |key| own_events(section, key, entry));
                 if let Some(Key::Socket(key)) = key

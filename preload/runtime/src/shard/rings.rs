@@ -1,7 +1,7 @@
 //! The shard's rings, as those who wait on them need them.
 //!
 //! A call on one socket, and `poll`, look at their rings themselves. A member of an epoll set is *hot*
-//! or *armed*. A hot one is looked at in each dispatch. An armed one's peer wakes us through its
+//! or *armed*. A hot one is looked at by each wait on a set. An armed one's peer wakes us through its
 //! channel, and that makes it hot again. Each of the program's sets has its members' channels in an
 //! epoll set of ours, since a wake-up in its own would make that readable with no event.
 
@@ -19,8 +19,10 @@ use super::Shard;
 use crate::events;
 use crate::table::SetKey;
 
-/// Looking at more would take longer than a wake-up does.
-const MOST_HOT: usize = 256;
+/// So many stay hot however idle they are.
+const FEW: usize = 32;
+/// Any more are armed after so many looks in vain, which cost as much as a wake-up.
+const MOST_LOOKS: u32 = 64;
 /// While all are hot, the channels only tell of a death, and are asked this often.
 const ASK_INTERVAL: Duration = Duration::from_micros(50);
 /// Wake-ups that one system call takes.
@@ -32,8 +34,8 @@ const IS_SOCKET: u64 = 1 << 32;
 pub(crate) struct Rings {
     /// With whether it is hot.
     all: Slab<(SocketKey, bool)>,
-    /// By their numbers, with when each last had an edge.
-    hot: Vec<(usize, Instant)>,
+    /// By their numbers, with the looks since each last had an edge.
+    hot: Vec<(usize, u32)>,
     channels: Vec<Channels>,
 }
 
@@ -96,10 +98,6 @@ impl Rings {
     pub(crate) fn forget_set(&mut self, set: SetKey) {
         self.channels.retain(|it| it.of != set);
     }
-
-    pub(super) fn has_hot(&self) -> bool {
-        !self.hot.is_empty()
-    }
 }
 
 impl Shard {
@@ -124,10 +122,14 @@ impl Shard {
         edges.is_some()
     }
 
-    pub(super) fn report_hot_rings(&mut self) {
-        for index in 0..self.rings.hot.len() {
-            if self.report_ring(self.rings.all[self.rings.hot[index].0].0) {
-                self.rings.hot[index].1 = self.engine.now;
+    #[inline(never)]
+    pub(crate) fn report_hot_rings(&mut self) {
+        for index in (0..self.rings.hot.len()).rev() {
+            let (number, looks) = self.rings.hot[index];
+            let has_news = self.report_ring(self.rings.all[number].0);
+            self.rings.hot[index].1 = if has_news { 0 } else { looks.saturating_add(1) };
+            if self.rings.hot[index].1 > MOST_LOOKS && self.rings.hot.len() > FEW {
+                self.cool(index);
             }
         }
     }
@@ -169,9 +171,17 @@ impl Shard {
         wanted.map(|it| it.set.as_raw_fd())
     }
 
-    /// Takes the wake-ups that concern a wait on `set`.
+    /// For a wait on `set`.
     #[inline(never)]
-    pub(crate) fn ask_channels(&mut self, set: SetKey) {
+    pub(crate) fn look_at_rings(&mut self, set: SetKey, ask_kernel: bool) {
+        self.report_hot_rings();
+        if ask_kernel {
+            self.ask_channels(set);
+        }
+    }
+
+    /// Takes the wake-ups that concern a wait on `set`.
+    fn ask_channels(&mut self, set: SetKey) {
         let (now, are_all_hot) = (
             self.engine.now,
             self.rings.hot.len() == self.rings.all.len(),
@@ -226,12 +236,7 @@ impl Shard {
         }
         // A thread that is asleep on one of its sets has to arm it.
         (self.sets).wake_sleepers(socket.file_mut(), &mut self.engine.sleepers);
-        if self.rings.hot.len() >= MOST_HOT {
-            let oldest = (0..self.rings.hot.len()).min_by_key(|&it| self.rings.hot[it].1);
-            self.cool(oldest.unwrap_or(0));
-        }
-        self.rings.hot.push((number, self.engine.now));
-        self.note_followed();
+        self.rings.hot.push((number, 0));
     }
 
     /// Arms the hot ring at `index`, unless it has news. Says whether it had.
@@ -251,10 +256,8 @@ impl Shard {
 
     /// Arms the hot rings, for a thread that is about to sleep on a set. Says whether it should not.
     pub(crate) fn cool_rings(&mut self) -> bool {
-        let has_news = (0..self.rings.hot.len())
+        (0..self.rings.hot.len())
             .rev()
-            .any(|index| self.cool(index));
-        self.note_followed();
-        has_news
+            .any(|index| self.cool(index))
     }
 }

@@ -87,6 +87,10 @@ impl Local {
         self.reason = reason.map(Box::new).or(self.reason.take());
     }
 
+    pub(crate) fn put_off(&mut self, until: Instant) {
+        (self.retry_at, self.failures) = (until, 1);
+    }
+
     pub(crate) fn set_reason(&mut self, reason: Reason) {
         self.reason = Some(Box::new(reason));
     }
