@@ -189,7 +189,7 @@ pub enum Reason {
     #[error("it stays on this host, and moves to shared memory once it is busy")]
     NotBusy,
     #[error(
-        "its peer on this host has not answered; run both under one version of sidewire, with --same-host on"
+        "its peer on this host has not answered; `stat` gives its reason, if it runs under this version of sidewire"
     )]
     PlainPeer,
     #[error("it has left shared memory for now, since {0}")]

@@ -144,7 +144,7 @@ fn unreadable(errno: Errno) -> Finding {
         errno => (format!(" ({errno})"), "try again"),
     };
     Finding::warning(
-        format!("the rules cannot be read{why}, so nothing is accelerated"),
+        format!("the rules cannot be read{why}, so traffic to other hosts is not accelerated"),
         format!("{fix}, or use `--firewall skip`, with which accelerated traffic bypasses them"),
     )
 }

@@ -169,7 +169,9 @@ impl Section {
             } else {
                 self.engine.stack.catch_up();
                 self.keep_warm();
-                has_paused = self.yield_lock() || shards.has_several();
+                has_paused = self.yield_lock()
+                    || shards.has_several()
+                    || self.has_rings() && self.offer_processor();
                 if !has_paused {
                     if let Some(done) = wait.drive(self) {
                         return Ok(Some(done));
@@ -213,6 +215,18 @@ impl Section {
                     .is_harmful(self.engine.now, has_devices),
                 false => has_devices,
             }
+    }
+
+    /// Says whether it has done so, without the lock.
+    #[inline(never)]
+    fn offer_processor(&mut self) -> bool {
+        let thread = self.thread();
+        let is_due = self.engine.links.is_empty()
+            && (thread.spinning()).is_offer_due(thread.last_traffic(), self.engine.now);
+        if is_due {
+            self.unlocked(|| thread.spinning().offer_processor());
+        }
+        is_due
     }
 
     /// One turn of the spinning of a call on a ring, after which it tries again. Without devices to

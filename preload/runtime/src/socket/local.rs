@@ -82,7 +82,9 @@ impl Local {
     pub(crate) fn note_failure(&mut self, reason: Option<Reason>, spread: u64) {
         let pause = PAUSES[0].saturating_mul(2_u32.saturating_pow(self.failures));
         let extra = Duration::from_micros(spread % 8 * 25);
-        self.retry_at = clock::now() + pause.min(PAUSES[1]) + extra;
+        self.retry_at = self
+            .retry_at
+            .max(clock::now() + pause.min(PAUSES[1]) + extra);
         self.failures = self.failures.saturating_add(1);
         self.reason = reason.map(Box::new).or(self.reason.take());
     }

@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::time::Duration;
 
 use sidewire_control::settings;
+use sidewire_engine::clock;
 use sidewire_stack::Instant;
 use sidewire_sys::syscall;
 
@@ -18,6 +19,11 @@ const CROWDED: (u64, Duration) = (4, Duration::from_millis(10));
 /// It then sleeps at once for this long.
 const REST: Duration = Duration::from_millis(30);
 
+/// A thread that has spun this long offers its processor to others, this often.
+const OFFER: (Duration, Duration) = (Duration::from_micros(4), Duration::from_millis(1));
+/// An offer that lasts longer has been taken.
+const LONGEST_REFUSAL: Duration = Duration::from_micros(10);
+
 pub(crate) struct Spinning {
     /// The last peer that it talked to has run on its processor.
     is_sharing: Cell<bool>,
@@ -25,6 +31,8 @@ pub(crate) struct Spinning {
     rests_until: Cell<Instant>,
     /// When its preemptions were last counted, and how many they were.
     counted: Cell<(Instant, u64)>,
+    next_offer: Cell<Instant>,
+    was_offer_taken: Cell<bool>,
 }
 
 fn preemptions() -> u64 {
@@ -44,6 +52,8 @@ impl Spinning {
             shared_at: Cell::new(never),
             rests_until: Cell::new(never),
             counted: Cell::new((never, 0)),
+            next_offer: Cell::new(never),
+            was_offer_taken: Cell::new(false),
         }
     }
 
@@ -69,6 +79,30 @@ impl Spinning {
         if u128::from(count.saturating_sub(before)) >= periods * u128::from(CROWDED.0) {
             self.rests_until.set(now + REST);
         }
+    }
+
+    /// The scheduler seldom preempts so short a spin, however many threads are waiting their turn.
+    #[cold]
+    pub(crate) fn offer_processor(&self) {
+        if settings::current().shares_memory_at_once() {
+            return self.next_offer.set(clock::NEVER);
+        }
+        let before = clock::now();
+        // SAFETY: the call takes no pointer.
+        let _ = unsafe { syscall!(SYS_sched_yield, 0) };
+        let now = clock::now();
+        let is_taken = now > before + LONGEST_REFUSAL;
+        // Once may be chance, so the offer is repeated at once.
+        if self.was_offer_taken.replace(is_taken) && is_taken {
+            self.rests_until.set(now + REST);
+        }
+        self.next_offer
+            .set(if is_taken { now } else { now + OFFER.1 });
+    }
+
+    /// For a spinning thread whose last traffic was at `since`.
+    pub(crate) fn is_offer_due(&self, since: Instant, now: Instant) -> bool {
+        now >= self.next_offer.get().max(since + OFFER.0)
     }
 
     #[inline(never)]
