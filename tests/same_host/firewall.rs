@@ -10,7 +10,9 @@ use crate::subject::MESSAGE;
 pub(crate) const TESTS: Tests = named_tests![
     a_new_drop_rule_stalls_a_ring,
     a_new_drop_rule_stalls_a_privileged_ring,
+    a_new_drop_rule_stalls_a_ring_under_latency,
     a_new_drop_rule_reaches_an_idle_ring,
+    packets_dropped_on_their_way_out_cost_no_byte,
     a_limit_keeps_it_on_tcp,
     a_log_keeps_it_on_tcp,
     rules_that_accept_loopback_allow_a_ring,
@@ -70,6 +72,38 @@ fn a_new_drop_rule_stalls_a_ring() {
 
 fn a_new_drop_rule_stalls_a_privileged_ring() {
     drop_under_traffic(DEFAULT.privileged());
+}
+
+/// Such a pair meets again at once, whatever becomes of its packets.
+fn a_new_drop_rule_stalls_a_ring_under_latency() {
+    let scene = Scene::new();
+    let pair = scene.ring([LATENCY; 2]);
+    let Pair { client, server } = &pair;
+    add_rule(&scene, "drop");
+    wait_until("they have met again", || {
+        client.subject.counter("ring_entries") > 1
+    });
+    assert_stalls_and_resumes(&scene, &pair);
+    assert_eq!(server.subject.counter("ring_relays"), 0);
+}
+
+/// The kernel counts them as sent, and then counts them again.
+fn packets_dropped_on_their_way_out_cost_no_byte() {
+    for size in [1, MESSAGE] {
+        let scene = Scene::new();
+        let pair = scene.pair([DEFAULT; 2]);
+        let Pair { client, server } = &pair;
+        scene.run(&format!(
+            "nft table inet test {{ chain output {{ type filter hook output priority filter; \
+         tcp dport {PORT} drop; tcp sport {PORT} drop; }}; }}"
+        ));
+        pair.ends().into_iter().for_each(|end| end.write(size));
+        scene.run("nft delete table inet test");
+        server.read(size);
+        client.read(size);
+        scene.await_ring(&pair);
+        pair.hang_up();
+    }
 }
 
 fn a_new_drop_rule_reaches_an_idle_ring() {

@@ -10,6 +10,7 @@ pub(crate) const TESTS: Tests = named_tests![
     stat_shows_a_relay,
     a_relay_feeds_each_end_in_turn,
     under_latency_it_returns_with_no_traffic,
+    a_vfork_child_that_closes_it_leaves_the_ring_alone,
 ];
 
 #[derive(Clone, Copy)]
@@ -174,4 +175,20 @@ fn under_latency_it_returns_with_no_traffic() {
         wait_until("it is back", || end.subject.counter("ring_entries") == 2);
     }
     scene.assert_bypassed(|| pair.rally(10));
+}
+
+fn a_vfork_child_that_closes_it_leaves_the_ring_alone() {
+    for launch in [DEFAULT, DEFAULT.privileged(), LATENCY] {
+        let scene = Scene::new();
+        let pair = scene.ring([launch; 2]);
+        let Pair { client, server } = &pair;
+        scene.leave_unread(client, server);
+        scene.leave_unread(server, client);
+        assert_eq!(client.subject.ask("vfork-and-close-all"), "0");
+        client.read(UNREAD);
+        server.read(UNREAD);
+        scene.assert_bypassed(|| pair.rally(10));
+        assert_eq!(client.subject.counter("ring_exits"), 0);
+        pair.hang_up();
+    }
 }

@@ -105,6 +105,16 @@ pub(super) fn fork_idly(microseconds: u64) -> String {
     })
 }
 
+/// As Python starts a program: the child closes every other descriptor first.
+pub(super) fn vfork_and_close_all() -> String {
+    let program = Arguments::of(&["/bin/true"]);
+    let start = || {
+        (3..64).for_each(|fd| _ = call!(close(fd)));
+        program.exec();
+    };
+    Child::vfork(&start).wait().to_string()
+}
+
 /// Gives the answer of `work` in a child of `fork`, which does not outlive this process.
 pub(super) fn in_child(work: impl FnOnce() -> String) -> String {
     let ((answer, answering), parent) = (new_pipe(), call!(getpid()));

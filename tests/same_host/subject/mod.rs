@@ -90,6 +90,7 @@ fn perform(order: &[&str]) -> Outcome<String> {
         ["serve-by-fork", fd, count] => servers::by_fork(&held(fd), parse(count))?,
         ["exec-without-the-library", fd] => Err(children::exec_without_the_library(&held(fd)))?,
         ["fork", microseconds] => children::fork_idly(parse(microseconds)),
+        ["vfork-and-close-all"] => children::vfork_and_close_all(),
         ["open-mailbox", name] => kept(children::open_mailbox(name)),
         ["post", fd, name] => children::post(&held(fd), name)?.to_string(),
         ["collect", mailbox] => kept(held(mailbox).recv_descriptor()),

@@ -77,15 +77,14 @@ impl Process {
         let follows = self.manage(key).follows_local();
         if follows {
             self.manage(key).become_local();
-            self.put_off_if_in_a_rush(key);
-            self.sockets[key].let_calls_pass();
-            self.hasten_meeting(key);
+            self.plan_first_meeting(key);
         }
         follows
     }
 
-    /// Connections that come so fast are mostly too short to repay a meeting.
-    fn put_off_if_in_a_rush(&mut self, key: SocketKey) {
+    /// For one that has just become local. Those that come in a rush are mostly too short to repay a
+    /// meeting, and wait a little.
+    pub(crate) fn plan_first_meeting(&mut self, key: SocketKey) {
         if !settings::current().shares_memory_at_once() {
             return;
         }
@@ -101,7 +100,9 @@ impl Process {
         *count += 1;
         if let Some(local) = self.home.sockets[key].local().filter(|_| *count > RUSH.0) {
             local.put_off(*until + RUSH.1);
+            self.sockets[key].let_calls_pass();
         }
+        self.hasten_meeting(key);
     }
 
     /// For a socket that is about to connect to a loopback address. Says whether it has become a note.
@@ -149,7 +150,7 @@ impl Process {
     }
 
     /// Under the `latency` profile, has the service thread begin a meeting without waiting for traffic.
-    pub(crate) fn hasten_meeting(&mut self, key: SocketKey) {
+    fn hasten_meeting(&mut self, key: SocketKey) {
         if settings::current().shares_memory_at_once() {
             match self.prepare_process(key) {
                 Ok(()) => self.plan_meeting(key),

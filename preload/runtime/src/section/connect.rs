@@ -35,7 +35,7 @@ impl Section {
         }
         let opened = process.attempt(key, |it| it.connect(name));
         if process.sockets.get(key).is_some_and(|it| it.is_local()) {
-            process.hasten_meeting(key);
+            process.plan_first_meeting(key);
         }
         let Connecting::Unfinished(errno) = opened? else {
             return Ok(());
