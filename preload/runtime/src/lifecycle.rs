@@ -122,6 +122,8 @@ pub extern "C" fn in_child() {
     heap::after_fork_in_child();
     if let Some(mut section) = after_fork(true) {
         let parent = identity::take_ownership();
+        // Another thread may have made a note since the last was counted.
+        identity::note_birth();
         service::forget();
         section.with_room(|section| section.process().start_afresh(parent, take_channel()));
         strict::forget_parent();

@@ -21,6 +21,8 @@ const RING: u64 = 4;
 const BORROWED: u64 = RING;
 /// A local connection of which there is only a [`Note`], in place of a key.
 const NOTED: u64 = SOCKET | SET;
+/// A note that is being made a socket. Whoever would clear it has to wait for the lock.
+const HELD: u64 = u64::MAX << INDEX_SHIFT | NOTED;
 const KIND: u64 = SOCKET | SET | RING;
 const DEPTH_SHIFT: u32 = 58;
 /// The depth of a file that came through `exec`, and has no key.
@@ -79,7 +81,26 @@ pub(crate) fn set_note(fd: RawFd, note: Note) {
 
 #[inline]
 pub(crate) fn note(fd: RawFd) -> Option<Note> {
-    let slot = Some(slot(fd)).filter(|it| it & KIND == NOTED)?;
+    note_in(slot(fd))
+}
+
+/// For a caller with the home lock, which then fills the slot.
+pub(crate) fn hold_note(fd: RawFd) -> Option<Note> {
+    replace_note(fd, HELD).and_then(note_in)
+}
+
+#[inline]
+fn replace_note(fd: RawFd, new: u64) -> Option<u64> {
+    let replace = |slot| (slot & KIND == NOTED && slot != HELD).then_some(new);
+    SLOTS
+        .get(fd as u32 as usize)?
+        .fetch_update(Relaxed, Relaxed, replace)
+        .ok()
+}
+
+#[inline]
+fn note_in(slot: u64) -> Option<Note> {
+    let slot = Some(slot).filter(|it| it & KIND == NOTED)?;
     let low = slot as u32 >> INDEX_SHIFT;
     Some(Note {
         is_accepted: low & 1 != 0,
@@ -91,12 +112,7 @@ pub(crate) fn note(fd: RawFd) -> Option<Note> {
 /// Says whether there was one.
 #[inline]
 pub(crate) fn clear_note(fd: RawFd) -> bool {
-    let clear = |it: &AtomicU64| {
-        it.fetch_update(Relaxed, Relaxed, |slot| (slot & KIND == NOTED).then_some(0))
-    };
-    let had_one = SLOTS
-        .get(fd as u32 as usize)
-        .is_some_and(|it| clear(it).is_ok());
+    let had_one = replace_note(fd, 0).is_some();
     if had_one {
         crate::local_calls::forget(fd);
         FILLED.fetch_sub(1, Relaxed);

@@ -28,6 +28,8 @@ impl Process {
 
     /// Gives the child's channel. Unless we `can_serve` it, every socket is handed back now.
     pub(crate) fn before_fork(&mut self, can_serve: bool) -> Option<Channel> {
+        // A connection that is only a note has not begun the record of holders.
+        self.sharing.holders();
         self.abandon_meetings();
         self.leave_rings_where(|_| true, "the program forked");
         if let (true, terms @ Terms::All(_)) = (can_serve, self.terms())

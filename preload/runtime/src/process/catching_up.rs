@@ -52,8 +52,9 @@ impl Process {
         if inline::has_scanned() || self.sharing.ruled_out().is_some() {
             return false;
         }
-        table::all_noted().for_each(|fd| self.expand_note(fd));
         let found = inline::scan_first(shard::is_home_wanted);
+        // Other threads go on making notes during the scan.
+        table::all_noted().for_each(|fd| self.expand_note(fd));
         let caught_up = match found {
             Ok(found) if found.sites().is_empty() => (strangers::expect_none(), Ok(false)).1,
             Ok(found) => self.catch_up(&found).map(|()| true),

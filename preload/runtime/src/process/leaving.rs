@@ -19,6 +19,9 @@ impl Process {
     #[cold]
     pub(crate) fn leave_to_kernel(&mut self, key: SocketKey, reason: Reason) -> bool {
         self.leave_rings(&[key], "the kernel got it");
+        if self.sockets[key].is_on_ring() {
+            return false;
+        }
         let fd = self.sockets[key].fd();
         if matches!(self.sockets[key].state(), State::Shared) {
             self.sharing.note_change();

@@ -121,7 +121,10 @@ impl Process {
     /// Makes a socket of the note at `fd`, if there is one.
     #[inline]
     pub(super) fn expand_note(&mut self, fd: RawFd) {
-        if let Some(note) = table::note(fd).filter(|_| identity::is_owner()) {
+        if table::note(fd).is_some()
+            && identity::is_owner()
+            && let Some(note) = table::hold_note(fd)
+        {
             let is_due = local_calls::is_due(fd);
             self.add_socket(fd, Socket::of_note(note));
             if is_due {

@@ -197,6 +197,7 @@ impl OnSet<'_> {
 
 impl Wait for OnSet<'_> {
     type Output = usize;
+    const IS_ON_A_SET: bool = true;
 
     fn attempt(&mut self, section: &mut Section, ask_kernel: bool) -> Outcome<Option<usize>> {
         let mut tags = section.take_tags();
@@ -217,12 +218,7 @@ impl Wait for OnSet<'_> {
 
     #[inline(always)]
     fn drive(&mut self, section: &mut Section) -> Option<usize> {
-        if drive_and_report(section, Pace::Spinning, self.set, self.room) {
-            return Some(1);
-        } else if section.has_rings() {
-            section.report_hot_rings();
-        }
-        None
+        drive_and_report(section, Pace::Spinning, self.set, self.room).then_some(1)
     }
 
     fn watch(&mut self, shard: &mut Shard, watch: &mut Watch<'_>) {

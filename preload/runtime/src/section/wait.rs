@@ -21,6 +21,7 @@ pub(super) const KERNEL_INTERVAL: Duration = Duration::from_micros(20);
 /// A call that may block.
 pub(super) trait Wait {
     type Output;
+    const IS_ON_A_SET: bool = false;
 
     /// Tries once, on all its shards. It may leave out what needs a system call, unless told to
     /// `ask_kernel`.
@@ -171,7 +172,7 @@ impl Section {
                 self.keep_warm();
                 has_paused = self.yield_lock()
                     || shards.has_several()
-                    || self.has_rings() && self.offer_processor();
+                    || self.has_rings() && self.spin_beside_rings(W::IS_ON_A_SET);
                 if !has_paused {
                     if let Some(done) = wait.drive(self) {
                         return Ok(Some(done));
@@ -217,9 +218,13 @@ impl Section {
             }
     }
 
-    /// Says whether it has done so, without the lock.
+    /// For each turn of a spin. Says whether it has given up the lock.
+    #[cold]
     #[inline(never)]
-    fn offer_processor(&mut self) -> bool {
+    fn spin_beside_rings(&mut self, is_on_a_set: bool) -> bool {
+        if is_on_a_set {
+            self.report_hot_rings();
+        }
         let thread = self.thread();
         let is_due = self.engine.links.is_empty()
             && (thread.spinning()).is_offer_due(thread.last_traffic(), self.engine.now);

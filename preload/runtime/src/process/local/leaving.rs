@@ -176,7 +176,10 @@ impl Process {
         for &key in keys {
             if let Some((ring, fd)) = self.home.sockets[key].ring() {
                 ring.close(fd);
-                self.locals.lingering.relieve(ring, fd);
+                if self.locals.lingering.relieve(ring, fd) {
+                    // The kernel would keep its entries for as long as our duplicate is open.
+                    self.as_member(Key::Socket(key), |sets, it| sets.drop_memberships(it));
+                }
             }
         }
         self.leave_rings(keys, "it is closing");

@@ -24,8 +24,8 @@ struct Closed {
 }
 
 impl Lingering {
-    /// Takes over from a closed ring, if duplicates are all that it waits for.
-    pub(super) fn relieve(&mut self, ring: &mut Ring, fd: RawFd) {
+    /// Takes over from a closed ring, if duplicates are all that it waits for. Says whether they are.
+    pub(super) fn relieve(&mut self, ring: &mut Ring, fd: RawFd) -> bool {
         // SAFETY: a ring's socket is open.
         let copy = || rustix::io::fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(fd) }, 0);
         if let Some(duplicates) = ring.awaited_duplicates(fd)
@@ -38,7 +38,9 @@ impl Lingering {
                 until: clock::now() + ANSWER_TIME,
             });
             service::nudge();
+            return true;
         }
+        false
     }
 
     pub(super) fn watch(&self, list: &mut Vec<pollfd>) {
