@@ -46,28 +46,28 @@ const ECHOES: [Echo; 4] = [
         protocol: Protocol::Tcp,
         role: "echo",
         target: 1800.0,
-        recorded: 1753.0,
+        recorded: 1734.0,
     },
     Echo {
         name: "UDP",
         protocol: Protocol::Udp,
         role: "echo",
         target: 700.0,
-        recorded: 691.0,
+        recorded: 686.0,
     },
     Echo {
         name: "TCP through epoll",
         protocol: Protocol::Tcp,
         role: "event-loop",
         target: 2200.0,
-        recorded: 2071.0,
+        recorded: 2072.0,
     },
     Echo {
         name: "UDP through epoll",
         protocol: Protocol::Udp,
         role: "event-loop",
         target: 1100.0,
-        recorded: 1098.0,
+        recorded: 1106.0,
     },
 ];
 

@@ -26,10 +26,10 @@ const MOST_GROWTH: f64 = 1.1;
 /// What an echo cost the release build on x86-64. Change a count in the commit that changes the cost.
 fn recorded(driver: &str, protocol: Protocol) -> f64 {
     match (driver, protocol) {
-        ("xdp", Protocol::Tcp) => 2079.0,
-        ("xdp", Protocol::Udp) => 830.0,
-        (_, Protocol::Tcp) => 1931.0,
-        (_, Protocol::Udp) => 666.0,
+        ("xdp", Protocol::Tcp) => 2068.0,
+        ("xdp", Protocol::Udp) => 810.0,
+        (_, Protocol::Tcp) => 1918.0,
+        (_, Protocol::Udp) => 644.0,
     }
 }
 

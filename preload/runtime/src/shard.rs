@@ -37,8 +37,6 @@ pub(crate) struct Shard {
     /// The connections that owe transmit timestamps.
     marked: Vec<SocketKey>,
     rings: rings::Rings,
-    /// It has marks or hot rings, which each dispatch follows.
-    is_following: bool,
     /// Files whose last call has ended after their last `close`. Only the process can end them.
     unused: Vec<Key>,
     /// The spin budget, in nanoseconds.
@@ -79,7 +77,7 @@ impl Shard {
             loan: None,
             marked: Vec::new(),
             rings: Default::default(),
-            is_following: false,
+
             unused: Vec::new(),
             spin: settings.spin().as_nanos().try_into().unwrap_or(u64::MAX),
             spare_lists: Vec::new(),
@@ -171,17 +169,13 @@ impl Shard {
     /// Turns the engine's events into wake-ups.
     #[inline(always)]
     pub(crate) fn dispatch(&mut self) {
-        if self.is_following || self.engine.stack.has_events() {
+        if !self.marked.is_empty() || self.engine.stack.has_events() {
             self.dispatch_all();
         }
     }
 
-    fn note_followed(&mut self) {
-        self.is_following = !self.marked.is_empty();
-    }
-
     fn dispatch_all(&mut self) {
-        if self.is_following && !self.marked.is_empty() {
+        if !self.marked.is_empty() {
             self.follow_marks();
         }
         while let Some(event) = self.engine.next_event() {

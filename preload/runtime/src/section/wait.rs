@@ -170,9 +170,10 @@ impl Section {
             } else {
                 self.engine.stack.catch_up();
                 self.keep_warm();
-                has_paused = self.yield_lock()
-                    || shards.has_several()
-                    || self.has_rings() && self.spin_beside_rings(W::IS_ON_A_SET);
+                has_paused = match self.has_rings() {
+                    true => self.spin_beside_rings(W::IS_ON_A_SET),
+                    false => self.yield_lock(),
+                } || shards.has_several();
                 if !has_paused {
                     if let Some(done) = wait.drive(self) {
                         return Ok(Some(done));
@@ -219,7 +220,6 @@ impl Section {
     }
 
     /// For each turn of a spin. Says whether it has given up the lock.
-    #[cold]
     #[inline(never)]
     fn spin_beside_rings(&mut self, is_on_a_set: bool) -> bool {
         if is_on_a_set {
@@ -231,7 +231,7 @@ impl Section {
         if is_due {
             self.unlocked(|| thread.spinning().offer_processor());
         }
-        is_due
+        is_due || self.yield_lock()
     }
 
     /// One turn of the spinning of a call on a ring, after which it tries again. Without devices to

@@ -16,7 +16,6 @@ impl Shard {
 
     /// Has flushes timed for as long as some mark has yet to leave.
     pub(crate) fn time_marks(&mut self) {
-        self.note_followed();
         let wanted = self
             .marked
             .iter()
