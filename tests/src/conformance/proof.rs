@@ -12,7 +12,7 @@ pub fn under_sidewire() -> bool {
 /// Asks the kernel itself, past the preload, whether it has the descriptor's connection. Beside
 /// a ring it always has one, so there `sidewire stat` is asked.
 pub fn kernel_has_connection(fd: c_int) -> bool {
-    if variant().is_on_rings() && under_sidewire() {
+    if is_case_on_rings() && under_sidewire() {
         return reported(&format!("/sockets/{fd}/accelerated")) == 0;
     }
     // A frozen socket is connected too, but takes not even an empty write.
@@ -74,7 +74,7 @@ fn stretch(carrier: Carrier, traffic: impl FnOnce()) {
 /// Waits for an adoption without sending anything.
 #[track_caller]
 pub fn await_adoption(ours: &Descriptor) {
-    if variant().is_on_rings() {
+    if is_case_on_rings() {
         return ours.await_ring();
     }
     eventually(|| !under_sidewire() || !kernel_has_connection(ours.fd));
@@ -83,7 +83,7 @@ pub fn await_adoption(ours: &Descriptor) {
 /// The same in a child that has no accelerated socket yet, and so adopts only inside its calls.
 #[track_caller]
 pub fn await_first_adoption(ours: &Descriptor) {
-    if variant().is_on_rings() {
+    if is_case_on_rings() {
         eventually(|| {
             _ = ours.recv(1, MSG_PEEK | MSG_DONTWAIT);
             !under_sidewire() || read_hidden("/proc/self/maps").contains("sidewire-ring")

@@ -37,7 +37,7 @@ pub use crate::conformance::case::*;
 pub use crate::conformance::report::Carrier;
 pub use raw::{HIDDEN, inline_call};
 pub use std::ptr::{null, null_mut};
-pub use transcript::{carried_by, differs, expect_warning, reported, see};
+pub use transcript::{differs, expect_warning, reported, see};
 
 /// Runs one case in this process.
 pub fn perform(case: &Case, variant: Variant, peer_namespace: &str) {

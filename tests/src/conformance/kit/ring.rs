@@ -161,8 +161,17 @@ pub fn all_may_leave_rings() {
     Connection::all().for_each(|it| it.report(Line::OffRing));
 }
 
+/// Says who must carry the traffic from here on, when the case runs under sidewire.
+pub fn carried_by(carrier: Carrier) {
+    all_may_leave_rings();
+    ask(&Line::Carrier(carrier));
+    if carrier == Carrier::Sidewire {
+        claim_rings();
+    }
+}
+
 /// Claims every connection of this process that neither end has shut down.
-pub(super) fn claim_rings() {
+fn claim_rings() {
     let established = Connection::all().filter(Connection::is_established);
     established.for_each(|it| it.report(Line::OnRing));
 }

@@ -3,8 +3,7 @@
 //! Each line is written at once, so a case that hangs or crashes shows how far it came.
 
 use super::raw::{hidden_copy, system_call};
-use super::ring::{all_may_leave_rings, claim_rings};
-use crate::conformance::report::{Carrier, Line};
+use crate::conformance::report::Line;
 use std::fmt::Debug;
 use std::sync::OnceLock;
 
@@ -42,15 +41,6 @@ fn await_reply() {
     let mut answer = 0;
     system_call!(libc::SYS_read, *RUNNER.get().unwrap(), &raw mut answer, 1).unwrap();
     assert_eq!(answer, b'\n');
-}
-
-/// Says who must carry the traffic from here on, when the case runs under sidewire.
-pub fn carried_by(carrier: Carrier) {
-    all_may_leave_rings();
-    ask(&Line::Carrier(carrier));
-    if carrier == Carrier::Sidewire {
-        claim_rings();
-    }
 }
 
 /// Says that sidewire must print this text. Without that, it must print nothing.
