@@ -150,12 +150,15 @@ pub(crate) fn an_overrun_is_counted_and_passes(mut rig: Rig) {
     rig.steer_udp(rig.ipv4(), PORT);
     let peer = rig.peer(rig.ipv4(), PORT);
     (0..SENT).for_each(|_| _ = peer.send(b"too many").unwrap());
+    // A device that lags would find room again once we receive.
+    eventually("an overrun", || {
+        rig.driver.queue.counters().receive_overruns > 0
+    });
     eventually("every frame to be accounted for", || {
         rig.receive(SENT as usize);
         let counters = rig.driver.queue.counters();
         counters.received + counters.receive_overruns == SENT
     });
-    assert!(rig.driver.queue.counters().receive_overruns > 0);
     peer.send(b"afterwards").unwrap();
     assert_eq!(rig.next_payload(), b"afterwards");
 }
