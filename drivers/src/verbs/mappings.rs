@@ -22,7 +22,11 @@ pub(super) fn keep_from_children(device: BorrowedFd<'_>) -> Result<(), Errno> {
     let maps = String::from_utf8_lossy(&maps);
     for (start, end) in maps.lines().filter_map(|it| range_if_of(it, &identity)) {
         // SAFETY: this advice leaves the contents alone.
-        unsafe { madvise(start as *mut c_void, end - start, Advice::LinuxDontFork) }?;
+        match unsafe { madvise(start as *mut c_void, end - start, Advice::LinuxDontFork) } {
+            // Another thread has unmapped it meanwhile, with its queue.
+            Err(Errno::NOMEM) => {}
+            outcome => outcome?,
+        }
     }
     Ok(())
 }
