@@ -1,6 +1,6 @@
 //! A connection within this host: while the kernel has it and it looks for its peer, and on a ring.
 
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use libc::{SOL_SOCKET, SOL_TCP, c_int};
@@ -13,6 +13,7 @@ use sidewire_stack::Instant;
 use sidewire_sys::address::Family;
 use sidewire_sys::{PrivateFd, kernel};
 
+use super::frozen::private_copy;
 use super::{Manager, Origin, Socket, State};
 use crate::file::epoll::Sets;
 use crate::holders::marks;
@@ -289,9 +290,7 @@ impl Socket {
         let (fd, State::Ring(half)) = (self.file.fd(), &mut self.state) else {
             return false;
         };
-        // SAFETY: the program's descriptor is still open.
-        let copy = rustix::io::fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(fd) }, 0);
-        half.kept = copy.and_then(PrivateFd::new).ok();
+        half.kept = private_copy(fd);
         half.kept.is_some()
     }
 

@@ -1,7 +1,7 @@
 //! Sockets that the program has closed while duplicates are still on their way. Those would reset a
 //! closed socket. The peer may be stopped, so `close` does not wait for them.
 
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{POLLIN, pollfd};
 use rustix::io::Errno;
@@ -13,6 +13,7 @@ use sidewire_sys::{PrivateFd, kernel};
 
 use super::ANSWER_TIME;
 use crate::local::{Ring, kernel_stream};
+use crate::socket::private_copy;
 
 #[derive(Default)]
 pub(super) struct Lingering(Vec<Closed>);
@@ -26,10 +27,8 @@ struct Closed {
 impl Lingering {
     /// Takes over from a closed ring, if duplicates are all that it waits for. Says whether they are.
     pub(super) fn relieve(&mut self, ring: &mut Ring, fd: RawFd) -> bool {
-        // SAFETY: a ring's socket is open.
-        let copy = || rustix::io::fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(fd) }, 0);
         if let Some(duplicates) = ring.awaited_duplicates(fd)
-            && let Ok(socket) = copy().and_then(PrivateFd::new)
+            && let Some(socket) = private_copy(fd)
         {
             ring.forget_duplicates();
             self.0.push(Closed {
